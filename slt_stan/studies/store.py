@@ -1,6 +1,7 @@
 """A study's folder: study.json says what it is, and results.jsonl gains a line for each fit."""
 
 import contextlib
+import inspect
 import json
 import math
 import os
@@ -60,7 +61,13 @@ def opened(folder: Path, design: Design, size: int) -> Iterator[tuple[Results, R
 def _claim(folder: Path, design: Design, size: int) -> None:
     if header := _header(folder):
         identity = design.identity(header["probe_size"])
-        if changed := [key for key in header["study"] if header["study"][key] != identity.get(key)]:
+        stored = header["study"]
+        for name in stored["models"].keys() & design.models.keys():
+            parameters = inspect.signature(type(design.models[name])).parameters
+            for key in identity["models"][name][1].keys() & parameters.keys():
+                default = json.loads(json.dumps(parameters[key].default, default=repr))
+                stored["models"][name][1].setdefault(key, default)
+        if changed := [key for key in stored if stored[key] != identity.get(key)]:
             raise InputError(
                 f"{folder} holds a different study: its {' and '.join(changed)} differ. Only sizes "
                 "and replicates may change. Restore the rest, or use a new folder."

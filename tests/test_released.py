@@ -1,0 +1,88 @@
+"""What version 0.1 stored still opens, and what was written against it still runs."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import stats
+
+import slt_stan as slt
+from slt_stan.cli.parser import build_parser
+from tests.helpers import ROOT, assert_agrees
+from tests.released import calls, family
+
+FOLDER = ROOT / "tests" / "released"
+NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
+INTERFACE = json.loads((FOLDER / "interface.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["built_in_fit", "own_fit"])
+def test_a_stored_fit_gives_the_same_numbers(name):
+    with xr.open_datatree(FOLDER / f"{name}.nc") as fit:
+        assert calls.numbers_of_fit(fit) == pytest.approx(NUMBERS[name], rel=1e-9)
+
+
+def test_a_stored_ladder_gives_the_same_numbers():
+    ladder = slt.open_ladder(FOLDER / "ladder.nc")
+    assert calls.numbers_of_ladder(ladder) == pytest.approx(NUMBERS["ladder"], rel=1e-6)
+
+
+@pytest.mark.parametrize("study", [calls.built_in_study, calls.own_study])
+def test_a_half_finished_study_resumes(study, tmp_path):
+    folder = shutil.copytree(FOLDER / study.__name__, tmp_path / "study")
+    before = (folder / "results.jsonl").read_bytes()
+    table, unbroken = study(folder, 2), np.array(NUMBERS[study.__name__])
+    assert (folder / "results.jsonl").read_bytes().startswith(before)
+    assert (table["error"] == "").all()
+    old = (table["replicate"] == 0).to_numpy()
+    assert table["value"][old].tolist() == unbroken[old, 0].tolist()
+    # Another processor may round differently, and its chains then differ as another seed's would.
+    room = 6 * np.where(table["quantity"] == "slope", 0.05, unbroken[:, 1])
+    assert (np.abs(table["value"] - unbroken[:, 0]) <= room).all()
+
+
+def test_a_study_resumes_after_its_model_gains_a_setting_with_a_default(tmp_path):
+    grown = dataclasses.make_dataclass(
+        "ReducedRank", [("novelty", tuple, (1, 2))], bases=(slt.ReducedRank,), frozen=True
+    )
+    folder = shutil.copytree(FOLDER / "built_in_study", tmp_path / "study")
+    assert len(calls.built_in_study(folder, 2, grown)) == 4
+    with pytest.raises(slt.InputError, match="different study"):
+        calls.built_in_study(folder, 2, lambda rank, **rest: grown(rank, (3,), **rest))
+
+
+def test_every_released_name_takes_its_released_arguments():
+    today = calls.interface()
+    for path, released in INTERFACE["names"].items():
+        now = {name: (kind, required) for name, kind, required in today[path]}
+        for place, (name, kind, required) in enumerate(released):
+            assert name in now, (path, name)
+            if kind == "POSITIONAL_OR_KEYWORD":
+                assert today[path][place][:2] == [name, kind], (path, name)
+            assert required or not now.pop(name)[1], (path, name)
+            now.pop(name, None)
+        assert not any(needed and "VAR" not in kind for kind, needed in now.values()), path
+
+
+def test_every_released_flag_remains():
+    assert set(INTERFACE["flags"]) <= set(calls.flags(build_parser()))
+
+
+def test_a_family_written_against_the_released_protocol():
+    y = np.random.default_rng(0).normal(1, 1, 15)
+    estimate = slt.free_energy(family.Level(), {"y": y}, seed=1)
+    exact = -stats.multivariate_normal.logpdf(y, cov=np.eye(15) + 4)
+    assert_agrees(estimate, exact, mcse_below=0.05)
+    fit = slt.sample(family.Level(), {"y": y}, inv_temp=0.5, seed=1)
+    assert slt.waic(fit).warnings == ("A caution of the family's own.",)
+
+
+def test_a_released_family_that_samples_by_itself():
+    data, _ = slt.truths.ExpNetworkTruth().simulate(10, seed=1)
+    theirs, ours = (
+        slt.sample(model, data, **calls.SHORT) for model in (family.OwnChain(), slt.ExpNetwork())
+    )
+    assert theirs["posterior"]["a"].equals(ours["posterior"]["a"])
