@@ -8,8 +8,8 @@ import numpy as np
 import slt_stan as slt
 from benchmarks.common import header, program, row, timed
 from slt_stan.dataset import Dataset
-from slt_stan.stan import compiler, processes, runs
-from slt_stan.stan.options import Options
+from slt_stan.engines.cmdstan import compiler, processes, runs
+from slt_stan.engines.options import Options
 from tests.oracles import conjugate
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from benchmarks.common import header, program, row
-from slt_stan.stan import compiler
+from slt_stan.engines.cmdstan import compiler
 from tests.helpers import ROOT
 
 SCRIPT = """

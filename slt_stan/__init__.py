@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     )
     from slt_stan.evidence.climb import free_energy
     from slt_stan.evidence.ladder import open_ladder
-    from slt_stan.fits import from_log_lik
+    from slt_stan.fitting.fits import from_log_lik
+    from slt_stan.fitting.sampling import sample
     from slt_stan.models.exp_network import ExpNetwork
     from slt_stan.models.factor_model import FactorModel
     from slt_stan.models.normal_mixture import NormalMixture
     from slt_stan.models.reduced_rank import ReducedRank
     from slt_stan.models.stan_model import StanModel
     from slt_stan.results import Estimate, InputError, StanError
-    from slt_stan.sampling import sample
-    from slt_stan.selection import compare, select
+    from slt_stan.selection.choosing import compare, select
     from slt_stan.studies.run import study
     from slt_stan.studies.summary import summarize
 
@@ -71,15 +71,15 @@ _HOMES = {
     ),
     "evidence.climb": ("free_energy",),
     "evidence.ladder": ("open_ladder",),
-    "fits": ("from_log_lik",),
+    "fitting.fits": ("from_log_lik",),
     "models.exp_network": ("ExpNetwork",),
     "models.factor_model": ("FactorModel",),
     "models.normal_mixture": ("NormalMixture",),
     "models.reduced_rank": ("ReducedRank",),
     "models.stan_model": ("StanModel",),
     "results": ("Estimate", "InputError", "StanError"),
-    "sampling": ("sample",),
-    "selection": ("compare", "select"),
+    "fitting.sampling": ("sample",),
+    "selection.choosing": ("compare", "select"),
     "studies.run": ("study",),
     "studies.summary": ("summarize",),
 }

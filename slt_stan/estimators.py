@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from slt_stan import arguments, diagnostics, progress
+from slt_stan import arguments, progress
 from slt_stan.core import Array, Measured, pointwise, totals
 from slt_stan.dataset import Data, Dataset, numeric, require_finite
-from slt_stan.fits import Fit, resolve_inv_temp
+from slt_stan.fitting import diagnostics
+from slt_stan.fitting.fits import Fit, resolve_inv_temp
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 
 

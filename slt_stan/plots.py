@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 
 from slt_stan import arguments
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
-from slt_stan.ranking import LABELS
 from slt_stan.results import InputError
+from slt_stan.selection.ranking import LABELS
 from slt_stan.studies.summary import summarize
 
 __all__ = ["criterion", "errors", "ladder", "rlct"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import slt_stan as slt
-from slt_stan.stan import compiler
+from slt_stan.engines.cmdstan import compiler
 from tests.helpers import PROGRAMS, PUBLIC_DATA
 
 matplotlib.use("Agg")

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slt_stan as slt
-from slt_stan.stan import stanc
-from slt_stan.tempering import printer, syntax
-from slt_stan.tempering.parser import parse, parse_expression
-from slt_stan.tempering.syntax import Expr
-from slt_stan.tempering.tokens import tokenize, traced
+from slt_stan.engines.cmdstan import stanc
+from slt_stan.language import printer, syntax
+from slt_stan.language.parser import parse, parse_expression
+from slt_stan.language.syntax import Expr
+from slt_stan.language.tokens import tokenize, traced
 from tests.helpers import ROOT
 
 

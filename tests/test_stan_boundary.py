@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slt_stan as slt
-from slt_stan.stan import compiler, files, toolchain
+from slt_stan.engines.cmdstan import compiler, files, toolchain
 from tests.helpers import classic_data, python, wait_until
 
 FIT = """

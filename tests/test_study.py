@@ -13,7 +13,7 @@ import pytest
 from matplotlib import pyplot
 
 import slt_stan as slt
-from slt_stan.stan import toolchain
+from slt_stan.engines.cmdstan import toolchain
 from tests.helpers import ROOT, assert_agrees, python, wait_until
 from tests.oracles import conjugate
 

@@ -23,7 +23,7 @@ _MOST_DEFAULT_SIZES = 10
 
 
 def doctor(args: Namespace) -> int:
-    from slt_stan.stan.doctor import examine
+    from slt_stan.cli.doctor import examine
 
     findings = examine()
     if args.json:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from slt_stan import arguments, drawing, fits, progress, resources, sampling
+from slt_stan import arguments, progress, resources
 from slt_stan.core import Array, bennett
 from slt_stan.core.control_variates import MAX_DIMENSION
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Data
-from slt_stan.drawing import Draws, Request, Restart
+from slt_stan.engines.cmdstan import compiler
+from slt_stan.engines.options import Options
 from slt_stan.evidence.ladder import (
     MIN_OVERLAP,
     TOLERATED_DIVERGENCES,
@@ -22,10 +23,10 @@ from slt_stan.evidence.ladder import (
     Rung,
     add_up,
 )
+from slt_stan.fitting import chains, fits, sampling
+from slt_stan.fitting.chains import Draws, Request, Restart
 from slt_stan.models.protocol import Model
 from slt_stan.results import InputError, StanError
-from slt_stan.stan import compiler
-from slt_stan.stan.options import Options
 
 LADDER_OPTIONS = ("precision", "max_draws", "max_rungs")
 _KEPT_STATS = ("diverging", "reached_max_treedepth", "position", "score")
@@ -92,7 +93,7 @@ class Climb:
             "Lower it.",
         )
         given = {name: value for name, value in (options or {}).items() if value is not None}
-        self._first = drawing.options_for(program, {"iter_sampling": _PILOT_DRAWS, **given})
+        self._first = chains.options_for(program, {"iter_sampling": _PILOT_DRAWS, **given})
         # A neighbour's state, step size and metric are nearly right, so a short warm-up will do.
         short: dict[str, Any] = {
             "iter_warmup": 250,
@@ -216,7 +217,7 @@ class Climb:
                 Request(beta, options, self._streams + 1, restarts, self._has_gradients)
             )
             self._streams += options.chains
-        results = drawing.draw(self.program, requests, self._seed, keep_variables=keep)
+        results = chains.draw(self.program, requests, self._seed, keep_variables=keep)
         rungs = {rung.inv_temp: rung for rung in self._rungs}
         for request, draws in zip(requests, results, strict=True):
             beta, total, stats = (

@@ -14,8 +14,8 @@ import pandas as pd
 import xarray as xr
 from scipy.optimize import brentq
 
-from slt_stan import diagnostics, fits
 from slt_stan.core import Array, Measured, bennett, mcse, totals
+from slt_stan.fitting import diagnostics, fits
 from slt_stan.results import NATS, Estimate, InputError
 
 MIN_OVERLAP = 0.3

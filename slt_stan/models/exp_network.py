@@ -11,10 +11,10 @@ import numpy as np
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.source import packaged
 from slt_stan.models import protocol
 from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
 from slt_stan.results import InputError
-from slt_stan.stan.compiler import packaged
 
 MAX_UNITS = 50
 MAX_EXPONENT = 300  # the square of exp(bound · x) must stay a finite double

@@ -15,10 +15,10 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.source import packaged
 from slt_stan.models import protocol
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
 from slt_stan.results import InputError
-from slt_stan.stan.compiler import packaged
 
 MAX_VARIABLES = 200
 _STARTS = 8

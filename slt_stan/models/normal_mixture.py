@@ -14,10 +14,10 @@ from scipy.special import logsumexp
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.source import packaged
 from slt_stan.models import protocol
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
 from slt_stan.results import InputError
-from slt_stan.stan.compiler import packaged
 
 MAX_COMPONENTS = 100
 _STARTS = 20

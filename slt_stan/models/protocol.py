@@ -9,8 +9,8 @@ import numpy as np
 from slt_stan import arguments, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table, numeric, require_finite
+from slt_stan.engines.source import Source
 from slt_stan.results import InputError
-from slt_stan.stan.compiler import Source
 from slt_stan.theory import LearningCoefficient
 
 OBSERVATION = "observation"

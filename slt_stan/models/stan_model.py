@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from slt_stan import arguments, drawing
+from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.engines.cmdstan import compiler, stanc
+from slt_stan.engines.source import Source
+from slt_stan.fitting import chains
+from slt_stan.language.printer import headline
+from slt_stan.language.tokens import Token, tokenize
 from slt_stan.models.protocol import Arrays, Problem, Program, Variable
 from slt_stan.models.user import checks, counting, new_data, reading
 from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
-from slt_stan.stan import compiler, stanc
-from slt_stan.stan.compiler import Source
-from slt_stan.tempering.printer import headline
-from slt_stan.tempering.rewrite import temper
-from slt_stan.tempering.tokens import Token, tokenize
+from slt_stan.split.rewrite import temper
 
 _NO_TERMS = (
     "This needs each observation's log likelihood. {why} If your program computes one term for "
@@ -175,8 +176,8 @@ class StanModel:
         original = Source(f"the original {self._name}", self._settings["source"])
         compiler.executables([runner.source, *[original] * against_original])
         program = self._program(runner, generated=False)
-        short = drawing.options_for(program, {"chains": 1, "iter_warmup": 100, "iter_sampling": 20})
-        (draws,) = drawing.draw(program, [drawing.Request(1.0, short)], seed, keep_variables=True)
+        short = chains.options_for(program, {"chains": 1, "iter_warmup": 100, "iter_sampling": 20})
+        (draws,) = chains.draw(program, [chains.Request(1.0, short)], seed, keep_variables=True)
         points, total = checks.few_points(runner, draws.variables, draws.total)
         passed, _ = self._checks(runner, points, total, seed)
         if against_original:

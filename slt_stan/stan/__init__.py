@@ -1,1 +1,1 @@
-"""The boundary with CmdStan: finding it, compiling, and running programs."""
+"""Kept for families written against version 0.1, which import `compiler`."""

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from slt_stan import progress, sampling
+from slt_stan import progress
 from slt_stan.evidence.climb import LADDER_OPTIONS, Climb
+from slt_stan.fitting import sampling
 from slt_stan.models.protocol import Model, Simulation
 from slt_stan.results import Estimate, InputError, MachineError
 from slt_stan.studies.quantities import FREE_ENERGY, Quantity

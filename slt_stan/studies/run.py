@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, progress, resources, sampling
+from slt_stan import arguments, progress, resources
+from slt_stan.engines.cmdstan import compiler
+from slt_stan.engines.cmdstan.processes import exit_on_sigterm
+from slt_stan.engines.options import Options
 from slt_stan.evidence.climb import LADDER_OPTIONS
+from slt_stan.fitting import sampling
 from slt_stan.models.protocol import Model
 from slt_stan.results import InputError
-from slt_stan.stan import compiler
-from slt_stan.stan.options import Options
-from slt_stan.stan.processes import exit_on_sigterm
 from slt_stan.studies import executors, store
 from slt_stan.studies.design import Design, Job, Row
 from slt_stan.studies.quantities import FREE_ENERGY, Wanted, resolve

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.engines.cmdstan import compiler, runs
+from slt_stan.engines.source import Source
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError
-from slt_stan.stan import compiler, runs
-from slt_stan.stan.compiler import Source
 
 POINTS = 4
 _ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."

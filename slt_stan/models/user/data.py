@@ -9,10 +9,10 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, numeric, place, require_finite
+from slt_stan.language import syntax
+from slt_stan.language.printer import headline, show
+from slt_stan.language.syntax import Expr, Program, Stmt
 from slt_stan.results import InputError
-from slt_stan.tempering import syntax
-from slt_stan.tempering.printer import headline, show
-from slt_stan.tempering.syntax import Expr, Program, Stmt
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add,

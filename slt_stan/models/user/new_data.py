@@ -10,10 +10,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from slt_stan.language import syntax
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
-from slt_stan.tempering import syntax
 
 _REMEDY = "Compute such quantities from the training data in Python, and pass them as data."
 

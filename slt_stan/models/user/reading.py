@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from slt_stan.engines.cmdstan import stanc
+from slt_stan.language import syntax
+from slt_stan.language.parser import parse
+from slt_stan.language.printer import headline
+from slt_stan.language.tokens import Token, tokenize, traced
 from slt_stan.results import InputError
-from slt_stan.stan import stanc
-from slt_stan.tempering import syntax
-from slt_stan.tempering.parser import parse
-from slt_stan.tempering.printer import headline
-from slt_stan.tempering.tokens import Token, tokenize, traced
 
 MAX_BYTES = 1_000_000
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.engines.cmdstan import compiler, runs
+from slt_stan.engines.source import Source
 from slt_stan.models.protocol import Arrays
 from slt_stan.results import InputError, StanError
-from slt_stan.stan import compiler, runs
-from slt_stan.stan.compiler import Source
-from slt_stan.tempering.rewrite import Tempered
+from slt_stan.split.rewrite import Tempered
 
 _BATCH_VALUES = 10_000_000
 _LOCATION = re.compile(r"in 'model\.stan', line (\d+), column \d+ to (?:line \d+, )?column \d+")

@@ -12,8 +12,8 @@ import platformdirs
 from filelock import FileLock
 
 from slt_stan import progress
+from slt_stan.engines.cmdstan.processes import workspace
 from slt_stan.results import MachineError
-from slt_stan.stan.processes import workspace
 
 INSTALLED_VERSION = "2.39"
 OLDEST_VERSION = (2, 37)

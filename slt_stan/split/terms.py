@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.split import refusal
-from slt_stan.tempering.syntax import EMPTY, Body, Expr, Namer, Program, Stmt, binary, call
-from slt_stan.tempering.types import Scope, Types, holding
+from slt_stan.language import syntax
+from slt_stan.language.syntax import EMPTY, Body, Expr, Namer, Program, Stmt, binary, call
+from slt_stan.language.types import Scope, Types, holding
+from slt_stan.split.roles import refusal
 
 # How many dimensions of each argument belong to a single observation. Unlisted built-in densities
 # are univariate. DESIGN marks a GLM's matrix, which has a row for each observation.

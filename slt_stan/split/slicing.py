@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.syntax import Body, Stmt
+from slt_stan.language import syntax
+from slt_stan.language.syntax import Body, Stmt
 
 
 def needed_by(body: Body, seeds: Iterable[Stmt], names: Collection[str] = ()) -> set[Stmt]:

@@ -12,8 +12,8 @@ import numpy as np
 
 from slt_stan import arguments, resources
 from slt_stan.core import Array
+from slt_stan.engines.cmdstan.runs import SIGNIFICANT_DIGITS
 from slt_stan.results import InputError
-from slt_stan.stan.runs import SIGNIFICANT_DIGITS
 
 MAX_ITERATIONS = 100_000_000
 MAX_CHAINS = 1000

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.flow import Effect, Flow
-from slt_stan.tempering.syntax import EMPTY, Body, Expr, Program, Stmt, TypeSpec
+from slt_stan.language import syntax
+from slt_stan.language.syntax import EMPTY, Body, Expr, Program, Stmt, TypeSpec
+from slt_stan.split.flow import Effect, Flow
 
 _COMPACT = ("simplex", "unit_vector", "corr_matrix", "cholesky_factor_corr")
 

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from slt_stan.tempering import facts, syntax
-from slt_stan.tempering.facts import Facts, Trait
-from slt_stan.tempering.syntax import Body, Expr, Program, Stmt
+from slt_stan.language import syntax
+from slt_stan.language.syntax import Body, Expr, Program, Stmt
+from slt_stan.split import facts
+from slt_stan.split.facts import Facts, Trait
 
 SHAPE_FUNCTIONS = ("size", "num_elements", "rows", "cols", "dims")
 _REDUCTIONS = ("mean", "sd", "variance", "min", "max", "prod", "dot_self", "norm1", "norm2")

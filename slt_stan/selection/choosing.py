@@ -6,14 +6,15 @@ from typing import Any, Literal, overload
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, estimators, fits, progress, sampling, theory
+from slt_stan import arguments, estimators, progress, theory
 from slt_stan.dataset import Data, Dataset
+from slt_stan.engines.cmdstan import compiler
 from slt_stan.evidence.climb import LADDER_OPTIONS, Climb
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
+from slt_stan.fitting import fits, sampling
 from slt_stan.models.protocol import Model, NestedModel
-from slt_stan.ranking import Ranking, rank
 from slt_stan.results import Estimate, InputError
-from slt_stan.stan import compiler
+from slt_stan.selection.ranking import Ranking, rank
 
 CRITERIA = ("wbic", "waic", "free_energy", "sbic")
 

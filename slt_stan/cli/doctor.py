@@ -7,8 +7,8 @@ from importlib import metadata
 from typing import NamedTuple
 
 from slt_stan import resources
+from slt_stan.engines.cmdstan import toolchain
 from slt_stan.results import StanError
-from slt_stan.stan import toolchain
 
 
 class Finding(NamedTuple):

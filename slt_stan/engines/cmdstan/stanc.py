@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from slt_stan.engines.cmdstan import toolchain
 from slt_stan.results import InputError
-from slt_stan.stan import toolchain
 
 
 def canonical(text: str, path: Path, include_paths: Sequence[Path]) -> str:

@@ -14,9 +14,9 @@ import numpy as np
 
 from slt_stan import progress
 from slt_stan.core import Array
+from slt_stan.engines.cmdstan import files
+from slt_stan.engines.cmdstan.processes import Workspace, workspace
 from slt_stan.results import MachineError, StanError
-from slt_stan.stan import files
-from slt_stan.stan.processes import Workspace, workspace
 
 T = TypeVar("T")
 

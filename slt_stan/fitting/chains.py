@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.engines.cmdstan import compiler
+from slt_stan.engines.cmdstan.runs import Chain, ChainOutput, run_chains
+from slt_stan.engines.options import NUTS_ONLY, Options
 from slt_stan.models.protocol import Program
 from slt_stan.results import InputError, StanError
-from slt_stan.stan import compiler
-from slt_stan.stan.options import NUTS_ONLY, Options
-from slt_stan.stan.runs import Chain, ChainOutput, run_chains
 
 # CmdStan's names, and ArviZ's.
 _STATS = {

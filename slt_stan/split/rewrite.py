@@ -4,15 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from slt_stan.results import InputError
-from slt_stan.tempering import cautions, printer, slicing, syntax
-from slt_stan.tempering.cautions import Cautions
-from slt_stan.tempering.expand import expanded
-from slt_stan.tempering.flow import Flow
-from slt_stan.tempering.observations import Layout, Observations
-from slt_stan.tempering.parser import parse
-from slt_stan.tempering.split import Split, refusal, split, summarise
-from slt_stan.tempering.syntax import (
+from slt_stan.language import printer, syntax
+from slt_stan.language.parser import parse
+from slt_stan.language.syntax import (
     Body,
     Expr,
     Namer,
@@ -25,9 +19,16 @@ from slt_stan.tempering.syntax import (
     name,
     number,
 )
-from slt_stan.tempering.terms import Terms, increment, with_constants
-from slt_stan.tempering.tokens import Token
-from slt_stan.tempering.types import Type, Types
+from slt_stan.language.tokens import Token
+from slt_stan.language.types import Type, Types
+from slt_stan.results import InputError
+from slt_stan.split import cautions, slicing
+from slt_stan.split.cautions import Cautions
+from slt_stan.split.expand import expanded
+from slt_stan.split.flow import Flow
+from slt_stan.split.observations import Layout, Observations
+from slt_stan.split.roles import Split, refusal, split, summarise
+from slt_stan.split.terms import Terms, increment, with_constants
 
 GENERATED = "generated quantities"
 

@@ -12,10 +12,11 @@ import numpy as np
 import xarray as xr
 
 import slt_stan
-from slt_stan import arguments, diagnostics
+from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Dataset, numeric
+from slt_stan.fitting import diagnostics
 from slt_stan.models.protocol import BLOCK_VALUES, OBSERVATION, Model, Problem, Variable
 from slt_stan.results import InputError
 

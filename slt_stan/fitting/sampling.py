@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from slt_stan import arguments, drawing, fits, progress, resources
+from slt_stan import arguments, progress, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.engines.cmdstan import toolchain
+from slt_stan.engines.options import Options
+from slt_stan.fitting import chains, fits
 from slt_stan.models.protocol import Model, Problem, Program, Variable
 from slt_stan.results import InputError, StanError
-from slt_stan.stan import toolchain
-from slt_stan.stan.options import Options
 
 # The most draws × n values that a fit stores unasked. ArviZ's loo needs them at inverse
 # temperature 1; at any other, the estimators that want them can recompute them.
@@ -73,7 +74,7 @@ def plan(
     problem = bind(model, data)
     program = problem.program_for(sampler)
     beta = fits.resolve_inv_temp(inv_temp, problem.n, problem.why_no_n)
-    checked = drawing.options_for(program, options)
+    checked = chains.options_for(program, options)
     draws = checked.chains * checked.draws
     terms = problem.n_terms or problem.n or 0
     if pointwise is None:
@@ -123,11 +124,11 @@ class Plan:
             problem=None if self.totals_only else self.problem,
         )
 
-    def _draws(self) -> tuple[drawing.Draws, list[str]]:
-        def run(program: Program) -> drawing.Draws:
+    def _draws(self) -> tuple[chains.Draws, list[str]]:
+        def run(program: Program) -> chains.Draws:
             keep = not self.totals_only or self.problem.verify is not None
-            request = drawing.Request(self.inv_temp, self.options)
-            return drawing.draw(program, [request], self.seed, keep_variables=keep)[0]
+            request = chains.Request(self.inv_temp, self.options)
+            return chains.draw(program, [request], self.seed, keep_variables=keep)[0]
 
         draws, warnings = run(self.program), []
         if np.isnan(draws.total).any() and self.program.without_extras:

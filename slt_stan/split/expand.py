@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.syntax import Body, Expr, Namer, Program, Stmt
-from slt_stan.tempering.types import INT, REAL, Scope, Type, Types, holding
+from slt_stan.language import syntax
+from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt
+from slt_stan.language.types import INT, REAL, Scope, Type, Types, holding
 
 
 def expanded(program: Program, types: Types, fresh: Namer) -> Program:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from slt_stan.language.syntax import Origin
 from slt_stan.results import InputError
-from slt_stan.tempering.syntax import Origin
 
 _TOKEN = re.compile(
     r"""(?P<space>\s+|//[^\n]*|/\*.*?\*/)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from slt_stan.tempering.syntax import (
+from slt_stan.language.syntax import (
     CDF_SUFFIXES,
     DENSITY_SUFFIXES,
     Body,

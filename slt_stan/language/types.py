@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.syntax import Body, Expr, Program, Stmt, TypeSpec
+from slt_stan.language import syntax
+from slt_stan.language.syntax import Body, Expr, Program, Stmt, TypeSpec
 
 _RANKS = {"vector": 1, "row_vector": 1, "matrix": 2}
 

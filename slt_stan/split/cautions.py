@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.facts import Trait
-from slt_stan.tempering.flow import Effect, Flow
-from slt_stan.tempering.printer import headline
-from slt_stan.tempering.propriety import improper_parameters
-from slt_stan.tempering.syntax import Body, Expr, Program, Stmt
+from slt_stan.language import syntax
+from slt_stan.language.printer import headline
+from slt_stan.language.syntax import Body, Expr, Program, Stmt
+from slt_stan.split.facts import Trait
+from slt_stan.split.flow import Effect, Flow
+from slt_stan.split.propriety import improper_parameters
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from slt_stan.tempering import syntax
-from slt_stan.tempering.flow import SHAPE_FUNCTIONS, Flow
-from slt_stan.tempering.printer import headline
-from slt_stan.tempering.split import Split
-from slt_stan.tempering.syntax import EMPTY, Body, Expr, Program, Stmt, binary, call, number
-from slt_stan.tempering.terms import Elements, Piece, Terms, increment
-from slt_stan.tempering.types import Scope, Type, Types
+from slt_stan.language import syntax
+from slt_stan.language.printer import headline
+from slt_stan.language.syntax import EMPTY, Body, Expr, Program, Stmt, binary, call, number
+from slt_stan.language.types import Scope, Type, Types
+from slt_stan.split.flow import SHAPE_FUNCTIONS, Flow
+from slt_stan.split.roles import Split
+from slt_stan.split.terms import Elements, Piece, Terms, increment
 
 _ELEMENTWISE = frozenset(
     """log log1p log1m log2 log10 exp expm1 sqrt cbrt square inv logit inv_logit log_inv_logit

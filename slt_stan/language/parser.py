@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from slt_stan.language.syntax import EMPTY, Body, Expr, Function, Origin, Program, Stmt, TypeSpec
+from slt_stan.language.tokens import Token
 from slt_stan.results import InputError
-from slt_stan.tempering.syntax import EMPTY, Body, Expr, Function, Origin, Program, Stmt, TypeSpec
-from slt_stan.tempering.tokens import Token
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The boundary with CmdStan: finding it, compiling, and running programs."""

@@ -1,0 +1,95 @@
+"""Compile Stan programs through cmdstanpy, into a cache keyed by their content."""
+
+import functools
+import hashlib
+import json
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from slt_stan import progress, resources
+from slt_stan.engines.cmdstan import toolchain
+from slt_stan.engines.cmdstan.processes import Workspace, workspace
+from slt_stan.engines.source import Source
+from slt_stan.results import MachineError
+
+# cmdstanpy reads the compiler's settings from the process's environment and cannot be interrupted
+# cleanly, so it runs in a child.
+_COMPILE = """
+import json, sys, cmdstanpy
+try:
+    cmdstanpy.compile_stan_file(sys.argv[1], cpp_options=json.loads(sys.argv[2]))
+except Exception as error:
+    sys.exit(str(error))
+"""
+_MEMORY_BOUND_JOBS = 4  # a compile takes about 2 GB
+
+
+def executable(source: Source) -> Path:
+    return executables([source])[0]
+
+
+def executables(sources: Iterable[Source]) -> list[Path]:
+    """The compiled programs. Those not yet in the cache are compiled side by side."""
+    cmdstan = toolchain.require()
+    targets = [(_cached_path(source, cmdstan), source) for source in sources]
+    if missing := {path: source for path, source in targets if not path.exists()}:
+        toolchain.writable_cache("programs")
+        names = ", ".join(source.name for source in missing.values())
+        progress.say(f"Compiling {names} (about a minute, once only).")
+        with workspace() as work, progress.bar("Compiling") as advance:
+            tasks = [
+                functools.partial(_build, work, source, path, cmdstan)
+                for path, source in missing.items()
+            ]
+            work.map(tasks, min(resources.cores(), _MEMORY_BOUND_JOBS), lambda: advance(0))
+    return [path for path, _ in targets]
+
+
+def _cached_path(source: Source, cmdstan: toolchain.CmdStan) -> Path:
+    # The path matters because an executable loads libraries from it; make/local holds the options.
+    local = cmdstan.path / "make" / "local"
+    options = local.read_text(encoding="utf-8") if local.exists() else ""
+    identity = [source.text, cmdstan.version, str(cmdstan.path), options, platform.machine()]
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+    return toolchain.cache_folder() / "programs" / f"model-{key}{toolchain.EXE}"
+
+
+def _build(work: Workspace, source: Source, target: Path, cmdstan: toolchain.CmdStan) -> None:
+    lock = FileLock(target.with_suffix(".lock"))
+    while True:
+        try:
+            lock.acquire(blocking=False)
+            break
+        except Timeout:  # another process is compiling the same program
+            work.check_open()
+            time.sleep(0.2)
+    try:
+        if not target.exists():
+            built = _compile(work, source, target.stem, cmdstan)
+            # Only the rename publishes it, so a killed compile leaves nothing that looks whole.
+            partial = target.with_suffix(".partial")
+            shutil.copy(built, partial)
+            partial.replace(target)
+    finally:
+        lock.release()
+
+
+def _compile(work: Workspace, source: Source, stem: str, cmdstan: toolchain.CmdStan) -> Path:
+    folder = work.folder / stem
+    folder.mkdir()
+    file = folder / "model.stan"
+    file.write_text(source.text, encoding="utf-8")
+    command = [sys.executable, "-c", _COMPILE, str(file), json.dumps(cmdstan.make_options())]
+    finished = work.run(command, env={**cmdstan.build_environment(), "TMPDIR": str(folder)})
+    if finished.code:
+        raise MachineError(
+            f"Compiling {source.name} failed. `slt-stan doctor` checks the compiler. It said:\n"
+            + finished.console[-3000:]
+        )
+    return file.with_suffix(toolchain.EXE)

@@ -1,0 +1,1 @@
+"""Rank models: from finished fits, or from the data."""
