@@ -3,60 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from slt_stan import experiments, plots, theory, truths
-    from slt_stan.estimators import (
-        functional_variance,
-        generalization_errors,
-        rlct,
-        singular_fluctuation,
-        training_errors,
-        waic,
-        wbic,
-    )
-    from slt_stan.evidence.climb import free_energy
-    from slt_stan.evidence.ladder import open_ladder
-    from slt_stan.fitting.fits import from_log_lik
-    from slt_stan.fitting.sampling import sample
-    from slt_stan.models.exp_network import ExpNetwork
-    from slt_stan.models.factor_model import FactorModel
-    from slt_stan.models.normal_mixture import NormalMixture
-    from slt_stan.models.reduced_rank import ReducedRank
-    from slt_stan.models.stan_model import StanModel
-    from slt_stan.results import Estimate, InputError, StanError
-    from slt_stan.selection.choosing import compare, select
-    from slt_stan.studies.run import study
-    from slt_stan.studies.summary import summarize
+from slt_stan.families import MODEL_HOMES
 
-__all__ = [
-    "Estimate",
-    "ExpNetwork",
-    "FactorModel",
-    "InputError",
-    "NormalMixture",
-    "ReducedRank",
-    "StanError",
-    "StanModel",
-    "compare",
-    "experiments",
-    "free_energy",
-    "from_log_lik",
-    "functional_variance",
-    "generalization_errors",
-    "open_ladder",
-    "plots",
-    "rlct",
-    "sample",
-    "select",
-    "singular_fluctuation",
-    "study",
-    "summarize",
-    "theory",
-    "training_errors",
-    "truths",
-    "waic",
-    "wbic",
-]
+if TYPE_CHECKING:  # for editors and type checkers
+    from slt_stan import experiments as experiments
+    from slt_stan import plots as plots
+    from slt_stan import theory as theory
+    from slt_stan import truths as truths
+    from slt_stan.estimators import functional_variance as functional_variance
+    from slt_stan.estimators import generalization_errors as generalization_errors
+    from slt_stan.estimators import rlct as rlct
+    from slt_stan.estimators import singular_fluctuation as singular_fluctuation
+    from slt_stan.estimators import training_errors as training_errors
+    from slt_stan.estimators import waic as waic
+    from slt_stan.estimators import wbic as wbic
+    from slt_stan.evidence.ladder import open_ladder as open_ladder
+    from slt_stan.evidence.planning import free_energy as free_energy
+    from slt_stan.fitting.fits import from_log_lik as from_log_lik
+    from slt_stan.fitting.sampling import sample as sample
+    from slt_stan.models.exp_network import ExpNetwork as ExpNetwork
+    from slt_stan.models.factor_model import FactorModel as FactorModel
+    from slt_stan.models.normal_mixture import NormalMixture as NormalMixture
+    from slt_stan.models.reduced_rank import ReducedRank as ReducedRank
+    from slt_stan.models.stan_model import StanModel as StanModel
+    from slt_stan.results import Estimate as Estimate
+    from slt_stan.results import InputError as InputError
+    from slt_stan.results import StanError as StanError
+    from slt_stan.selection.choosing import compare as compare
+    from slt_stan.selection.choosing import select as select
+    from slt_stan.studies.run import study as study
+    from slt_stan.studies.summary import summarize as summarize
 
 # Names load on first use, so that `slt-stan --help` does not wait for pandas and ArviZ.
 _HOMES = {
@@ -69,33 +45,30 @@ _HOMES = {
         "waic",
         "wbic",
     ),
-    "evidence.climb": ("free_energy",),
+    "evidence.planning": ("free_energy",),
     "evidence.ladder": ("open_ladder",),
     "fitting.fits": ("from_log_lik",),
-    "models.exp_network": ("ExpNetwork",),
-    "models.factor_model": ("FactorModel",),
-    "models.normal_mixture": ("NormalMixture",),
-    "models.reduced_rank": ("ReducedRank",),
-    "models.stan_model": ("StanModel",),
     "results": ("Estimate", "InputError", "StanError"),
     "fitting.sampling": ("sample",),
     "selection.choosing": ("compare", "select"),
     "studies.run": ("study",),
     "studies.summary": ("summarize",),
 }
+_MODULES = ("experiments", "plots", "theory", "truths")
+_PLACES = {name: f"slt_stan.{home}" for home, names in _HOMES.items() for name in names}
+_PLACES |= MODEL_HOMES
 
 if not TYPE_CHECKING:
+    __all__ = sorted([*_MODULES, *_PLACES])
 
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("slt-stan")
-        if name not in __all__:
+        if name in _MODULES:
+            return importlib.import_module(f"slt_stan.{name}")
+        if name not in _PLACES:
             raise AttributeError(f"module 'slt_stan' has no attribute {name!r}")
-        for home, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"slt_stan.{home}"), name)
-        return importlib.import_module(f"slt_stan.{name}")
+        return getattr(importlib.import_module(_PLACES[name]), name)
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -16,7 +16,7 @@ def whole(name: str, value: object, minimum: int, maximum: float = math.inf) -> 
         or not minimum <= int(value) <= maximum
     ):
         span = f"{minimum} or more" if maximum == math.inf else f"from {minimum} to {maximum}"
-        raise InputError(f"{name} must be a whole number, {span}; got {value!r}.")
+        raise InputError(f"{name} must be a whole number, {span}; got {brief(value)}.")
     return int(value)
 
 
@@ -26,19 +26,27 @@ def positive(name: str, value: object) -> float:
         or not isinstance(value, numbers.Real)
         or not 0 < float(value) < math.inf
     ):
-        raise InputError(f"{name} must be a positive, finite number; got {value!r}.")
+        raise InputError(f"{name} must be a positive, finite number; got {brief(value)}.")
     return float(value)
 
 
 def flag(name: str, value: object) -> bool:
-    if value not in (True, False):
-        raise InputError(f"{name} must be True or False; got {value!r}.")
+    if getattr(value, "ndim", 0) or value not in (True, False):
+        raise InputError(f"{name} must be True or False; got {brief(value)}.")
     return bool(value)
+
+
+def brief(value: object) -> str:
+    """For a message: a value that prints at length is named by its type."""
+    text = repr(value)
+    return text if len(text) <= 80 and "\n" not in text else f"a {type(value).__name__}"
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+        raise InputError(
+            f"{name} must be one of {', '.join(map(repr, choices))}; got {brief(value)}."
+        )
     return value
 
 

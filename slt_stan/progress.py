@@ -11,11 +11,24 @@ from tqdm import tqdm
 _silenced: ContextVar[bool] = ContextVar("silenced", default=False)
 _inside_bar: ContextVar[bool] = ContextVar("inside_bar", default=False)
 
+_said: set[str] = set()
+
 Advance = Callable[[float], object]
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # no watcher thread left behind in the caller's process
+
+
+class _Lines:
+    """Where nothing can be redrawn, as in a pipe or a log, each state of a bar is a whole line."""
+
+    def write(self, text: str) -> None:
+        if text := text.strip():
+            sys.stderr.write(f"{text}\n")
+
+    def flush(self) -> None:
+        sys.stderr.flush()
 
 
 def is_silent() -> bool:
@@ -37,6 +50,12 @@ def say(message: str) -> None:
         _Bar.write(message, file=sys.stderr)
 
 
+def say_once(message: str) -> None:
+    if not is_silent() and message not in _said:
+        _said.add(message)
+        say(message)
+
+
 @contextmanager
 def bar(label: str, total: float | None = None, *, unit: str = "") -> Iterator[Advance]:
     """A bar that appears once the work has taken a second. Only the outermost one shows."""
@@ -55,7 +74,7 @@ def bar(label: str, total: float | None = None, *, unit: str = "") -> Iterator[A
             total=total,
             unit=unit,
             bar_format=layout,
-            file=sys.stderr,
+            file=sys.stderr if live else _Lines(),
             leave=False,
             delay=1 if live else 5,
             mininterval=0.2 if live else 15,

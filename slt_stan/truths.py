@@ -1,8 +1,18 @@
 """True models. Each has `simulate(n, seed)`, which gives `(data, true_log_lik)`."""
 
-from slt_stan.models.exp_network import ExpNetworkTruth
-from slt_stan.models.factor_model import FactorModelTruth
-from slt_stan.models.normal_mixture import NormalMixtureTruth
-from slt_stan.models.reduced_rank import ReducedRankTruth
+import importlib
+from typing import Any
 
-__all__ = ["ExpNetworkTruth", "FactorModelTruth", "NormalMixtureTruth", "ReducedRankTruth"]
+from slt_stan.families import FAMILIES, MODEL_HOMES
+
+__all__ = sorted(f"{family.name}Truth" for family in FAMILIES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(MODEL_HOMES[name.removesuffix("Truth")]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

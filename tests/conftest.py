@@ -5,6 +5,7 @@ from hypothesis import settings
 
 import slt_stan as slt
 from slt_stan.engines.cmdstan import compiler
+from slt_stan.engines.stanli.engine import Stanli
 from tests.helpers import PROGRAMS, PUBLIC_DATA
 
 matplotlib.use("Agg")
@@ -37,10 +38,11 @@ def public_data():
 def no_compile(monkeypatch):
     """For bad input, which must be refused before anything compiles or samples."""
 
-    def fail(sources):
+    def fail(*arguments):
         pytest.fail("a program was about to compile or run")
 
     monkeypatch.setattr(compiler, "executables", fail)
+    monkeypatch.setattr(Stanli, "run_chains", fail)
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slt_stan as slt
-from slt_stan.engines.cmdstan import stanc
+from slt_stan.engines import choice
 from slt_stan.language import printer, syntax
 from slt_stan.language.parser import parse, parse_expression
 from slt_stan.language.syntax import Expr
-from slt_stan.language.tokens import tokenize, traced
+from slt_stan.language.tokens import tokenize
 from tests.helpers import ROOT
 
 
@@ -71,13 +71,11 @@ def test_precedence_is_that_of_ordinary_arithmetic(steps):
 
 
 @given(expressions, st.data())
-def test_comments_and_line_breaks_change_only_the_lines(expr, data):
+def test_comments_and_line_breaks_change_nothing(expr, data):
     plain = tokens(printer.show(expr))
     gaps = st.sampled_from([" ", "\n", " // y ~ normal(0, 1); {\n", " /* } \n */ "])
     spread = tokens("".join(token.text + data.draw(gaps) for token in plain))
     assert parse_expression(spread) == expr
-    for ours, theirs in zip(traced(plain, spread), spread, strict=True):
-        assert ours.kind != "word" or ours.origin.line == theirs.origin.line
 
 
 @given(
@@ -120,10 +118,9 @@ def test_nonsense_is_parsed_or_refused(words):
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("stan_models/*.stan")), ids=lambda path: path.stem
 )
-def test_a_printed_program_is_the_same_program_to_stanc(path):
-    canonical = stanc.canonical(path.read_text(), path, [])
-    printed = "\n".join(text for text, _ in printer.lines(parse(tokens(canonical))))
-    again = stanc.canonical(printed, path, [])
-    assert [t.text for t in tokens(again) if t.text not in "{}"] == [
-        t.text for t in tokens(canonical) if t.text not in "{}"
+def test_a_printed_program_is_the_same_program(path):
+    printed = printer.text_of(parse(tokens(path.read_text())))
+    assert choice.complaint(printed) == ""
+    assert [t.text for t in tokens(printed) if t.text not in "{}"] == [
+        t.text for t in tokens(path.read_text()) if t.text not in "{}"
     ]

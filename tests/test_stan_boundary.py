@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import slt_stan as slt
 from slt_stan.engines.cmdstan import compiler, files, toolchain
+from slt_stan.engines.source import packaged
 from tests.helpers import classic_data, python, wait_until
 
 FIT = """
@@ -71,7 +72,7 @@ def test_opting_out_of_the_download_says_what_to_do(bare_machine, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_no_chain_and_no_file(tmp_path, number):
-    compiler.executable(compiler.packaged("reduced_rank_gibbs.stan"))
+    compiler.executable(packaged("reduced_rank_gibbs.stan"))
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + FIT.format(
         warmup=10**8
     )

@@ -12,7 +12,6 @@ from tests.helpers import PROGRAMS, assert_agrees, totals
 from tests.oracles import conjugate
 from tests.oracles.grid import Grid, midpoints
 
-full = pytest.mark.full
 RNG = np.random.default_rng(0)
 X, Y, COUNTS, PAIRS = (
     RNG.normal(size=20),
@@ -102,7 +101,6 @@ KNOWN = {
 }
 
 
-@full
 @pytest.mark.parametrize("name", KNOWN)
 def test_programs_in_many_styles_against_quadrature(name):
     options, extra, nodes, prior, terms = KNOWN[name]
@@ -123,7 +121,6 @@ def test_programs_in_many_styles_against_quadrature(name):
         )
 
 
-@full
 @pytest.mark.parametrize("way", ["", "_loop", "_glm", "_residuals", "_by_hand", "_tempered"])
 def test_one_model_written_six_ways(way):
     options = {"log_lik": "log_lik", "inv_temp": "heat"} if way == "_tempered" else {}
@@ -217,12 +214,10 @@ def test_the_numerical_checks_pass_on_a_sound_rewrite(regression):
     assert len(regression.check(conjugate.simulate(20, seed=1)[0], against_original=False)) == 3
 
 
-@full
 def test_the_tempered_program_has_the_originals_gradients(styles):
     assert "gradients" in styles.check(STYLES)[-1]
 
 
-@full
 @pytest.mark.parametrize(
     ("model", "options", "complaint"),
     [

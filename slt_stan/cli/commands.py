@@ -1,7 +1,6 @@
 """What each command does: call the Python interface, and print."""
 
 import json
-import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
@@ -14,9 +13,14 @@ from slt_stan.results import Estimate, InputError, format_warning
 if TYPE_CHECKING:
     import pandas as pd
 
-    from slt_stan.models.protocol import Model
-
-_SAMPLER_FLAGS = ("chains", "iter_warmup", "iter_sampling", "adapt_delta", "max_treedepth")
+_SAMPLER_FLAGS = (
+    "engine",
+    "chains",
+    "iter_warmup",
+    "iter_sampling",
+    "adapt_delta",
+    "max_treedepth",
+)
 _LADDER_FLAGS = ("precision", "max_draws")
 _SHORT_CHAINS = {"chains": 2, "iter_warmup": 500, "iter_sampling": 1500}
 _MOST_DEFAULT_SIZES = 10
@@ -138,49 +142,26 @@ def select(args: Namespace) -> int:
     inputs = getattr(args, "x", [])
     frame = read_columns(args.file, [*inputs, *args.y], args.decimal)
     data = {"y": frame[args.y]} | ({"x": frame[inputs]} if inputs else {})
-    build, default_sizes, unit = _family(args)
+    command, settings = args.listed.command, _given(args, *args.settings)
+    default_sizes = command.sizes(len(inputs), len(args.y))
     sizes = args.sizes or default_sizes[: _MOST_DEFAULT_SIZES + 1]
     criteria = [name.replace("-", "_") for name in args.criterion]
     options = _given(args, "seed", *_SAMPLER_FLAGS, *_LADDER_FLAGS)
-    table = slt.select({size: build(size) for size in sizes}, data, criterion=criteria, **options)
+    models = {size: getattr(slt, args.listed.name)(size, **settings) for size in sizes}
+    table = slt.select(models, data, criterion=criteria, **options)
     _print_ranking(
         args,
         table,
         f"{args.file.name}: {len(frame)} observations, seed {table.attrs['seed']}.",
-        unit,
+        command.unit,
     )
     if (
         table.index[0] == sizes[-1]
         and not args.sizes
-        and (args.family == "normal-mixture" or len(default_sizes) > len(sizes))
+        and (command.is_open_ended or len(default_sizes) > len(sizes))
     ):
         _warn(["The largest size tried is the best. Try larger ones with --sizes."])
     return 0
-
-
-def _family(args: Namespace) -> tuple[Callable[[int], "Model"], range, str]:
-    """How to build one size, the sizes to try by default, and what a size counts."""
-    if args.family == "reduced-rank":
-        settings = {
-            "noise_sd": args.noise_sd,
-            "prior_sd": args.prior_sd,
-            "intercept": not args.no_intercept,
-        }
-        return (
-            lambda size: slt.ReducedRank(size, **settings),
-            range(min(len(args.x), len(args.y)) + 1),
-            "rank",
-        )
-    if args.family == "normal-mixture":
-        settings = {
-            "noise_sd": args.noise_sd,
-            "variance": args.variance,
-            "concentration": args.concentration,
-        }
-        return lambda size: slt.NormalMixture(size, **settings), range(1, 5), "components"
-    p = len(args.y)
-    saturating = math.ceil((2 * p + 1 - math.sqrt(8 * p + 1)) / 2)  # Ledermann's bound
-    return slt.FactorModel, range(saturating + 1), "factors"
 
 
 def fit(args: Namespace) -> int:
@@ -205,7 +186,7 @@ def fit(args: Namespace) -> int:
     if not args.free_energy or (n or 0) >= 3:  # the free energy needs no n
         draws = slt.sample(model, data, inv_temp="wbic", seed=seed, **options)
         estimates = {"wbic": slt.wbic(draws), "rlct": slt.rlct(draws), **estimates}
-    checks = model.check(data, seed=seed) if args.check else []
+    checks = model.check(data, seed=seed, **_given(args, "engine")) if args.check else []
     warnings = list(
         dict.fromkeys(text for estimate in estimates.values() for text in estimate.warnings)
     )

@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from slt_stan import resources
+from slt_stan.engines import choice
 from slt_stan.engines.cmdstan import toolchain
 from slt_stan.results import StanError
 
@@ -25,8 +26,15 @@ def examine() -> list[Finding]:
         Finding("packages", ", ".join(f"{name} {metadata.version(name)}" for name in packages)),
         Finding("cores", str(resources.cores())),
         _cache(),
+        _interpreter(),
         *_cmdstan(),
     ]
+
+
+def _interpreter() -> Finding:
+    if fault := choice.interpreter_fault():
+        return Finding("stanli", f"not usable, so CmdStan compiles every program: {fault}")
+    return Finding("stanli", metadata.version("stanli"))
 
 
 def _cache() -> Finding:
@@ -46,12 +54,14 @@ def _cmdstan() -> list[Finding]:
     except StanError as error:
         return [Finding("CmdStan", "not usable", str(error))]
     if cmdstan is None and toolchain.may_install():
-        return [Finding("CmdStan", "not found; the first fit fetches it (about 210 MB)")]
+        return [Finding("CmdStan", "not found; the first compile fetches it (about 210 MB)")]
     if cmdstan is None:
         return [
             Finding("CmdStan", "not found", f"Unset SLT_STAN_NO_INSTALL. {toolchain.OWN_CMDSTAN}")
         ]
     findings = [Finding("CmdStan", f"{cmdstan.version} at {cmdstan.path}, from {cmdstan.origin}")]
+    if toolchain.lacks_apple_tools():
+        findings.append(Finding("Xcode", "not found", toolchain.APPLE_TOOLS))
     env = cmdstan.build_environment()
     for subject, variable, default in (("make", "MAKE", "make"), ("compiler", "CXX", "c++")):
         program = (env.get(variable) or default).split()[0]

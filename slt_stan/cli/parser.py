@@ -4,6 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+from slt_stan.families import FAMILIES
+
 MAX_SIZE = 200
 
 
@@ -13,6 +15,11 @@ def build_parser() -> argparse.ArgumentParser:
     common.add_argument("--quiet", action="store_true", help="show no progress")
     sampling = argparse.ArgumentParser(add_help=False, parents=[common])
     sampling.add_argument("--seed", type=int, help="the same seed gives the same numbers")
+    sampling.add_argument(
+        "--engine",
+        choices=["auto", "cmdstan", "stanli"],
+        help="compile the program, or interpret it",
+    )
     sampling.add_argument("--chains", type=int, help="number of chains (default 4)")
     sampling.add_argument("--iter-warmup", type=int, metavar="N", help="warm-up iterations a chain")
     sampling.add_argument("--iter-sampling", type=int, metavar="N", help="draws a chain")
@@ -67,28 +74,16 @@ def _add_reproduce(parser: argparse.ArgumentParser, sampling: argparse.ArgumentP
 
 def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentParser) -> None:
     families = parser.add_subparsers(dest="family", required=True)
-    regression = families.add_parser(
-        "reduced-rank", parents=[evidence], help="the rank of a regression"
-    )
-    regression.add_argument("--x", nargs="+", required=True, metavar="COL", help="input columns")
-    regression.add_argument(
-        "--prior-sd",
-        type=float,
-        metavar="SD",
-        help="of the entries of A and B, in the data's units",
-    )
-    regression.add_argument("--no-intercept", action="store_true", help="fit no intercept")
-    mixture = families.add_parser(
-        "normal-mixture", parents=[evidence], help="the number of components"
-    )
-    mixture.add_argument("--variance", choices=["separate", "shared"], default="separate")
-    mixture.add_argument(
-        "--concentration", type=float, default=1.0, help="of the Dirichlet prior (default 1)"
-    )
-    factor = families.add_parser("factor", parents=[evidence], help="the number of factors")
-    for family in (regression, mixture):
-        family.add_argument("--noise-sd", type=float, metavar="SD", help="if the noise is known")
-    for family in (regression, mixture, factor):
+    for listed in FAMILIES:
+        if (command := listed.command) is None:
+            continue
+        family = families.add_parser(command.name, parents=[evidence], help=command.help)
+        if command.has_inputs:
+            family.add_argument(
+                "--x", nargs="+", required=True, metavar="COL", help="input columns"
+            )
+        own = [family.add_argument(flag, **keywords) for flag, keywords in command.flags.items()]
+        family.set_defaults(listed=listed, settings=[action.dest for action in own])
         family.add_argument("file", type=Path, metavar="FILE.csv")
         family.add_argument("--y", nargs="+", required=True, metavar="COL", help="observed columns")
         family.add_argument("--sizes", type=_sizes, help="such as 0-3 or 1,2,5")
@@ -148,7 +143,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="also compare gradients with the original (a second compile)",
+        help="also compare gradients with the original's",
     )
     parser.add_argument(
         "--show",

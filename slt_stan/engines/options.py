@@ -1,4 +1,4 @@
-"""cmdstanpy's sampling keywords, checked and turned into CmdStan's arguments."""
+"""cmdstanpy's sampling keywords, checked."""
 
 import dataclasses
 import json
@@ -12,7 +12,6 @@ import numpy as np
 
 from slt_stan import arguments, resources
 from slt_stan.core import Array
-from slt_stan.engines.cmdstan.runs import SIGNIFICANT_DIGITS
 from slt_stan.results import InputError
 
 MAX_ITERATIONS = 100_000_000
@@ -51,7 +50,7 @@ class Options:
     step_size: Any = 1.0
     refresh: int = 100
     show_console: bool = False
-    sig_figs: int = SIGNIFICANT_DIGITS
+    sig_figs: int = 15  # CmdStan's default of 8 is too few for a large total log likelihood
     timeout: float | None = None
 
     @classmethod
@@ -80,7 +79,10 @@ class Options:
             arguments.one_of("metric", options.metric, ("diag_e", "dense_e", "unit_e"))
         for chain in range(options.chains):
             options.inits_of(chain)
-            arguments.positive("step_size", options._of_chain("step_size", chain))
+            options.inv_metric_of(chain)
+            options.step_size_of(chain)
+        for name in ("adapt_engaged", "show_console"):
+            arguments.flag(name, getattr(options, name))
         return options
 
     @property
@@ -98,36 +100,42 @@ class Options:
             return float(inits)
         if isinstance(inits, str | os.PathLike):
             inits = _read_json("inits", inits)
-        if inits is None or isinstance(inits, Mapping):
-            return inits
+        if inits is None:
+            return None
+        if isinstance(inits, Mapping):
+            return {str(name): _initial_value(name, value) for name, value in inits.items()}
         raise InputError("inits must be a radius, a mapping, a JSON file, or one for each chain.")
 
     def inv_metric_of(self, chain: int) -> Array | None:
         metric = self._of_chain("inv_metric", chain)
         if isinstance(metric, str | os.PathLike):
             metric = _read_json("inv_metric", metric)
-        if isinstance(metric, Mapping):
-            metric = metric["inv_metric"]
-        return None if metric is None else np.asarray(metric, dtype=float)
+        if metric is None:
+            return None
+        try:
+            array = np.asarray(
+                metric["inv_metric"] if isinstance(metric, Mapping) else metric, dtype=float
+            )
+            if array.ndim == 2 and np.allclose(array, array.T):
+                np.linalg.cholesky(array)
+            elif array.ndim != 1 or not (array > 0).all():
+                raise ValueError
+            wanted = ("diag_e", "dense_e")[array.ndim - 1]
+            if self.metric not in (None, wanted) or not np.isfinite(array).all():
+                raise ValueError
+        except (KeyError, TypeError, ValueError):
+            raise InputError(
+                'inv_metric must be positive numbers, for metric="diag_e", or a symmetric, '
+                'positive-definite matrix, for metric="dense_e". A list holds one for each chain.'
+            ) from None
+        return array
 
-    def nuts_arguments(self, chain: int, step_size: float | None = None) -> list[str]:
-        dense = np.ndim(self.inv_metric_of(chain)) == 2  # type: ignore[arg-type]
-        return [
-            f"num_samples={self.iter_sampling}",
-            f"num_warmup={self.iter_warmup}",
-            f"thin={self.thin}",
-            "adapt",
-            f"engaged={int(self.adapt_engaged and self.iter_warmup > 0)}",
-            f"delta={self.adapt_delta}",
-            f"init_buffer={self.adapt_init_phase}",
-            f"window={self.adapt_metric_window}",
-            f"term_buffer={self.adapt_step_size}",
-            "algorithm=hmc",
-            "engine=nuts",
-            f"max_depth={self.max_treedepth}",
-            f"stepsize={step_size or float(self._of_chain('step_size', chain))}",
-            f"metric={self.metric or ('dense_e' if dense else 'diag_e')}",
-        ]
+    def step_size_of(self, chain: int) -> float:
+        return arguments.positive("step_size", self._of_chain("step_size", chain))
+
+    @property
+    def adapts(self) -> bool:
+        return bool(self.adapt_engaged and self.iter_warmup > 0)
 
     def _of_chain(self, name: str, chain: int) -> Any:
         value = getattr(self, name)
@@ -138,8 +146,19 @@ class Options:
         return value[chain]
 
 
+def _initial_value(name: object, value: Any) -> Any:
+    if isinstance(value, Mapping):  # a tuple, in CmdStan's form
+        return value
+    try:
+        return np.asarray(value, dtype=float)
+    except (TypeError, ValueError):
+        if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+            return value
+        raise InputError(f"inits[{name!r}] must be a number or an array of numbers.") from None
+
+
 def _read_json(name: str, path: str | os.PathLike[str]) -> Any:
     try:
-        return json.loads(Path(path).read_bytes())
+        return json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name} from {path}: {error}") from error

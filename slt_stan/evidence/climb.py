@@ -1,20 +1,19 @@
 """Sample a ladder from the prior to the posterior, until the free energy is precise enough."""
 
 import dataclasses
-import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from slt_stan import arguments, progress, resources
+from slt_stan import progress
 from slt_stan.core import Array, bennett
 from slt_stan.core.control_variates import MAX_DIMENSION
 from slt_stan.core.totals import wbic_inv_temp
-from slt_stan.dataset import Data
-from slt_stan.engines.cmdstan import compiler
 from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Engine
+from slt_stan.engines.schemes import Restart
+from slt_stan.evidence.brief import Brief
 from slt_stan.evidence.ladder import (
     MIN_OVERLAP,
     TOLERATED_DIVERGENCES,
@@ -23,109 +22,46 @@ from slt_stan.evidence.ladder import (
     Rung,
     add_up,
 )
-from slt_stan.fitting import chains, fits, sampling
-from slt_stan.fitting.chains import Draws, Request, Restart
-from slt_stan.models.protocol import Model
+from slt_stan.fitting import chains
+from slt_stan.fitting.chains import Draws, Request
 from slt_stan.results import InputError, StanError
 
-LADDER_OPTIONS = ("precision", "max_draws", "max_rungs")
 _KEPT_STATS = ("diverging", "reached_max_treedepth", "position", "score")
-_PILOT_DRAWS = 500
+PILOT_DRAWS = 500
 _MAX_GROWTH = 30  # of the draws in one round: a first estimate of the error is itself rough
 _CAUTIOUS_DELTAS = (0.95, 0.99, 0.999)  # tried in turn on a rung that diverges
 _RUNAWAY = 1e14  # where a chain with no prior to hold it ends up during warm-up
 
 
-def free_energy(
-    model: Model,
-    data: Data,
-    *,
-    seed: int | None = None,
-    precision: float = 0.05,
-    max_draws: int | None = None,
-    max_rungs: int = 500,
-    sampler: str = "auto",
-    show_progress: bool = True,
-    **options: Any,
-) -> FreeEnergy:
-    """F = −log p(data) in nats, as a ratio to the prior, which therefore need not be normalised.
+def peak_values(brief: Brief) -> int:
+    return (4 + 4 * MAX_DIMENSION * _has_gradients(brief)) * brief.max_draws
 
-    precision: the MCSE to reach.
-    max_draws: the budget over all rungs: by default 1 million for NUTS, and 10 million for the
-        built-in samplers. If it ends first, the result says so.
-    max_rungs: the most inverse temperatures to use.
-    options: as for `sample`. iter_sampling is the length of each rung's first run.
-    """
-    with progress.shown(show_progress):
-        return Climb(model, data, seed, precision, max_draws, max_rungs, sampler, options).run()
+
+def _has_gradients(brief: Brief) -> bool:
+    return 0 < (brief.program.smooth_dimension or 0) <= MAX_DIMENSION
 
 
 class Climb:
-    """Building one checks everything that can be checked before a compile."""
-
-    def __init__(
-        self,
-        model: Model,
-        data: Data,
-        seed: int | None,
-        precision: float = 0.05,
-        max_draws: int | None = None,
-        max_rungs: int = 500,
-        sampler: str = "auto",
-        options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._model, self._problem = model, sampling.bind(model, data)
-        if self._problem.why_no_evidence:
-            raise InputError(self._problem.why_no_evidence)
-        program = self._problem.program_for(sampler)
-        self.program = dataclasses.replace(program, data={**program.data, **program.without_extras})
-        self._has_gradients = 0 < (program.smooth_dimension or 0) <= MAX_DIMENSION
-        self._seed = arguments.seed_or_random(seed)
-        self._precision = arguments.positive("precision", precision)
-        self._max_rungs = arguments.whole("max_rungs", max_rungs, 2, 10_000)
-        budget = 10_000_000 if program.whole_chain else 1_000_000
-        self._max_draws = (
-            budget if max_draws is None else arguments.whole("max_draws", max_draws, 1)
-        )
-        resources.require_memory(
-            (4 + 4 * MAX_DIMENSION * self._has_gradients) * self._max_draws,
-            f"max_draws={self._max_draws}",
-            "Lower it.",
-        )
-        given = {name: value for name, value in (options or {}).items() if value is not None}
-        self._first = chains.options_for(program, {"iter_sampling": _PILOT_DRAWS, **given})
-        # A neighbour's state, step size and metric are nearly right, so a short warm-up will do.
-        short: dict[str, Any] = {
-            "iter_warmup": 250,
-            "adapt_init_phase": 25,
-            "adapt_metric_window": 175,
-        }
-        self._onward = (
-            self._first
-            if program.whole_chain or "iter_warmup" in given
-            else dataclasses.replace(self._first, **short)
-        )
+    def __init__(self, brief: Brief, engine: Engine) -> None:
+        self._brief, self._engine, self._program = brief, engine, brief.trimmed
+        self._problem, self._seed, self._precision = brief.problem, brief.seed, brief.precision
+        self._max_draws, self._max_rungs = brief.max_draws, brief.max_rungs
+        self._first = self._onward = brief.options
+        if "iter_warmup" not in brief.given:
+            shorter = self._program.scheme.warmup(same_temperature=False)
+            self._onward = dataclasses.replace(self._first, **shorter)
         self._rungs: list[Rung] = []
         self._restarts: dict[float, Sequence[Restart]] = {}
         self._retries: dict[float, Iterator[float]] = {}
         self._streams = self._spent = 0
-        self._warnings = list(self._problem.evidence_warnings)
 
     def run(self) -> FreeEnergy:
-        compiler.executable(self.program.source)
         with progress.bar("Free energy", unit="draws") as self._advance:
             self._ascend()
             summed = add_up(self._rungs)
             while self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed):
                 summed = add_up(self._rungs)
-        if summed.mcse > self._precision:
-            self._warnings.append(
-                f"The budget of {self._max_draws} draws ended with an MCSE of {summed.mcse:.2g}, "
-                f"short of the {self._precision:g} asked for. Raise max_draws, or ask for less."
-            )
-        attrs = fits.common_attributes() | fits.describe(self._model, self._problem, self._seed)
-        attrs["warnings"] = json.dumps(self._warnings)
-        attrs["fit_warnings"] = json.dumps(self._problem.warnings)
+        attrs = self._brief.attributes(self._engine, self._brief.shortfall(summed.mcse))
         return Ladder(self._rungs, attrs, summed).free_energy()
 
     def _ascend(self) -> None:
@@ -135,7 +71,7 @@ class Climb:
         for name in watched:
             if (
                 name in prior.variables
-                and np.median(np.abs(prior.variables[name]), axis=1).max() > _RUNAWAY
+                and np.median(np.abs(np.nan_to_num(prior.variables[name])), axis=1).max() > _RUNAWAY
             ):
                 raise InputError(
                     f"Sampled from its prior alone, {name} runs beyond {_RUNAWAY:g}. That prior "
@@ -198,10 +134,9 @@ class Climb:
             self._rungs, (extra // self._first.chains).astype(int).tolist(), strict=True
         ):
             if count >= 8:
-                # NUTS goes on as it was; the built-in samplers relearn their proposals.
-                warmup = self._first.iter_warmup if self.program.whole_chain else 0
+                warmup = self._program.scheme.warmup(same_temperature=True)
                 options = dataclasses.replace(
-                    self._first, iter_warmup=warmup, iter_sampling=count * self._first.thin
+                    self._first, iter_sampling=count * self._first.thin, **warmup
                 )
                 jobs.append((rung.inv_temp, options, rung.inv_temp))
         return bool(jobs and self._draw(jobs))
@@ -214,10 +149,12 @@ class Climb:
         for beta, options, neighbour in jobs:
             restarts = None if neighbour is None else self._restarts[neighbour]
             requests.append(
-                Request(beta, options, self._streams + 1, restarts, self._has_gradients)
+                Request(beta, options, self._streams + 1, restarts, _has_gradients(self._brief))
             )
             self._streams += options.chains
-        results = chains.draw(self.program, requests, self._seed, keep_variables=keep)
+        results = chains.draw(
+            self._engine, self._program, requests, self._seed, keep_variables=keep
+        )
         rungs = {rung.inv_temp: rung for rung in self._rungs}
         for request, draws in zip(requests, results, strict=True):
             beta, total, stats = (

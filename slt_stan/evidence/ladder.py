@@ -14,6 +14,7 @@ import pandas as pd
 import xarray as xr
 from scipy.optimize import brentq
 
+from slt_stan import storage
 from slt_stan.core import Array, Measured, bennett, mcse, totals
 from slt_stan.fitting import diagnostics, fits
 from slt_stan.results import NATS, Estimate, InputError
@@ -157,12 +158,8 @@ class Ladder:
             for number, rung in enumerate(self.rungs)
         }
         tree = xr.DataTree.from_dict({"/": xr.Dataset(attrs=self.attrs), **groups})
-        partial = Path(f"{os.fspath(path)}.partial")  # a failed write must not spoil an older file
-        try:
+        with storage.replacing(path) as partial:
             tree.to_netcdf(partial, engine="h5netcdf")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     @functools.cached_property
     def _losses(self) -> list[Measured]:
@@ -219,7 +216,7 @@ class Line:
 def open_ladder(path: str | os.PathLike[str]) -> Ladder:
     """A ladder that `Ladder.save` wrote. Its `free_energy()` is the estimate that it came with."""
     try:
-        with xr.open_datatree(path, engine="h5netcdf") as tree:
+        with xr.open_datatree(Path(path).expanduser(), engine="h5netcdf") as tree:
             tree.load()
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot open {path} as a ladder: {error}") from error

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-import slt_stan
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Dataset, numeric
+from slt_stan.families import MODEL_HOMES
 from slt_stan.fitting import diagnostics
 from slt_stan.models.protocol import BLOCK_VALUES, OBSERVATION, Model, Problem, Variable
 from slt_stan.results import InputError
@@ -55,7 +56,7 @@ def observed_hash(observed: Sequence[Array]) -> str:
 def describe(model: Model, problem: Problem, seed: int) -> dict[str, Any]:
     """The attributes that say which model met which data."""
     kind = type(model)
-    is_public = kind.__name__ in slt_stan.__all__ and getattr(slt_stan, kind.__name__) is kind
+    is_public = MODEL_HOMES.get(kind.__name__) == kind.__module__
     attrs = {
         "model": kind.__name__ if is_public else f"{kind.__module__}:{kind.__name__}",
         "model_settings": json.dumps({**model.settings(), **problem.resolved_settings}),
@@ -182,7 +183,11 @@ class Fit:
             )
         # Look the class up without importing: a saved file must not choose what code runs.
         module, _, name = self.tree.attrs["model"].rpartition(":")
-        kind = getattr(sys.modules.get(module or "slt_stan"), name, None)
+        is_built_in = not module and name in MODEL_HOMES
+        home = (
+            importlib.import_module(MODEL_HOMES[name]) if is_built_in else sys.modules.get(module)
+        )
+        kind = getattr(home, name, None)
         if not (isinstance(kind, type) and issubclass(kind, Model)):
             raise InputError(f"Import the model class {self.tree.attrs['model']} first.")
         data = {
@@ -193,7 +198,8 @@ class Fit:
         }
         settings = json.loads(self.tree.attrs["model_settings"])
         model: Model = getattr(kind, "from_settings", kind)(**settings)
-        return model.bind(Dataset(data))
+        was_compiled = self.tree.attrs.get("engine") == "cmdstan"
+        return model.bind(Dataset(data)).on("cmdstan" if was_compiled else "auto")
 
 
 def from_log_lik(

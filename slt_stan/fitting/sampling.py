@@ -12,8 +12,9 @@ import xarray as xr
 from slt_stan import arguments, progress, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.engines.cmdstan import toolchain
+from slt_stan.engines.choice import Choice, versions
 from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Engine
 from slt_stan.fitting import chains, fits
 from slt_stan.models.protocol import Model, Problem, Program, Variable
 from slt_stan.results import InputError, StanError
@@ -30,6 +31,7 @@ def sample(
     inv_temp: float | str = 1.0,
     seed: int | None = None,
     sampler: str = "auto",
+    engine: str = "auto",
     pointwise: bool | None = None,
     show_progress: bool = True,
     **options: Any,
@@ -38,19 +40,23 @@ def sample(
 
     inv_temp: a positive number, or "wbic" for 1/log n.
     sampler: "nuts" forces the plain program where a model has a faster one.
+    engine: "stanli" interprets the program and "cmdstan" compiles it. "auto" interprets, except
+        for ReducedRank and ExpNetwork, and where the interpreter refuses or compiling pays.
     pointwise: whether to store each observation's log likelihood. By default it is stored at
         inverse temperature 1, up to 20 million values. Estimators recompute what is not stored.
     options: cmdstanpy's own, such as chains, iter_warmup, iter_sampling and adapt_delta.
     """
     with progress.shown(show_progress):
-        return plan(model, data, inv_temp, seed, sampler, pointwise, options).run()
+        return plan(
+            model, data, inv_temp, seed, pointwise, options, sampler=sampler, engine=engine
+        ).run()
 
 
 def require_model(model: object) -> None:
     if isinstance(model, type) or not isinstance(model, Model):
         raise InputError(
             "model must be a model such as slt.ReducedRank(2) or "
-            f'slt.StanModel("mine.stan", observed="y"); got {model!r}.'
+            f'slt.StanModel("mine.stan", observed="y"); got {arguments.brief(model)}.'
         )
 
 
@@ -64,15 +70,16 @@ def plan(
     data: Data,
     inv_temp: float | str,
     seed: int | None,
-    sampler: str,
     pointwise: bool | None,
     options: Mapping[str, Any],
     *,
+    sampler: str = "auto",
+    engine: str = "auto",
     totals_only: bool = False,
 ) -> "Plan":
     """Check everything that can be checked before a compile."""
     problem = bind(model, data)
-    program = problem.program_for(sampler)
+    program = problem.program_for(sampler, engine)
     beta = fits.resolve_inv_temp(inv_temp, problem.n, problem.why_no_n)
     checked = chains.options_for(program, options)
     draws = checked.chains * checked.draws
@@ -82,15 +89,15 @@ def plan(
         pointwise = beta == 1 and small and problem.log_lik is not None and not totals_only
     elif arguments.flag("pointwise", pointwise) and problem.log_lik is None:
         raise InputError(problem.why_no_log_lik)
-    # Each value passes through Stan's memory, its column name and the parser before it is stored.
-    variables = 0 if totals_only and program.whole_chain else problem.values_per_draw
+    held = program.scheme.peak_values(problem.values_per_draw, not totals_only)
     resources.require_memory(
-        draws * ((8 if program.whole_chain else 3) * (variables + 8) + pointwise * terms),
+        draws * (held + pointwise * terms),
         f"A fit of {draws} draws",
         "Lower iter_sampling or raise thin" + (", or pass pointwise=False." if pointwise else "."),
     )
     seed = arguments.seed_or_random(seed)
-    return Plan(model, problem, program, checked, beta, seed, pointwise, totals_only)
+    choice = program.choose(engine, checked)
+    return Plan(model, problem, program, checked, beta, seed, pointwise, totals_only, choice)
 
 
 @dataclass(frozen=True)
@@ -103,16 +110,23 @@ class Plan:
     seed: int
     pointwise: bool
     totals_only: bool  # the caller needs no parameters
+    choice: Choice
 
     def run(self) -> xr.DataTree:
-        draws, warnings = self._draws()
+        def run_on(engine: Engine) -> xr.DataTree:
+            problem = self.problem.on(self.choice.request_after(engine))
+            return dataclasses.replace(self, problem=problem).fit_of(engine, *self._draws(engine))
+
+        return self.choice.run(run_on)
+
+    def fit_of(self, engine: Engine, draws: chains.Draws, warnings: list[str]) -> xr.DataTree:
         if self.problem.verify:
             warnings += self.problem.verify(draws.variables, draws.total, self.seed)
         posterior = {} if self.totals_only else self.problem.posterior(draws.variables)
         attrs = fits.describe(self.model, self.problem, self.seed) | {
             "inv_temp": self.inv_temp,
             "program": self.program.source.name,
-            "cmdstan_version": toolchain.require().version,
+            **versions(engine),
             "warnings": json.dumps([*self.problem.warnings, *warnings]),
         }
         return fits.assemble(
@@ -124,11 +138,11 @@ class Plan:
             problem=None if self.totals_only else self.problem,
         )
 
-    def _draws(self) -> tuple[chains.Draws, list[str]]:
+    def _draws(self, engine: Engine) -> tuple[chains.Draws, list[str]]:
         def run(program: Program) -> chains.Draws:
             keep = not self.totals_only or self.problem.verify is not None
             request = chains.Request(self.inv_temp, self.options)
-            return chains.draw(program, [request], self.seed, keep_variables=keep)[0]
+            return chains.draw(engine, program, [request], self.seed, keep_variables=keep)[0]
 
         draws, warnings = run(self.program), []
         if np.isnan(draws.total).any() and self.program.without_extras:

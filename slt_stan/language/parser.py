@@ -231,7 +231,8 @@ class _Parser:
             return Expr("literal", self.take().text)
         if self.accept("("):
             items = self.listed(self.expression, ")")
-            return Expr("group" if len(items) == 1 else "tuple", "", items)
+            is_tuple = len(items) > 1 or self._tokens[self._at - 2].text == ","
+            return Expr("tuple" if is_tuple else "group", "", items)
         if self.accept("{"):
             return Expr("array", "", self.listed(self.expression, "}"))
         if self.accept("["):

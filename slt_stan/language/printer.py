@@ -39,6 +39,8 @@ def show(expr: Expr) -> str:
     parts = [show(arg) for arg in expr.args]
     if expr.kind in _LAYOUTS:
         return _LAYOUTS[expr.kind].format(*parts, text=expr.text)
+    if expr.kind == "tuple" and len(parts) == 1:
+        return f"({parts[0]},)"
     if expr.kind in _BRACKETS:
         return ", ".join(parts).join(_BRACKETS[expr.kind])
     if expr.kind == "index":
@@ -56,7 +58,7 @@ def show_type(spec: TypeSpec) -> str:
         text += f"array[{_listed(spec.array_sizes)}] "
     text += spec.base
     if spec.members:
-        text += f"({', '.join(map(show_type, spec.members))})"
+        text += f"({', '.join(map(show_type, spec.members))}{',' * (len(spec.members) == 1)})"
     if spec.constraints:
         text += f"<{', '.join(f'{key}={show(bound)}' for key, bound in spec.constraints)}>"
     return text + (f"[{_listed(spec.sizes)}]" if spec.sizes else "")
@@ -105,6 +107,10 @@ def lines(program: Program) -> Iterator[Line]:
             yield f"{title} {{", None
             yield from _body(program.blocks[title], 1)
             yield "}", None
+
+
+def text_of(program: Program) -> str:
+    return "".join(f"{text}\n" for text, _ in lines(program))
 
 
 def _body(body: Body, depth: int) -> Iterator[Line]:

@@ -34,12 +34,17 @@ _VARIADIC = {
     "dae": Type("vector", 1),
     "integrate_ode": Type("real", 2),
 }
+# Their type is plain even where that of their argument is not.
+_SCALARS = dict.fromkeys(["size", "num_elements", "rows", "cols"], INT) | dict.fromkeys(
+    ["mean", "sd", "variance", "dot_product", "dot_self"], REAL
+)
 Scope = Mapping[str, TypeSpec]
 
 
 class Types:
-    def __init__(self, program: Program, signatures: Callable[[], str]) -> None:
-        self._program, self._signatures = program, signatures
+    def __init__(self, program: Program, complaint: Callable[[str], str]) -> None:
+        """`complaint` gives what Stan's front end has against a program. Its errors tell types."""
+        self._program, self._complaint = program, complaint
         titles = ("data", "transformed data", "parameters", "transformed parameters")
         self.globals = {n: s.type for n, s in program.declared(*titles).items() if s.type}
 
@@ -97,12 +102,18 @@ class Types:
                 return Type("matrix" if first.rank else "row_vector")
         return None
 
-    def is_discrete(self, distribution: str) -> bool:
-        if self._program.definitions(f"{distribution}_lpdf"):
-            return False
-        if self._program.definitions(f"{distribution}_lpmf"):
-            return True
-        return f"\n{distribution}_lpmf(" in self._signatures()
+    def is_discrete(self, distribution: str, variate: str) -> bool:
+        """`variate` is the base type left of `~`, which decides between two that share a name."""
+        for suffix, discrete in (("lpmf", True), ("lpdf", False)):
+            if self._program.definitions(f"{distribution}_{suffix}") and not (
+                discrete is False and variate == INT.base and self._has_mass(distribution)
+            ):
+                return discrete
+        return self._has_mass(distribution)
+
+    def _has_mass(self, distribution: str) -> bool:
+        said = self._complaint(f"model {{ target += {distribution}_lpmf([[0]] | 0); }}")
+        return "Ill-typed arguments" in said
 
     def _of_index(self, expr: Expr, scope: Scope) -> Type | None:
         base = self.of(expr.args[0], scope)
@@ -125,26 +136,36 @@ class Types:
     def _of_call(self, expr: Expr, scope: Scope) -> Type | None:
         if expr.text.endswith(syntax.DENSITY_SUFFIXES + syntax.CDF_SUFFIXES):
             return REAL
-        if own := self._program.definitions(expr.text, len(expr.args)):
-            candidates = [
-                ([Type.declared(spec) for spec, _ in f.parameters], Type.declared(f.returns))
-                for f in own
-            ]
-        else:
-            for prefix, result in _VARIADIC.items():
-                if expr.text.startswith(prefix):
-                    return result
-            pattern = rf"^{expr.text}\(([^()\n]*)\) => ([^()\n]*)$"
-            candidates = [
-                ([_parsed(word) for word in args.split(", ") if word], _parsed(result))
-                for args, result in re.findall(pattern, self._signatures(), re.MULTILINE)
-            ]
-        if len({result for _, result in candidates}) == 1:
-            return candidates[0][1]
+        for prefix, result in _VARIADIC.items():
+            if expr.text.startswith(prefix) and not self._program.definitions(expr.text):
+                return result
         given = [self.of(arg, scope) for arg in expr.args]
+        candidates = [
+            ([Type.declared(spec) for spec, _ in f.parameters], Type.declared(f.returns))
+            for f in self._program.definitions(expr.text, len(expr.args))
+        ]
         costs = [(_promotions(given, wanted), result) for wanted, result in candidates]
-        fitting = [(cost, result) for cost, result in costs if cost is not None]
-        return min(fitting)[1] if fitting else None
+        if fitting := [(cost, result) for cost, result in costs if cost is not None]:
+            return min(fitting)[1]
+        results = {result for _, result in candidates}
+        built_in = self._of_built_in(expr.text, given)
+        return built_in or (results.pop() if len(results) == 1 else None)
+
+    def _of_built_in(self, function: str, given: Sequence[Type | None]) -> Type | None:
+        if function in _SCALARS:
+            return _SCALARS[function]
+        if any(kind is None or kind.base == "tuple" for kind in given):
+            return None
+        names = [f"a{k}" for k in range(len(given))]
+        parameters = (
+            f"data {_written(kind)} {n}" for kind, n in zip(given, names, strict=True) if kind
+        )
+        said = self._complaint(
+            f"functions {{ void f_rng({', '.join(parameters)}) {{ "
+            f"tuple(int, int, int) r = {function}({', '.join(names)}); }} }}"
+        )
+        found = re.search(r"Ill-typed assignment.*found type\s+([\w\[\], ]+)\.", said, re.DOTALL)
+        return _parsed(found[1]) if found else None
 
 
 def holding(name: str, value: Expr, kind: Type, origin: syntax.Origin | None) -> Stmt:
@@ -170,6 +191,10 @@ def _of_operation(operator: str, left: Type, right: Type) -> Type:
         tall, wide = left.base != "row_vector", right.base != "vector"
         return Type([["real", "row_vector"], ["vector", "matrix"]][tall][wide])
     return right if operator == "\\" else left
+
+
+def _written(kind: Type) -> str:
+    return f"array[{',' * (kind.array_dims - 1)}] {kind.base}" if kind.array_dims else kind.base
 
 
 def _parsed(text: str) -> Type:

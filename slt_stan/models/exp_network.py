@@ -11,6 +11,7 @@ import numpy as np
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
 from slt_stan.models import protocol
 from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
@@ -76,9 +77,11 @@ class ExpNetwork:
                 packaged("exp_network_metropolis.stan"),
                 stan_data,
                 defaults={"iter_warmup": 1000, "iter_sampling": 8000},
-                whole_chain=True,
+                scheme=InProgram(),
             ),
-            plain_program=Program(packaged("exp_network.stan"), stan_data, defaults={"inits": 0.1}),
+            plain_program=Program(
+                packaged("exp_network.stan"), stan_data, defaults={"inits": 0.1}, compiled=True
+            ),
             posterior=lambda output: {name: Variable(("unit",), output[name]) for name in "ab"},
             log_lik=functools.partial(self._log_lik, tables),
             values_per_draw=2 * self.units,

@@ -12,6 +12,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
 from slt_stan.models import protocol
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
@@ -85,10 +86,12 @@ class ReducedRank:
                 packaged("reduced_rank_gibbs.stan"),
                 stan_data,
                 defaults={"iter_warmup": 200 if self.noise_sd else 600, "iter_sampling": 4000},
-                whole_chain=True,
+                scheme=InProgram(),
                 log_jacobian=jacobian,
             ),
-            plain_program=Program(packaged("reduced_rank.stan"), stan_data, log_jacobian=jacobian),
+            plain_program=Program(
+                packaged("reduced_rank.stan"), stan_data, log_jacobian=jacobian, compiled=True
+            ),
             posterior=functools.partial(self._posterior, summary),
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=self.rank * (x.width + y.width) + (x.width + 2) * y.width,

@@ -1,8 +1,9 @@
 """Any Stan program, tempered without editing it."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.engines.cmdstan import compiler, stanc
+from slt_stan.engines import choice
 from slt_stan.engines.source import Source
-from slt_stan.fitting import chains
+from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
 from slt_stan.models.protocol import Arrays, Problem, Program, Variable
@@ -77,9 +78,11 @@ class StanModel:
             raise InputError(
                 "StanModel takes the path of a .stan file. Write the program to one first."
             )
-        file = Path(path)
+        file = Path(path).expanduser()
         folders = [include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths
-        source, tokens = reading.read(file, [Path(folder).absolute() for folder in folders])
+        source, tokens = reading.read(
+            file, [Path(folder).expanduser().absolute() for folder in folders]
+        )
         roles = reading.roles_by_line(tokens, file.name, likelihood=likelihood, prior=prior)
         settings = {
             "name": file.name,
@@ -88,13 +91,20 @@ class StanModel:
             "roles": roles,
         }
         self._build(tokens, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
-        try:
-            stanc.check(self.tempered_source)
-        except InputError as error:
+        if said := choice.complaint(self.tempered_source):
             raise InputError(
                 f"{file.name} could not be tempered: stanc rejects the rewrite. Temper it by hand "
-                f"and pass inv_temp= and log_lik=. stanc said:\n{error}"
-            ) from None
+                f"and pass inv_temp= and log_lik=. stanc said:\n{said}"
+            )
+
+    @staticmethod
+    def updated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored settings, with the program laid out as this version lays it out."""
+        name = settings["name"]
+        source, tokens = reading.canonical(parse(list(tokenize(settings["source"], name))), name)
+        moved = {token.origin.line: token.origin.canonical_line for token in reversed(tokens)}
+        roles = {moved[int(line)]: role for line, role in settings["roles"].items()}
+        return {**settings, "source": source, "roles": roles}
 
     @classmethod
     def from_settings(cls, **settings: Any) -> "StanModel":
@@ -114,7 +124,7 @@ class StanModel:
             self._tempered = temper(
                 tokens,
                 self._observed,
-                stanc.signatures,
+                choice.complaint,
                 forced={int(line): role for line, role in settings["roles"].items()},
                 log_lik=settings["log_lik"],
                 inv_temp=settings["inv_temp"],
@@ -168,17 +178,17 @@ class StanModel:
             lines + [f"Warning: {text}" for text in self._tempered.cautions.of_any_fit]
         )
 
-    def check(self, data: Data, *, against_original: bool = True, seed: int = 0) -> list[str]:
+    def check(
+        self, data: Data, *, against_original: bool = True, seed: int = 0, engine: str = "auto"
+    ) -> list[str]:
         """Check the rewrite numerically at a few posterior draws. Returns the checks that passed,
         and raises if one fails. The first fit makes these checks too, except `against_original`,
-        which compares gradients with the untouched program's and needs a second compile."""
-        runner = self._runner(Dataset.of(data))
+        which compares gradients with the untouched program's."""
+        runner = self._runner(Dataset.of(data), engine)
         original = Source(f"the original {self._name}", self._settings["source"])
-        compiler.executables([runner.source, *[original] * against_original])
-        program = self._program(runner, generated=False)
-        short = chains.options_for(program, {"chains": 1, "iter_warmup": 100, "iter_sampling": 20})
-        (draws,) = chains.draw(program, [chains.Request(1.0, short)], seed, keep_variables=True)
-        points, total = checks.few_points(runner, draws.variables, draws.total)
+        chosen = self._program(runner, generated=False).choose(engine)
+        chosen.engine.prepare([runner.source, *[original] * against_original])
+        points, total = checks.few_points(runner, *runner.short_chain(seed))
         passed, _ = self._checks(runner, points, total, seed)
         if against_original:
             checks.matches_original(runner, original, points, seed)
@@ -186,7 +196,10 @@ class StanModel:
         return passed
 
     def bind(self, data: Dataset) -> Problem:
-        runner, tempered = self._runner(data), self._tempered
+        return self._problem(data, self._runner(data))
+
+    def _problem(self, data: Dataset, runner: Runner) -> Problem:
+        tempered = self._tempered
         n, reason = counting.observations(self._n, data, runner)
         stored = {
             name: Variable(_dims(name, values.ndim), values)
@@ -220,11 +233,12 @@ class StanModel:
             resolved_settings={"n": n} if callable(self._n) else {},
             verify=functools.partial(self._verify, runner) if runner.can_evaluate else None,
             parameter_names=tuple(tempered.original.declared("parameters")),
+            with_engine=lambda name: self._problem(data, dataclasses.replace(runner, engine=name)),
         )
 
-    def _runner(self, data: Dataset) -> Runner:
+    def _runner(self, data: Dataset, engine: str = "auto") -> Runner:
         values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
-        return Runner(self._name, self._tempered, values)
+        return Runner(self._name, self._tempered, values, engine)
 
     def _program(self, runner: Runner, *, generated: bool) -> Program:
         names = self._tempered.names
@@ -272,7 +286,7 @@ class StanModel:
         )
         runner = fitted
         if new is not None:
-            runner = self._runner(new)
+            runner = self._runner(new, fitted.engine)
             new_data.require_same_model(fitted, runner, self._observed, points, seed)
         sizes = counting.term_counts(runner)
         if not merged:

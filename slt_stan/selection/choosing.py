@@ -8,12 +8,12 @@ import pandas as pd
 
 from slt_stan import arguments, estimators, progress, theory
 from slt_stan.dataset import Data, Dataset
-from slt_stan.engines.cmdstan import compiler
-from slt_stan.evidence.climb import LADDER_OPTIONS, Climb
+from slt_stan.engines import choice
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.fitting import fits, sampling
 from slt_stan.models.protocol import Model, NestedModel
 from slt_stan.results import Estimate, InputError
+from slt_stan.selection.jobs import Job, Routes
 from slt_stan.selection.ranking import Ranking, rank
 
 CRITERIA = ("wbic", "waic", "free_energy", "sbic")
@@ -83,7 +83,7 @@ def select(
     criterion: "wbic", "waic", "free_energy" or "sbic". Several stand side by side, ranked by the
         first.
     return_fits: also return what was sampled for the first criterion that samples, by name.
-    options: for `sample`, or for `free_energy`.
+    options: `engine` and the others of `sample`, or of `free_energy`.
     """
     _require_named(models, "models")
     criteria = list(dict.fromkeys([criterion] if isinstance(criterion, str) else criterion))
@@ -104,8 +104,11 @@ def select(
                 strict=True,
             )
         )
+        given = dict(options)
+        inv_temp = given.pop("inv_temp", None)
+        routes = Routes.of(given, has_evidence="free_energy" in criteria)
         jobs = {
-            (name, which): _job(model, dataset, which, seeds[name], options, criteria, return_fits)
+            (name, which): _job(model, dataset, which, seeds[name], routes, inv_temp, return_fits)
             for which in criteria
             if which != "sbic"
             for name, model in models.items()
@@ -115,8 +118,7 @@ def select(
                 "sBIC samples nothing, so it takes no sampler options and has no fits to return."
             )
         cells = _sbic_cells(models, dataset, seed) if "sbic" in criteria else {}
-        if jobs:
-            compiler.executables(job.program.source for job in jobs.values())
+        choice.prepare(job.choice for job in jobs.values())
         kept: dict[Hashable, Any] = {}
         with progress.bar("Fitting", len(jobs)) as advance:
             for (name, which), job in jobs.items():
@@ -139,27 +141,18 @@ def _job(
     data: Dataset,
     criterion: str,
     seed: int,
-    options: Mapping[str, Any],
-    criteria: list[str],
+    routes: Routes,
+    inv_temp: float | str | None,
     keep: bool,
-) -> sampling.Plan | Climb:
-    rest = dict(options)
-    sampler = rest.pop("sampler", "auto")
-    ladder = {
-        name: rest.pop(name)
-        for name in LADDER_OPTIONS
-        if name in rest and "free_energy" in criteria
-    }
+) -> Job:
     if criterion == "free_energy":
-        return Climb(model, data, seed, sampler=sampler, options=rest, **ladder)
-    inv_temp, pointwise = rest.pop("inv_temp", None), rest.pop("pointwise", None)
+        if inv_temp is not None:
+            raise InputError("The free energy spans all temperatures. Leave out inv_temp.")
+        return routes.evidence(model, data, seed)
     if criterion == "wbic" and inv_temp not in (None, "wbic"):
         raise InputError("WBIC sets its own inverse temperature, 1/log n. Leave out inv_temp.")
     inv_temp = "wbic" if criterion == "wbic" else 1.0 if inv_temp is None else inv_temp
-    totals_only = criterion == "wbic" and not keep and not pointwise
-    plan = sampling.plan(
-        model, data, inv_temp, seed, sampler, pointwise, rest, totals_only=totals_only
-    )
+    plan = routes.fit(model, data, seed, inv_temp, totals_suffice=criterion == "wbic" and not keep)
     if criterion == "waic" and plan.problem.log_lik is None:
         raise InputError(plan.problem.why_no_log_lik)
     return plan

@@ -59,7 +59,7 @@ class Tempered:
 def temper(
     tokens: Sequence[Token],
     observed: Sequence[str],
-    signatures: Callable[[], str],
+    complaint: Callable[[str], str],
     *,
     forced: Mapping[int, str],
     log_lik: str | None = None,
@@ -77,7 +77,7 @@ def temper(
     fresh = Namer(token.text for token in tokens)
     wishes = ("total_log_lik", "log_lik", "keep_log_lik", "keep_generated")
     names = Names(inv_temp or fresh("inv_temp"), *map(fresh, wishes))
-    types = Types(original, signatures)
+    types = Types(original, complaint)
     program = original if log_lik else expanded(original, types, fresh)
     flow = Flow(program, observed)
     terms = Terms(program, types, fresh)

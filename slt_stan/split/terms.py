@@ -59,7 +59,9 @@ class Terms:
 
     def pieces(self, stmt: Stmt, scope: Scope) -> list[Piece]:
         if stmt.kind == "tilde":
-            suffix = "_lpmf" if self._types.is_discrete(stmt.text) else "_lpdf"
+            variate = self._types.of(stmt.exprs[0], scope)
+            is_discrete = self._types.is_discrete(stmt.text, variate.base if variate else "")
+            suffix = "_lpmf" if is_discrete else "_lpdf"
             return [Piece(call(stmt.text + suffix, *stmt.exprs), stmt.bounds)]
         return list(self._added(stmt.exprs[0], scope, lambda expr: expr))
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 import loky
+import psutil
 
 from slt_stan import resources
 from slt_stan.results import InputError
@@ -35,7 +36,7 @@ def run_locally(design: Design, jobs: Sequence[Job], finished: Finished, workers
         _drive(pool, design, jobs, finished, lambda: 2 * workers)
     except BaseException:
         for pid in list(pool._processes):  # SIGTERM lets each remove its chains and files
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGTERM)
         time.sleep(0.3)
         pool.shutdown(kill_workers=True)
@@ -84,8 +85,10 @@ def _follow_parent(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        with contextlib.suppress(psutil.NoSuchProcess):  # Windows keeps a dead parent's id
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(1)
         os._exit(1)

@@ -12,10 +12,8 @@ import numpy as np
 import pandas as pd
 
 from slt_stan import arguments, progress, resources
-from slt_stan.engines.cmdstan import compiler
-from slt_stan.engines.cmdstan.processes import exit_on_sigterm
-from slt_stan.engines.options import Options
-from slt_stan.evidence.climb import LADDER_OPTIONS
+from slt_stan.engines import choice
+from slt_stan.engines.processes import exit_on_sigterm
 from slt_stan.fitting import sampling
 from slt_stan.models.protocol import Model
 from slt_stan.results import InputError
@@ -39,6 +37,7 @@ def study(
     folder: str | os.PathLike[str] | None = None,
     client: Any = None,
     workers: int | None = None,
+    engine: str = "auto",
     show_progress: bool = True,
     **options: Any,
 ) -> pd.DataFrame:
@@ -53,7 +52,7 @@ def study(
     test_size: new observations for each data set's generalisation errors.
     folder: stores each result as it arrives. Run again, the study does only what is missing.
     client: a Dask Client to run on. Otherwise `workers` local processes, by default one a core.
-    options: for `sample`.
+    engine, options: for `sample`. Under "auto", a stored study keeps to the engine it began with.
     """
     named = dict(models) if isinstance(models, Mapping) else {type(models).__name__: models}
     labels = {str(name): name for name in named}
@@ -80,7 +79,9 @@ def study(
             )
     if client is not None and workers is not None:
         raise InputError("Give client or workers, not both.")
-    path = None if folder is None else Path(folder)
+    path = None if folder is None else Path(folder).expanduser()
+    begun = store.begun_with(path) if path else {}
+    options["engine"] = begun.get("engine", engine) if engine == "auto" else engine
     resolved = resolve(quantities)
     design = Design(
         models={str(name): model for name, model in named.items()},
@@ -88,10 +89,10 @@ def study(
         inv_temps=_temperatures(inv_temps, resolved),
         quantities=resolved,
         test_size=arguments.whole("test_size", test_size, 2),
-        seed=arguments.seed_or_random(store.stored_seed(path) if seed is None and path else seed),
+        seed=arguments.seed_or_random(begun.get("seed") if seed is None else seed),
         options=options,
     )
-    _check_options(design)
+    design.routes()
     jobs = _jobs(design, counts, arguments.whole("replicates", replicates, 1))
     with contextlib.ExitStack() as stack:
         stack.enter_context(progress.shown(show_progress))
@@ -138,12 +139,6 @@ def _temperatures(given: Any, quantities: Mapping[str, Any]) -> tuple[float | st
     return temperatures
 
 
-def _check_options(design: Design) -> None:
-    own = ("sampler", "pointwise", *(LADDER_OPTIONS if FREE_ENERGY in design.quantities else ()))
-    Options.checked({name: value for name, value in design.options.items() if name not in own})
-    arguments.one_of("sampler", design.options.get("sampler", "auto"), ("auto", "nuts"))
-
-
 def _jobs(design: Design, sizes: list[int], replicates: int) -> list[Job]:
     temperatures = [beta for beta in (*design.inv_temps, FREE_ENERGY) if design.wanted_at(beta)]
     count = len(sizes) * replicates * len(temperatures) * len(design.models)
@@ -157,14 +152,11 @@ def _jobs(design: Design, sizes: list[int], replicates: int) -> list[Job]:
 
 def _compile(design: Design, jobs: list[Job]) -> None:
     """Before the workers start, so that the user sees why they are waiting."""
-    sources = []
+    choices = []
     for job in jobs:
         with contextlib.suppress(Exception):  # the job itself will record what is wrong with it
-            sources.append(
-                design.prepare(job, design.simulate(job.n, job.replicate)).program.source
-            )
-    if sources:
-        compiler.executables(sources)
+            choices.append(design.prepare(job, design.simulate(job.n, job.replicate)).choice)
+    choice.prepare(choices)
 
 
 def _execute(

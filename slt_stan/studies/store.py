@@ -1,7 +1,6 @@
 """A study's folder: study.json says what it is, and results.jsonl gains a line for each fit."""
 
 import contextlib
-import inspect
 import json
 import math
 import os
@@ -11,7 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from slt_stan import storage
 from slt_stan.results import InputError, MachineError
+from slt_stan.studies import identity
 from slt_stan.studies.design import Design, Job, Row
 
 FORMAT_VERSION = 1
@@ -20,9 +21,12 @@ Results = dict[Job, list[Row]]
 Record = Callable[[Job, list[Row]], None]
 
 
-def stored_seed(folder: Path) -> int | None:
+def begun_with(folder: Path) -> dict[str, Any]:
+    """The seed and the choices of the study in a folder, if it holds one."""
     header = _header(folder)
-    return header["study"]["seed"] if header else None
+    return (
+        {"seed": header["study"]["seed"], **identity.begun_with(header["study"])} if header else {}
+    )
 
 
 @contextlib.contextmanager
@@ -59,31 +63,24 @@ def opened(folder: Path, design: Design, size: int) -> Iterator[tuple[Results, R
 
 
 def _claim(folder: Path, design: Design, size: int) -> None:
-    if header := _header(folder):
-        identity = design.identity(header["probe_size"])
-        stored = header["study"]
-        for name in stored["models"].keys() & design.models.keys():
-            parameters = inspect.signature(type(design.models[name])).parameters
-            for key in identity["models"][name][1].keys() & parameters.keys():
-                default = json.loads(json.dumps(parameters[key].default, default=repr))
-                stored["models"][name][1].setdefault(key, default)
-        if changed := [key for key in stored if stored[key] != identity.get(key)]:
+    header = _header(folder)
+    size = header["probe_size"] if header else size
+    today = identity.of(design, size)
+    if header:
+        stored = identity.updated(header["study"], design)
+        if changed := [key for key in stored if stored[key] != today.get(key)]:
             raise InputError(
                 f"{folder} holds a different study: its {' and '.join(changed)} differ. Only sizes "
                 "and replicates may change. Restore the rest, or use a new folder."
             )
-        return
-    if (folder / "results.jsonl").exists():
+    elif (folder / "results.jsonl").exists():
         raise InputError(
             f"{folder} holds results.jsonl but no study.json. Restore it, or use a new folder."
         )
-    header = {"format_version": FORMAT_VERSION, "probe_size": size, "study": design.identity(size)}
-    with _writing(folder):
-        with (folder / "study.partial").open("w", encoding="utf-8") as file:
-            json.dump(header, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        (folder / "study.partial").replace(folder / "study.json")
+    wanted = {"format_version": FORMAT_VERSION, "probe_size": size, "study": today}
+    if wanted != header:
+        with _writing(folder), storage.replacing(folder / "study.json") as partial:
+            partial.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
 
 
 def _header(folder: Path) -> dict[str, Any] | None:

@@ -75,9 +75,7 @@ def interface():
             found[f"{protocol.__name__}:{name}"] = thing
     for path, kind in list(found.items()):
         if inspect.isclass(kind):
-            found |= {
-                f"{path}.{name}": getattr(kind, name) for name in vars(kind) if name[0] != "_"
-            }
+            found |= {f"{path}.{name}": getattr(kind, name) for name in dir(kind) if name[0] != "_"}
     return {path: arguments_of(thing) for path, thing in found.items()}
 
 

@@ -3,18 +3,20 @@
 import functools
 import hashlib
 import json
+import os
 import platform
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from slt_stan import progress, resources
+from slt_stan import progress, resources, storage
 from slt_stan.engines.cmdstan import toolchain
-from slt_stan.engines.cmdstan.processes import Workspace, workspace
+from slt_stan.engines.processes import Workspace, workspace
 from slt_stan.engines.source import Source
 from slt_stan.results import MachineError
 
@@ -38,17 +40,38 @@ def executables(sources: Iterable[Source]) -> list[Path]:
     """The compiled programs. Those not yet in the cache are compiled side by side."""
     cmdstan = toolchain.require()
     targets = [(_cached_path(source, cmdstan), source) for source in sources]
-    if missing := {path: source for path, source in targets if not path.exists()}:
+    if missing := {path: source for path, source in targets if not _is_whole(path)}:
         toolchain.writable_cache("programs")
+        if toolchain.lacks_apple_tools():
+            raise MachineError(toolchain.APPLE_TOOLS)
         names = ", ".join(source.name for source in missing.values())
         progress.say(f"Compiling {names} (about a minute, once only).")
-        with workspace() as work, progress.bar("Compiling") as advance:
+        with workspace(_folder_without_spaces()) as work, progress.bar("Compiling") as advance:
             tasks = [
                 functools.partial(_build, work, source, path, cmdstan)
                 for path, source in missing.items()
             ]
             work.map(tasks, min(resources.cores(), _MEMORY_BOUND_JOBS), lambda: advance(0))
     return [path for path, _ in targets]
+
+
+def _is_whole(executable: Path) -> bool:
+    """One that was cut short, as in a half-restored cache, would crash at every use."""
+    try:
+        return int(executable.with_suffix(".size").read_bytes()) == executable.stat().st_size
+    except (OSError, ValueError):
+        return False
+
+
+def _folder_without_spaces() -> Path:
+    """make cannot build in a folder that has any."""
+    usual = Path(tempfile.gettempdir())
+    for folder in (usual, toolchain.cache_folder(), Path("/tmp"), Path("/var/tmp")):
+        if " " not in str(folder) and os.access(folder, os.W_OK):
+            return folder
+    raise MachineError(
+        f"CmdStan cannot compile in {usual}, because of the space. Set TMPDIR to another folder."
+    )
 
 
 def _cached_path(source: Source, cmdstan: toolchain.CmdStan) -> Path:
@@ -70,12 +93,12 @@ def _build(work: Workspace, source: Source, target: Path, cmdstan: toolchain.Cmd
             work.check_open()
             time.sleep(0.2)
     try:
-        if not target.exists():
+        if not _is_whole(target):
             built = _compile(work, source, target.stem, cmdstan)
-            # Only the rename publishes it, so a killed compile leaves nothing that looks whole.
-            partial = target.with_suffix(".partial")
-            shutil.copy(built, partial)
-            partial.replace(target)
+            with storage.replacing(target) as partial:
+                shutil.copy(built, partial)
+            with storage.replacing(target.with_suffix(".size")) as partial:
+                partial.write_text(str(built.stat().st_size), encoding="utf-8")
     finally:
         lock.release()
 

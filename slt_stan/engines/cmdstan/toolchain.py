@@ -1,8 +1,10 @@
 """Find CmdStan, or install conda-forge's build of it into the user's cache."""
 
 import os
+import platform
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +14,14 @@ import platformdirs
 from filelock import FileLock
 
 from slt_stan import progress
-from slt_stan.engines.cmdstan.processes import workspace
+from slt_stan.engines.processes import workspace
 from slt_stan.results import MachineError
 
 INSTALLED_VERSION = "2.39"
 OLDEST_VERSION = (2, 37)
 EXE = ".exe" if os.name == "nt" else ""
+_WINDOWS_BINARIES = ("Library/bin", "Library/mingw-w64/bin", "Library/usr/bin", "bin")
+APPLE_TOOLS = "Compiling needs Apple's command line tools: run `xcode-select --install`."
 OWN_CMDSTAN = (
     "To use your own, install CmdStan 2.37 or newer (for example `conda install -c conda-forge "
     "cmdstan`) and set the environment variable CMDSTAN to its folder."
@@ -48,16 +52,24 @@ class CmdStan:
 
     @property
     def conda_prefix(self) -> Path | None:
-        prefix = self.path.parent.parent
-        return prefix if (prefix / "conda-meta").is_dir() else None
+        prefixes = self.path.parents[1:3]  # it is in bin/, or on Windows in Library/bin/
+        return next((prefix for prefix in prefixes if (prefix / "conda-meta").is_dir()), None)
+
+    def run_environment(self) -> dict[str, str]:
+        """Windows looks for tbb.dll, and for the compiler's own libraries, on the PATH."""
+        folders = [self.path / "stan/lib/stan_math/lib/tbb"] if EXE else []
+        if prefix := self.conda_prefix:
+            parts = _WINDOWS_BINARIES if EXE else ("bin",)
+            folders += [prefix / part for part in parts]
+        paths = [*map(str, folders), os.environ.get("PATH", os.defpath)]
+        return {**os.environ, "PATH": os.pathsep.join(paths)}
 
     def build_environment(self) -> dict[str, str]:
         """The environment for a compile. A conda prefix works in it without being activated."""
-        env = {**os.environ, "CMDSTAN": str(self.path)}
+        env = {**self.run_environment(), "CMDSTAN": str(self.path)}
         for inherited in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL"):  # from a make that runs us
             env.pop(inherited, None)
         if prefix := self.conda_prefix:
-            env["PATH"] = os.pathsep.join([str(prefix / "bin"), env.get("PATH", os.defpath)])
             compilers = [*prefix.glob("bin/*-conda-*-c++"), *prefix.glob("bin/*-apple-*-clang++")]
             if compilers:
                 env["CXX"] = compilers[0].name
@@ -110,12 +122,25 @@ def may_install() -> bool:
 
 def _usual_places() -> Iterator[tuple[Path, str]]:
     for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
-        yield Path(prefix, "bin", "cmdstan"), "the conda environment"
+        yield _in_prefix(Path(prefix)), "the conda environment"
     own = (Path.home() / ".cmdstan").glob("cmdstan-*")
     for path in sorted(own, key=lambda path: _numbers(path.name), reverse=True):
         yield path, "~/.cmdstan"
     if (_managed_prefix() / "complete").exists():
-        yield _managed_prefix() / "bin" / "cmdstan", "the slt-stan cache"
+        yield _in_prefix(_managed_prefix()), "the slt-stan cache"
+
+
+def _in_prefix(prefix: Path) -> Path:
+    return prefix / ("Library/bin/cmdstan" if EXE else "bin/cmdstan")
+
+
+def lacks_apple_tools() -> bool:
+    """conda's clang borrows the system's headers and linker from Xcode."""
+    if platform.system() != "Darwin":
+        return False
+    finder = shutil.which("xcode-select")
+    asked = finder and subprocess.run([finder, "-p"], capture_output=True, check=False)
+    return not asked or asked.returncode != 0
 
 
 def _managed_prefix() -> Path:

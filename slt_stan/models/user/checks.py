@@ -1,6 +1,6 @@
 """Numerical checks of a rewrite, at a few points of the posterior.
 
-CmdStan's log density drops the constants of `~`, so none of these would see a dropped constant.
+Stan's log density drops the constants of `~`, so none of these would see a dropped constant.
 """
 
 import dataclasses
@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.engines.cmdstan import compiler, runs
 from slt_stan.engines.source import Source
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.runner import Runner
@@ -26,7 +25,7 @@ def few_points(runner: Runner, output: Arrays, total: Array) -> tuple[dict[str, 
 
 
 def linear_in_temperature(runner: Runner, points: Arrays, total: Array, seed: int) -> None:
-    cold, warm, prior = (runner.log_density(points, seed, beta)[0] for beta in (1.0, 0.25, 0.0))
+    cold, warm, prior = (runner.density(points, seed, beta)[0] for beta in (1.0, 0.25, 0.0))
     size = np.abs([cold, prior]).max()
     if not (_close(cold - prior, total, size) and _close(warm - prior, total / 4, size)):
         raise InputError(
@@ -39,7 +38,7 @@ def linear_in_temperature(runner: Runner, points: Arrays, total: Array, seed: in
 
 def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, seed: int) -> bool:
     """False if it could not be tried, because the program accepts no changed data."""
-    density, gradient = runner.log_density(points, seed, 0.0)
+    density, gradient = runner.density(points, seed, 0.0)
     rng = np.random.default_rng(0)
 
     def resampled(values: Array) -> Array:
@@ -51,12 +50,14 @@ def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, 
     changed = {name: resampled(runner.values[name]) for name in observed}
     try:
         other = dataclasses.replace(runner, values={**runner.values, **changed})
-        other_density, other_gradient = other.log_density(points, seed, 0.0)
+        other_density, other_gradient = other.density(points, seed, 0.0)
     except StanError:
+        return False
+    if not np.isfinite(other_density).all():
         return False
     # With log_lik=, the likelihood cancels only up to the constants that `~` drops.
     shift = other_density - density
-    size = 1e3 * np.abs(runner.log_density(points, seed, 1.0)[0]).max()
+    size = 1e3 * np.abs(runner.density(points, seed, 1.0)[0]).max()
     if not (_close(shift, shift[:1], size) and _close(gradient, other_gradient, size)):
         raise InputError(
             f"At inverse temperature 0, the density of {runner.name} still depends on "
@@ -76,9 +77,9 @@ def terms_add_up(runner: Runner, points: Arrays, total: Array, seed: int) -> flo
 
 
 def matches_original(runner: Runner, original: Source, points: Arrays, seed: int) -> None:
-    _, gradient = runner.log_density(points, seed, 1.0)
+    _, gradient = runner.density(points, seed, 1.0)
     data = {**runner.values, runner.tempered.names.inv_temp: 1.0}
-    _, wanted = runs.log_density(compiler.executable(original), data, seed, points)
+    _, wanted = runner.run(original, data, seed, lambda bound: bound.density_of_points(points))
     if not _close(gradient, wanted, 100 * np.abs(wanted).max()):
         raise InputError(
             f"At inverse temperature 1, the tempered {runner.name} has other gradients than the "

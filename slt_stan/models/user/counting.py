@@ -24,7 +24,11 @@ def term_counts(runner: Runner) -> list[int]:
     for name, _ in layout.groups:
         is_own_log_lik = name in computed
         values = runner.values
-        shape = shape_of(computed[name], values) if is_own_log_lik else np.shape(values[name])
+        shape = (
+            shape_of(runner.tempered.original, computed[name], values)
+            if is_own_log_lik
+            else np.shape(values[name])
+        )
         if shape is None:
             raise InputError(
                 f"Declare the size of {name} with data variables, as in vector[N] {name}."

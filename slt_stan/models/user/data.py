@@ -1,8 +1,7 @@
 """Check a user's data against the data block of their program."""
 
 import math
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,10 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, numeric, place, require_finite
 from slt_stan.language import syntax
+from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline, show
-from slt_stan.language.syntax import Expr, Program, Stmt
+from slt_stan.language.syntax import Program, Stmt
 from slt_stan.results import InputError
-
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "%/%": operator.floordiv,
-    "size": len,
-    "rows": len,
-    "num_elements": np.size,
-}
 
 
 def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, Any]:
@@ -35,7 +25,7 @@ def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, 
         if name == supplied:
             continue
         where = f"{declaration.origin} declares `{headline(declaration)}`"
-        shape = shape_of(declaration, values)
+        shape = shape_of(program, declaration, values)
         if name not in data and shape and 0 in shape:
             given: Any = np.empty(shape)
         elif name in data:
@@ -52,42 +42,26 @@ def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, 
     return values
 
 
-def shape_of(declaration: Stmt, values: Mapping[str, Any]) -> tuple[int, ...] | None:
+def shape_of(
+    program: Program, declaration: Stmt, values: Mapping[str, Any]
+) -> tuple[int, ...] | None:
     """None where a size needs more than simple arithmetic on the data."""
     assert declaration.type is not None
-    sizes = [evaluate(size, values) for size in declaration.type.shape]
+    sizes = [evaluate(size, values, program.declared("data")) for size in declaration.type.shape]
     return None if any(size is None for size in sizes) else tuple(map(int, sizes))
 
 
 def values_per_draw(program: Program, values: Mapping[str, Any]) -> int:
     outputs = program.declared("parameters", "transformed parameters", "generated quantities")
-    return sum(math.prod(shape_of(declaration, values) or ()) for declaration in outputs.values())
+    return sum(
+        math.prod(shape_of(program, declaration, values) or ()) for declaration in outputs.values()
+    )
 
 
 def parameter_count(program: Program, values: Mapping[str, Any]) -> int | None:
     """An upper bound on the dimension, or None where a size cannot be told."""
-    shapes = [shape_of(stmt, values) for stmt in program.declared("parameters").values()]
+    shapes = [shape_of(program, stmt, values) for stmt in program.declared("parameters").values()]
     return None if None in shapes else sum(math.prod(shape or ()) for shape in shapes)
-
-
-def evaluate(expr: Expr, values: Mapping[str, Any]) -> Any:
-    if expr.kind == "literal":
-        return float(expr.text)
-    if expr.kind == "name":
-        return values.get(expr.text)
-    args = [evaluate(arg, values) for arg in expr.args]
-    if any(arg is None for arg in args):
-        return None
-    if expr.kind == "group":
-        return args[0]
-    if expr.kind == "prefix":
-        return -args[0] if expr.text == "-" else None
-    is_scalar_arithmetic = expr.kind == "binary" and not any(map(np.ndim, args))
-    if expr.text in _OPERATIONS and (
-        is_scalar_arithmetic or (expr.kind == "call" and np.ndim(args[0]))
-    ):
-        return _OPERATIONS[expr.text](*args)
-    return None
 
 
 def _array(

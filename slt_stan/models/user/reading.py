@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from slt_stan.engines.cmdstan import stanc
+from slt_stan.engines import choice
 from slt_stan.language import syntax
 from slt_stan.language.parser import parse
-from slt_stan.language.printer import headline
-from slt_stan.language.tokens import Token, tokenize, traced
+from slt_stan.language.printer import headline, lines
+from slt_stan.language.tokens import Token, tokenize
 from slt_stan.results import InputError
 
 MAX_BYTES = 1_000_000
@@ -17,15 +17,24 @@ Selectors = Iterable[int | str] | int | str
 
 def read(path: Path, include_paths: Sequence[Path]) -> tuple[str, list[Token]]:
     """The canonical text, and its tokens with their lines in the user's own files."""
-    text = _text(path)
-    canonical = stanc.canonical(text, path, include_paths)
+    text, folders = _text(path), [path.absolute().parent, *include_paths]
+    if said := choice.complaint_of_file(text, folders):
+        raise InputError(said.replace("'string'", f"'{path.name}'"))
 
     def included(name: str) -> str:
-        places = [folder / name for folder in (path.parent, *include_paths)]
+        places = [folder / name for folder in folders]
         return _text(next((place for place in places if place.is_file()), places[0]))
 
-    original = list(tokenize(text, path.name, included))
-    return canonical, traced(list(tokenize(canonical, path.name)), original)
+    return canonical(parse(list(tokenize(text, path.name, included))), path.name)
+
+
+def canonical(program: syntax.Program, file: str) -> tuple[str, list[Token]]:
+    """One statement a line, with no comments or includes. The tokens keep the program's origins."""
+    tokens, rows, last = [], list(lines(program)), syntax.Origin(file, 1, 1)
+    for number, (text, origin) in enumerate(rows, 1):
+        last = (origin or last)._replace(canonical_line=number)
+        tokens += [token._replace(origin=last) for token in tokenize(text, file)]
+    return "".join(f"{text}\n" for text, _ in rows), tokens
 
 
 def roles_by_line(tokens: Sequence[Token], file: str, **selectors: Selectors) -> dict[int, str]:

@@ -1,21 +1,25 @@
 """A tempered program with its data, evaluated at given draws of the parameters."""
 
-import contextlib
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from slt_stan import resources
 from slt_stan.core import Array
-from slt_stan.engines.cmdstan import compiler, runs
+from slt_stan.engines import choice
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Bound, Chain, Density, Engine
 from slt_stan.engines.source import Source
 from slt_stan.models.protocol import Arrays
 from slt_stan.results import InputError, StanError
 from slt_stan.split.rewrite import Tempered
+
+T = TypeVar("T")
 
 _BATCH_VALUES = 10_000_000
 _LOCATION = re.compile(r"in 'model\.stan', line (\d+), column \d+ to (?:line \d+, )?column \d+")
@@ -26,6 +30,7 @@ class Runner:
     name: str
     tempered: Tempered
     values: Mapping[str, Any]
+    engine: str = "auto"
 
     @property
     def source(self) -> Source:
@@ -71,17 +76,14 @@ class Runner:
             spec and (spec.members or "complex" in spec.base) for spec in specs
         )
 
-    def log_density(self, points: Arrays, seed: int, inv_temp: float) -> tuple[Array, Array]:
-        with self._explained():
-            return runs.log_density(
-                compiler.executable(self.source), self.data(inv_temp), seed, points
-            )
+    def density(self, points: Arrays, seed: int, inv_temp: float) -> Density:
+        data = self.data(inv_temp)
+        return self.run(self.source, data, seed, lambda bound: bound.density_of_points(points))
 
     def log_lik(self, points: Arrays, seed: int) -> Array:
         """(draws, terms). Where the likelihood is undefined it is zero."""
-        with self._explained():
-            executable = compiler.executable(self.source)
-            output = runs.generate_quantities(executable, self.data(log_lik=True), seed, points)
+        data = self.data(log_lik=True)
+        output = self.run(self.source, data, seed, lambda bound: bound.generate(points))
         terms = output[self.tempered.names.log_lik]
         return np.where(np.isnan(terms), -np.inf, terms)
 
@@ -106,9 +108,25 @@ class Runner:
                     part[:] = np.fromfile(path, count=part.size, offset=offset).reshape(part.shape)
                 yield block.T
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def short_chain(self, seed: int) -> tuple[dict[str, Array], Array]:
+        """A few posterior draws, and their totals."""
+        chain = Chain(self.data(), seed, 1, Options(chains=1, iter_warmup=100, iter_sampling=20))
+        (variables,) = self._on_engine(
+            self.source,
+            chain.data,
+            lambda engine: engine.run_chains(self.source, [chain], lambda _, out: out.variables),
+        )
+        return variables, variables[self.tempered.names.total]
+
+    def run(
+        self, source: Source, data: Mapping[str, Any], seed: int, job: Callable[[Bound], T]
+    ) -> T:
+        return self._on_engine(
+            source, data, lambda engine: job(engine.bind(source, data, seed, resources.cores()))
+        )
+
+    def _on_engine(self, source: Source, data: Mapping[str, Any], job: Callable[[Engine], T]) -> T:
         try:
-            yield
+            return choice.choose(self.engine, source, data).run(job)
         except StanError as error:
             raise type(error)(self.explain(str(error))) from None

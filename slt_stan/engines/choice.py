@@ -1,0 +1,109 @@
+"""Which engine runs a program. The choice follows from the program, the data and the options."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from slt_stan import arguments, progress
+from slt_stan.engines.cmdstan.engine import CmdStan
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.engines.source import Source
+from slt_stan.engines.stanli import limits
+from slt_stan.engines.stanli.engine import Stanli
+from slt_stan.results import InputError, StanError
+
+T = TypeVar("T")
+
+ENGINES = ("auto", "cmdstan", "stanli")
+_INTERPRETER, _COMPILER = Stanli(), CmdStan(Stanli())
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: Engine
+    source: Source
+    may_change: bool = False
+
+    def run(self, job: Callable[[Engine], T]) -> T:
+        """Under "auto", a job that the interpreter gives up starts afresh on CmdStan."""
+        try:
+            return job(self.engine)
+        except Refused as refusal:
+            if not self.may_change:
+                raise StanError(_cannot(self.source, str(refusal), self.engine)) from None
+            return _compiled(self.source, str(refusal)).run(job)
+
+    def request_after(self, engine: Engine) -> str:
+        """What to ask for in further work on the results that `engine` gave."""
+        return "auto" if self.may_change and engine is self.engine else engine.name
+
+
+def checked(engine: object) -> str:
+    return arguments.one_of("engine", engine, ENGINES)
+
+
+def choose(
+    engine: str, source: Source, data: Mapping[str, Any], options: Options | None = None
+) -> Choice:
+    if checked(engine) == "cmdstan":
+        return Choice(_COMPILER, source)
+    reason = interpreter_fault() or limits.objection(source, options)
+    if engine == "stanli":
+        if reason:
+            raise InputError(_cannot(source, reason, _INTERPRETER))
+        return Choice(_INTERPRETER, source)
+    if not reason and limits.bytes_needed(source, data) > limits.MAX_BYTES:
+        reason = "the job is large enough for compiling to pay"
+    return _compiled(source, reason) if reason else Choice(Stanli(is_frugal=True), source, True)
+
+
+def prepare(choices: Iterable[Choice]) -> None:
+    if sources := [choice.source for choice in choices if choice.engine is _COMPILER]:
+        _COMPILER.prepare(sources)
+
+
+def interpreter_fault() -> str:
+    """Why the interpreter cannot run on this machine, or nothing."""
+    try:
+        _INTERPRETER.version()
+    except Refused as refusal:
+        return str(refusal)
+    return ""
+
+
+def complaint_of_file(text: str, include_paths: Sequence[Path]) -> str:
+    """What Stan's front end has against a program, or nothing."""
+    if not interpreter_fault():
+        try:
+            return _INTERPRETER.complaint(text, include_paths)
+        except Refused:
+            pass
+    return _COMPILER.complaint(text, include_paths)
+
+
+@functools.lru_cache(maxsize=1024)
+def complaint(text: str) -> str:
+    return complaint_of_file(text, ())
+
+
+def versions(engine: Engine) -> dict[str, str]:
+    """The attributes that tell a result's reader what ran."""
+    blank = {"cmdstan_version": "", "stanli_version": ""}
+    return {"engine": engine.name, **blank, f"{engine.name}_version": engine.version()}
+
+
+def _compiled(source: Source, reason: str) -> Choice:
+    progress.say_once(f"{source.name} runs on CmdStan, not the interpreter: {reason}.")
+    return Choice(_COMPILER, source)
+
+
+def _cannot(source: Source, reason: str, engine: Engine) -> str:
+    if engine is _COMPILER:
+        return (
+            f"This needs the interpreter to read the parameters of {source.name}, and it cannot: "
+            f'{reason}. Plain sampling and method="ladder" do without it.'
+        )
+    return f'The interpreter cannot run {source.name}: {reason}. Pass engine="cmdstan".'

@@ -1,0 +1,73 @@
+"""Stan's flat columns, such as `m.2.1`, and the arrays that they stand for."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slt_stan.core import Array
+
+_INDEX = re.compile(r"\.(\d+)")
+
+
+def as_json(values: Mapping[str, Any]) -> str:
+    # Stan reads the NaN and Infinity that Python writes.
+    return json.dumps(dict(values), default=lambda array: array.tolist())
+
+
+def variables_of(header: str, table: Array) -> dict[str, Array]:
+    """Each variable, with the table's rows as its first axis. Commas separate the header."""
+    irregular = ":" in header or ".real" in header
+    return (_scattered_variables if irregular else _contiguous_variables)(header, table)
+
+
+def labels_of(variables: Mapping[str, Array]) -> list[str]:
+    return [
+        name + "".join(f".{position}" for position in index[::-1])
+        for name, values in variables.items()
+        for index in itertools.product(*(range(1, size + 1) for size in values.shape[:0:-1]))
+    ]
+
+
+def table_of(variables: Mapping[str, Array]) -> Array:
+    return np.hstack([values.T.reshape(-1, len(values)).T for values in variables.values()])
+
+
+def _contiguous_variables(header: str, table: Array) -> dict[str, Array]:
+    """Columns run in column-major order, so a variable's last name gives its shape.
+
+    A header can hold millions of names. This reads two of them for each variable.
+    """
+    variables: dict[str, Array] = {}
+    header = f",{header},"
+    position = column = 0
+    while column < table.shape[1]:
+        first = header[position + 1 : header.index(",", position + 1)]
+        name, dot, _ = first.partition(".")
+        last = header.rindex(f",{name}.") if dot else position
+        position = header.index(",", last + 1)
+        shape = [int(size) for size in header[last + 1 : position].split(".")[1:]]
+        block = table[:, column : column + math.prod(shape)]
+        reversed_axes = block.reshape(len(table), *shape[::-1])
+        variables[name] = reversed_axes.transpose(0, *range(len(shape), 0, -1))
+        column += block.shape[1]
+    return variables
+
+
+def _scattered_variables(header: str, table: Array) -> dict[str, Array]:
+    """Tuples and complex numbers interleave their parts; each part becomes a variable."""
+    places: dict[str, list[tuple[int, ...]]] = {}
+    for column, label in enumerate(header.split(",")):
+        index = (int(position) - 1 for position in _INDEX.findall(label))
+        places.setdefault(_INDEX.sub("", label), []).append((column, *index))
+    variables = {}
+    for name, entries in places.items():
+        columns, *indices = np.array(entries).T
+        values = np.empty((len(table), *(axis.max() + 1 for axis in indices)))
+        values[(slice(None), *indices)] = table[:, columns] if indices else table[:, columns[0]]
+        variables[name] = values
+    return variables

@@ -1,0 +1,100 @@
+"""What an engine offers. Nothing above this package knows which one it has."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from slt_stan.core import Array
+from slt_stan.engines.options import Options
+from slt_stan.engines.source import Source
+from slt_stan.results import StanError
+
+T = TypeVar("T")
+Points = Mapping[str, Array]  # parameters as they are declared, each with the draws as first axis
+
+
+class Refused(StanError):
+    """This engine cannot run the program, though another may."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One run of NUTS or, if not `moves`, one pass through the generated quantities."""
+
+    data: Mapping[str, Any]
+    seed: int
+    stream: int  # picks an independent random stream under the seed
+    options: Options
+    moves: bool = True
+    inits: Mapping[str, Any] | float | None = None
+    step_size: float = 1.0
+    inv_metric: Array | None = None
+    keep_gradients: bool = False
+
+    @property
+    def metric(self) -> str:
+        dense = self.inv_metric is not None and self.inv_metric.ndim == 2
+        return self.options.metric or ("dense_e" if dense else "diag_e")
+
+
+@dataclass(frozen=True)
+class ChainOutput:
+    variables: dict[str, Array]  # with the sampler's own columns, under CmdStan's names
+    step_size: float | None = None
+    inv_metric: Array | None = None
+    complaints: str = ""
+    position: Array | None = None  # unconstrained, (draw, dimension)
+    score: Array | None = None  # the gradient of the log density there
+
+
+class Density(NamedTuple):
+    """On the unconstrained scale: with the Jacobian, and without the constants that `~` drops.
+
+    Where the program rejects a point, the value is −inf and the gradient zero.
+    """
+
+    value: Array
+    gradient: Array
+
+
+class Bound(Protocol):
+    """A program with its data. A position is a row of unconstrained coordinates."""
+
+    def dimension(self) -> int: ...
+
+    def density(self, positions: Array) -> Density: ...
+
+    def density_of_points(self, points: Points) -> Density: ...
+
+    def constrain(self, positions: Array) -> dict[str, Array]:
+        """The parameters."""
+
+    def unconstrain(self, points: Points) -> Array:
+        """NaN for a point that breaks its constraints."""
+
+    def outputs(self, positions: Array) -> dict[str, Array]:
+        """The parameters, transformed parameters and generated quantities."""
+
+    def generate(self, points: Points) -> dict[str, Array]:
+        """The generated quantities, or NaN where they fail."""
+
+
+class Engine(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def version(self) -> str: ...
+
+    def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
+        """What Stan's front end has against a program, which it calls 'string'. Empty if none."""
+
+    def prepare(self, sources: Iterable[Source]) -> None:
+        """Do now, side by side, what the first use of each would wait for."""
+
+    def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> Bound: ...
+
+    def run_chains(
+        self, source: Source, chains: Sequence[Chain], reduce: Callable[[int, ChainOutput], T]
+    ) -> list[T]:
+        """`reduce` sees each chain as it ends, so that only what it keeps stays in memory."""

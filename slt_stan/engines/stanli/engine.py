@@ -1,0 +1,279 @@
+"""The engine protocol, on stanli's workers."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+
+from slt_stan import resources
+from slt_stan.core import Array
+from slt_stan.engines import chain_pool, columns
+from slt_stan.engines.processes import Crew
+from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Points, Refused
+from slt_stan.engines.source import Source
+from slt_stan.engines.stanli import faults, limits, workers
+from slt_stan.engines.stanli.workers import Failure, Unbound, Worker
+from slt_stan.results import InputError
+
+T = TypeVar("T")
+
+_ROWS_FOR_A_WORKER = 24
+_ROWS_FOR_A_SEED = 64  # shares begin at multiples, so that any number of workers draws alike
+_HEAVY_BYTES = 5e6  # beyond it, leaving out unused blocks saves more than translating costs
+
+
+@dataclass(frozen=True)
+class Stanli:
+    is_frugal: bool = False  # give up on a program that takes much memory
+    name: str = "stanli"
+
+    def version(self) -> str:
+        return _version()
+
+    def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
+        try:
+            if include_paths:
+                with workers.borrowed() as (worker,):
+                    worker.call("translate", None, text, list(map(str, include_paths)))
+            else:
+                _translated(text)
+        except Failure as error:
+            return str(error).strip()
+        return ""
+
+    def prepare(self, sources: Iterable[Source]) -> None:
+        """Nothing takes long enough."""
+
+    def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> "_Bound":
+        return _Bound(source, data, seed, parallel, self.is_frugal)
+
+    def run_chains(
+        self, source: Source, chains: Sequence[Chain], reduce: Callable[[int, ChainOutput], T]
+    ) -> list[T]:
+        crew = Crew()
+
+        def run(number: int, on_line: chain_pool.OnLine) -> T:
+            chain = chains[number]
+            bound = self.bind(source, chain.data, chain.seed, 1)
+            return reduce(number, bound.run_chain(chain, crew, on_line))
+
+        room = limits.workers_allowed(limits.bytes_needed(source, chains[0].data))
+        with workers.crewed_by(crew):
+            return chain_pool.run_all(crew, chains, min(chains[0].options.parallel, room), run)
+
+
+@functools.cache
+def _version() -> str:
+    # A second worker starts meanwhile, for the chains that are about to come.
+    with workers.borrowed(min(2, resources.cores())) as (worker, *_):
+        try:
+            return str(worker.call("version", None))
+        except Failure as error:
+            raise Refused(f"it cannot be loaded ({error})") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _translated(text: str) -> str:
+    with workers.borrowed() as (worker,):
+        return str(worker.call("translate", None, text, []))
+
+
+@dataclass(frozen=True)
+class _Bound(Bound):
+    source: Source
+    data: Mapping[str, Any]
+    seed: int
+    parallel: int
+    is_frugal: bool
+
+    def dimension(self) -> int:
+        with self._explained(), workers.borrowed() as (worker,):
+            return int(self._for_density._call(worker, "dimension"))
+
+    def density(self, positions: Array) -> Density:
+        table = self._for_density._shared("density", positions)
+        table[~np.isfinite(table[:, 0])] = [-np.inf, *np.zeros(positions.shape[1])]
+        return Density(table[:, 0], table[:, 1:])
+
+    def density_of_points(self, points: Points) -> Density:
+        return self.density(self.unconstrain(points))
+
+    def constrain(self, positions: Array) -> dict[str, Array]:
+        return self._declarations._constrained(positions, everything=False)
+
+    def unconstrain(self, points: Points) -> Array:
+        return self._declarations._shared("unconstrain", columns.table_of(points))
+
+    def outputs(self, positions: Array) -> dict[str, Array]:
+        lighter = self._with(self.source.without("model")) if self._size > _HEAVY_BYTES else self
+        return lighter._constrained(positions, everything=True)
+
+    def generate(self, points: Points) -> dict[str, Array]:
+        """With the constraints gone a point is its own position, which saves a slow inverse."""
+        declared = self.source.parsed().declared("parameters")
+        parts = []
+        for name, values in points.items():
+            spec = declared[name].type
+            by_columns = spec is not None and spec.plain_base == "matrix"
+            parts.append((values.mT if by_columns else values).reshape(len(values), -1))
+        free = self._with(self.source.without("model").with_free_parameters())
+        found = free._constrained(np.hstack(parts), everything=True)
+        wanted = self.source.parsed().declared("generated quantities")
+        return {name: values for name, values in found.items() if name in wanted}
+
+    def run_chain(self, chain: Chain, crew: Crew, on_line: chain_pool.OnLine) -> ChainOutput:
+        if not chain.moves:
+            raise Refused("the program samples by itself")
+        options, rng = chain.options, np.random.default_rng([chain.seed, chain.stream, 0])
+        with self._explained(), workers.borrowed() as (worker,):
+            settings = {
+                "seed": int(rng.integers(2**31)),
+                "warmup": options.iter_warmup,
+                "samples": options.iter_sampling,
+                "thin": options.thin,
+                "delta": options.adapt_delta,
+                "max_depth": options.max_treedepth,
+                "metric": chain.metric,
+                "inv_metric": None if chain.metric == "unit_e" else chain.inv_metric,
+                "step_size": chain.step_size,
+                "adapt_engaged": options.adapts,
+                "refresh": options.refresh if options.show_console else max(options.refresh, 250),
+                **self._start(worker, chain.inits, rng),
+            }
+            size = self._call(worker, "dimension")
+            if chain.inv_metric is not None and len(chain.inv_metric) != size:
+                raise InputError(
+                    f"inv_metric has {len(chain.inv_metric)} rows, and the model has {size} "
+                    "unconstrained parameters."
+                )
+            with crew.watching(worker.process, options.timeout):
+                worker.send("sample", self._key(False), settings, options.show_console)
+                header, table, step_size, inv_metric = worker.receive(on_line)
+        variables = columns.variables_of(header, table)
+        position = score = None
+        if chain.keep_gradients:
+            declared = self.source.parsed().declared("parameters")
+            position = self.unconstrain({k: v for k, v in variables.items() if k in declared})
+            score = self.density(position).gradient
+        return ChainOutput(variables, step_size, inv_metric, "", position, score)
+
+    def _start(
+        self, worker: Worker, inits: Mapping[str, Any] | float | None, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """As in CmdStan, what `inits` leaves out is drawn until the density is above zero."""
+        if not isinstance(inits, Mapping):
+            return {} if inits is None else {"init_radius": inits}
+        declared = self.source.parsed().declared("parameters")
+        given = {name: inits[name] for name in declared if np.size(inits.get(name, ()))}
+        if not given:
+            return {}
+        size = self._call(worker, "dimension")
+        is_whole = all(name in inits for name in declared)
+        for _ in range(1 if is_whole else 100):
+            drawn = {} if is_whole else self.constrain(rng.uniform(-2, 2, (1, size)))
+            values: dict[str, Any] = {name: [] for name in declared}
+            values |= {name: draws[0] for name, draws in drawn.items()} | given
+            try:
+                position = self._call(worker, "start", columns.as_json(values))
+            except Failure as error:
+                raise InputError(f"inits cannot be used: {error}") from None
+            if np.isfinite(self._call(worker, "density", position[None])).all():
+                break
+        return {"inits": position}
+
+    def _constrained(self, positions: Array, *, everything: bool) -> dict[str, Array]:
+        blocks = np.arange(len(positions)) // _ROWS_FOR_A_SEED
+        seeds = np.random.SeedSequence([self.seed, 1]).generate_state(blocks[-1] + 1) // 2
+        table = self._shared("constrain", np.column_stack([seeds[blocks], positions]), everything)
+        with self._explained(), workers.borrowed() as (worker,):
+            header = self._call(worker, "header", everything)
+        found = columns.variables_of(header, table)
+        if everything and np.isnan(table).all():
+            raise Refused("it computes no outputs at these points")
+        return found
+
+    def _shared(self, method: str, rows: Array, *arguments: Any) -> Array:
+        """The rows are shared out among workers."""
+        unit = _ROWS_FOR_A_SEED if method == "constrain" else _ROWS_FOR_A_WORKER
+        count = min(self.parallel, limits.workers_allowed(self._size), len(rows) // unit) or 1
+        step = unit * math.ceil(len(rows) / unit / count)
+        shares = [rows[first : first + step] for first in range(0, len(rows), step or 1)] or [rows]
+        with self._explained(), workers.borrowed(len(shares)) as team:
+            return np.vstack(self._calls(team, method, [(share, *arguments) for share in shares]))
+
+    def _call(self, worker: Worker, method: str, *arguments: Any) -> Any:
+        return self._calls([worker], method, [arguments])[0]
+
+    def _calls(self, team: list[Worker], method: str, each: list[tuple[Any, ...]]) -> list[Any]:
+        key = self._key(method in ("constrain", "unconstrain", "header"))
+        results, waiting = {}, list(range(len(team)))
+        while waiting:
+            for k in waiting:
+                team[k].send(method, key, *each[k])
+            for k in waiting:
+                with contextlib.suppress(Unbound):
+                    results[k] = team[k].receive()
+            if waiting := [k for k in waiting if k not in results]:
+                mir = _translated(self.source.text)
+                limit = limits.MAX_WORKER_BYTES
+                if not self.is_frugal:
+                    limit = max(limit, psutil.virtual_memory().available / len(team))
+                for k in waiting:
+                    team[k].send("bind", None, key, mir, self._json, self.seed, self._size, limit)
+                for k in waiting:
+                    team[k].receive()
+        return [results[k] for k in range(len(team))]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        def fails(shortened: Source) -> str:
+            other = self._with(shortened)
+            try:
+                with workers.borrowed() as (worker,):
+                    trial = {"warmup": 0, "samples": 1, "refresh": 0, "adapt_engaged": False}
+                    other._call(worker, "sample", trial, False)
+            except (Failure, Refused) as error:
+                return str(error)
+            return ""
+
+        try:
+            yield
+        except Failure as error:
+            raise faults.translated(str(error), self.source, fails) from None
+
+    def _key(self, for_outputs: bool) -> tuple[bool, bytes]:
+        return for_outputs, self._digest
+
+    def _with(self, source: Source) -> "_Bound":
+        other = dataclasses.replace(self, source=source)
+        vars(other)["_json"] = self._json
+        return other
+
+    @functools.cached_property
+    def _for_density(self) -> "_Bound":
+        is_heavy = self._size > _HEAVY_BYTES
+        return self._with(self.source.without("generated quantities")) if is_heavy else self
+
+    @functools.cached_property
+    def _declarations(self) -> "_Bound":
+        return self._with(self.source.up_to("parameters"))
+
+    @functools.cached_property
+    def _json(self) -> str:
+        return columns.as_json(self.data)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(f"{self.source.text}\0{self._json}".encode()).digest()
+
+    @functools.cached_property
+    def _size(self) -> float:
+        return limits.bytes_needed(self.source, self.data)

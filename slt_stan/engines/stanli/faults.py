@@ -1,0 +1,76 @@
+"""stanli's errors: whose fault each is, and on which line, which stanli does not say."""
+
+import bisect
+import dataclasses
+import re
+from collections.abc import Callable
+
+from slt_stan.engines.protocol import Refused
+from slt_stan.engines.source import Source
+from slt_stan.language import syntax
+from slt_stan.language.printer import BLOCK_ORDER, text_of
+from slt_stan.language.syntax import Body, Program, Stmt
+from slt_stan.results import StanError
+
+# What Stan itself would say of the program or its data. All else is put down to the interpreter.
+_USERS = re.compile(
+    r"initialization failed|out of (bounds|range)|must (be|match|have)|is not a valid|reject"
+    r"|step size|Posterior is improper|No acceptably small"
+)
+_PREFIXES = re.compile(r"^(\d+ of \d+ chains failed; first: chain \d+: |stanli [\w ]+: )+")
+
+
+def translated(message: str, source: Source, fails: Callable[[Source], str]) -> StanError:
+    """`fails` tries a shortened program in the same way, and returns its error if it has one."""
+    said = _PREFIXES.sub("", message)
+    if "unsupported" in message or not _USERS.search(message):
+        return Refused(said.splitlines()[0][:200])
+    program = source.parsed()
+    statements = [s for title in BLOCK_ORDER for s in _steps(program.block(title))]
+
+    def fails_alike(count: int) -> bool:
+        shortened = Source(source.name, text_of(_first(program, set(statements[: count + 1]))))
+        return _gist(fails(shortened)) == _gist(message)
+
+    found = bisect.bisect_left(range(len(statements)), True, key=fails_alike)
+    origin = statements[found].origin if found < len(statements) else None
+    place = f" (in 'model.stan', line {origin.line}, column 0 to column 0)" if origin else ""
+    said = said.replace("initialization failed", "Initialization failed")
+    return StanError(f"Stan stopped{place}:\n  {said}")
+
+
+def _gist(message: str) -> str:
+    return re.sub(r"[-+]?(\d[\d.]*(e[-+]?\d+)?|inf|nan)", "", message)
+
+
+def _steps(body: Body) -> list[Stmt]:
+    """A `while` loop is one step, since a part of it might never end."""
+    steps = []
+    for stmt in body:
+        steps += [stmt, *_steps(() if stmt.kind == "while" else stmt.body + stmt.otherwise)]
+    return steps
+
+
+def _first(program: Program, kept: set[Stmt]) -> Program:
+    def cut(body: Body) -> Body:
+        return tuple(
+            stmt
+            if stmt.kind == "while"
+            else dataclasses.replace(stmt, body=cut(stmt.body), otherwise=cut(stmt.otherwise))
+            for stmt in body
+            if stmt in kept
+        )
+
+    def loosened(body: Body) -> Body:
+        """A block's bounds are checked at its end, so they wait until all of it is there."""
+        if all(stmt in kept for stmt in _steps(body)):
+            return body
+        return tuple(
+            dataclasses.replace(s, type=s.type and s.type.unconstrained()) for s in cut(body)
+        )
+
+    blocks = {
+        title: cut(body) if title in ("data", "parameters") else loosened(body)
+        for title, body in program.blocks.items()
+    }
+    return syntax.Program(program.functions, blocks)

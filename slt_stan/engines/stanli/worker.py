@@ -1,0 +1,179 @@
+"""A script that serves stanli's calls: pickles in on standard input, and out on standard output.
+
+It imports nothing of slt_stan, so that it starts quickly, and it ends when its input does.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+OVER_MEMORY = 77  # the exit code
+IDLE_SECONDS = 300
+_MOST_MODELS, _MOST_BYTES = 12, 300e6
+
+
+class Server:
+    def __init__(self) -> None:
+        self._replies, self._lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
+        self._models: dict[Any, tuple[Any, float]] = {}
+        self._echo = False
+        # Stan's print writes to the descriptor, and stanli's progress to sys.stdout.
+        printed, sink = os.pipe()
+        os.dup2(sink, 1)
+        sys.stdout = os.fdopen(sink, "w", buffering=1)
+        threading.Thread(target=self._relay, args=[printed], daemon=True).start()
+
+    def serve(self, requests: "queue.SimpleQueue[Any]") -> None:
+        while True:
+            try:
+                method, key, arguments = requests.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                return
+            try:
+                if key is not None and key not in self._models:
+                    self._send("unbound", None)
+                    continue
+                if key is not None:
+                    self._models[key] = self._models.pop(key)  # the newest goes last
+                    arguments = (self._models[key][0], *arguments)
+                self._send("result", getattr(self, method)(*arguments))
+            except Exception as error:
+                self._send("error", f"{error}" or type(error).__name__)
+
+    def version(self) -> str:
+        import stanli
+
+        stanli.build_id()
+        return str(stanli.__version__)
+
+    def translate(self, text: str, include_paths: list[str]) -> Any:
+        import stanli
+
+        return stanli.stan_to_mir(text, include_paths)
+
+    def bind(self, key: Any, mir: str, data: str, seed: int, size: float, limit: float) -> None:
+        """The key's first part says whether outputs are wanted, which takes another interface."""
+        import stanli
+
+        while self._models and (
+            len(self._models) >= _MOST_MODELS
+            or size + sum(held for _, held in self._models.values()) > _MOST_BYTES
+        ):
+            del self._models[next(iter(self._models))]
+        with _memory_limit(limit), warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            if key[0]:
+                model = stanli.bridgestan_model(mir=mir, data=data, name="model", seed=seed)
+            else:
+                model = stanli.Model(mir=mir, data=data, seed=seed)
+        lacks = [str(note.message) for note in said if "are unavailable" in str(note.message)]
+        model.missing_outputs = lacks[0] if lacks else ""
+        self._models[key] = model, size
+
+    def dimension(self, model: Any) -> int:
+        return int(model.n_unconstrained)
+
+    def start(self, model: Any, values: str) -> Any:
+        return model.unconstrain(values)
+
+    def sample(self, model: Any, options: dict[str, Any], echo: bool) -> Any:
+        import stanli
+
+        self._echo = echo
+        fit = model.sample(chains=1, parallel_chains=1, **options)
+        if model.missing_outputs:
+            raise RuntimeError(f"unsupported: {model.missing_outputs}")
+        names = (name.replace(",", ".") for name in fit.names)
+        header = ",".join([*stanli.SAMPLER_COLUMNS, *names]).replace("[", ".").replace("]", "")
+        table = np.hstack([fit.sampler_stats[0], fit.draws()[0]])
+        return header, table, float(fit.step_size[0]), fit.inv_metric[0]
+
+    def density(self, model: Any, positions: Any) -> Any:
+        table, evaluate = np.zeros((len(positions), 1 + positions.shape[1])), model.log_prob_grad
+        for row, position in zip(table, positions, strict=True):
+            try:
+                row[0], row[1:] = evaluate(position)
+            except RuntimeError:
+                row[0] = -np.inf
+        return table
+
+    def header(self, model: Any, everything: bool) -> str:
+        return ",".join(model.param_names(include_tp=everything, include_gq=everything))
+
+    def constrain(self, model: Any, rows: Any, everything: bool) -> Any:
+        """Each row is a seed for the generated quantities, then a position."""
+        wanted = {"include_tp": everything, "include_gq": everything}
+        table, rng, current = np.empty((len(rows), model.param_num(**wanted))), None, None
+        for out, seed, position in zip(table, rows[:, 0], rows[:, 1:].copy(), strict=True):
+            if everything and seed != current:
+                rng, current = model.new_rng(int(seed)), seed
+            try:
+                model.param_constrain(position, out=out, rng=rng, **wanted)
+            except RuntimeError:
+                out[:] = np.nan
+        return table
+
+    def unconstrain(self, model: Any, rows: Any) -> Any:
+        table = np.full((len(rows), model.param_unc_num()), np.nan)
+        for out, point in zip(table, np.ascontiguousarray(rows), strict=True):
+            with contextlib.suppress(RuntimeError):
+                out[:] = model.param_unconstrain(point)
+        return table
+
+    def _relay(self, printed: int) -> None:
+        for line in os.fdopen(printed, errors="replace"):
+            if self._echo or "Iteration:" in line:
+                self._send("line", line.removeprefix("Chain [1] "))
+
+    def _send(self, kind: str, content: Any) -> None:
+        with self._lock:
+            pickle.dump((kind, content), self._replies, pickle.HIGHEST_PROTOCOL)
+            self._replies.flush()
+
+
+@contextlib.contextmanager
+def _memory_limit(limit: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            import psutil
+
+            if psutil.Process().memory_info().rss > limit:
+                os._exit(OVER_MEMORY)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def main() -> None:
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(Exception):
+            while True:
+                requests.put(pickle.load(sys.stdin.buffer))
+        os._exit(0)
+
+    server = Server()
+    # Loading a library while another thread reads the input can hang on Windows.
+    with contextlib.suppress(Exception):
+        server.version()
+    threading.Thread(target=listen, daemon=True).start()
+    server.serve(requests)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The worker processes, kept between calls so that the next one starts at once."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from slt_stan.engines import processes
+from slt_stan.engines.protocol import Refused
+from slt_stan.engines.stanli import worker as script
+
+
+class Failure(Exception):
+    """stanli raised an error, and the worker lives on."""
+
+
+class Unbound(Exception):
+    """The worker does not hold that model."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.process = processes.start_helper(script.__file__, stdout=subprocess.PIPE)
+        self.owes_reply, self.last_used = False, time.monotonic()
+
+    def call(self, method: str, key: Any, *arguments: Any) -> Any:
+        self.send(method, key, *arguments)
+        return self.receive()
+
+    def send(self, method: str, key: Any, *arguments: Any) -> None:
+        assert self.process.stdin is not None
+        self.owes_reply = True
+        with contextlib.suppress(OSError):  # it has died, as `receive` will find
+            pickle.dump((method, key, arguments), self.process.stdin, pickle.HIGHEST_PROTOCOL)
+            self.process.stdin.flush()
+
+    def receive(self, on_line: Callable[[str], None] = lambda line: None) -> Any:
+        assert self.process.stdout is not None
+        while True:
+            try:
+                kind, content = pickle.load(self.process.stdout)
+            except (EOFError, pickle.UnpicklingError):
+                if (code := self.process.wait()) == script.OVER_MEMORY:
+                    raise Refused("its unrolled loops take too much memory") from None
+                raise Refused(f"it crashed, with exit code {code}") from None
+            if kind != "line":
+                break
+            on_line(content)
+        self.owes_reply, self.last_used = False, time.monotonic()
+        if kind != "result":
+            raise Unbound if kind == "unbound" else Failure(content)
+        return content
+
+    @property
+    def is_ready(self) -> bool:
+        is_fresh = time.monotonic() - self.last_used < script.IDLE_SECONDS - 30
+        return is_fresh and not self.owes_reply and self.process.poll() is None
+
+    def stop(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(OSError), self.process:
+            pass
+
+
+_idle: dict[int, list[Worker]] = {}  # by process, since a fork must not share its parent's
+_lock = threading.Lock()
+_crew: ContextVar[processes.Crew | None] = ContextVar("crew", default=None)
+
+
+@contextlib.contextmanager
+def crewed_by(crew: processes.Crew) -> Iterator[None]:
+    """Let the crew stop whichever workers its threads borrow."""
+    token = _crew.set(crew)
+    try:
+        yield
+    finally:
+        _crew.reset(token)
+
+
+@contextlib.contextmanager
+def borrowed(count: int = 1) -> Iterator[list[Worker]]:
+    """Workers that are left in the middle of a call, as by Ctrl-C, are stopped."""
+    team: list[Worker] = []
+    try:
+        with _lock:
+            idle = _idle.setdefault(os.getpid(), [])
+            while len(team) < count:
+                if (worker := idle.pop() if idle else Worker()).is_ready:
+                    team.append(worker)
+                else:
+                    worker.stop()
+        with contextlib.ExitStack() as stack:
+            for worker in team if (crew := _crew.get()) else ():
+                assert crew is not None
+                stack.enter_context(crew.watching(worker.process))
+            yield team
+    finally:
+        for worker in reversed(team):
+            if worker.is_ready:
+                idle.append(worker)
+            else:
+                worker.stop()
+
+
+@atexit.register
+def stop_all() -> None:
+    with _lock:
+        for worker in _idle.pop(os.getpid(), []):
+            worker.stop()

@@ -1,0 +1,77 @@
+"""The values of simple expressions of the data, such as sizes, bounds and the ends of loops."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from slt_stan.language.syntax import EMPTY, Expr, Stmt
+
+
+def _quotient(left: Any, right: Any) -> Any:
+    are_whole = all(np.asarray(side).dtype.kind in "ib" for side in (left, right))
+    return int(left / right) if are_whole else left / right
+
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": _quotient,
+    "%/%": _quotient,
+    "%": np.fmod,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&&": lambda left, right: bool(left and right),
+    "||": lambda left, right: bool(left or right),
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "size": len,
+    "rows": len,
+    "cols": lambda values: np.shape(values)[1],
+    "num_elements": np.size,
+    "sum": np.sum,
+    "max": lambda *values: np.max(values),
+    "min": lambda *values: np.min(values),
+}
+
+
+def evaluate(expr: Expr, values: Mapping[str, Any], declared: Mapping[str, Stmt] = {}) -> Any:
+    """None where it takes more than this module knows. `declared` tells matrices from arrays."""
+    if expr.kind == "literal":
+        text = expr.text.replace("_", "")
+        return int(text) if text.isdigit() else None if text[-1] in 'i"' else float(text)
+    if expr.kind == "name":
+        return values.get(expr.text)
+    args = [evaluate(arg, values, declared) for arg in expr.args]
+    if expr == EMPTY or any(arg is None for arg in args):
+        return None
+    try:
+        match expr.kind:
+            case "group":
+                return args[0]
+            case "prefix":
+                return (
+                    -args[0] if expr.text == "-" else not args[0] if expr.text == "!" else args[0]
+                )
+            case "ternary":
+                return args[1] if args[0] else args[2]
+            case "binary" if not any(map(np.ndim, args)):
+                return _OPERATORS[expr.text](*(np.asarray(arg).item() for arg in args))
+            case "index" if not any(map(np.ndim, args[1:])) and min(args[1:]) > 0:
+                return np.asarray(args[0])[tuple(int(k) - 1 for k in args[1:])]
+            case "call":
+                spec = declared[expr.args[0].text].type if expr.args[0].text in declared else None
+                if spec and not spec.array_sizes and expr.text == "size":
+                    return np.size(args[0])
+                if spec and spec.base == "row_vector" and expr.text == "rows":
+                    return 1
+                return _FUNCTIONS[expr.text](*args)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+        pass
+    return None

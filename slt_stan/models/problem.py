@@ -1,0 +1,109 @@
+"""A model bound to its data: what was observed, what to run, and what to beware of."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slt_stan import arguments
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset
+from slt_stan.engines import choice
+from slt_stan.engines.options import Options
+from slt_stan.engines.schemes import InProgram, Nuts, Scheme
+from slt_stan.engines.source import Source
+
+OBSERVATION = "observation"
+SAMPLERS = ("auto", "nuts")
+
+Arrays = Mapping[str, Array]
+
+
+class Variable(NamedTuple):
+    dims: tuple[str, ...]  # a posterior variable's dims leave out chain and draw
+    values: Array
+
+
+@dataclass(frozen=True)
+class Program:
+    """A tempered Stan program and its data, short of the inverse temperature."""
+
+    source: Source
+    data: Mapping[str, Any]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # sampler options
+    inits: Callable[[np.random.Generator], Mapping[str, Any]] | None = None
+    whole_chain: bool = False  # version 0.1's way to say scheme=InProgram()
+    # The number of parameters, if the density has no jumps; their gradients then sharpen a ladder.
+    smooth_dimension: int | None = None
+    log_jacobian: float = 0.0  # brings the total from standardised data to the user's units
+    inv_temp_name: str = "inv_temp"
+    total_name: str = "total_log_lik"
+    without_extras: Mapping[str, Any] = field(default_factory=dict)  # data that trim the output
+    extras: tuple[str, ...] = ()  # the variables that mean nothing once it is trimmed
+    explain: Callable[[str], str] = str  # rewords Stan's errors for the user
+    scheme: Scheme = field(default_factory=Nuts)
+    compiled: bool = False  # whether engine="auto" means CmdStan
+
+    def __post_init__(self) -> None:
+        if self.whole_chain:
+            object.__setattr__(self, "scheme", InProgram())
+
+    def data_at(self, inv_temp: float) -> dict[str, Any]:
+        return {**self.data, self.inv_temp_name: inv_temp}
+
+    def choose(self, engine: str, options: Options | None = None) -> choice.Choice:
+        if choice.checked(engine) == "auto" and (self.compiled or not self.scheme.has_density):
+            engine = "cmdstan"
+        return choice.choose(engine, self.source, self.data_at(1.0), options)
+
+
+@dataclass(frozen=True)
+class Observations:
+    n: int | None
+    observed: Mapping[str, Variable]
+    covariates: Mapping[str, Variable]
+    coords: Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Computation:
+    program: Program
+    # From the program's output to the fit's variables; both start with (chain, draw).
+    posterior: Callable[[Arrays], dict[str, Variable]]
+    # (the fit's variables with chain and draw merged, its seed, new data or None) -> blocks of
+    # (draws, some observations). None if the likelihood is not a sum over observations.
+    log_lik: Callable[[Arrays, int, Dataset | None], Iterator[Array]] | None
+    plain_program: Program | None = None  # one with a density, where `program` has none
+    values_per_draw: int = 0
+
+    def program_for(self, sampler: str, engine: str = "auto") -> Program:
+        plain = arguments.one_of("sampler", sampler, SAMPLERS) != "auto" or engine == "stanli"
+        return self.plain_program if plain and self.plain_program else self.program
+
+
+@dataclass(frozen=True)
+class Caveats:
+    """These mostly concern users' own programs."""
+
+    why_no_n: str = ""
+    why_no_log_lik: str = ""
+    why_no_evidence: str = ""
+    warnings: tuple[str, ...] = ()
+    evidence_warnings: tuple[str, ...] = ()
+    n_terms: int | None = None  # of log_lik, where that is not n
+    resolved_settings: Mapping[str, Any] = field(default_factory=dict)  # that depend on the data
+    # (the program's output, its totals, the seed) -> warnings. Raises if the tempering is unsound.
+    verify: Callable[[Arrays, Array, int], tuple[str, ...]] | None = None
+    parameter_names: tuple[str, ...] = ()  # to watch for an improper prior
+
+
+@dataclass(frozen=True)
+class Problem(Caveats, Computation, Observations):
+    """A model bound to checked data."""
+
+    # Where `log_lik` and `verify` run Stan: the same problem, with those on a named engine.
+    with_engine: Callable[[str], "Problem"] | None = None
+
+    def on(self, engine: str) -> "Problem":
+        return self.with_engine(engine) if self.with_engine else self

@@ -1,0 +1,29 @@
+"""What the families' pointwise log likelihoods share."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset, Table
+from slt_stan.models.problem import Arrays
+
+BLOCK_VALUES = 1_000_000
+
+
+def in_blocks(n: int, posterior: Arrays, log_lik_of: Callable[[slice], Array]) -> Iterator[Array]:
+    rows = max(1, BLOCK_VALUES // len(next(iter(posterior.values()))))
+    return (log_lik_of(slice(first, first + rows)) for first in range(0, n, rows))
+
+
+def values_of(new_data: Dataset | None, *fitted: Table) -> list[Array]:
+    """The tables' values, or those of the same variables and columns in new data."""
+    if new_data is None:
+        return [table.values for table in fitted]
+    new = new_data.tables(*(table.name for table in fitted))
+    return [table.ordered_like(old) for table, old in zip(new, fitted, strict=True)]
+
+
+def normal_log_density(residual: Array, sd: Array | float) -> Array:
+    density: Array = -0.5 * (residual / sd) ** 2 - np.log(np.sqrt(2 * np.pi) * sd)
+    return density

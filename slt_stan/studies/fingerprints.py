@@ -1,0 +1,125 @@
+"""Digests of users' functions, which change when what a function computes does."""
+
+import ast
+import dis
+import functools
+import hashlib
+import inspect
+import re
+import textwrap
+from collections.abc import Mapping
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+PREFIX = "code:"  # version 0.1's digests have none
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop", "clear", "insert"}
+
+
+def fingerprint(function: Any) -> str:
+    return PREFIX + _digest(_described(function, getattr(function, "__module__", ""), ()))
+
+
+def matches(stored: str, function: Any) -> bool:
+    if stored.startswith(PREFIX):
+        return stored == fingerprint(function)
+    return _ADDRESS.sub("", stored) == _ADDRESS.sub("", _first_fingerprint(function))
+
+
+def _described(thing: Any, home: str, within: tuple[int, ...]) -> Any:
+    """Functions are followed as far as the module `home` goes; others go by their names."""
+    if id(thing) in within or len(within) > 8:
+        return None
+
+    def inner(value: Any, module: str = home) -> Any:
+        return _described(value, module, (*within, id(thing)))
+
+    if isinstance(thing, functools.partial):
+        module = getattr(thing.func, "__module__", home)
+        return [inner(part, module) for part in (thing.func, thing.args, thing.keywords)]
+    if inspect.ismethod(thing):
+        return [inner(thing.__func__), inner(thing.__self__)]
+    if isinstance(thing, FunctionType) and thing.__module__ == home:
+        return [_text(thing), inner(_captured(thing))]
+    if isinstance(thing, np.ndarray | np.generic):
+        return _digest(thing.tolist())
+    if isinstance(thing, Mapping):
+        return sorted((str(key), repr(inner(value))) for key, value in thing.items())
+    if isinstance(thing, list | tuple):
+        return [inner(item) for item in thing]
+    if isinstance(thing, int | float | complex | str | bytes | None):
+        return thing
+    if type(thing).__module__ == home and hasattr(thing, "__dict__"):
+        return [inner(inspect.getattr_static(thing, "__call__", None)), inner(vars(thing))]
+    return getattr(thing, "__qualname__", type(thing).__qualname__)
+
+
+def _captured(function: FunctionType) -> dict[str, Any]:
+    """Its defaults and outer values, but not the containers that it may be filling."""
+    codes = _nested(function.__code__)
+    names = {name for code in codes for name in code.co_names}
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    used = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    outer = {name: function.__globals__[name] for name in used & function.__globals__.keys()}
+    outer |= inspect.getclosurevars(function).nonlocals
+    if names & _MUTATORS or any(step.opname == "STORE_SUBSCR" for step in steps):
+        outer = {k: v for k, v in outer.items() if not isinstance(v, list | dict | np.ndarray)}
+    return {**outer, "": [function.__defaults__, function.__kwdefaults__]}
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    inner = (value for value in code.co_consts if isinstance(value, CodeType))
+    return [code, *(found for value in inner for found in _nested(value))]
+
+
+def _text(function: FunctionType) -> str:
+    """Its source without layout or comments. Bytecode, which varies with Python, comes second."""
+    code = function.__code__
+    try:
+        if function.__name__ != "<lambda>":
+            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
+        ends = {(line, column) for _, line, _, column in code.co_positions()}
+        tree = ast.parse("".join(inspect.findsource(function)[0]))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno:
+                parts = (part for part in ast.walk(node.body) if isinstance(part, ast.expr))
+                if any((part.end_lineno, part.end_col_offset) in ends for part in parts):
+                    return ast.unparse(node)
+    except (OSError, SyntaxError):
+        pass
+    parts_of = [(each.co_code, each.co_names, each.co_consts) for each in _nested(code)]
+    return re.sub(r"<code object .*?, line \d+>", "", repr(parts_of))
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()
+
+
+def _first_fingerprint(function: Any) -> str:
+    """What version 0.1 stored. It cannot tell two lambdas apart by their operators."""
+    if isinstance(function, functools.partial):
+        return _first_fingerprint(function.func) + repr((function.args, function.keywords))
+    if not inspect.isfunction(function):
+        return type(function).__qualname__
+    try:
+        # A lambda's source is its whole line, which may also hold the sizes and replicates.
+        code = inspect.getsource(function) if function.__name__ != "<lambda>" else ""
+    except OSError:
+        code = ""
+    compiled = function.__code__
+    constants = [
+        repr(value) for value in compiled.co_consts if isinstance(value, int | float | str)
+    ]
+    outer = inspect.getclosurevars(function)
+    captured = {
+        **outer.globals,
+        **outer.nonlocals,
+        **{str(k): value for k, value in enumerate(function.__defaults__ or ())},
+    }
+    plain = [
+        (key, value) for key, value in captured.items() if isinstance(value, int | float | str)
+    ]
+    parts = ["".join(code.split()) or [compiled.co_names, constants], sorted(map(repr, plain))]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

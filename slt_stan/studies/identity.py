@@ -1,0 +1,84 @@
+"""What must not change when a study is resumed."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slt_stan.models.protocol import Model
+from slt_stan.studies import fingerprints
+from slt_stan.studies.design import PROBE, Design
+
+_NO_EFFECT_ON_NUMBERS = ("parallel_chains", "refresh", "show_console", "timeout")
+
+
+def of(design: Design, n: int) -> dict[str, Any]:
+    """`n` is a size to try the truth at."""
+    identity: dict[str, Any] = _as_stored(
+        {
+            "models": {
+                name: [type(model).__name__, model.settings()]
+                for name, model in design.models.items()
+            },
+            "truth": _truth_fingerprint(design, n),
+            "inv_temps": sorted(map(str, design.inv_temps)),
+            "quantities": {
+                name: quantity.is_builtin or fingerprints.fingerprint(quantity.measure)
+                for name, quantity in design.quantities.items()
+            },
+            "test_size": design.test_size,
+            "seed": design.seed,
+            "options": {k: v for k, v in design.options.items() if k not in _NO_EFFECT_ON_NUMBERS},
+        }
+    )
+    return identity
+
+
+def begun_with(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The choices that a study keeps to. One that names none was begun when there were none."""
+    first = {"engine": "cmdstan"}
+    return {name: stored["options"].get(name, value) for name, value in first.items()}
+
+
+def updated(stored: Mapping[str, Any], design: Design) -> dict[str, Any]:
+    """A stored identity as this version would have written it, if it is still that of `design`."""
+    models, quantities = dict(stored["models"]), dict(stored["quantities"])
+    for name in models.keys() & design.models.keys():
+        kind, settings = models[name]
+        models[name] = [kind, _updated_settings(settings, design.models[name])]
+    for name in quantities.keys() & design.quantities.keys():
+        measure = design.quantities[name].measure
+        if quantities[name] is not True and fingerprints.matches(quantities[name], measure):
+            quantities[name] = fingerprints.fingerprint(measure)
+    options = {**stored["options"], **begun_with(stored)}
+    return {**stored, "models": models, "quantities": quantities, "options": options}
+
+
+def _updated_settings(stored: Mapping[str, Any], model: Model) -> Any:
+    """A setting that the model has gained since was at its default."""
+    parameters = inspect.signature(type(model)).parameters
+    defaults = {
+        name: parameters[name].default
+        for name in model.settings().keys() & parameters.keys() - stored.keys()
+        if parameters[name].default is not inspect.Parameter.empty
+    }
+    update = getattr(model, "updated_settings", dict)
+    return _as_stored(update({**defaults, **stored}))
+
+
+def _as_stored(content: Any) -> Any:
+    return json.loads(json.dumps(content, default=lambda value: np.asarray(value).tolist()))
+
+
+def _truth_fingerprint(design: Design, n: int) -> str:
+    """Of what it simulates, to six digits, since machines may differ in the last ones."""
+    data, true_log_lik = design.simulate(n, 0, PROBE)
+    digest = hashlib.sha256()
+    for name, values in [*sorted(dict(data).items()), ("", true_log_lik)]:
+        cells = np.ravel(np.asarray(values, dtype=object))[:1000]
+        words = (f"{x:.6g}" if isinstance(x, float) else str(x) for x in cells)
+        digest.update(" ".join([name, *words]).encode())
+    return digest.hexdigest()
