@@ -4,7 +4,17 @@ import importlib
 import os
 import sys
 
-NAMES = ("calibration", "speed", "overhead", "scale", "recovery", "throughput", "coefficients")
+NAMES = (
+    "calibration",
+    "speed",
+    "engines",
+    "corpus",
+    "overhead",
+    "scale",
+    "recovery",
+    "throughput",
+    "coefficients",
+)
 
 if __name__ == "__main__":
     os.environ["SLT_STAN_QUIET"] = "1"

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
-from benchmarks.common import header, program, row
+from benchmarks.common import header, row
 from slt_stan.engines.cmdstan import compiler
-from tests.helpers import ROOT
+from slt_stan.engines.source import packaged
 
 SCRIPT = """
 import time
@@ -83,9 +83,7 @@ def measure(data, call):
 
 def sizes():
     # Compiled first, so that no case's time includes it.
-    built_in = [compiler.packaged(path.name) for path in (ROOT / "stan_models").glob("*.stan")]
-    own = compiler.Source("regression.stan", program("regression").tempered_source)
-    compiler.executables([*built_in, own])
+    compiler.executables(map(packaged, ["reduced_rank_gibbs.stan", "exp_network_metropolis.stan"]))
     header("case", "time (s)", "Python's peak memory (MB)")
     for label, case in CASES.items():
         row(label.strip(), *measure(*case))

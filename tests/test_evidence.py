@@ -7,8 +7,6 @@ import slt_stan as slt
 from tests.helpers import PROGRAMS, ROOT, assert_agrees
 from tests.oracles import conjugate
 
-full = pytest.mark.full
-
 
 @pytest.fixture(scope="module")
 def case(regression):
@@ -118,7 +116,6 @@ def test_radiata_pine(regression, public_data, column, exact):
     assert_agrees(estimate, exact, mcse_below=0.05)
 
 
-@full
 @pytest.mark.parametrize(
     ("inputs", "prior_sd", "exact"),
     [(4, 10, 257.234), (5, 10, 259.857), (4, 1, 247.304), (5, 1, 247.563)],
@@ -134,7 +131,6 @@ def test_pima(public_data, inputs, prior_sd, exact):
     assert estimate.warnings == ()
 
 
-@full
 @pytest.mark.parametrize(("has_mean", "exact"), [(0, 37.53413), (1, 37.79831)])
 def test_hierarchical_normal(public_data, has_mean, exact):
     model = slt.StanModel(PROGRAMS / "hierarchical.stan", observed="y")
@@ -146,7 +142,6 @@ def test_hierarchical_normal(public_data, has_mean, exact):
         slt.generalization_errors(slt.sample(model, data, iter_sampling=50), data, np.zeros(20))
 
 
-@full
 @pytest.mark.parametrize("k", [0, 5, 10])
 def test_a_rate(k):
     estimate = slt.free_energy(
@@ -155,7 +150,6 @@ def test_a_rate(k):
     assert_agrees(estimate, np.log(11), mcse_below=0.05)
 
 
-@full
 def test_an_improper_prior_that_reading_cannot_show_is_caught_by_sampling():
     with pytest.raises(slt.InputError, match=r"level.*improper"):
         slt.free_energy(

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import slt_stan as slt
 from slt_stan.engines.cmdstan import compiler, files, toolchain
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import Source, packaged
 from tests.helpers import classic_data, python, wait_until
 
 FIT = """
@@ -46,7 +47,7 @@ def bare_machine(tmp_path, monkeypatch):
 
 def stub_cmdstan(folder, version):
     (folder / "bin").mkdir(parents=True)
-    (folder / "bin" / "stanc").touch()
+    (folder / "bin" / f"stanc{toolchain.EXE}").touch()
     (folder / "makefile").write_text(f"CMDSTAN_VERSION := {version}\n")
     return folder
 
@@ -154,3 +155,48 @@ def test_a_killed_compile_then_two_at_once(tmp_path):
     assert [process.returncode for process in both] == [0, 0]
     assert len(compilers) == 1
     assert "Compiling" not in python(FIT.format(warmup=10), env=env).stderr
+
+
+def test_windows_line_ends_and_values_near_the_limits_of_a_double(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"# note\r\na,b.1,b.2\r\n1,-1e+300,1.79769313486232e+308\r\n")
+    found, comments = files.read_csv(tmp_path / "a.csv")
+    assert (found["a"].tolist(), found["b"].tolist(), comments) == (
+        [1],
+        [[-1e300, np.inf]],
+        ["note"],
+    )
+
+
+def test_condas_layout_on_windows(bare_machine, monkeypatch):
+    monkeypatch.setattr(toolchain, "EXE", ".exe")
+    folder = stub_cmdstan(bare_machine / "Library" / "bin" / "cmdstan", "2.39.0")
+    (folder / "bin" / "stanc.exe").touch()
+    (bare_machine / "conda-meta").mkdir()
+    found = toolchain.find()
+    assert found.conda_prefix == bare_machine.resolve()
+    paths = found.run_environment()["PATH"].split(os.pathsep)
+    assert paths[0].endswith("tbb")
+    assert str(found.conda_prefix / "Library" / "bin") in paths
+
+
+def test_a_mac_without_apples_tools_is_told_before_compiling(monkeypatch):
+    toolchain.require()
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    with pytest.raises(slt.StanError, match="xcode-select --install"):
+        compiler.executable(Source("new.stan", "// never compiled\n"))
+
+
+@pytest.mark.full
+def test_a_truncated_executable_is_built_again_though_tmpdir_has_a_space(tmp_path):
+    (tmp_path / "my temp").mkdir()
+    whole = compiler.executable(packaged("reduced_rank_gibbs.stan"))
+    copy = shutil.copytree(whole.parent, tmp_path / "programs") / whole.name
+    copy.write_bytes(whole.read_bytes()[:100_000])
+    env = {
+        "CMDSTAN": toolchain.require().path,
+        "SLT_STAN_CACHE": tmp_path,
+        "TMPDIR": tmp_path / "my temp",
+    }
+    done = python(FIT.format(warmup=10), env=os.environ | env)
+    assert done.returncode == 0, done.stderr

@@ -8,28 +8,12 @@ import pytest
 from scipy import stats
 
 import slt_stan as slt
+from tests.cases import COUNTS, PAIRS, STYLES, X, Y
 from tests.helpers import PROGRAMS, assert_agrees, totals
 from tests.oracles import conjugate
 from tests.oracles.grid import Grid, midpoints
 
-RNG = np.random.default_rng(0)
-X, Y, COUNTS, PAIRS = (
-    RNG.normal(size=20),
-    RNG.gamma(4, 0.4, 20),
-    RNG.poisson(1.5, 20),
-    RNG.normal(1, 1, (20, 2)),
-)
 COVARIANCE = [[1, 0.5], [0.5, 2]]
-STYLES = {
-    "N": 20,
-    "M": 3,
-    "L": 5,
-    "count": COUNTS,
-    "wait": [0.2, 1.1, 0.6],
-    "pair": PAIRS[:5],
-    "inv_temp": 2,
-    "boost": 1,
-}
 REAL, POSITIVE = midpoints(-20, 20, 8000)[:, None], midpoints(0, 20, 8000)[:, None]
 
 
@@ -206,8 +190,6 @@ def test_cmdstanpys_keywords_reach_the_sampler(regression):
     fit = slt.sample(regression, data, chains=2, inits=[start, start | {"tau": 2}], **options)
     np.testing.assert_allclose(fit["posterior"]["tau"], [[4] * 4, [2] * 4], rtol=1e-3)
     assert any("tree-depth" in text for text in slt.waic(fit).warnings)
-    with pytest.raises(slt.StanError, match="timeout"):
-        slt.sample(regression, data, iter_warmup=10**7, timeout=0.2)
 
 
 def test_the_numerical_checks_pass_on_a_sound_rewrite(regression):

@@ -20,6 +20,7 @@ from slt_stan.core.totals import reweighting
 Gradients = tuple[Array, Array] | None
 
 _SOLVABLE_OVERLAP = 0.01  # below it, a Newton step divides noise by nothing
+_UNKNOWN_ERROR = 1e3
 _KEPT_SHARE = 0.4  # of a rung's draws that stay effective when reweighted to the next rung
 
 
@@ -48,6 +49,11 @@ class Bridge:
         self._slope = max(float((up * (1 - up)).sum() + (down * (1 - down)).sum()), 1e-100)
         self.overlap = self._slope * (1 / lower.size + 1 / upper.size)  # from 0 to 1
 
+    @property
+    def independent_error(self) -> float:
+        """Bennett's own, for independent draws and little overlap."""
+        return min(1 / math.sqrt(self._slope), _UNKNOWN_ERROR)
+
     def influences(self) -> tuple[Array, Array]:
         """Of the lower and the upper rung's draws. Their means add up to a Newton step."""
         up, down = self._mistaken(self.log_ratio)
@@ -75,6 +81,10 @@ def sum_ladder(
     errors = _newton_step(bridges, gradients)
     if any(gradients):
         errors = _newton_step(bridges, gradients)
+    # Where no draw could be mistaken, each has the same influence, none, and the error looks nil.
+    for number, bridge in enumerate(bridges):
+        if bridge.overlap <= _SOLVABLE_OVERLAP:
+            errors[number] = max(errors[number], bridge.independent_error)
     free_energy = -sum(bridge.log_ratio for bridge in bridges)
     return LadderSum(free_energy, errors, np.array([bridge.overlap for bridge in bridges]))
 

@@ -124,7 +124,7 @@ class _Bound:
                 last = min(end, first + window)
                 given = write(work.folder / f"{stem}-points", slice(first, last))
                 table = self._call(work, stem, executable, ["log_prob", given, "jacobian=1"]).table
-                rejected = first + len(table) < last
+                rejected = int(first + len(table) < last)
                 parts += [table, np.full((rejected, table.shape[1]), np.nan)]
                 first += len(table) + rejected
                 window = 8 + 4 * len(table)  # so that many rejections cost no quadratic writing

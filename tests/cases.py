@@ -1,0 +1,40 @@
+"""Each program of tests/programs, with StanModel's keywords and data that suit it."""
+
+import numpy as np
+
+from tests.oracles import conjugate
+
+RNG = np.random.default_rng(0)
+X, Y, COUNTS, PAIRS = (
+    RNG.normal(size=20),
+    RNG.gamma(4, 0.4, 20),
+    RNG.poisson(1.5, 20),
+    RNG.normal(1, 1, (20, 2)),
+)
+STYLES = {
+    "N": 20,
+    "M": 3,
+    "L": 5,
+    "count": COUNTS,
+    "wait": [0.2, 1.1, 0.6],
+    "pair": PAIRS[:5],
+    "inv_temp": 2,
+    "boost": 1,
+}
+_LINE, _PLAIN, _Y = conjugate.simulate(30, seed=1)[0], {"N": 20, "x": X, "y": Y}, {"observed": "y"}
+
+CASES = {
+    **dict.fromkeys(
+        ["truncated", "mixture", "included", "jacobian", "procedure", "random_walk"], (_Y, _PLAIN)
+    ),
+    **{f"regression{way}": (_Y, _LINE) for way in ["", "_loop", "_glm", "_residuals", "_by_hand"]},
+    "regression_tempered": (_Y | {"log_lik": "log_lik", "inv_temp": "heat"}, _LINE),
+    "multivariate": (_Y, _PLAIN | {"y": PAIRS}),
+    "reduce_sum": (_Y, _PLAIN | {"y": COUNTS}),
+    "joint": (_Y | {"log_lik": "log_lik"}, _PLAIN),
+    "censored": (_Y | {"likelihood": "n_cens *", "n": 23}, _PLAIN | {"n_cens": 3, "U": 5}),
+    "hierarchical": (_Y, _PLAIN | {"has_mean": 1}),
+    "logistic": (_Y, {"N": 20, "K": 2, "x": PAIRS, "y": COUNTS > 1, "prior_sd": 2}),
+    "rate": ({"observed": "k"}, {"trials": 10, "k": 3}),
+    "styles": ({"observed": ["count", "wait", "pair"]}, STYLES),
+}
