@@ -65,7 +65,7 @@ class Table:
 class Dataset(Mapping[str, Any]):
     def __init__(self, data: Data) -> None:
         if isinstance(data, str | os.PathLike):
-            data = _read_json(Path(data))
+            data = _read_json(Path(data).expanduser())
         if not isinstance(data, Mapping | pd.DataFrame):
             raise InputError(
                 'data must be a mapping such as {"x": x, "y": y} or the path of a JSON file; '
@@ -106,7 +106,7 @@ class Dataset(Mapping[str, Any]):
                     f"{names[0]} has {len(tables[0].values)} rows but {table.name} has "
                     f"{len(table.values)}. Each row must be one observation in both."
                 )
-            _require_same_order(names[0], self[names[0]], table.name, self[table.name])
+            require_same_rows(names[0], self[names[0]], table.name, self[table.name])
         return tables
 
     def _table(self, name: str) -> Table:
@@ -117,6 +117,13 @@ def numeric(name: str, value: Any) -> Array:
     """A float copy of `value`. Missing entries become NaN; other non-numbers are refused."""
     if isinstance(value, np.ma.MaskedArray):
         value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
+    if isinstance(value, pd.DataFrame) and all(kind.kind in "biuf" for kind in value.dtypes):
+        # Asked for mixed columns at once, pandas would make an object of every cell.
+        resources.require_memory(value.size, name, "Use fewer rows.")
+        table = np.empty(value.shape)
+        for k, (_, column) in enumerate(value.items()):
+            table[:, k] = column.to_numpy(dtype=float, na_value=np.nan)
+        return table
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -193,16 +200,28 @@ def _labels(name: str, value: Any, width: int) -> tuple[str, ...] | tuple[int, .
     return tuple(map(str, labels))
 
 
-def _require_same_order(first_name: str, first: Any, second_name: str, second: Any) -> None:
-    both_labelled = all(isinstance(value, pd.Series | pd.DataFrame) for value in (first, second))
-    if (
-        both_labelled
-        and not first.index.equals(second.index)
-        and first.index.isin(second.index).all()
-    ):
+def row_labels(value: Any) -> Any:
+    if isinstance(value, xr.DataArray) and value.ndim:
+        return value.indexes.get(value.dims[0])
+    return value.index if isinstance(value, pd.Series | pd.DataFrame) else None
+
+
+def require_same_rows(first_name: str, first: Any, second_name: str, second: Any) -> None:
+    """Labels that have nothing in common say nothing about how the rows pair up."""
+    ours, theirs = row_labels(first), row_labels(second)
+    if ours is None or theirs is None or len(ours) != len(theirs) or ours.equals(theirs):
+        return
+    ours, theirs = (labels.to_flat_index().astype(object) for labels in (ours, theirs))
+    if (shared := ours.isin(theirs)).any():
+        fault = (
+            "the same row labels in different orders. Align them"
+            if shared.all()
+            else f"different rows: only {first_name} has {ours[~shared][0]!r}. Drop missing values "
+            "from both at once"
+        )
         raise InputError(
-            f"{first_name} and {second_name} have the same row labels in different orders. Align "
-            "them, or pass plain arrays to pair the rows by position."
+            f"{first_name} and {second_name} have {fault}, or pass plain arrays to pair the rows "
+            "by position."
         )
 
 

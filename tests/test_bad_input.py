@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import slt_stan as slt
 
@@ -34,6 +35,8 @@ def with_cell(value, dtype=object):
         ({"x": [[1, 2], [3]]}, "ragged"),
         ({"x": X[:5]}, "x has 5 rows but y has 8"),
         ({"x": X[::-1]}, "different orders"),
+        ({"x": X.drop(11), "y": Y.drop(15)}, "different rows: only x has 15"),
+        ({"x": X.drop(11).to_xarray()["u"], "y": Y.drop(15)}, "different rows"),
         ({"x": X[["u", "u"]]}, "'u' twice"),
         ({"x": X[[]]}, "at least one column"),
         ({"x": np.zeros((8, 2001))}, "limit is 2000"),
@@ -56,6 +59,12 @@ def test_bad_data(changes, complaint):
         ({"seed": -1}, "seed"),
         ({"sampler": "gibbs"}, "sampler"),
         ({"chains": 0}, "chains"),
+        ({"sampler": "nuts", "adapt_engaged": "no"}, "adapt_engaged must be True or False"),
+        ({"sampler": "nuts", "inits": {"A": "high"}}, "must be a number"),
+        *(
+            ({"sampler": "nuts", "inv_metric": metric}, "inv_metric must be")
+            for metric in (np.array([1, -1]), np.ones((2, 3)), {"metric": [1]}, np.ones((2, 2)))
+        ),
         ({"draws": 10}, "Unknown option 'draws'"),
         ({"adapt_delta": 0.9}, 'sampler="nuts"'),
         ({"iter_sampling": 10**8, "chains": 1000}, "GB of memory"),
@@ -92,6 +101,7 @@ def test_bad_options(options, complaint):
         (lambda: slt.select([slt.ReducedRank(1)], DATA), "mapping"),
         (lambda: slt.select({1: slt.ReducedRank(1)}, DATA, criterion="aic"), "criterion"),
         (lambda: slt.free_energy(slt.ReducedRank(1), DATA, precision=0), "precision"),
+        (lambda: slt.sample(xr.DataTree(X.to_xarray()), DATA), r"got a DataTree\.$"),
         (lambda: slt.wbic(np.zeros(3)), "from_log_lik"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -6,7 +7,7 @@ import pytest
 
 import slt_stan as slt
 from slt_stan.cli import main
-from slt_stan.cli.csv_file import read_columns
+from slt_stan.cli.table_file import read_columns
 from tests.helpers import PROGRAMS, assert_agrees
 from tests.oracles import conjugate
 
@@ -46,6 +47,12 @@ def table(tmp_path):
         "Results of a b c trial,,\n\n" + CLEAN,
         CLEAN.replace("x\n", "x\n\n,,\n") + "\n\n",
         'a,"b c",note\n"1,5",-2,"x,\ny"\n"0,25",1e3,\n',
+        CLEAN.replace("x\n", "x,\n").replace("y\n", "y,\n"),
+        CLEAN.replace(",y\n", "\n"),
+        CLEAN + "1.75,998,Total\n",
+        '"a" "b c" "note"\n"1" 1.5 -2 "x x"\n"2" 0.25 1000 "y"\n',
+        '"a","b c"\n"1",1.5,-2\n"2",0.25,1000\n',
+        "# a,b c\n1.500000e+00,-2.000000e+00\n2.500000e-01,1.000000e+03\n",
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -68,13 +75,33 @@ def test_files_as_people_save_them(tmp_path, text):
         (CLEAN.replace("b c", "b_c"), "no column 'b c'.*Did you mean 'b_c'"),
         ("a,b c\n", "no rows"),
         ("", "empty"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8.*--encoding"),
+        (CLEAN.replace(",x", ',"x'), "line 2 opens a quote"),
+        (CLEAN.replace(",x", ',"x').replace(",y", ',y"') + "3,4,z\n", "line 2 opens a quote"),
+        ("a,b c,d\n5,6,7\n1,200,3,\n", "line 3 has 4 fields"),
+        ("a,b c,d\n5,6,7\n5,7\n", "line 3 has 2 fields"),
+        (CLEAN + "0.9,499,Mean\n", "line 4 is labelled 'Mean'"),
+        (CLEAN + "1.75,998,Subtotal\n3,4,z\n", "line 4 is labelled 'Subtotal'"),
+        ("a,b c\n" + "1,2\n" * 6 + "6,12\n", "line 8 is the sum"),
     ],
 )
 def test_doubtful_files_are_refused_with_the_cause(tmp_path, content, complaint):
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(slt.InputError, match=complaint):
         read_columns(tmp_path / "t.csv", ["a", "b c"])
+
+
+def test_accents_encodings_and_workbooks(tmp_path, capsys):
+    frame = pd.DataFrame({"rating": ["average", "good", "average"], "größe": [1.125, 2.0, 7.0]})
+    frame.to_csv(tmp_path / "windows.csv", encoding="cp1252")
+    (tmp_path / "mac.csv").write_bytes(unicodedata.normalize("NFD", frame.to_csv()).encode())
+    frame.to_excel(tmp_path / "book.xlsx", startrow=2)
+    np.savetxt(tmp_path / "numpy.txt", frame[["größe"] * 2], header="größe b", encoding="utf-8")
+    for name in ("windows.csv", "mac.csv", "book.xlsx", "numpy.txt"):
+        encoding = "cp1252" if name == "windows.csv" else None
+        found = read_columns(tmp_path / name, ["Größe"], None, encoding)
+        assert found["Größe"].tolist() == [1.125, 2, 7]
+        assert "Read 3 rows" in capsys.readouterr().err
 
 
 def test_select_prints_the_python_interfaces_numbers(command, table):

@@ -8,9 +8,9 @@ from matplotlib import pyplot
 
 from tests.helpers import ROOT
 from tests.notebooks import NOTEBOOKS, executed
+from tests.printed import differences
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NUMBER = r"-?\d+\.\d+(?:e-?\d+)?"
 
 
 @pytest.mark.parametrize(
@@ -19,8 +19,7 @@ NUMBER = r"-?\d+\.\d+(?:e-?\d+)?"
     ids=lambda page: page.name,
 )
 def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
-    """A text block right after a python block is its output. Other machines may draw other
-    random numbers, so the numbers need only be near."""
+    """A text block right after a python block is its output."""
     shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -30,10 +29,24 @@ def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys)
         exec(code, names)
         printed = capsys.readouterr().out
         assert "Warning" not in printed
-        assert re.sub(NUMBER, "#", printed).split() == re.sub(NUMBER, "#", shown).split()
-        ours, theirs = ([float(x) for x in re.findall(NUMBER, text)] for text in (printed, shown))
-        assert ours == pytest.approx(theirs, abs=1.5)
+        assert differences(printed, shown) == []
     pyplot.close("all")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_seen"),
+    [
+        ("70.69", "70.79", False),
+        ("70.69", "70.99", True),
+        ("0.03", "0.09", True),
+        ("13.75", "13.95", False),
+        ("13.75", "14.95", True),
+        ("13.50", "13.55", True),
+    ],
+)
+def test_the_comparison_sees_a_number_that_is_off(old, new, is_seen):
+    shown = "F = 70.69 ± 0.03\nmodel rlct rlct_mcse rlct_theory\n3 13.75 0.17 13.50"
+    assert bool(differences(shown.replace(old, new), shown)) == is_seen
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -114,7 +114,7 @@ def test_an_option_that_the_interpreter_lacks_goes_to_cmdstan_with_one_line():
 
 
 def test_an_engine_that_was_asked_for_is_never_swapped(regression, no_compile):
-    with pytest.raises(slt.InputError, match='no option adapt_init_phase. Pass engine="cmdstan"'):
+    with pytest.raises(slt.InputError, match=r'no option adapt_init_phase. Pass engine="cmdstan"'):
         slt.sample(regression, DATA, engine="stanli", adapt_init_phase=50)
 
 
@@ -159,7 +159,7 @@ def test_a_crash_of_the_interpreter_spares_the_caller(regression):
 
     timer = threading.Timer(1, crash)
     timer.start()
-    with pytest.raises(slt.StanError, match='crashed.*Pass engine="cmdstan"'):
+    with pytest.raises(slt.StanError, match=r'crashed.*Pass engine="cmdstan"'):
         slt.sample(regression, DATA, engine="stanli", iter_warmup=10**7)
     timer.join()
     assert np.isfinite(totals(slt.sample(regression, DATA, iter_sampling=10))).all()

@@ -1,11 +1,16 @@
 """What a fit holds, and what the estimators make of it."""
 
+import tracemalloc
+
 import arviz_stats
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
 import slt_stan as slt
+from slt_stan.core.moments import scatter_root
+from slt_stan.dataset import Dataset
 from tests.helpers import assert_agrees, classic_data, python, totals
 from tests.oracles import conjugate
 
@@ -187,3 +192,64 @@ def test_import_and_help_load_nothing_heavy():
     )
     assert done.stdout == "False\n"
     assert all(getattr(slt, name) for name in slt.__all__)
+
+
+def test_from_log_lik_sees_swapped_axes_and_losses():
+    rng = np.random.default_rng(0)
+    values = -0.5 * (rng.normal(size=200) - rng.normal(0, 0.07, (4, 500, 1))) ** 2
+
+    def said(array):
+        return " ".join(slt.waic(slt.from_log_lik(array, inv_temp=1)).warnings)
+
+    assert said(values) == said(values[:1]) == ""
+    assert "change their sign" in said(-values)
+    assert "swapaxes" in said(values[:1].swapaxes(1, 2))
+    with pytest.raises(slt.InputError, match="holds observations"):
+        slt.from_log_lik(values.swapaxes(1, 2), inv_temp=1)
+
+
+@pytest.mark.parametrize(
+    ("delta", "advice"), [(0.8, "to 0.95"), (0.95, "to 0.99"), (0.99, "already")]
+)
+def test_advice_on_divergences_knows_what_was_tried(program, delta, advice):
+    wall = program(
+        "data { real y; } parameters { real s; } model { s ~ uniform(0, 1); y ~ normal(s, 1); }"
+    )
+    fit = slt.sample(
+        wall,
+        {"y": 0.5},
+        seed=1,
+        adapt_delta=delta,
+        iter_warmup=50,
+        iter_sampling=50,
+        max_treedepth=8,
+    )
+    assert advice in " ".join(slt.waic(fit).warnings)
+
+
+def test_inits_may_be_the_end_of_another_fit(regression):
+    data, _ = conjugate.simulate(20, seed=1)
+    last = (
+        slt.sample(regression, data, seed=1, iter_sampling=10)["posterior"]
+        .to_dataset()
+        .isel(chain=0, draw=-1)
+    )
+    still = {"iter_warmup": 0, "iter_sampling": 4, "step_size": 1e-7, "max_treedepth": 1}
+    fit = slt.sample(regression, data, inits=dict(last.data_vars), **still)
+    np.testing.assert_allclose(fit["posterior"]["tau"], float(last["tau"]), rtol=1e-4)
+
+
+def test_a_boolean_column_costs_no_more_memory():
+    frame = pd.DataFrame(np.ones((50_000, 10))).assign(flag=True)
+    tracemalloc.start()
+    Dataset({"x": frame}).tables("x")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * 8 * frame.size
+
+
+def test_few_rows_of_many_inputs_leave_no_subnormal_numbers():
+    x = np.random.default_rng(0).normal(size=(30, 700))
+    root = scatter_root([x], np.zeros(700))
+    np.testing.assert_allclose(root.T @ root, x.T @ x, atol=1e-10)
+    assert not root[30:].any()

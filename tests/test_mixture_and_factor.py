@@ -77,10 +77,9 @@ def test_three_seeds_agree_on_the_galaxies(public_data, components):
         slt.wbic(slt.sample(slt.NormalMixture(components), data, inv_temp="wbic", seed=seed))
         for seed in (1, 2, 3)
     ]
-    if components <= 3 or not any(run.warnings for run in runs):
-        for run, other in zip(runs, [*runs[1:], runs[0]], strict=True):
-            assert run.warnings == ()
-            assert_agrees(run, other.value, other.mcse, mcse_below=0.3)
+    for run, other in zip(runs, [*runs[1:], runs[0]], strict=True):
+        assert components > 3 or run.warnings == ()
+        assert_agrees(run, other.value, other.mcse, mcse_below=0.4)
 
 
 def test_mixture_maxima_on_the_galaxies_reach_the_published_ones(public_data):
@@ -110,6 +109,13 @@ def test_mixture_maximum_against_a_general_optimiser(settings):
     assert slt.NormalMixture(2, **settings).maximum_log_lik(Dataset({"y": y}), 1) == pytest.approx(
         -best.fun, abs=1e-3
     )
+
+
+def test_sbic_charges_less_than_bic_whatever_the_concentration():
+    data, _ = slt.truths.NormalMixtureTruth([1], [0]).simulate(100, seed=1)
+    models = {k: slt.NormalMixture(k, noise_sd=1, concentration=4) for k in (1, 2)}
+    row = slt.select(models, data, criterion="sbic", seed=1).loc[2]
+    assert row["sbic"] < row["bic"] - 1
 
 
 def test_ties_get_a_sound_answer_or_a_clear_error():

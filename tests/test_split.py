@@ -1,6 +1,7 @@
 """The split, n and the refusals. These need stanc but no compile."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import slt_stan as slt
@@ -100,6 +101,17 @@ model {{
             {"parameters": "vector[K] b;"},
             ["y ~"],
         ),
+        (
+            "target += poisson_lpmf(to_int(to_array_1d(y)) | sigma) - N * log1m_exp(-sigma);",
+            {},
+            ["poisson"],
+        ),
+        (
+            "p ~ dirichlet(rep_vector(1.0 / J, J)); for (j in 1:J) b[j] ~ normal(0, 1); "
+            "y ~ normal(b[1], p[1]);",
+            {"derived": "int J = to_int(max(y));", "parameters": "simplex[J] p; vector[J] b;"},
+            ["y ~"],
+        ),
         ("mu ~ normal(0, 1.0 * size(y)); y ~ normal(mu, 1);", {}, ["y ~"]),
         ("for (t in 2:N) y[t] ~ normal(mu * y[t - 1], sigma);", {}, ["y[t] ~"]),
         (
@@ -113,7 +125,8 @@ def test_the_split(program, model, parts, likelihood):
     found = program(source(model, **parts))
     assert len(found.likelihood) == len(likelihood)
     assert all(piece in text for piece, text in zip(likelihood, found.likelihood, strict=True))
-    assert "n = 6" in found.explain(DATA)
+    n = 5 if "2:N" in model else 2 if "y[i] > 2" in model else 6
+    assert f"n = {n}:" in found.explain(DATA)
     assert "Warning" not in found.explain()
 
 
@@ -147,7 +160,30 @@ LIKELIHOOD = " y ~ normal(mu, sigma);"
             },
             "mix prior",
         ),
-        ("append_row(y, gap) ~ normal(mu, 1);", {"parameters": "vector[2] gap;"}, "mix prior"),
+        ("append_row(y, gap) ~ normal(mu, 1);", {"parameters": "vector<lower=U>[2] gap;"}, "mix"),
+        ("target += normal_lpdf(y | mu, sigma) - 0.1 * N * square(mu);", {}, "penalty"),
+        ("target += normal_lpdf(y | mu, sigma) - N * sigma;", {}, "penalty"),
+        ("target += normal_lpdf(y / sigma | mu, 1) - N * log1p(mu * mu);", {}, "penalty"),
+        ("for (i in 1:N) target += normal_lpdf(y[i] | mu, 1) - abs(mu);", {}, "penalty"),
+        ("for (i in 1:N) if (y[i] > 0) target += normal_lpdf(y[i] | mu, 1) - mu^2;", {}, "penalty"),
+        (
+            "real lp = 0; for (i in 1:N) lp += normal_lpdf(y[i] | mu, 1) - mu^2; target += lp;",
+            {},
+            "penalty",
+        ),
+        (
+            "y ~ f(mu);",
+            {"functions": "real f_lpdf(vector v, real m) { return normal_lpdf(v | m, 1) - m^2; }"},
+            "penalty",
+        ),
+        ("x - u ~ normal(0, 0.3);" + LIKELIHOOD, {"parameters": "vector[N] u;"}, "not listed"),
+        (
+            "for (i in 1:N) e[i] ~ normal(0, 1);" + LIKELIHOOD,
+            {"parameters": "vector[N] u;", "transformed": "vector[N] e = (u - x) / 0.3;"},
+            "not listed",
+        ),
+        ("U - mu ~ normal(0, 0.3);" + LIKELIHOOD, {}, "not listed"),
+        ("target += -sum(log(x));" + LIKELIHOOD, {}, "never mentions"),
         ("vector[2] v; v[1] = y[1] - mu; v[2] = mu; v[2] ~ normal(0, 1);", {}, "mix prior"),
         (
             "for (i in 1:N) target += normal_lpdf(y[i] | u[i], 1) - u[i]^2;",
@@ -202,6 +238,90 @@ LIKELIHOOD = " y ~ normal(mu, sigma);"
 def test_a_guess_is_refused_with_the_statement_and_the_remedy(program, model, parts, complaint):
     with pytest.raises(slt.InputError, match=rf"(?s)mine.stan, line 8: `.*;`.*{complaint}"):
         program(source(model, **parts))
+
+
+def test_every_doubt_is_listed_at_once_with_its_own_remedy(program):
+    text = "mu ~ normal(mean(y), 1);\nx ~ normal(mu, 1);\ntarget += K * normal_lccdf(U | mu, 1);"
+    listing = r"(?s)3 statements.*line 8.*built from.*line 9.*not listed.*line 10.*never mentions"
+    with pytest.raises(slt.InputError, match=listing):
+        program(source(text + LIKELIHOOD))
+
+
+def test_a_jacobian_of_the_data_inside_a_function_is_refused(program):
+    function = "vector f_jacobian(vector v, real s) { jacobian += s * sum(v); return s * v; }"
+    text = source(
+        "w ~ normal(mu, 1);", functions=function, transformed="vector[N] w = f_jacobian(y, sigma);"
+    )
+    with pytest.raises(slt.InputError, match="Jacobian depends on the observed data"):
+        program(text)
+
+
+def test_a_jacobian_of_the_parameters_is_listed_and_is_no_prior(program):
+    model = program(
+        source(LIKELIHOOD, transformed="jacobian += mu;", priors="sigma ~ gamma(1, 1);")
+    )
+    assert "jacobian += mu;" in model.prior
+    assert "prior of mu is improper" in model.explain()
+
+
+def test_row_sums_are_observations_and_need_no_jacobian(program):
+    derived = "array[N] int s; for (i in 1:N) s[i] = to_int(sum(Y[i]));"
+    text = program(source("s ~ binomial_logit(K, mu);", derived=derived), observed="Y").explain(
+        DATA
+    )
+    assert "n = 6: the number of rows of Y" in text
+    assert "Jacobian" not in text
+    assert "no WAIC" not in text
+
+
+@pytest.mark.parametrize(
+    ("model", "n"),
+    [
+        ("for (t in (K + 1):N) y[t] ~ normal(mu * y[t - K], sigma);", 4),
+        ("y[(K + 1):N] ~ normal(mu * y[1:(N - K)], sigma);", 4),
+        ("y[1:K] ~ normal(mu, sigma);", 2),
+        ("head(y, K) ~ normal(mu, sigma); tail(y, 1) ~ normal(0, sigma);", 3),
+        ("segment(y, 2, 3) ~ normal(mu, sigma);", 3),
+        ("y[{1, 1, 2, 5}] ~ normal(mu, sigma);", 4),
+        ("for (i in 1:N) if (z[i]) y[i] ~ normal(mu, sigma);", 3),
+        ("for (i in 1:N) if (y[i] > mu) y[i] ~ normal(mu, 1); else y[i] ~ normal(mu, 2);", 6),
+        ("vector[N] m = mu * x; for (i in 2:size(y)) y[i] ~ normal(m[i], 1);", 5),
+        ("for (i in 1:N) target += x[i] * normal_lpdf(y[i] | mu, sigma);", 15),
+        ("for (i in 1:N) target += normal_lpdf(y[i] | mu, sigma) * x[i];", 15),
+        ("for (i in 1:N) target += x[i] * (normal_lpdf(y[i] | mu, sigma));", 15),
+        ("for (i in 1:N) { real t = normal_lpdf(y[i] | mu, 1); target += x[i] * t; }", 15),
+        ("vector[N] t; for (i in 1:N) t[i] = normal_lpdf(y[i] | mu, 1); target += x .* t;", 15),
+        ("target += K * normal_lpdf(y | mu, sigma);", 12),
+        (
+            "for (i in 1:N) target += z[i] * normal_lpdf(y[i] | mu, 1) "
+            "+ (1 - z[i]) * normal_lccdf(y[i] | mu, 1);",
+            6,
+        ),
+        ("for (i in 1:N) target += x[i] / 4 * normal_lpdf(y[i] | mu, sigma);", None),
+        ("target += normal_lpdf(y | mu, sigma) + K * normal_lccdf(U | mu, sigma);", None),
+        ("target += to_int(max(y)) * normal_lccdf(U | mu, sigma);" + LIKELIHOOD, None),
+        ("vector[N - 1] e = y[2:N] - mu * y[1:(N - 1)]; e ~ normal(0, sigma);", None),
+        ("for (t in 1:(N - K)) { real e = y[t + K] - mu * y[t + 1]; e ~ normal(0, 1); }", None),
+        ("real t = 0; for (i in 1:N) t += x[i] * normal_lpdf(y[i] | mu, 1); target += t;", None),
+        (
+            "vector[N] t; for (i in 1:N) t[i] = normal_lpdf(y[i] | mu, 1); "
+            "target += dot_product(x, t);",
+            None,
+        ),
+    ],
+)
+def test_n_is_what_the_likelihood_uses(program, model, n):
+    forced = {"likelihood": "max(y)"} if "max(y)" in model else {}
+    assert (f"n = {n}:" if n else "Pass n=") in program(source(model), **forced).explain(DATA)
+
+
+def test_one_model_counts_each_data_set_afresh(program):
+    model = program(source("if (K) y[1:K] ~ normal(mu, sigma);"))
+    for k in (3, 5):
+        assert f"n = {k}:" in model.explain(DATA | {"K": k, "Y": np.ones((6, k))})
+    for call in (slt.free_energy, lambda *given: slt.sample(*given, inv_temp="wbic")):
+        with pytest.raises(slt.InputError, match="prior_only=1"):
+            call(model, DATA | {"K": 0, "Y": np.ones((6, 0))})
 
 
 def test_an_override_settles_a_refusal(program):
@@ -369,6 +489,7 @@ def test_free_energy_refuses_where_there_is_no_evidence(program, parts, complain
         ({"Y": np.ones((2, 6))}, r"Y has the shape \(2, 6\)"),
         ({"N": 6.5}, "N is 6.5, which is not a 32-bit whole number"),
         ({"z": [0, 1, 0, 2, 1, 0]}, "z, row 3 .* beyond its upper bound"),
+        ({"y": pd.Series(DATA["y"]), "x": pd.Series(DATA["x"], range(1, 7))}, "different rows"),
         ({"y": [1, 2, None, 4, 5, 6]}, "y, row 2 .* is missing"),
     ],
 )

@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -229,3 +230,60 @@ def test_the_error_figures_show_means_and_single_data_sets():
     np.testing.assert_allclose(each.lines[0].get_ydata(), bayes["value"])
     assert each.lines[-1].get_color() == "red"
     pyplot.close("all")
+
+
+def scaled(factor, fit, simulation):
+    return factor(fit.attrs["n"])
+
+
+@pytest.mark.parametrize(
+    ("first", "same", "edited"),
+    [
+        (
+            lambda fit, _: fit.attrs["n"] + fit.attrs["inv_temp"],
+            lambda fit, _: fit.attrs["n"] + fit.attrs["inv_temp"],
+            lambda fit, _: fit.attrs["n"] - fit.attrs["inv_temp"],
+        ),
+        (
+            partial(scaled, lambda n: 2 * n),
+            partial(scaled, lambda n: 2 * n),
+            partial(scaled, lambda n: 2 / n),
+        ),
+    ],
+)
+def test_an_edited_function_is_a_different_study(tmp_path, monkeypatch, first, same, edited):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    small = {"models": slt.NormalMixture(1), "truth": slt.truths.NormalMixtureTruth([1], [0])}
+    small |= {"folder": "~/x", "replicates": 1, "sizes": 20, "iter_sampling": 20}
+    for function in (first, same):
+        table = run(quantities={"mine": function}, **small)
+    assert stored(tmp_path / "x") == 1
+    assert table["warnings"][0] != ""  # of so short a fit
+    with pytest.raises(slt.InputError, match="different study"):
+        run(quantities={"mine": edited}, **small)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["stanli", "cmdstan"])
+def test_an_own_program_on_a_dask_cluster(regression, engine):
+    from distributed import Client, LocalCluster
+
+    study = partial(
+        run,
+        models=regression,
+        truth=conjugate.simulate,
+        quantities=["waic", "free_energy"],
+        engine=engine,
+        replicates=1,
+    )
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        table = study(client=client, workers=None)
+    assert (table["error"] == "").all()
+    pd.testing.assert_frame_equal(table, study(), check_exact=True)

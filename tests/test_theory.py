@@ -74,7 +74,8 @@ def test_networks_and_mixtures():
     ]
     assert theory.exp_network(2).value == Fraction(3, 4)
     assert theory.mixture(3, 1, own=2, shared=1, concentration=0.5).value == 2
-    assert theory.mixture(3, 1, own=1, concentration=9).value == Fraction(5, 2)
+    assert theory.mixture(3, 1, own=1, concentration=9).value == Fraction(3, 2)
+    assert theory.mixture(4, 2, own=2, concentration=4).value == Fraction(4 * 2 + 2 - 1, 2)
 
 
 @pytest.mark.parametrize(

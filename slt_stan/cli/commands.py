@@ -137,10 +137,10 @@ def _print_training_errors(summary: "pd.DataFrame", replicates: dict[str, int]) 
 
 
 def select(args: Namespace) -> int:
-    from slt_stan.cli.csv_file import read_columns
+    from slt_stan.cli.table_file import read_columns
 
     inputs = getattr(args, "x", [])
-    frame = read_columns(args.file, [*inputs, *args.y], args.decimal)
+    frame = read_columns(args.file, [*inputs, *args.y], args.decimal, args.encoding)
     data = {"y": frame[args.y]} | ({"x": frame[inputs]} if inputs else {})
     command, settings = args.listed.command, _given(args, *args.settings)
     default_sizes = command.sizes(len(inputs), len(args.y))

@@ -39,9 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_reproduce(
         commands.add_parser("reproduce", help="run one of Watanabe's experiments"), sampling
     )
-    _add_select(
-        commands.add_parser("select", help="choose a model's size for a CSV file"), evidence
-    )
+    _add_select(commands.add_parser("select", help="choose a model's size for a table"), evidence)
     _add_fit(
         commands.add_parser(
             "fit", parents=[evidence], help="WBIC and the RLCT of your own Stan program"
@@ -84,7 +82,7 @@ def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentPars
             )
         own = [family.add_argument(flag, **keywords) for flag, keywords in command.flags.items()]
         family.set_defaults(listed=listed, settings=[action.dest for action in own])
-        family.add_argument("file", type=Path, metavar="FILE.csv")
+        family.add_argument("file", type=Path, metavar="FILE", help="a CSV or .xlsx file")
         family.add_argument("--y", nargs="+", required=True, metavar="COL", help="observed columns")
         family.add_argument("--sizes", type=_sizes, help="such as 0-3 or 1,2,5")
         family.add_argument(
@@ -97,6 +95,7 @@ def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentPars
         family.add_argument(
             "--decimal", choices=[".", ","], help="the decimal mark, where the file leaves doubt"
         )
+        family.add_argument("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:

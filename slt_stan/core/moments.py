@@ -15,8 +15,9 @@ def scatter_root(tables: Sequence[Array], centres: Array) -> Array:
 
     QR keeps the digits that forming ZᵀZ would lose when the fit is nearly exact.
     """
-    root: Any = np.zeros((len(centres), len(centres)))
+    root: Any = np.empty((0, len(centres)))
     for first in range(0, len(tables[0]), _BLOCK_ROWS):
         block = np.hstack([table[first : first + _BLOCK_ROWS] for table in tables]) - centres
         root = np.linalg.qr(np.vstack([root, block]), mode="r")
-    return np.asarray(root)
+    # Rows of zeros go in last: under QR they fill with subnormal numbers, which are very slow.
+    return np.pad(root, ((0, len(centres) - len(root)), (0, 0)))

@@ -13,6 +13,7 @@ from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import Restart
+from slt_stan.evidence import prior_checks
 from slt_stan.evidence.brief import Brief
 from slt_stan.evidence.ladder import (
     MIN_OVERLAP,
@@ -24,13 +25,12 @@ from slt_stan.evidence.ladder import (
 )
 from slt_stan.fitting import chains
 from slt_stan.fitting.chains import Draws, Request
-from slt_stan.results import InputError, StanError
+from slt_stan.results import StanError
 
-_KEPT_STATS = ("diverging", "reached_max_treedepth", "position", "score")
+_KEPT_STATS = ("diverging", "reached_max_treedepth")
 PILOT_DRAWS = 500
 _MAX_GROWTH = 30  # of the draws in one round: a first estimate of the error is itself rough
 _CAUTIOUS_DELTAS = (0.95, 0.99, 0.999)  # tried in turn on a rung that diverges
-_RUNAWAY = 1e14  # where a chain with no prior to hold it ends up during warm-up
 
 
 def peak_values(brief: Brief) -> int:
@@ -54,6 +54,7 @@ class Climb:
         self._restarts: dict[float, Sequence[Restart]] = {}
         self._retries: dict[float, Iterator[float]] = {}
         self._streams = self._spent = 0
+        self._highest_delta = self._first.adapt_delta
 
     def run(self) -> FreeEnergy:
         with progress.bar("Free energy", unit="draws") as self._advance:
@@ -62,27 +63,14 @@ class Climb:
             while self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed):
                 summed = add_up(self._rungs)
         attrs = self._brief.attributes(self._engine, self._brief.shortfall(summed.mcse))
-        return Ladder(self._rungs, attrs, summed).free_energy()
+        return Ladder(
+            self._rungs, attrs | {"adapt_delta": self._highest_delta}, summed
+        ).free_energy()
 
     def _ascend(self) -> None:
         """Place each rung as far from the last as their overlap allows."""
-        n, watched = self._problem.n or 0, self._problem.parameter_names
-        (prior,) = self._draw([(0.0, self._first, None)], keep=bool(watched))
-        for name in watched:
-            if (
-                name in prior.variables
-                and np.median(np.abs(np.nan_to_num(prior.variables[name])), axis=1).max() > _RUNAWAY
-            ):
-                raise InputError(
-                    f"Sampled from its prior alone, {name} runs beyond {_RUNAWAY:g}. That prior "
-                    "is improper, or too diffuse to sample. Give it a proper prior on a "
-                    "realistic scale."
-                )
-        if not np.isfinite(prior.total).any(axis=1).all():
-            raise InputError(
-                "The likelihood is zero at nearly every draw from the prior, so the ladder cannot "
-                "start. Raise iter_sampling, or move the prior to where the data are possible."
-            )
+        self._draw_prior()
+        n = self._problem.n or 0
         stops = [wbic_inv_temp(n), 1.0] if n >= 3 else [1.0]
         while (last := self._rungs[-1]).inv_temp < 1:
             stop = next(beta for beta in stops if beta > last.inv_temp)
@@ -96,6 +84,21 @@ class Climb:
             if verify:
                 verify(draws.variables, draws.total, self._seed)
 
+    def _draw_prior(self) -> None:
+        program = self._program
+        is_unsure = program.is_cut_at_zero and (program.prior_is_guess or not program.prior)
+        keep = bool(self._problem.parameter_names)
+        (prior,) = self._draw([(0.0, self._first, None)], keep=keep, with_positions=is_unsure)
+        prior_checks.require_sound(self._problem, prior.variables, prior.total)
+        if not is_unsure:
+            return
+        positions = np.concatenate(prior.stats["position"])
+        if not program.prior:
+            prior_checks.require_no_wall(self._engine, program, positions)
+        elif not prior_checks.guess_holds(self._engine, program, positions, prior.total.ravel()):
+            self._program, self._rungs = dataclasses.replace(program, prior=None), []
+            self._draw_prior()
+
     def _redraw_divergent(self) -> bool:
         """Tempering can open a funnel that the posterior lacks, as between a mean and its scale."""
         jobs = []
@@ -103,6 +106,7 @@ class Climb:
             if np.mean(rung.stats.get("diverging", False)) > TOLERATED_DIVERGENCES:
                 higher = (delta for delta in _CAUTIOUS_DELTAS if delta > self._first.adapt_delta)
                 if delta := next(self._retries.setdefault(rung.inv_temp, higher), None):
+                    self._highest_delta = max(delta, self._highest_delta)
                     options = dataclasses.replace(self._onward, adapt_delta=delta)
                     jobs.append((rung.inv_temp, options, rung.inv_temp))
         redrawn = {beta for beta, _, _ in jobs}
@@ -142,14 +146,18 @@ class Climb:
         return bool(jobs and self._draw(jobs))
 
     def _draw(
-        self, jobs: Sequence[tuple[float, Options, float | None]], keep: bool = False
+        self,
+        jobs: Sequence[tuple[float, Options, float | None]],
+        keep: bool = False,
+        with_positions: bool = False,
     ) -> list[Draws]:
         """Each job is an inverse temperature, its options, and the rung to start from."""
-        requests = []
+        requests, has_gradients = [], _has_gradients(self._brief)
+        kept = _KEPT_STATS + ("position", "score") * has_gradients
         for beta, options, neighbour in jobs:
             restarts = None if neighbour is None else self._restarts[neighbour]
             requests.append(
-                Request(beta, options, self._streams + 1, restarts, _has_gradients(self._brief))
+                Request(beta, options, self._streams + 1, restarts, has_gradients or with_positions)
             )
             self._streams += options.chains
         results = chains.draw(
@@ -162,7 +170,7 @@ class Climb:
                 _defined(draws.total, request.inv_temp),
                 draws.stats,
             )
-            stats = {name: stats[name] for name in _KEPT_STATS if name in stats}
+            stats = {name: stats[name] for name in kept if name in stats}
             if old := rungs.get(beta):
                 total = np.hstack([old.total, total])
                 stats = {

@@ -184,7 +184,9 @@ class Ladder:
         found: list[str] = json.loads(self.attrs["warnings"])
         for judge in (
             _mixing_faults,
-            lambda rung: diagnostics.of_transitions(rung.stats, TOLERATED_DIVERGENCES),
+            lambda rung: diagnostics.of_transitions(
+                rung.stats, self.attrs.get("adapt_delta", 0.999), TOLERATED_DIVERGENCES
+            ),
         ):
             if faulty := [(rung, faults) for rung in self.rungs if (faults := judge(rung))]:
                 rung, faults = faulty[-1]

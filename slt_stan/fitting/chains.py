@@ -1,7 +1,7 @@
 """From a tempered program to arrays of draws, whichever scheme and engine make them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,10 @@ def draw(
     keep_variables: bool,
 ) -> list[Draws]:
     """Run all the requests' chains in one pool."""
+    if program.is_cut_at_zero and len({request.inv_temp == 0 for request in requests}) > 1:
+        alone = (draw(engine, program, [r], seed, keep_variables=keep_variables) for r in requests)
+        return [draws for (draws,) in alone]
+    prior = program.prior if program.is_cut_at_zero and requests[0].inv_temp == 0 else None
     chains = [
         _chain(program, request, number, seed, keep_variables)
         for request in requests
@@ -57,25 +61,30 @@ def draw(
     ]
 
     def reduce(number: int, output: ChainOutput) -> Draws:
+        if prior:
+            declared = prior.parsed().declared("parameters")
+            points = {k: v for k, v in output.variables.items() if k in declared}
+            scored = engine.bind(program.source, chains[number].data, seed, 1).generate(points)
+            output.variables[program.total_name] = scored[program.total_name]
         variables, stats, restart = program.scheme.read(
             chains[number], output, program.total_name, keep_variables
         )
         total = variables[program.total_name] + program.log_jacobian
         return Draws(total, variables if keep_variables else {}, stats, [restart])
 
-    with explained(program):
-        results = engine.run_chains(program.source, chains, reduce)
+    with explained(program.explain_prior if prior else program.explain):
+        results = engine.run_chains(prior or program.source, chains, reduce)
     return [
         _stacked([results.pop(0) for _ in range(request.options.chains)]) for request in requests
     ]
 
 
 @contextlib.contextmanager
-def explained(program: Program) -> Iterator[None]:
+def explained(explain: Callable[[str], str]) -> Iterator[None]:
     try:
         yield
     except StanError as error:
-        raise type(error)(program.explain(str(error))) from None
+        raise type(error)(explain(str(error))) from None
 
 
 def _chain(program: Program, request: Request, number: int, seed: int, keep: bool) -> Chain:

@@ -6,7 +6,10 @@ log likelihood is judged instead.
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from slt_stan.core import Array, mcse
+from slt_stan.results import InputError
 
 MAX_R_HAT = 1.02
 MIN_EFFECTIVE_DRAWS = 400
@@ -31,13 +34,20 @@ def of_total(
     return []
 
 
-def of_transitions(stats: Mapping[str, Array], tolerated_share: float = 0.0) -> list[str]:
-    found = []
+def of_transitions(
+    stats: Mapping[str, Array], adapt_delta: float, tolerated_share: float = 0.0
+) -> list[str]:
+    found, higher = [], 0.95 if adapt_delta < 0.9 else 0.99
+    remedy = (
+        f"Raise adapt_delta to {higher}, or reparameterise the model."
+        if adapt_delta < 0.99
+        else "The steps are already small, so reparameterise the model: declare every bound, and "
+        "write a hierarchical prior in its non-centred form."
+    )
     if "diverging" in stats and stats["diverging"].mean() > tolerated_share:
         found.append(
             f"{stats['diverging'].sum()} of {stats['diverging'].size} NUTS transitions diverged, "
-            "which can bias the estimate by more than its MCSE. Raise adapt_delta towards 1, or "
-            "reparameterise the model."
+            f"which can bias the estimate by more than its MCSE. {remedy}"
         )
     share = stats["reached_max_treedepth"].mean() if "reached_max_treedepth" in stats else 0
     if share > MAX_SATURATED_SHARE:
@@ -52,3 +62,32 @@ def of_tail(values: Array, what: str, remedy: str) -> list[str]:
     if (k := mcse.pareto_k(values)) > MAX_PARETO_K:
         return [f"{what} a heavy tail (Pareto k {k:.2f}), so the MCSE is too small. {remedy}"]
     return []
+
+
+def of_foreign_log_lik(values: Array, total: Array) -> list[str]:
+    """Signs that axes were swapped, or that the values are losses."""
+    found = []
+    if values.ndim == 3 and min(values.shape[1:]) >= 4:
+        swap = "The axes must be (chain, draw, observation): pass values.swapaxes(1, 2)."
+        by_draw, by_observation = values.mean(axis=2), values.mean(axis=1)
+        # Observations keep their own levels from chain to chain, and draws do not.
+        if by_draw.var(axis=1).mean() > 2 * by_observation.var(axis=1).mean():
+            if len(values) > 1 and _agreement(by_draw) > 0.95 and _agreement(by_observation) < 0.5:
+                raise InputError(f"The second axis of values holds observations, not draws. {swap}")
+            if len(values) == 1 and values.shape[2] > values.shape[1]:
+                found.append(f"The second axis of values seems to hold observations. {swap}")
+    if mcse.varies(total):
+        centred = (total - total.mean()) / np.ptp(total)
+        skew = (centred**3).mean() / centred.std() ** 3
+        if skew > max(0.1, 4 * np.sqrt(6 / mcse.effective_size(total))):
+            found.append(
+                "These values have a long tail upwards, as losses and deviances do; a log "
+                "likelihood's points down. If they are losses, change their sign."
+            )
+    return found
+
+
+def _agreement(profiles: Array) -> float:
+    """The mean correlation between two chains' profiles."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return float(np.nan_to_num(np.corrcoef(profiles)[np.triu_indices(len(profiles), 1)]).mean())

@@ -153,7 +153,7 @@ class Fit:
         return (
             *json.loads(self.tree.attrs.get("warnings", "[]")),
             *diagnostics.of_total(self.total),
-            *diagnostics.of_transitions(stats),
+            *diagnostics.of_transitions(stats, self.tree.attrs.get("adapt_delta", 0.8)),
         )
 
     def log_lik_blocks(self, new_data: Dataset | None = None) -> Iterator[Array]:
@@ -190,13 +190,16 @@ class Fit:
         kind = getattr(home, name, None)
         if not (isinstance(kind, type) and issubclass(kind, Model)):
             raise InputError(f"Import the model class {self.tree.attrs['model']} first.")
-        data = {
+        data: dict[str, Any] = {
             str(name): values
             for group in ("observed_data", "constant_data")
             if group in self.tree.children
             for name, values in self.tree[group].to_dataset().data_vars.items()
         }
         settings = json.loads(self.tree.attrs["model_settings"])
+        if isinstance(settings.get("n"), str):  # it may name a key that the program does not take
+            settings["n"] = self.n
+        data |= settings.pop("other_data", {})
         model: Model = getattr(kind, "from_settings", kind)(**settings)
         was_compiled = self.tree.attrs.get("engine") == "cmdstan"
         return model.bind(Dataset(data)).on("cmdstan" if was_compiled else "auto")
@@ -235,6 +238,7 @@ def from_log_lik(
             "axes must be (chain, draw, observation); for one chain, pass values[None]."
         )
     attrs: dict[str, Any] = {"inv_temp": resolve_inv_temp(inv_temp, n), "n": n}
+    attrs["warnings"] = json.dumps(diagnostics.of_foreign_log_lik(array, total))
     if observed is not None:
         attrs["observed_hash"] = observed_hash([numeric("observed", observed)])
     pointwise = array if array.ndim == 3 else None

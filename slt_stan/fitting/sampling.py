@@ -125,6 +125,7 @@ class Plan:
         posterior = {} if self.totals_only else self.problem.posterior(draws.variables)
         attrs = fits.describe(self.model, self.problem, self.seed) | {
             "inv_temp": self.inv_temp,
+            "adapt_delta": self.options.adapt_delta,
             "program": self.program.source.name,
             **versions(engine),
             "warnings": json.dumps([*self.problem.warnings, *warnings]),

@@ -159,6 +159,10 @@ class Stmt:
     bounds: tuple[Expr, ...] = ()
     origin: Origin | None = None
 
+    @property
+    def is_jacobian(self) -> bool:
+        return self.kind == "assign" and self.exprs[0] == name("jacobian")
+
     def expressions(self) -> tuple[Expr, ...]:
         """Its own, not those of the statements inside it."""
         return (*self.exprs, *self.bounds, *(self.type.expressions() if self.type else ()))
@@ -169,7 +173,8 @@ class Stmt:
     def writes(self) -> set[str]:
         if self.kind == "declare":
             return {self.text}
-        return set(assigned_names(self.exprs[0])) if self.kind == "assign" else set()
+        assigns = self.kind == "assign" and not self.is_jacobian
+        return set(assigned_names(self.exprs[0])) if assigns else set()
 
     def calls(self) -> set[str]:
         return {
@@ -219,6 +224,9 @@ class Program:
         """The top-level declarations of these blocks, by name."""
         return {s.text: s for title in titles for s in self.block(title) if s.kind == "declare"}
 
+    def with_blocks(self, blocks: Mapping[str, Body]) -> "Program":
+        return Program(self.functions, {**self.blocks, **blocks})
+
     def definitions(self, function: str, arity: int | None = None) -> list[Function]:
         function = normalised(function)
         return [
@@ -259,6 +267,33 @@ def walk_with_parents(body: Iterable[Stmt], parents: Body = ()) -> Iterator[tupl
 
 def substitute(replacements: Mapping[str, Expr]) -> Callable[[Expr], Expr]:
     return lambda node: replacements.get(node.text, node) if node.kind == "name" else node
+
+
+def renamed(body: Body, names: Mapping[str, str]) -> Body:
+    """Where they are declared, too."""
+    change = substitute({old: name(new) for old, new in names.items()})
+
+    def declare(stmt: Stmt) -> Stmt:
+        return dataclasses.replace(
+            stmt,
+            text=names.get(stmt.text, stmt.text) if stmt.kind in ("declare", "for") else stmt.text,
+            body=tuple(map(declare, stmt.body)),
+            otherwise=tuple(map(declare, stmt.otherwise)),
+        )
+
+    return tuple(declare(stmt.transformed(change)) for stmt in body)
+
+
+def unconstrained(body: Body) -> Body:
+    """A block's statements, fit for a place that allows only local variables."""
+    return tuple(
+        dataclasses.replace(stmt, type=stmt.type.unconstrained()) if stmt.type else stmt
+        for stmt in body
+    )
+
+
+def scoped(body: Body) -> Body:
+    return (Stmt("block", body=body),) if any(stmt.kind == "declare" for stmt in body) else body
 
 
 class Namer:

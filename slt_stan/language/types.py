@@ -45,6 +45,10 @@ class Types:
     def __init__(self, program: Program, complaint: Callable[[str], str]) -> None:
         """`complaint` gives what Stan's front end has against a program. Its errors tell types."""
         self._program, self._complaint = program, complaint
+        self.learn(program)
+
+    def learn(self, program: Program) -> None:
+        """Take in the variables that a rewrite has added."""
         titles = ("data", "transformed data", "parameters", "transformed parameters")
         self.globals = {n: s.type for n, s in program.declared(*titles).items() if s.type}
 
@@ -158,7 +162,7 @@ class Types:
             return None
         names = [f"a{k}" for k in range(len(given))]
         parameters = (
-            f"data {_written(kind)} {n}" for kind, n in zip(given, names, strict=True) if kind
+            f"data {written(kind)} {n}" for kind, n in zip(given, names, strict=True) if kind
         )
         said = self._complaint(
             f"functions {{ void f_rng({', '.join(parameters)}) {{ "
@@ -193,7 +197,7 @@ def _of_operation(operator: str, left: Type, right: Type) -> Type:
     return right if operator == "\\" else left
 
 
-def _written(kind: Type) -> str:
+def written(kind: Type) -> str:
     return f"array[{',' * (kind.array_dims - 1)}] {kind.base}" if kind.array_dims else kind.base
 
 

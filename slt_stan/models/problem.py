@@ -44,6 +44,10 @@ class Program:
     explain: Callable[[str], str] = str  # rewords Stan's errors for the user
     scheme: Scheme = field(default_factory=Nuts)
     compiled: bool = False  # whether engine="auto" means CmdStan
+    prior: Source | None = None  # the prior alone, on the same data
+    explain_prior: Callable[[str], str] = str
+    prior_is_guess: bool = False  # it must first be compared with `source`
+    is_cut_at_zero: bool = False  # whether the data can make `source` fail at inv_temp = 0
 
     def __post_init__(self) -> None:
         if self.whole_chain:
@@ -96,6 +100,8 @@ class Caveats:
     # (the program's output, its totals, the seed) -> warnings. Raises if the tempering is unsound.
     verify: Callable[[Arrays, Array, int], tuple[str, ...]] | None = None
     parameter_names: tuple[str, ...] = ()  # to watch for an improper prior
+    # Draws of the prior, from (chain, draw) on -> nothing. Raises if they cannot stand for it.
+    verify_prior: Callable[[Arrays], None] | None = None
 
 
 @dataclass(frozen=True)

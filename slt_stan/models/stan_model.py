@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 import os
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,7 @@ from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
-from slt_stan.split.rewrite import temper
+from slt_stan.split.rewrite import Tempered, temper
 
 _NO_TERMS = (
     "This needs each observation's log likelihood. {why} If your program computes one term for "
@@ -90,7 +92,7 @@ class StanModel:
             "observed": list(dict.fromkeys(names)),
             "roles": roles,
         }
-        self._build(tokens, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
+        self._build(tokens, True, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
         if said := choice.complaint(self.tempered_source):
             raise InputError(
                 f"{file.name} could not be tempered: stanc rejects the rewrite. Temper it by hand "
@@ -110,31 +112,41 @@ class StanModel:
     def from_settings(cls, **settings: Any) -> "StanModel":
         """The model that a fit describes; it needs no file."""
         model = cls.__new__(cls)
-        model._build(list(tokenize(settings["source"], settings["name"])), **settings)
+        tokens = list(tokenize(settings["source"], settings["name"]))
+        try:
+            model._build(tokens, True, **settings)
+        except InputError:  # an earlier version, which doubted less, made the fit
+            model._build(tokens, False, **settings)
         return model
 
-    def _build(self, tokens: list[Token], **settings: Any) -> None:
+    def _build(self, tokens: list[Token], is_wary: bool, **settings: Any) -> None:
+        self._tokens, self._is_wary = tokens, is_wary
         self._settings = settings
         self._name: str = settings["name"]
         self._observed: list[str] = settings["observed"]
         self._n = settings["n"]
         if not (self._n is None or isinstance(self._n, str) or callable(self._n)):
             self._n = arguments.whole("n", self._n, 1)
+        self._tempered = self._temper()
+        self._verified: dict[bytes, tuple[str, ...]] = {}
+
+    def _temper(self, with_placeholder: bool = False) -> Tempered:
         try:
-            self._tempered = temper(
-                tokens,
+            return temper(
+                self._tokens,
                 self._observed,
                 choice.complaint,
-                forced={int(line): role for line, role in settings["roles"].items()},
-                log_lik=settings["log_lik"],
-                inv_temp=settings["inv_temp"],
+                forced={int(line): role for line, role in self._settings["roles"].items()},
+                log_lik=self._settings["log_lik"],
+                inv_temp=self._settings["inv_temp"],
+                is_wary=self._is_wary,
+                with_placeholder=with_placeholder,
             )
         except RecursionError:
             raise InputError(
                 f"{self._name} has an expression nested too deeply. Break it into several "
                 "statements."
             ) from None
-        self._verified: dict[tuple[int, ...], tuple[str, ...]] = {}
 
     def __repr__(self) -> str:
         return f"StanModel({self._name!r}, observed={self._observed})"
@@ -170,8 +182,8 @@ class StanModel:
             lines.append(f"The tempered term is the sum of {own}.")
         if data is not None:
             dataset = Dataset.of(data)
-            n, reason = counting.observations(self._n, dataset, self._runner(dataset))
-            lines.append(reason if n is None else f"n = {n}: {reason}")
+            count = counting.count(self._n, dataset, self._runner(dataset))
+            lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
         if why := self._tempered.layout.why_no_terms:
             lines.append(f"No pointwise terms, so no WAIC. {why}")
         return "\n".join(
@@ -190,17 +202,17 @@ class StanModel:
         chosen.engine.prepare([runner.source, *[original] * against_original])
         points, total = checks.few_points(runner, *runner.short_chain(seed))
         passed, _ = self._checks(runner, points, total, seed)
-        if against_original:
+        if against_original and runner.tempered is self._tempered:
             checks.matches_original(runner, original, points, seed)
             passed.append("At inverse temperature 1 it has the original's gradients.")
         return passed
 
     def bind(self, data: Dataset) -> Problem:
-        return self._problem(data, self._runner(data))
+        runner = self._runner(data)
+        return self._problem(runner, counting.count(self._n, data, runner))
 
-    def _problem(self, data: Dataset, runner: Runner) -> Problem:
-        tempered = self._tempered
-        n, reason = counting.observations(self._n, data, runner)
+    def _problem(self, runner: Runner, count: counting.Count) -> Problem:
+        tempered, n, reason = runner.tempered, count.n, count.reason
         stored = {
             name: Variable(_dims(name, values.ndim), values)
             for name, values in runner.values.items()
@@ -208,11 +220,17 @@ class StanModel:
         }
         for name in set(self._observed) - set(stored):
             raise InputError(f"The observed variable {name} must hold real numbers or integers.")
-        why_no_terms = tempered.layout.why_no_terms or (
-            "" if runner.can_evaluate else "Its parameters cannot be read back."
+        is_empty = reason == counting.NO_TERMS
+        why_no_terms = (
+            (is_empty and reason)
+            or tempered.layout.why_no_terms
+            or count.why_no_terms
+            or ("" if runner.can_evaluate else "Its parameters cannot be read back.")
         )
-        sizes = counting.term_counts(runner)
-        merged = counting.merged_rows(runner, self._observed[0], n)
+        merged = counting.merged_rows(runner, self._observed[0], count)
+        resolved: dict[str, Any] = {"n": n} if callable(self._n) else {}
+        if other := {name: value for name, value in runner.values.items() if name not in stored}:
+            resolved["other_data"] = other  # tuples and complex numbers, which netCDF cannot hold
         return Problem(
             n=n,
             observed={name: stored[name] for name in self._observed},
@@ -222,23 +240,28 @@ class StanModel:
             coords={},
             program=self._program(runner, generated=True),
             posterior=self._posterior,
-            log_lik=None if why_no_terms else functools.partial(self._log_lik, runner, merged),
+            log_lik=None
+            if why_no_terms
+            else functools.partial(self._log_lik, runner, count, merged),
             values_per_draw=user_data.values_per_draw(tempered.original, runner.values),
             why_no_n=reason if n is None else f"That is {reason} {counting.PASS_N}",
             why_no_log_lik=_NO_TERMS.format(why=why_no_terms),
-            why_no_evidence=tempered.cautions.why_no_evidence,
+            why_no_evidence=reason if is_empty else tempered.cautions.why_no_evidence,
             warnings=tempered.cautions.of_any_fit,
             evidence_warnings=tempered.cautions.of_evidence,
-            n_terms=merged or sum(sizes),
-            resolved_settings={"n": n} if callable(self._n) else {},
-            verify=functools.partial(self._verify, runner) if runner.can_evaluate else None,
+            n_terms=n if merged or count.repeats is not None else sum(counting.term_counts(runner)),
+            resolved_settings=resolved,
+            verify=functools.partial(self._verify, runner, count) if runner.can_evaluate else None,
+            verify_prior=functools.partial(checks.prior_is_representable, runner),
             parameter_names=tuple(tempered.original.declared("parameters")),
-            with_engine=lambda name: self._problem(data, dataclasses.replace(runner, engine=name)),
+            with_engine=lambda name: self._problem(dataclasses.replace(runner, engine=name), count),
         )
 
     def _runner(self, data: Dataset, engine: str = "auto") -> Runner:
         values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
-        return Runner(self._name, self._tempered, values, engine)
+        is_empty = user_data.parameter_count(self._tempered.original, values) == 0
+        tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
+        return Runner(self._name, tempered, values, engine)
 
     def _program(self, runner: Runner, *, generated: bool) -> Program:
         names = self._tempered.names
@@ -249,12 +272,16 @@ class StanModel:
             defaults={"iter_sampling": 4000},
             smooth_dimension=None
             if self._tempered.cautions.may_jump
-            else user_data.parameter_count(self._tempered.original, runner.values),
+            else user_data.parameter_count(runner.tempered.original, runner.values),
             inv_temp_name=names.inv_temp,
             total_name=names.total,
             without_extras={names.keep_generated: 0} if extras else {},
             extras=extras,
             explain=runner.explain,
+            prior=runner.prior_source,
+            explain_prior=functools.partial(runner.explain, source=runner.prior_source),
+            prior_is_guess=bool(self._settings["log_lik"]),
+            is_cut_at_zero=runner.tempered.is_cut_at_zero and runner.can_evaluate,
         )
 
     def _posterior(self, output: Arrays) -> dict[str, Variable]:
@@ -274,9 +301,15 @@ class StanModel:
         return variables
 
     def _log_lik(
-        self, fitted: Runner, merged: int | None, posterior: Arrays, seed: int, new: Dataset | None
+        self,
+        fitted: Runner,
+        count: counting.Count,
+        merged: bool,
+        posterior: Arrays,
+        seed: int,
+        new: Dataset | None,
     ) -> Iterator[Array]:
-        declared = self._tempered.original.declared("parameters")
+        declared = fitted.tempered.original.declared("parameters")
         points = fitted.points(
             {
                 name: posterior[_stored_name(name)]
@@ -288,34 +321,38 @@ class StanModel:
         if new is not None:
             runner = self._runner(new, fitted.engine)
             new_data.require_same_model(fitted, runner, self._observed, points, seed)
+            count = count if count.repeats is None else counting.count(None, new, runner)
         sizes = counting.term_counts(runner)
         if not merged:
-            return runner.log_lik_blocks(points, seed, sum(sizes))
+            return count.observations(runner.log_lik_blocks(points, seed, sum(sizes)))
         terms = runner.log_lik(points, seed)
         rows = len(np.atleast_1d(runner.values[self._observed[0]]))
         groups = np.split(terms, np.cumsum(sizes)[:-1], axis=1)
         by_row = [group.reshape(len(terms), rows, -1).sum(axis=2) for group in groups]
         return iter([np.sum(by_row, axis=0)])
 
-    def _verify(self, runner: Runner, output: Arrays, total: Array, seed: int) -> tuple[str, ...]:
-        """Once for each size of data, since it starts several processes."""
-        key = tuple(counting.term_counts(runner))
+    def _verify(
+        self, runner: Runner, count: counting.Count, output: Arrays, total: Array, seed: int
+    ) -> tuple[str, ...]:
+        """Once for each data set."""
+        key = hashlib.sha256(pickle.dumps(runner.values)).digest()
         if key not in self._verified:
             _, unused = self._checks(runner, *checks.few_points(runner, output, total), seed)
             text = (
-                f"{unused:.0%} of the observed values have no likelihood term of their own, so n "
-                f"may be too large and the pointwise terms too coarse for WAIC. {counting.PASS_N}"
+                f"{unused} of the {count.n} observations have no likelihood term of their own, so "
+                f"n may be too large and the pointwise terms too coarse for WAIC. {counting.PASS_N}"
             )
-            self._verified[key] = (text,) if unused > 0.05 and self._n is None else ()
+            is_doubtful = self._n is None and count.n and count.repeats is None
+            self._verified[key] = (text,) if is_doubtful and unused > 0.05 * (count.n or 0) else ()
         return self._verified[key]
 
     def _checks(
         self, runner: Runner, points: Arrays, total: Array, seed: int
-    ) -> tuple[list[str], float]:
+    ) -> tuple[list[str], int]:
         checks.linear_in_temperature(runner, points, total, seed)
         passed, unused = (
             ["The density is linear in the inverse temperature, with the total as its slope."],
-            0.0,
+            0,
         )
         sees_data = self._tempered.cautions.prior_sees_data and not self._settings["log_lik"]
         if not sees_data and checks.prior_ignores_data(runner, self._observed, points, seed):

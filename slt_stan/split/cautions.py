@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from slt_stan.language import syntax
 from slt_stan.language.printer import headline
 from slt_stan.language.syntax import Body, Expr, Program, Stmt
+from slt_stan.language.types import Types
 from slt_stan.split.facts import Trait
 from slt_stan.split.flow import Effect, Flow
 from slt_stan.split.propriety import improper_parameters
+from slt_stan.split.roles import Split
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,8 @@ class Cautions:
     may_jump: bool
 
 
-def examine(
-    program: Program, flow: Flow, effects: Mapping[Stmt, Effect], likelihood: Body, prior: Body
-) -> Cautions:
+def examine(program: Program, flow: Flow, split: Split, types: Types) -> Cautions:
+    effects, likelihood, prior = split.effects, split.likelihood, split.prior
     parameters = program.declared("parameters")
     improper = improper_parameters(program, flow, effects, prior)
     bounded_by_data = [
@@ -33,7 +34,7 @@ def examine(
             flow.value(b).sources for key, b in stmt.type.constraints if key in ("lower", "upper")
         )
     ]
-    general = _of_transforms(effects, likelihood)
+    general = _of_transforms(effects, likelihood, types)
     for stmt in likelihood:
         value = effects[stmt].value
         if value.summarised and value.has(Trait.LIKELIHOOD) and not value.has(Trait.OF_TRANSFORM):
@@ -98,18 +99,21 @@ def _latent(
     ]
 
 
-def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body) -> list[str]:
+def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body, types: Types) -> list[str]:
     has_jacobian = any(
         not effects[stmt].value.has(Trait.DENSITY) or _adds_plain_term(stmt) for stmt in likelihood
     )
     for stmt in likelihood:
         if effects[stmt].value.has(Trait.OF_TRANSFORM) and not has_jacobian:
             names = ", ".join(sorted(effects[stmt].value.sources))
+            is_discrete = any(types.is_discrete(family, "int") for family, _ in stmt.densities())
+            jacobian = (
+                " or, if it is smooth, add its Jacobian (for log y, `target += -sum(log(y));`)"
+            )
             return [
                 f"The likelihood at {stmt.origin} (`{headline(stmt)}`) is written for a transform "
-                f"of {names}, with no Jacobian. Compare it only with models of that same "
-                "transform or, if it is a smooth one, add its Jacobian, as in "
-                "`target += -sum(log(y));`."
+                f"of {names}. Compare it only with models of that same "
+                f"transform{'' if is_discrete else jacobian}."
             ]
     return []
 

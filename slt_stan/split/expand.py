@@ -5,6 +5,8 @@ import dataclasses
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt
 from slt_stan.language.types import INT, REAL, Scope, Type, Types, holding
+from slt_stan.split import slicing
+from slt_stan.split.flow import Flow
 
 
 def expanded(program: Program, types: Types, fresh: Namer) -> Program:
@@ -27,7 +29,31 @@ def expanded(program: Program, types: Types, fresh: Namer) -> Program:
         return tuple(result)
 
     model = block(program.block("model"), types.globals, ())
-    return Program(program.functions, {**program.blocks, "model": model})
+    return program.with_blocks({"model": model})
+
+
+def with_data_jacobians_in_model(program: Program, flow: Flow, fresh: Namer) -> Program:
+    """A `jacobian +=` that depends on the observed data is a term of the likelihood."""
+    body = program.block("transformed parameters")
+    moving = [
+        stmt
+        for stmt in syntax.walk(body)
+        if stmt.is_jacobian and any((e.value | e.control).sources for e in flow.effects[stmt])
+    ]
+    needed = slicing.needed_by(body, moving)
+    if not moving or any(f.endswith(("_jacobian", "_lp")) for s in needed for f in s.calls()):
+        return program
+    copy = slicing.rebuilt(
+        body,
+        needed,
+        lambda s: (Stmt("target", "", s.exprs[1:], origin=s.origin),) if s in moving else None,
+    )
+    local = {stmt.text: fresh(stmt.text) for stmt in copy if stmt.kind == "declare"}
+    copy = syntax.scoped(syntax.renamed(syntax.unconstrained(copy), local))
+    rest = slicing.replaced(body, dict.fromkeys(moving, ()))
+    return program.with_blocks(
+        {"transformed parameters": rest, "model": (*copy, *program.block("model"))}
+    )
 
 
 def _inlined(stmt: Stmt, program: Program, types: Types, scope: Scope, fresh: Namer) -> Stmt:
@@ -46,27 +72,25 @@ def _inlined(stmt: Stmt, program: Program, types: Types, scope: Scope, fresh: Na
         wanted, given = Type.declared(spec), types.of(value, scope)
         if given == wanted and (value.kind in ("name", "literal", "index") or given in (INT, REAL)):
             replacements[name] = syntax.grouped(value)
-        elif spec.members:
+        elif spec.data_only and (as_data := _promoted(value, given, wanted)):
+            replacements[name] = syntax.grouped(as_data)  # a local variable would not be data
+        elif spec.members or spec.data_only:
             return stmt
         else:  # evaluate it once, and promote it as the call would
             replacements[name] = syntax.name(fresh(name))
             arguments.append(holding(replacements[name].text, value, wanted, stmt.origin))
     own = sorted({inner.text for inner in syntax.walk(body) if inner.kind in ("declare", "for")})
-    renamed = {name: fresh(name) for name in own}
-    change = syntax.substitute(
-        replacements | {old: syntax.name(new) for old, new in renamed.items()}
-    )
-
-    def rename(inner: Stmt) -> Stmt:
-        return dataclasses.replace(
-            inner,
-            text=renamed[inner.text] if inner.kind in ("declare", "for") else inner.text,
-            body=tuple(map(rename, inner.body)),
-            otherwise=tuple(map(rename, inner.otherwise)),
-        )
-
-    inlined = [rename(inner.transformed(change)) for inner in body]
+    body = syntax.renamed(body, {name: fresh(name) for name in own})
+    inlined = [inner.transformed(syntax.substitute(replacements)) for inner in body]
     return Stmt("block", body=(*arguments, *inlined), origin=stmt.origin)
+
+
+def _promoted(value: Expr, given: Type | None, wanted: Type) -> Expr | None:
+    if given == INT != wanted:
+        return syntax.binary(Expr("literal", "1.0"), "*", value)
+    if given == Type("int", 1) != wanted:
+        return syntax.call("to_array_1d", syntax.call("to_vector", value))
+    return value if given in (None, wanted) else None
 
 
 def _indexed(loop: Stmt, types: Types, scope: Scope, fresh: Namer) -> Stmt:

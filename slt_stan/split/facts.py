@@ -22,6 +22,14 @@ class Trait(enum.Flag):
     OF_OTHER_DATA = enum.auto()  # one of data that are not listed as observed
     OF_CONSTANT = enum.auto()  # one of a literal
     TAIL = enum.auto()  # a distribution function at a fixed point
+    NORMALISED = enum.auto()  # a whole density of an observed variate, which needs no more terms
+    # What one of its added terms is:
+    BARE = enum.auto()  # of parameters alone, and no logarithm, as a normalising term would be
+    SQUARED = enum.auto()  # a power or a norm of parameters alone
+    WEIGHTED = enum.auto()  # a likelihood times unlisted data
+
+
+OF_A_TERM = Trait.BARE | Trait.SQUARED | Trait.WEIGHTED
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Facts:
     data: Names = frozenset()  # other data
     priors: Names = frozenset()  # parameters whose density it includes
     loose: Names = frozenset()  # parameters in added terms that involve nothing observed
+    offsets: Names = frozenset()  # other data that were added to a parameter, or taken from one
     traits: Trait = Trait.NONE
 
     def __or__(self, other: "Facts") -> "Facts":
@@ -88,19 +97,24 @@ def added(*operands: Facts) -> Facts:
 
 def mixed(*operands: Facts) -> Facts:
     """Any other function of the operands."""
-    result = added(*operands).minus(Trait.PLAIN)
+    result = added(*operands).minus(Trait.PLAIN | Trait.WEIGHTED)
+    if result.sources:
+        result = result.minus(OF_A_TERM)
+    elif result.parameters:
+        result = result.plus(Trait.BARE)
     return dataclasses.replace(result, loose=frozenset() if result.sources else result.parameters)
 
 
 def of_density(variate: Facts, *arguments: Facts, cumulative: bool) -> Facts:
-    result = mixed(variate, *arguments).plus(Trait.DENSITY)
+    result = mixed(variate, *arguments).plus(Trait.DENSITY).minus(OF_A_TERM)
     if variate.sources:
         if variate.has(Trait.FREE):
             return result.plus(Trait.NONE if cumulative else Trait.OF_MIXED)
         if variate.parameters and not variate.observed:
             return result.plus(Trait.OF_CENTRED)
         changed = Trait.NONE if cumulative or variate.has(Trait.PLAIN) else Trait.OF_TRANSFORM
-        return result.plus(Trait.LIKELIHOOD | changed)
+        whole = Trait.NONE if cumulative else Trait.NORMALISED
+        return result.plus(Trait.LIKELIHOOD | changed | whole)
     if variate.parameters and variate.has(Trait.FIXED) and not cumulative:
         return result.plus(Trait.OF_OTHER_DATA)  # data with gaps that parameters fill
     if variate.parameters:

@@ -20,6 +20,7 @@ _DISCONTINUOUS = frozenset(
     """< <= > >= == != step int_step floor ceil round trunc fmod atan2 rank sort_indices_asc
     sort_indices_desc""".split()  # noqa: SIM905
 )
+_POWERS = ("square", "pow", "^", ".^", "abs", "dot_self", "norm1", "norm2", "quad_form")
 
 Env = dict[str, Facts]
 
@@ -52,8 +53,11 @@ class _Exits:
 
 
 class Flow:
-    def __init__(self, program: Program, observed: Collection[str]) -> None:
-        self._program = program
+    def __init__(
+        self, program: Program, observed: Collection[str], sizes: Collection[Expr] = ()
+    ) -> None:
+        """`sizes` are taken to be given, even if they are computed from the observed variables."""
+        self._program, self._sizes = program, sizes
         self.effects: dict[Stmt, list[Effect]] = {}
         self.may_jump = False  # whether a comparison or a rounding depends on the parameters
         self.ever: Env = {}  # everything that each variable outside functions ever holds
@@ -71,7 +75,9 @@ class Flow:
         )
         for name in parameters:
             env[name] = Facts(
-                parameters=frozenset([name]), loose=frozenset([name]), traits=Trait.FREE
+                parameters=frozenset([name]),
+                loose=frozenset([name]),
+                traits=Trait.FREE | Trait.BARE,
             )
         self._run(program.block("transformed parameters"), env, Context(), _Exits(), _Exits())
         self.globals = dict(env)
@@ -80,11 +86,23 @@ class Flow:
 
     def value(self, expr: Expr, env: Env | None = None, context: Context | None = None) -> Facts:
         env, context = self.globals if env is None else env, context or Context()
+        if expr in self._sizes:
+            return Facts(data=frozenset(["a size"]))
         if expr.kind == "name":
             return env.get(expr.text, Facts())
         parts = [self.value(arg, env, context) for arg in expr.args]
         if expr.text in _DISCONTINUOUS and any(part.parameters for part in parts):
             self.may_jump = True
+        result = self._of_parts(expr, parts, context)
+        if result.sources or not result.parameters:
+            return result
+        if expr.kind == "call" and expr.text.startswith(("log", "lgamma", "lbeta", "lchoose")):
+            return result.minus(Trait.BARE if expr.text == "log1p" else facts.OF_A_TERM)
+        is_product = expr.text in ("*", ".*", "dot_product") and len(parts) == 2
+        is_square = is_product and parts[0].parameters & parts[1].parameters
+        return result.plus(Trait.SQUARED) if expr.text in _POWERS or is_square else result
+
+    def _of_parts(self, expr: Expr, parts: list[Facts], context: Context) -> Facts:
         match expr.kind:
             case "call":
                 return self._call(expr, parts, context)
@@ -93,7 +111,10 @@ class Flow:
             case "ternary":
                 return _chosen(parts[1] | parts[2], parts[:1])
             case "binary" if expr.text in ("+", "-"):
-                return facts.added(*parts)
+                result = facts.added(*parts)
+                fixed = facts.joined(*(part for part in parts if not part.parameters)).data
+                offsets = result.offsets | (fixed if result.parameters else frozenset())
+                return dataclasses.replace(result, offsets=offsets)
             case "binary" if expr.text in ("*", "/", ".*", "./"):
                 return self._product(*parts)
             case "binary":
@@ -104,7 +125,10 @@ class Flow:
         result = facts.mixed(left, right)
         for term, factor in ((left, right), (right, left)):
             if not factor.parameters and not factor.sources:
-                scaled = dataclasses.replace(result, loose=term.loose)
+                scaled = dataclasses.replace(result, loose=term.loose).minus(facts.OF_A_TERM)
+                scaled = scaled.plus(term.traits & facts.OF_A_TERM)
+                if term.has(Trait.LIKELIHOOD) and factor.data:
+                    scaled = scaled.plus(Trait.WEIGHTED)
                 return self._repeated(scaled) if factor.has(Trait.COUNT) else scaled
         return result
 
@@ -125,14 +149,20 @@ class Flow:
         if function.endswith(syntax.DENSITY_SUFFIXES + syntax.CDF_SUFFIXES):
             result = facts.of_density(*parts, cumulative=function.endswith(syntax.CDF_SUFFIXES))
             # A user's density is trusted to be one, unless it hides a prior.
-            hidden = self._apply(function, parts, context).priors
-            return dataclasses.replace(result, priors=result.priors | hidden)
+            inside = self._apply(function, parts, context)
+            if inside.has(Trait.NORMALISED):
+                if inside.has(Trait.OF_TRANSFORM):  # a bare term may then be its Jacobian
+                    inside = inside.minus(Trait.BARE)
+                result = result.plus(inside.traits & facts.OF_A_TERM)
+            return dataclasses.replace(result, priors=result.priors | inside.priors)
         if self._program.definitions(function):
             return self._apply(function, parts, context)
         if function in _REARRANGEMENTS:
             return _chosen(parts[0], parts[1:])
         if function.startswith("append_"):
             return facts.joined(*parts)
+        if function == "dot_product" and any(part.has(Trait.LIKELIHOOD) for part in parts):
+            return self._product(*parts)
         if function == "sum":
             return parts[0].summary()
         is_reduction = function == "quantile" or (function in _REDUCTIONS and len(parts) == 1)
@@ -160,6 +190,8 @@ class Flow:
                 context, control=context.control | loop.control | function.control
             )
             match stmt.kind:
+                case "assign" if stmt.is_jacobian:
+                    self._record(stmt, env, here)
                 case "declare" | "assign":
                     self._assign(stmt, env, here)
                 case "tilde" | "target" | "call":
@@ -217,7 +249,7 @@ class Flow:
                 value, loose=self._repeated(value).loose | (value.loose & old.loose)
             )
         if stmt.kind == "assign" and stmt.text != "=":
-            value = (facts.added if stmt.text in ("+=", "-=") else facts.mixed)(old, value)
+            value = (facts.added if stmt.text in ("+=", "-=") else self._product)(old, value)
         positions = [
             self.value(position, env, context)
             for node in target.walk()
@@ -244,7 +276,7 @@ class Flow:
             value = facts.joined(*(self.value(arg, env, context) for arg in stmt.exprs[0].args))
             self.value(stmt.exprs[0], env, context)  # for the densities inside it
         else:
-            value = self.value(stmt.exprs[0], env, context)
+            value = self.value(stmt.exprs[-1], env, context)
         if value.sources and context.per_observation:
             value = self._repeated(value)
         effect = Effect(value, context.control, context.per_observation, context.movable)

@@ -37,11 +37,12 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class _Site:
+class Site:
     variable: str
     position: tuple[Expr, ...]  # along as many leading axes as could be told
     split_at: int | None = None  # the axis that `elements` runs along
     elements: Elements | None = None
+    length: Expr | None = None  # of `elements`, from the data alone
 
 
 class Observations:
@@ -59,7 +60,7 @@ class Observations:
         self._scopes = types.scopes(program.block("model"))
         self._parents = dict(syntax.walk_with_parents(program.block("model")))
         self._leader = self._grouped()
-        self._sites = {
+        self.sites = {
             stmt: [
                 (piece, self._locate(piece, stmt))
                 for piece in terms.pieces(stmt, self._scopes[stmt])
@@ -73,17 +74,11 @@ class Observations:
 
     def add_each(self, log_lik: Expr, stmt: Stmt) -> Body:
         """Statements that add what `stmt` adds to the right entries of `log_lik`."""
-        depths = dict(self.layout.groups)
         result: list[Stmt] = []
-        for piece, site in self._sites[stmt]:
+        for piece, site in self.sites[stmt]:
             assert site is not None
-            leader = self._leader[site.variable]
-            before = list(depths.items())[: list(depths).index(leader)]
-            place = self._flat(site.variable, site.position[: depths[leader]])
-            entry = syntax.index(
-                log_lik, _total([*(self._slots(*group) for group in before), place])
-            )
-            if site.elements and site.split_at is not None and site.split_at < depths[leader]:
+            entry = syntax.index(log_lik, self.slot(site))
+            if site.elements and self.is_spread(site):
                 result += self._terms.loop(site.elements, entry, stmt)
             elif piece.bounds:
                 result += self._terms.add_whole(entry, stmt, self._scopes[stmt])
@@ -96,6 +91,42 @@ class Observations:
                     )
                 )
         return tuple(result)
+
+    def slot(self, site: Site) -> Expr:
+        """Its place among all the observations."""
+        leader = self._leader[site.variable]
+        place = self._flat(site.variable, site.position[: dict(self.layout.groups)[leader]])
+        return _total([*self._before(leader), place])
+
+    def slots_of(self, variable: str) -> Expr | None:
+        """The range of places of its group."""
+        leader, depths = self._leader[variable], dict(self.layout.groups)
+        if leader not in depths:
+            return None
+        ends = number(1), self._slots(leader, depths[leader])
+        return syntax.span(*(_total([*self._before(leader), end]) for end in ends))
+
+    def is_spread(self, site: Site) -> bool:
+        """Whether its elements are different observations."""
+        depth = dict(self.layout.groups)[self._leader[site.variable]]
+        return site.split_at is not None and site.split_at < depth
+
+    def covers_its_group(self, site: Site, stmt: Stmt) -> bool:
+        """Whether it plainly reaches every observation there, whatever the data."""
+        shape, parents = self._shapes[site.variable], self._parents[stmt]
+        ranges = {syntax.name(p.text): p.exprs[0] for p in parents if p.kind == "for"}
+        if site.length:
+            ranges[self._terms.counter] = syntax.span(number(1), site.length)
+        reached = [ranges.get(axis) for axis in site.position]
+        return (
+            all(parent.kind in ("for", "block") for parent in parents)
+            and not any(inner.kind == "jump" for inner in syntax.walk(parents))
+            and reached == [syntax.span(number(1), size) for size in shape[: len(reached)]]
+        )
+
+    def _before(self, leader: str) -> list[Expr]:
+        groups = self.layout.groups
+        return [self._slots(*group) for group in groups[: list(dict(groups)).index(leader)]]
 
     def _sources(self, stmt: Stmt) -> list[str]:
         effect = self._split.effects[stmt]
@@ -116,7 +147,7 @@ class Observations:
     def _layout(self) -> Layout:
         depths: dict[str, int] = {}
         why_no_n = why_no_terms = ""
-        for stmt, sites in self._sites.items():
+        for stmt, sites in self.sites.items():
             where = f"{stmt.origin} (`{headline(stmt)}`)"
             for _, site in sites:
                 if site:
@@ -131,7 +162,9 @@ class Observations:
                     "apart."
                 )
                 whole = any(name.startswith(_WHOLE_SAMPLE) for name in {stmt.text, *stmt.calls()})
-                if whole or not self._sources(stmt) or self._takes_a_part(stmt):
+                value = self._split.effects[stmt].value
+                is_unseen = not self._sources(stmt) and value.parameters
+                if whole or is_unseen or self._takes_a_part(stmt):
                     why_no_n = why_no_n or (
                         f"The likelihood at {where} does not show how many observations it "
                         "stands for."
@@ -157,7 +190,7 @@ class Observations:
         looped = any(parent.kind in ("for", "while") for parent in self._parents[stmt])
         return bool(found) and not looped and all(set(axes) - {EMPTY} for _, axes, _ in found)
 
-    def _locate(self, piece: Piece, stmt: Stmt) -> _Site | None:
+    def _locate(self, piece: Piece, stmt: Stmt) -> Site | None:
         scope = self._scopes[stmt]
         elements = self._terms.elements(piece, scope, stmt)
         if elements:
@@ -172,10 +205,10 @@ class Observations:
         for expr in (*piece.expr.args[:is_density], piece.expr):
             for variable, axes, own in sorted(self._references(expr, stmt), key=_lag):
                 if not self._shapes[variable]:
-                    return _Site(variable, ())
+                    return Site(variable, ())
                 position = self._fixed(axes, scope)
                 if position and (own or position[0].names() & counters):
-                    return _Site(variable, position)
+                    return Site(variable, position)
                 if own and expr is not piece.expr:
                     return None  # a joint density of the whole variable
         for loop in reversed(loops):
@@ -188,17 +221,17 @@ class Observations:
                         for axis in axes
                     ]
                     if position := self._fixed(known, scope):
-                        return _Site(variable, position)
+                        return Site(variable, position)
         return None
 
-    def _along(self, elements: Elements, stmt: Stmt, sliced: bool) -> _Site | None:
+    def _along(self, elements: Elements, stmt: Stmt, sliced: bool) -> Site | None:
         """The site of element j of a container that runs along an axis of an observed variable."""
         scope, j = self._scopes[stmt], self._terms.counter
         candidates = list(self._aligned_parts(elements.over))
         if sliced and elements.over.text in scope:  # reduce_sum may slice any array of that length
-            length = scope[elements.over.text].shape[:1]
+            extent = scope[elements.over.text].shape[:1]
             candidates += [
-                syntax.name(y) for y in self._sources(stmt) if self._shapes[y][:1] == length
+                syntax.name(y) for y in self._sources(stmt) if self._shapes[y][:1] == extent
             ]
         references = [(found, c) for c in candidates if (found := self._reference(c, stmt))]
         for (variable, axes, _), candidate in sorted(references, key=lambda pair: _lag(pair[0])):
@@ -212,26 +245,28 @@ class Observations:
                 row, column = (
                     binary(binary(before, op, shape[0]), "+", number(1)) for op in ("%", "%/%")
                 )
-                return _Site(variable, (row, column), 0, elements)
+                return Site(variable, (row, column), 0, elements, self._slots(variable, 2))
             over = self._types.of(elements.over, scope)
             if not free or over is None or (len(free) != over.rank and not sliced):
                 continue
             axis = axes[free[0]]
+            low, high = axis.args if axis.kind == "range" else (EMPTY, EMPTY)
+            moving, length = j, shape[free[0]] if high == EMPTY else high
             if axis.kind not in ("range", "empty"):
-                moving = syntax.index(axis, j)
-            elif axis.kind == "range" and axis.args[0] not in (EMPTY, number(1)):
-                moving = binary(binary(axis.args[0], "-", number(1)), "+", j)
-            else:
-                moving = j
+                moving, length = syntax.index(axis, j), call("size", axis)
+            elif low not in (EMPTY, number(1)):
+                skipped = binary(low, "-", number(1))
+                moving, length = binary(skipped, "+", j), binary(length, "-", skipped)
             position = self._fixed(
                 [*axes[: free[0]], number(1), *axes[free[0] + 1 :]], scope, free[0]
             )
             if len(position) > free[0]:
-                return _Site(
+                return Site(
                     variable,
                     (*position[: free[0]], moving, *position[free[0] + 1 :]),
                     free[0],
                     elements,
+                    length,
                 )
         return None
 
@@ -268,8 +303,10 @@ class Observations:
         if expr.text in self._shapes:
             return expr.text, axes + [EMPTY] * (len(self._shapes[expr.text]) - len(axes)), True
         spec, held = self._scopes[stmt].get(expr.text), self._flow.ever.get(expr.text)
+        own = self._split.effects[stmt].value
+        is_constant = not own.sources and not own.parameters  # as `-sum(log(standard_errors))` is
         for name, shape in self._shapes.items():
-            if spec and spec.shape and shape and held and name in held.observed:
+            if spec and spec.shape and shape and held and (name in held.sources or is_constant):
                 lengths = [shape[0], *(call(f, syntax.name(name)) for f in SHAPE_FUNCTIONS[:3])]
                 if spec.shape[0] in lengths:
                     depth = len(shape) if spec.shape[1:] == shape[1:] else 1
@@ -315,7 +352,7 @@ def _lag(reference: tuple[str, list[Expr], bool]) -> float:
 
 
 def _as_index(expr: Expr) -> Expr:
-    """head, segment, tail, row and col as indexing; only the start of a range matters here."""
+    """head, segment, tail, row and col as indexing."""
     if expr.kind != "call" or expr.text not in ("head", "segment", "tail", "row", "col"):
         return expr
     base, first = expr.args[:2]
@@ -323,4 +360,7 @@ def _as_index(expr: Expr) -> Expr:
         return syntax.index(base, *[EMPTY] * (expr.text == "col"), first)
     from_end = binary(binary(call("size", base), "-", first), "+", number(1))
     start = {"head": number(1), "segment": first, "tail": from_end}[expr.text]
-    return syntax.index(base, syntax.span(start, EMPTY))
+    end = binary(binary(first, "+", expr.args[-1]), "-", number(1))
+    return syntax.index(
+        base, syntax.span(start, {"head": first, "segment": end}.get(expr.text, EMPTY))
+    )

@@ -16,7 +16,12 @@ def improper_parameters(
     for name, declaration in program.declared("parameters").items():
         if (spec := declaration.type) is None or _is_compact(spec):
             continue
-        own = [s for s in prior if name in (effects[s].value.priors or effects[s].value.parameters)]
+        own = [
+            s
+            for s in prior
+            if name in (effects[s].value.priors or effects[s].value.parameters)
+            and not s.is_jacobian
+        ]
         scale_free = all(bound == syntax.number(0) for _, bound in spec.constraints)
         if scale_free:
             own = [s for s in own if s.kind != "target" or not _is_power_law(s.exprs[0], flow)]

@@ -22,9 +22,9 @@ from slt_stan.language.syntax import (
 from slt_stan.language.tokens import Token
 from slt_stan.language.types import Type, Types
 from slt_stan.results import InputError
-from slt_stan.split import cautions, slicing
+from slt_stan.split import cautions, census, expand, gaps, prior, slicing
 from slt_stan.split.cautions import Cautions
-from slt_stan.split.expand import expanded
+from slt_stan.split.census import Census
 from slt_stan.split.flow import Flow
 from slt_stan.split.observations import Layout, Observations
 from slt_stan.split.roles import Split, refusal, split, summarise
@@ -54,6 +54,9 @@ class Tempered:
     prior: Body
     layout: Layout
     cautions: Cautions
+    census: Census
+    prior_alone: Program | None
+    is_cut_at_zero: bool  # whether the data can make `text` fail at inverse temperature 0
 
 
 def temper(
@@ -64,9 +67,17 @@ def temper(
     forced: Mapping[int, str],
     log_lik: str | None = None,
     inv_temp: str | None = None,
+    is_wary: bool = True,
+    with_placeholder: bool = False,
 ) -> Tempered:
-    """`log_lik` names the user's own pointwise terms, and `inv_temp` their own tempering."""
-    original = parse(tokens)
+    """`log_lik` names the user's own pointwise terms, and `inv_temp` their own tempering.
+
+    A model with no parameters is given a placeholder, so that there is something to sample.
+    """
+    original, fresh = parse(tokens), Namer(token.text for token in tokens)
+    if with_placeholder:
+        uniform = Stmt("declare", fresh("no_parameter"), type=_bounded("real", 0, 1))
+        original = original.with_blocks({"parameters": (*original.block("parameters"), uniform)})
     data = original.declared("data")
     for wanted in [*observed, *filter(None, [inv_temp])]:
         if wanted not in data:
@@ -74,34 +85,29 @@ def temper(
                 f"{wanted!r} is not in the data block, which declares "
                 f"{', '.join(data) or 'nothing'}."
             )
-    fresh = Namer(token.text for token in tokens)
     wishes = ("total_log_lik", "log_lik", "keep_log_lik", "keep_generated")
     names = Names(inv_temp or fresh("inv_temp"), *map(fresh, wishes))
-    types = Types(original, complaint)
-    program = original if log_lik else expanded(original, types, fresh)
-    flow = Flow(program, observed)
-    terms = Terms(program, types, fresh)
+    try:
+        parts = _from_split(original, observed, complaint, fresh, names, forced, is_wary)
+    except InputError:
+        if not log_lik:
+            raise
+        parts = None
     if log_lik:
-        parts = _from_own_log_lik(program, flow, terms, names, log_lik, bool(inv_temp))
-    else:
-        parts = _from_split(program, observed, flow, types, terms, names, forced)
+        parts = _from_own_log_lik(original, observed, complaint, fresh, names, log_lik, parts)
+        parts = dataclasses.replace(parts, model=original.block("model")) if inv_temp else parts
+    assert parts is not None
+    program = parts.program
     switches = [names.keep_log_lik, names.keep_generated]
     additions = [Stmt("declare", switch, type=_bounded("int", 0, 1)) for switch in switches]
     if not inv_temp:
         additions.insert(0, Stmt("declare", names.inv_temp, type=_bounded("real", 0)))
-    blocks = {
-        **program.blocks,
-        "data": (*program.block("data"), Stmt("comment", "Added for tempering."), *additions),
-        "model": parts.model,
-        GENERATED: (
-            *parts.records,
-            *_optional(program.block(GENERATED), name(names.keep_generated)),
-        ),
-    }
-    text, origins = zip(*printer.lines(Program(program.functions, blocks)), strict=True)
-    found = cautions.examine(
-        program, flow, parts.split.effects, parts.split.likelihood, parts.split.prior
+    data_block = (*program.block("data"), Stmt("comment", "Added for tempering."), *additions)
+    own_generated = _optional(program.block(GENERATED), name(names.keep_generated))
+    tempered = program.with_blocks(
+        {"data": data_block, "model": parts.model, GENERATED: (*parts.records, *own_generated)}
     )
+    text, origins = zip(*printer.lines(tempered), strict=True)
     return Tempered(
         "\n".join(text) + "\n",
         origins,
@@ -110,28 +116,46 @@ def temper(
         parts.split.likelihood,
         parts.split.prior,
         parts.layout,
-        found,
+        parts.cautions,
+        parts.census,
+        parts.prior,
+        parts.is_cut_at_zero,
     )
 
 
 @dataclass(frozen=True)
 class _Parts:
+    program: Program
     model: Body
     records: Body  # the start of generated quantities
     split: Split
     layout: Layout
+    cautions: Cautions
+    census: Census
+    prior: Program | None
+    is_cut_at_zero: bool
 
 
 def _from_split(
-    program: Program,
+    original: Program,
     observed: Sequence[str],
-    flow: Flow,
-    types: Types,
-    terms: Terms,
+    complaint: Callable[[str], str],
+    fresh: Namer,
     names: Names,
     forced: Mapping[int, str],
+    is_wary: bool,
 ) -> _Parts:
-    body, found = program.block("model"), split(program, flow, forced)
+    types = Types(original, complaint)
+    terms, program = Terms(original, types, fresh), expand.expanded(original, types, fresh)
+    flow = Flow(program, observed)
+    if is_wary and (moved := expand.with_data_jacobians_in_model(program, flow, fresh)) != program:
+        program, flow = moved, Flow(moved, observed)
+    program, settled, positions = gaps.taken_apart(program, flow, types, terms, fresh, forced)
+    if settled:
+        types.learn(program)
+        flow = Flow(program, observed, positions)
+    body = program.block("model")
+    found = split(program, observed, flow, forced, settled, is_wary=is_wary)
     scopes = types.scopes(body)
     # A check such as reject goes with the likelihood if the observed data can trigger it.
     checks = {
@@ -159,11 +183,11 @@ def _from_split(
 
     total, inv_temp = name(names.total), name(names.inv_temp)
     whole = likelihood(lambda stmt: terms.add_whole(total, stmt, scopes[stmt]))
-    prior = slicing.rebuilt(body, slicing.needed_by(body, with_prior), lambda stmt: None)
+    prior_part = slicing.only(body, with_prior)
     tempered = (_zero(names.total), *whole, Stmt("target", "", (binary(inv_temp, "*", total),)))
     model = (
         Stmt("comment", "The prior."),
-        *_scoped(prior),
+        *syntax.scoped(prior_part),
         Stmt(
             "comment",
             "The likelihood, with all its constants. At inv_temp = 0 it is left out, as it may "
@@ -175,7 +199,7 @@ def _from_split(
     records: Body = (
         Stmt("comment", "The untempered log likelihood."),
         _zero(names.total),
-        *_scoped(whole),
+        *syntax.scoped(whole),
     )
     if not seen.layout.why_no_terms:
         each = likelihood(lambda stmt: seen.add_each(name(names.log_lik), stmt))
@@ -183,13 +207,35 @@ def _from_split(
             _log_lik_declaration(names, seen.count()),
             Stmt("if", "", (name(names.keep_log_lik),), each),
         )
-    return _Parts(model, records, found, seen.layout)
+    noted = cautions.examine(program, flow, found, types)
+    return _Parts(
+        Program((*program.functions, *terms.functions()), program.blocks),
+        model,
+        records,
+        found,
+        seen.layout,
+        # The observed values may be what says where the gaps are.
+        dataclasses.replace(noted, prior_sees_data=True) if settled else noted,
+        census.take(program, flow, found, types, terms, seen, fresh),
+        *prior.alone(program, flow, prior_part),
+    )
 
 
 def _from_own_log_lik(
-    program: Program, flow: Flow, terms: Terms, names: Names, own: str, is_tempered: bool
+    program: Program,
+    observed: Sequence[str],
+    complaint: Callable[[str], str],
+    fresh: Namer,
+    names: Names,
+    own: str,
+    guess: _Parts | None,
 ) -> _Parts:
-    """The model block stays whole, and inv_temp - 1 times the user's log likelihood is added."""
+    """The model block stays whole, and inv_temp - 1 times the user's log likelihood is added.
+
+    That leaves no prior where the likelihood is zero, so the split's `guess` of it is kept too.
+    """
+    types, flow = Types(program, complaint), Flow(program, observed)
+    terms = Terms(program, types, fresh)
     declared = program.declared("transformed parameters", GENERATED)
     if own not in declared or (spec := declared[own].type) is None:
         raise InputError(
@@ -200,30 +246,21 @@ def _from_own_log_lik(
     for stmt in needed:
         if any(function.endswith("_rng") for function in stmt.calls()):
             raise refusal(stmt, f"{own} depends on this random draw, so it is not a likelihood.")
-    compute = slicing.rebuilt(
-        generated,
-        needed,
-        lambda s: (dataclasses.replace(s, type=s.type.unconstrained()),) if s.type else None,
-    )
+    compute = syntax.unconstrained(slicing.rebuilt(generated, needed, lambda stmt: None))
     summed = terms.summed(name(own), {own: spec})
-    model = program.block("model")
-    if not is_tempered:
-        correction = binary(binary(name(names.inv_temp), "-", number(1)), "*", summed)
-        model = (*_scoped(model), Stmt("block", body=(*compute, Stmt("target", "", (correction,)))))
+    correction = binary(binary(name(names.inv_temp), "-", number(1)), "*", summed)
+    model = (
+        *syntax.scoped(program.block("model")),
+        Stmt("block", body=(*compute, Stmt("target", "", (correction,)))),
+    )
     record = [increment(name(names.total), summed, declared[own])]
     records = [Stmt("comment", "The untempered log likelihood."), _zero(names.total)]
     if spec.shape:
         count = spec.shape[0]
         for size in spec.shape[1:]:
             count = binary(count, "*", size)
-        rows_first = (
-            Expr("transpose", "", (name(own),))
-            if Type.declared(spec) == Type("matrix")
-            else name(own)
-        )
-        flat = Stmt(
-            "assign", "=", (name(names.log_lik), call("to_vector", call("to_array_1d", rows_first)))
-        )
+        values = call("to_vector", terms.flat(name(own), Type.declared(spec)))
+        flat = Stmt("assign", "=", (name(names.log_lik), values))
         records.append(_log_lik_declaration(names, count))
         record.append(Stmt("if", "", (name(names.keep_log_lik),), (flat,)))
     why = "" if spec.shape else f"{own} is a total, with no term for each observation."
@@ -233,10 +270,15 @@ def _from_own_log_lik(
     likelihood = tuple(stmt for stmt in sees if not effects[stmt].value.priors)
     found = Split(likelihood, tuple(stmt for stmt in densities if stmt not in likelihood), effects)
     return _Parts(
+        Program((*program.functions, *terms.functions()), program.blocks),
         model,
         (*records, Stmt("block", body=(*compute, *record))),
         found,
         Layout(((own, len(spec.shape)),), why, why),
+        cautions.examine(program, flow, found, types),
+        guess.census if guess else Census(),
+        guess.prior if guess else None,
+        True,
     )
 
 
@@ -291,10 +333,6 @@ def _bounded(base: str, *bounds: int) -> TypeSpec:
     return TypeSpec(
         base, constraints=tuple(zip(("lower", "upper"), map(number, bounds), strict=False))
     )
-
-
-def _scoped(body: Body) -> Body:
-    return (Stmt("block", body=body),) if any(stmt.kind == "declare" for stmt in body) else body
 
 
 def _calls_lp(stmt: Stmt) -> bool:

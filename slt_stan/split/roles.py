@@ -1,11 +1,12 @@
 """Decide which statements are likelihood and which are prior, or refuse to guess."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from slt_stan.language import syntax
 from slt_stan.language.printer import headline
-from slt_stan.language.syntax import Body, Program, Stmt
+from slt_stan.language.syntax import Body, Expr, Program, Stmt
 from slt_stan.results import InputError
 from slt_stan.split import facts
 from slt_stan.split.facts import Trait
@@ -19,6 +20,24 @@ _MIXED = (
     "of it is likelihood, pass likelihood=[{line}]; if your program computes the pointwise log "
     "likelihood, name that variable with log_lik=."
 )
+_PENALISED = (
+    "It adds a term of the parameters alone to a density that is whole without it. If that is a "
+    "penalty, make it a statement of its own and name that with prior=. If it is part of the "
+    "likelihood, pass likelihood=[{line}]."
+)
+_WITH_GAPS = (
+    "It seems to mix prior and likelihood in one variate, which holds both observed values and "
+    "parameters. Give the observed entries and the others a statement each. If all of it is "
+    "likelihood, pass likelihood=[{line}]."
+)
+_HIDDEN = (
+    "This likelihood is inside an _lp function that cannot be unfolded into the model block. Call "
+    "it there as a void function with no early return, or make it an _lpdf."
+)
+_HIDDEN_JACOBIAN = (
+    "This Jacobian depends on the observed data, so it is part of the likelihood, and it cannot be "
+    "moved out of its function. Add it to the target in the model block instead."
+)
 _FROM_DATA = (
     "This looks like a prior built from the observed data, which would count them twice. Give its "
     "hyperparameters as separate data. To keep it as it is, pass prior=[{line}]; if it is in truth "
@@ -28,6 +47,7 @@ _UNLISTED = (
     "This is a density of data that are not listed as observed. If they are observations, add them "
     "to observed=. Otherwise pass likelihood=[{line}] or prior=[{line}]."
 )
+_SUMMARIES = f"It depends on the observed data only through summaries. {_EITHER}"
 _SILENT = (
     "It never mentions the observed data, yet may belong to the likelihood, as a censoring, "
     f"truncation, missing-data or normalising term does. {_EITHER}"
@@ -59,67 +79,179 @@ def summarise(flow: Flow) -> dict[Stmt, Effect]:
     }
 
 
-def split(program: Program, flow: Flow, forced: Mapping[int, str]) -> Split:
-    """`forced` gives the roles that the user chose, by line of the canonical text."""
-    effects = summarise(flow)
+def split(
+    program: Program,
+    observed: Collection[str],
+    flow: Flow,
+    forced: Mapping[int, str],
+    settled: Mapping[Stmt, str],
+    *,
+    is_wary: bool = True,
+) -> Split:
+    """`forced` gives the roles that the user chose, by line of the canonical text.
+
+    A stored fit's program is not `is_wary`: it must keep the split that it was sampled with.
+    """
     for stmt in syntax.walk([*program.block("transformed parameters"), *program.block("model")]):
         _refuse_target_call(stmt, program)
-    parents = dict(syntax.walk_with_parents(program.block("model")))
-    terms = [stmt for stmt in effects if stmt.kind != "call"]
+    judge = _Judge(program, observed, flow, is_wary)
     chosen = {
         s: forced[s.origin.canonical_line]
-        for s in terms
+        for s in judge.terms
         if s.origin and s.origin.canonical_line in forced
     }
-    roles = {stmt: chosen.get(stmt) or _role(stmt, effects[stmt]) for stmt in terms}
-    likelihood = tuple(stmt for stmt in terms if roles[stmt] == LIKELIHOOD)
-    if not likelihood:
+    found, doubts = judge.verdicts(chosen | dict(settled))
+    if doubts:
+        texts = dict.fromkeys(str(refusal(stmt, why)) for stmt, why in doubts.items())
+        count = f"{len(texts)} statements are in doubt.\n\n" if len(texts) > 1 else ""
+        raise InputError(count + "\n\n".join(texts))
+    if not found.likelihood:
         raise InputError(
             "No likelihood found: no statement of the model block gives a density that depends "
             "on the observed variables. Check observed=, or name the statements with "
             "likelihood=[line]."
         )
-    for stmt in likelihood:
-        if not effects[stmt].movable:
-            raise refusal(
-                stmt,
-                "This likelihood is inside an _lp function that cannot be unfolded into the "
-                "model block. Call it there as a void function with no early return, or make it "
-                "an _lpdf.",
-            )
-    by_hand = any(
-        not effects[stmt].value.has(Trait.DENSITY) and effects[stmt].value.parameters
-        for stmt in likelihood
-    )
-    found = Split(likelihood, tuple(stmt for stmt in terms if roles[stmt] == PRIOR), effects)
-    for stmt in (stmt for stmt in found.prior if stmt not in chosen):
-        if _may_complete_likelihood(stmt, effects[stmt], parents.get(stmt, ()), by_hand):
-            raise refusal(stmt, _SILENT)
-        if _is_stray(stmt, found, flow):
-            raise refusal(stmt, _SILENT)
-        if _imputes_censored_values(stmt, likelihood, program, flow):
-            raise refusal(stmt, f"These bounded values look like censored observations. {_EITHER}")
     return found
 
 
-def _role(stmt: Stmt, effect: Effect) -> str:
-    value, control = effect.value, effect.control
-    if value.has(Trait.OF_MIXED) or (value.priors and value.has(Trait.LIKELIHOOD)):
-        raise refusal(stmt, _MIXED)
-    if value.has(Trait.OF_OTHER_DATA):
-        raise refusal(stmt, _UNLISTED)
-    if not value.sources and not control.sources:
-        if not value.priors and value.has(Trait.TAIL | Trait.OF_CONSTANT):
-            raise refusal(stmt, _SILENT)
+class _Judge:
+    """A verdict is LIKELIHOOD, PRIOR, or the reason for doubt."""
+
+    def __init__(
+        self, program: Program, observed: Collection[str], flow: Flow, is_wary: bool
+    ) -> None:
+        self._program, self._observed, self._flow = program, observed, flow
+        self._is_wary, self._effects = is_wary, summarise(flow)
+        self._parents = dict(syntax.walk_with_parents(program.block("model")))
+        self.terms = [stmt for stmt in self._effects if stmt.kind != "call"]
+
+    def verdicts(self, chosen: Mapping[Stmt, str]) -> tuple[Split, dict[Stmt, str]]:
+        verdicts = {stmt: chosen.get(stmt) or self._alone(stmt) for stmt in self.terms}
+
+        def split_so_far() -> Split:
+            likelihood, prior = (
+                tuple(stmt for stmt in self.terms if verdicts[stmt] == role)
+                for role in (LIKELIHOOD, PRIOR)
+            )
+            return Split(likelihood, prior, self._effects)
+
+        found = split_so_far()
+        for stmt in self.terms:
+            if stmt in chosen:
+                pass
+            elif verdicts[stmt] == PRIOR and not stmt.is_jacobian:
+                verdicts[stmt] = self._beside_others(stmt, found)
+            elif verdicts[stmt] == _SUMMARIES and self._is_jacobian_of_data(stmt, found):
+                verdicts[stmt] = LIKELIHOOD
+            if verdicts[stmt] == LIKELIHOOD and not self._effects[stmt].movable:
+                verdicts[stmt] = _HIDDEN_JACOBIAN if stmt.is_jacobian else _HIDDEN
+        doubts = {stmt: why for stmt, why in verdicts.items() if why not in (LIKELIHOOD, PRIOR)}
+        return split_so_far(), doubts
+
+    def _alone(self, stmt: Stmt) -> str:
+        value, control = self._effects[stmt].value, self._effects[stmt].control
+        if stmt.is_jacobian:
+            return LIKELIHOOD if self._is_wary and (value | control).sources else PRIOR
+        if value.sources or control.sources:
+            sized = self._with_sizes_given[stmt]
+            if sized.value.priors and not (sized.value | sized.control).sources:
+                self._effects[stmt] = sized
+                return PRIOR
+        if value.has(Trait.OF_MIXED):
+            return _WITH_GAPS
+        if value.priors and value.has(Trait.LIKELIHOOD):
+            return _MIXED
+        if value.has(Trait.OF_OTHER_DATA):
+            return _UNLISTED
+        if not value.sources and not control.sources:
+            is_silent = not value.priors and value.has(Trait.TAIL | Trait.OF_CONSTANT)
+            return _SILENT if is_silent else PRIOR
+        if value.priors or value.has(Trait.OF_CENTRED):
+            return _FROM_DATA
+        if value.sources and value.loose and not control.sources:
+            return _MIXED
+        may_complete = control.sources or value.has(Trait.OF_TRANSFORM)
+        penalty = Trait.SQUARED if may_complete else Trait.SQUARED | Trait.BARE
+        if self._is_wary and value.has(Trait.NORMALISED) and value.has(penalty):
+            return _PENALISED
+        only_summaries = not value.observed and not control.observed
+        is_density = value.has(Trait.LIKELIHOOD | Trait.OF_CONSTANT)
+        return _SUMMARIES if only_summaries and value.parameters and not is_density else LIKELIHOOD
+
+    def _beside_others(self, stmt: Stmt, found: Split) -> str:
+        """For a statement that looks like a prior."""
+        effect = self._effects[stmt]
+        if self._is_wary and not effect.value.parameters and not effect.value.has(Trait.DENSITY):
+            data = effect.value.data - self._flow.counts - {"a size"}
+            if data and not data & self._facts(found.prior, but=stmt).data:
+                if data <= self._variates(found.likelihood).data:
+                    return LIKELIHOOD  # the Jacobian of scaling by known standard errors
+                if data & self._facts(found.likelihood).data or any(map(self._is_as_long, data)):
+                    return _SILENT
+        if self._is_wary and self._is_residual_of_other_data(stmt, found):
+            return _UNLISTED
+        by_hand = any(
+            not (value := self._effects[other].value).has(Trait.DENSITY) and value.parameters
+            for other in found.likelihood
+            if not self._is_jacobian_of_data(other, found)
+        )
+        if _may_complete_likelihood(stmt, effect, self._parents.get(stmt, ()), by_hand):
+            return _SILENT
+        if _is_stray(stmt, found, self._flow):
+            return _SILENT
+        if _imputes_censored_values(stmt, found.likelihood, self._program, self._flow):
+            return f"These bounded values look like censored observations. {_EITHER}"
         return PRIOR
-    if value.priors or value.has(Trait.OF_CENTRED):
-        raise refusal(stmt, _FROM_DATA)
-    if value.sources and value.loose and not control.sources:
-        raise refusal(stmt, _MIXED)
-    only_summaries = not value.observed and not control.observed
-    if only_summaries and value.parameters and not value.has(Trait.LIKELIHOOD | Trait.OF_CONSTANT):
-        raise refusal(stmt, f"It depends on the observed data only through summaries. {_EITHER}")
-    return LIKELIHOOD
+
+    def _is_residual_of_other_data(self, stmt: Stmt, found: Split) -> bool:
+        """`measured - true ~ normal(0, s)`, unlike `b - b0 ~ normal(0, s)` as b's only prior."""
+        variates = self._variates([stmt])
+        data = variates.offsets - self._flow.counts - {"a size"}
+        has_other_prior = variates.parameters <= self._facts(found.prior, but=stmt).priors
+        return bool(data) and (has_other_prior or any(map(self._is_as_long, data)))
+
+    def _is_jacobian_of_data(self, stmt: Stmt, found: Split) -> bool:
+        """As Box and Cox's is: the transform's parameters times summaries of the data."""
+        shaping = self._variates(found.likelihood).parameters
+        if stmt.kind != "target" or not self._effects[stmt].value.parameters <= shaping:
+            return False
+        factors = (self._flow.value(part, self._flow.ever) for part in _factors(stmt.exprs[0]))
+        return self._facts(found.likelihood).has(Trait.OF_TRANSFORM) and not any(
+            factor.parameters and factor.sources for factor in factors
+        )
+
+    def _is_as_long(self, data: str) -> bool:
+        spec = self._program.declared("data")[data].type
+        return bool(spec and any(size.names() & self._flow.counts for size in spec.shape))
+
+    def _facts(self, statements: Collection[Stmt], but: Stmt | None = None) -> facts.Facts:
+        return facts.joined(*(self._effects[s].value for s in statements if s is not but))
+
+    def _variates(self, statements: Collection[Stmt]) -> facts.Facts:
+        found = (args[0] for stmt in statements for _, args in stmt.densities())
+        return facts.joined(*(self._flow.value(variate, self._flow.ever) for variate in found))
+
+    @functools.cached_property
+    def _with_sizes_given(self) -> dict[Stmt, Effect]:
+        """The number of categories may be read off the data, as max(y), and yet be no datum."""
+        specs = filter(None, (s.type for s in self._program.declared("parameters").values()))
+        sizes = {
+            part
+            for spec in specs
+            for size in spec.shape
+            for part in _factors(size)
+            if part.kind != "literal"
+        }
+        return summarise(Flow(self._program, self._observed, sizes))
+
+
+def _factors(expr: Expr) -> Iterator[Expr]:
+    """What is left when sums and products are taken apart."""
+    if expr.kind in ("group", "prefix") or (expr.kind == "binary" and expr.text in "+-*/"):
+        for arg in expr.args:
+            yield from _factors(arg)
+    else:
+        yield expr
 
 
 def _may_complete_likelihood(stmt: Stmt, effect: Effect, parents: Body, by_hand: bool) -> bool:

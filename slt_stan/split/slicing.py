@@ -1,7 +1,7 @@
 """Keep only the statements that some chosen ones need."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Body, Stmt
@@ -35,3 +35,15 @@ def rebuilt(body: Body, kept: Collection[Stmt], replace: Callable[[Stmt], Body |
             replacement = (dataclasses.replace(stmt, body=inner[0], otherwise=inner[1]),)
         result += replacement
     return tuple(result)
+
+
+def only(body: Body, seeds: Iterable[Stmt], names: Collection[str] = ()) -> Body:
+    return rebuilt(body, needed_by(body, seeds, names), lambda stmt: None)
+
+
+def replaced(body: Body, replacements: Mapping[Stmt, Body]) -> Body:
+    return rebuilt(body, set(syntax.walk(body)), replacements.get)
+
+
+def reads(body: Body) -> set[str]:
+    return {name for stmt in syntax.walk(body) for name in stmt.reads()}

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from slt_stan.language import syntax
-from slt_stan.language.syntax import EMPTY, Body, Expr, Namer, Program, Stmt, binary, call
-from slt_stan.language.types import Scope, Types, holding
+from slt_stan.language.parser import parse
+from slt_stan.language.syntax import EMPTY, Body, Expr, Function, Namer, Program, Stmt, binary, call
+from slt_stan.language.tokens import tokenize
+from slt_stan.language.types import Scope, Type, Types, holding, written
 from slt_stan.split.roles import refusal
 
 # How many dimensions of each argument belong to a single observation. Unlisted built-in densities
@@ -30,6 +32,9 @@ _EVENT_RANKS = {
     "ordered_probit": (0, 0, 1),
     "poisson_log_glm": (0, _DESIGN, 0, 1),
 }
+_USUAL_TYPES = [
+    Type(base, dims) for base in ("real", "vector", "row_vector", "matrix") for dims in (0, 1, 2)
+]
 _NOT_VECTORISED = ("multi", "dirichlet", "wishart", "inv_wishart", "lkj", "gaussian_dlm")
 
 
@@ -56,6 +61,21 @@ class Terms:
     def __init__(self, program: Program, types: Types, fresh: Namer) -> None:
         self._program, self._types, self._fresh = program, types, fresh
         self.counter = syntax.name(fresh("element"))
+        self._flattener, self._flattened = fresh("flattened"), dict[Type, None]()
+
+    def functions(self) -> tuple[Function, ...]:
+        """Those that the expressions given out so far call."""
+        text = "".join(_flattening(self._flattener, kind) for kind in self._flattened)
+        tokens = [t._replace(origin=None) for t in tokenize(f"functions {{ {text} }}", "")]  # type: ignore[arg-type]
+        return parse(tokens).functions
+
+    def flat(self, expr: Expr, kind: Type | None) -> Expr:
+        """As an array of reals, the last index running fastest."""
+        if kind is None or (kind.array_dims and kind.rank > kind.array_dims):
+            self._flattened |= dict.fromkeys([kind] if kind else _USUAL_TYPES)
+            return call(self._flattener, expr)
+        by_rows = Expr("transpose", "", (expr,)) if kind == Type("matrix") else expr
+        return call("to_array_1d", by_rows)
 
     def pieces(self, stmt: Stmt, scope: Scope) -> list[Piece]:
         if stmt.kind == "tilde":
@@ -84,10 +104,8 @@ class Terms:
     def summed(self, expr: Expr, scope: Scope) -> Expr:
         """`target +=` sums a container; a plain `+=` does not."""
         kind = self._types.of(expr, scope)
-        if kind is None:
-            return call("sum", call("to_array_1d", Expr("array", "", (expr,))))
-        if kind.rank > 1 and kind.array_dims:
-            return call("sum", call("to_array_1d", expr))
+        if kind is None or (kind.rank > 1 and kind.array_dims):
+            return call("sum", self.flat(expr, kind))
         return call("sum", expr) if kind.rank else expr
 
     def loop(self, elements: Elements, destination: Expr, source: Stmt) -> Body:
@@ -120,10 +138,13 @@ class Terms:
             term = call(function.text, one, self.counter, self.counter, *shared)
         elif spread := self._vectorised_arguments(expr, scope):
             over = expr.args[0]
-            args = (
+            args = [
                 arg if rank is None else element(arg, rank == _DESIGN)
                 for arg, rank in zip(expr.args, spread, strict=True)
-            )
+            ]
+            for k, rank in enumerate(_EVENT_RANKS.get(expr.text.rpartition("_")[0], ())):
+                if rank == _DESIGN and spread[k] is None:  # one row, which all observations share
+                    args[k] = call("to_matrix", args[k])
             term = call(expr.text, *args)
             term = _truncated(term, piece.bounds, False) if piece.bounds else term
         else:
@@ -172,6 +193,17 @@ class Terms:
             )
         else:
             yield Piece(expr, (), finish)
+
+
+def _flattening(function: str, kind: Type) -> str:
+    size, loops, inner = "num_elements(x0)" if kind.rank else "1", "", "x0"
+    for depth in range(1, kind.array_dims + 1 + (kind.rank > kind.array_dims)):
+        by_rows = "'" * (kind.base == "matrix" and depth > kind.array_dims)
+        loops, inner = f"{loops}for (x{depth} in {inner}{by_rows}) ", f"x{depth}"
+    return f"""array[] real {function}({written(kind)} x0) {{
+        array[{size}] real all; int at = 0;
+        {loops}{{ at += 1; all[at] = {inner}; }}
+        return all; }}"""
 
 
 def increment(destination: Expr, amount: Expr, source: Stmt) -> Stmt:

@@ -120,5 +120,6 @@ def mixture(
     h = whole("components", components, 1)
     r = min(whole("true_components", true_components, 1), h)
     d, phi = whole("own", own, 1), Fraction(str(positive("concentration", concentration)))
-    count = min(r * d + r - 1 + phi * (h - r), Fraction(h * d + h - 1)) + whole("shared", shared, 0)
+    # A spare component can lose its weight, or else coincide with another at any weight.
+    count = r * d + r - 1 + min(phi, Fraction(d)) * (h - r) + whole("shared", shared, 0)
     return LearningCoefficient(count / 2, 1, r == h, "Drton and Plummer 2017, JRSS B 79")

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from slt_stan.engines.protocol import Refused
 from slt_stan.engines.source import Source
@@ -28,11 +28,20 @@ def translated(message: str, source: Source, fails: Callable[[Source], str]) -> 
     program = source.parsed()
     statements = [s for title in BLOCK_ORDER for s in _steps(program.block(title))]
 
-    def fails_alike(count: int) -> bool:
-        shortened = Source(source.name, text_of(_first(program, set(statements[: count + 1]))))
-        return _gist(fails(shortened)) == _gist(message)
+    def first_to_fail(suspects: list[Stmt], others: Collection[Stmt]) -> int:
+        def fails_alike(count: int) -> bool:
+            shortened = text_of(_first(program, {*others, *suspects[: count + 1]}))
+            return _gist(fails(Source(source.name, shortened))) == _gist(message)
 
-    found = bisect.bisect_left(range(len(statements)), True, key=fails_alike)
+        return bisect.bisect_left(range(len(suspects)), True, key=fails_alike)
+
+    found = first_to_fail(statements, ())
+    if found < len(statements) and statements[found].kind == "target":
+        # A term is not evaluated until the sum that it went into reaches the target.
+        target, before = statements[found], statements[:found]
+        terms = [s for s in before if s.kind == "assign" and s.writes() & target.reads()]
+        statements = [*terms, target]
+        found = first_to_fail(statements, {*before, target} - set(terms))
     origin = statements[found].origin if found < len(statements) else None
     place = f" (in 'model.stan', line {origin.line}, column 0 to column 0)" if origin else ""
     said = said.replace("initialization failed", "Initialization failed")

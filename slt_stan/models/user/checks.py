@@ -10,11 +10,14 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.source import Source
+from slt_stan.language.evaluate import evaluate
+from slt_stan.language.printer import headline
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError
 
 POINTS = 4
+_MOST_AT_EDGE = 0.01
 _ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."
 
 
@@ -66,14 +69,14 @@ def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, 
     return True
 
 
-def terms_add_up(runner: Runner, points: Arrays, total: Array, seed: int) -> float:
-    """Returns the share of observations that have no term."""
+def terms_add_up(runner: Runner, points: Arrays, total: Array, seed: int) -> int:
+    """Returns the number of observations that have no term."""
     terms = runner.log_lik(points, seed)
     if not _close(terms.sum(axis=1), total, np.abs(terms).sum(axis=1).max()):
         raise InputError(
             f"The pointwise terms of {runner.name} do not add up to its log likelihood. {_ADVICE}"
         )
-    return float((terms == 0).all(axis=0).mean())
+    return int((terms == 0).all(axis=0).sum())
 
 
 def matches_original(runner: Runner, original: Source, points: Arrays, seed: int) -> None:
@@ -85,6 +88,29 @@ def matches_original(runner: Runner, original: Source, points: Arrays, seed: int
             f"At inverse temperature 1, the tempered {runner.name} has other gradients than the "
             "original."
         )
+
+
+def prior_is_representable(runner: Runner, draws: Arrays) -> None:
+    """Where a prior goes on below the smallest double, or closer to a bound, Stan's ends there."""
+    for name, declaration in runner.tempered.original.declared("parameters").items():
+        if name not in draws or not (spec := declaration.type):
+            continue
+        values = draws[name].reshape(-1, draws[name][0, 0].size)
+        values = values[:, values.max(axis=0) > values.min(axis=0)]
+        at_edge = (np.abs(values) < 1e-280) | (np.abs(values) > 1e280)
+        for key, bound in spec.constraints:
+            limit = evaluate(bound, runner.values)
+            if key in ("lower", "upper") and limit is not None and not np.ndim(limit):
+                at_edge |= np.abs(values - limit) < 1e-14 * abs(limit)
+        if at_edge.mean(axis=0).max(initial=0) > _MOST_AT_EDGE:
+            statements = (s for s in runner.tempered.prior if name in s.exprs[0].names())
+            prior = "".join(f"{s.origin}: `{headline(s)}`\n" for s in statements)
+            raise InputError(
+                f"{prior}Much of the prior of {name} lies beyond the range of floating point, so "
+                "it cannot be sampled, and the free energy would come out too low. It would also "
+                "mostly measure that arbitrary width. Use a prior on a realistic scale, such as "
+                "gamma(1, 0.1) in place of gamma(0.001, 0.001)."
+            )
 
 
 def _close(left: Array, right: Array, size: float) -> bool:

@@ -1,13 +1,15 @@
 """Check a user's data against the data block of their program."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import stanio
 
 from slt_stan.core import Array
-from slt_stan.dataset import Dataset, numeric, place, require_finite
+from slt_stan.dataset import Dataset, numeric, place, require_finite, require_same_rows, row_labels
 from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline, show
@@ -36,9 +38,16 @@ def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, 
             raise InputError(f"The data have no {name!r}{hint}, and {where}.")
         assert declaration.type is not None
         if declaration.type.members or declaration.type.base.startswith("complex"):
-            values[name] = given  # in CmdStan's own form; Stan checks it
+            # In CmdStan's own form, in which Stan checks it.
+            values[name] = json.loads(stanio.dump_stan_json({name: given}))[name]
         else:
             values[name] = _array(name, given, declaration, shape, values, where, codes_missing)
+    firsts: dict[syntax.Expr, str] = {}
+    for name, declaration in program.declared("data").items():
+        is_labelled = row_labels(data.get(name)) is not None
+        if is_labelled and declaration.type and declaration.type.shape:
+            first = firsts.setdefault(declaration.type.shape[0], name)
+            require_same_rows(first, data[first], name, data[name])
     return values
 
 

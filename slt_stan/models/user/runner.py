@@ -1,8 +1,9 @@
 """A tempered program with its data, evaluated at given draws of the parameters."""
 
+import functools
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Bound, Chain, Density, Engine
 from slt_stan.engines.source import Source
+from slt_stan.language.printer import lines, text_of
+from slt_stan.language.syntax import Origin
 from slt_stan.models.protocol import Arrays
 from slt_stan.results import InputError, StanError
 from slt_stan.split.rewrite import Tempered
@@ -36,6 +39,12 @@ class Runner:
     def source(self) -> Source:
         return Source(self.name, self.tempered.text)
 
+    @functools.cached_property
+    def prior_source(self) -> Source | None:
+        if (prior := self.tempered.prior_alone) is None:
+            return None
+        return Source(f"the prior of {self.name}", text_of(prior))
+
     def data(
         self, inv_temp: float = 1.0, *, log_lik: bool = False, generated: bool = False
     ) -> dict[str, Any]:
@@ -43,11 +52,16 @@ class Runner:
         switches = {names.keep_log_lik: int(log_lik), names.keep_generated: int(generated)}
         return {**self.values, names.inv_temp: inv_temp, **switches}
 
-    def explain(self, message: str) -> str:
+    def explain(self, message: str, source: Source | None = None) -> str:
         """Stan's message, in terms of the user's own file."""
+        origins: Sequence[Origin | None] = ()
+        if source in (None, self.source):
+            origins = self.tempered.origins
+        elif source == self.prior_source and self.tempered.prior_alone:
+            origins = [origin for _, origin in lines(self.tempered.prior_alone)]
 
         def located(match: re.Match[str]) -> str:
-            return f"in {self.tempered.origins[int(match[1]) - 1] or self.name}"
+            return f"in {(origins and origins[int(match[1]) - 1]) or self.name}"
 
         message = _LOCATION.sub(located, message).replace("model_model_namespace::", "")
         if "Initialization" in message:
@@ -129,4 +143,4 @@ class Runner:
         try:
             return choice.choose(self.engine, source, data).run(job)
         except StanError as error:
-            raise type(error)(self.explain(str(error))) from None
+            raise type(error)(self.explain(str(error), source)) from None

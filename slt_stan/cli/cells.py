@@ -1,0 +1,61 @@
+"""Cells of text -> numbers, with either decimal mark."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from slt_stan.results import InputError
+
+NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
+_GROUPED = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 or 1.234
+_MISSING = ("", "na", "n/a", "nan", "null", "none", "-", ".", "?")
+
+
+class Numbers:
+    """Reads a file's columns, a block at a time, and keeps track of its decimal mark."""
+
+    def __init__(self, path: Path, separator: str, decimal: str | None) -> None:
+        self._path, self._separator = path, separator
+        self._certain = {decimal: ""} if decimal else {}  # mark -> a cell where it is a decimal one
+        self._seen: dict[str, str] = {}  # mark -> a cell that has it
+
+    def read(self, cells: pd.Series) -> pd.Series:
+        text = cells.str.strip().str.replace("\N{MINUS SIGN}", "-")
+        values = text.where(text.str.fullmatch(NUMBER)).str.replace(",", ".").astype(float)
+        if (bad := ~np.isfinite(values)).any():
+            line = bad.idxmax()
+            raise InputError(
+                f"{self._where(cells, line)}: the value is missing. Fill it in or remove the row; "
+                "rows are never dropped for you."
+                if text[line].lower() in _MISSING
+                else f"{self._where(cells, line)}: {cells[line]!r} is not a plain, finite number. "
+                "Remove any units, signs of currency or thousands separators."
+            )
+        for mark in sorted({".", ","} - (self._seen.keys() & self._certain.keys())):
+            marked = text[text.str.contains(mark, regex=False)]
+            for found, shown in (
+                (self._seen, marked),
+                (self._certain, marked[~marked.str.fullmatch(_GROUPED).astype(bool)]),
+            ):
+                if len(shown):
+                    found.setdefault(
+                        mark, f"{self._where(cells, shown.index[0])}: {shown.iloc[0]!r}"
+                    )
+        return values
+
+    def require_no_doubt(self) -> None:
+        # A point is a decimal mark, except where semicolons suggest a locale that groups with it.
+        settled = next(iter(self._certain), "." if self._separator != ";" else None)
+        for mark, where in self._seen.items():
+            if mark != settled:
+                raise InputError(
+                    f"{where} does not use the decimal mark {settled!r}. Use one mark throughout, "
+                    "and no thousands separators."
+                    if self._certain
+                    else f"{where} could be a decimal or a grouped whole number. Pass --decimal, "
+                    "and remove any thousands separators."
+                )
+
+    def _where(self, cells: pd.Series, line: int) -> str:
+        return f"{self._path}, line {line}, column {cells.name!r}"

@@ -1,0 +1,96 @@
+"""Rows of a file that are shifted, or that are no observations."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from slt_stan.cli.cells import NUMBER
+from slt_stan.results import InputError
+
+_SUMMARY = re.compile(
+    r"\s*((grand |sub-?)?totals?|sum(me|ma)?|gesamt|mean|average|avg|median|overall)"
+    r"\b[\s:=()\w]{0,12}",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(rf"\s*{NUMBER}\s*")
+_FEWEST_ADDED = 5  # rows, below which one may equal the others' sum by chance
+
+
+class Watch:
+    def __init__(self, path: Path, header: Sequence[str], places: Sequence[int]) -> None:
+        self._path, self._width, self._places = path, len(header), places
+        self._others = [k for k in range(len(header)) if k not in places]
+        self._empty: list[int] = []
+        self._labels: dict[int, str] = {}
+        self._first_of_length: dict[int, int] = {}
+        self._numeric_width = 0  # up to the last column that holds a number
+
+    def admits(self, line: int, cells: list[str]) -> bool:
+        if not "".join(cells).strip():
+            self._empty.append(line)
+            return False
+        self._first_of_length.setdefault(len(cells), line)
+        if "".join(cells[self._width :]).strip() or len(cells) <= max(self._places):
+            raise self._uneven(len(cells))
+        for k in range(self._numeric_width, len(cells)):
+            if _NUMBER.fullmatch(cells[k]):
+                self._numeric_width = k + 1
+        for k in self._others:
+            if k < len(cells) and _SUMMARY.fullmatch(cells[k]):
+                self._labels[line] = cells[k].strip()
+        return True
+
+    def settled(self, table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+        """The observations, and what was left out."""
+        shortest, longest = min(self._first_of_length), max(self._first_of_length)
+        if shortest < self._numeric_width or shortest < longest > self._width:
+            raise self._uneven(longest if longest > self._width else shortest)
+        notes, last = [], table.index[-1]
+        if skipped := [line for line in self._empty if table.index[0] < line < last]:
+            notes.append(
+                f"Passed over {len(skipped)} empty row(s), the first on line {skipped[0]}."
+            )
+        if _adds_up(table) and last in self._labels:
+            notes.append(f"Passed over line {last}, which is the total of the others.")
+            table = table.drop(last)
+            del self._labels[last]
+        elif (
+            len(table) > _FEWEST_ADDED
+            and _adds_up(table)
+            and (table != 0).sum().max() > _FEWEST_ADDED
+        ):
+            raise InputError(f"{self._path}, line {last} is the sum of the rows above. Remove it.")
+        self._refuse_summaries(table)
+        return table, notes
+
+    def _refuse_summaries(self, table: pd.DataFrame) -> None:
+        """A label may also be an answer, as "average" is, so it counts at the end or on a sum."""
+        start, names = table.index[0], list(self._labels.values())
+        for line, label in self._labels.items():
+            is_footer = line == table.index[-1] and names.count(label) == 1
+            if is_footer or _adds_up(table.loc[start:line]):
+                raise InputError(
+                    f"{self._path}, line {line} is labelled {label!r}, so it seems to sum up other "
+                    "rows. Remove it or, if it is an observation, give it another label."
+                )
+            start = line + 1
+
+    def _uneven(self, length: int) -> InputError:
+        hint = (
+            "If a number has a comma in it, quote it; if the rows have names, name that column."
+            if length > self._width
+            else "Give every row all its fields, so that none can slip into another column."
+        )
+        return InputError(
+            f"{self._path}, line {self._first_of_length[length]} has {length} fields, and the "
+            f"header has {self._width}. {hint}"
+        )
+
+
+def _adds_up(table: pd.DataFrame) -> bool:
+    """Whether the last row is the sum of two or more above it."""
+    last, above = table.iloc[-1], table.iloc[:-1]
+    return len(above) > 1 and last.any() and np.allclose(above.sum(), last, rtol=1e-4, atol=0)

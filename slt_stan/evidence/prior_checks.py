@@ -1,0 +1,58 @@
+"""Make sure that draws at inverse temperature 0 stand for the whole prior, and for nothing else."""
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines.protocol import Engine
+from slt_stan.models.protocol import Arrays, Problem, Program
+from slt_stan.models.user.counting import NO_TERMS
+from slt_stan.results import InputError
+
+_RUNAWAY = 1e14  # where a chain with no prior to hold it ends up during warm-up
+_MOST_WALLED = 0.005
+
+
+def require_sound(problem: Problem, variables: Arrays, total: Array) -> None:
+    """Each array starts with (chain, draw)."""
+    if problem.verify_prior:
+        problem.verify_prior(variables)
+    for name in filter(variables.__contains__, problem.parameter_names):
+        if np.median(np.abs(np.nan_to_num(variables[name])), axis=1).max() > _RUNAWAY:
+            raise InputError(
+                f"Sampled from its prior alone, {name} runs beyond {_RUNAWAY:g}. That prior is "
+                "improper, or too diffuse to sample. Give it a proper prior on a realistic scale."
+            )
+    if not total.any():
+        raise InputError(NO_TERMS)
+    if not np.isfinite(total).any(axis=1).all():
+        raise InputError(
+            "The likelihood is zero at nearly every draw from the prior, so there is nowhere to "
+            "start. Raise iter_sampling, or move the prior to where the data are possible."
+        )
+
+
+def guess_holds(engine: Engine, program: Program, positions: Array, total: Array) -> bool:
+    """Whether the prior program has the gradients that the whole one has at temperature 0."""
+    assert program.prior is not None
+    best = positions[np.argsort(-np.nan_to_num(total, nan=-np.inf))[:8]]
+    ours, theirs, posterior = (
+        engine.bind(source, program.data_at(beta), 0, 1).density(best)
+        for source, beta in ((program.prior, 0.0), (program.source, 0.0), (program.source, 1.0))
+    )
+    # The whole program finds the prior as a difference, which loses digits.
+    room = 1e-6 * (1 + np.abs(posterior.gradient).max(axis=1, keepdims=True))
+    is_close = np.abs(ours.gradient - theirs.gradient) <= room
+    return bool(is_close[np.isfinite(theirs.value)].all())
+
+
+def require_no_wall(engine: Engine, program: Program, positions: Array) -> None:
+    """For a program whose prior cannot be had apart: a little beyond the draws, it must go on."""
+    centre = np.median(positions, axis=0)
+    beyond = centre + 1.3 * (positions - centre)
+    density = engine.bind(program.source, program.data_at(0.0), 0, 1).density(beyond)
+    if np.isinf(density.value).mean() > _MOST_WALLED:
+        raise InputError(
+            f"{program.source.name} fails on a part of the prior even at inverse temperature 0, as "
+            "it does where the data are impossible. The free energy needs that part's mass. Write "
+            "prior and likelihood as separate statements, and declare the prior's own bounds."
+        )
