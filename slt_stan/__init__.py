@@ -12,14 +12,16 @@ if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan import truths as truths
     from slt_stan.estimators import functional_variance as functional_variance
     from slt_stan.estimators import generalization_errors as generalization_errors
+    from slt_stan.estimators import loo as loo
     from slt_stan.estimators import rlct as rlct
     from slt_stan.estimators import singular_fluctuation as singular_fluctuation
     from slt_stan.estimators import training_errors as training_errors
     from slt_stan.estimators import waic as waic
     from slt_stan.estimators import wbic as wbic
-    from slt_stan.evidence.ladder import open_ladder as open_ladder
+    from slt_stan.evidence.opening import open_ladder as open_ladder
     from slt_stan.evidence.planning import free_energy as free_energy
     from slt_stan.fitting.fits import from_log_lik as from_log_lik
+    from slt_stan.fitting.importing import from_draws as from_draws
     from slt_stan.fitting.sampling import sample as sample
     from slt_stan.models.exp_network import ExpNetwork as ExpNetwork
     from slt_stan.models.factor_model import FactorModel as FactorModel
@@ -39,6 +41,7 @@ _HOMES = {
     "estimators": (
         "functional_variance",
         "generalization_errors",
+        "loo",
         "rlct",
         "singular_fluctuation",
         "training_errors",
@@ -46,8 +49,9 @@ _HOMES = {
         "wbic",
     ),
     "evidence.planning": ("free_energy",),
-    "evidence.ladder": ("open_ladder",),
+    "evidence.opening": ("open_ladder",),
     "fitting.fits": ("from_log_lik",),
+    "fitting.importing": ("from_draws",),
     "results": ("Estimate", "InputError", "StanError"),
     "fitting.sampling": ("sample",),
     "selection.choosing": ("compare", "select"),

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from slt_stan import arguments, progress
-from slt_stan.core import Array, Measured, pointwise, totals
+from slt_stan.core import Array, Measured, leave_one_out, pointwise, totals
 from slt_stan.dataset import Data, Dataset, numeric, require_finite
 from slt_stan.fitting import diagnostics
+from slt_stan.fitting import groups as grouping
 from slt_stan.fitting.fits import Fit, resolve_inv_temp
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
+
+_WAIC_SHORTFALL = 1.0  # nats
 
 
 def wbic(fit: xr.DataTree, *, corrected: bool = False) -> Estimate:
@@ -31,10 +35,52 @@ def rlct(fit: xr.DataTree, method: str = "reweight") -> Estimate:
     return rlct_of(Fit(fit), method)
 
 
-def waic(fit: xr.DataTree) -> Estimate:
-    """WAIC = −Σᵢ log E^β[p(Xᵢ|w)] + βV. At β = 1 it is comparable to minus ArviZ's elpd_loo."""
+@dataclass(frozen=True, repr=False)
+class Loss(Estimate):
+    """A sum over observations. Its terms give the error of a difference between models."""
+
+    terms: Array = field(kw_only=True, compare=False)
+
+
+def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
+    """WAIC = −Σᵢ log E^β[p(Xᵢ|w)] + βV. At β = 1 it is comparable to minus ArviZ's elpd_loo.
+
+    groups: to predict whole groups, a label for each observation, or a data variable's name.
+    """
     view = Fit(fit)
-    return _estimate(view, pointwise.waic(_summary(view), view.inv_temp), "WAIC", NATS)
+    blocks, doubts = _blocks(view, groups)
+    summary = pointwise.summarize(blocks, view.total.shape, view.inv_temp)
+    if abs(gap := summary.shortfall.sum()) > _WAIC_SHORTFALL:
+        doubts.append(
+            f"WAIC has broken down: single observations sway this posterior so much that it is "
+            f"about {abs(gap):.0f} nats or more from cross-validation. Use slt.loo."
+        )
+    terms = view.inv_temp * summary.variance - summary.log_predictive
+    return Loss(
+        *pointwise.waic(summary, view.inv_temp),
+        (*view.warnings, *doubts),
+        "WAIC",
+        NATS,
+        terms=terms,
+    )
+
+
+def loo(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
+    """The leave-one-out loss, by Pareto-smoothed importance sampling: minus ArviZ's elpd_loo.
+
+    groups: to leave out whole groups, a label for each observation, or a data variable's name.
+    """
+    view = Fit(fit)
+    blocks, doubts = _blocks(view, groups)
+    found = leave_one_out.losses(blocks, view.total.shape, view.inv_temp)
+    if len(bad := np.flatnonzero(~(found.pareto_k <= diagnostics.MAX_PARETO_K))):
+        doubts.append(
+            f"{len(bad)} of {len(found.losses)} {'observations' if groups is None else 'groups'} "
+            f"sway the posterior too much to be left out by reweighting (Pareto k up to "
+            f"{np.nanmax(found.pareto_k):.2f}; the first is number {bad[0]}, counting from 0). "
+            "Refit without each of them, or use a likelihood with heavier tails."
+        )
+    return Loss(*found.total, (*view.warnings, *doubts), "LOO", NATS, terms=found.losses)
 
 
 def functional_variance(fit: xr.DataTree) -> Estimate:
@@ -130,15 +176,24 @@ def _estimate(
 
 
 def _summary(fit: Fit, new_data: Dataset | None = None, n: int | None = None) -> pointwise.Summary:
-    blocks = fit.log_lik_blocks(new_data)
-    with progress.bar("Log likelihoods", n or fit.n) as advance:
+    return pointwise.summarize(
+        _counted(fit.log_lik_blocks(new_data), n or fit.n), fit.total.shape, fit.inv_temp
+    )
 
-        def counted() -> Iterator[Array]:
-            for block in blocks:
-                yield block
-                advance(block.shape[1])
 
-        return pointwise.summarize(counted(), fit.total.shape)
+def _blocks(fit: Fit, labels: Any) -> tuple[Iterable[Array], list[str]]:
+    blocks = _counted(fit.log_lik_blocks(), fit.n)
+    if labels is None:
+        return blocks, []
+    by_group = grouping.summed(blocks, grouping.codes(fit, labels), fit.total.size)
+    return [by_group], grouping.of_own_parameters(fit, by_group, fit.inv_temp)
+
+
+def _counted(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:
+    with progress.bar("Log likelihoods", n) as advance:
+        for block in blocks:
+            yield block
+            advance(block.shape[1])
 
 
 def _true_log_lik(values: Any, n: int | None) -> Array:

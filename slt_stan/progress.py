@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from tqdm import tqdm
 
 _silenced: ContextVar[bool] = ContextVar("silenced", default=False)
-_inside_bar: ContextVar[bool] = ContextVar("inside_bar", default=False)
+_open_bar: "ContextVar[_Bar | None]" = ContextVar("open_bar", default=None)
 
 _said: set[str] = set()
 
@@ -59,28 +59,33 @@ def say_once(message: str) -> None:
 @contextmanager
 def bar(label: str, total: float | None = None, *, unit: str = "") -> Iterator[Advance]:
     """A bar that appears once the work has taken a second. Only the outermost one shows."""
-    if is_silent() or _inside_bar.get():
+    if is_silent() or _open_bar.get() is not None:
         yield lambda amount: None
         return
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
     if total is not None:
         layout = "{l_bar}{bar}| {elapsed}, {remaining} left"
     else:
-        layout = "{desc}: {n_fmt} {unit}, {elapsed}" if unit else "{desc}: {elapsed}"
-    token = _inside_bar.set(True)
-    try:
-        with _Bar(
-            desc=label,
-            total=total,
-            unit=unit,
-            bar_format=layout,
-            file=sys.stderr if live else _Lines(),
-            leave=False,
-            delay=1 if live else 5,
-            mininterval=0.2 if live else 15,
-            miniters=0,
-            smoothing=0,
-        ) as meter:
+        layout = "{desc}: {n_fmt} {unit}, {elapsed}{postfix}" if unit else "{desc}: {elapsed}"
+    with _Bar(
+        desc=label,
+        total=total,
+        unit=unit,
+        bar_format=layout,
+        file=sys.stderr if live else _Lines(),
+        leave=False,
+        delay=1 if live else 5,
+        mininterval=0.2 if live else 15,
+        miniters=0,
+        smoothing=0,
+    ) as meter:
+        token = _open_bar.set(meter)
+        try:
             yield meter.update
-    finally:
-        _inside_bar.reset(token)
+        finally:
+            _open_bar.reset(token)
+
+
+def show_estimate(value: float, error: float) -> None:
+    if (meter := _open_bar.get()) is not None:
+        meter.set_postfix_str(f"now {value:.2f} ± {error:.2g}", refresh=False)

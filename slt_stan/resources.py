@@ -1,9 +1,12 @@
 """How many cores and how much memory this process may use."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import loky
 import psutil
+from threadpoolctl import ThreadpoolController
 
 from slt_stan.results import InputError
 
@@ -12,6 +15,16 @@ from slt_stan.results import InputError
 def cores() -> int:
     """Usable cores, allowing for affinity masks and container quotas."""
     return int(loky.cpu_count())
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """One BLAS thread leaves the cores to Stan, and makes sums round alike on any machine size."""
+    with _thread_pools().limit(limits=1):
+        yield
+
+
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 def require_memory(values: float, what: str, remedy: str) -> None:

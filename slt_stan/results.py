@@ -17,6 +17,10 @@ class InputError(SltError, ValueError):
     """An argument, a data set or a Stan program cannot be used as it is."""
 
 
+class UnsampledPrior(InputError):
+    """The prior cannot be sampled, though a method that needs no draws of it may do."""
+
+
 class StanError(SltError, RuntimeError):
     """CmdStan is missing, or failed to compile or run a program."""
 

@@ -12,6 +12,8 @@ data {
   row_vector<lower=0>[D] known_variance;
   real<lower=0> variance_shape;  // inverse-gamma prior of an unknown variance
   row_vector<lower=0>[D] variance_scale;
+  // Ordering the components by their first mean leaves one of the K! copies of each mode.
+  int<lower=0, upper=1> is_ordered;
   real<lower=0> inv_temp;
 }
 transformed data {
@@ -20,10 +22,18 @@ transformed data {
 }
 parameters {
   simplex[K] weight;
-  matrix[K, D] location;
+  ordered[is_ordered * K] first_location;
+  matrix[K, D - is_ordered] location;
   matrix<lower=0>[n_variances, D] noise_variance;
 }
 transformed parameters {
+  matrix[K, D] centre;
+  if (is_ordered) {
+    centre[ : , 1] = first_location;
+  }
+  if (D > is_ordered) {
+    centre[ : , 1 + is_ordered : ] = location;
+  }
   real total_log_lik = 0;
   {
     matrix[K, 1 + 2 * D] slopes;
@@ -31,8 +41,8 @@ transformed parameters {
       row_vector[D] variance = n_variances == 0 ? known_variance
                                : noise_variance[min(k, n_variances)];
       slopes[k, 1] = log(weight[k])
-                     - 0.5 * sum(log(2 * pi() * variance) + square(location[k]) ./ variance);
-      slopes[k, 2 : D + 1] = location[k] ./ variance;
+                     - 0.5 * sum(log(2 * pi() * variance) + square(centre[k]) ./ variance);
+      slopes[k, 2 : D + 1] = centre[k] ./ variance;
       slopes[k, D + 2 : ] = -0.5 ./ variance;
     }
     matrix[K, n] joint = slopes * features;
@@ -44,7 +54,7 @@ transformed parameters {
 model {
   target += (concentration - 1) * sum(log(weight));
   for (k in 1 : K) {
-    location[k] ~ normal(mean_centre, mean_spread);
+    centre[k] ~ normal(mean_centre, mean_spread);
   }
   for (k in 1 : n_variances) {
     noise_variance[k] ~ inv_gamma(variance_shape, variance_scale);

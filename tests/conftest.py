@@ -46,6 +46,13 @@ def no_compile(monkeypatch):
 
 
 @pytest.fixture
+def interpreted(monkeypatch, request):
+    """A program that slips over to CmdStan would cost its user a minute, and us too."""
+    if not request.node.get_closest_marker("full"):
+        monkeypatch.setattr(compiler, "executables", lambda _: pytest.fail("it was compiled"))
+
+
+@pytest.fixture
 def program(tmp_path):
     def build(text, observed="y", **options):
         path = tmp_path / "mine.stan"

@@ -12,6 +12,8 @@ from tests.cases import COUNTS, PAIRS, X, Y
 from tests.helpers import assert_agrees, totals
 from tests.oracles.grid import Grid, midpoints
 
+pytestmark = pytest.mark.usefixtures("interpreted")
+
 DATA = {"N": 20, "x": X, "y": Y}
 THETA = midpoints(-8, 8, 8000)[:, None]
 
@@ -129,7 +131,13 @@ NORMAL = stats.norm.logpdf(Y, THETA)
         ),
         ("target += ll;", {"transformed": ROWS}, {}, NORMAL),
         ("y ~ normal(theta, 1);", {"generated": ROWS}, OWN | {"n": 20}, NORMAL),
-        ("tuple(vector[N],) t = (y,); t.1 ~ normal(theta, 1);", {}, {}, NORMAL),
+        pytest.param(
+            "tuple(vector[N],) t = (y,); t.1 ~ normal(theta, 1);",
+            {},
+            {},
+            NORMAL,
+            marks=pytest.mark.full,
+        ),
         ("y ~ normal_id_glm([1.0], 0, [theta]', 1);", {}, {}, NORMAL),
         (
             "add_lp(2 * y, N - 19, theta);",

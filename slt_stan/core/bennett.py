@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, stdtrit
 
 from slt_stan.core import Array
 from slt_stan.core.control_variates import controlled
@@ -19,6 +19,7 @@ from slt_stan.core.totals import reweighting
 
 Gradients = tuple[Array, Array] | None
 
+MIN_OVERLAP = 0.3
 _SOLVABLE_OVERLAP = 0.01  # below it, a Newton step divides noise by nothing
 _UNKNOWN_ERROR = 1e3
 _KEPT_SHARE = 0.4  # of a rung's draws that stay effective when reweighted to the next rung
@@ -33,6 +34,17 @@ class LadderSum:
     @property
     def mcse(self) -> float:
         return float(np.linalg.norm(self.rung_errors))
+
+    def poor_overlap(self, inv_temps: Sequence[float]) -> list[str]:
+        worst = int(self.overlaps.argmin())
+        if self.overlaps[worst] >= MIN_OVERLAP:
+            return []
+        return [
+            f"The rungs at inverse temperatures {inv_temps[worst]:.3g} and "
+            f"{inv_temps[worst + 1]:.3g} overlap poorly ({self.overlaps[worst]:.2g}), so the "
+            "estimate may be off by more than its MCSE. Raise max_rungs and iter_sampling, or "
+            "narrow the prior."
+        ]
 
 
 class Bridge:
@@ -87,6 +99,24 @@ def sum_ladder(
             errors[number] = max(errors[number], bridge.independent_error)
     free_energy = -sum(bridge.log_ratio for bridge in bridges)
     return LadderSum(free_energy, errors, np.array([bridge.overlap for bridge in bridges]))
+
+
+def sum_populations(inv_temps: Sequence[float], totals: Sequence[Array]) -> tuple[LadderSum, Array]:
+    """For rungs that descend from each other, row by row. Also each row's own error in F."""
+    summed = sum_ladder(inv_temps, totals)
+    misses = sum(
+        -influence.mean(axis=1)
+        for pair, step in zip(itertools.pairwise(totals), np.diff(inv_temps), strict=True)
+        for influence in Bridge(*pair, step).influences()
+    )
+    misses = np.asarray(misses)
+    # So few rows give a rough error. Student's t makes ±2 of it hold as often as it should.
+    widening = stdtrit(len(misses) - 1, 0.977) / 2
+    scatter = widening * misses.std(ddof=1) / math.sqrt(len(misses))
+    errors = (
+        summed.rung_errors * max(1, scatter / summed.mcse) if summed.mcse else summed.rung_errors
+    )
+    return LadderSum(summed.free_energy, errors, summed.overlaps), misses
 
 
 def _newton_step(bridges: Sequence[Bridge], gradients: Sequence[Gradients]) -> Array:

@@ -23,6 +23,13 @@ def standard_error(influence: Array) -> float:
     return float(largest * scaled.std(ddof=1) / math.sqrt(effective_size(scaled)))
 
 
+def between_chains(influence: Array) -> float:
+    """The standard error from the chains' means alone, which holds whatever goes on within them."""
+    if len(influence) < 2:
+        return 0.0
+    return float(influence.mean(axis=1).std(ddof=1) / math.sqrt(len(influence)))
+
+
 def effective_size(draws: Array) -> float:
     if not varies(draws):
         return float(draws.size)

@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import logsumexp
 
 from slt_stan.core import Array, Measured
 from slt_stan.core.mcse import standard_error
 
+_SWAYING_VARIANCE = 0.2
 _CACHED_VALUES = 250_000  # the passes below run fastest on pieces that stay in the CPU's cache
 
 
@@ -23,13 +25,17 @@ class Summary:
     total: Array  # Σᵢ log p(Xᵢ|w), for each (chain, draw)
     density_ratios: Array  # Σᵢ p(Xᵢ|w) / E[p(Xᵢ|w)]: the influence on Σ log_predictive
     squares: Array  # Σᵢ (log p(Xᵢ|w) − its mean)²: its mean is the functional variance
+    variance: Array  # Var[log p(Xᵢ|w)], for each observation
+    shortfall: (
+        Array  # of each observation's WAIC from its leave-one-out loss, where it may be large
+    )
 
 
-def summarize(blocks: Iterable[Array], shape: tuple[int, ...]) -> Summary:
+def summarize(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float = 1.0) -> Summary:
     """Each block is (chain × draw, some observations); `shape` is (chain, draw)."""
     draws = math.prod(shape)
     total, ratios, squares = np.zeros((3, draws))
-    log_predictive, means = [], []
+    log_predictive, means, variances, shortfalls = [], [], [], []
     width = max(1, _CACHED_VALUES // draws)
     with np.errstate(over="ignore", invalid="ignore"):  # test data can have infinite loss
         for block in blocks:
@@ -39,18 +45,37 @@ def summarize(blocks: Iterable[Array], shape: tuple[int, ...]) -> Summary:
                 mean, peak = piece.mean(axis=1), piece.max(axis=1)
                 deviation = piece - mean[:, None]
                 squares += np.einsum("is,is->s", deviation, deviation)
+                variance = np.einsum("is,is->i", deviation, deviation) / (draws - 1)
+                swaying = inv_temp**2 * variance > _SWAYING_VARIANCE
+                left_out = _left_out(piece[swaying], inv_temp)
                 piece -= peak[:, None]
                 density = np.exp(piece, out=piece)
                 predictive = density.mean(axis=1)
                 ratios += np.einsum("is,i->s", density, 1 / predictive)
                 log_predictive.append(np.where(np.isinf(peak), peak, peak + np.log(predictive)))
                 means.append(mean)
+                variances.append(variance)
+                shortfalls.append(np.zeros(len(piece)))
+                shortfalls[-1][swaying] = (
+                    left_out + (log_predictive[-1] - inv_temp * variance)[swaying]
+                )
     return Summary(
         np.concatenate(log_predictive),
         np.concatenate(means),
         total.reshape(shape),
         ratios.reshape(shape),
         squares.reshape(shape) * draws / (draws - 1),
+        np.concatenate(variances),
+        np.concatenate(shortfalls),
+    )
+
+
+def _left_out(terms: Array, inv_temp: float) -> Array:
+    """Each row's loss when its observation is left out, by plain importance sampling."""
+    if not len(terms):
+        return np.empty(0)
+    return np.asarray(
+        logsumexp(-inv_temp * terms, axis=1) - logsumexp((1 - inv_temp) * terms, axis=1)
     )
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from slt_stan import arguments, progress
+from slt_stan.core import Array
+from slt_stan.engines.cmdstan import files
 from slt_stan.engines.cmdstan.engine import CmdStan
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
@@ -74,6 +76,11 @@ def interpreter_fault() -> str:
     return ""
 
 
+def interprets(source: Source) -> bool:
+    """As far as can be told without trying."""
+    return not (interpreter_fault() or limits.objection(source, None))
+
+
 def complaint_of_file(text: str, include_paths: Sequence[Path]) -> str:
     """What Stan's front end has against a program, or nothing."""
     if not interpreter_fault():
@@ -87,6 +94,11 @@ def complaint_of_file(text: str, include_paths: Sequence[Path]) -> str:
 @functools.lru_cache(maxsize=1024)
 def complaint(text: str) -> str:
     return complaint_of_file(text, ())
+
+
+def read_draws(path: Path) -> dict[str, Array]:
+    """One chain from a CSV file that CmdStan wrote, whichever engine is to work on it."""
+    return files.read_draws(path)
 
 
 def versions(engine: Engine) -> dict[str, str]:

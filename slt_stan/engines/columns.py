@@ -15,8 +15,10 @@ _INDEX = re.compile(r"\.(\d+)")
 
 
 def as_json(values: Mapping[str, Any]) -> str:
-    # Stan reads the NaN and Infinity that Python writes.
-    return json.dumps(dict(values), default=lambda array: array.tolist())
+    text = json.dumps(dict(values), default=lambda array: array.tolist())
+    if "NaN" in text or "Infinity" in text:  # both engines read these as strings
+        text = re.sub(r'(?<![\w"])(NaN|-?Inf)(?:inity)?(?![\w"])', r'"\1"', text)
+    return text
 
 
 def variables_of(header: str, table: Array) -> dict[str, Array]:

@@ -1,1 +1,1 @@
-"""The free energy itself, from a ladder of inverse temperatures."""
+"""The free energy itself: by populations, by a bridge or by a ladder."""

@@ -1,15 +1,20 @@
 """What a free energy was asked to be, checked before anything compiles or samples."""
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import xarray as xr
+
+from slt_stan.core import Array, Measured
+from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import fits
+from slt_stan.evidence.later import Later
+from slt_stan.fitting import fits, importing, sampling
+from slt_stan.fitting.target import StanTarget
 from slt_stan.models.protocol import Model, Problem, Program
 
 
@@ -24,15 +29,49 @@ class Brief:
     precision: float
     max_draws: int
     max_rungs: int
+    fraction: float = 0.0
+    engine: str = "auto"  # what to ask for in further work
 
     @property
-    def trimmed(self) -> Program:
-        """The program without the user's generated quantities."""
-        data = {**self.program.data, **self.program.without_extras}
-        return dataclasses.replace(self.program, data=data)
+    def stops(self) -> list[float]:
+        """The temperatures that must have a rung: WBIC's, and 1."""
+        n = self.problem.n or 0
+        return [wbic_inv_temp(n), 1.0] if n >= 3 else [1.0]
 
-    def attributes(self, engine: Engine, warnings: Sequence[str]) -> dict[str, Any]:
+    def later_fit(self, inv_temp: float) -> Later[xr.DataTree]:
+        """By the model's usual sampler."""
+        given = {name: value for name, value in self.given.items() if name != "iter_sampling"}
+        program = self.problem.program if self.problem.ordered_program else self.program
+
+        def fit() -> xr.DataTree:
+            return sampling.plan_for(
+                self.model, self.problem, program, inv_temp, self.seed, None, given, self.engine
+            ).run()
+
+        return Later(fit)
+
+    def fit_at(
+        self, engine: Engine, positions: Array, stats: Mapping[str, Array], sampler: str
+    ) -> xr.DataTree:
+        plan = importing.posterior_plan(
+            self.model, self.problem, self.seed, self.engine, *positions.shape[:2]
+        )
+        return plan.fit_at(engine, positions, stats, sampler)
+
+    def verify(self, target: StanTarget, positions: Array) -> None:
+        """Check the tempering at a few of these posterior draws."""
+        if self.problem.verify:
+            outputs = target.whole.outputs(positions[:: -(-len(positions) // 8)])
+            self.problem.verify(outputs, outputs[self.program.total_name], self.seed)
+
+    def attributes(
+        self, engine: Engine, method: str, warnings: Sequence[str], found: Measured | None = None
+    ) -> dict[str, Any]:
+        """`found` is the estimate, unless that is the sum over the rungs."""
         return {
+            "method": method,
+            **({"free_energy": found.value, "free_energy_mcse": found.mcse} if found else {}),
+            **({"fraction": self.fraction} if self.fraction else {}),
             **fits.common_attributes(),
             **fits.describe(self.model, self.problem, self.seed),
             **choice.versions(engine),

@@ -9,21 +9,18 @@ import numpy as np
 from slt_stan import progress
 from slt_stan.core import Array, bennett
 from slt_stan.core.control_variates import MAX_DIMENSION
-from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import Restart
-from slt_stan.evidence import prior_checks
 from slt_stan.evidence.brief import Brief
 from slt_stan.evidence.ladder import (
-    MIN_OVERLAP,
     TOLERATED_DIVERGENCES,
     FreeEnergy,
     Ladder,
     Rung,
     add_up,
 )
-from slt_stan.fitting import chains
+from slt_stan.fitting import chains, prior_checks
 from slt_stan.fitting.chains import Draws, Request
 from slt_stan.results import StanError
 
@@ -43,7 +40,7 @@ def _has_gradients(brief: Brief) -> bool:
 
 class Climb:
     def __init__(self, brief: Brief, engine: Engine) -> None:
-        self._brief, self._engine, self._program = brief, engine, brief.trimmed
+        self._brief, self._engine, self._program = brief, engine, brief.program.trimmed
         self._problem, self._seed, self._precision = brief.problem, brief.seed, brief.precision
         self._max_draws, self._max_rungs = brief.max_draws, brief.max_rungs
         self._first = self._onward = brief.options
@@ -60,20 +57,19 @@ class Climb:
         with progress.bar("Free energy", unit="draws") as self._advance:
             self._ascend()
             summed = add_up(self._rungs)
+            progress.show_estimate(summed.free_energy, summed.mcse)
             while self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed):
                 summed = add_up(self._rungs)
-        attrs = self._brief.attributes(self._engine, self._brief.shortfall(summed.mcse))
-        return Ladder(
-            self._rungs, attrs | {"adapt_delta": self._highest_delta}, summed
-        ).free_energy()
+                progress.show_estimate(summed.free_energy, summed.mcse)
+        attrs = self._brief.attributes(self._engine, "ladder", self._brief.shortfall(summed.mcse))
+        attrs["adapt_delta"] = self._highest_delta
+        return Ladder(self._rungs, attrs, summed, self._brief.later_fit(1.0)).free_energy()
 
     def _ascend(self) -> None:
         """Place each rung as far from the last as their overlap allows."""
         self._draw_prior()
-        n = self._problem.n or 0
-        stops = [wbic_inv_temp(n), 1.0] if n >= 3 else [1.0]
         while (last := self._rungs[-1]).inv_temp < 1:
-            stop = next(beta for beta in stops if beta > last.inv_temp)
+            stop = next(beta for beta in self._brief.stops if beta > last.inv_temp)
             step = bennett.next_step(last.total, stop - last.inv_temp)
             # Stretch a step a little rather than leave a sliver before the stop.
             beta = stop if 1.3 * step >= stop - last.inv_temp else last.inv_temp + step
@@ -86,10 +82,14 @@ class Climb:
 
     def _draw_prior(self) -> None:
         program = self._program
-        is_unsure = program.is_cut_at_zero and (program.prior_is_guess or not program.prior)
+        start = self._brief.fraction
+        is_unsure = (
+            not start and program.is_cut_at_zero and (program.prior_is_guess or not program.prior)
+        )
         keep = bool(self._problem.parameter_names)
-        (prior,) = self._draw([(0.0, self._first, None)], keep=keep, with_positions=is_unsure)
-        prior_checks.require_sound(self._problem, prior.variables, prior.total)
+        (prior,) = self._draw([(start, self._first, None)], keep=keep, with_positions=is_unsure)
+        prior_checks.require_sampled(self._problem, prior.variables, start)
+        prior_checks.require_likelihood(prior.total)
         if not is_unsure:
             return
         positions = np.concatenate(prior.stats["position"])
@@ -117,7 +117,7 @@ class Climb:
         """A rung can hold a mode that the one before it never saw."""
         room = self._max_rungs - len(self._rungs) if self._spent < self._max_draws else 0
         jobs = []
-        for gap in np.flatnonzero(summed.overlaps < MIN_OVERLAP)[:room]:
+        for gap in np.flatnonzero(summed.overlaps < bennett.MIN_OVERLAP)[:room]:
             low, high = self._rungs[gap].inv_temp, self._rungs[gap + 1].inv_temp
             # No rung can mend a gap at the prior that comes from a likelihood of zero.
             if high > 1.01 * low and np.isfinite(self._rungs[gap].total).all():

@@ -1,12 +1,11 @@
-"""A finished ladder, and what can be read from it."""
+"""A free energy, its ladder, and what can be read from that."""
 
 import functools
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,11 @@ from scipy.optimize import brentq
 
 from slt_stan import storage
 from slt_stan.core import Array, Measured, bennett, mcse, totals
+from slt_stan.evidence.later import Later
 from slt_stan.fitting import diagnostics, fits
 from slt_stan.results import NATS, Estimate, InputError
 
-MIN_OVERLAP = 0.3
+FORMAT_VERSION = 2
 # A ladder has many rungs, and each carries only a part of the error, so a single rung is held to
 # looser limits than a single fit.
 _MAX_R_HAT = 1.05
@@ -55,28 +55,64 @@ class FreeEnergy(Estimate):
 
     ladder: "Ladder" = field(kw_only=True, compare=False)
 
+    @property
+    def method(self) -> str:
+        """The one that ran: "population", "bridge" or "ladder"."""
+        return str(self.ladder.attrs.get("method", "ladder"))
+
+    @property
+    def fit(self) -> xr.DataTree:
+        """The posterior, as an ordinary fit. It is drawn when it is first asked for."""
+        if self.ladder.posterior is None:
+            raise InputError("This ladder was saved without a posterior. Draw one with slt.sample.")
+        return self.ladder.posterior()
+
+    @property
+    def modes(self) -> pd.DataFrame:
+        """The modes that the population method found, with their shares of the posterior."""
+        return fits.Fit(self.fit).modes()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file. `slt.open_ladder(path).free_energy()` gives this result again."""
+        self.ladder.save(path)
+
 
 class Ladder:
-    """Draws of the total log likelihood at inverse temperatures from 0 to 1."""
+    """Draws of the total log likelihood at inverse temperatures from 0, or a fraction, to 1."""
 
     def __init__(
         self,
-        rungs: Sequence[Rung],
+        rungs: Sequence[Rung] | Later[Sequence[Rung]],
         attrs: Mapping[str, Any],
         summed: bennett.LadderSum | None = None,
+        posterior: Later[xr.DataTree] | None = None,
+        tempered: Later[xr.DataTree] | None = None,
     ) -> None:
-        self.rungs, self.attrs = tuple(rungs), dict(attrs)
+        """`tempered` is a fit at 1/log n, for a ranking, where the rungs would cost far more."""
+        self._rungs = rungs if isinstance(rungs, Later) else Later[Sequence[Rung]].of(tuple(rungs))
+        self.attrs, self.posterior, self.tempered = dict(attrs), posterior, tempered
         self.n = int(attrs["n"]) if "n" in attrs else None
-        self._inv_temps = np.array([rung.inv_temp for rung in rungs])
-        self._sum = summed or add_up(rungs)
+        self._summed = summed
+
+    @property
+    def rungs(self) -> tuple[Rung, ...]:
+        return tuple(self._rungs())
+
+    @property
+    def has_rungs(self) -> bool:
+        """A bridge needs none, so they are sampled when they are first asked for."""
+        return self._rungs.is_ready
 
     def __repr__(self) -> str:
+        if not self.has_rungs:
+            return f"Ladder, not sampled yet\n{self.free_energy()!r}"
         draws = sum(rung.total.size for rung in self.rungs)
         return f"Ladder of {len(self.rungs)} rungs and {draws} draws\n{self.free_energy()!r}"
 
     def free_energy(self) -> FreeEnergy:
-        value, error = self._sum.free_energy, self._sum.mcse
-        return FreeEnergy(value, error, self._warnings, "free energy", NATS, ladder=self)
+        fraction = self.attrs.get("fraction")
+        name = f"fractional free energy (b = {fraction:g})" if fraction else "free energy"
+        return FreeEnergy(*self._estimate, self._warnings, name, NATS, ladder=self)
 
     def curve(self) -> pd.DataFrame:
         """One row a rung: E^β[nLₙ] with its MCSE, and the rung's diagnostics."""
@@ -95,7 +131,9 @@ class Ladder:
 
     def optimal_inv_temp(self) -> Estimate:
         """The β at which E^β[nLₙ] equals the free energy; WBIC guesses 1/log n for it."""
-        target = self._sum.free_energy
+        if "fraction" in self.attrs:
+            raise InputError("A fractional free energy has no optimal inverse temperature.")
+        target = self._estimate.value
         above = [
             rung.inv_temp
             for rung, loss in zip(self.rungs, self._losses, strict=True)
@@ -115,8 +153,17 @@ class Ladder:
             lambda b: self._loss_at(b).value - target, low or 1e-300, high, xtol=1e-300, rtol=1e-8
         )
         slope = (self._loss_at(beta * 0.999).value - self._loss_at(beta).value) / (0.001 * beta)
-        error = math.hypot(self._loss_at(beta).mcse, self._sum.mcse) / slope
-        return Estimate(beta, error, self._warnings, "optimal inverse temperature")
+        error = math.hypot(self._loss_at(beta).mcse, self._estimate.mcse) / slope
+        return Estimate(
+            beta,
+            error,
+            tuple(
+                dict.fromkeys(
+                    [*self._warnings, *self._faults(low if "free_energy" in self.attrs else 0)]
+                )
+            ),
+            "optimal inverse temperature",
+        )
 
     def rlct(self) -> Estimate:
         """λ as the slope of E^β[nLₙ] against 1/β, over the rungs from 1/log n to 1."""
@@ -155,11 +202,28 @@ class Ladder:
                 },
                 attrs={"inv_temp": rung.inv_temp},
             )
-            for number, rung in enumerate(self.rungs)
+            for number, rung in enumerate(self.rungs if self.has_rungs else ())
         }
-        tree = xr.DataTree.from_dict({"/": xr.Dataset(attrs=self.attrs), **groups})
+        attrs = self.attrs | {"format_version": FORMAT_VERSION}
+        tree = xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
+        if self.posterior:
+            tree["fit"] = self.posterior()
         with storage.replacing(path) as partial:
             tree.to_netcdf(partial, engine="h5netcdf")
+
+    @functools.cached_property
+    def _inv_temps(self) -> Array:
+        return np.array([rung.inv_temp for rung in self.rungs])
+
+    @functools.cached_property
+    def _sum(self) -> bennett.LadderSum:
+        return self._summed or add_up(self.rungs)
+
+    @property
+    def _estimate(self) -> Measured:
+        if "free_energy" in self.attrs:
+            return Measured(float(self.attrs["free_energy"]), float(self.attrs["free_energy_mcse"]))
+        return Measured(self._sum.free_energy, self._sum.mcse)
 
     @functools.cached_property
     def _losses(self) -> list[Measured]:
@@ -167,6 +231,11 @@ class Ladder:
 
     def _loss_at(self, inv_temp: float) -> Measured:
         """By reweighting the next rung below, which keeps the weights bounded."""
+        if inv_temp < self._inv_temps[0]:
+            raise InputError(
+                f"This ladder starts at the fraction {self._inv_temps[0]:g}, above the "
+                f'{inv_temp:.3g} that is needed. Use slt.sample(..., inv_temp="wbic").'
+            )
         rung = self.rungs[
             int(np.searchsorted(self._inv_temps, inv_temp * (1 + 1e-12), side="right")) - 1
         ]
@@ -177,32 +246,44 @@ class Ladder:
 
     @property
     def _asymptotic_warnings(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self._warnings, *json.loads(self.attrs["fit_warnings"])]))
+        of_rungs = (
+            self._faults(0.99 / math.log(max(self.n or 0, 3)))
+            if "free_energy" in self.attrs
+            else ()
+        )
+        return tuple(
+            dict.fromkeys([*self._warnings, *of_rungs, *json.loads(self.attrs["fit_warnings"])])
+        )
 
     @functools.cached_property
     def _warnings(self) -> tuple[str, ...]:
-        found: list[str] = json.loads(self.attrs["warnings"])
-        for judge in (
-            _mixing_faults,
-            lambda rung: diagnostics.of_transitions(
-                rung.stats, self.attrs.get("adapt_delta", 0.999), TOLERATED_DIVERGENCES
+        stored = json.loads(self.attrs["warnings"])
+        if "free_energy" in self.attrs:  # the method that found it has judged it
+            return tuple(stored)
+        return (*stored, *self._faults(0), *self._sum.poor_overlap(self._inv_temps.tolist()))
+
+    def _faults(self, lowest: float) -> list[str]:
+        """Of the rungs from this inverse temperature up."""
+        remedy = "" if self.attrs.get("method") == "population" else 'method="population"'
+        delta, found = self.attrs.get("adapt_delta", 0.999), []
+        judges: list[Callable[[Rung], list[str]]] = [
+            lambda rung: diagnostics.of_total(
+                _ranked(rung.total),
+                max_r_hat=_MAX_R_HAT,
+                min_effective=_MIN_EFFECTIVE_DRAWS,
+                across_modes=remedy,
             ),
-        ):
-            if faulty := [(rung, faults) for rung in self.rungs if (faults := judge(rung))]:
+            lambda rung: diagnostics.of_transitions(rung.stats, delta, TOLERATED_DIVERGENCES),
+        ]
+        for judge in judges:
+            rungs = (rung for rung in self.rungs if rung.inv_temp >= lowest)
+            if faulty := [(rung, faults) for rung in rungs if (faults := judge(rung))]:
                 rung, faults = faulty[-1]
                 found.append(
                     f"{len(faulty)} of {len(self.rungs)} rungs are in doubt. At inverse "
                     f"temperature {rung.inv_temp:.3g}: {' '.join(faults)}"
                 )
-        worst = int(self._sum.overlaps.argmin())
-        if self._sum.overlaps[worst] < MIN_OVERLAP:
-            low, high = self._inv_temps[worst : worst + 2]
-            found.append(
-                f"The rungs at inverse temperatures {low:.3g} and {high:.3g} overlap poorly "
-                f"({self._sum.overlaps[worst]:.2g}), so the estimate may be off by more than its "
-                "MCSE. Raise max_rungs and iter_sampling, or narrow the prior."
-            )
-        return tuple(found)
+        return found
 
 
 @dataclass(frozen=True)
@@ -213,31 +294,6 @@ class Line:
     intercept: float
     lowest_inv_temp: float
     straight: bool
-
-
-def open_ladder(path: str | os.PathLike[str]) -> Ladder:
-    """A ladder that `Ladder.save` wrote. Its `free_energy()` is the estimate that it came with."""
-    try:
-        with xr.open_datatree(Path(path).expanduser(), engine="h5netcdf") as tree:
-            tree.load()
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot open {path} as a ladder: {error}") from error
-    if "rung_0" not in tree.children or "format_version" not in tree.attrs:
-        raise InputError(f"{path} holds no ladder. Open a saved fit with xarray.open_datatree.")
-    fits.require_format(tree.attrs, "ladder")
-    rungs = []
-    for node in tree.children.values():
-        arrays = {str(name): values.values for name, values in node.data_vars.items()}
-        rungs.append(Rung(float(node.attrs["inv_temp"]), arrays.pop(fits.TOTAL), arrays))
-    return Ladder(
-        sorted(rungs, key=lambda rung: rung.inv_temp), {str(k): v for k, v in tree.attrs.items()}
-    )
-
-
-def _mixing_faults(rung: Rung) -> list[str]:
-    return diagnostics.of_total(
-        _ranked(rung.total), max_r_hat=_MAX_R_HAT, min_effective=_MIN_EFFECTIVE_DRAWS
-    )
 
 
 def _ranked(total: Array) -> Array:

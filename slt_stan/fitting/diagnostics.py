@@ -18,13 +18,23 @@ MAX_SATURATED_SHARE = 0.05
 
 
 def of_total(
-    total: Array, *, max_r_hat: float = MAX_R_HAT, min_effective: float = MIN_EFFECTIVE_DRAWS
+    total: Array,
+    *,
+    max_r_hat: float = MAX_R_HAT,
+    min_effective: float = MIN_EFFECTIVE_DRAWS,
+    across_modes: str = 'sampler="population"',
 ) -> list[str]:
+    """`across_modes` is the option that samples across modes, unless that was used."""
     if (r_hat := mcse.r_hat(total)) > max_r_hat:
+        remedy = (
+            f"The posterior may have separate modes: pass {across_modes}, which weighs them. "
+            "Otherwise raise iter_warmup and iter_sampling."
+            if across_modes
+            else "Raise iter_sampling."
+        )
         return [
             f"The chains disagree on the log likelihood (R-hat {r_hat:.2f}), so the estimate and "
-            "its MCSE are unreliable. Raise iter_warmup and iter_sampling. If that does not help, "
-            "the posterior has separate modes, and chain means show which chains found which."
+            f"its MCSE are unreliable. {remedy}"
         ]
     if (effective := min(mcse.effective_size(total), total.size)) < min_effective:
         return [

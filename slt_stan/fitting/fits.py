@@ -10,10 +10,11 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from slt_stan import arguments
-from slt_stan.core import Array
+from slt_stan.core import Array, mcse
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Dataset, numeric
 from slt_stan.families import MODEL_HOMES
@@ -22,7 +23,7 @@ from slt_stan.models.protocol import BLOCK_VALUES, OBSERVATION, Model, Problem, 
 from slt_stan.results import InputError
 
 FORMAT_VERSION = 1
-TOTAL = "total_log_lik"
+TOTAL, MODE = "total_log_lik", "mode"
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ's loo would take any log_likelihood group for that of an ordinary posterior.
 ORDINARY_GROUP, TEMPERED_GROUP = "log_likelihood", "untempered_log_likelihood"
@@ -62,6 +63,7 @@ def describe(model: Model, problem: Problem, seed: int) -> dict[str, Any]:
         "model_settings": json.dumps({**model.settings(), **problem.resolved_settings}),
         "observed_hash": observed_hash([variable.values for variable in problem.observed.values()]),
         "seed": seed,
+        "is_discrete": int(problem.is_discrete),
     }
     return attrs | ({"why_no_n": problem.why_no_n} if problem.n is None else {"n": problem.n})
 
@@ -116,11 +118,11 @@ def assemble(
     return xr.DataTree(xr.Dataset(attrs={**common_attributes(), **attrs}), children=children)
 
 
-def require_format(attrs: Mapping[Any, Any], what: str) -> None:
-    if attrs["format_version"] > FORMAT_VERSION:
+def require_format(attrs: Mapping[Any, Any], what: str, newest: int = FORMAT_VERSION) -> None:
+    if attrs["format_version"] > newest:
         raise InputError(
             f"This {what} has format {attrs['format_version']}, and this slt_stan reads up to "
-            f"{FORMAT_VERSION}. Upgrade slt_stan."
+            f"{newest}. Upgrade slt_stan."
         )
 
 
@@ -152,7 +154,11 @@ class Fit:
         stats = {str(name): values.values for name, values in self._stats.data_vars.items()}
         return (
             *json.loads(self.tree.attrs.get("warnings", "[]")),
-            *diagnostics.of_total(self.total),
+            *(
+                diagnostics.of_total(self.total, across_modes="")
+                if MODE in stats
+                else diagnostics.of_total(self.total)
+            ),
             *diagnostics.of_transitions(stats, self.tree.attrs.get("adapt_delta", 0.8)),
         )
 
@@ -163,18 +169,49 @@ class Fit:
                 (stored,) = self.tree[group].to_dataset().data_vars.values()
                 values = stored.transpose(*SAMPLE_DIMS, ...).values
                 return iter([values.reshape(self.total.size, -1)])
-        problem = self._problem()
+        problem = self.problem()
         if problem.log_lik is None:
             raise InputError(problem.why_no_log_lik)
-        posterior = {
+        return problem.log_lik(self.variables(), int(self.tree.attrs["seed"]), new_data)
+
+    def variables(self) -> dict[str, Array]:
+        """The posterior's, with chain and draw merged."""
+        return {
             str(name): draws.transpose(*SAMPLE_DIMS, ...).values.reshape(
                 self.total.size, *draws.shape[2:]
             )
             for name, draws in self.tree["posterior"].to_dataset().data_vars.items()
         }
-        return problem.log_lik(posterior, int(self.tree.attrs["seed"]), new_data)
 
-    def _problem(self) -> Problem:
+    def modes(self) -> pd.DataFrame:
+        if MODE not in self._stats:
+            raise InputError(
+                'Modes are found by method="population", or by sampler="population" for a fit.'
+            )
+        labels = self._stats[MODE].transpose(*SAMPLE_DIMS).values
+        members = {int(label): (labels == label).astype(float) for label in np.unique(labels)}
+        rows = [
+            (
+                inside.mean(),
+                max(mcse.standard_error(inside), mcse.between_chains(inside)),
+                self.total[inside > 0].max(),
+            )
+            for inside in members.values()
+        ]
+        return pd.DataFrame(
+            rows, pd.Index(members, name=MODE), ["mass", "mass_mcse", "max_log_lik"]
+        )
+
+    @property
+    def engine(self) -> str:
+        """For further work on it."""
+        return "cmdstan" if self.tree.attrs.get("engine") == "cmdstan" else "auto"
+
+    def problem(self) -> Problem:
+        model, data = self.model_and_data()
+        return model.bind(data).on(self.engine)
+
+    def model_and_data(self) -> tuple[Model, Dataset]:
         if "model" not in self.tree.attrs or "posterior" not in self.tree.children:
             raise InputError(
                 "This needs each observation's log likelihood, and the fit has neither those "
@@ -201,8 +238,7 @@ class Fit:
             settings["n"] = self.n
         data |= settings.pop("other_data", {})
         model: Model = getattr(kind, "from_settings", kind)(**settings)
-        was_compiled = self.tree.attrs.get("engine") == "cmdstan"
-        return model.bind(Dataset(data)).on("cmdstan" if was_compiled else "auto")
+        return model, Dataset(data)
 
 
 def from_log_lik(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.choice import Choice, versions
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import chains, fits
+from slt_stan.fitting import chains, fits, target
 from slt_stan.models.protocol import Model, Problem, Program, Variable
+from slt_stan.population import posterior as populations
 from slt_stan.results import InputError, StanError
 
 # The most draws × n values that a fit stores unasked. ArviZ's loo needs them at inverse
@@ -39,7 +40,8 @@ def sample(
     """Draw from the posterior ∝ likelihood^inv_temp × prior.
 
     inv_temp: a positive number, or "wbic" for 1/log n.
-    sampler: "nuts" forces the plain program where a model has a faster one.
+    sampler: "nuts" forces the plain program where a model has a faster one. "population" gives
+        separate modes their right weights; its chains are independent populations.
     engine: "stanli" interprets the program and "cmdstan" compiles it. "auto" interprets, except
         for ReducedRank and ExpNetwork, and where the interpreter refuses or compiling pays.
     pointwise: whether to store each observation's log likelihood. By default it is stored at
@@ -81,6 +83,31 @@ def plan(
     problem = bind(model, data)
     program = problem.program_for(sampler, engine)
     beta = fits.resolve_inv_temp(inv_temp, problem.n, problem.why_no_n)
+    if sampler == "population":
+        target.require_fit(program, 'sampler="population"')
+        if problem.why_no_evidence:
+            raise InputError(
+                f'sampler="population" starts from the prior. {problem.why_no_evidence}'
+            )
+        options = {"chains": populations.POPULATIONS, "iter_sampling": 2000} | {
+            k: v for k, v in options.items() if v is not None
+        }
+        arguments.whole("chains", options["chains"], 2)
+    made = plan_for(model, problem, program, beta, seed, pointwise, options, engine, totals_only)
+    return dataclasses.replace(made, by_population=sampler == "population")
+
+
+def plan_for(
+    model: Model,
+    problem: Problem,
+    program: Program,
+    beta: float,
+    seed: int | None,
+    pointwise: bool | None,
+    options: Mapping[str, Any],
+    engine: str,
+    totals_only: bool = False,
+) -> "Plan":
     checked = chains.options_for(program, options)
     draws = checked.chains * checked.draws
     terms = problem.n_terms or problem.n or 0
@@ -111,20 +138,62 @@ class Plan:
     pointwise: bool
     totals_only: bool  # the caller needs no parameters
     choice: Choice
+    by_population: bool = False
 
     def run(self) -> xr.DataTree:
         def run_on(engine: Engine) -> xr.DataTree:
             problem = self.problem.on(self.choice.request_after(engine))
-            return dataclasses.replace(self, problem=problem).fit_of(engine, *self._draws(engine))
+            plan = dataclasses.replace(self, problem=problem)
+            return plan._by_population(engine) if self.by_population else plan._by_chains(engine)
 
         return self.choice.run(run_on)
 
-    def fit_of(self, engine: Engine, draws: chains.Draws, warnings: list[str]) -> xr.DataTree:
+    def fit_at(
+        self, engine: Engine, positions: Array, stats: Mapping[str, Array], sampler: str
+    ) -> xr.DataTree:
+        """The fit of draws that were made elsewhere, given as (chain, draw, dimension)."""
+
+        def outputs(program: Program) -> chains.Draws:
+            bound = engine.bind(
+                program.source, program.data_at(self.inv_temp), self.seed, self.options.parallel
+            )
+            with chains.explained(program.explain):
+                flat = bound.outputs(np.concatenate(positions))
+            found = {k: v.reshape(*positions.shape[:2], *v.shape[1:]) for k, v in flat.items()}
+            return chains.Draws(
+                found[program.total_name] + program.log_jacobian, found, dict(stats), []
+            )
+
+        return self._fit(engine, outputs, sampler)
+
+    def _by_population(self, engine: Engine) -> xr.DataTree:
+        options = self.options
+        density = target.StanTarget(engine, self.problem, self.program, options, self.seed)
+        with resources.one_thread(), progress.bar("Sampling", unit="draws") as advance:
+            positions, modes = populations.sample(
+                density, self.inv_temp, options.chains, options.iter_sampling, self.seed, advance
+            )
+        kept = slice(None, None, options.thin)
+        return self.fit_at(engine, positions[:, kept], {fits.MODE: modes[:, kept]}, "population")
+
+    def _by_chains(self, engine: Engine) -> xr.DataTree:
+        def run(program: Program) -> chains.Draws:
+            keep = not self.totals_only or self.problem.verify is not None
+            request = chains.Request(self.inv_temp, self.options)
+            return chains.draw(engine, program, [request], self.seed, keep_variables=keep)[0]
+
+        return self._fit(engine, run, "nuts" if self.program.scheme.has_density else "own")
+
+    def _fit(
+        self, engine: Engine, run: Callable[[Program], chains.Draws], sampler: str
+    ) -> xr.DataTree:
+        draws, warnings = self._draws(run)
         if self.problem.verify:
             warnings += self.problem.verify(draws.variables, draws.total, self.seed)
         posterior = {} if self.totals_only else self.problem.posterior(draws.variables)
         attrs = fits.describe(self.model, self.problem, self.seed) | {
             "inv_temp": self.inv_temp,
+            "sampler": sampler,
             "adapt_delta": self.options.adapt_delta,
             "program": self.program.source.name,
             **versions(engine),
@@ -139,17 +208,11 @@ class Plan:
             problem=None if self.totals_only else self.problem,
         )
 
-    def _draws(self, engine: Engine) -> tuple[chains.Draws, list[str]]:
-        def run(program: Program) -> chains.Draws:
-            keep = not self.totals_only or self.problem.verify is not None
-            request = chains.Request(self.inv_temp, self.options)
-            return chains.draw(engine, program, [request], self.seed, keep_variables=keep)[0]
-
+    def _draws(self, run: Callable[[Program], chains.Draws]) -> tuple[chains.Draws, list[str]]:
         draws, warnings = run(self.program), []
         if np.isnan(draws.total).any() and self.program.without_extras:
             # An error anywhere in generated quantities blanks the whole block, our total included.
-            trimmed = {**self.program.data, **self.program.without_extras}
-            draws = run(dataclasses.replace(self.program, data=trimmed))
+            draws = run(self.program.trimmed)
             for name in self.program.extras:
                 draws.variables.pop(name, None)
             warnings.append(

@@ -80,12 +80,26 @@ class ExpNetwork:
                 scheme=InProgram(),
             ),
             plain_program=Program(
-                packaged("exp_network.stan"), stan_data, defaults={"inits": 0.1}, compiled=True
+                packaged("exp_network.stan"),
+                stan_data,
+                defaults={"inits": 0.1},
+                compiled=True,
+                prior=protocol.prior_of(packaged("exp_network.stan")),
             ),
             posterior=lambda output: {name: Variable(("unit",), output[name]) for name in "ab"},
+            parameters=self._parameters,
             log_lik=functools.partial(self._log_lik, tables),
             values_per_draw=2 * self.units,
         )
+
+    def _parameters(self, fitted: Arrays) -> dict[str, Array]:
+        def gaps(values: Array) -> Array:
+            return np.diff((values / self.bound + 1) / 2, prepend=0, append=1)
+
+        a = fitted["a"]
+        if self.ordered:
+            return {"a_gaps": gaps(a), "b_gaps": gaps(fitted["b"])}
+        return {"a_gaps": np.ones((len(a), 1)), "a_free": a, "b_gaps": gaps(fitted["b"])}
 
     def _log_lik(
         self, tables: list[Table], posterior: Arrays, seed: int, new_data: Dataset | None

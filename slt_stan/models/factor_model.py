@@ -108,6 +108,20 @@ class FactorModel:
                 variables["loadings"] = Variable(("column", "factor"), loadings)
             return variables
 
+        def parameters(fitted: Arrays) -> dict[str, Array]:
+            noise = fitted["noise_sd"]
+            ratios = fitted.get("loadings", np.empty((*noise.shape, 0))) / noise[..., None]
+            total_sd = noise / unit * np.sqrt(1 + (ratios**2).sum(axis=2))
+            rows, columns = np.triu_indices(self.factors, 1, width)
+            return {
+                "location": ((fitted["mean"] - centre) / unit)[:, order]
+                if self.mean
+                else noise[:, :0],
+                "total_sd": total_sd[:, order],
+                "pivot": np.diagonal(ratios[:, order], axis1=1, axis2=2),
+                "below": ratios[:, order][:, columns, rows],
+            }
+
         return Problem(
             n=n,
             observed={"y": Variable((OBSERVATION, "column"), y.values)},
@@ -118,10 +132,12 @@ class FactorModel:
                 stan_data,
                 defaults={"iter_sampling": 2500, "adapt_delta": 0.95},
                 inits=near_the_data,
+                prior=protocol.prior_of(packaged("factor_model.stan")),
                 smooth_dimension=width * (1 + self.mean + self.factors),
                 log_jacobian=-n * float(np.log(unit).sum()),
             ),
             posterior=posterior,
+            parameters=parameters,
             log_lik=functools.partial(_log_lik, y),
             values_per_draw=width * (2 * self.factors + 3),
         )

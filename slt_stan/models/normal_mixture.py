@@ -91,6 +91,7 @@ class NormalMixture:
             "n_variances": n_variances,
             "known_variance": (protocol.per_column("noise_sd", self.noise_sd or 1.0, y) / unit)
             ** 2,
+            "is_ordered": 0,
             "variance_shape": shape,
             "variance_scale": protocol.per_column("noise_prior", scale, y) / unit**2,
         }
@@ -107,7 +108,7 @@ class NormalMixture:
             dims = ("component", "column")
             variables = {
                 "weight": Variable(dims[:1], output["weight"]),
-                "mean": Variable(dims, centre + unit * output["location"]),
+                "mean": Variable(dims, centre + unit * output["centre"]),
             }
             if self.variance == "separate":
                 variables["noise_sd"] = Variable(dims, unit * np.sqrt(output["noise_variance"]))
@@ -117,19 +118,51 @@ class NormalMixture:
                 )
             return variables
 
+        def in_order(values: Arrays) -> dict[str, Array]:
+            """Each array starts with the draws."""
+            order = np.argsort(values["location"][:, :, 0], axis=1)
+            rows = np.arange(len(order))[:, None]
+            location, variance = values["location"][rows, order], values["noise_variance"]
+            return {
+                "weight": values["weight"][rows, order],
+                "first_location": location[:, :, 0],
+                "location": location[:, :, 1:],
+                "noise_variance": variance[rows, order] if n_variances > 1 else variance,
+            }
+
+        def parameters(fitted: Arrays) -> dict[str, Array]:
+            count = len(fitted["weight"])
+            sd = fitted["noise_sd"] if n_variances else np.empty((count, 0, width))
+            variance = ((sd / unit) ** 2).reshape(count, n_variances, width)
+            location = (fitted["mean"] - centre) / unit
+            return in_order(
+                {"weight": fitted["weight"], "location": location, "noise_variance": variance}
+            )
+
+        def apart_in_order(rng: np.random.Generator) -> dict[str, Any]:
+            start = in_order({name: value[None] for name, value in apart(rng).items()})
+            start["first_location"] += 1e-6 * np.arange(self.components)  # ties are not ordered
+            return {name: value[0] for name, value in start.items()}
+
+        program = Program(
+            source := packaged("normal_mixture.stan"),
+            stan_data,
+            defaults={"iter_sampling": 2500, "adapt_delta": 0.95},
+            inits=apart,
+            smooth_dimension=self.n_parameters(data),
+            log_jacobian=-n * float(np.log(unit).sum()),
+            prior=protocol.prior_of(source),
+        )
         return Problem(
             n=n,
             observed={"y": Variable((OBSERVATION, "column"), y.values)},
             covariates={},
             coords={"column": y.columns},
-            program=Program(
-                packaged("normal_mixture.stan"),
-                stan_data,
-                defaults={"iter_sampling": 2500, "adapt_delta": 0.95},
-                inits=apart,
-                smooth_dimension=self.n_parameters(data),
-                log_jacobian=-n * float(np.log(unit).sum()),
+            program=program,
+            ordered_program=dataclasses.replace(
+                program, data=stan_data | {"is_ordered": 1}, inits=apart_in_order
             ),
+            parameters=parameters,
             posterior=posterior,
             log_lik=functools.partial(self._log_lik, y),
             values_per_draw=self.components * (1 + 2 * width),

@@ -1,5 +1,6 @@
 """A model bound to its data: what was observed, what to run, and what to beware of."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from slt_stan.engines.schemes import InProgram, Nuts, Scheme
 from slt_stan.engines.source import Source
 
 OBSERVATION = "observation"
-SAMPLERS = ("auto", "nuts")
+SAMPLERS = ("auto", "nuts", "population")
 
 Arrays = Mapping[str, Array]
 
@@ -56,6 +57,11 @@ class Program:
     def data_at(self, inv_temp: float) -> dict[str, Any]:
         return {**self.data, self.inv_temp_name: inv_temp}
 
+    @property
+    def trimmed(self) -> "Program":
+        """Without the user's generated quantities."""
+        return dataclasses.replace(self, data={**self.data, **self.without_extras})
+
     def choose(self, engine: str, options: Options | None = None) -> choice.Choice:
         if choice.checked(engine) == "auto" and (self.compiled or not self.scheme.has_density):
             engine = "cmdstan"
@@ -80,9 +86,20 @@ class Computation:
     log_lik: Callable[[Arrays, int, Dataset | None], Iterator[Array]] | None
     plain_program: Program | None = None  # one with a density, where `program` has none
     values_per_draw: int = 0
+    # The same model with its labels in order, so that each mode has no copies.
+    ordered_program: Program | None = None
+    # The inverse of `posterior`, to the parameters of `density_program`; the draws come first.
+    parameters: Callable[[Arrays], dict[str, Array]] | None = None
+
+    @property
+    def density_program(self) -> Program:
+        """The one for methods that work with the density itself."""
+        return self.ordered_program or self.plain_program or self.program
 
     def program_for(self, sampler: str, engine: str = "auto") -> Program:
         plain = arguments.one_of("sampler", sampler, SAMPLERS) != "auto" or engine == "stanli"
+        if sampler == "population":
+            return self.density_program
         return self.plain_program if plain and self.plain_program else self.program
 
 
@@ -93,6 +110,8 @@ class Caveats:
     why_no_n: str = ""
     why_no_log_lik: str = ""
     why_no_evidence: str = ""
+    why_no_fraction: str = ""  # why not even a fractional free energy
+    is_discrete: bool = False  # whether the likelihood is a probability, not a density
     warnings: tuple[str, ...] = ()
     evidence_warnings: tuple[str, ...] = ()
     n_terms: int | None = None  # of log_lik, where that is not n

@@ -14,7 +14,7 @@ from slt_stan.models.settings import (
     store,
 )
 from slt_stan.models.simulation import Seed, Simulation, generator, generator_for
-from slt_stan.models.terms import BLOCK_VALUES, in_blocks, normal_log_density, values_of
+from slt_stan.models.terms import BLOCK_VALUES, in_blocks, normal_log_density, prior_of, values_of
 from slt_stan.theory import LearningCoefficient
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "normal_log_density",
     "packaged",
     "per_column",
+    "prior_of",
     "store",
     "values_of",
 ]

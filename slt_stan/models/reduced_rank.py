@@ -90,9 +90,14 @@ class ReducedRank:
                 log_jacobian=jacobian,
             ),
             plain_program=Program(
-                packaged("reduced_rank.stan"), stan_data, log_jacobian=jacobian, compiled=True
+                packaged("reduced_rank.stan"),
+                stan_data,
+                log_jacobian=jacobian,
+                compiled=True,
+                prior=protocol.prior_of(packaged("reduced_rank.stan")),
             ),
             posterior=functools.partial(self._posterior, summary),
+            parameters=functools.partial(self._parameters, summary),
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=self.rank * (x.width + y.width) + (x.width + 2) * y.width,
         )
@@ -203,6 +208,18 @@ class ReducedRank:
             sd = np.sqrt(output["noise_variance"]) * summary.y_unit
             variables["noise_sd"] = Variable(("output",), sd)
         return variables | factors
+
+    def _parameters(self, summary: "_Summary", fitted: Arrays) -> dict[str, Array]:
+        found = {}
+        if self.rank:
+            found["A"] = (fitted["A"] * summary.x_unit) @ summary.rotation.T
+            found["B"] = fitted["B"] / summary.y_unit[:, None]
+        if self.intercept:
+            level = fitted["intercept"] + fitted["coef"] @ summary.x_centre
+            found["intercept"] = (level - summary.y_centre) / summary.y_unit
+        if self.noise_sd is None:
+            found["noise_variance"] = (fitted["noise_sd"] / summary.y_unit) ** 2
+        return found
 
     def _log_lik(
         self, x: Table, y: Table, posterior: Arrays, seed: int, new_data: Dataset | None

@@ -247,6 +247,9 @@ class StanModel:
             why_no_n=reason if n is None else f"That is {reason} {counting.PASS_N}",
             why_no_log_lik=_NO_TERMS.format(why=why_no_terms),
             why_no_evidence=reason if is_empty else tempered.cautions.why_no_evidence,
+            why_no_fraction=reason if is_empty else "",
+            is_discrete=tempered.cautions.is_discrete,
+            parameters=functools.partial(_parameters, runner) if runner.can_evaluate else None,
             warnings=tempered.cautions.of_any_fit,
             evidence_warnings=tempered.cautions.of_evidence,
             n_terms=n if merged or count.repeats is not None else sum(counting.term_counts(runner)),
@@ -309,14 +312,7 @@ class StanModel:
         seed: int,
         new: Dataset | None,
     ) -> Iterator[Array]:
-        declared = fitted.tempered.original.declared("parameters")
-        points = fitted.points(
-            {
-                name: posterior[_stored_name(name)]
-                for name in declared
-                if _stored_name(name) in posterior
-            }
-        )
+        points = _parameters(fitted, posterior)
         runner = fitted
         if new is not None:
             runner = self._runner(new, fitted.engine)
@@ -361,6 +357,11 @@ class StanModel:
             unused = checks.terms_add_up(runner, points, total, seed)
             passed.append("The pointwise terms add up to the total.")
         return passed, unused
+
+
+def _parameters(runner: Runner, posterior: Arrays) -> dict[str, Array]:
+    names = {name: _stored_name(name) for name in runner.tempered.original.declared("parameters")}
+    return runner.points({name: posterior[key] for name, key in names.items() if key in posterior})
 
 
 def _dims(name: str, count: int) -> tuple[str, ...]:

@@ -1,14 +1,28 @@
-"""What the families' pointwise log likelihoods share."""
+"""What the families' priors and pointwise log likelihoods share."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.source import Source
 from slt_stan.models.problem import Arrays
+from slt_stan.split import slicing
 
 BLOCK_VALUES = 1_000_000
+
+
+@functools.cache
+def prior_of(source: Source) -> Source:
+    """Of a program whose model block uses inv_temp for the likelihood alone."""
+    program = source.without("generated quantities").parsed()
+    model = tuple(stmt for stmt in program.block("model") if "inv_temp" not in stmt.reads())
+    derived = slicing.only(program.block("transformed parameters"), [], slicing.reads(model))
+    return source.rewritten(
+        program.with_blocks({"transformed parameters": derived, "model": model})
+    )
 
 
 def in_blocks(n: int, posterior: Arrays, log_lik_of: Callable[[slice], Array]) -> Iterator[Array]:

@@ -20,6 +20,7 @@ class Cautions:
     why_no_evidence: str
     prior_sees_data: bool
     may_jump: bool
+    is_discrete: bool
 
 
 def examine(program: Program, flow: Flow, split: Split, types: Types) -> Cautions:
@@ -59,7 +60,8 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     if improper:
         why_no_evidence = (
             f"The prior of {', '.join(improper)} is improper, so there is no marginal likelihood. "
-            "Give each a proper prior, or finite bounds."
+            "Give each a proper prior or finite bounds, or pass fraction= (such as 0.1) for the "
+            "fractional free energy, which allows flat priors."
         )
     elif bounded_by_data:
         stmt = bounded_by_data[0]
@@ -71,8 +73,20 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     sees_data = any((effects[stmt].value | effects[stmt].control).sources for stmt in prior) or any(
         flow.value(expr).sources for stmt in parameters.values() for expr in stmt.expressions()
     )
+    families = [family for stmt in likelihood for family, _ in stmt.densities()]
+    data = program.declared("data")
+    are_whole = all(
+        (spec := data[name].type) and spec.base == "int"
+        for stmt in likelihood
+        for name in effects[stmt].value.sources
+    )
+    is_discrete = are_whole and all(types.is_discrete(family, "int") for family in families)
+    # The length of a unit vector is not among its draws, so their gradients say nothing of it.
+    is_rough = flow.may_jump or any(
+        s.type and s.type.base == "unit_vector" for s in parameters.values()
+    )
     return Cautions(
-        (*general, *asymptotic), tuple(general), why_no_evidence, sees_data, flow.may_jump
+        (*general, *asymptotic), tuple(general), why_no_evidence, sees_data, is_rough, is_discrete
     )
 
 

@@ -35,8 +35,8 @@ def taken_apart(
         is_open = stmt.origin and stmt.origin.canonical_line not in settled
         if is_open and any(e.value.has(Trait.OF_MIXED) for e in flow.effects.get(stmt, ())):
             try:
-                merge = _Merge(program, flow, types, fresh, stmt, scopes[stmt])
-                replacements[stmt] = merge.statements(terms)
+                merge = _Merge(program, flow, types, terms, fresh, stmt, scopes[stmt])
+                replacements[stmt] = merge.statements()
                 positions += merge.positions
                 tables.append(name(merge.positions[-1].text))
             except _NoPlainMerge:
@@ -57,9 +57,16 @@ def taken_apart(
 
 class _Merge:
     def __init__(
-        self, program: Program, flow: Flow, types: Types, fresh: Namer, stmt: Stmt, scope: Scope
+        self,
+        program: Program,
+        flow: Flow,
+        types: Types,
+        terms: Terms,
+        fresh: Namer,
+        stmt: Stmt,
+        scope: Scope,
     ) -> None:
-        self._flow, self._stmt, self._scope = flow, stmt, scope
+        self._flow, self._terms, self._stmt, self._scope = flow, terms, stmt, scope
         densities = list(stmt.densities())
         if len(densities) != 1 or stmt.bounds:
             raise _NoPlainMerge
@@ -89,8 +96,8 @@ class _Merge:
         self._source = fresh("source")
         self.positions = (*numbered, *self._copy(program, whole, kind, fresh))
 
-    def statements(self, terms: Terms) -> Body:
-        stmt = self._stmt
+    def statements(self) -> Body:
+        stmt, terms = self._stmt, self._terms
         pieces = terms.pieces(stmt, self._scope)
         if len(pieces) != 1 or pieces[0].expr.args[:1] != (self._variate,):
             raise _NoPlainMerge
@@ -154,8 +161,10 @@ class _Merge:
             for s in syntax.unconstrained(tuple(hoisted))
         ]
         merged = holding(fresh("merged_position"), self._moved(whole), kind, None)
-        whole_numbers = call("to_int", call("to_array_1d", name(merged.text)))
-        result = holding(self._source, whole_numbers, Type("int", 1), None)
+        spec = TypeSpec("int", (call("size", name(merged.text)),))
+        result = Stmt(
+            "declare", self._source, (self._terms.whole_numbers(name(merged.text)),), type=spec
+        )
         return (*declared, *syntax.scoped(fill), merged, result)
 
     def _holds_values(self, variable: str) -> bool:

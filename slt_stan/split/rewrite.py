@@ -207,9 +207,10 @@ def _from_split(
             _log_lik_declaration(names, seen.count()),
             Stmt("if", "", (name(names.keep_log_lik),), each),
         )
+    program = Program((*program.functions, *terms.functions()), program.blocks)
     noted = cautions.examine(program, flow, found, types)
     return _Parts(
-        Program((*program.functions, *terms.functions()), program.blocks),
+        program,
         model,
         records,
         found,

@@ -8,7 +8,7 @@ from slt_stan.language.syntax import Expr, TypeSpec
 Interval = tuple[float | None, float | None]
 
 _LINE = """normal std_normal student_t cauchy double_exponential logistic gumbel skew_normal
-    exp_mod_normal skew_double_exponential normal_id_glm"""
+    exp_mod_normal skew_double_exponential"""
 _POSITIVE = """lognormal exponential gamma inv_gamma chi_square inv_chi_square
     scaled_inv_chi_square weibull frechet rayleigh loglogistic"""
 SUPPORTS: dict[str, Interval] = {

@@ -61,21 +61,27 @@ class Terms:
     def __init__(self, program: Program, types: Types, fresh: Namer) -> None:
         self._program, self._types, self._fresh = program, types, fresh
         self.counter = syntax.name(fresh("element"))
-        self._flattener, self._flattened = fresh("flattened"), dict[Type, None]()
+        self._flattener, self._rounder = fresh("flattened"), fresh("whole_numbers")
+        self._helpers: dict[str, None] = {}
 
     def functions(self) -> tuple[Function, ...]:
         """Those that the expressions given out so far call."""
-        text = "".join(_flattening(self._flattener, kind) for kind in self._flattened)
+        text = "".join(self._helpers)
         tokens = [t._replace(origin=None) for t in tokenize(f"functions {{ {text} }}", "")]  # type: ignore[arg-type]
         return parse(tokens).functions
 
     def flat(self, expr: Expr, kind: Type | None) -> Expr:
         """As an array of reals, the last index running fastest."""
         if kind is None or (kind.array_dims and kind.rank > kind.array_dims):
-            self._flattened |= dict.fromkeys([kind] if kind else _USUAL_TYPES)
+            for each in [kind] if kind else _USUAL_TYPES:
+                self._helpers[_flattening(self._flattener, each)] = None
             return call(self._flattener, expr)
         by_rows = Expr("transpose", "", (expr,)) if kind == Type("matrix") else expr
         return call("to_array_1d", by_rows)
+
+    def whole_numbers(self, container: Expr) -> Expr:
+        self._helpers[_rounding(self._rounder)] = None
+        return call(self._rounder, call("to_array_1d", container))
 
     def pieces(self, stmt: Stmt, scope: Scope) -> list[Piece]:
         if stmt.kind == "tilde":
@@ -196,13 +202,27 @@ class Terms:
 
 
 def _flattening(function: str, kind: Type) -> str:
-    size, loops, inner = "num_elements(x0)" if kind.rank else "1", "", "x0"
-    for depth in range(1, kind.array_dims + 1 + (kind.rank > kind.array_dims)):
-        by_rows = "'" * (kind.base == "matrix" and depth > kind.array_dims)
-        loops, inner = f"{loops}for (x{depth} in {inner}{by_rows}) ", f"x{depth}"
-    return f"""array[] real {function}({written(kind)} x0) {{
-        array[{size}] real all; int at = 0;
+    sizes = ["size"] * kind.array_dims
+    sizes += {0: [], 1: ["num_elements"], 2: ["rows", "num_elements"]}[kind.rank - kind.array_dims]
+    loops, inner = "", "x"
+    for depth, size in enumerate(sizes):
+        loops, inner = f"{loops}for (i{depth} in 1:{size}({inner})) ", f"{inner}[i{depth}]"
+    return f"""array[] real {function}({written(kind)} x) {{
+        array[{"num_elements(x)" if sizes else 1}] real all; int at = 0;
         {loops}{{ at += 1; all[at] = {inner}; }}
+        return all; }}"""
+
+
+def _rounding(function: str) -> str:
+    """By bisection, since the interpreter has no `to_int`."""
+    return f"""array[] int {function}(array[] real x) {{
+        array[size(x)] int all = rep_array(0, size(x));
+        for (i in 1:size(x)) {{
+            int stride = 536870912;
+            while (stride > 0) {{
+                if (all[i] + stride <= abs(x[i])) all[i] += stride;
+                stride = stride %/% 2; }}
+            if (x[i] < 0) all[i] = -all[i]; }}
         return all; }}"""
 
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from slt_stan import progress
+from slt_stan import progress, resources
 from slt_stan.fitting import sampling
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.protocol import Model, Simulation
@@ -124,12 +123,8 @@ def perform_remotely(payload: bytes, job: Job) -> list[Row]:
 
 
 def perform(design: Design, job: Job) -> list[Row]:
-    # One BLAS thread avoids oversubscription, and makes sums round alike on every executor.
-    with _thread_pools().limit(limits=1):
+    with resources.one_thread():
         return design.perform(job)
-
-
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 @functools.lru_cache(maxsize=4)

@@ -11,6 +11,7 @@ import numpy as np
 from slt_stan.models.protocol import Model
 from slt_stan.studies import fingerprints
 from slt_stan.studies.design import PROBE, Design
+from slt_stan.studies.quantities import FREE_ENERGY
 
 _NO_EFFECT_ON_NUMBERS = ("parallel_chains", "refresh", "show_console", "timeout")
 
@@ -39,7 +40,9 @@ def of(design: Design, n: int) -> dict[str, Any]:
 
 def begun_with(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The choices that a study keeps to. One that names none was begun when there were none."""
-    first = {"engine": "cmdstan"}
+    first = {"engine": "cmdstan"} | (
+        {"method": "ladder"} if FREE_ENERGY in stored["quantities"] else {}
+    )
     return {name: stored["options"].get(name, value) for name, value in first.items()}
 
 

@@ -37,6 +37,7 @@ def _builtin(name: str) -> Quantity:
         "rlct": estimators.rlct,
         "rlct_variance": lambda fit: estimators.rlct(fit, "variance"),
         "waic": estimators.waic,
+        "loo": estimators.loo,
         "functional_variance": estimators.functional_variance,
         "singular_fluctuation": estimators.singular_fluctuation,
         FREE_ENERGY: lambda estimate: estimate,  # it has a job of its own

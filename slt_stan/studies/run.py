@@ -52,7 +52,8 @@ def study(
     test_size: new observations for each data set's generalisation errors.
     folder: stores each result as it arrives. Run again, the study does only what is missing.
     client: a Dask Client to run on. Otherwise `workers` local processes, by default one a core.
-    engine, options: for `sample`. Under "auto", a stored study keeps to the engine it began with.
+    engine, options: for `sample` and `free_energy`. Under "auto", a stored study keeps to the
+        engine and the method that it began with.
     """
     named = dict(models) if isinstance(models, Mapping) else {type(models).__name__: models}
     labels = {str(name): name for name in named}
@@ -83,6 +84,8 @@ def study(
     begun = store.begun_with(path) if path else {}
     options["engine"] = begun.get("engine", engine) if engine == "auto" else engine
     resolved = resolve(quantities)
+    if FREE_ENERGY in resolved and options.get("method", "auto") == "auto":
+        options["method"] = begun.get("method", "auto")
     design = Design(
         models={str(name): model for name, model in named.items()},
         truth=truth,

@@ -10,6 +10,7 @@ import pandas as pd
 
 from slt_stan.core import Array
 from slt_stan.engines import columns
+from slt_stan.results import InputError
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -20,6 +21,30 @@ def read_csv(path: Path) -> tuple[dict[str, Array], list[str]]:
     """The variables, each with the file's rows as its first axis, and the comments."""
     header, table, comments = read_table(path)
     return columns.variables_of(header, table), comments
+
+
+def read_draws(path: Path) -> dict[str, Array]:
+    """Of a user's run, without any warm-up that it saved."""
+    try:
+        variables, comments = read_csv(path)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {path} as a CSV file of CmdStan's ({error}). Give the file as CmdStan "
+            "wrote it, once its run has ended."
+        ) from error
+    pairs = (line.removesuffix("(Default)").partition("=") for line in comments)
+    settings = {key.strip(): value.strip() for key, _, value in pairs}
+    if settings.get("method", "sample") != "sample":
+        raise InputError(
+            f"{path} comes from method={settings['method']}. Draws of NUTS are needed."
+        )
+    first = 0
+    if settings.get("save_warmup") in ("1", "true"):
+        first = -(
+            -int(settings.get("num_warmup", settings.get("warmup", 0)))
+            // int(settings.get("thin", 1))
+        )
+    return {name: values[first:] for name, values in variables.items()}
 
 
 def read_table(path: Path) -> tuple[str, Array, list[str]]:

@@ -19,7 +19,7 @@ from slt_stan.engines import chain_pool, columns
 from slt_stan.engines.processes import Crew
 from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Points, Refused
 from slt_stan.engines.source import Source
-from slt_stan.engines.stanli import faults, limits, workers
+from slt_stan.engines.stanli import bounds, faults, limits, workers
 from slt_stan.engines.stanli.workers import Failure, Unbound, Worker
 from slt_stan.results import InputError
 
@@ -110,6 +110,8 @@ class _Bound(Bound):
         return self._declarations._constrained(positions, everything=False)
 
     def unconstrain(self, points: Points) -> Array:
+        if (quick := bounds.unconstrained(self.source.parsed(), self.data, points)) is not None:
+            return quick
         return self._declarations._shared("unconstrain", columns.table_of(points))
 
     def outputs(self, positions: Array) -> dict[str, Array]:

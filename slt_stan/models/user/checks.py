@@ -14,7 +14,7 @@ from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.runner import Runner
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, StanError, UnsampledPrior
 
 POINTS = 4
 _MOST_AT_EDGE = 0.01
@@ -105,7 +105,7 @@ def prior_is_representable(runner: Runner, draws: Arrays) -> None:
         if at_edge.mean(axis=0).max(initial=0) > _MOST_AT_EDGE:
             statements = (s for s in runner.tempered.prior if name in s.exprs[0].names())
             prior = "".join(f"{s.origin}: `{headline(s)}`\n" for s in statements)
-            raise InputError(
+            raise UnsampledPrior(
                 f"{prior}Much of the prior of {name} lies beyond the range of floating point, so "
                 "it cannot be sampled, and the free energy would come out too low. It would also "
                 "mostly measure that arbitrary width. Use a prior on a realistic scale, such as "

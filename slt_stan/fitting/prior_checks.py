@@ -6,29 +6,40 @@ from slt_stan.core import Array
 from slt_stan.engines.protocol import Engine
 from slt_stan.models.protocol import Arrays, Problem, Program
 from slt_stan.models.user.counting import NO_TERMS
-from slt_stan.results import InputError
+from slt_stan.results import InputError, UnsampledPrior
 
+NO_START = (
+    "The likelihood is zero at nearly every draw from the prior, so there is nowhere to start. "
+    "Raise iter_sampling, or move the prior to where the data are possible."
+)
 _RUNAWAY = 1e14  # where a chain with no prior to hold it ends up during warm-up
 _MOST_WALLED = 0.005
 
 
-def require_sound(problem: Problem, variables: Arrays, total: Array) -> None:
-    """Each array starts with (chain, draw)."""
-    if problem.verify_prior:
+def require_sampled(problem: Problem, variables: Arrays, inv_temp: float = 0) -> None:
+    """Each variable starts with (chain, draw)."""
+    if problem.verify_prior and not inv_temp:
         problem.verify_prior(variables)
     for name in filter(variables.__contains__, problem.parameter_names):
-        if np.median(np.abs(np.nan_to_num(variables[name])), axis=1).max() > _RUNAWAY:
+        if np.median(np.abs(np.nan_to_num(variables[name])), axis=1).max() <= _RUNAWAY:
+            continue
+        if inv_temp:
             raise InputError(
-                f"Sampled from its prior alone, {name} runs beyond {_RUNAWAY:g}. That prior is "
-                "improper, or too diffuse to sample. Give it a proper prior on a realistic scale."
+                f"With a fraction {inv_temp:g} of the likelihood, {name} runs beyond {_RUNAWAY:g}: "
+                "that is too little to make its prior proper. Raise fraction, or give it a prior."
             )
+        raise UnsampledPrior(
+            f"Sampled from its prior alone, {name} runs beyond {_RUNAWAY:g}. That prior is "
+            "improper, or too diffuse to sample. Give it a proper prior on a realistic scale, or "
+            "pass fraction=."
+        )
+
+
+def require_likelihood(total: Array) -> None:
     if not total.any():
         raise InputError(NO_TERMS)
-    if not np.isfinite(total).any(axis=1).all():
-        raise InputError(
-            "The likelihood is zero at nearly every draw from the prior, so there is nowhere to "
-            "start. Raise iter_sampling, or move the prior to where the data are possible."
-        )
+    if not np.isfinite(total).any(axis=-1).all():
+        raise InputError(NO_START)
 
 
 def guess_holds(engine: Engine, program: Program, positions: Array, total: Array) -> bool:

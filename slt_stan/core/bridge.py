@@ -1,0 +1,59 @@
+"""A normalising constant, from draws of the density and of a normalised proposal.
+
+Meng and Wong's optimal bridge (1996, Statistica Sinica 6, 831-860). With many more of the
+proposal's draws it is importance sampling, except where the proposal is too thin: there the
+density's own draws take over, so that no weight is unbounded.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit
+
+from slt_stan.core import Array, mcse
+
+
+class Bridged(NamedTuple):
+    log_constant: float
+    own_error: float  # the two parts of the MCSE, from each kind of draw
+    proposal_error: float
+    covered: float  # the share of the density's mass that the proposal's draws reach
+    pareto_k: float  # of the terms, where the largest of them matters
+
+    @property
+    def mcse(self) -> float:
+        return math.hypot(self.own_error, self.proposal_error)
+
+
+def bridge(own: Array, proposed: Array) -> Bridged:
+    """Each holds log density − log proposal: `own` as (chain, draw), and `proposed` flat."""
+    if not np.isfinite(proposed).any():
+        return Bridged(float(np.median(own)), math.inf, math.inf, 0.0, math.inf)
+    ranks = np.searchsorted(np.sort(own, axis=None), own).astype(float)
+    worth = min(mcse.effective_size(ranks), own.size)
+    offset = math.log(worth / proposed.size)
+
+    def terms(log_constant: float) -> tuple[Array, Array]:
+        return expit(log_constant - own - offset), expit(proposed - log_constant + offset)
+
+    def excess(log_constant: float) -> float:
+        ours, theirs = terms(log_constant)
+        return float(theirs.sum() - worth * ours.mean())
+
+    guess, reach = float(np.median(own)), 1.0
+    while excess(guess - reach) < 0 or excess(guess + reach) > 0:
+        reach *= 4
+    log_constant = brentq(excess, guess - reach, guess + reach, xtol=1e-8)
+    ours, theirs = terms(log_constant)
+    if not (covered := float(ours.mean())):
+        return Bridged(log_constant, math.inf, math.inf, 0.0, math.inf)
+    shapes = [mcse.pareto_k(v) for v in (ours, theirs) if v.max() > 0.02 * v.sum()]
+    return Bridged(
+        log_constant,
+        max(mcse.standard_error(ours), mcse.between_chains(ours)) / covered,
+        float(theirs.std() / theirs.mean() / math.sqrt(theirs.size)),
+        covered,
+        max(shapes, default=0.0),
+    )

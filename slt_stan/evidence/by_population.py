@@ -1,0 +1,50 @@
+"""method="population"."""
+
+import xarray as xr
+
+from slt_stan import progress, resources
+from slt_stan.core import Measured
+from slt_stan.engines.protocol import Engine
+from slt_stan.evidence.brief import Brief
+from slt_stan.evidence.ladder import FreeEnergy, Ladder, Rung
+from slt_stan.evidence.later import Later
+from slt_stan.fitting import fits
+from slt_stan.fitting.target import StanTarget
+from slt_stan.population import evidence, posterior
+
+_POSTERIOR_DRAWS = 1000  # of each population
+_FEWEST_RUNG_DRAWS = 64
+
+
+def run(brief: Brief, engine: Engine) -> FreeEnergy:
+    target = StanTarget(engine, brief.problem, brief.program, brief.options, brief.seed)
+    populations = max(brief.given.get("chains", 0), posterior.POPULATIONS)
+    size = max(brief.given.get("iter_sampling", posterior.RUNG_DRAWS), _FEWEST_RUNG_DRAWS)
+    limits = evidence.Limits(brief.precision, brief.max_draws, brief.max_rungs)
+    with resources.one_thread(), progress.bar("Free energy", unit="draws") as advance:
+
+        def report(draws: int, current: Measured | None) -> None:
+            if current:
+                progress.show_estimate(*current)
+            advance(draws)
+
+        found = evidence.estimate(
+            target, brief.stops, populations, size, brief.seed, limits, report
+        )
+    sampler, descent = found.sampler, found.descent
+    sampler.spend = lambda draws: None
+    brief.verify(target, descent.last.position)
+
+    def fit() -> xr.DataTree:
+        with resources.one_thread():
+            positions, modes = posterior.continued(
+                sampler, descent.last, 1.0, found.proposal, _POSTERIOR_DRAWS
+            )
+        return brief.fit_at(engine, positions, {fits.MODE: modes}, "population")
+
+    warnings = [*found.warnings, *brief.shortfall(found.free_energy.mcse)]
+    attrs = brief.attributes(engine, "population", warnings, found.free_energy)
+    rungs = [
+        Rung(beta, total, {}) for beta, total in zip(descent.inv_temps, descent.totals, strict=True)
+    ]
+    return Ladder(rungs, attrs | {"estimator": found.estimator}, posterior=Later(fit)).free_energy()

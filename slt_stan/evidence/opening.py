@@ -1,0 +1,42 @@
+"""Open a saved free energy."""
+
+import os
+from pathlib import Path
+
+import xarray as xr
+
+from slt_stan.evidence import planning
+from slt_stan.evidence.ladder import FORMAT_VERSION, Ladder, Rung
+from slt_stan.evidence.later import Later
+from slt_stan.fitting import fits
+from slt_stan.results import InputError
+
+
+def open_ladder(path: str | os.PathLike[str]) -> Ladder:
+    """What `save` wrote. Its `free_energy()` is the result, with its method and posterior."""
+    try:
+        with xr.open_datatree(Path(path).expanduser(), engine="h5netcdf") as tree:
+            tree.load()
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot open {path} as a ladder: {error}") from error
+    if not {"rung_0", "fit"} & tree.children.keys() or "format_version" not in tree.attrs:
+        raise InputError(f"{path} holds no ladder. Open a saved fit with xarray.open_datatree.")
+    fits.require_format(tree.attrs, "ladder", FORMAT_VERSION)
+    attrs, rungs = {str(key): value for key, value in tree.attrs.items()}, []
+    for name, node in tree.children.items():
+        if name != "fit":
+            arrays = {str(key): values.values for key, values in node.data_vars.items()}
+            rungs.append(Rung(float(node.attrs["inv_temp"]), arrays.pop(fits.TOTAL), arrays))
+    rungs.sort(key=lambda rung: rung.inv_temp)
+    if "fit" not in tree.children:
+        return Ladder(rungs, attrs)
+    fit = tree.children["fit"].copy()
+
+    def sampled() -> tuple[Rung, ...]:
+        view, fraction = fits.Fit(fit), attrs.get("fraction")
+        again = planning.plan(
+            *view.model_and_data(), int(attrs["seed"]), {}, engine=view.engine, fraction=fraction
+        )
+        return again.rough_rungs()
+
+    return Ladder(rungs or Later(sampled), attrs, posterior=Later.of(fit))

@@ -1,0 +1,131 @@
+"""Markov moves for many chains at once: jumps to fresh draws of a mixture, and Hamiltonian steps.
+
+Each half of the chains has a kernel of its own, learnt from the other half. One learnt from the
+very points that it moves would favour where they happen to be.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.population.mixture import Mixture, log_sum
+from slt_stan.population.target import Points, Target
+
+_MOST_LEAPS = 12
+_JUMPS_SUFFICE = 0.5  # the share of jumps accepted, above which gradients are not worth their cost
+
+
+@dataclass(frozen=True)
+class Kernel:
+    jumps: Mixture
+    regions: Mixture  # each component has a metric
+    metric: Array  # (component, dimension, dimension): a root of the inverse metric
+
+    @classmethod
+    def of(
+        cls, jumps: Mixture, regions: Mixture, x: Array, score: Array, counts: Array
+    ) -> "Kernel":
+        """A region that spans several modes is narrowed to what its gradients say of each."""
+        owner, metric = regions.each(x).argmax(axis=0), regions.root.copy()
+        for k, root in enumerate(regions.root):
+            if (weight := counts[owner == k]).sum() > 2 * x.shape[1]:
+                force = score[owner == k] @ root
+                size = np.linalg.norm(force, axis=1, keepdims=True) + 1e-100
+                force *= np.minimum(1, 3 * np.median(size) / size)
+                values, vectors = np.linalg.eigh((force.T * weight) @ force / weight.sum())
+                metric[k] = root @ vectors * np.maximum(values, 1) ** -0.35
+        return cls(jumps, regions, metric)
+
+
+class Mover:
+    """It keeps its step size from one temperature to the next."""
+
+    def __init__(self, target: Target, rng: np.random.Generator) -> None:
+        self._target, self._rng, self._step = target, rng, 0.6
+
+    def run(
+        self, starts: Points, inv_temp: float, kernels: Sequence[Kernel], sweeps: int
+    ) -> Points:
+        """Every state after the start, chain by chain. The kernels share the chains in order."""
+        parts = np.array_split(np.arange(len(starts.total)), len(kernels))
+        state, states = starts, []
+        for sweep in range(sweeps):
+            state, accepted = self._jump(state, inv_temp, kernels, parts)
+            if accepted < _JUMPS_SUFFICE or sweep % 8 == 0:
+                state = self._glide(state, inv_temp, kernels, parts)
+            states.append(state)
+        return Points(
+            *(np.stack(v, 1).reshape(-1, *v[0].shape[1:]) for v in zip(*states, strict=True))
+        )
+
+    def _jump(
+        self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
+    ) -> tuple[Points, float]:
+        pairs = [(kernel.jumps, rows) for kernel, rows in zip(kernels, parts, strict=True)]
+        offer = Points.at(self._target, np.vstack([q.draw(len(r), self._rng) for q, r in pairs]))
+
+        def surplus(points: Points) -> Array:
+            proposal = np.concatenate([q.log_density(points.position[r]) for q, r in pairs])
+            return np.asarray(points.density(inv_temp) - proposal)
+
+        taken = self._accepts(surplus(offer) - surplus(state))
+        return state.replaced(taken, offer.take(taken)), float(taken.mean())
+
+    def _glide(
+        self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
+    ) -> Points:
+        """Each chain draws a region, and the chance of that draw enters its acceptance."""
+        count, rng = len(state.total), self._rng
+
+        def chances(position: Array) -> list[Array]:
+            each = (k.regions.each(position[r]) for k, r in zip(kernels, parts, strict=True))
+            return [values - log_sum(values) for values in each]
+
+        def of_region(tables: list[Array]) -> Array:
+            return np.concatenate(
+                [t[k, np.arange(len(k))] for t, k in zip(tables, regions, strict=True)]
+            )
+
+        before = chances(state.position)
+        regions = [(table + rng.gumbel(size=table.shape)).argmax(axis=0) for table in before]
+        owner = np.concatenate(
+            [k + sum(len(o.regions) for o in kernels[:h]) for h, k in enumerate(regions)]
+        )
+        roots = np.concatenate([kernel.metric for kernel in kernels])
+        groups = [(roots[k], np.flatnonzero(owner == k)) for k in np.unique(owner)]
+
+        def times(vectors: Array, transposed: bool) -> Array:
+            result = np.empty_like(vectors)
+            for root, rows in groups:
+                result[rows] = vectors[rows] @ (root.T if transposed else root)
+            return result
+
+        # Some short steps let a chain out of a neck that the usual ones cannot leave.
+        step = self._step * np.exp(rng.uniform(-0.5, 0.3, (count, 1)))
+        step *= np.where(rng.uniform(size=(count, 1)) < 0.15, 0.2, 1)
+        momentum = rng.standard_normal((count, state.position.shape[1]))
+        energy = 0.5 * (momentum**2).sum(axis=1) - state.density(inv_temp)
+        end, alive, force = state, np.ones(count, bool), times(state.score(inv_temp), False)
+        for _ in range(min(math.ceil(1.5 / self._step), _MOST_LEAPS)):
+            momentum += step / 2 * force
+            position = end.position + step * times(momentum, True)
+            alive &= (momentum**2).sum(axis=1) < 1e4 + 10 * position.shape[1]
+            if not alive.any():
+                break
+            end = end.replaced(alive, Points.at(self._target, position[alive]))
+            alive &= np.isfinite(end.density(inv_temp))
+            force = times(end.score(inv_temp), False)
+            momentum += step / 2 * force
+        gain = np.where(
+            alive, energy - 0.5 * (momentum**2).sum(axis=1) + end.density(inv_temp), -np.inf
+        )
+        rate = np.exp(np.minimum(np.nan_to_num(gain, nan=-np.inf), 0)).mean()
+        self._step = float(np.clip(self._step * math.exp(1.5 * (rate - 0.7)), 1e-4, 1.5))
+        taken = self._accepts(gain + of_region(chances(end.position)) - of_region(before))
+        return state.replaced(taken, end.take(taken))
+
+    def _accepts(self, log_ratio: Array) -> Array:
+        return np.asarray(-self._rng.exponential(size=len(log_ratio)) < log_ratio)

@@ -1,0 +1,56 @@
+"""Fit a proposal to a density, and weigh its draws."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.population import learning
+from slt_stan.population.mixture import Mixture, effective_size, normalised
+from slt_stan.population.target import LogDensity
+
+_TRIAL_DRAWS = 3000
+_BLOCK_VALUES = 500_000
+_GOOD_FIT = 0.8  # the share of a proposal's draws that stay effective
+
+
+def refined(
+    density: LogDensity,
+    x: Array,
+    worth: float,
+    rng: np.random.Generator,
+    fixed: Sequence[Mixture] = (),
+    start: Mixture | None = None,
+) -> tuple[Mixture, Array]:
+    """From draws `x` of the density, then from its own weighted draws. `fixed` parts keep their
+    shapes. Also returns the draws that it suited least."""
+    points, counts = x, np.full(len(x), worth / len(x))
+    learnt, misfits = start, x[:0]
+    for trial in range(3):
+        learnt = learning.learn(points, counts, learnt, rounds=2 if learnt else 4)
+        whole = Mixture.blend([(1, part) for part in (learnt, *fixed)])
+        proposal = learning.reweighted(whole, points, counts)
+        if trial == 2:
+            break
+        drawn = proposal.draw(_TRIAL_DRAWS, rng)
+        ratios = density(drawn)[0] - proposal.log_density(drawn)
+        if not np.isfinite(ratios).any():
+            break
+        weights, misfits = normalised(ratios), np.vstack([misfits, drawn[np.argsort(-ratios)[:4]]])
+        if effective_size(weights) > _GOOD_FIT * len(weights):
+            break
+        weights = np.minimum(weights, len(weights) ** -0.5)
+        points = np.vstack([x, drawn])
+        counts = np.r_[
+            np.full(len(x), worth / len(x)), weights * effective_size(weights) / weights.sum()
+        ]
+    return proposal, misfits
+
+
+def log_ratios(
+    density: LogDensity, proposal: Mixture, count: int, rng: np.random.Generator
+) -> Array:
+    """Of the density to the proposal, at fresh draws, of which only these numbers are kept."""
+    blocks = -(-count * proposal.mean.shape[1] // _BLOCK_VALUES)
+    drawn = (proposal.draw(-(-count // blocks), rng) for _ in range(blocks))
+    return np.concatenate([density(x)[0] - proposal.log_density(x) for x in drawn])
