@@ -6,7 +6,9 @@ import sys
 
 NAMES = (
     "calibration",
+    "modes",
     "speed",
+    "evidence_speed",
     "engines",
     "corpus",
     "overhead",

@@ -14,6 +14,8 @@ from scipy.special import expit
 
 from slt_stan.core import Array, mcse
 
+_HITS = 100  # the proposal's draws, for each unit of mass, from which a region counts as covered
+
 
 class Bridged(NamedTuple):
     log_constant: float
@@ -47,13 +49,13 @@ def bridge(own: Array, proposed: Array) -> Bridged:
         reach *= 4
     log_constant = brentq(excess, guess - reach, guess + reach, xtol=1e-8)
     ours, theirs = terms(log_constant)
-    if not (covered := float(ours.mean())):
+    if not ours.any():
         return Bridged(log_constant, math.inf, math.inf, 0.0, math.inf)
     shapes = [mcse.pareto_k(v) for v in (ours, theirs) if v.max() > 0.02 * v.sum()]
     return Bridged(
         log_constant,
-        max(mcse.standard_error(ours), mcse.between_chains(ours)) / covered,
+        max(mcse.standard_error(ours), mcse.between_chains(ours)) / float(ours.mean()),
         float(theirs.std() / theirs.mean() / math.sqrt(theirs.size)),
-        covered,
+        float(expit(log_constant - own + math.log(proposed.size / _HITS)).mean()),
         max(shapes, default=0.0),
     )

@@ -18,7 +18,7 @@ _FEWEST_RUNG_DRAWS = 64
 
 def run(brief: Brief, engine: Engine) -> FreeEnergy:
     target = StanTarget(engine, brief.problem, brief.program, brief.options, brief.seed)
-    populations = max(brief.given.get("chains", 0), posterior.POPULATIONS)
+    populations = max(brief.given.get("chains", 0) // 2 * 2, posterior.POPULATIONS)
     size = max(brief.given.get("iter_sampling", posterior.RUNG_DRAWS), _FEWEST_RUNG_DRAWS)
     limits = evidence.Limits(brief.precision, brief.max_draws, brief.max_rungs)
     with resources.one_thread(), progress.bar("Free energy", unit="draws") as advance:

@@ -16,7 +16,7 @@ from slt_stan.models.protocol import Problem, Program
 from slt_stan.results import InputError, StanError
 from slt_stan.split import normalised
 
-_PRIOR_WARMUP = 250
+_PRIOR_WARMUP = 150
 _PROBES = 64
 
 

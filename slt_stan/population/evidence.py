@@ -19,7 +19,7 @@ from slt_stan.population.tempering import Descent, Sampler
 
 MIN_COVERED = 0.6
 MOST_COPIES = 6  # of a mode, beyond which some may well be lost
-_PROPOSAL_DRAWS = 20_000
+_PROPOSAL_DRAWS, _CHEAP_DRAWS = 20_000, 80_000
 _MAX_R_HAT = 1.1
 _LARGEST_VALUES = 4_000_000  # coordinates of all the points of one rung
 
@@ -77,12 +77,15 @@ class _Run:
             summed, misses = bennett.sum_populations(descent.inv_temps, descent.totals)
             rungs = Measured(summed.free_energy, summed.mcse)
             self._report(0, rungs)
-            proposal, has_new_peak = sampler.proposal(descent.last, stops[-1])
+            # Points that shaped a proposal would make it look to cover more than it does.
+            middle = len(descent.last.total) // 2
+            shaping, held = descent.last.take(slice(middle)), descent.last.take(slice(middle, None))
+            proposal, has_new_peak = sampler.proposal(shaping, stops[-1])
             if has_new_peak and second_looks and cost < self._left:
                 second_looks -= 1
                 continue
             if peaks.copies(sampler.peaks) <= MOST_COPIES and (
-                bridged := self._bridged(descent.last, proposal, size)
+                bridged := self._bridged(held, proposal, size)
             ):
                 found, warnings = bridged
                 gap = abs(found.value - rungs.value)
@@ -110,15 +113,12 @@ class _Run:
         own, totals, proposed = list[Array](), list[Array](), np.empty(0)
         found: Bridged | None = None
         while True:
-            if found is None or found.own_error > precision / 2:
+            if found is None or found.own_error > min(precision, found.proposal_error) / 2:
                 for _ in range(min(len(own), 8) or 1):
                     points = sampler.renewed(points, 1.0, proposal, size)
-                    own.append(
-                        sampler.by_population(
-                            points.density(1) - proposal.log_density(points.position)
-                        )
-                    )
-                    totals.append(sampler.by_population(points.total))
+                    ratios = points.density(1) - proposal.log_density(points.position)
+                    own.append(ratios.reshape(sampler.populations // 2, -1))
+                    totals.append(points.total.reshape(own[-1].shape))
             count = max(min(len(proposed) or _PROPOSAL_DRAWS, self._left), 1000)
             proposed = np.r_[
                 proposed, proposals.log_ratios(sampler.target.joint, proposal, count, sampler.rng)
@@ -131,8 +131,11 @@ class _Run:
                 prior.log_constant - found.log_constant, math.hypot(prior.mcse, found.mcse)
             )
             self._report(0, result)
-            if result.mcse <= precision or found.mcse < prior.mcse / 2 or self._left < 1000:
-                return result, _of_populations(np.hstack(totals)) if found.covered < 0.98 else []
+            # Beside the rungs these draws are cheap, so more are taken than `precision` needs.
+            is_cheap = len(proposed) < _CHEAP_DRAWS and found.proposal_error > precision / 5
+            is_done = result.mcse <= precision and not is_cheap
+            if is_done or found.mcse < prior.mcse / 2 or self._left < 1000:
+                return result, _of_populations(np.hstack(totals)) if found.covered < 0.95 else []
 
     def _spend(self, draws: int) -> None:
         self._spent += draws

@@ -15,7 +15,6 @@ from slt_stan.population.mixture import Mixture, log_sum
 from slt_stan.population.target import Points, Target
 
 _MOST_LEAPS = 12
-_JUMPS_SUFFICE = 0.5  # the share of jumps accepted, above which gradients are not worth their cost
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,8 @@ class Mover:
         state, states = starts, []
         for sweep in range(sweeps):
             state, accepted = self._jump(state, inv_temp, kernels, parts)
-            if accepted < _JUMPS_SUFFICE or sweep % 8 == 0:
+            # The more jumps are accepted, the less often gradients are worth their cost.
+            if sweep % (1 if accepted < 0.2 else 2 if accepted < 0.4 else 8) == 0:
                 state = self._glide(state, inv_temp, kernels, parts)
             states.append(state)
         return Points(

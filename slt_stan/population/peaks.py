@@ -107,6 +107,21 @@ def measured(density: LogDensity, position: Array, height: float, scale: Array) 
     return peak if values[0] > -0.25 else None
 
 
+def unexplained(known: list[Peak], x: Array, height: Array, score: Array, scale: Array) -> Array:
+    """The points that the known peaks account for least: by their height, and by their slope."""
+    expected, aim = np.full(len(x), -np.inf), np.full(len(x), -1.0)
+    slope = score * scale
+    for peak in known:
+        offset = (peak.position - x) / scale
+        pull = offset @ peak.precision
+        expected = np.maximum(expected, peak.height - 0.5 * np.vecdot(pull, offset))
+        aim = np.fmax(
+            aim, np.vecdot(pull, slope) / np.sqrt(np.vecdot(pull, pull) * np.vecdot(slope, slope))
+        )
+    rows = np.r_[np.argsort(expected - height)[:6], np.argsort(aim)[:10]]
+    return np.asarray(x[rows])
+
+
 def copies(peaks: list[Peak]) -> int:
     """How many are as high as the heaviest, as those that differ only in their labels are."""
     return sum(peak.is_isolated and abs(peak.height - peaks[0].height) < 1e-3 for peak in peaks)

@@ -8,7 +8,7 @@ from slt_stan.population import proposals
 from slt_stan.population.mixture import effective_size, normalised, resample
 from slt_stan.population.target import Points, Target
 
-_PILOT_DRAWS = 200  # of each chain
+_PILOT_DRAWS = 150  # of each chain
 _USABLE_FIT = 0.2  # the share of the proposal's draws that must stay effective
 
 
@@ -28,7 +28,7 @@ class Prior:
         ratios = points.prior - self.proposal.log_density(points.position)
         self._ratios = np.r_[self._ratios, ratios]
         fit = effective_size(normalised(ratios)) / len(ratios)
-        if not (fit > _USABLE_FIT and self._bridged().covered > 0.97):
+        if not (fit > _USABLE_FIT and self._bridged().covered > 0.93):
             return Points.at(self._target, np.concatenate(self._markov_draws(max(count // 5, 100))))
         rows = [
             first + resample(normalised(ratios[first : first + count]), count, self._rng)

@@ -67,7 +67,7 @@ class Sampler:
             inv_temps.append(beta)
             totals.append(self.by_population(points.total))
             if beta < stops[-1] / 3:
-                self._warm = list(filter(None, self._learnt[:1]))
+                self._warm = list(filter(None, self._learnt[1:]))
         return Descent(inv_temps, totals, points)
 
     def proposal(self, points: Points, inv_temp: float) -> tuple[Mixture, bool]:
@@ -77,7 +77,7 @@ class Sampler:
         # The wider parts keep the weights bounded, and reach what the populations have lost.
         fixed = [*self._at_peaks(inv_temp), *self._warm]
         proposal, misfits = proposals.refined(
-            density, x, len(x) / 3, self.rng, fixed, self._learnt[0]
+            density, x, len(x) / 3, self.rng, fixed, self._learnt[1]
         )
         starts = np.vstack([misfits, x[:: -(-len(x) // 8)]])
         self.peaks = peaks.find(self.target.joint, starts, self.prior.scale, before)
@@ -115,14 +115,23 @@ class Sampler:
         centre, scale, joint = self.prior.centre, self.prior.scale, self.target.joint
         _, distinct = np.unique(prior.total, return_index=True)
         starts = [
-            prior.position[distinct[-24:]],
-            prior.position[:: -(-len(prior.total) // 16)],
+            prior.position[distinct[-16:]],
+            prior.position[:: -(-len(prior.total) // 8)],
             peaks.spread_starts(centre, scale, self.rng),
         ]
         self.peaks = peaks.find(joint, np.vstack(starts), scale, [])
-        if self.peaks:  # a change of sign is the commonest way from one mode to another
-            mirrored = np.array([2 * centre - peak.position for peak in self.peaks[:4]])
-            self.peaks = peaks.find(joint, mirrored, scale, self.peaks)
+        searched = 0
+        for _ in range(3):
+            if len(self.peaks) in (searched, peaks.MAX_PEAKS):
+                break
+            # A change of sign is the commonest way from one mode to another.
+            mirrored = [2 * centre - peak.position for peak in self.peaks[:4]]
+            some = prior.take(distinct[np.isfinite(prior.total[distinct])])
+            odd = peaks.unexplained(
+                self.peaks, some.position, some.density(1), some.score(1), scale
+            )
+            searched = len(self.peaks)
+            self.peaks = peaks.find(joint, np.vstack([mirrored, odd]), scale, self.peaks)
         self._has_searched = True
 
     def _advance(self, points: Points, step: float, inv_temp: float, size: int) -> Points:

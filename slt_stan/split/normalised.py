@@ -181,8 +181,9 @@ class _Writer:
                 uniform = Expr(
                     "prefix", "-", (syntax.grouped(binary(size, "*", call("log", width))),)
                 )
-        elif spec.base == "simplex" and not spec.array_sizes:
-            uniform = call("lgamma", size)
+        elif spec.base == "simplex":
+            each = binary(call("lgamma", spec.sizes[0]), "/", spec.sizes[0])
+            uniform = binary(size, "*", each)
         if_short = Expr("ternary", "", (binary(covered, "==", number(0)), uniform, nothing))
         return Stmt(
             "if",

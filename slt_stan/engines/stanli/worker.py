@@ -97,13 +97,16 @@ class Server:
         return header, table, float(fit.step_size[0]), fit.inv_metric[0]
 
     def density(self, model: Any, positions: Any) -> Any:
-        table, evaluate = np.zeros((len(positions), 1 + positions.shape[1])), model.log_prob_grad
-        for row, position in zip(table, positions, strict=True):
+        evaluate, rejected = model.log_prob_grad, (-np.inf, np.zeros(positions.shape[1]))
+        results = []
+        for position in positions:
             try:
-                row[0], row[1:] = evaluate(position)
+                results.append(evaluate(position))
             except RuntimeError:
-                row[0] = -np.inf
-        return table
+                results.append(rejected)
+        if not results:
+            return np.empty((0, 1 + positions.shape[1]))
+        return np.column_stack([np.array(part) for part in zip(*results, strict=True)])
 
     def header(self, model: Any, everything: bool) -> str:
         return ",".join(model.param_names(include_tp=everything, include_gq=everything))

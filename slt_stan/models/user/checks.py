@@ -4,6 +4,7 @@ Stan's log density drops the constants of `~`, so none of these would see a drop
 """
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError, UnsampledPrior
 
 POINTS = 4
+_SOLVERS = re.compile(r"\b(ode_|dae|integrate_|solve_|algebra_solver|laplace_marginal)")
 _MOST_AT_EDGE = 0.01
 _ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."
 
@@ -29,7 +31,8 @@ def few_points(runner: Runner, output: Arrays, total: Array) -> tuple[dict[str, 
 
 def linear_in_temperature(runner: Runner, points: Arrays, total: Array, seed: int) -> None:
     cold, warm, prior = (runner.density(points, seed, beta)[0] for beta in (1.0, 0.25, 0.0))
-    size = np.abs([cold, prior]).max()
+    # A solver takes other steps when it also finds gradients, and agrees only to its tolerance.
+    size = np.abs([cold, prior]).max() * (1e4 if _SOLVERS.search(runner.source.text) else 1)
     if not (_close(cold - prior, total, size) and _close(warm - prior, total / 4, size)):
         raise InputError(
             f"In {runner.name}, the inverse temperature does not multiply the recorded log "
