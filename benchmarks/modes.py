@@ -1,7 +1,11 @@
-"""The free energy on hard posteriors, at default settings, against exact answers."""
+"""The free energy on hard posteriors, at default settings, against exact answers.
+
+SEEDS sets the number of seeds, and CASES is a pattern that picks rows by their labels.
+"""
 
 import functools
 import os
+import re
 
 import numpy as np
 
@@ -66,6 +70,8 @@ def _tabulate(cases, seeds, run=_free_energy):
         "one core (s)",
     )
     for label, (model, data, exact, slack) in cases.items():
+        if not re.search(os.environ.get("CASES", ""), label):
+            continue
         results = in_parallel(functools.partial(run, model, data), range(seeds))
         values, errors, warned, seconds = np.array(results).T
         off = np.abs(values - exact) / np.hypot(errors, slack)

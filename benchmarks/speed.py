@@ -136,20 +136,19 @@ def training_errors():
         )
 
 
+def pima_data(table):
+    x = table[["NP", "PGC", "BMI", "DP"]]
+    return {"N": 532, "K": 4, "x": x, "y": table["diabetes"], "prior_sd": 10}
+
+
 def free_energy():
     pines, pima = public_data("radiata_pine"), public_data("pima")
     if pines is None or pima is None:
         return
-    women = {
-        "N": 532,
-        "K": 4,
-        "x": pima[["NP", "PGC", "BMI", "DP"]],
-        "y": pima["diabetes"],
-        "prior_sd": 10,
-    }
+    women = pima_data(pima)
     for name, model, data, exact in (
         ("radiata pine", program("regression"), conjugate.radiata(pines, "x"), 310.12829),
-        ("Pima", program("logistic"), women, _importance_sampled(women)),
+        ("Pima", program("logistic"), women, importance_sampled(women)),
     ):
         print(f"\n{name}: F = {exact:.4f}\n")
         race(
@@ -167,7 +166,7 @@ def free_energy():
         )
 
 
-def _importance_sampled(data):
+def importance_sampled(data):
     """Logistic regression's free energy from 400,000 draws of a t distribution at the mode."""
     x, y = np.column_stack([np.ones(data["N"]), data["x"]]), data["y"].to_numpy()
     mode = np.zeros(x.shape[1])

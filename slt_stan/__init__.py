@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan.results import StanError as StanError
     from slt_stan.selection.choosing import compare as compare
     from slt_stan.selection.choosing import select as select
+    from slt_stan.selection.sensitivity import prior_sensitivity as prior_sensitivity
     from slt_stan.studies.run import study as study
     from slt_stan.studies.summary import summarize as summarize
 
@@ -55,6 +56,7 @@ _HOMES = {
     "results": ("Estimate", "InputError", "StanError"),
     "fitting.sampling": ("sample",),
     "selection.choosing": ("compare", "select"),
+    "selection.sensitivity": ("prior_sensitivity",),
     "studies.run": ("study",),
     "studies.summary": ("summarize",),
 }

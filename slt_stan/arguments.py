@@ -30,6 +30,12 @@ def positive(name: str, value: object) -> float:
     return float(value)
 
 
+def finite(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number; got {brief(value)}.")
+    return float(value)
+
+
 def flag(name: str, value: object) -> bool:
     if getattr(value, "ndim", 0) or value not in (True, False):
         raise InputError(f"{name} must be True or False; got {brief(value)}.")

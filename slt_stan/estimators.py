@@ -17,6 +17,7 @@ from slt_stan.fitting.fits import Fit, resolve_inv_temp
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 
 _WAIC_SHORTFALL = 1.0  # nats
+_WAIC_VARIANCE = 2.0  # of one observation's log likelihood; beyond it no shortfall can be told
 
 
 def wbic(fit: xr.DataTree, *, corrected: bool = False) -> Estimate:
@@ -50,10 +51,12 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
     view = Fit(fit)
     blocks, doubts = _blocks(view, groups)
     summary = pointwise.summarize(blocks, view.total.shape, view.inv_temp)
-    if abs(gap := summary.shortfall.sum()) > _WAIC_SHORTFALL:
+    sway = view.inv_temp**2 * summary.variance
+    if abs(summary.shortfall.sum()) > _WAIC_SHORTFALL or sway.max() > _WAIC_VARIANCE:
         doubts.append(
-            f"WAIC has broken down: single observations sway this posterior so much that it is "
-            f"about {abs(gap):.0f} nats or more from cross-validation. Use slt.loo."
+            "WAIC has broken down: single observations sway this posterior so much that it may be "
+            f"nats from cross-validation (most of all number {sway.argmax()}, counting from 0). "
+            "Use slt.loo."
         )
     terms = view.inv_temp * summary.variance - summary.log_predictive
     return Loss(

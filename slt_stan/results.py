@@ -53,15 +53,8 @@ class Estimate:
         return f"<p>{html.escape(self._headline())}</p>{warnings_html(self.warnings)}"
 
     def _headline(self) -> str:
-        usable = 0 < self.mcse < math.inf
-        digits = min(max(1 - math.floor(math.log10(self.mcse)), 0), 10) if usable else 4
-        notation = "f" if abs(self.value) < 1e12 else "e"
-        digits = digits if notation == "f" else 2
         scale = f"; {self.scale}" if self.scale else ""
-        return (
-            f"{self.name} = {self.value:.{digits}{notation}} ± {self.mcse:.{digits}{notation}}"
-            f" (MCSE{scale})"
-        )
+        return f"{self.name} = {with_error(self.value, self.mcse)} (MCSE{scale})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +71,13 @@ class Errors:
     @property
     def warnings(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.bayes.warnings + self.gibbs.warnings))
+
+
+def with_error(value: float, error: float) -> str:
+    """Rounded to two digits of the error."""
+    digits = min(max(1 - math.floor(math.log10(error)), 0), 10) if 0 < error < math.inf else 4
+    layout = f".{digits}f" if abs(value) < 1e12 else ".2e"
+    return f"{value:{layout}} ± {error:{layout}}"
 
 
 def format_warning(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.oracles import conjugate
+from tests.oracles import conjugate, modes
 
 RNG = np.random.default_rng(0)
 X, Y, COUNTS, PAIRS = (
@@ -36,5 +36,17 @@ CASES = {
     "hierarchical": (_Y, _PLAIN | {"has_mean": 1}),
     "logistic": (_Y, {"N": 20, "K": 2, "x": PAIRS, "y": COUNTS > 1, "prior_sd": 2}),
     "rate": ({"observed": "k"}, {"trials": 10, "k": 3}),
+    **{
+        case.program: (_Y, case.data)
+        for case in (
+            modes.sine(),
+            modes.two_modes(3),
+            modes.coins(),
+            modes.swiss_francs(),
+            modes.components(2),
+            modes.plateaus(),
+            modes.groups(3),
+        )
+    },
     "styles": ({"observed": ["count", "wait", "pair"]}, STYLES),
 }

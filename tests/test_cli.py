@@ -199,3 +199,28 @@ def test_doctor(command, monkeypatch, tmp_path):
     code, out, _ = command("doctor")
     assert code == 1
     assert "Correct it or unset it" in out
+
+
+def test_compare_and_prior_sensitivity(command, tmp_path):
+    data, files = conjugate.simulate(30, seed=1)[0], [tmp_path / "a.json", tmp_path / "b.json"]
+    for file, rate in zip(files, (1, 9), strict=True):
+        file.write_text(json.dumps(data | {"rate": rate}, default=list))
+    programs, rest = (
+        [PROGRAMS / f"regression{way}.stan" for way in ("", "_glm")],
+        ["--observed", "y", "--seed", 1, "--method", "bridge"],
+    )
+    best, other = json.loads(command("compare", *programs, "--data", *files, *rest, "--json")[1])
+    gap = (
+        conjugate.Regression(data | {"rate": 9}).free_energy()
+        - conjugate.Regression(data).free_energy()
+    )
+    assert best["model"] == "regression"
+    assert_agrees(slt.Estimate(other["delta"], other["delta_mcse"]), gap, mcse_below=0.05)
+    assert (
+        r"regression\_glm & "
+        in command("compare", *programs, "--data", *files, *rest, "--table", "latex")[1]
+    )
+    assert (
+        "matters most"
+        in command("fit", programs[0], "--data", files[0], *rest, "--prior-sensitivity")[1]
+    )

@@ -76,6 +76,15 @@ def test_a_timeout_and_partial_inits(regression, engine):
     assert np.ptp(fit["posterior"]["alpha"].values) > 0.1
 
 
+def test_the_quick_inverse_undoes_stans_own_transforms(program):
+    model = program("""data { real y; } parameters { matrix<lower=y>[2, 3] a; array[2] ordered[3] b;
+        array[2] row_vector<lower=-1, upper=y>[3] c; real<upper=2> d;
+        real<offset=y, multiplier=3> e; } model { y ~ normal(d, 1); }""")
+    ours = bound(model, {"y": 4}, "stanli")
+    positions = np.random.default_rng(0).normal(size=(5, ours.dimension()))
+    np.testing.assert_allclose(ours.unconstrain(ours.constrain(positions)), positions, atol=1e-10)
+
+
 def test_one_core_gives_the_numbers_of_two(regression):
     one, two = (
         slt.sample(regression, DATA, seed=1, iter_sampling=200, parallel_chains=k) for k in (1, 2)

@@ -8,10 +8,12 @@ from tests.helpers import PROGRAMS, ROOT, assert_agrees
 from tests.oracles import conjugate
 
 
-@pytest.fixture(scope="module")
-def case(regression):
+@pytest.fixture(scope="module", params=["ladder", "population"])
+def case(regression, request):
     data, _ = conjugate.simulate(200, seed=1)
-    return slt.free_energy(regression, data, seed=1), conjugate.Regression(data)
+    return slt.free_energy(regression, data, seed=1, method=request.param), conjugate.Regression(
+        data
+    )
 
 
 def test_everything_read_from_a_ladder_against_closed_forms(case):
@@ -74,14 +76,16 @@ def test_rungs_that_diverge_are_drawn_again_with_smaller_steps():
         for s in log_sd
     ]
     model = slt.StanModel(ROOT / "notebooks" / "line.stan", observed="y")
-    estimate = slt.free_energy(model, {"N": 200, "x": x, "y": y}, seed=1)
+    estimate = slt.free_energy(model, {"N": 200, "x": x, "y": y}, seed=1, method="ladder")
     assert_agrees(estimate, -special.logsumexp(joint, b=log_sd[1] - log_sd[0]), mcse_below=0.05)
     assert estimate.warnings == ()
 
 
 def test_a_budget_that_ends_early_and_poor_overlap_are_reported(regression):
     data, _ = conjugate.simulate(200, seed=1, prior_precision=[1e-4, 1e-4])
-    text = repr(slt.free_energy(regression, data, seed=1, max_rungs=2, max_draws=5000))
+    text = repr(
+        slt.free_energy(regression, data, seed=1, max_rungs=2, max_draws=5000, method="ladder")
+    )
     assert "Raise max_draws" in " ".join(text.split())
     assert "overlap poorly" in " ".join(text.split())
 

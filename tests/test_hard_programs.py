@@ -36,6 +36,7 @@ LOG_LIK = f"vector[N] ll; {SHIFTED}"
 TAIL = "y - theta ~ lognormal(0, 0.8);"
 
 
+@pytest.mark.parametrize("method", ["auto", pytest.param("ladder", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("model", "parts", "options"),
     [
@@ -51,26 +52,36 @@ TAIL = "y - theta ~ lognormal(0, 0.8);"
         ),
     ],
 )
-def test_what_the_data_make_fail_is_not_cut_out_of_the_prior(program, model, parts, options):
-    estimate = slt.free_energy(program(source(model, **parts), **options), DATA, seed=1)
+def test_what_the_data_make_fail_is_not_cut_out_of_the_prior(
+    program, model, parts, options, method
+):
+    estimate = slt.free_energy(
+        program(source(model, **parts), **options), DATA, seed=1, method=method
+    )
     expected = exact(stats.lognorm.logpdf(Y - THETA, 0.8)).free_energy()
     assert stats.norm.logcdf(Y.min()) < -0.25  # the error that a cut would make
     assert_agrees(estimate, expected, mcse_below=0.05)
 
 
-def test_a_cut_prior_that_cannot_be_had_apart_is_refused(program):
+@pytest.mark.parametrize("method", ["auto", "ladder"])
+def test_a_cut_prior_that_cannot_be_had_apart_is_refused(program, method):
     joint = "target += lognormal_lpdf(y - theta | 0, 0.8) + normal_lpdf(theta | 0, 1);"
     with pytest.raises(slt.InputError, match="separate statements"):
-        slt.free_energy(program(source(joint, generated=LOG_LIK), **OWN), DATA, seed=1)
+        slt.free_energy(
+            program(source(joint, generated=LOG_LIK), **OWN), DATA, seed=1, method=method
+        )
 
 
-def test_an_own_log_lik_overrules_the_split(program):
+@pytest.mark.parametrize("method", ["auto", "ladder"])
+def test_an_own_log_lik_overrules_the_split(program, method):
     """The split would take the second statement for a prior."""
     terms = """vector[N] ll;
         for (i in 1:N) ll[i] = normal_lpdf(y[i] | theta, 1) + normal_lpdf(theta | 3, 1) / N;"""
     model = program(source("y ~ normal(theta, 1); theta ~ normal(3, 1);", generated=terms), **OWN)
     expected = exact(stats.norm.logpdf(Y, THETA) + stats.norm.logpdf(THETA, 3) / 20)
-    assert_agrees(slt.free_energy(model, DATA, seed=1), expected.free_energy(), mcse_below=0.05)
+    assert_agrees(
+        slt.free_energy(model, DATA, seed=1, method=method), expected.free_energy(), mcse_below=0.05
+    )
 
 
 PRECISION = """data { int N; vector[N] y; real a; } parameters { real<lower=0> prec; }
@@ -87,10 +98,14 @@ def precision_evidence(a):
     )
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_prior_beyond_floating_point_is_named(program, seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_a_prior_beyond_floating_point_is_integrated_or_named(program, seed):
+    model, data = program(PRECISION), DATA | {"a": 0.001}
+    assert_agrees(
+        slt.free_energy(model, data, seed=seed), precision_evidence(0.001), mcse_below=0.02
+    )
     with pytest.raises(slt.InputError, match=r"(?s)prec ~ gamma\(a, a\).*floating point"):
-        slt.free_energy(program(PRECISION), DATA | {"a": 0.001}, seed=seed)
+        slt.free_energy(model, data, seed=seed, method="ladder")
 
 
 def test_a_vague_prior_within_floating_point(program):

@@ -86,3 +86,10 @@ def test_a_released_family_that_samples_by_itself():
         slt.sample(model, data, **calls.SHORT) for model in (family.OwnChain(), slt.ExpNetwork())
     )
     assert theirs["posterior"]["a"].equals(ours["posterior"]["a"])
+
+
+def test_a_stored_ladder_says_what_it_lacks():
+    stored = slt.open_ladder(FOLDER / "ladder.nc").free_energy()
+    assert stored.method == "ladder"
+    with pytest.raises(slt.InputError, match="without a posterior"):
+        _ = stored.fit

@@ -7,6 +7,7 @@ from pathlib import Path
 from slt_stan.families import FAMILIES
 
 MAX_SIZE = 200
+_CRITERIA = ("wbic", "waic", "loo", "free-energy")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -30,6 +31,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--precision", type=float, metavar="NATS", help="the free energy's MCSE (default 0.05)"
     )
     evidence.add_argument("--max-draws", type=int, metavar="N", help="the free energy's budget")
+    evidence.add_argument(
+        "--method", choices=["auto", "population", "bridge", "ladder"], help="of the free energy"
+    )
+    evidence.add_argument(
+        "--fraction", type=float, metavar="B", help="the fractional free energy, for flat priors"
+    )
 
     parser = argparse.ArgumentParser(
         prog="slt-stan", description="WBIC, the RLCT and the free energy for Stan models."
@@ -44,6 +51,9 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser(
             "fit", parents=[evidence], help="WBIC and the RLCT of your own Stan program"
         )
+    )
+    _add_compare(
+        commands.add_parser("compare", parents=[evidence], help="rank your own Stan programs")
     )
     return parser
 
@@ -89,7 +99,7 @@ def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentPars
             "--criterion",
             nargs="+",
             default=["wbic"],
-            choices=["wbic", "waic", "free-energy", "sbic"],
+            choices=[*_CRITERIA, "sbic"],
             help="several stand side by side, ranked by the first",
         )
         family.add_argument(
@@ -98,9 +108,36 @@ def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentPars
         family.add_argument("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
 
 
-def _add_fit(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("program", type=Path, metavar="FILE.stan")
-    parser.add_argument("--data", type=Path, required=True, metavar="FILE.json")
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("programs", nargs="+", type=Path, metavar="FILE.stan")
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        type=Path,
+        required=True,
+        metavar="FILE.json",
+        help="one, or one for each program",
+    )
+    _add_observations(parser)
+    parser.add_argument(
+        "--criterion",
+        nargs="+",
+        default=["free-energy"],
+        choices=_CRITERIA,
+        help="several stand side by side, ranked by the first",
+    )
+    parser.add_argument("--table", choices=["markdown", "latex"], help="print it for a document")
+
+
+def _add_observations(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--include-paths",
+        nargs="+",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="where to look for #include",
+    )
     parser.add_argument(
         "--observed",
         nargs="+",
@@ -114,6 +151,12 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         type=_number_or_text,
         help="the number of observations, or the data variable that holds it",
     )
+
+
+def _add_fit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", type=Path, metavar="FILE.stan")
+    parser.add_argument("--data", type=Path, required=True, metavar="FILE.json")
+    _add_observations(parser)
     for role in ("likelihood", "prior"):
         parser.add_argument(
             f"--{role}",
@@ -131,12 +174,16 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--inv-temp", metavar="NAME", help="the data variable of a program that is tempered already"
     )
     parser.add_argument(
-        "--include-paths",
+        "--draws",
         nargs="+",
-        default=[],
         type=Path,
-        metavar="DIR",
-        help="where to look for #include",
+        metavar="FILE.csv",
+        help="CmdStan's draws, to take the free energy from",
+    )
+    parser.add_argument(
+        "--prior-sensitivity",
+        action="store_true",
+        help="show how the free energy moves with each prior",
     )
     parser.add_argument("--free-energy", action="store_true", help="also compute the free energy")
     parser.add_argument(

@@ -64,6 +64,7 @@ def describe(model: Model, problem: Problem, seed: int) -> dict[str, Any]:
         "observed_hash": observed_hash([variable.values for variable in problem.observed.values()]),
         "seed": seed,
         "is_discrete": int(problem.is_discrete),
+        **({"used": problem.used} if problem.used else {}),
     }
     return attrs | ({"why_no_n": problem.why_no_n} if problem.n is None else {"n": problem.n})
 

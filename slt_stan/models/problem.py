@@ -110,6 +110,7 @@ class Caveats:
     why_no_n: str = ""
     why_no_log_lik: str = ""
     why_no_evidence: str = ""
+    used: str = ""  # a digest of how often each observed value is scored, where that is known
     why_no_fraction: str = ""  # why not even a fractional free energy
     is_discrete: bool = False  # whether the likelihood is a probability, not a density
     warnings: tuple[str, ...] = ()

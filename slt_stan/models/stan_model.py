@@ -247,6 +247,7 @@ class StanModel:
             why_no_n=reason if n is None else f"That is {reason} {counting.PASS_N}",
             why_no_log_lik=_NO_TERMS.format(why=why_no_terms),
             why_no_evidence=reason if is_empty else tempered.cautions.why_no_evidence,
+            used=count.digest,
             why_no_fraction=reason if is_empty else "",
             is_discrete=tempered.cautions.is_discrete,
             parameters=functools.partial(_parameters, runner) if runner.can_evaluate else None,

@@ -23,6 +23,7 @@ _WIDE_DRAWS = 16_000  # of the prior, which find thin basins
 _LEARNT_POINTS = 3000
 _MOST_SETTLING = 4  # runs thrown away at one rung, while the chains still drift
 _SWEEPS = 8
+_RUGGED = 6  # peaks of different heights
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class Sampler:
             peaks.spread_starts(centre, scale, self.rng),
         ]
         self.peaks = peaks.find(joint, np.vstack(starts), scale, [])
+        if len({round(peak.height, 2) for peak in self.peaks}) >= _RUGGED:
+            self.peaks = peaks.find(joint, self._best_of_many(), scale, self.peaks)
         searched = 0
         for _ in range(3):
             if len(self.peaks) in (searched, peaks.MAX_PEAKS):
@@ -133,6 +136,15 @@ class Sampler:
             searched = len(self.peaks)
             self.peaks = peaks.find(joint, np.vstack([mirrored, odd]), scale, self.peaks)
         self._has_searched = True
+
+    def _best_of_many(self) -> Array:
+        """Where there are many peaks, the highest may have a very thin basin."""
+        best = []
+        for _ in range(6):
+            drawn = self.prior.proposal.draw(_WIDE_DRAWS, self.rng)
+            best.append(drawn[np.argsort(self.target.joint(drawn)[0])[-12:]])
+            self.spend(_WIDE_DRAWS)
+        return np.vstack(best)
 
     def _advance(self, points: Points, step: float, inv_temp: float, size: int) -> Points:
         log_weights = step * points.total

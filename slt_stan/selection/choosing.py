@@ -1,5 +1,8 @@
 """Rank models: from finished fits, or from the data."""
 
+import contextlib
+import dataclasses
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, overload
 
@@ -13,36 +16,49 @@ from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.fitting import fits, sampling
 from slt_stan.models.protocol import Model, NestedModel
 from slt_stan.results import Estimate, InputError
+from slt_stan.selection import comparability
 from slt_stan.selection.jobs import Job, Routes
 from slt_stan.selection.ranking import Ranking, rank
 
-CRITERIA = ("wbic", "waic", "free_energy", "sbic")
+PREDICTIVE = {"waic": estimators.waic, "loo": estimators.loo}
+CRITERIA = ("wbic", *PREDICTIVE, "free_energy", "sbic")
 
 Row = dict[str, Estimate | float]
 
 
-def compare(results: Mapping[Any, Any], *, criterion: str = "wbic") -> pd.DataFrame:
+def compare(
+    results: Mapping[Any, Any], *, criterion: str | None = None, groups: Any = None
+) -> pd.DataFrame:
     """Rank fits, free energies or ladders of the same observations, given by name; best first.
 
-    criterion: "wbic" or "waic" for fits; "free_energy" or "wbic" for free energies and ladders.
+    criterion: for fits "wbic" (the default), "waic" or "loo"; for free energies and ladders
+        "free_energy" (the default, with WBIC beside it) or "wbic".
+    groups: for "waic" and "loo", as they take it.
     """
-    arguments.one_of("criterion", criterion, CRITERIA[:3])
     _require_named(results, "results")
     sources = {name: _opened(result) for name, result in results.items()}
-    attrs = {
-        name: s.attrs if isinstance(s, Ladder) else s.tree.attrs for name, s in sources.items()
-    }
-    _require_same_observations(attrs, needs_n=criterion != "free_energy")
-    if (
-        criterion == "waic"
-        and len({s.inv_temp for s in sources.values() if isinstance(s, fits.Fit)}) > 1
-    ):
-        raise InputError(
-            "These fits are at different inverse temperatures, so their WAICs differ in kind."
-        )
-    return rank(
-        {name: _row(name, source, criterion) for name, source in sources.items()}, criterion
+    ladders = {name: s for name, s in sources.items() if isinstance(s, Ladder)}
+    default = "free_energy" if len(ladders) == len(sources) else "wbic"
+    chosen = arguments.one_of(
+        "criterion", default if criterion is None else criterion, CRITERIA[:-1]
     )
+    _require_use_of(groups, [chosen])
+    attrs = {name: _attributes(source) for name, source in sources.items()}
+    comparability.require_same_observations(attrs, needs_n=chosen != "free_energy")
+    if chosen == "free_energy":
+        comparability.require_same_fraction(attrs)
+    views = {name: s for name, s in sources.items() if isinstance(s, fits.Fit)}
+    if chosen in PREDICTIVE and len({view.inv_temp for view in views.values()}) > 1:
+        raise InputError(
+            "These fits are at different inverse temperatures, so their predictions differ in kind."
+        )
+    rows = {name: _row(name, source, chosen, groups) for name, source in sources.items()}
+    if criterion is None and chosen == "free_energy":
+        with contextlib.suppress(InputError):  # WBIC needs n, and a rung at 1/log n
+            beside = {name: _wbic_beside(name, ladder) for name, ladder in ladders.items()}
+            rows = {name: row | beside[name] for name, row in rows.items()}
+    bias = comparability.of_wbic(views) if chosen == "wbic" and not ladders else {}
+    return _ranked(rows, chosen, attrs, bias)
 
 
 @overload
@@ -80,22 +96,28 @@ def select(
 ) -> pd.DataFrame | tuple[pd.DataFrame, dict[Any, Any]]:
     """Fit the models, given by name, to the same data, and rank them; best first.
 
-    criterion: "wbic", "waic", "free_energy" or "sbic". Several stand side by side, ranked by the
-        first.
+    data: one data set, or one for each model under its name. The observed values must be the same.
+    criterion: "wbic", "waic", "loo", "free_energy" or "sbic". Several stand side by side, ranked by
+        the first.
     return_fits: also return what was sampled for the first criterion that samples, by name.
-    options: `engine` and the others of `sample`, or of `free_energy`.
+    options: `engine` and the others of `sample`, or of `free_energy`; `groups` of `loo`.
     """
     _require_named(models, "models")
     criteria = list(dict.fromkeys([criterion] if isinstance(criterion, str) else criterion))
     for name in criteria or [""]:
         arguments.one_of("criterion", name, CRITERIA)
-    dataset, seed = Dataset.of(data), arguments.seed_or_random(seed)
+    datasets, seed = _for_each(models, data), arguments.seed_or_random(seed)
+    dataset, groups = next(iter(datasets.values())), options.pop("groups", None)
+    is_shared = all(each is dataset for each in datasets.values())
+    _require_use_of(groups, criteria)
+    if "sbic" in criteria and not is_shared:
+        raise InputError("sBIC is for nested models of one data set. Give just one.")
     with progress.shown(options.pop("show_progress", True)):
-        problems = {name: sampling.bind(model, dataset) for name, model in models.items()}
+        problems = {name: sampling.bind(model, datasets[name]) for name, model in models.items()}
         described = {
             name: fits.describe(models[name], problem, seed) for name, problem in problems.items()
         }
-        _require_same_observations(described, needs_n=criteria != ["free_energy"])
+        comparability.require_same_observations(described, needs_n=criteria != ["free_energy"])
         # Independent streams, so that the errors of two models' estimates add in squares.
         seeds = dict(
             zip(
@@ -107,8 +129,12 @@ def select(
         given = dict(options)
         inv_temp = given.pop("inv_temp", None)
         routes = Routes.of(given, has_evidence="free_energy" in criteria)
+        # A user's own priors may be wide, and the check of WBIC's bias needs their parameters.
+        checks_bias = criteria[0] == "wbic" and "free_energy" not in criteria
+        checks_bias &= len(models) > 1 and all(problem.verify for problem in problems.values())
+        keep = return_fits or checks_bias
         jobs = {
-            (name, which): _job(model, dataset, which, seeds[name], routes, inv_temp, return_fits)
+            (name, which): _job(model, datasets[name], which, seeds[name], routes, inv_temp, keep)
             for which in criteria
             if which != "sbic"
             for name, model in models.items()
@@ -123,16 +149,24 @@ def select(
         with progress.bar("Fitting", len(jobs)) as advance:
             for (name, which), job in jobs.items():
                 result = job.run()
-                cells[name, which] = _row(name, _opened(result), which)
-                if return_fits:
+                cells[name, which] = _row(name, _opened(result), which, groups)
+                if keep:
                     kept.setdefault(name, result)
                 advance(1)
     rows = {
         name: {k: v for which in criteria for k, v in cells[name, which].items()} for name in models
     }
-    table = rank(rows, criteria[0])
+    if criteria[0] == "free_energy" and given.get("fraction"):
+        described = {
+            name: found | {"fraction": given["fraction"]} for name, found in described.items()
+        }
+    bias = (
+        comparability.of_wbic({k: fits.Fit(fit) for k, fit in kept.items()}) if checks_bias else {}
+    )
+    table = _ranked(rows, criteria[0], described, bias)
     table.attrs["seed"] = seed
-    add_theory(table, models, dataset)
+    if is_shared:
+        add_theory(table, models, dataset)
     return (table, kept) if return_fits else table
 
 
@@ -153,7 +187,7 @@ def _job(
         raise InputError("WBIC sets its own inverse temperature, 1/log n. Leave out inv_temp.")
     inv_temp = "wbic" if criterion == "wbic" else 1.0 if inv_temp is None else inv_temp
     plan = routes.fit(model, data, seed, inv_temp, totals_suffice=criterion == "wbic" and not keep)
-    if criterion == "waic" and plan.problem.log_lik is None:
+    if criterion in PREDICTIVE and plan.problem.log_lik is None:
         raise InputError(plan.problem.why_no_log_lik)
     return plan
 
@@ -164,12 +198,54 @@ def _opened(result: object) -> fits.Fit | Ladder:
     return result if isinstance(result, Ladder) else fits.Fit(result)
 
 
-def _row(name: Hashable, source: fits.Fit | Ladder, criterion: str) -> Row:
+def _attributes(source: fits.Fit | Ladder) -> Mapping[Any, Any]:
+    return source.attrs if isinstance(source, Ladder) else source.tree.attrs
+
+
+def _for_each(models: Mapping[Any, Model], data: Any) -> dict[Any, Dataset]:
+    kinds = Mapping | pd.DataFrame | str | os.PathLike
+    named = [
+        name for name in models if isinstance(data, Mapping) and isinstance(data.get(name), kinds)
+    ]
+    # A built-in model's x and y may be frames too, and a model might be called x or y.
+    if not named or (
+        len(named) < len(data) and all(isinstance(data[k], pd.DataFrame) for k in named)
+    ):
+        return dict.fromkeys(models, Dataset.of(data))
+    if missing := [name for name in models if name not in named]:
+        raise InputError(f"data holds a data set for {named[0]!r}, but none for {missing[0]!r}.")
+    return {name: Dataset.of(data[name]) for name in models}
+
+
+def _ranked(
+    rows: Mapping[Hashable, Row],
+    criterion: str,
+    attrs: comparability.Attributes,
+    bias: Mapping[Hashable, str],
+) -> Ranking:
+    table = rank(rows, criterion, comparability.of_observations(attrs), bias)
+    if criterion == "free_energy" and (fraction := next(iter(attrs.values())).get("fraction")):
+        table.attrs["fraction"] = float(fraction)
+    return table
+
+
+def _wbic_beside(name: Hashable, ladder: Ladder) -> Row:
+    """Their warnings are left out: the ranking does not rest on them."""
+    if not ladder.has_rungs and not ladder.tempered:
+        raise InputError("It would take sampling that nobody asked for.")
+    source = fits.Fit(ladder.tempered()) if ladder.tempered and not ladder.has_rungs else ladder
+    row = _row(name, source, "wbic", None)
+    return {
+        k: dataclasses.replace(v, warnings=()) if isinstance(v, Estimate) else v
+        for k, v in row.items()
+    }
+
+
+def _row(name: Hashable, source: fits.Fit | Ladder, criterion: str, groups: Any) -> Row:
+    if criterion in PREDICTIVE:
+        tree = source.free_energy().fit if isinstance(source, Ladder) else source.tree
+        return {criterion: PREDICTIVE[criterion](tree, groups=groups)}
     if isinstance(source, Ladder):
-        if criterion == "waic":
-            raise InputError(
-                f"{name!r} is a free energy, which has no WAIC. Use a fit from slt.sample."
-            )
         if criterion == "wbic":
             return {"wbic": source.wbic(), "rlct": source.rlct()}
         return {"free_energy": source.free_energy()}
@@ -178,8 +254,6 @@ def _row(name: Hashable, source: fits.Fit | Ladder, criterion: str) -> Row:
             f"{name!r} is a fit at one temperature. Get its free energy from "
             "slt.free_energy(model, data)."
         )
-    if criterion == "waic":
-        return {"waic": estimators.waic(source.tree)}
     wbic, rlct = estimators.wbic_of(source), estimators.rlct_of(source)
     if len(rlct.warnings) > len(source.warnings):  # the weights failed, as they do for a large λ
         rlct = estimators.rlct_of(source, "variance")
@@ -253,18 +327,6 @@ def _require_named(things: object, what: str) -> None:
         raise InputError(f"{what} must be a mapping from names to {what}, with at least one entry.")
 
 
-def _require_same_observations(attrs: Mapping[Any, Mapping[Any, Any]], *, needs_n: bool) -> None:
-    for key, fault in (
-        (
-            "observed_hash",
-            "describe different observed values. Their likelihoods are comparable only on the "
-            "same ones",
-        ),
-        ("n", "have different n. Their criteria are comparable only with the same n"),
-    ):
-        known = {name: found[key] for name, found in attrs.items() if key in found}
-        first = next(iter(known), None)
-        for name, value in known.items():
-            if value != known[first] and (needs_n or key != "n"):
-                detail = f" (it is {known[first]} and {value})" if key == "n" else ""
-                raise InputError(f"{first!r} and {name!r} {fault}{detail}.")
+def _require_use_of(groups: Any, criteria: Sequence[str]) -> None:
+    if groups is not None and not PREDICTIVE.keys() & set(criteria):
+        raise InputError('groups= is for the criteria "waic" and "loo".')

@@ -9,16 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from slt_stan.estimators import Loss
 from slt_stan.results import NATS, Estimate, format_warning, warnings_html
+from slt_stan.selection import publishing
+from slt_stan.selection.publishing import LABELS
 
 CLOSE_CALL = 3  # standard errors
-LABELS = {
-    "wbic": "WBIC",
-    "waic": "WAIC",
-    "free_energy": "Free energy",
-    "sbic": "sBIC",
-    "bic": "BIC",
-}
+CLOSE_IN_DATA = 2  # standard errors over the observations
 
 
 class Ranking(pd.DataFrame):  # type: ignore[misc]
@@ -29,17 +26,31 @@ class Ranking(pd.DataFrame):  # type: ignore[misc]
 
     def without_warnings(self) -> str:
         numbers = self._numbers().rename_axis(index=None, columns=self.index.name)
-        return f"{self._caption()}\n{numbers.to_string(float_format=_short)}"
+        return f"{self._caption()}\n{numbers.to_string(float_format=short)}"
 
     def _repr_html_(self) -> str:
-        table = self._numbers().to_html(float_format=_short)
+        table = self._numbers().to_html(float_format=short)
         return f"<p>{html.escape(self._caption())}</p>{table}{warnings_html(self.notes())}"
+
+    def to_markdown(self, *args: Any, **options: Any) -> Any:
+        """Rounded to its errors. With any argument it is pandas' own."""
+        return (
+            super().to_markdown(*args, **options) if args or options else publishing.markdown(self)
+        )
+
+    def to_latex(self, *args: Any, **options: Any) -> Any:
+        """Rounded to its errors. With any argument it is pandas' own."""
+        return super().to_latex(*args, **options) if args or options else publishing.latex(self)
 
     def _numbers(self) -> pd.DataFrame:
         return self.drop(columns=["warnings", "too_close", "assumed_true_size"], errors="ignore")
 
     def _caption(self) -> str:
         caption = f"{LABELS.get(self.attrs.get('criterion'), 'Criterion')} in {NATS}."
+        if fraction := self.attrs.get("fraction"):
+            caption = f"Fractional free energy (b = {fraction:g}) in {NATS}."
+        if "log_bayes_factor" in self and len(self) > 1:
+            caption += f"\n{publishing.bayes_factor(self)}"
         if "assumed_true_size" in self and len(self):
             caption += (
                 f"\nrlct_theory assumes that size {self['assumed_true_size'].iloc[0]} is true"
@@ -56,10 +67,14 @@ class Ranking(pd.DataFrame):  # type: ignore[misc]
         return tuple(f"[{', '.join(names)}] {text}" for text, names in holders.items())
 
 
-def rank(rows: Mapping[Hashable, Mapping[str, Estimate | float]], criterion: str) -> Ranking:
+def rank(
+    rows: Mapping[Hashable, Mapping[str, Estimate | float]],
+    criterion: str,
+    *doubts: Mapping[Hashable, str],
+) -> Ranking:
     """Each row maps column names to estimates or plain numbers. The best row comes first."""
     records = []
-    for row in rows.values():
+    for name, row in rows.items():
         record: dict[str, Any] = {}
         warnings: list[str] = []
         for column, entry in row.items():
@@ -67,6 +82,7 @@ def rank(rows: Mapping[Hashable, Mapping[str, Estimate | float]], criterion: str
             if isinstance(entry, Estimate):
                 record[f"{column}_mcse"] = entry.mcse
                 warnings += entry.warnings
+        warnings += [doubt[name] for doubt in doubts if name in doubt]
         records.append(record | {"warnings": list(dict.fromkeys(warnings))})
     names = pd.Index(list(rows), name="model", tupleize_cols=False)
     table = pd.DataFrame(records, index=names).sort_values(criterion, kind="stable")
@@ -76,6 +92,13 @@ def rank(rows: Mapping[Hashable, Mapping[str, Estimate | float]], criterion: str
     derived = {"delta": value - value[0]}
     if has_error:
         derived["delta_mcse"] = np.r_[0, np.hypot(error[1:], error[0])]
+    losses = [
+        entry.terms for name in table.index if isinstance(entry := rows[name][criterion], Loss)
+    ]
+    if losses:
+        count = len(losses[0])
+        spread = [np.std(t - losses[0], ddof=1) if len(t) == count > 1 else np.nan for t in losses]
+        derived["delta_se"] = math.sqrt(count) * np.array(spread)
     if criterion == "free_energy":
         derived |= {
             "log_bayes_factor": value[0] - value,
@@ -89,6 +112,8 @@ def rank(rows: Mapping[Hashable, Mapping[str, Estimate | float]], criterion: str
     for offset, (column, values) in enumerate(derived.items()):
         table.insert(1 + has_error + offset, column, values)
     close = (derived["delta"] <= CLOSE_CALL * derived.get("delta_mcse", 0)) & has_error
+    in_data = (derived["delta"] <= CLOSE_IN_DATA * derived.get("delta_se", -1)) & bool(losses)
+    close |= in_data
     close &= close.sum() > 1
     tied = ", ".join(map(str, table.index[close]))
     note = (
@@ -97,6 +122,11 @@ def rank(rows: Mapping[Hashable, Mapping[str, Estimate | float]], criterion: str
         f"{'Lower precision' if criterion == 'free_energy' else 'Raise iter_sampling'} to "
         "separate them."
     )
+    if in_data.sum() > 1:
+        note = (
+            f"Too close to call: {tied} are within {CLOSE_IN_DATA} standard errors (delta_se) of "
+            "the best, so other data could change the order. More draws would not help."
+        )
     texts = table.pop("warnings")
     table["too_close"] = close
     table["warnings"] = [
@@ -107,5 +137,5 @@ def rank(rows: Mapping[Hashable, Mapping[str, Estimate | float]], criterion: str
     return ranking
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     return f"{value:.2f}" if value == 0 or 0.095 <= abs(value) < math.inf else f"{value:.2g}"

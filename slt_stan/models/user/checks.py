@@ -110,9 +110,10 @@ def prior_is_representable(runner: Runner, draws: Arrays) -> None:
             prior = "".join(f"{s.origin}: `{headline(s)}`\n" for s in statements)
             raise UnsampledPrior(
                 f"{prior}Much of the prior of {name} lies beyond the range of floating point, so "
-                "it cannot be sampled, and the free energy would come out too low. It would also "
-                "mostly measure that arbitrary width. Use a prior on a realistic scale, such as "
-                "gamma(1, 0.1) in place of gamma(0.001, 0.001)."
+                "it cannot be sampled, and tempering would give too low a free energy. "
+                'method="bridge" needs no draws of it, if each parameter has a standard '
+                "distribution. Better, use a prior on a realistic scale: a Bayes factor mostly "
+                "measures this one's width."
             )
 
 

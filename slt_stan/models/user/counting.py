@@ -1,5 +1,6 @@
 """How many observations a user's program has with given data, and which terms stand for them."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,12 @@ class Count:
     reason: str  # for n, or for there being none
     repeats: Array | None = None  # how many observations each term stands for, unless one each
     why_no_terms: str = ""
+
+    @property
+    def digest(self) -> str:
+        if self.repeats is None:
+            return "each once" if self.reason.startswith("the number of") else ""
+        return hashlib.sha256(self.repeats.astype("<i8").tobytes()).hexdigest()
 
     def observations(self, blocks: Iterable[Array]) -> Iterator[Array]:
         """From blocks of terms to blocks that have a column for each observation."""

@@ -1,0 +1,50 @@
+"""What the commands share: their flags, and their printing."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from slt_stan.results import format_warning
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SAMPLER_FLAGS = (
+    "engine",
+    "chains",
+    "iter_warmup",
+    "iter_sampling",
+    "adapt_delta",
+    "max_treedepth",
+)
+EVIDENCE_FLAGS = ("method", "fraction", "precision", "max_draws")
+
+
+def given(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for text in warnings:
+        print(format_warning(text), file=sys.stderr)
+
+
+def print_json(content: Any) -> None:
+    # JSON has no NaN or infinity; they become null.
+    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2))
+
+
+def print_ranking(args: Namespace, table: "pd.DataFrame", title: str, unit: str) -> None:
+    if args.json:
+        rows = (
+            table.rename_axis("model" if unit == "model" else "size")
+            .reset_index()
+            .to_dict("records")
+        )
+        print_json([row | {"warnings": row["warnings"].splitlines()} for row in rows])
+    else:
+        table.index.name = unit
+        print(title, table.without_warnings(), sep="\n")
+    warn(table.notes())

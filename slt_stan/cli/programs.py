@@ -1,0 +1,94 @@
+"""The commands that take users' own Stan programs."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+import slt_stan as slt
+from slt_stan.arguments import seed_or_random
+from slt_stan.cli.common import (
+    EVIDENCE_FLAGS,
+    SAMPLER_FLAGS,
+    given,
+    print_json,
+    print_ranking,
+    warn,
+)
+from slt_stan.results import Estimate, InputError
+
+_OVERRIDES = ("n", "likelihood", "prior", "log_lik", "inv_temp", "include_paths")
+
+
+def fit(args: Namespace) -> int:
+    from slt_stan.dataset import Dataset
+
+    model = slt.StanModel(args.program, observed=args.observed, **given(args, *_OVERRIDES))
+    if args.show:
+        text = model.tempered_source if args.show == "source" else model.explain(args.data)
+        print(json.dumps({args.show: text}) if args.json else text.rstrip())
+        return 0
+    wants_evidence = args.free_energy or args.draws or args.prior_sensitivity or args.fraction
+    if given(args, *EVIDENCE_FLAGS) and not wants_evidence:
+        raise InputError("--method, --precision and --max-draws need --free-energy.")
+    data, seed = Dataset(args.data), seed_or_random(args.seed)
+    n, options = model.bind(data).n, given(args, *SAMPLER_FLAGS)
+    estimates: dict[str, Estimate] = {}
+    extras: dict[str, Any] = {}
+    if wants_evidence:  # first, since it may refuse the model
+        found = slt.free_energy(
+            model, data, seed=seed, fit=args.draws, **options, **given(args, *EVIDENCE_FLAGS)
+        )
+        estimates["free_energy"], extras = (
+            found,
+            {"method": found.method, **given(args, "fraction")},
+        )
+    if not args.draws and (not wants_evidence or (n or 0) >= 3):  # the free energy needs no n
+        draws = slt.sample(model, data, inv_temp="wbic", seed=seed, pointwise=False, **options)
+        estimates = {"wbic": slt.wbic(draws), "rlct": slt.rlct(draws), **estimates}
+    checks = model.check(data, seed=seed, **given(args, "engine")) if args.check else []
+    table = slt.prior_sensitivity(found) if args.prior_sensitivity else None
+    warnings = list(dict.fromkeys(text for each in estimates.values() for text in each.warnings))
+    if args.json:
+        numbers: dict[str, Any] = dict.fromkeys(["wbic", "wbic_mcse", "rlct", "rlct_mcse"])
+        for name, estimate in estimates.items():
+            numbers |= {name: estimate.value, f"{name}_mcse": estimate.mcse}
+        if table is not None:
+            extras["prior_sensitivity"] = table.to_dict("records")
+        split = {"likelihood": model.likelihood, "prior": model.prior, "checks": checks}
+        print_json({"n": n, **numbers, **extras, "seed": seed, **split, "warnings": warnings})
+    else:
+        print(model.explain(data).partition("\nWarning:")[0], *checks, f"Seed {seed}.", sep="\n")
+        print(*(repr(estimate).partition("\n")[0] for estimate in estimates.values()), sep="\n")
+        if table is not None:
+            print(repr(table).partition("\nWarning:")[0])
+    warn(dict.fromkeys([*warnings, *(() if table is None else table.notes())]))
+    return 0
+
+
+def compare(args: Namespace) -> int:
+    if len(args.data) not in (1, len(args.programs)):
+        raise InputError(
+            f"Give one data file, or one for each of the {len(args.programs)} programs."
+        )
+    files = args.data * (len(args.programs) // len(args.data))
+    labellings = (
+        [path.stem for path in args.programs],
+        [str(path) for path in args.programs],
+        [f"{path.stem} on {file}" for path, file in zip(args.programs, files, strict=True)],
+    )
+    names = next((names for names in labellings if len(set(names)) == len(names)), None)
+    if names is None:
+        raise InputError("A program is given twice with the same data.")
+    models = {
+        name: slt.StanModel(path, observed=args.observed, **given(args, "n", "include_paths"))
+        for name, path in zip(names, args.programs, strict=True)
+    }
+    criteria = [name.replace("-", "_") for name in args.criterion]
+    options = given(args, "seed", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+    table = slt.select(models, dict(zip(names, files, strict=True)), criterion=criteria, **options)
+    if args.table and not args.json:
+        print(table.to_markdown() if args.table == "markdown" else table.to_latex().rstrip())
+        warn(table.notes())
+    else:
+        print_ranking(args, table, f"Seed {table.attrs['seed']}.", "model")
+    return 0

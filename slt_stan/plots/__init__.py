@@ -1,0 +1,10 @@
+"""Figures. Each takes a result, draws on the axes given or on new ones, and returns the axes.
+
+Series differ by marker and line as well as by colour, so that they also work in grey.
+"""
+
+from slt_stan.plots.evidence import ladder, modes, sensitivity
+from slt_stan.plots.rankings import criterion, rlct
+from slt_stan.plots.studies import errors
+
+__all__ = ["criterion", "errors", "ladder", "modes", "rlct", "sensitivity"]

@@ -1,0 +1,96 @@
+"""Figures of a ranking."""
+
+import itertools
+import math
+
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from slt_stan.plots.common import STYLES, markers, panels_of
+from slt_stan.results import InputError
+from slt_stan.selection.publishing import LABELS
+
+_LINEAR_WITHIN = 20  # nats
+
+
+def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Each criterion in a table from `select` or `compare`, against model size, with ±2 MCSE.
+
+    Each is measured from its own best value. The axis is linear up to 20 nats and logarithmic
+    beyond, so hopeless models do not flatten the close ones.
+    """
+    present = [name for name in getattr(table, "columns", ()) if name in LABELS]
+    if not present:
+        raise InputError("Expected a table from slt.select or slt.compare.")
+    (ax,) = panels_of(None if ax is None else [ax], 1)
+    ordered, places = _by_size(table, ax)
+    excess = ordered[present] - ordered[present].min()
+    for name, style in zip(present, itertools.cycle(STYLES)):
+        error = 2 * ordered[f"{name}_mcse"] if f"{name}_mcse" in ordered else None
+        label = LABELS[name] + (" ± 2 MCSE" if error is not None else "")
+        ax.errorbar(places, excess[name], error, capsize=3, markersize=5, label=label, **style)
+    high = excess.max().max()
+    if high > 3 * _LINEAR_WITHIN:
+        ax.set_yscale("symlog", linthresh=_LINEAR_WITHIN, linscale=2)
+        decades = 10.0 ** np.arange(2, math.log10(high) + 1)
+        ax.set_yticks([*range(0, _LINEAR_WITHIN + 1, 5), *decades])
+        ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+        ax.set_ylim(-2, 2 * high)
+        ax.axhline(_LINEAR_WITHIN, color="0.85", linewidth=0.8, zorder=0)
+        ax.annotate(
+            "log scale above",
+            (1, _LINEAR_WITHIN),
+            xycoords=("axes fraction", "data"),
+            ha="right",
+            va="bottom",
+            color="0.45",
+            fontsize=8,
+        )
+    ax.set_ylabel("nats above the best model")
+    ax.legend(frameon=False)
+    return ax
+
+
+def rlct(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Estimated λ against model size, beside the theory and half the number of parameters."""
+    if "rlct" not in getattr(table, "columns", ()):
+        raise InputError('Expected a table from slt.select or slt.compare with criterion="wbic".')
+    (ax,) = panels_of(None if ax is None else [ax], 1)
+    ordered, places = _by_size(table, ax)
+    estimate = markers(STYLES[0], markersize=4, zorder=3)
+    ax.errorbar(
+        places,
+        ordered["rlct"],
+        2 * ordered["rlct_mcse"],
+        capsize=3,
+        label="estimate ± 2 MCSE",
+        **estimate,
+    )
+    if "rlct_theory" in table:
+        kind = "upper bound" if table.attrs.get("rlct_is_bound") else "theory"
+        label = f"{kind}, if size {table['assumed_true_size'].iloc[0]} is true"
+        ax.plot(places, ordered["rlct_theory"], markersize=8, label=label, **STYLES[1])
+    if half := table.attrs.get("half_parameters"):
+        ax.plot(
+            places,
+            [half[name] for name in ordered.index],
+            label="half the parameters (BIC)",
+            **STYLES[3],
+        )
+    ax.set_ylabel("learning coefficient λ")
+    ax.legend(frameon=False)
+    return ax
+
+
+def _by_size(table: pd.DataFrame, ax: Axes) -> tuple[pd.DataFrame, list[float]]:
+    """The rows in order of size, and where to draw them. Models with no size go by name."""
+    sizes = table.attrs.get("sizes")
+    if sizes is None and pd.api.types.is_numeric_dtype(table.index):
+        sizes = {name: name for name in table.index}
+    names = sorted(table.index, key=sizes.get if sizes else str)
+    places = [sizes[name] if sizes else place for place, name in enumerate(names)]
+    ax.set_xticks(places, [str(sizes[name] if sizes else name) for name in names], parse_math=False)
+    ax.set_xlabel("model size" if sizes else "model")
+    return table.loc[names], places

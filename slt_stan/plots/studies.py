@@ -1,0 +1,64 @@
+"""Figures of a study."""
+
+import itertools
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from slt_stan import arguments
+from slt_stan.plots.common import STYLES, markers, panels_of
+from slt_stan.studies.summary import summarize
+
+
+def errors(
+    table: pd.DataFrame, *, kind: str = "mean", axes: Sequence[Axes] | None = None
+) -> list[Axes]:
+    """A study's quantities against n, one panel each, with a red line at zero.
+
+    kind: "mean" for means with one standard error, or "each" for every data set.
+    """
+    arguments.one_of("kind", kind, ("mean", "each"))
+    summary = summarize(table)
+    quantities = list(summary["quantity"].unique())
+    panels = panels_of(axes, len(quantities))
+    # At "wbic" the temperature changes with n, and is still one series.
+    varies = summary.groupby(["model", "n", "quantity"]).size().max() > 1
+    for ax, quantity in zip(panels, quantities, strict=True):
+        source = summary if kind == "mean" else table
+        series = source[source["quantity"] == quantity].groupby(
+            ["model", "inv_temp"] if varies else ["model"], sort=False
+        )
+        for (key, rows), style in zip(series, itertools.cycle(STYLES)):
+            label = f"{key[0]}, β = {key[1]:.3g}" if varies else str(key[0])
+            if kind == "mean":
+                rows = rows.sort_values("n")
+                ax.errorbar(
+                    rows["n"],
+                    rows["mean"],
+                    rows["se"],
+                    capsize=3,
+                    markersize=4,
+                    label=label,
+                    **style,
+                )
+            else:
+                ax.plot(
+                    rows["n"],
+                    rows["value"],
+                    label=label,
+                    markersize=4,
+                    alpha=0.5,
+                    **markers(style),
+                )
+        ax.axhline(0, color="red", linewidth=1)
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        is_error = quantity.startswith(("bayes_", "gibbs_"))
+        name = quantity.replace("_", " ").capitalize() + " error" if is_error else quantity
+        ax.set_xlabel("number of observations n")
+        ax.set_ylabel(name + " (nats per observation)" * is_error)
+        ax.set_title("mean ± standard error" if kind == "mean" else "each data set", fontsize=10)
+        if series.ngroups > 1:
+            ax.legend(frameon=False)
+    return panels

@@ -1,0 +1,127 @@
+"""What makes a ranking meaningless, and what makes one doubtful."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from slt_stan import resources
+from slt_stan.core import totals
+from slt_stan.engines.options import Options
+from slt_stan.fitting import fits, importing, target
+from slt_stan.population import bridging
+from slt_stan.population.target import tempered
+from slt_stan.results import InputError, SltError
+
+Attributes = Mapping[Any, Mapping[Any, Any]]
+
+_CHECKED_DRAWS, _MOST_PARAMETERS = 2000, 100
+
+
+def require_same_observations(attrs: Attributes, *, needs_n: bool) -> None:
+    for key, fault in (
+        (
+            "observed_hash",
+            "describe different observed values. Their likelihoods are comparable only on the "
+            "same ones",
+        ),
+        ("n", "have different n. Their criteria are comparable only with the same n"),
+    ):
+        known = {name: found[key] for name, found in attrs.items() if key in found}
+        first = next(iter(known), None)
+        for name, value in known.items():
+            if value != known[first] and (needs_n or key != "n"):
+                detail = f" (it is {known[first]} and {value})" if key == "n" else ""
+                raise InputError(f"{first!r} and {name!r} {fault}{detail}.")
+
+
+def require_same_fraction(attrs: Attributes) -> None:
+    fractions = {name: found.get("fraction", "none") for name, found in attrs.items()}
+    if len(set(fractions.values())) > 1:
+        raise InputError(
+            "A fractional free energy can be ranked only against others with the same fraction, "
+            f"and these have {', '.join(f'{k}: {b}' for k, b in fractions.items())}."
+        )
+
+
+def of_observations(attrs: Attributes) -> dict[Hashable, str]:
+    kinds = {name: found["is_discrete"] for name, found in attrs.items() if "is_discrete" in found}
+    doubts = []
+    if len(set(kinds.values())) > 1:
+        discrete = ", ".join(str(name) for name, is_discrete in kinds.items() if is_discrete)
+        doubts.append(
+            f"The likelihood of {discrete} is a probability of whole numbers, and the others' is a "
+            "density, which changes with the unit. They compare only if that density is nearly "
+            "flat from one whole number to the next. Otherwise integrate it over each step."
+        )
+    used = {found["used"] for found in attrs.values() if "used" in found}
+    if len(used) > 1:
+        doubts.append(
+            "These likelihoods leave out different observations, as different lags do, and the "
+            "one that scores fewer gains by it. Make them all start at the same one."
+        )
+    return dict.fromkeys(attrs, "\n".join(doubts)) if doubts else {}
+
+
+def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> dict[Hashable, str]:
+    """WBIC hardly charges for a wide prior. Its own draws tell roughly what the free energy is."""
+    if len(candidates) < 2 or not all(map(can_be_checked, candidates.values())):
+        return {}
+    try:
+        rough = {name: _rough_free_energy(fit) for name, fit in candidates.items()}
+    except SltError:  # it is only a check, and the ranking stands without it
+        return {}
+    wbic = {name: -float(fit.total.mean()) for name, fit in candidates.items()}
+    best = min(wbic, key=wbic.__getitem__)
+    margins = {name: rough[name] - rough[best] for name in candidates}
+    rivals = [
+        name for name, margin in margins.items() if margin < min(1, wbic[name] - wbic[best] - 1)
+    ]
+    if not rivals:
+        return {}
+    rival = min(rivals, key=margins.__getitem__)
+    text = (
+        f"WBIC's bias could well change this order. It charges little for a wide prior, and lies "
+        f"roughly {rough[best] - wbic[best]:.0f} nats below the free energy of {best}, and "
+        f"{rough[rival] - wbic[rival]:.0f} below that of {rival}. "
+        'slt.select(..., criterion="free_energy") settles it.'
+    )
+    return dict.fromkeys([best, rival], text)
+
+
+def can_be_checked(fit: fits.Fit) -> bool:
+    is_own = fit.tree.attrs.get("model") == "StanModel" and "posterior" in fit.tree.children
+    return is_own and fit.engine == "auto" and fit.total.size >= _CHECKED_DRAWS / 4
+
+
+def _rough_free_energy(fit: fits.Fit) -> float:
+    """The free energy at the fit's temperature, carried on to 1 along E[nLₙ] = a + λ/β.
+
+    NaN where it cannot be told.
+    """
+    problem, beta = fit.problem(), fit.inv_temp
+    program = problem.density_program
+    if problem.why_no_evidence or target.why_unfit(program):
+        return math.nan
+    density = target.StanTarget(program.choose("stanli").engine, problem, program, Options(), 0)
+    if (
+        prior := density.log_prior_constant()
+    ) is None or density.whole.dimension() > _MOST_PARAMETERS:
+        return math.nan
+    stride = -(-fit.total.size // _CHECKED_DRAWS)
+    some = fits.Fit(fit.tree.isel(draw=slice(None, None, stride), missing_dims="ignore"))
+    positions = importing.positions_of(problem, density, some.variables())
+    density.calibrate(positions[:16])
+    with resources.one_thread():
+        found, _ = bridging.constant(
+            tempered(density, beta),
+            positions.reshape(*some.total.shape, -1),
+            0.3,
+            0,
+            np.random.default_rng(0),
+        )
+    rlct = totals.rlct_by_variance(fit.total, beta).value
+    lowest = -float(fit.total.mean()) - rlct / beta
+    onward = (1 - beta) * lowest - rlct * math.log(beta)
+    return prior - found.log_constant + onward if found.mcse < 0.3 else math.nan

@@ -1,0 +1,96 @@
+"""A ranking as people report it: each number rounded to its error, and names as plain text."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import pandas as pd
+
+from slt_stan.results import with_error
+
+LABELS = {
+    "wbic": "WBIC",
+    "waic": "WAIC",
+    "loo": "LOO",
+    "free_energy": "Free energy",
+    "sbic": "sBIC",
+    "bic": "BIC",
+}
+_HEADINGS = LABELS | {
+    "delta": "Difference",
+    "delta_se": "SE of difference",
+    "log_bayes_factor": "Log Bayes factor",
+    "probability": "Probability",
+    "rlct": "RLCT",
+}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+}
+
+
+def bayes_factor(table: pd.DataFrame) -> str:
+    """Of the best model over the next, with the range that two MCSE allow."""
+    log, error = -table["log_bayes_factor"].iloc[1], table["log_bayes_factor_mcse"].iloc[1]
+    low, middle, high = (_exponential(log + sign * 2 * error) for sign in (-1, 0, 1))
+    kind = "Fractional Bayes factor" if "fraction" in table.attrs else "Bayes factor"
+    best, second = table.index[:2]
+    return f"{kind} of {best} over {second}: {middle} (Monte Carlo range {low} to {high})."
+
+
+def markdown(table: pd.DataFrame) -> str:
+    def escaped(cell: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|#$&~])", r"\\\1", cell)
+
+    heading, *rows = ([escaped(cell) for cell in row] for row in _rows(table))
+    rule = ["---", *["---:"] * (len(heading) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, rule, *rows))
+
+
+def latex(table: pd.DataFrame) -> str:
+    """It needs the booktabs package."""
+    cells = list(_rows(table))
+    heading, *rows = (
+        " & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in cells
+    )
+    columns = "l" + "r" * (len(cells[0]) - 1)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule", *rows]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _rows(table: pd.DataFrame) -> Iterator[list[str]]:
+    columns = [
+        c for c in table if c in _HEADINGS and (c != "delta" or "log_bayes_factor" not in table)
+    ]
+    headings = dict(_HEADINGS)
+    if fraction := table.attrs.get("fraction"):
+        headings["free_energy"] = f"Fractional free energy (b = {fraction:g})"
+    yield ["Model", *(headings[column] for column in columns)]
+    for name, row in table.iterrows():
+        yield [
+            " ".join(str(name).split()),
+            *(_cell(row[c], row.get(f"{c}_mcse", 0)) for c in columns),
+        ]
+
+
+def _cell(value: float, error: float) -> str:
+    if 0 < error < 1e-5:  # as for a probability that is 0 or 1 for every purpose
+        return f"{value:.4f}"
+    return with_error(value, error) if error else f"{value + 0:.2f}" if value else "0"
+
+
+def _exponential(log: float) -> str:
+    if not math.isfinite(log):
+        return "0" if log < 0 else "inf"
+    if abs(log) < math.log(1e5):
+        return f"{float(f'{math.exp(log):.3g}'):,g}"
+    power, rest = divmod(log / math.log(10), 1)
+    return f"{10**rest:.2f}e{power:+.0f}"

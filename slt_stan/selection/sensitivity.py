@@ -1,0 +1,134 @@
+"""How free energies and Bayes factors move with the priors."""
+
+import html
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from slt_stan import arguments, progress, resources
+from slt_stan.core import Measured
+from slt_stan.evidence.ladder import FreeEnergy, Ladder
+from slt_stan.evidence.reweighting import Moved, Reweighter
+from slt_stan.results import InputError, format_warning, warnings_html
+from slt_stan.selection import comparability
+from slt_stan.selection.ranking import short
+
+_UNMOVED = Moved(Measured(0.0, 0.0), False, ())
+
+
+class Sensitivity(pd.DataFrame):  # type: ignore[misc]
+    """A DataFrame that prints its conclusion above, and its warnings in full below."""
+
+    def __repr__(self) -> str:
+        table = self._numbers().to_string(float_format=short, index=False)
+        return "\n".join([self.conclusion(), table, *map(format_warning, self.notes())])
+
+    def _repr_html_(self) -> str:
+        table = self._numbers().to_html(float_format=short, index=False)
+        return f"<p>{html.escape(self.conclusion())}</p>{table}{warnings_html(self.notes())}"
+
+    def conclusion(self) -> str:
+        return str(self.attrs.get("conclusion", ""))
+
+    def notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(line for cell in self["warnings"] for line in cell.splitlines()))
+
+    def _numbers(self) -> pd.DataFrame:
+        return pd.DataFrame(self).drop(columns=["warnings", "free_energy_mcse", "is_scale"])
+
+
+def prior_sensitivity(
+    results: Any,
+    *,
+    scales: Sequence[float] = (0.25, 0.5, 2, 4),
+    data: Mapping[str, Sequence[float]] | None = None,
+    show_progress: bool = True,
+) -> pd.DataFrame:
+    """How free energies, and the Bayes factors between them, move when one prior changes.
+
+    results: a free energy, or several by name. A prior that they share changes in all at once.
+    scales: each prior that holds no other parameter is made this many times as wide.
+    data: other values for hyperparameters that are passed as data, as in {"prior_sd": [1, 10]}.
+    """
+    named = dict(results) if isinstance(results, Mapping) else {"model": results}
+    found = {k: r.free_energy() if isinstance(r, Ladder) else r for k, r in named.items()}
+    if not found or not all(isinstance(result, FreeEnergy) for result in found.values()):
+        raise InputError("results must be what slt.free_energy returned, or several by name.")
+    comparability.require_same_observations(
+        {k: r.ladder.attrs for k, r in found.items()}, needs_n=False
+    )
+    factors = [arguments.positive("Each scale", scale) for scale in np.ravel(scales).tolist()]
+    values = {key: np.ravel(given).tolist() for key, given in (data or {}).items()}
+    moves: dict[tuple[str, float, bool], dict[Hashable, Moved]] = {}
+    with progress.shown(show_progress), resources.one_thread(), np.errstate(all="ignore"):
+        workers = {name: Reweighter(result) for name, result in found.items()}
+        jobs = [
+            (name, c) for name, worker in workers.items() for c in worker.changes(factors, values)
+        ]
+        if unknown := sorted(values.keys() - {change.prior for _, change in jobs}):
+            raise InputError(f"{unknown[0]!r} is not in the data of any of these models.")
+        if not jobs:
+            raise InputError(
+                "No prior here has a width to scale. Name a hyperparameter with data=."
+            )
+        with progress.bar("Changing priors", len(jobs)) as advance:
+            for name, change in jobs:
+                moves.setdefault(change[:3], {})[name] = workers[name].moved(change)
+                advance(1)
+    return _table(found, moves)
+
+
+def _table(
+    results: Mapping[Hashable, FreeEnergy],
+    moves: Mapping[tuple[str, float, bool], Mapping[Hashable, Moved]],
+) -> Sensitivity:
+    best, rows = min(results, key=lambda name: results[name].value), []
+    for (prior, value, is_scale), moved in moves.items():
+        of_best = moved.get(best, _UNMOVED).shift
+        for name, result in results.items():
+            shift, was_refitted, warnings = moved.get(name, _UNMOVED)
+            row = {
+                "prior": prior,
+                "change": value,
+                "is_scale": is_scale,
+                "model": name,
+                "free_energy": result.value + shift.value,
+                "free_energy_mcse": math.hypot(result.mcse, shift.mcse),
+                "shift": shift.value,
+                "shift_mcse": shift.mcse,
+            }
+            if len(results) > 1:
+                row["log_bayes_factor"] = (
+                    results[best].value + of_best.value - result.value - shift.value
+                )
+                errors = result.mcse, shift.mcse, results[best].mcse, of_best.mcse
+                row["log_bayes_factor_mcse"] = 0.0 if name == best else math.hypot(*errors)
+            rows.append(
+                row
+                | {"refitted": was_refitted, "warnings": "\n".join([*result.warnings, *warnings])}
+            )
+    table = Sensitivity(rows)
+    table.attrs |= {"best": best, "free_energies": {k: r.value for k, r in results.items()}}
+    effect = table["shift"]
+    if len(results) > 1:
+        before = results[best].value - table["model"].map(table.attrs["free_energies"].get)
+        effect = table["log_bayes_factor"] - before
+    largest = table.loc[effect.abs().idxmax()]
+    table.attrs["most_influential"] = largest["prior"]
+    what = "log Bayes factor" if len(results) > 1 else "free energy"
+    conclusion = (
+        f"`{largest['prior']}` matters most: it moves the {what} by up to "
+        f"{effect.abs().max():.2f} nats."
+    )
+    if len(results) > 1:
+        flips = table["prior"][table["log_bayes_factor"] > 0].unique()
+        conclusion += (
+            f" {best} loses its lead under a change of `{'`, `'.join(flips)}`."
+            if len(flips)
+            else f" {best} stays the best under every change."
+        )
+    table.attrs["conclusion"] = conclusion
+    return table
