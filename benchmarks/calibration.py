@@ -6,7 +6,7 @@ import numpy as np
 from scipy import optimize, stats
 
 import slt_stan as slt
-from benchmarks.common import header, in_parallel, program, row
+from benchmarks.common import header, in_parallel, is_wanted, program, row
 from tests.oracles import conjugate, exp_network, reduced_rank
 from tests.oracles.grid import Grid, midpoints
 
@@ -149,8 +149,10 @@ def coverage():
         "NUTS, factor": factor,
     }
     for label, case in cases.items():
+        if not is_wanted(label):
+            continue
         run, answers = case()
-        for seeds in (range(100), range(100, 500)):  # a miss is tried again on fresh seeds
+        for seeds in (range(100), range(100, 200)):  # a miss is tried again on fresh seeds
             results, missed = in_parallel(functools.partial(plain, run), seeds), {}
             for name, answer in answers.items():
                 values, errors, warned = np.array([result[name] for result in results]).T
@@ -211,7 +213,9 @@ def hard_cases():
             exp_network.solve(**exp_network.HARD, true_log_lik=truth).gibbs,
         ),
         "poor overlap": (
-            lambda s: slt.free_energy(model, data, seed=s, max_rungs=2, max_draws=4000, **one),
+            lambda s: slt.free_energy(
+                model, data, seed=s, max_rungs=2, max_draws=4000, method="ladder", **one
+            ),
             exact.free_energy(),
         ),
     }

@@ -1,3 +1,5 @@
+import os
+import re
 import time
 
 import loky
@@ -15,6 +17,11 @@ def row(*cells):
 def header(*names):
     row(*names)
     row(*["---"] * len(names))
+
+
+def is_wanted(label):
+    """CASES is a pattern that picks rows by their labels."""
+    return re.search(os.environ.get("CASES", ""), label)
 
 
 def timed(function, *args, **options):

@@ -1,16 +1,12 @@
-"""The free energy on hard posteriors, at default settings, against exact answers.
-
-SEEDS sets the number of seeds, and CASES is a pattern that picks rows by their labels.
-"""
+"""The free energy on hard posteriors, at default settings, against exact answers."""
 
 import functools
 import os
-import re
 
 import numpy as np
 
 import slt_stan as slt
-from benchmarks.common import header, in_parallel, program, public_data, row, timed
+from benchmarks.common import header, in_parallel, is_wanted, program, public_data, row, timed
 from tests.oracles import modes
 
 SEEDS = int(os.environ.get("SEEDS", 100))
@@ -70,7 +66,7 @@ def _tabulate(cases, seeds, run=_free_energy):
         "one core (s)",
     )
     for label, (model, data, exact, slack) in cases.items():
-        if not re.search(os.environ.get("CASES", ""), label):
+        if not is_wanted(label):
             continue
         results = in_parallel(functools.partial(run, model, data), range(seeds))
         values, errors, warned, seconds = np.array(results).T

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, logsumexp, stdtrit
+from scipy.special import expit, logsumexp
 
 from slt_stan.core import Array
 from slt_stan.core.control_variates import controlled
-from slt_stan.core.mcse import standard_error
+from slt_stan.core.mcse import between_chains, standard_error
 from slt_stan.core.totals import reweighting
 
 Gradients = tuple[Array, Array] | None
@@ -110,9 +110,7 @@ def sum_populations(inv_temps: Sequence[float], totals: Sequence[Array]) -> tupl
         for influence in Bridge(*pair, step).influences()
     )
     misses = np.asarray(misses)
-    # So few rows give a rough error. Student's t makes ±2 of it hold as often as it should.
-    widening = stdtrit(len(misses) - 1, 0.977) / 2
-    scatter = widening * misses.std(ddof=1) / math.sqrt(len(misses))
+    scatter = between_chains(misses[:, None])
     errors = (
         summed.rung_errors * max(1, scatter / summed.mcse) if summed.mcse else summed.rung_errors
     )

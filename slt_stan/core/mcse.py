@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 from arviz_stats.base import array_stats
+from scipy.special import stdtrit
 
 from slt_stan.core import Array
 
@@ -24,10 +25,14 @@ def standard_error(influence: Array) -> float:
 
 
 def between_chains(influence: Array) -> float:
-    """The standard error from the chains' means alone, which holds whatever goes on within them."""
+    """The standard error from the chains' means alone, which holds whatever goes on within them.
+
+    So few give a rough error, and Student's t widens it until ±2 of it holds as often as it should.
+    """
     if len(influence) < 2:
         return 0.0
-    return float(influence.mean(axis=1).std(ddof=1) / math.sqrt(len(influence)))
+    widening = stdtrit(max(len(influence) - 1, 2), 0.977) / 2
+    return float(widening * influence.mean(axis=1).std(ddof=1) / math.sqrt(len(influence)))
 
 
 def effective_size(draws: Array) -> float:

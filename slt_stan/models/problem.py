@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,9 +87,9 @@ class Computation:
     plain_program: Program | None = None  # one with a density, where `program` has none
     values_per_draw: int = 0
     # The same model with its labels in order, so that each mode has no copies.
-    ordered_program: Program | None = None
+    ordered_program: Program | None = field(default=None, kw_only=True)
     # The inverse of `posterior`, to the parameters of `density_program`; the draws come first.
-    parameters: Callable[[Arrays], dict[str, Array]] | None = None
+    parameters: Callable[[Arrays], dict[str, Array]] | None = field(default=None, kw_only=True)
 
     @property
     def density_program(self) -> Program:
@@ -110,9 +110,6 @@ class Caveats:
     why_no_n: str = ""
     why_no_log_lik: str = ""
     why_no_evidence: str = ""
-    used: str = ""  # a digest of how often each observed value is scored, where that is known
-    why_no_fraction: str = ""  # why not even a fractional free energy
-    is_discrete: bool = False  # whether the likelihood is a probability, not a density
     warnings: tuple[str, ...] = ()
     evidence_warnings: tuple[str, ...] = ()
     n_terms: int | None = None  # of log_lik, where that is not n
@@ -120,6 +117,10 @@ class Caveats:
     # (the program's output, its totals, the seed) -> warnings. Raises if the tempering is unsound.
     verify: Callable[[Arrays, Array, int], tuple[str, ...]] | None = None
     parameter_names: tuple[str, ...] = ()  # to watch for an improper prior
+    _: KW_ONLY
+    used: str = ""  # a digest of how often each observed value is scored, where that is known
+    why_no_fraction: str = ""  # why not even a fractional free energy
+    is_discrete: bool = False  # whether the likelihood is a probability, not a density
     # Draws of the prior, from (chain, draw) on -> nothing. Raises if they cannot stand for it.
     verify_prior: Callable[[Arrays], None] | None = None
 

@@ -77,6 +77,7 @@ class _Run:
             summed, misses = bennett.sum_populations(descent.inv_temps, descent.totals)
             rungs = Measured(summed.free_energy, summed.mcse)
             self._report(0, rungs)
+            is_flat = rungs.mcse < 1e-9  # as a point null's likelihood is
             # Points that shaped a proposal would make it look to cover more than it does.
             middle = len(descent.last.total) // 2
             shaping, held = descent.last.take(slice(middle)), descent.last.take(slice(middle, None))
@@ -84,8 +85,10 @@ class _Run:
             if has_new_peak and second_looks and cost < self._left:
                 second_looks -= 1
                 continue
-            if peaks.copies(sampler.peaks) <= MOST_COPIES and (
-                bridged := self._bridged(held, proposal, size)
+            if (
+                not is_flat
+                and peaks.copies(sampler.peaks) <= MOST_COPIES
+                and (bridged := self._bridged(held, proposal, size))
             ):
                 found, warnings = bridged
                 gap = abs(found.value - rungs.value)

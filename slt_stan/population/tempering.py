@@ -134,8 +134,23 @@ class Sampler:
                 self.peaks, some.position, some.density(1), some.score(1), scale
             )
             searched = len(self.peaks)
-            self.peaks = peaks.find(joint, np.vstack([mirrored, odd]), scale, self.peaks)
+            starts = [np.array(mirrored), odd, *self._near_the_peaks()]
+            self.peaks = peaks.find(joint, np.vstack(starts), scale, self.peaks)
         self._has_searched = True
+
+    def _near_the_peaks(self) -> list[Array]:
+        """A spike can hide beside a wide peak: at the likelihood's own maximum, or close by."""
+        scale, heaviest = self.prior.scale, self.peaks[:4]
+
+        def likelihood(positions: Array) -> tuple[Array, Array]:
+            points = Points.at(self.target, positions)
+            return points.total, points.total_score
+
+        maxima, _ = peaks.climb(likelihood, np.array([p.position for p in heaviest]), scale, 30)
+        around = peaks.as_mixture(heaviest, 1, self.prior.centre, scale)
+        closer = (Mixture(around.weight, around.mean, around.root / k) for k in (3, 10, 30))
+        x = np.vstack([part.draw(500, self.rng) for part in closer])
+        return [maxima, peaks.unexplained(self.peaks, x, *self.target.joint(x), scale)[::3]]
 
     def _best_of_many(self) -> Array:
         """Where there are many peaks, the highest may have a very thin basin."""
@@ -166,7 +181,7 @@ class Sampler:
     ) -> Points:
         sweeps, grouped = _sweeps(size), self.by_population(log_weights)
         rows = [
-            k * len(own) + resample(normalised(own), -(-size // sweeps), self.rng)
+            k * len(own) + resample(normalised(own), 2 * -(-size // (2 * sweeps)), self.rng)
             for k, own in enumerate(grouped)
         ]
         moved = self._mover.run(points.take(np.concatenate(rows)), inv_temp, kernels, sweeps)
