@@ -64,7 +64,10 @@ def edit_to_answer():
         header("what", "time (s)", "beside (s)", "ratio")
         row("from a saved edit to WBIC, beside CmdStan", ours, theirs, theirs / ours)
         fit = ["-m", "slt_stan", "fit", program, "--data", data, "--observed", "y"]
-        imports = ["-c", "import slt_stan.cli.commands, slt_stan.models.stan_model"]
+        imports = [
+            "-c",
+            "import slt_stan.cli.commands, slt_stan as s; s.StanModel, s.sample, s.wbic",
+        ]
         whole, bare = np.median(
             [
                 [

@@ -7,6 +7,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from slt_stan.engines.cmdstan import toolchain
+
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 
 
@@ -16,8 +18,11 @@ def executed(path):
         notebook, timeout=1200, record_timing=False, resources={"metadata": {"path": path.parent}}
     )
     # The python3 kernel must be this interpreter, and stored outputs should hold no progress bars.
-    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = {key: value for key, value in os.environ.items() if key != "MPLBACKEND"}
+    env = dict(os.environ)
+    if "cmdstanpy" in path.read_text(encoding="utf-8"):  # it compiles with our CmdStan
+        env |= toolchain.require().build_environment()
+    env.pop("MPLBACKEND", None)
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     return client.execute(env=env | {"PATH": search_path, "SLT_STAN_QUIET": "1"})
 
 

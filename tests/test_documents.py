@@ -55,7 +55,12 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    # The last compiles two programs of its own, through cmdstanpy.
+    [*NOTEBOOKS[:-1], pytest.param(NOTEBOOKS[-1], marks=pytest.mark.full)],
+    ids=lambda path: path.stem,
+)
 def test_notebooks_run_and_draw(path):
     outputs = [output for cell in executed(path).cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
