@@ -9,6 +9,7 @@ NAMES = (
     "modes",
     "speed",
     "evidence_speed",
+    "local",
     "engines",
     "corpus",
     "overhead",

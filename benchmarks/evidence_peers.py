@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     transform: Callable  # from the unit cube; the last axis holds the coordinates
     log_lik: Callable
     pymc: Callable  # fills in the model that is open
+    walk: str = "auto"  # dynesty's way to propose
 
 
 def _normal(x, mean, sd):
@@ -101,7 +102,7 @@ def galaxies(data):
             observed=y,
         )
 
-    return Problem(8, transform, log_lik, pymc)
+    return Problem(8, transform, log_lik, pymc, "rwalk")  # its default stalls, and advises this
 
 
 def pima(data):
@@ -123,7 +124,11 @@ def dynesty(problem, seed):
     from dynesty import NestedSampler
 
     sampler = NestedSampler(
-        problem.log_lik, problem.transform, problem.dimension, rstate=np.random.default_rng(seed)
+        problem.log_lik,
+        problem.transform,
+        problem.dimension,
+        sample=problem.walk,
+        rstate=np.random.default_rng(seed),
     )
     sampler.run_nested(print_progress=False)
     return -sampler.results.logz[-1], sampler.results.logzerr[-1]

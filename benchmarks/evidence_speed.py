@@ -8,7 +8,7 @@ import numpy as np
 
 import slt_stan as slt
 from benchmarks import evidence_peers as peers
-from benchmarks.common import header, in_parallel, program, public_data, row, timed
+from benchmarks.common import header, in_parallel, is_wanted, program, public_data, row, timed
 from benchmarks.speed import importance_sampled, pima_data
 from slt_stan.engines.cmdstan import compiler, toolchain
 from slt_stan.engines.source import Source
@@ -18,11 +18,12 @@ PEER_SEEDS = int(os.environ.get("PEER_SEEDS", 2))
 COLUMNS = ("problem", "method", "seeds", "time (s)", "RMSE", "its own error", "cost / ours")
 
 
+@functools.cache
 def _galaxies():
     model = slt.NormalMixture(3, **modes.GALAXY_PRIORS)
     data = modes.corrected_galaxies(public_data("galaxies"))
     # The published value is good only to 0.01, so a far longer run of ours stands for it.
-    reference = slt.free_energy(model, data, seed=999, precision=0.0015, max_draws=10**7).value
+    reference = slt.free_energy(model, data, seed=999, precision=0.003, max_draws=10**7).value
     assert abs(reference - modes.GALAXIES[3, "separate"]) < 0.02
     return model, data, reference
 
@@ -82,6 +83,8 @@ def beside_peers():
     )
     header(*COLUMNS)
     for name, (model, data, exact, build) in problems.items():
+        if not is_wanted(name):
+            continue
         entrants = [("slt_stan", _ours(model, data, 10))]
         for runner in (peers.dynesty, peers.nautilus, peers.smc):
             runs = in_parallel(functools.partial(_peer, runner, build, data), range(PEER_SEEDS))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan.fitting.fits import from_log_lik as from_log_lik
     from slt_stan.fitting.importing import from_draws as from_draws
     from slt_stan.fitting.sampling import sample as sample
+    from slt_stan.local.planning import llc as llc
     from slt_stan.models.exp_network import ExpNetwork as ExpNetwork
     from slt_stan.models.factor_model import FactorModel as FactorModel
     from slt_stan.models.normal_mixture import NormalMixture as NormalMixture
@@ -53,6 +54,7 @@ _HOMES = {
     "evidence.opening": ("open_ladder",),
     "fitting.fits": ("from_log_lik",),
     "fitting.importing": ("from_draws",),
+    "local.planning": ("llc",),
     "results": ("Estimate", "InputError", "StanError"),
     "fitting.sampling": ("sample",),
     "selection.choosing": ("compare", "select"),

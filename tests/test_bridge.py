@@ -55,7 +55,8 @@ def test_from_cmdstanpy_its_files_and_the_command(regression, tmp_path, capsys):
     run = cmdstanpy.CmdStanModel(exe_file=original).sample(
         DATA, seed=1, output_dir=tmp_path / "out", save_warmup=True, sig_figs=6, show_progress=False
     )
-    forms = (run, run.runset.csv_files, tmp_path / "out")
+    files = sorted(map(str, (tmp_path / "out").glob("*.csv")))
+    forms = (run, files, tmp_path / "out")
     found = [slt.free_energy(regression, DATA, fit=draws, seed=1) for draws in forms]
     assert [each.value for each in found] == pytest.approx([found[0].value] * 3, abs=1e-6)
     assert_agrees(found[0], EXACT.free_energy(), mcse_below=0.02)
@@ -64,7 +65,7 @@ def test_from_cmdstanpy_its_files_and_the_command(regression, tmp_path, capsys):
     (tmp_path / "d.json").write_text(json.dumps(DATA, default=list))
     words = ["fit", PROGRAMS / "regression.stan", "--data", tmp_path / "d.json", "--observed", "y"]
     capsys.readouterr()
-    assert main([*map(str, words), "--seed=1", "--json", "--draws", *run.runset.csv_files]) == 0
+    assert main([*map(str, words), "--seed=1", "--json", "--draws", *files]) == 0
     assert json.loads(capsys.readouterr().out)["free_energy"] == pytest.approx(found[0].value)
 
 

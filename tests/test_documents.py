@@ -57,8 +57,8 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     "path",
-    # The last compiles two programs of its own, through cmdstanpy.
-    [*NOTEBOOKS[:-1], pytest.param(NOTEBOOKS[-1], marks=pytest.mark.full)],
+    # The later ones compile programs of their own, or take a minute.
+    [*NOTEBOOKS[:4], *(pytest.param(path, marks=pytest.mark.full) for path in NOTEBOOKS[4:])],
     ids=lambda path: path.stem,
 )
 def test_notebooks_run_and_draw(path):

@@ -55,6 +55,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_compare(
         commands.add_parser("compare", parents=[evidence], help="rank your own Stan programs")
     )
+    _add_llc(
+        commands.add_parser(
+            "llc", parents=[sampling], help="the local learning coefficient of your Stan program"
+        )
+    )
     return parser
 
 
@@ -153,7 +158,7 @@ def _add_observations(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_fit(parser: argparse.ArgumentParser) -> None:
+def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", type=Path, metavar="FILE.stan")
     parser.add_argument("--data", type=Path, required=True, metavar="FILE.json")
     _add_observations(parser)
@@ -173,6 +178,37 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--inv-temp", metavar="NAME", help="the data variable of a program that is tempered already"
     )
+
+
+def _add_llc(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser)
+    parser.add_argument(
+        "--at",
+        nargs="+",
+        required=True,
+        metavar="FILE.json",
+        help='the parameters\' values, in one file for each point of a path; or "maximum"',
+    )
+    parser.add_argument(
+        "--start",
+        nargs="+",
+        metavar="FILE",
+        help="where --at maximum begins: values as JSON, or CmdStan's draws",
+    )
+    parser.add_argument(
+        "--gamma",
+        nargs="+",
+        type=float,
+        required=True,
+        help="the localiser's strength; several show any plateau",
+    )
+    parser.add_argument("--beta", type=float, help="the inverse temperature (default 1/log n)")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the parameters to free")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the table here")
+
+
+def _add_fit(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser)
     parser.add_argument(
         "--draws",
         nargs="+",

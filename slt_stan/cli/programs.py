@@ -65,6 +65,39 @@ def fit(args: Namespace) -> int:
     return 0
 
 
+def llc(args: Namespace) -> int:
+    model = slt.StanModel(args.program, observed=args.observed, **given(args, *_OVERRIDES))
+    where = {key: _points(files) for key, files in given(args, "at", "start").items()}
+    table = slt.llc(
+        model,
+        args.data,
+        gamma=args.gamma,
+        inv_temp="wbic" if args.beta is None else args.beta,
+        **where,
+        **given(args, "only", "seed", *SAMPLER_FLAGS),
+    )
+    if args.json:
+        rows = table.assign(seed=table.attrs["seed"]).to_dict("records")
+        print_json([row | {"warnings": row["warnings"].splitlines()} for row in rows])
+    else:
+        print(f"Seed {table.attrs['seed']}.", table.without_warnings(), sep="\n")
+    warn(table.notes())
+    if args.plot:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(6, 4), layout="constrained")
+        slt.plots.llc(table, ax=figure.subplots())
+        figure.savefig(args.plot.expanduser(), dpi=150)
+    return 0
+
+
+def _points(files: list[str]) -> Any:
+    """Several files of values are a path, and several of draws are one fit."""
+    if len(files) == 1:
+        return files[0]
+    return dict(zip(files, files, strict=True)) if files[0].lower().endswith(".json") else files
+
+
 def compare(args: Namespace) -> int:
     if len(args.data) not in (1, len(args.programs)):
         raise InputError(

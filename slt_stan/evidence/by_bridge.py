@@ -13,7 +13,7 @@ from slt_stan.core import Array, Measured
 from slt_stan.core.bridge import Bridged
 from slt_stan.engines.protocol import Engine
 from slt_stan.evidence.brief import Brief
-from slt_stan.evidence.ladder import TOLERATED_DIVERGENCES, FreeEnergy, Ladder, Rung
+from slt_stan.evidence.ladder import FreeEnergy, Ladder, Rung
 from slt_stan.evidence.later import Later
 from slt_stan.fitting import chains, diagnostics, foreign, importing, prior_checks
 from slt_stan.fitting.target import StanTarget
@@ -83,7 +83,7 @@ class Bridge:
         draws = self._draw(chains.Request(inv_temp, options))
         for delta in (0.95, 0.99):
             if (
-                draws.stats["diverging"].mean() > TOLERATED_DIVERGENCES
+                draws.stats["diverging"].mean() > diagnostics.TOLERATED_DIVERGENCES
                 and delta > options.adapt_delta
             ):
                 options = dataclasses.replace(options, adapt_delta=delta)
@@ -169,7 +169,9 @@ class Bridge:
             )
         doubts.others += (
             where + text
-            for text in diagnostics.of_transitions(draws.stats, delta, TOLERATED_DIVERGENCES)
+            for text in diagnostics.of_transitions(
+                draws.stats, delta, diagnostics.TOLERATED_DIVERGENCES
+            )
         )
 
     @staticmethod

@@ -14,7 +14,6 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.evidence.brief import Brief
 from slt_stan.evidence.ladder import (
-    TOLERATED_DIVERGENCES,
     FreeEnergy,
     Ladder,
     Rung,
@@ -22,12 +21,12 @@ from slt_stan.evidence.ladder import (
 )
 from slt_stan.fitting import chains, prior_checks
 from slt_stan.fitting.chains import Draws, Request
+from slt_stan.fitting.diagnostics import CAUTIOUS_DELTAS, TOLERATED_DIVERGENCES
 from slt_stan.results import StanError
 
 _KEPT_STATS = ("diverging", "reached_max_treedepth")
 PILOT_DRAWS = 500
 _MAX_GROWTH = 30  # of the draws in one round: a first estimate of the error is itself rough
-_CAUTIOUS_DELTAS = (0.95, 0.99, 0.999)  # tried in turn on a rung that diverges
 
 
 def peak_values(brief: Brief) -> int:
@@ -104,7 +103,7 @@ class Climb:
         jobs = []
         for rung in self._rungs if self._spent < self._max_draws else ():
             if np.mean(rung.stats.get("diverging", False)) > TOLERATED_DIVERGENCES:
-                higher = (delta for delta in _CAUTIOUS_DELTAS if delta > self._first.adapt_delta)
+                higher = (delta for delta in CAUTIOUS_DELTAS if delta > self._first.adapt_delta)
                 if delta := next(self._retries.setdefault(rung.inv_temp, higher), None):
                     self._highest_delta = max(delta, self._highest_delta)
                     options = dataclasses.replace(self._onward, adapt_delta=delta)

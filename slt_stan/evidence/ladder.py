@@ -24,7 +24,6 @@ FORMAT_VERSION = 2
 # looser limits than a single fit.
 _MAX_R_HAT = 1.05
 _MIN_EFFECTIVE_DRAWS = 100
-TOLERATED_DIVERGENCES = 0.002
 _STRAIGHT_WITHIN = 0.1
 
 
@@ -273,7 +272,9 @@ class Ladder:
                 min_effective=_MIN_EFFECTIVE_DRAWS,
                 across_modes=remedy,
             ),
-            lambda rung: diagnostics.of_transitions(rung.stats, delta, TOLERATED_DIVERGENCES),
+            lambda rung: diagnostics.of_transitions(
+                rung.stats, delta, diagnostics.TOLERATED_DIVERGENCES
+            ),
         ]
         for judge in judges:
             rungs = (rung for rung in self.rungs if rung.inv_temp >= lowest)

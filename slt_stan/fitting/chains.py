@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Request:
     first_stream: int = 1
     restarts: Sequence[Restart] | None = None
     keep_gradients: bool = False  # as the stats "position" and "score"
+    data: Mapping[str, Any] = field(default_factory=dict)  # in place of the program's
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def _chain(program: Program, request: Request, number: int, seed: int, keep: boo
     if inits is None and program.inits and not request.restarts:
         inits = program.inits(np.random.default_rng([seed, stream]))
     plain = Chain(
-        program.data_at(request.inv_temp),
+        program.data_at(request.inv_temp) | dict(request.data),
         seed,
         stream,
         options,

@@ -15,6 +15,8 @@ MAX_R_HAT = 1.02
 MIN_EFFECTIVE_DRAWS = 400
 MAX_PARETO_K = 0.7
 MAX_SATURATED_SHARE = 0.05
+TOLERATED_DIVERGENCES = 0.002  # where a run that has more is redrawn
+CAUTIOUS_DELTAS = (0.95, 0.99, 0.999)  # tried in turn on such a run
 
 
 def of_total(

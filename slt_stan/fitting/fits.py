@@ -23,6 +23,8 @@ from slt_stan.models.protocol import BLOCK_VALUES, OBSERVATION, Model, Problem, 
 from slt_stan.results import InputError
 
 FORMAT_VERSION = 1
+LOCALISED_FORMAT = 2  # so that a version which knows of no localiser refuses such a fit too
+LOCALISER = "localiser_gamma"
 TOTAL, MODE = "total_log_lik", "mode"
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ's loo would take any log_likelihood group for that of an ordinary posterior.
@@ -127,10 +129,20 @@ def require_format(attrs: Mapping[Any, Any], what: str, newest: int = FORMAT_VER
         )
 
 
+def refuse_localised(draws: object) -> None:
+    if LOCALISER in getattr(draws, "attrs", ()):
+        raise InputError(
+            "These draws are from slt.llc, which holds them near one point in place of the prior. "
+            "They give no posterior, WBIC or RLCT: use slt.sample for those. Their own estimate is "
+            'in the fit\'s attrs["llc"].'
+        )
+
+
 class Fit:
     """Read access to a fit."""
 
     def __init__(self, tree: object) -> None:
+        refuse_localised(tree)
         if not (
             isinstance(tree, xr.DataTree)
             and "format_version" in tree.attrs

@@ -13,7 +13,7 @@ import xarray as xr
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.engines import choice
-from slt_stan.fitting.fits import SAMPLE_DIMS
+from slt_stan.fitting.fits import SAMPLE_DIMS, refuse_localised
 from slt_stan.language.syntax import TypeSpec
 from slt_stan.results import InputError
 
@@ -27,8 +27,22 @@ class Foreign:
     diverging: Array | None
 
 
+def is_draws(given: Any) -> bool:
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if isinstance(first, str | os.PathLike):
+        return Path(first).suffix in (".csv", ".nc") or Path(first).expanduser().is_dir()
+    return (
+        _is_cmdstanpy(given) or hasattr(given, "posterior") or "draw" in getattr(given, "dims", ())
+    )
+
+
+def _is_cmdstanpy(draws: Any) -> bool:
+    return hasattr(type(draws), "num_draws_sampling")  # only its CmdStanMCMC has that
+
+
 def read(draws: Any) -> Foreign:
-    if hasattr(draws, "runset") and hasattr(draws, "chain_ids"):  # cmdstanpy's CmdStanMCMC
+    refuse_localised(draws)
+    if _is_cmdstanpy(draws):
         own = {name: v.swapaxes(0, 1) for name, v in draws.method_variables().items()}
         shape = draws.chains, -1
         variables = {

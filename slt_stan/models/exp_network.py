@@ -88,6 +88,12 @@ class ExpNetwork:
             ),
             posterior=lambda output: {name: Variable(("unit",), output[name]) for name in "ab"},
             parameters=self._parameters,
+            likelihood_program=lambda: Program(
+                packaged("exp_network_likelihood.stan"),
+                stan_data,
+                compiled=True,
+                smooth_dimension=2 * self.units,
+            ),
             log_lik=functools.partial(self._log_lik, tables),
             values_per_draw=2 * self.units,
         )

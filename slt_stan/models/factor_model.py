@@ -138,6 +138,12 @@ class FactorModel:
             ),
             posterior=posterior,
             parameters=parameters,
+            likelihood_program=lambda: Program(
+                packaged("factor_model_likelihood.stan"),
+                {name: stan_data[name] for name in ("n", "P", "K", "has_mean")}
+                | {"centre": centre, "scatter_root": (root * unit).T},
+                smooth_dimension=width * (2 + self.factors),
+            ),
             log_lik=functools.partial(_log_lik, y),
             values_per_draw=width * (2 * self.factors + 3),
         )

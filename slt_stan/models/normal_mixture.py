@@ -163,6 +163,12 @@ class NormalMixture:
                 program, data=stan_data | {"is_ordered": 1}, inits=apart_in_order
             ),
             parameters=parameters,
+            likelihood_program=lambda: Program(
+                packaged("normal_mixture_likelihood.stan"),
+                {name: stan_data[name] for name in ("n", "D", "K", "n_variances")}
+                | {"y": y.values, "known_sd": np.sqrt(stan_data["known_variance"]) * unit},
+                smooth_dimension=program.smooth_dimension,
+            ),
             posterior=posterior,
             log_lik=functools.partial(self._log_lik, y),
             values_per_draw=self.components * (1 + 2 * width),

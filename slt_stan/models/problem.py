@@ -26,6 +26,14 @@ class Variable(NamedTuple):
     values: Array
 
 
+def numbered_dims(name: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{name}_dim_{axis}" for axis in range(count))
+
+
+def stored_name(name: str) -> str:
+    return f"{name}_" if name in ("chain", "draw") else name
+
+
 @dataclass(frozen=True)
 class Program:
     """A tempered Stan program and its data, short of the inverse temperature."""
@@ -90,6 +98,8 @@ class Computation:
     ordered_program: Program | None = field(default=None, kw_only=True)
     # The inverse of `posterior`, to the parameters of `density_program`; the draws come first.
     parameters: Callable[[Arrays], dict[str, Array]] | None = field(default=None, kw_only=True)
+    # Makes a program whose parameters are the fit's own variables, where no other's are.
+    likelihood_program: Callable[[], Program] | None = field(default=None, kw_only=True)
 
     @property
     def density_program(self) -> Program:

@@ -98,6 +98,7 @@ class ReducedRank:
             ),
             posterior=functools.partial(self._posterior, summary),
             parameters=functools.partial(self._parameters, summary),
+            likelihood_program=functools.partial(self._likelihood_program, summary, x, y),
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=self.rank * (x.width + y.width) + (x.width + 2) * y.width,
         )
@@ -189,6 +190,23 @@ class ReducedRank:
             "variance_shape": shape,
             "variance_scale": scale,
         }
+
+    def _likelihood_program(self, summary: "_Summary", x: Table, y: Table) -> Program:
+        centre = np.concatenate([summary.x_centre, summary.y_centre])
+        data = {
+            "n": summary.n,
+            "M": x.width,
+            "N": y.width,
+            "H": self.rank,
+            "centre": centre,
+            "root": scatter_root([x.values, y.values], centre),
+            "has_intercept": int(self.intercept),
+            "noise_is_known": int(self.noise_sd is not None),
+            "known_sd": protocol.per_column("noise_sd", self.noise_sd or 1.0, y),
+        }
+        size = self.rank * (x.width + y.width) + 2 * y.width
+        source = packaged("reduced_rank_likelihood.stan")
+        return Program(source, data, compiled=True, smooth_dimension=size)
 
     def _posterior(self, summary: "_Summary", output: Arrays) -> dict[str, Variable]:
         shape = output["total_log_lik"].shape

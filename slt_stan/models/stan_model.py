@@ -19,6 +19,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
+from slt_stan.models.problem import numbered_dims, stored_name
 from slt_stan.models.protocol import Arrays, Problem, Program, Variable
 from slt_stan.models.user import checks, counting, new_data, reading
 from slt_stan.models.user import data as user_data
@@ -214,7 +215,7 @@ class StanModel:
     def _problem(self, runner: Runner, count: counting.Count) -> Problem:
         tempered, n, reason = runner.tempered, count.n, count.reason
         stored = {
-            name: Variable(_dims(name, values.ndim), values)
+            name: Variable(numbered_dims(name, values.ndim), values)
             for name, values in runner.values.items()
             if isinstance(values, np.ndarray) and values.dtype.kind in "if"
         }
@@ -301,7 +302,7 @@ class StanModel:
                     if spec and spec.base == "int" and np.isfinite(values).all()
                     else values
                 )
-                variables[_stored_name(name)] = Variable(_dims(name, values.ndim - 2), typed)
+                variables[stored_name(name)] = Variable(numbered_dims(name, values.ndim - 2), typed)
         return variables
 
     def _log_lik(
@@ -361,13 +362,5 @@ class StanModel:
 
 
 def _parameters(runner: Runner, posterior: Arrays) -> dict[str, Array]:
-    names = {name: _stored_name(name) for name in runner.tempered.original.declared("parameters")}
+    names = {name: stored_name(name) for name in runner.tempered.original.declared("parameters")}
     return runner.points({name: posterior[key] for name, key in names.items() if key in posterior})
-
-
-def _dims(name: str, count: int) -> tuple[str, ...]:
-    return tuple(f"{name}_dim_{axis}" for axis in range(count))
-
-
-def _stored_name(name: str) -> str:
-    return f"{name}_" if name in ("chain", "draw") else name

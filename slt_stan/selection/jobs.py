@@ -10,21 +10,27 @@ from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.evidence import planning
 from slt_stan.fitting import sampling
+from slt_stan.local import planning as local
+from slt_stan.local.points import is_values
 from slt_stan.models.problem import SAMPLERS
 from slt_stan.models.protocol import Model
+from slt_stan.results import InputError
 
-Job = sampling.Plan | planning.Plan
+Job = sampling.Plan | planning.Plan | local.Plan
 
 
 @dataclass(frozen=True)
 class Routes:
     shared: Mapping[str, Any]  # the sampler and the engine
     of_evidence: Mapping[str, Any]
+    of_local: Mapping[str, Any]
     of_chains: Mapping[str, Any]
     pointwise: bool | None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], *, has_evidence: bool) -> "Routes":
+    def of(
+        cls, options: Mapping[str, Any], *, has_evidence: bool, has_local: bool = False
+    ) -> "Routes":
         """An option that nothing would take is refused here."""
         rest = dict(options)
         shared = {
@@ -33,12 +39,25 @@ class Routes:
         }
         names = planning.EVIDENCE_OPTIONS if has_evidence else ()
         of_evidence = {name: rest.pop(name) for name in names if name in rest}
+        of_local = {
+            name: rest.pop(name) for name in local.LOCAL_OPTIONS if has_local and name in rest
+        }
+        if has_local:
+            _require_one_place(of_local)
         pointwise = rest.pop("pointwise", None)
         Options.checked(rest)
-        return cls(shared, of_evidence, rest, pointwise)
+        return cls(shared, of_evidence, of_local, rest, pointwise)
 
     def evidence(self, model: Model, data: Data, seed: int) -> planning.Plan:
         return planning.plan(model, data, seed, self.of_chains, **self.shared, **self.of_evidence)
+
+    def local(self, model: Model, data: Data, seed: int, name: str) -> local.Plan:
+        """Points may be given for each model, under its name."""
+        where = dict(self.of_local)
+        for key in where.keys() & {"at", "start"}:
+            if local.is_named(where[key]):
+                where[key] = {str(k): point for k, point in where[key].items()}.get(name, {})
+        return local.plan(model, data, seed, self.of_chains, engine=self.shared["engine"], **where)
 
     def fit(
         self,
@@ -62,3 +81,14 @@ class Routes:
             totals_only=totals_suffice and not pointwise,
             **self.shared,
         )
+
+
+def _require_one_place(where: Mapping[str, Any]) -> None:
+    at = where.get("at")
+    point = where.get("start", {}) if isinstance(at, str) and at == "maximum" else at
+    if "gamma" not in where or not (isinstance(point, Mapping) and is_values(point)):
+        raise InputError(
+            'The quantity "llc" needs gamma=, and at= as "maximum" or the parameters\' values by '
+            "name. For several models, give those values under each model's name."
+        )
+    arguments.positive("In a study, gamma", where["gamma"])

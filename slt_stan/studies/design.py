@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slt_stan import progress, resources
-from slt_stan.fitting import sampling
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.protocol import Model, Simulation
 from slt_stan.results import Estimate, InputError, MachineError
 from slt_stan.selection import jobs
-from slt_stan.studies.quantities import FREE_ENERGY, Quantity
+from slt_stan.studies.quantities import FREE_ENERGY, LLC, OWN_JOBS, Quantity, has_own_job
 
 _TRAINING, _TEST, _FIT, PROBE = range(4)
 
@@ -25,7 +24,7 @@ class Job(NamedTuple):
     model: str
     n: int
     replicate: int
-    inv_temp: float | str  # a number, "wbic" or "free_energy"
+    inv_temp: float | str  # a number, "wbic", or one of OWN_JOBS
 
 
 class Row(NamedTuple):
@@ -62,7 +61,7 @@ class Design:
         return [
             quantity
             for name, quantity in self.quantities.items()
-            if (name == FREE_ENERGY) == (inv_temp == FREE_ENERGY)
+            if (name == inv_temp if has_own_job(name, quantity) else inv_temp not in OWN_JOBS)
             and (inv_temp == "wbic" or not quantity.only_at_wbic)
         ]
 
@@ -76,6 +75,8 @@ class Design:
         model, routes = self.models[job.model], self.routes()
         if job.inv_temp == FREE_ENERGY:
             return routes.evidence(model, simulated.data, seed)
+        if job.inv_temp == LLC:
+            return routes.local(model, simulated.data, seed, job.model)
         wanted = self.wanted_at(job.inv_temp)
         return routes.fit(
             model,
@@ -88,18 +89,19 @@ class Design:
         )
 
     def routes(self) -> jobs.Routes:
-        return jobs.Routes.of(self.options, has_evidence=FREE_ENERGY in self.quantities)
+        has_evidence, has_local = (bool(self.wanted_at(kind)) for kind in OWN_JOBS)
+        return jobs.Routes.of(self.options, has_evidence=has_evidence, has_local=has_local)
 
     def perform(self, job: Job) -> list[Row]:
         """A fault of the model or the data becomes a row. One of the machine stops the study."""
         wanted = self.wanted_at(job.inv_temp)
-        nominal = {"wbic": 1 / math.log(max(job.n, 2)), FREE_ENERGY: 1.0}
+        nominal = dict.fromkeys(["wbic", LLC], 1 / math.log(max(job.n, 2))) | {FREE_ENERGY: 1.0}
         beta = nominal[job.inv_temp] if isinstance(job.inv_temp, str) else job.inv_temp
         try:
             simulated = self.simulate(job.n, job.replicate)
             prepared = self.prepare(job, simulated)
             fit: Any = prepared.run()
-            beta = prepared.inv_temp if isinstance(prepared, sampling.Plan) else beta
+            beta = getattr(prepared, "inv_temp", beta)
         except Exception as error:
             return [row for quantity in wanted for row in _failed(quantity, beta, error)]
         rows = []

@@ -13,7 +13,8 @@ from slt_stan.results import Errors, InputError
 Measurement = Callable[[xr.DataTree, Simulation], Any]
 Wanted = str | Measurement | Sequence[str | Measurement] | Mapping[str, str | Measurement]
 
-FREE_ENERGY = "free_energy"
+FREE_ENERGY, LLC = "free_energy", "llc"
+OWN_JOBS = (FREE_ENERGY, LLC)  # each samples for itself, and takes the place of a temperature
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ def _errors(kind: str, errors: Errors) -> dict[str, Any]:
     return {f"bayes_{kind}": errors.bayes, f"gibbs_{kind}": errors.gibbs}
 
 
+def _both_forms(found: Any) -> dict[str, Any]:
+    return {LLC: found, "llc_slope": found.slope}
+
+
 def _builtin(name: str) -> Quantity:
     of_fit: dict[str, Callable[[xr.DataTree], Any]] = {
         "wbic": estimators.wbic,
@@ -40,9 +45,11 @@ def _builtin(name: str) -> Quantity:
         "loo": estimators.loo,
         "functional_variance": estimators.functional_variance,
         "singular_fluctuation": estimators.singular_fluctuation,
-        FREE_ENERGY: lambda estimate: estimate,  # it has a job of its own
+        FREE_ENERGY: lambda estimate: estimate,
     }
-    arguments.one_of("Each quantity", name, (*of_fit, "training_errors", "generalization_errors"))
+    others = (LLC, "training_errors", "generalization_errors")
+    if arguments.one_of("Each quantity", name, (*of_fit, *others)) == LLC:
+        return Quantity((LLC, "llc_slope"), lambda found, _: _both_forms(found))
     if name in of_fit:
         cheap = name in ("wbic", "rlct", "rlct_variance")
         return Quantity((name,), lambda fit, _: of_fit[name](fit), name.endswith("wbic"), cheap)
@@ -54,6 +61,10 @@ def _builtin(name: str) -> Quantity:
         return _errors(kind, estimators.generalization_errors(fit, *simulated))
 
     return Quantity((f"bayes_{kind}", f"gibbs_{kind}"), measure, on_test_data=kind != "training")
+
+
+def has_own_job(name: str, quantity: Quantity) -> bool:
+    return quantity.is_builtin and name in OWN_JOBS
 
 
 def resolve(wanted: Wanted) -> dict[str, Quantity]:

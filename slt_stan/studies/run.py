@@ -19,7 +19,7 @@ from slt_stan.models.protocol import Model
 from slt_stan.results import InputError
 from slt_stan.studies import executors, store
 from slt_stan.studies.design import Design, Job, Row
-from slt_stan.studies.quantities import FREE_ENERGY, Wanted, resolve
+from slt_stan.studies.quantities import FREE_ENERGY, OWN_JOBS, Wanted, resolve
 
 MAX_FITS = 5_000_000
 
@@ -52,7 +52,8 @@ def study(
     test_size: new observations for each data set's generalisation errors.
     folder: stores each result as it arrives. Run again, the study does only what is missing.
     client: a Dask Client to run on. Otherwise `workers` local processes, by default one a core.
-    engine, options: for `sample` and `free_energy`. Under "auto", a stored study keeps to the
+    engine, options: for `sample`, `free_energy` and `llc`.
+        Under "auto", a stored study keeps to the
         engine and the method that it began with.
     """
     named = dict(models) if isinstance(models, Mapping) else {type(models).__name__: models}
@@ -143,7 +144,7 @@ def _temperatures(given: Any, quantities: Mapping[str, Any]) -> tuple[float | st
 
 
 def _jobs(design: Design, sizes: list[int], replicates: int) -> list[Job]:
-    temperatures = [beta for beta in (*design.inv_temps, FREE_ENERGY) if design.wanted_at(beta)]
+    temperatures = [beta for beta in (*design.inv_temps, *OWN_JOBS) if design.wanted_at(beta)]
     count = len(sizes) * replicates * len(temperatures) * len(design.models)
     if count > MAX_FITS:
         raise InputError(

@@ -6,6 +6,7 @@ from slt_stan.theory.coefficients import (
     exp_network,
     factor_analysis,
     mixture,
+    monomial,
     reduced_rank,
     tanh_network,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "exp_network",
     "factor_analysis",
     "mixture",
+    "monomial",
     "reduced_rank",
     "sbic",
     "tanh_network",

@@ -56,12 +56,32 @@ def reduced_rank(
     return LearningCoefficient(value + Fraction(regular, 2), multiplicity, True, source)
 
 
-def deep_linear(widths: Sequence[int], true_rank: int) -> LearningCoefficient:
-    """A product of matrices. `widths` lists the inputs, the hidden layers and the outputs."""
+def monomial(exponents: Sequence[int]) -> LearningCoefficient:
+    """y = w₁^k₁ ⋯ w_d^k_d x + noise, at w = 0. At another zero, list only the wⱼ that vanish."""
+    listed = [exponents] if isinstance(exponents, int) else exponents
+    powers = [whole("Each exponent", power, 0) for power in listed]
+    if not any(powers):
+        raise InputError("exponents must hold at least one number above 0.")
+    source = "Watanabe 2009, Algebraic Geometry and Statistical Learning Theory"
+    return LearningCoefficient(
+        Fraction(1, 2 * max(powers)), powers.count(max(powers)), True, source
+    )
+
+
+def deep_linear(
+    widths: Sequence[int], true_rank: int, *, layer_ranks: Sequence[int] | None = None
+) -> LearningCoefficient:
+    """A product of matrices. `widths` lists the inputs, the hidden layers and the outputs.
+
+    This is also the local coefficient where every layer has the true rank. `layer_ranks` asks for
+    that at a point whose two layers have other ranks.
+    """
     if isinstance(widths, int) or len(widths) < 2:
         raise InputError("widths must list the inputs, any hidden layers, and the outputs.")
     sizes = [whole("Each width", width, 1) for width in widths]
     r = min(whole("true_rank", true_rank, 0, min(sizes[0], sizes[-1])), *sizes)
+    if layer_ranks is not None and list(layer_ranks) != [r] * (len(sizes) - 1):
+        return _two_layers(sizes, r, layer_ranks)
     spare = sorted(size - r for size in sizes)
     # Only the narrowest ell + 1 layers matter.
     ell = 1
@@ -75,6 +95,26 @@ def deep_linear(widths: Sequence[int], true_rank: int) -> LearningCoefficient:
         + Fraction(sum(i * j for i, j in itertools.combinations(narrow, 2)), 2)
     )
     return LearningCoefficient(value, a * (ell - a) + 1, True, "Aoyagi 2024, Neural Networks 172")
+
+
+def _two_layers(sizes: list[int], r: int, layer_ranks: Sequence[int]) -> LearningCoefficient:
+    """Near such a point, the product is free to first order except for the inputs that the first
+    layer ignores and the outputs that the second misses. Those meet only through unused units."""
+    if len(sizes) != 3 or len(layer_ranks) != 2:
+        raise InputError(
+            "λ is known here at a point where every layer has the true rank, and at any point of "
+            "a network of two layers. Give one rank for each layer."
+        )
+    inputs, hidden, outputs = sizes
+    first = whole("The first layer's rank", layer_ranks[0], r, min(inputs, hidden))
+    second = whole("The second layer's rank", layer_ranks[1], r, min(outputs, hidden - first + r))
+    ignored, missed = inputs - first, outputs - second
+    free = Fraction(inputs * outputs - ignored * missed, 2)
+    source = "Aoyagi and Watanabe 2005, for the units that neither layer uses"
+    if not (ignored and missed and (unused := hidden - first - second + r)):
+        return LearningCoefficient(free, 1, True, source)
+    rest = reduced_rank(ignored, missed, unused, 0)
+    return LearningCoefficient(free + rest.value, rest.multiplicity, True, source)
 
 
 def tanh_network(units: int, true_units: int = 0) -> LearningCoefficient:

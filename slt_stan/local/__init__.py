@@ -1,0 +1,1 @@
+"""The local learning coefficient: how complex a model is at one point."""

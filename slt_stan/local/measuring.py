@@ -1,0 +1,100 @@
+"""From the draws around a point to its coefficient, and the reasons to doubt it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from slt_stan.core import Array, Measured, control_variates, local
+from slt_stan.fitting import diagnostics, fits
+from slt_stan.local.drawing import Run
+from slt_stan.local.results import LocalCoefficient
+from slt_stan.local.site import Site
+from slt_stan.models.problem import Problem, Variable, numbered_dims, stored_name
+from slt_stan.results import Estimate
+
+# A fault is named once it accounts for this share of λ.
+_TELLING_SHARE = 0.25
+
+
+def measured(run: Run, problem: Problem, attrs: Mapping[str, Any]) -> LocalCoefficient:
+    site, draws, stats = run.site, run.draws, dict(run.draws.stats)
+    position, score = stats.pop("position"), stats.pop("score")
+    excess = site.inv_temp * (site.log_lik - draws.total)
+    plain = controlled = local.moments(excess, site.pull(draws.variables))
+    if site.tempered.smooth_dimension:
+        controlled = control_variates.controlled(plain, position, score)
+    value, slope, drift = local.means(plain, controlled)
+    warnings = (
+        *_of_the_point(site, run.cloud[0], excess, value, drift),
+        *diagnostics.of_total(draws.total, across_modes=""),
+        *diagnostics.of_transitions(stats, run.adapt_delta, diagnostics.TOLERATED_DIVERGENCES),
+    )
+    point = {name: values for name, values in site.point.items() if values.size}
+    noted = {
+        "inv_temp": site.inv_temp,
+        "adapt_delta": run.adapt_delta,
+        "at": json.dumps({name: values.tolist() for name, values in point.items()}),
+        "llc": value.value,
+        "llc_mcse": value.mcse,
+        "warnings": json.dumps(warnings),
+    }
+    return LocalCoefficient(
+        *value,
+        warnings,
+        "local learning coefficient",
+        slope=Estimate(*slope, warnings, "local learning coefficient, slope form"),
+        drift=Estimate(*drift, warnings, "its change with log gamma"),
+        gamma=site.gamma,
+        at=point,
+        fit=_fit(run, stats, problem, {**attrs, **noted}),
+    )
+
+
+def _of_the_point(
+    site: Site, positions: Array, excess: Array, value: Measured, drift: Measured
+) -> list[str]:
+    found = site.survey(positions)
+    if found.share_beyond:
+        return [
+            f"The chains left this point's basin: about {found.share_beyond:.0%} of the draws lie "
+            "around other minima of the loss, so the number is not this point's. Raise gamma."
+        ]
+    drop = site.inv_temp * (np.nanmax(site.log_liks(found.downhill)) - site.log_lik)
+    drop = max(drop, -excess.min())
+    above_minimum = value.value + drop
+    if drop > _TELLING_SHARE * above_minimum and drop > 1e-3:
+        return [
+            f"This point is no local minimum of the loss, which is {drop / site.inv_temp:.3g} nats "
+            f'lower nearby. That takes {drop:.3g} off the coefficient. Pass at="maximum" with '
+            "start= this point, to measure the nearest minimum."
+        ]
+    if -drift.value - 2 * drift.mcse >= _TELLING_SHARE * above_minimum or above_minimum < 1e-9:
+        return [
+            "The localiser, not the likelihood, holds the draws, so the number depends on gamma "
+            "and is too low. Lower gamma; a list of values shows where the number levels off."
+        ]
+    return []
+
+
+def _fit(
+    run: Run, stats: Mapping[str, Array], problem: Problem, attrs: Mapping[str, Any]
+) -> xr.DataTree:
+    variables = {
+        stored_name(name): Variable(numbered_dims(name, values.ndim - 2), values)
+        for name, values in run.draws.variables.items()
+        if name in run.site.free
+    }
+    marks = {"format_version": fits.LOCALISED_FORMAT, fits.LOCALISER: run.site.gamma}
+    tree = fits.assemble(
+        {**attrs, **marks},
+        run.draws.total,
+        stats=stats,
+        posterior=variables,
+        pointwise=None,
+        problem=problem,
+    )
+    tree["posterior"].attrs[fits.LOCALISER] = run.site.gamma  # it may be passed on alone
+    return tree

@@ -1,0 +1,248 @@
+"""The `llc` call."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slt_stan import arguments, progress, resources
+from slt_stan.dataset import Data
+from slt_stan.engines import choice
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Engine
+from slt_stan.fitting import chains, fits, foreign, sampling, target
+from slt_stan.local import drawing, measuring, points, results
+from slt_stan.local.points import Point, Space
+from slt_stan.local.site import Site
+from slt_stan.models.protocol import Model, Problem, Program
+from slt_stan.results import InputError
+
+MAX_PARAMETERS = 10_000
+MAX_RUNS = 10_000
+LOCAL_OPTIONS = ("at", "gamma", "only", "start")
+_DEFAULTS = {"iter_warmup": 500, "iter_sampling": 2000, "max_treedepth": 12}
+_OWN_CHOICES = ("inits", "metric", "inv_metric", "step_size", "adapt_engaged")
+_PILOT = {"chains": 4, "iter_warmup": 300, "iter_sampling": 100}
+
+
+def llc(
+    model: Model,
+    data: Data,
+    *,
+    at: Any,
+    gamma: float | Sequence[float],
+    inv_temp: float | str = "wbic",
+    only: str | Sequence[str] | None = None,
+    start: Any = None,
+    seed: int | None = None,
+    engine: str = "auto",
+    show_progress: bool = True,
+    **options: Any,
+) -> Any:
+    """The local learning coefficient at a point w*: β (E[nLₙ] − nLₙ(w*)), over draws of
+    exp(−β nLₙ(w) − γ‖w − w*‖²/2). The localiser replaces the prior.
+
+    at: the parameters' values, by name. "maximum" takes the maximum of the likelihood nearest to
+        `start`, which is such values or a fit; by default, a short fit of its own. A fit as `at`
+        means the same. A list of points, or a mapping of them by name, gives a table.
+    gamma: the localiser's strength. A list gives a table, which shows any plateau.
+    only: the parameters to free. The others are held at the point.
+    engine, options: as for `sample`.
+
+    One coefficient also has `.slope`, the form β² Var[nLₙ]; `.at`; and `.fit`, its draws.
+    """
+    with progress.shown(show_progress):
+        where = {"at": at, "gamma": gamma, "only": only, "start": start}
+        return plan(model, data, seed, options, inv_temp=inv_temp, engine=engine, **where).run()
+
+
+def plan(
+    model: Model,
+    data: Data,
+    seed: int | None,
+    options: Mapping[str, Any],
+    *,
+    at: Any,
+    gamma: Any,
+    only: Any = None,
+    start: Any = None,
+    inv_temp: float | str = "wbic",
+    engine: str = "auto",
+) -> "Plan":
+    problem = sampling.bind(model, data)
+    program = (
+        problem.likelihood_program() if problem.likelihood_program else problem.density_program
+    )
+    if why := target.why_unfit(program) or problem.why_no_fraction:
+        raise InputError(f"llc cannot be used for {program.source.name}: {why.rstrip('.')}.")
+    if taken := [name for name in _OWN_CHOICES if options.get(name) is not None]:
+        raise InputError(
+            f"llc starts its chains at the point and tunes them itself, so leave out {taken[0]}. "
+            "A higher adapt_delta gives smaller steps."
+        )
+    program = dataclasses.replace(program.trimmed, defaults=_DEFAULTS, inits=None)
+    checked = chains.options_for(program, options)
+    gammas = [arguments.positive("gamma", each) for each in np.array(gamma, object).ravel()]
+    places, is_path, climbs = _places(at, start)
+    if not 0 < len(places) * len(gammas) <= MAX_RUNS:
+        raise InputError(
+            f"There are {len(places)} points and {len(gammas)} gammas. Give at least one of each, "
+            f"and at most {MAX_RUNS} pairs."
+        )
+    return Plan(
+        model,
+        data,
+        problem,
+        program,
+        checked,
+        fits.resolve_inv_temp(inv_temp, problem.n, problem.why_no_n),
+        arguments.seed_or_random(seed),
+        engine,
+        places,
+        climbs,
+        list(dict.fromkeys(gammas)),
+        only,
+        is_table=is_path or np.ndim(gamma) > 0,
+    )
+
+
+def is_named(given: object) -> bool:
+    """Several points, each under a name."""
+    return isinstance(given, Mapping) and bool(given) and all(map(points.is_values, given.values()))
+
+
+def _places(at: Any, start: Any) -> tuple[dict[Hashable, Any], bool, bool]:
+    """The points or starts by name; whether they are a path; whether to climb from them."""
+    climbs = isinstance(at, str) and at == "maximum"
+    if start is not None and not climbs:
+        raise InputError('start is where at="maximum" begins its search. Leave one of them out.')
+    given = start if climbs else at
+    if isinstance(given, list | tuple) and all(map(points.is_values, given)):
+        return dict(enumerate(given)), True, climbs
+    if points.is_values(given):
+        return (dict(given), True, climbs) if is_named(given) else ({0: given}, False, climbs)
+    if not (given is None and climbs) and not foreign.is_draws(given):
+        raise InputError(
+            'at must be the parameters\' values by name, a list of such points, "maximum", or a '
+            f"fit; got {arguments.brief(given)}."
+        )
+    return {0: given}, False, True
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    data: Data
+    problem: Problem
+    program: Program
+    options: Options
+    inv_temp: float
+    seed: int
+    engine: str
+    places: Mapping[Hashable, Any]
+    climbs: bool
+    gammas: Sequence[float]
+    only: Any
+    is_table: bool
+
+    @property
+    def choice(self) -> choice.Choice:
+        """For densities, which take CmdStan a process for each batch."""
+        return choice.choose(self.engine, self.program.source, self.program.data_at(1.0))
+
+    def run(self) -> Any:
+        return self.choice.run(self._run_on)
+
+    def _run_on(self, engine: Engine) -> Any:
+        with (
+            resources.one_thread(),
+            np.errstate(all="ignore"),
+            chains.explained(self.program.explain),
+        ):
+            centres = self._centres(Space(self.program, engine))
+        found = self._coefficients(centres)
+        if not self.is_table:
+            return next(found)[1]
+        with progress.bar("Local coefficients", len(centres) * len(self.gammas)) as advance:
+            rows = []
+            for name, each in found:
+                rows.append(results.row(name, each, -centres[name].log_lik))
+                advance(1)
+        made = results.table(rows)
+        made.attrs["seed"] = self.seed
+        return made
+
+    def _coefficients(
+        self, centres: Mapping[Hashable, Site]
+    ) -> Iterator[tuple[Hashable, results.LocalCoefficient]]:
+        jobs = list(itertools.product(centres, self.gammas))
+        size = max(len(centre.position) for centre in centres.values())
+        # Enough chains at once to keep every core busy, and no more draws in memory than those.
+        step = min(len(jobs), math.ceil(4 * self.options.parallel / self.options.chains))
+        resources.require_memory(
+            step * self.options.chains * self.options.draws * 8 * (size + 8),
+            f"A local coefficient of {size} parameters",
+            "Lower iter_sampling, raise thin, or free fewer parameters with only=.",
+        )
+        attrs = fits.describe(self.model, self.problem, self.seed) | {"sampler": "nuts"}
+        for first in range(0, len(jobs), step):
+            batch = jobs[first : first + step]
+            sites = [dataclasses.replace(centres[name], gamma=gamma) for name, gamma in batch]
+
+            def measure(engine: Engine, sites: list[Site] = sites, first: int = first) -> Any:
+                runs = drawing.sample(engine, sites, self.options, self.seed, first)
+                noted = attrs | choice.versions(engine)
+                return [measuring.measured(run, self.problem, noted) for run in runs]
+
+            engine = "cmdstan" if sites[0].engine.name == "cmdstan" else self.engine
+            with resources.one_thread(), np.errstate(all="ignore"):
+                found = sites[0].program.choose(engine, self.options).run(measure)
+            yield from zip((name for name, _ in batch), found, strict=True)
+
+    def _centres(self, space: Space) -> dict[Hashable, Site]:
+        """Every point is checked before any is sampled."""
+        free = self._free(space.shapes)
+
+        def site(point: Point, label: str) -> Site:
+            inner = space.inside(point, label)
+            return Site(self.program, space.engine, free, point, inner, self.inv_temp)
+
+        centres = {}
+        for name, given in self.places.items():
+            label = "start" if self.climbs else "at"
+            label += f"[{name!r}]" if len(self.places) > 1 else ""
+            values = given if points.is_values(given) else self._best_draw(space, given)
+            centres[name] = site(space.checked(values, label), label)
+            centres[name].require_possible(label)
+        if self.climbs:
+            return {
+                k: site(each.at_nearest_maximum(), "The maximum") for k, each in centres.items()
+            }
+        return centres
+
+    def _free(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, ...]:
+        present = tuple(name for name, shape in shapes.items() if math.prod(shape))
+        wanted = present if self.only is None else np.array(self.only, object).ravel()
+        chosen = {arguments.one_of("Each name in only", name, present) for name in wanted}
+        size = sum(math.prod(shapes[name]) for name in chosen)
+        if not 0 < size <= MAX_PARAMETERS:
+            raise InputError(
+                f"{size} parameters are free, and llc takes from 1 to {MAX_PARAMETERS}. Choose "
+                "them with only=."
+            )
+        return tuple(name for name in present if name in chosen)
+
+    def _best_draw(self, space: Space, fit: Any) -> Point:
+        if fit is None:
+            pilot = _PILOT | {"parallel_chains": self.options.parallel}
+            fit = sampling.plan(
+                self.model, self.data, 1.0, self.seed, False, pilot, engine=self.engine
+            ).run()
+        draws = {name: np.concatenate(v) for name, v in foreign.read(fit).variables.items()}
+        if not self.problem.likelihood_program and self.problem.parameters:
+            draws = self.problem.parameters(draws)
+        return space.most_likely(draws)

@@ -1,0 +1,139 @@
+"""A localised program at one point and one γ."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines.protocol import Bound, Engine
+from slt_stan.engines.source import Source
+from slt_stan.language.syntax import Namer
+from slt_stan.language.tokens import tokenize
+from slt_stan.local import landscape
+from slt_stan.local.points import SHARPNESS, Point, as_draws
+from slt_stan.models.protocol import Program
+from slt_stan.population.target import LogDensity
+from slt_stan.results import InputError
+from slt_stan.split import localiser
+
+
+@dataclass(frozen=True)
+class Site:
+    tempered: Program
+    engine: Engine  # evaluates the density; the chains may run on another
+    free: tuple[str, ...]
+    point: Point
+    inner: Point  # the point, moved off any bound that it lies on
+    inv_temp: float = 1.0
+    gamma: float = 0.0
+
+    @functools.cached_property
+    def program(self) -> Program:
+        source, data = self._written[0], self._data(self.gamma)
+        return dataclasses.replace(
+            self.tempered, source=source, data=data, prior=None, is_cut_at_zero=False
+        )
+
+    @property
+    def start(self) -> Point:
+        return {name: self.inner[name] for name in self.free}
+
+    @functools.cached_property
+    def position(self) -> Array:
+        return np.asarray(self._plain.unconstrain(as_draws(self.start))[0])
+
+    @functools.cached_property
+    def log_lik(self) -> float:
+        """At the point."""
+        return float(self.log_liks(self.position[None])[0])
+
+    def require_possible(self, label: str) -> None:
+        if not np.isfinite(self._plain.density(self.position[None]).value[0]):
+            raise InputError(
+                f"The likelihood is zero or undefined at the values in {label}, or a transformed "
+                "parameter breaks its bounds there. Give values that could produce the data."
+            )
+
+    def log_liks(self, positions: Array) -> Array:
+        total = self._plain.outputs(positions)[self.tempered.total_name]
+        return total + self.tempered.log_jacobian
+
+    def pull(self, draws: Mapping[str, Array]) -> Array:
+        """γ‖w − w*‖²/2, for draws that start with (chain, draw)."""
+        offsets = (draws[name] - self.point[name] for name in self.free)
+        squares = sum((each**2).reshape(*each.shape[:2], -1).sum(axis=2) for each in offsets)
+        return np.asarray(self.gamma / 2 * squares)
+
+    def density(self, positions: Array) -> tuple[Array, Array]:
+        return self._plain.density(positions)
+
+    def at_nearest_maximum(self) -> Point:
+        # On a bound there is no slope to follow.
+        start = self.position if self.inner is self.point else np.clip(self.position, -8, None)
+        end = landscape.nearest_maximum(self._sharp(1.0, 0.0), start)
+        if end is None:
+            raise InputError(
+                "The likelihood has no maximum near this start: it rises without end, as when a "
+                "variance shrinks onto one observation. Start elsewhere, hold that parameter with "
+                "only=, or give the values themselves as at=."
+            )
+        found = self._plain.constrain(end[None])
+        return self.point | {name: found[name][0] for name in self.free}
+
+    def survey(self, draws: Array) -> landscape.Survey:
+        def between(end: Array, shares: Array) -> Array:
+            far = self._plain.constrain(end[None])
+            line = {
+                name: value + np.multiply.outer(shares, far[name][0] - value)
+                for name, value in self.start.items()
+            }
+            way = self._plain.unconstrain(line)
+            # Correlation factors and the like have no straight line between them.
+            is_inside = np.isfinite(way).all()
+            return way if is_inside else self.position + np.outer(shares, end - self.position)
+
+        height = self._sharp(self.inv_temp, self.gamma)
+        return landscape.survey(height, self.position, draws, between)
+
+    def _sharp(self, inv_temp: float, gamma: float) -> LogDensity:
+        bound = self._bind(SHARPNESS * inv_temp, SHARPNESS * gamma)
+
+        def density(positions: Array) -> tuple[Array, Array]:
+            value, gradient = bound.density(positions)
+            return value / SHARPNESS, np.nan_to_num(gradient, posinf=0, neginf=0) / SHARPNESS
+
+        return density
+
+    @functools.cached_property
+    def _plain(self) -> Bound:
+        return self._bind(self.inv_temp, self.gamma)
+
+    def _bind(self, inv_temp: float, gamma: float) -> Bound:
+        data = self._data(gamma) | {self.tempered.inv_temp_name: inv_temp}
+        return self.engine.bind(self.program.source, data, 0, 1)
+
+    def _data(self, gamma: float) -> dict[str, Any]:
+        return {**self.tempered.data, **self._written[1].data(self.point, gamma)}
+
+    @functools.cached_property
+    def _written(self) -> tuple[Source, localiser.Localised]:
+        base = self.tempered
+        switches = tuple((k, v) for k, v in base.data.items() if isinstance(v, int) and v == 0)
+        return _written(base.source, switches, base.inv_temp_name, base.total_name, self.free)
+
+
+@functools.lru_cache(maxsize=64)
+def _written(
+    source: Source,
+    switches: tuple[tuple[str, int], ...],
+    inv_temp: str,
+    total: str,
+    free: tuple[str, ...],
+) -> tuple[Source, localiser.Localised]:
+    fresh = Namer(token.text for token in tokenize(source.text, source.name))
+    written = localiser.localised(source.parsed(), fresh, dict(switches), inv_temp, total, free)
+    return source.rewritten(written.program), written

@@ -1,0 +1,45 @@
+"""The figure of local learning coefficients."""
+
+import itertools
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from slt_stan.plots.common import STYLES, panels_of
+from slt_stan.results import InputError
+
+
+def llc(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """A table from `llc`, with ±2 MCSE: against γ with any plateau shaded, or along its path if
+    it has more points than γs. A red cross marks a value that has a warning."""
+    if "on_plateau" not in getattr(table, "columns", ()):
+        raise InputError("Expected a table from slt.llc, with a list of gammas or of points.")
+    (ax,) = panels_of(None if ax is None else [ax], 1)
+    names = list(dict.fromkeys(table["point"]))
+    is_path = len(names) > table["gamma"].nunique()
+    places = table["point" if is_path else "gamma"]
+    if not pd.api.types.is_numeric_dtype(places):
+        places = places.map(names.index)
+        ax.set_xticks(range(len(names)), list(map(str, names)), parse_math=False)
+    shown = pd.DataFrame(table).assign(place=places).sort_values("place")
+    series = shown.groupby("gamma" if is_path else "point", sort=False)
+    for (key, rows), style in zip(series, itertools.cycle(STYLES)):
+        label = f"γ = {key:g}" if is_path else str(key) if len(names) > 1 else "estimate"
+        ax.errorbar(
+            rows["place"], rows["llc"], 2 * rows["llc_mcse"], capsize=3, label=label, **style
+        )
+        if not is_path and len(level := rows[rows["on_plateau"]]):
+            band = {"color": style["color"], "alpha": 0.2, "linewidth": 16, "zorder": 0}
+            ax.plot(level["place"], level["llc"], solid_capstyle="round", **band)
+    if len(doubted := shown[shown["warnings"] != ""]):
+        ax.plot(doubted["place"], doubted["llc"], "rx", markersize=12, label="has a warning")
+    if not is_path:
+        ax.set_xscale("log")
+        ax.set_title("shaded: plateau" if shown["on_plateau"].any() else "no plateau", fontsize=10)
+    ax.set_xlabel("point" if is_path else "the localiser's strength γ")
+    ax.set_ylabel("local learning coefficient ± 2 MCSE")
+    ax.update_datalim([(shown["place"].iloc[0], 0)])
+    ax.autoscale_view()
+    for text in ax.legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+    return ax
