@@ -74,7 +74,8 @@ SPELLINGS = {
     "an offset": "parameters { real<lower=0> sigma; real<offset=3, multiplier=sigma> mu; } "
     "model { y ~ normal(mu, sigma); }",
     "a jacobian": f"{NORMAL} transformed parameters {{ real v = sigma^9; "
-    "jacobian += 8 * log(sigma); } model { v ~ exponential(1); for (i in 1:N) y[i] ~ normal(mu, sigma); }",
+    "jacobian += 8 * log(sigma); } model { v ~ exponential(1); "
+    "for (i in 1:N) y[i] ~ normal(mu, sigma); }",
     "a prior in a function": f"{NORMAL} transformed parameters {{ real m = kept_lp(mu); }} "
     "model { y ~ normal(m, sigma); } generated quantities { real z = normal_rng(m, sigma); }",
     "a log_lik": f"{NORMAL} model {{ sigma ~ exponential(9); y ~ normal(mu, sigma); }} generated "

@@ -11,7 +11,6 @@ from slt_stan.population import peaks
 from slt_stan.population.target import LogDensity
 
 _MOST_STEPS = 1000
-_COLLAPSED = 1e22  # a curvature that only a likelihood without a maximum reaches
 _CLIMBS, _CLIMB_STEPS, _WAYPOINTS = 16, 200, 15
 _BARRIER = 0.3  # of the tempered loss, in nats
 
@@ -31,18 +30,11 @@ def curvature(density: LogDensity, position: Array) -> Array:
 
 def nearest_maximum(log_lik: LogDensity, start: Array) -> Array | None:
     """By Newton's method in a trust region, which begins small so as to stay in the basin."""
-    losses, sharpest = [np.inf], 0.0
+    losses = [np.inf]
 
     def loss(position: Array) -> tuple[float, Array]:
         value, gradient = log_lik(position[None])
         return -value[0], -gradient[0]
-
-    def bend(position: Array) -> Array:
-        nonlocal sharpest
-        found = curvature(log_lik, position)
-        if loss(position)[0] < losses[-1] < np.inf:  # a step up, from past the start
-            sharpest = max(sharpest, np.abs(found).max())
-        return found
 
     def stop_when_level(intermediate_result: optimize.OptimizeResult) -> None:
         if intermediate_result.fun < losses[-1]:
@@ -55,7 +47,7 @@ def nearest_maximum(log_lik: LogDensity, start: Array) -> Array | None:
         loss,
         start,
         jac=True,
-        hess=bend,
+        hess=lambda position: curvature(log_lik, position),
         method="trust-exact",
         callback=stop_when_level,
         options={
@@ -65,8 +57,7 @@ def nearest_maximum(log_lik: LogDensity, start: Array) -> Array | None:
             "maxiter": _MOST_STEPS,
         },
     )
-    is_endless = found.nit >= _MOST_STEPS or sharpest > _COLLAPSED
-    return None if is_endless else np.asarray(found.x)
+    return None if found.nit >= _MOST_STEPS else np.asarray(found.x)
 
 
 def survey(

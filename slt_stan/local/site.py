@@ -20,6 +20,8 @@ from slt_stan.population.target import LogDensity
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 
+_COLLAPSE = 20  # in the log of the distance to a bound
+
 
 @dataclass(frozen=True)
 class Site:
@@ -74,8 +76,9 @@ class Site:
     def at_nearest_maximum(self) -> Point:
         # On a bound there is no slope to follow.
         start = self.position if self.inner is self.point else np.clip(self.position, -8, None)
-        end = landscape.nearest_maximum(self._sharp(1.0, 0.0), start)
-        if end is None:
+        log_lik = self._sharp(1.0, 0.0)
+        end = landscape.nearest_maximum(log_lik, start)
+        if end is None or self._has_collapsed(log_lik, start, end):
             raise InputError(
                 "The likelihood has no maximum near this start: it rises without end, as when a "
                 "variance shrinks onto one observation. Start elsewhere, hold that parameter with "
@@ -98,6 +101,11 @@ class Site:
 
         height = self._sharp(self.inv_temp, self.gamma)
         return landscape.survey(height, self.position, draws, between)
+
+    def _has_collapsed(self, log_lik: LogDensity, start: Array, end: Array) -> bool:
+        """Whether a climb has run up against a bound, and is as steep there as ever."""
+        before, after = self._bind(0.0, 0.0).density(np.stack([start, end])).value  # log Jacobians
+        return bool(after < before - _COLLAPSE and np.abs(log_lik(end[None])[1]).max() > 0.1)
 
     def _sharp(self, inv_temp: float, gamma: float) -> LogDensity:
         bound = self._bind(SHARPNESS * inv_temp, SHARPNESS * gamma)
