@@ -76,9 +76,8 @@ class Site:
     def at_nearest_maximum(self) -> Point:
         # On a bound there is no slope to follow.
         start = self.position if self.inner is self.point else np.clip(self.position, -8, None)
-        log_lik = self._sharp(1.0, 0.0)
-        end = landscape.nearest_maximum(log_lik, start)
-        if end is None or self._has_collapsed(log_lik, start, end):
+        end = landscape.nearest_maximum(self._sharp(1.0, 0.0), start)
+        if end is None or self._has_collapsed(start, end):
             raise InputError(
                 "The likelihood has no maximum near this start: it rises without end, as when a "
                 "variance shrinks onto one observation. Start elsewhere, hold that parameter with "
@@ -102,10 +101,11 @@ class Site:
         height = self._sharp(self.inv_temp, self.gamma)
         return landscape.survey(height, self.position, draws, between)
 
-    def _has_collapsed(self, log_lik: LogDensity, start: Array, end: Array) -> bool:
+    def _has_collapsed(self, start: Array, end: Array) -> bool:
         """Whether a climb has run up against a bound, and is as steep there as ever."""
         before, after = self._bind(0.0, 0.0).density(np.stack([start, end])).value  # log Jacobians
-        return bool(after < before - _COLLAPSE and np.abs(log_lik(end[None])[1]).max() > 0.1)
+        slope = self._bind(SHARPNESS, 0.0).density(end[None]).gradient / SHARPNESS
+        return bool(after < before - _COLLAPSE and not np.abs(slope).max() < 0.1)  # or NaN
 
     def _sharp(self, inv_temp: float, gamma: float) -> LogDensity:
         bound = self._bind(SHARPNESS * inv_temp, SHARPNESS * gamma)
