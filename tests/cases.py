@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.oracles import conjugate, modes
+from tests.oracles import conjugate, local, modes
 
 RNG = np.random.default_rng(0)
 X, Y, COUNTS, PAIRS = (
@@ -48,5 +48,7 @@ CASES = {
             modes.groups(3),
         )
     },
+    "monomial": (_Y | {"n": "n"}, local.monomial_data([1, 2], 100, [0.5, 1])),
+    "deep_linear": (_Y | {"n": "n"}, local.deep_linear_data([2] * 4, [np.eye(2)] * 3, 100)),
     "styles": ({"observed": ["count", "wait", "pair"]}, STYLES),
 }

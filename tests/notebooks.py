@@ -21,6 +21,7 @@ def executed(path):
     env = dict(os.environ)
     if "cmdstanpy" in path.read_text(encoding="utf-8"):  # it compiles with our CmdStan
         env |= toolchain.require().build_environment()
+        env["PYTHONWARNINGS"] = "ignore:IProgress not found"  # importing it asks for ipywidgets
     env.pop("MPLBACKEND", None)
     search_path = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     return client.execute(env=env | {"PATH": search_path, "SLT_STAN_QUIET": "1"})

@@ -239,6 +239,9 @@ def test_prior_sensitivity_against_closed_forms(program):
     assert list(scaled.lines[0].get_xdata()) == [0.5, 1, 4]
     with pytest.raises(slt.InputError, match="'sd' is not in the data"):
         slt.prior_sensitivity(results, data={"sd": [1]})
+    slight = slt.prior_sensitivity(results, scales=np.linspace(0.9, 1.1, 20))
+    assert "stays the best under every change" in slight.conclusion()
+    assert not slight[slight["model"] == slight.attrs["best"]]["log_bayes_factor"].any()
 
 
 def test_scaling_a_prior_that_others_depend_on(regression, fit):

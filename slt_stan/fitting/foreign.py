@@ -43,7 +43,8 @@ def _is_cmdstanpy(draws: Any) -> bool:
 def read(draws: Any) -> Foreign:
     refuse_localised(draws)
     if _is_cmdstanpy(draws):
-        own = {name: v.swapaxes(0, 1) for name, v in draws.method_variables().items()}
+        kept = draws.num_draws_sampling  # these alone come with any saved warm-up
+        own = {name: v[-kept:].swapaxes(0, 1) for name, v in draws.method_variables().items()}
         shape = draws.chains, -1
         variables = {
             name: v.reshape(*shape, *v.shape[1:])

@@ -83,6 +83,8 @@ class Types:
             return self._of_call(expr, scope)
         if expr.kind == "index":
             return self._of_index(expr, scope)
+        if expr.kind == "member":
+            return Type.declared(spec) if (spec := _declaration(expr, scope)) else None
         parts = [self.of(arg, scope) for arg in expr.args]
         known = [part for part in parts if part]
         if not known or len(known) < len(parts):
@@ -182,6 +184,14 @@ def holding(name: str, value: Expr, kind: Type, origin: syntax.Origin | None) ->
         ]
     spec = TypeSpec(kind.base, tuple(shape[: kind.array_dims]), tuple(shape[kind.array_dims :]))
     return Stmt("declare", name, (value,), type=spec, origin=origin)
+
+
+def _declaration(expr: Expr, scope: Scope) -> TypeSpec | None:
+    """Of the variable or the tuple's member that is named, before any indexing."""
+    if expr.kind not in ("index", "member"):
+        return scope.get(expr.text) if expr.kind == "name" else None
+    outer = _declaration(expr.args[0], scope)
+    return outer.members[int(expr.text) - 1] if outer and expr.kind == "member" else outer
 
 
 def _of_operation(operator: str, left: Type, right: Type) -> Type:

@@ -101,9 +101,9 @@ def _table(
                 "shift_mcse": shift.mcse,
             }
             if len(results) > 1:
-                row["log_bayes_factor"] = (
-                    results[best].value + of_best.value - result.value - shift.value
-                )
+                # Grouped so that the best model's own is exactly zero, and not a lead over itself.
+                lead = results[best].value - result.value
+                row["log_bayes_factor"] = lead + (of_best.value - shift.value)
                 errors = result.mcse, shift.mcse, results[best].mcse, of_best.mcse
                 row["log_bayes_factor_mcse"] = 0.0 if name == best else math.hypot(*errors)
             rows.append(
