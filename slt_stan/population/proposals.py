@@ -12,6 +12,7 @@ from slt_stan.population.target import LogDensity
 _TRIAL_DRAWS = 3000
 _BLOCK_VALUES = 500_000
 _GOOD_FIT = 0.8  # the share of a proposal's draws that stay effective
+_TAILS, _TAIL_WEIGHT = 8, 0.01  # the most parts that are added for tails, and each one's weight
 
 
 def refined(
@@ -45,6 +46,30 @@ def refined(
             np.full(len(x), worth / len(x)), weights * effective_size(weights) / weights.sum()
         ]
     return proposal, misfits
+
+
+def with_tails(density: LogDensity, proposal: Mixture, x: Array) -> Mixture:
+    """With a part on each axis along which the density, whose draws `x` are, outlasts it.
+
+    A parameter that the data allow at its bound has such a tail: too thin for the draws to show,
+    yet heavy enough to shift the constant by more than its error.
+    """
+    dimension = x.shape[1]
+    parts, axes = np.ix_(np.argsort(-proposal.weight)[:_TAILS], np.arange(dimension))
+    steps = (np.linalg.norm(proposal.root, axis=2)[parts, axes, None] * np.eye(dimension)).reshape(
+        -1, dimension
+    )
+    parts, steps = np.tile(np.repeat(parts, dimension), 2), np.vstack([steps, -steps])
+    probes = np.vstack([proposal.mean[parts] + 6 * steps, x[:: -(-len(x) // 50)]])
+    height = density(probes)[0]
+    ratios, typical = np.split(height - proposal.log_density(probes), [len(parts)])
+    missed = np.flatnonzero(ratios > np.median(typical))
+    if not len(missed := missed[np.argsort(-height[missed])[:_TAILS]]):
+        return proposal
+    wide = np.concatenate([proposal.root[parts[missed]], 3 * steps[missed, :, None]], axis=2)
+    root = np.linalg.qr(wide.mT, mode="r").mT
+    tails = Mixture(np.full(len(missed), 1 / len(missed)), probes[missed], root)
+    return Mixture.blend([(1, proposal), (_TAIL_WEIGHT * len(missed), tails)])
 
 
 def log_ratios(

@@ -85,7 +85,8 @@ class Sampler:
         old = {id(peak) for peak in before}
         masses = normalised(np.array([peak.log_mass for peak in self.peaks] or [0.0]))
         new = sum(m for m, peak in zip(masses, self.peaks, strict=False) if id(peak) not in old)
-        return proposal, new > 0.02 and peaks.copies(self.peaks) <= 6
+        is_new = new > 0.02 and peaks.copies(self.peaks) <= 6
+        return proposals.with_tails(density, proposal, x), is_new
 
     def renewed(self, points: Points, inv_temp: float, jumps: Mixture, size: int) -> Points:
         """`size` further draws for each population, at the same temperature."""
