@@ -8,7 +8,8 @@ from matplotlib import pyplot
 from scipy import stats
 
 import slt_stan as slt
-from slt_stan.population import evidence, peaks
+from slt_stan.population import evidence, peaks, proposals
+from slt_stan.population.mixture import Mixture
 from tests.helpers import PROGRAMS, assert_agrees, python
 from tests.oracles import conjugate, modes
 
@@ -170,3 +171,21 @@ def test_a_climb_finds_the_mass_of_any_normal(seed):
     assert peak.log_mass == pytest.approx(
         -0.5 * np.linalg.slogdet(precision / 2 / np.pi)[1], abs=1e-2
     )
+
+
+def test_a_proposal_gains_a_part_only_for_a_tail_that_outlasts_it():
+    rng = np.random.default_rng(1)
+    proposal = Mixture(np.ones(1), np.zeros((1, 10)), np.eye(10)[None])
+    x = rng.normal(size=(500, 10))
+
+    def normal(x):
+        return stats.norm.logpdf(x).sum(axis=1), -x
+
+    def long_on_the_left(x):
+        return stats.norm.logpdf(x[:, 1:]).sum(axis=1) + x[:, 0] - np.exp(x[:, 0]), -x
+
+    assert proposals.with_tails(normal, proposal, x) is proposal
+    x[:, 0] = np.log(rng.exponential(size=500))
+    (tail,) = proposals.with_tails(long_on_the_left, proposal, x).mean[1:]
+    assert tail[0] < -4
+    assert not tail[1:].any()

@@ -67,7 +67,7 @@ def with_tails(density: LogDensity, proposal: Mixture, x: Array) -> Mixture:
     if not len(missed := missed[np.argsort(-height[missed])[:_TAILS]]):
         return proposal
     wide = np.concatenate([proposal.root[parts[missed]], 3 * steps[missed, :, None]], axis=2)
-    root = np.linalg.qr(wide.mT, mode="r").mT
+    root = np.linalg.qr(wide.mT).R.mT
     tails = Mixture(np.full(len(missed), 1 / len(missed)), probes[missed], root)
     return Mixture.blend([(1, proposal), (_TAIL_WEIGHT * len(missed), tails)])
 
