@@ -173,6 +173,7 @@ def test_fit(command, tmp_path):
     assert "target += inv_temp * total_log_lik;" in command(*words, "--show", "source")[1]
 
 
+@pytest.mark.full
 def test_reproduce_writes_tables_and_figures(command, tmp_path):
     assert "2756.82" in command("reproduce", "wbic", "--out", tmp_path)[1]
     assert pd.read_csv(tmp_path / "wbic.csv", index_col="rank")["wbic"].idxmin() == 3

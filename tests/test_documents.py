@@ -57,8 +57,11 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     "path",
-    # The later ones compile programs of their own, or take a minute.
-    [*NOTEBOOKS[:4], *(pytest.param(path, marks=pytest.mark.full) for path in NOTEBOOKS[4:])],
+    # The others compile programs of their own, or sample at length.
+    [
+        pytest.param(path, marks=() if "your_own_model" in path.stem else pytest.mark.full)
+        for path in NOTEBOOKS
+    ],
     ids=lambda path: path.stem,
 )
 def test_notebooks_run_and_draw(path):

@@ -141,7 +141,8 @@ def test_a_failed_fit_is_a_row_and_is_counted(tmp_path):
     )
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.full
 def test_killed_at_random_moments_it_ends_with_the_same_table(tmp_path, unbroken, workers):
     rng = random.Random(0)
     for _ in range(3):
