@@ -8,9 +8,10 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.population import balance, modes, proposals
+from slt_stan.population.labels import Labelled
 from slt_stan.population.mixture import Mixture, log_sum, resample
 from slt_stan.population.moves import Kernel, Mover
-from slt_stan.population.target import Points, Target, tempered
+from slt_stan.population.target import Points, tempered
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Round(NamedTuple):
 class Chains:
     def __init__(
         self,
-        target: Target,
+        target: Labelled,
         inv_temp: float,
         points: Points,
         populations: int,
@@ -152,6 +153,8 @@ class Chains:
         stride = min(max(1, batches * SWEEPS * self.count // (2 * wanted)), batches * SWEEPS)
         kept: tuple[list[Points], list[Points]] = [], []
         for batch in range(batches):
+            # No other move reaches a rare labelling, which would drain and raise the free energy.
+            self._ends = self._target.points(self._target.relabelled(self._ends.position, self._rng))
             points = self._mover.run(self._ends, self._inv_temp, self._kernels, SWEEPS)
             sweep = np.arange(len(points.total)) % SWEEPS + 1
             self._ends = points.take(sweep == SWEEPS)
