@@ -54,8 +54,8 @@ class Clusters:
     def _caption(self) -> str:
         sure = (self.membership.max(axis=1) >= 0.9).sum()
         return (
-            f"Posterior means. {sure} of {len(self.membership)} observations are at least 90% "
-            "sure of their component."
+            f"Posterior means at size {self.membership.shape[1]}. {sure} of {len(self.membership)} "
+            "observations are at least 90% sure of their component."
         )
 
     def _means(self) -> pd.DataFrame:

@@ -16,6 +16,7 @@ from slt_stan.fitting import groups as grouping
 from slt_stan.fitting.fits import Fit, resolve_inv_temp
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 
+_FEWEST_FOR_SLIPS = 50  # observations, below which a good fit could look like one
 _WAIC_SHORTFALL = 1.0  # nats
 _WAIC_VARIANCE = 2.0  # of one observation's log likelihood; beyond it no shortfall can be told
 
@@ -63,7 +64,7 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
         *pointwise.waic(summary, view.inv_temp),
         (*view.warnings, *doubts),
         "WAIC",
-        NATS,
+        _scale(view, NATS),
         terms=terms,
     )
 
@@ -83,7 +84,9 @@ def loo(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
             f"{np.nanmax(found.pareto_k):.2f}; the first is number {bad[0]}, counting from 0). "
             "Refit without each of them, or use a likelihood with heavier tails."
         )
-    return Loss(*found.total, (*view.warnings, *doubts), "LOO", NATS, terms=found.losses)
+    return Loss(
+        *found.total, (*view.warnings, *doubts), "LOO", _scale(view, NATS), terms=found.losses
+    )
 
 
 def functional_variance(fit: xr.DataTree) -> Estimate:
@@ -107,9 +110,10 @@ def training_errors(fit: xr.DataTree, true_log_lik: Any) -> Errors:
     summary = _summary(view)
     truth = _true_log_lik(truth, len(summary.log_predictive))
     bayes, gibbs = pointwise.bayes_error(summary, truth), pointwise.gibbs_error(view.total, truth)
+    scale, doubts = _scale(view, PER_OBSERVATION), _of_truth(truth, summary.log_predictive)
     return Errors(
-        _estimate(view, bayes, "Bayes training error", PER_OBSERVATION),
-        _estimate(view, gibbs, "Gibbs training error", PER_OBSERVATION),
+        _estimate(view, bayes, "Bayes training error", scale, doubts),
+        _estimate(view, gibbs, "Gibbs training error", scale, doubts),
     )
 
 
@@ -125,6 +129,10 @@ def generalization_errors(fit: xr.DataTree, test_data: Data, true_log_lik: Any) 
     summary = _summary(view, Dataset.of(test_data), len(truth))
     truth = _true_log_lik(truth, len(summary.log_predictive))
 
+    doubts = _of_truth(truth, summary.log_predictive)
+    if np.ptp(view.total) and np.allclose(summary.total, view.total, rtol=1e-9, atol=1e-6):
+        doubts.append("These are the training data, so this is a training error. Give new data.")
+
     def estimate(kind: str, measured: Measured, terms: Array, per_draw: Array) -> Estimate:
         remedy = "Rare, huge losses dominate it, and more draws or test data would not settle it."
         what = f"The {kind} generalisation error has"
@@ -134,7 +142,8 @@ def generalization_errors(fit: xr.DataTree, test_data: Data, true_log_lik: Any) 
         with np.errstate(over="ignore", invalid="ignore"):
             error = math.hypot(measured.mcse, terms.std(ddof=1) / math.sqrt(len(terms)))
         measured = Measured(measured.value, math.inf if math.isnan(error) else error)
-        return _estimate(view, measured, f"{kind} generalisation error", PER_OBSERVATION, heavy)
+        name, scale = f"{kind} generalisation error", _scale(view, PER_OBSERVATION)
+        return _estimate(view, measured, name, scale, [*heavy, *doubts])
 
     bayes, gibbs = (
         pointwise.bayes_error(summary, truth),
@@ -184,6 +193,11 @@ def _estimate(
     return Estimate(measured.value, measured.mcse, (*fit.warnings, *more), name, scale)
 
 
+def _scale(fit: Fit, unit: str) -> str:
+    """For what is usually had at β = 1."""
+    return unit if fit.inv_temp == 1 else f"at β = {fit.inv_temp:.3g}; {unit}"
+
+
 def _summary(fit: Fit, new_data: Dataset | None = None, n: int | None = None) -> pointwise.Summary:
     return pointwise.summarize(
         _counted(fit.log_lik_blocks(new_data), n or fit.n), fit.total.shape, fit.inv_temp
@@ -203,6 +217,20 @@ def _counted(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:
         for block in blocks:
             yield block
             advance(block.shape[1])
+
+
+def _of_truth(truth: Array, log_predictive: Array) -> list[str]:
+    """Two densities cannot differ by a constant, and a fitted one does not mirror the truth."""
+    gap, mirrored, spread = truth - log_predictive, truth + log_predictive, truth.std()
+    if len(truth) >= _FEWEST_FOR_SLIPS and spread > 1e-9:
+        if mirrored.std() < 0.2 * spread:
+            return ["true_log_lik rises where the model's falls. If it is a loss, change its sign."]
+        if gap.std() < min(0.2 * abs(gap.mean()), 0.2 * spread):
+            return [
+                f"true_log_lik differs from the model's by a nearly constant {gap.mean():.2f}. It "
+                "must have all its constants, such as −½ log 2π, and be in the same units."
+            ]
+    return []
 
 
 def _true_log_lik(values: Any, n: int | None) -> Array:

@@ -11,7 +11,6 @@ from scipy import stats
 import slt_stan as slt
 from slt_stan import truths
 from slt_stan.cli import main
-from slt_stan.cli.table_file import read_columns
 from slt_stan.dataset import Dataset
 from tests.helpers import assert_agrees
 
@@ -25,7 +24,7 @@ def sizes(family, listed, **settings):
 
 @pytest.mark.parametrize(
     "y",
-    [pytest.param(FAR_APART, marks=pytest.mark.full), np.r_[FAR_APART[:80], 9999]],
+    [pytest.param(FAR_APART, marks=pytest.mark.full), np.r_[FAR_APART[:80], 9876]],
     ids=["far", "wild"],
 )
 def test_a_variance_prior_that_merges_clusters_is_named_and_its_remedy_works(y):
@@ -88,8 +87,11 @@ def test_a_size_that_barely_leads_is_not_the_one_advised():
     data, _ = truths.PoissonMixtureTruth([0.5, 0.5], [2, 7]).simulate(300, seed=1)
     table = slt.select(sizes(slt.PoissonMixture, (1, 2, 3)), data, criterion="free_energy", seed=1)
     assert table.index[0] == 3
-    assert "Size 2 is the smallest within 2 nats" in repr(table)
-    assert "Take size 2" in table["warnings"][3]
+    assert "Take size 2, the smallest within 2 nats" in repr(table)
+    assert table.notes() == ()
+    (ring,) = (own for own in slt.plots.criterion(table).lines if "within" in own.get_label())
+    assert ring.get_xdata().tolist() == [2]
+    pyplot.close("all")
 
 
 def test_a_network_that_needs_biases_is_told_so():
@@ -181,65 +183,6 @@ def test_a_study_shows_the_phase_transition_beside_its_theory():
     assert ax.get_xlabel() == "concentration"
     assert slt.summarize(table)["mean"].to_numpy() == pytest.approx([0.55, 0.75, 0.75], abs=0.15)
     pyplot.close("all")
-
-
-SURVEY = "id,a,b\n1,Yes,1\n2,None,2\n3,,2\n4,Yes,\n"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        SURVEY,
-        SURVEY.replace("4,Yes,", "4, YES ,NA").replace("3,,2", "3,n/a,2.0"),
-        SURVEY.replace("4,Yes", "4,Ｙｅｓ.").replace("None,2", "None,２"),
-        "Survey\n" + SURVEY.replace(",", ";").replace(";2\n", ";2,0\n"),
-    ],
-)
-def test_answers_as_people_save_them(tmp_path, text):
-    (tmp_path / "t.csv").write_text(text)
-    table = read_columns(tmp_path / "t.csv", ["a", "b"], texts=["a", "b"])
-    assert table.astype(object).fillna(0).to_numpy().tolist() == [
-        ["Yes", 1],
-        ["None", 2],
-        [0, 2],
-        ["Yes", 0],
-    ]
-
-
-@pytest.mark.parametrize(
-    ("row", "complaint"),
-    [
-        ("Sleep well?,Happy?,", "line 2 has no answer in common"),
-        ("no,no,#REF!", "'#REF!' stands among"),
-    ],
-)
-def test_a_row_that_holds_no_answers_is_refused(tmp_path, row, complaint):
-    (tmp_path / "t.csv").write_text(f"a,b,c\n{row}\n" + "yes,no,1\nno,yes,2\n" * 15)
-    with pytest.raises(slt.InputError, match=complaint):
-        read_columns(tmp_path / "t.csv", list("abc"), texts=list("abc"))
-
-
-def test_from_a_survey_file_to_its_classes(tmp_path, capsys):
-    kind = np.arange(60) < 40
-    flips = np.random.default_rng(1).uniform(size=(60, 6)) < 0.03
-    frame = pd.DataFrame(np.where(kind[:, None] ^ flips, "yes", "no"), columns=list("abcdef"))
-    frame.to_csv(survey := tmp_path / "survey.csv", index=False)
-    words = [
-        "select",
-        "latent-class",
-        str(survey),
-        "--y",
-        *"abcdef",
-        "--sizes",
-        "1-3",
-        "--seed",
-        "1",
-    ]
-    assert main([*words, "--clusters", str(tmp_path / "out.csv")]) == 0
-    assert "Bayes factor of 2 over 3" in capsys.readouterr().out
-    written = pd.read_csv(tmp_path / "out.csv", index_col="line")
-    assert written["component"].to_dict() == dict(enumerate(2 - kind, 2))
-    assert main([*words, "--clusters", str(survey)]) == 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from slt_stan.cli.common import as_flags
 from slt_stan.cli.parser import build_parser
 from slt_stan.results import InputError, SltError
 
@@ -22,5 +23,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     except (SltError, OSError, MemoryError) as error:
-        print(f"slt-stan: error: {error or 'out of memory'}", file=sys.stderr)
+        print(f"slt-stan: error: {as_flags(str(error)) or 'out of memory'}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,36 @@ NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 or 1.234
 _WHOLE = r"[-+]?[0-9]+(?:[.,]0*)?"
 _MOST_STRAYS = 2  # cells of text in a column of numbers, which are then taken for slips
-_MISSING = ("", "na", "n/a", "nan", "null", "none", "-", ".", "?", "#n/a")
+_MISSING = ("", "na", "n/a", "n.a", "n.a.", "nan", "null", "none", "-", ".", "?", "#n/a")
+
+
+def as_text(cell: str) -> str:
+    """So that no spreadsheet takes it for a formula."""
+    cell = re.sub(r"[\x00-\x1f]", " ", cell).strip()
+    is_formula = cell.startswith(("=", "+", "-", "@")) and not re.fullmatch(NUMBER, cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def without(codes: Collection[str], cells: pd.DataFrame) -> pd.DataFrame:
+    """With the cells emptied that hold one of the user's codes for a gap."""
+
+    def key(text: str) -> str | float:
+        text = " ".join(text.split()).replace("\N{MINUS SIGN}", "-").casefold()
+        return float(text.replace(",", ".")) if re.fullmatch(NUMBER, text) else text
+
+    keys = set(map(key, codes))
+    return cells.map(lambda cell: "" if key(cell) in keys else cell) if keys else cells
+
+
+def require_no_gap(path: Path, numbers: pd.DataFrame) -> None:
+    if len(lines := numbers.index[numbers.isna().any(axis=1)]):
+        more = f" {len(lines) - 1} more rows have gaps: {', '.join(map(str, lines[1:11]))}"
+        raise InputError(
+            f"{path}, line {lines[0]}, column {numbers.loc[lines[0]].isna().idxmax()!r}: the value "
+            "is missing. Fill it in or remove the row; rows are never dropped for you."
+            + (more + ("…" if len(lines) > 11 else "."))
+            * (len(lines) > 1)
+        )
 
 
 def labels(path: Path, cells: pd.Series) -> pd.Series:
@@ -51,15 +81,18 @@ class Numbers:
     def read(self, cells: pd.Series) -> pd.Series:
         text = cells.str.strip().str.replace("\N{MINUS SIGN}", "-")
         values = text.where(text.str.fullmatch(NUMBER)).str.replace(",", ".").astype(float)
-        if (bad := ~np.isfinite(values)).any():
-            line = bad.idxmax()
+        if len(bad := text[~np.isfinite(values)].loc[lambda own: ~own.str.lower().isin(_MISSING)]):
             raise InputError(
-                f"{self._where(cells, line)}: the value is missing. Fill it in or remove the row; "
-                "rows are never dropped for you."
-                if text[line].lower() in _MISSING
-                else f"{self._where(cells, line)}: {cells[line]!r} is not a plain, finite number. "
-                "Remove any units, signs of currency or thousands separators."
+                f"{self._where(cells, bad.index[0])}: {cells[bad.index[0]]!r} is not a plain, "
+                "finite number. "
+                + (
+                    "Remove any units, signs of currency or thousands separators."
+                    if re.search("[0-9]", bad.iloc[0])
+                    else "Write ordered answers as numbers, such as 1 to 5; latent-class takes "
+                    "words."
+                )
             )
+        text = text[values.notna()]
         for mark in sorted({".", ","} - (self._seen.keys() & self._certain.keys())):
             marked = text[text.str.contains(mark, regex=False)]
             for found, shown in (

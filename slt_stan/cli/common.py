@@ -1,6 +1,7 @@
 """What the commands share: their flags, and their printing."""
 
 import json
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
@@ -22,13 +23,28 @@ SAMPLER_FLAGS = (
 EVIDENCE_FLAGS = ("method", "fraction", "precision", "max_draws")
 
 
+_KEYWORDS = "fraction method sampler engine criterion covariance noise_prior whiten bias log_lik"
+_KEYWORD = re.compile(rf'\b({_KEYWORDS.replace(" ", "|")})=(?:True|"([a-z_]+)"|([0-9.]*[0-9]))?')
+_OPTION = re.compile(
+    r"(?<![\w'-])(adapt_delta|iter_warmup|iter_sampling|max_draws|max_treedepth)\b"
+)
+
+
+def as_flags(message: str) -> str:
+    """With a remedy's Python keywords as the command takes them."""
+    message = _KEYWORD.sub(
+        lambda m: f"--{m[1]} {m[2] or m[3] or ''}".strip().replace("_", "-"), message
+    )
+    return _OPTION.sub(lambda m: f"--{m[1].replace('_', '-')}", message)
+
+
 def given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
 def warn(warnings: Iterable[str]) -> None:
     for text in warnings:
-        print(format_warning(text), file=sys.stderr)
+        print(format_warning(as_flags(text)), file=sys.stderr)
 
 
 def print_json(content: Any) -> None:

@@ -30,6 +30,9 @@ def build_parser() -> argparse.ArgumentParser:
     evidence.add_argument(
         "--precision", type=float, metavar="NATS", help="the free energy's MCSE (default 0.05)"
     )
+    evidence.add_argument(
+        "--sampler", choices=["auto", "nuts", "population"], help="populations cross between modes"
+    )
     evidence.add_argument("--max-draws", type=int, metavar="N", help="the free energy's budget")
     evidence.add_argument(
         "--method", choices=["auto", "population", "bridge", "ladder"], help="of the free energy"
@@ -39,7 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     parser = argparse.ArgumentParser(
-        prog="slt-stan", description="WBIC, the RLCT and the free energy for Stan models."
+        prog="slt-stan",
+        description="Bayes factors, numbers of clusters, WBIC and the RLCT, by Stan.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", parents=[common], help="say what was found and what to fix")
@@ -113,9 +117,19 @@ def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentPars
             family.add_argument(
                 "--clusters",
                 type=Path,
-                metavar="FILE.csv",
-                help="describe the chosen size's components, and write each row's membership here",
+                metavar="FILE",
+                help="describe the chosen size's components, and write each row's membership to "
+                "this .csv or .xlsx file",
             )
+            family.add_argument(
+                "--id", nargs="+", default=[], metavar="COL", help="columns to copy into that file"
+            )
+        family.add_argument(
+            "--plot", type=Path, metavar="FILE.png", help="draw the ranking, and any components"
+        )
+        family.add_argument(
+            "--missing", nargs="+", default=[], metavar="CODE", help="what marks a gap, such as -99"
+        )
         family.add_argument(
             "--decimal", choices=[".", ","], help="the decimal mark, where the file leaves doubt"
         )

@@ -31,7 +31,7 @@ def fit(args: Namespace) -> int:
     if given(args, *EVIDENCE_FLAGS) and not wants_evidence:
         raise InputError("--method, --precision and --max-draws need --free-energy.")
     data, seed = Dataset(args.data), seed_or_random(args.seed)
-    n, options = model.bind(data).n, given(args, *SAMPLER_FLAGS)
+    n, options = model.bind(data).n, given(args, "sampler", *SAMPLER_FLAGS)
     estimates: dict[str, Estimate] = {}
     extras: dict[str, Any] = {}
     if wants_evidence:  # first, since it may refuse the model
@@ -117,7 +117,7 @@ def compare(args: Namespace) -> int:
         for name, path in zip(names, args.programs, strict=True)
     }
     criteria = [name.replace("-", "_") for name in args.criterion]
-    options = given(args, "seed", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+    options = given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
     table = slt.select(models, dict(zip(names, files, strict=True)), criterion=criteria, **options)
     if args.table and not args.json:
         print(table.to_markdown() if args.table == "markdown" else table.to_latex().rstrip())

@@ -17,19 +17,22 @@ _MOST_DEFAULT_SIZES = 10
 
 def select(args: Namespace) -> int:
     command, destination = args.listed.command, getattr(args, "clusters", None)
-    if destination:
-        _require_writable(destination, args.file)
-    data = _read(args)
+    _require_writable("--clusters", destination, args.file, (".csv", ".xlsx"))
+    _require_writable("--plot", args.plot, args.file, (".png", ".pdf", ".svg"))
+    if getattr(args, "id", []) and not destination:
+        raise InputError("--id names the rows of the --clusters file. Give that too.")
+    data, ids = _read(args)
     sizes = command.sizes(len(getattr(args, "x", [])), len(args.y))[: _MOST_DEFAULT_SIZES + 1]
     family, settings = getattr(slt, args.listed.name), given(args, *args.settings)
     models = {size: family(size, **settings) for size in args.sizes or sizes}
     criteria = [name.replace("-", "_") for name in args.criterion]
-    options = given(args, "seed", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+    options = given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
     table = slt.select(models, data, criterion=criteria, **options)
     seed = table.attrs["seed"]
     title = f"{args.file.name}: {len(data['y'])} observations, seed {seed}."
     print_ranking(args, table, title, command.unit)
-    if destination:
+    found = None
+    if destination or (args.plot and command.has_components):
         from slt_stan.selection.ranking import advised
 
         fit = slt.sample(
@@ -40,38 +43,74 @@ def select(args: Namespace) -> int:
             pointwise=False,
             **given(args, "engine"),
         )
-        _report(args, slt.clusters(fit), data["y"].index)
+        found = slt.clusters(fit)
+        if not args.json:
+            print(f"\n{found.without_warnings()}")
+        warn(text for text in found.warnings if text not in "\n".join(table["warnings"]))
+    if destination:
+        _write_memberships(destination, found, ids)
+    if args.plot:
+        _draw(args.plot, table, found)
     return 0
 
 
-def _read(args: Namespace) -> dict[str, Any]:
+def _read(args: Namespace) -> tuple[dict[str, Any], "pd.DataFrame"]:
+    """The data, and the columns that name their rows."""
     from slt_stan.cli.table_file import read_columns
 
-    command, inputs = args.listed.command, getattr(args, "x", [])
+    command, inputs, ids = args.listed.command, getattr(args, "x", []), getattr(args, "id", [])
     key, _, is_text = command.extra or ("", "", False)
     extra = [name] if (name := getattr(args, key, None)) else []
     texts = [*args.y * command.has_answers, *extra * is_text]
-    frame = read_columns(args.file, [*inputs, *args.y, *extra], args.decimal, args.encoding, texts)
-    return (
-        {"y": frame[args.y]}
-        | ({"x": frame[inputs]} if inputs else {})
-        | ({key: frame[name]} if name else {})
+    frame = read_columns(
+        args.file, [*inputs, *args.y, *extra], args.decimal, args.encoding, texts, ids, args.missing
     )
+    data = {"y": frame[args.y]} | ({"x": frame[inputs]} if inputs else {})
+    return data | ({key: frame[name]} if name else {}), frame[ids]
 
 
-def _require_writable(destination: Path, source: Path) -> None:
-    if destination.resolve() == source.resolve():
-        raise InputError(f"--clusters would overwrite {source}. Name another file.")
-    if destination.is_dir() or not destination.parent.is_dir():
-        raise InputError(f"--clusters needs a file in an existing folder; got {destination}.")
+def _require_writable(flag: str, path: Path | None, source: Path, kinds: tuple[str, ...]) -> None:
+    if path is None:
+        return
+    if path.resolve() == source.resolve():
+        raise InputError(f"{flag} would overwrite {source}. Name another file.")
+    if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() not in kinds:
+        raise InputError(
+            f"{flag} needs a file in an existing folder, ending in {' or '.join(kinds)}; "
+            f"got {path}."
+        )
 
 
-def _report(args: Namespace, found: Any, lines: "pd.Index") -> None:
-    table = found.membership.add_prefix("probability_").round(6)
-    table.insert(0, "component", found.labels)
-    with storage.replacing(args.clusters) as partial:
-        table.set_axis(lines).to_csv(partial, index_label="line")
-    if not args.json:
-        print(f"\n{found.without_warnings()}")
-    warn(found.warnings)
-    progress.say(f"Wrote {args.clusters}, with a row for each line of {args.file.name}.")
+def _write_memberships(path: Path, found: Any, ids: "pd.DataFrame") -> None:
+    import pandas as pd
+
+    from slt_stan.cli.cells import as_text
+
+    table = pd.concat([found.labels, found.membership.add_prefix("probability_").round(6)], axis=1)
+    table = pd.concat([ids.map(as_text).rename(columns=as_text), table.set_axis(ids.index)], axis=1)
+    with storage.replacing(path) as partial:
+        if path.suffix.lower() == ".csv":
+            table.to_csv(partial, index_label="line")
+        else:
+            with partial.open("wb") as file:
+                table.to_excel(file, index_label="line", engine="openpyxl")
+    progress.say(f"Wrote {path}. Its column 'line' is the row's number in a spreadsheet.")
+
+
+def _draw(path: Path, table: "pd.DataFrame", found: Any) -> None:
+    from matplotlib.figure import Figure
+
+    from slt_stan.plots.components import size_of
+
+    width, height = size_of(found) if found else (5, 0)
+    figure = Figure(figsize=(width, 3 + height), layout="constrained")
+    parts = (
+        list(figure.subfigures(2, squeeze=False, height_ratios=[3, height]).flat)
+        if found
+        else [figure]
+    )
+    slt.plots.criterion(table, ax=parts[0].subplots())
+    if found:
+        slt.plots.clusters(found, ax=parts[1].subplots())
+    figure.savefig(path, dpi=200)
+    progress.say(f"Wrote {path}.")

@@ -21,9 +21,12 @@ _FEWEST_FOR_LONE = 20  # rows
 
 
 class Watch:
-    def __init__(self, path: Path, header: Sequence[str], places: Sequence[int]) -> None:
+    def __init__(
+        self, path: Path, header: Sequence[str], places: Sequence[int], ids: int = 0
+    ) -> None:
+        """The first `ids` of the places name the rows, and so may label a total."""
         self._path, self._width, self._places = path, len(header), places
-        self._others = [k for k in range(len(header)) if k not in places]
+        self._others = [k for k in range(len(header)) if k not in places[ids:]]
         self._empty: list[int] = []
         self._labels: dict[int, str] = {}
         self._first_of_length: dict[int, int] = {}
@@ -91,18 +94,12 @@ class Watch:
         )
 
 
-def of_lone_labels(path: Path, labels: pd.DataFrame) -> list[str]:
-    """An answer that stands alone may be a slip, and a row of them a second header."""
+def of_lone_labels(labels: pd.DataFrame) -> list[str]:
+    """An answer that stands alone may be a slip, as a misspelling is."""
     text = labels.select_dtypes(exclude="number")
     if len(text) < _FEWEST_FOR_LONE or text.empty:
         return []
     is_lone = text.apply(lambda own: ~own.duplicated(keep=False) & own.notna())
-    is_odd = (is_lone | text.isna()).all(axis=1) & (is_lone.sum(axis=1) > 1)
-    if is_odd.any():
-        raise InputError(
-            f"{path}, line {is_odd.idxmax()} has no answer in common with any other row, so it "
-            "seems to hold the questions or their units. Remove it."
-        )
     return [
         f"Only line {line} has the answer {text[name][line]!r} in {name!r}."
         for name in text

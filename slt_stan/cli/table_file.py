@@ -13,7 +13,7 @@ import pandas as pd
 
 from slt_stan import progress
 from slt_stan.cli import table_checks
-from slt_stan.cli.cells import Numbers, labels
+from slt_stan.cli.cells import Numbers, labels, require_no_gap, without
 from slt_stan.results import InputError
 
 MAX_BYTES, MAX_WORKBOOK_BYTES = 2_000_000_000, 100_000_000
@@ -30,17 +30,29 @@ class _Header(NamedTuple):
     names: list[str]
 
 
+class _Request(NamedTuple):
+    wanted: Sequence[str]
+    texts: Sequence[str]
+    ids: Sequence[str]
+    missing: Sequence[str]
+
+
 def read_columns(
     path: Path,
     wanted: Sequence[str],
     decimal: str | None = None,
     encoding: str | None = None,
     texts: Sequence[str] = (),
+    ids: Sequence[str] = (),
+    missing: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Indexed by line number. Only empty rows and a total are left out, and that is said.
+    """Indexed by row, as a spreadsheet counts. Empty rows and a total are left out, aloud.
 
-    `texts` are the wanted columns that hold labels, and may have gaps.
+    `texts` are the wanted columns that hold labels, and may have gaps. `ids` are further columns,
+    which are kept as they are written. `missing` are the user's codes for a gap.
     """
+    wanted = [*ids, *wanted]
+    request = _Request(wanted, texts, ids, missing)
     is_workbook = path.suffix.lower() == ".xlsx"
     try:
         if path.stat().st_size > (limit := MAX_WORKBOOK_BYTES if is_workbook else MAX_BYTES):
@@ -49,22 +61,18 @@ def read_columns(
                 "interface."
             )
         if is_workbook:
-            sheet = pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="openpyxl")
-            rows = list(enumerate(sheet.to_numpy().tolist(), 1))
-            header = _choose(path, [_Header(n, "", c) for n, c in rows[:_HEADER_WITHIN]], wanted)
-            return _table(
-                path, header, rows[header.line :], wanted, Numbers(path, "", decimal), texts
-            )
+            header, rows = _sheet(path, wanted)
+            return _table(path, header, rows[header.line :], request, Numbers(path, "", decimal))
         with path.open(encoding=encoding or "utf-8-sig", newline="") as file:
             top = list(itertools.islice(file, _HEADER_WITHIN))
             header = _choose(path, list(_headers(top)), wanted)
             numbers = Numbers(path, header.separator, decimal)
             lines = itertools.chain(top[header.line :], file)
-            return _table(path, header, _rows(path, header, lines), wanted, numbers, texts)
+            return _table(path, header, _rows(path, header, lines), request, numbers)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text. Save it as CSV UTF-8, or name its "
-            "encoding, as in --encoding cp1252."
+            "encoding, as in --encoding cp1252 or, for Excel's Unicode text, --encoding utf-16."
         ) from error
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file, or a quote is left open: {error}.") from error
@@ -72,6 +80,27 @@ def read_columns(
         raise InputError(f"Cannot read {path}: {error}.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _sheet(path: Path, wanted: Sequence[str]) -> tuple[_Header, list[Row]]:
+    """The first sheet or, if that lacks a wanted column, the only one that has them all."""
+    found, faults = {}, []
+    with pd.ExcelFile(path, engine="openpyxl") as book:
+        for name in book.sheet_names:
+            sheet = pd.read_excel(book, name, header=None, dtype=str, na_filter=False)
+            rows = list(enumerate(sheet.to_numpy().tolist(), 1))
+            headers = [_Header(line, "", cells) for line, cells in rows[:_HEADER_WITHIN]]
+            try:
+                found[name] = _choose(path, headers, wanted), rows
+            except InputError as fault:
+                faults.append(fault)
+            if not faults:
+                return found[name]
+    if len(found) != 1:
+        several = f"The sheets {list(found)} of {path} all have these columns. Move yours first."
+        raise InputError(several) if found else faults[0]
+    progress.say(f"Took the sheet {next(iter(found))!r}.")
+    return found.popitem()[1]
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -119,9 +148,8 @@ def _choose(path: Path, headers: list[_Header], wanted: Sequence[str]) -> _Heade
     unknown = next(name for name in wanted if _key(name) not in map(_key, closest))
     guesses = difflib.get_close_matches(unknown, closest, 1)
     hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
-    raise InputError(
-        f"{path} has no column {unknown!r}. Its columns are {', '.join(closest[:40])}.{hint}"
-    )
+    listed = ", ".join(map(repr, closest[:40]))
+    raise InputError(f"{path} has no column {unknown!r}. Its columns are {listed}.{hint}")
 
 
 def _rows(path: Path, header: _Header, lines: Iterable[str]) -> Iterator[Row]:
@@ -138,36 +166,44 @@ def _rows(path: Path, header: _Header, lines: Iterable[str]) -> Iterator[Row]:
                 "quote, or remove it."
             )
         yield line, cells
-        line += 1 + len(within)
+        line += 1
 
 
 def _table(
     path: Path,
     header: _Header,
     rows: Iterable[Row],
-    wanted: Sequence[str],
+    request: _Request,
     numbers: Numbers,
-    texts: Sequence[str],
 ) -> pd.DataFrame:
+    wanted, texts, ids, missing = request
+    measured = [name for name in wanted if name not in (*texts, *ids)]
     places = [_place(path, header.names, name) for name in wanted]
     if len(set(places)) < len(places):
         twice = next(header.names[place] for place in places if places.count(place) > 1)
         raise InputError(f"The column {twice!r} is named twice. Each may be used once.")
-    watch, parts = table_checks.Watch(path, header.names, places), []
+    watch, parts = table_checks.Watch(path, header.names, places, len(ids)), []
     chosen = (
         (line, [cells[k] for k in places]) for line, cells in rows if watch.admits(line, cells)
     )
     while block := dict(itertools.islice(chosen, _BLOCK_ROWS)):
         cells = pd.DataFrame(block.values(), index=list(block), columns=list(wanted), dtype=object)
-        parts.append(cells.apply(lambda own: own if own.name in texts else numbers.read(own)))
+        cells[[*measured, *texts]] = without(missing, cells[[*measured, *texts]])
+        parts.append(cells.apply(lambda own: numbers.read(own) if own.name in measured else own))
     if not parts:
         raise InputError(f"{path} has a header but no rows.")
     numbers.require_no_doubt()
     table = pd.concat(parts)
+    require_no_gap(path, table[measured])
     for name in texts:
         table[name] = labels(path, table[name])
     table, notes = watch.settled(table)
-    notes += table_checks.of_lone_labels(path, table[list(texts)])
+    if not measured and len(blank := table.index[table[list(texts)].isna().all(axis=1)]):
+        notes.append(
+            f"Passed over {len(blank)} row(s) with no answer, the first on line {blank[0]}."
+        )
+        table = table.drop(blank)
+    notes += table_checks.of_lone_labels(table[list(texts)])
     if gaps := table.isna().to_numpy().sum():
         notes.append(f"Took {gaps} cell(s) as missing.")
     progress.say(" ".join([f"Read {len(table)} rows of {path}.", *notes]))
@@ -184,4 +220,4 @@ def _place(path: Path, header: list[str], name: str) -> int:
 
 
 def _key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", name).replace("’", "'").split()).casefold()

@@ -76,11 +76,6 @@ def interpreter_fault() -> str:
     return ""
 
 
-def interprets(source: Source) -> bool:
-    """As far as can be told without trying."""
-    return not (interpreter_fault() or limits.objection(source, None))
-
-
 def complaint_of_file(text: str, include_paths: Sequence[Path]) -> str:
     """What Stan's front end has against a program, or nothing."""
     if not interpreter_fault():

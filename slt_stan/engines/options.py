@@ -57,8 +57,10 @@ class Options:
     def checked(cls, given: Mapping[str, Any]) -> "Options":
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in given if name not in known]:
+            hint = " The inverse temperature is inv_temp." * (unknown[0] in ("beta", "temperature"))
             raise InputError(
-                f"Unknown option {unknown[0]!r}. The sampler's options are {', '.join(known)}."
+                f"Unknown option {unknown[0]!r}.{hint} The sampler's options are "
+                f"{', '.join(known)}."
             )
         options = cls(**{name: value for name, value in given.items() if value is not None})
         arguments.whole("chains", options.chains, 1, MAX_CHAINS)

@@ -171,7 +171,8 @@ class Bridge:
         if (r_hat := bridging.largest_r_hat(positions)) > bridging.MAX_R_HAT:
             doubts.of_modes.append(
                 f"{where}The chains disagree on the parameters (R-hat {r_hat:.2f}), so they may "
-                f"cover only some modes or labellings, in the wrong proportions. {_OTHER_METHOD}"
+                f"cover only some modes or labellings, in the wrong proportions. {_OTHER_METHOD} "
+                "If there is only one mode, raise iter_warmup."
             )
         elif (
             missed := bridging.missed_mass(density, positions, found.log_constant, self._rng)

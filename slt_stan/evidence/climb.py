@@ -185,5 +185,8 @@ class Climb:
 def _defined(total: Array, inv_temp: float) -> Array:
     """Stan treats a likelihood that it cannot evaluate as zero, and only the prior visits those."""
     if inv_temp > 0 and not np.isfinite(total).all():
-        raise StanError(f"The log likelihood is not finite at inverse temperature {inv_temp:.3g}.")
+        raise StanError(
+            f"The log likelihood is not finite at inverse temperature {inv_temp:.3g}: the chains "
+            "went so far that it overflows. Narrow the priors or, with fraction=, raise that."
+        )
     return np.where(np.isfinite(total), total, -np.inf)

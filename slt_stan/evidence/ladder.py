@@ -173,7 +173,9 @@ class Ladder:
 
     def line(self) -> "Line":
         lowest = totals.wbic_inv_temp(self.n) if self.n and self.n >= 3 else 0.2
-        first = max(1, min(int(np.searchsorted(self._inv_temps, lowest)), len(self.rungs) - 3))
+        fewest = 2 if "method" in self.attrs else 3  # a ladder of format 1 keeps its own number
+        within = int(np.searchsorted(self._inv_temps, 0.999 * lowest))
+        first = max(1, min(within, len(self.rungs) - fewest))
         if len(self.rungs) - first < 2:
             raise InputError(
                 "The data hardly move the prior, so the ladder has too few rungs for a slope."
@@ -183,7 +185,13 @@ class Ladder:
         # Equal weights, so that the slope means the same however the draws were shared out.
         weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
         slope = float(weights @ y)
-        intercept = float(y.mean() - slope * x.mean())
+        error, intercept = (
+            float(np.linalg.norm(weights * errors)),
+            float(y.mean() - slope * x.mean()),
+        )
+        if len(x) == 2:  # a third point, to tell whether it bends
+            middle = self._loss_at(1 / x.mean())
+            x, y, errors = np.r_[x, x.mean()], np.r_[y, middle.value], np.r_[errors, middle.mcse]
         misses = np.abs(y - intercept - slope * x)
         straight = bool((misses < 4 * errors + _STRAIGHT_WITHIN / 4 * abs(slope) * np.ptp(x)).all())
         bent = (
@@ -191,7 +199,7 @@ class Ladder:
             "See plots.ladder."
         )
         warnings = self._asymptotic_warnings + (() if straight else (bent,))
-        estimate = Estimate(slope, float(np.linalg.norm(weights * errors)), warnings, "RLCT")
+        estimate = Estimate(slope, error, warnings, "RLCT")
         return Line(estimate, intercept, float(self._inv_temps[first]), straight)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -276,7 +284,7 @@ class Ladder:
                 across_modes=remedy,
             ),
             lambda rung: diagnostics.of_transitions(
-                rung.stats, delta, diagnostics.TOLERATED_DIVERGENCES
+                rung.stats, delta, diagnostics.TOLERATED_DIVERGENCES, remedy
             ),
         ]
         for judge in judges:

@@ -47,8 +47,12 @@ def of_total(
 
 
 def of_transitions(
-    stats: Mapping[str, Array], adapt_delta: float, tolerated_share: float = 0.0
+    stats: Mapping[str, Array],
+    adapt_delta: float,
+    tolerated_share: float = 0.0,
+    instead: str = "",
 ) -> list[str]:
+    """`instead` is the option that does without NUTS, where there is one."""
     found, higher = [], 0.95 if adapt_delta < 0.9 else 0.99
     remedy = (
         f"Raise adapt_delta to {higher}, or reparameterise the model."
@@ -56,6 +60,7 @@ def of_transitions(
         else "The steps are already small, so reparameterise the model: declare every bound, and "
         "write a hierarchical prior in its non-centred form."
     )
+    remedy += f" Up to a few dozen parameters, {instead} needs neither." if instead else ""
     if "diverging" in stats and stats["diverging"].mean() > tolerated_share:
         found.append(
             f"{stats['diverging'].sum()} of {stats['diverging'].size} NUTS transitions diverged, "

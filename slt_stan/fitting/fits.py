@@ -143,6 +143,16 @@ class Fit:
 
     def __init__(self, tree: object) -> None:
         refuse_localised(tree)
+        if hasattr(tree, "ladder"):
+            raise InputError(
+                "Expected a fit, and got a free energy. Its .fit is the posterior, and its "
+                ".ladder has .wbic() and .rlct()."
+            )
+        if isinstance(tree, Model):
+            raise InputError(
+                "Expected a fit, and got a model. First call slt.sample(model, data), with "
+                'inv_temp="wbic" for WBIC or the RLCT.'
+            )
         if not (
             isinstance(tree, xr.DataTree)
             and "format_version" in tree.attrs
@@ -172,7 +182,9 @@ class Fit:
                 if MODE in stats
                 else diagnostics.of_total(self.total)
             ),
-            *diagnostics.of_transitions(stats, self.tree.attrs.get("adapt_delta", 0.8)),
+            *diagnostics.of_transitions(
+                stats, self.tree.attrs.get("adapt_delta", 0.8), instead='sampler="population"'
+            ),
         )
 
     def log_lik_blocks(self, new_data: Dataset | None = None) -> Iterator[Array]:

@@ -1,5 +1,7 @@
 """Make sure that draws at inverse temperature 0 stand for the whole prior, and for nothing else."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from slt_stan.core import Array
@@ -23,6 +25,11 @@ def require_sampled(problem: Problem, variables: Arrays, inv_temp: float = 0) ->
     for name in filter(variables.__contains__, problem.parameter_names):
         if np.median(np.abs(np.nan_to_num(variables[name])), axis=1).max() <= _RUNAWAY:
             continue
+        if inv_temp == 1:
+            raise InputError(
+                f"Even with all the data, {name} runs beyond {_RUNAWAY:g}, so the posterior is "
+                "improper. Give it a proper prior."
+            )
         if inv_temp:
             raise InputError(
                 f"With a fraction {inv_temp:g} of the likelihood, {name} runs beyond {_RUNAWAY:g}: "
@@ -35,11 +42,20 @@ def require_sampled(problem: Problem, variables: Arrays, inv_temp: float = 0) ->
         )
 
 
+def improper(names: Sequence[str], moved: Arrays) -> InputError:
+    """`moved` holds two points, between which the prior was found flat."""
+    first = next((k for k in names if k in moved and (moved[k][0] != moved[k][1]).any()), None)
+    return InputError(
+        f"The prior of {first or 'a parameter'} is improper, at least in part, so there is no "
+        "marginal likelihood. Give every element a proper prior, or pass fraction=0.1 or the like."
+    )
+
+
 def require_likelihood(total: Array) -> None:
     if not total.any():
         raise InputError(NO_TERMS)
     if not np.isfinite(total).any(axis=-1).all():
-        raise InputError(NO_START)
+        raise UnsampledPrior(NO_START)
 
 
 def guess_holds(engine: Engine, program: Program, positions: Array, total: Array) -> bool:

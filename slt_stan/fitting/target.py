@@ -111,6 +111,8 @@ class StanTarget:
             thin=1,
         )
         data, source = self._program.data_at(0.0), self._prior
+        if stream == 1:
+            self._require_no_flat_axis()
         runs = [
             Chain(
                 data,
@@ -125,14 +127,12 @@ class StanTarget:
         with chains.explained(self._explain_prior):
             outputs = self._engine.run_chains(source, runs, lambda _, output: output)
         names = self._problem.parameter_names
-        prior_checks.require_sampled(
-            self._problem,
-            {
-                k: np.stack([o.variables[k] for o in outputs])
-                for k in names
-                if k in outputs[0].variables
-            },
-        )
+        variables = {
+            k: np.stack([o.variables[k] for o in outputs])
+            for k in names
+            if k in outputs[0].variables
+        }
+        prior_checks.require_sampled(self._problem, variables)
         # A draw that was rounded onto its bound has no position.
         positions: Array = np.clip(
             np.stack([np.asarray(output.position) for output in outputs]), -1e100, 1e100
@@ -176,6 +176,21 @@ class StanTarget:
         closest = gaps[np.abs(exact[usable]).argmin()] if len(gaps) > 1 else np.nan
         holds = np.isfinite(closest) and np.allclose(gaps, closest, rtol=0, atol=1e-5)
         return float(closest) if holds else None
+
+    def _require_no_flat_axis(self) -> None:
+        """A short run along one does not get far enough to be seen running away."""
+        position = np.linspace(0.1, 0.3, self._prior_bound.dimension())
+        (height,), (slope,) = self.prior(position[None])
+        if not np.isfinite(height):
+            return
+        # A slope of 1 is the Jacobian of a parameter with one bound, and no prior.
+        for axis in np.flatnonzero((slope == 0) | (slope == 1))[:_PROBES].tolist():
+            far = np.tile(position, (2, 1))
+            far[:, axis] = [600, 650] if slope[axis] else [-1e100, 1e100]
+            if (self.prior(far)[0] >= height).any():
+                far[0, axis] = position[axis] + 1
+                values = self._prior_bound.constrain(np.vstack([position, far[0]]))
+                raise prior_checks.improper(self._problem.parameter_names, values)
 
     def _explain_prior(self, message: str) -> str:
         is_whole = self._prior == self._program.source

@@ -29,7 +29,20 @@ def curvature(density: LogDensity, position: Array) -> Array:
 
 
 def nearest_maximum(log_lik: LogDensity, start: Array) -> Array | None:
-    """By Newton's method in a trust region, which begins small so as to stay in the basin."""
+    """A saddle has no gradient either, so one is left by its steepest way up."""
+    end = _newton(log_lik, start)
+    if end is None:
+        return None
+    values, vectors = np.linalg.eigh(curvature(log_lik, end))
+    if values[0] >= -1e-3 * np.abs(values).max():
+        return end
+    beside = end + np.outer([0, 1e-3, -1e-3], vectors[:, 0]) * (1 + np.linalg.norm(end))
+    heights = log_lik(beside)[0]
+    return _newton(log_lik, beside[heights.argmax()]) if heights.argmax() else end
+
+
+def _newton(log_lik: LogDensity, start: Array) -> Array | None:
+    """In a trust region, which begins small so as to stay in the basin."""
     losses = [np.inf]
 
     def loss(position: Array) -> tuple[float, Array]:

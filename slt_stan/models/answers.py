@@ -1,6 +1,7 @@
 """Answers to categorical items, given as whole numbers, text or pandas categories."""
 
 import numbers
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,21 @@ import xarray as xr
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.dataset import MAX_COLUMNS, Dataset, Table, column_labels
+from slt_stan.models import slips
 from slt_stan.results import InputError
 
 MAX_LEVELS = 50
 # A fit stores text as its place among the item's levels, and those levels under this name.
 LEVELS = "y_levels"
-_CODES_FOR_MISSING = frozenset({-999, -99, -9, -8, 9, 97, 98, 99, 999, 9999})
+_FEWEST_FOR_LONE = 20  # rows, from which an answer that nobody else gave stands out
+_SCALES = (  # whose words are kept in order; others go by the alphabet
+    "strongly disagree, disagree, somewhat disagree, slightly disagree, neither, neutral, "
+    "undecided, neither agree nor disagree, slightly agree, somewhat agree, agree, strongly agree",
+    "never, almost never, rarely, seldom, occasionally, sometimes, often, very often, usually, "
+    "almost always, always",
+    "very dissatisfied, dissatisfied, neutral, satisfied, very satisfied",
+    "none, very low, low, mild, medium, moderate, high, severe, very high",
+)
 
 Level = int | str
 
@@ -43,17 +53,15 @@ class Answers:
 
     def doubts(self) -> tuple[str, ...]:
         """Survey files often mark a gap with a number."""
-        for column, own in enumerate(self.levels):
-            whole = [level for level in own if isinstance(level, int)]
-            for code in _CODES_FOR_MISSING.intersection(whole):
-                others = [level for level in whole if level not in _CODES_FOR_MISSING]
-                if others and min(abs(level - code) for level in others) > 3:
-                    return (
-                        f"{self.codes.describe(column)} has the answer {code}, far from its "
-                        "others. If that stands for a missing answer, leave those cells empty. If "
-                        "not, give the answers as text.",
-                    )
-        return ()
+        codes = {k: code for k, own in enumerate(self.levels) if (code := _code_for_missing(own))}
+        if not codes:
+            return ()
+        return (
+            f"{slips.columns_named(self.codes, list(codes))} has the answer "
+            f"{next(iter(codes.values()))}, far from its others. If that stands for a missing "
+            "answer, leave those cells empty (on the command line, --missing). If not, give that "
+            "answer a name in words.",
+        )
 
     def stored(self) -> Array:
         """Whole numbers stand for themselves, so that other models of them can be compared."""
@@ -72,12 +80,47 @@ class Answers:
         known = map(_stored, levels) if LEVELS in data else levels
         codes = np.column_stack([_coded(item, own) for item, own in zip(items, known, strict=True)])
         table = Table("y", codes, column_labels("y", frame, len(items)))
-        if (is_blank := (codes < 0).all(axis=1)).any():
+        if (is_blank := codes.max(axis=1) < 0).any():
             raise InputError(
-                f"y, row {frame.index[is_blank.argmax()]} has no answer at all "
-                f"({is_blank.sum()} such rows). Remove them, since they would count towards n."
+                f"y, {_rows(frame, is_blank)} no answer at all. Remove such rows, since they would "
+                "count towards n."
+            )
+        if LEVELS not in data and (is_odd := _headings(codes, levels)).any():
+            raise InputError(
+                f"y, {_rows(frame, is_odd)} no answer in common with any other row, and so may "
+                "hold the questions or their units. Remove such rows."
             )
         return cls(table, levels)
+
+
+def _rows(frame: pd.DataFrame, is_named: Array) -> str:
+    first, *more = map(str, frame.index[is_named][:10])
+    rest = f" and {is_named.sum() - 10} more" if is_named.sum() > 10 else ""
+    return f"rows {', '.join([first, *more])}{rest} have" if more else f"row {first} has"
+
+
+def _headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
+    lone = np.zeros(len(codes), int)
+    for item, own in zip(codes.T, levels, strict=True):
+        is_text = np.array([False, *(isinstance(level, str) for level in own)])
+        lone += (is_text & (np.bincount(item + 1, minlength=len(is_text)) == 1))[item + 1]
+    return np.asarray(
+        (lone == (codes >= 0).sum(axis=1)) & (lone > 1) & (len(codes) >= _FEWEST_FOR_LONE)
+    )
+
+
+def _code_for_missing(levels: Sequence[Level]) -> int | None:
+    """One that is far from an item's other numbers, or the only number among its words."""
+    numerals = [str(level) for level in levels if re.fullmatch(r"-?[0-9]{1,9}", str(level))]
+    if len(numerals) == len(levels) and isinstance(levels[0], str):
+        return None  # they were made text on purpose
+    whole = set(map(int, numerals))
+    others = whole.difference(slips.CODES_FOR_MISSING)
+    for code in sorted(whole - others):
+        is_far = all(abs(level - code) > 3 for level in others)
+        if is_far and len(levels) > len(whole - others):
+            return code
+    return None
 
 
 def _stored(levels: Sequence[Level]) -> Sequence[Level]:
@@ -136,7 +179,16 @@ def _levels(item: pd.Series) -> list[Level]:
                 f"y, column {item.name!r} has both {other!r} and {level!r}. Write them alike or, "
                 "if they are different answers, make the column a pandas category."
             )
-    return levels if is_declared else sorted(levels, key=lambda v: (isinstance(v, str), v))
+    return levels if is_declared else _in_order(levels)
+
+
+def _in_order(levels: list[Level]) -> list[Level]:
+    scales = (scale.split(", ") for scale in _SCALES)
+    words = max(scales, key=lambda own: sum(str(level).casefold() in own for level in levels))
+    place = {word: k for k, word in enumerate(words)}
+    return sorted(
+        levels, key=lambda v: (isinstance(v, str), place.get(str(v).casefold(), len(place)), v)
+    )
 
 
 def _plain(values: Any, is_declared: bool) -> list[Any]:

@@ -1,8 +1,7 @@
 """Factor analysis, with the factors integrated out."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol, twinned
+from slt_stan.models import protocol, slips, twinned
 from slt_stan.models.batch.factor import Factors
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
 from slt_stan.results import InputError
@@ -26,7 +25,7 @@ _MOST_FOR_POPULATIONS = 120  # parameters
 
 
 @dataclass(frozen=True)
-class FactorModel:
+class FactorModel(twinned.Sized):
     """y ~ N(mean, L Lᵀ + diag(noise_sd²)), where the loadings L have `factors` columns.
 
     The data are `y` (n, p).
@@ -57,16 +56,6 @@ class FactorModel:
             arguments.positive("The spread of sd_prior", self.sd_prior[1])
         if self.mean_prior and not self.mean:
             raise InputError("mean_prior needs mean=True.")
-
-    @property
-    def size(self) -> int:
-        return self.factors
-
-    def resized(self, size: int) -> "FactorModel":
-        return dataclasses.replace(self, factors=size)
-
-    def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
     def bind(self, data: Dataset) -> Problem:
         y, centre, unit, root = self._standardised(data)
@@ -137,6 +126,7 @@ class FactorModel:
             ),
             log_lik=functools.partial(_log_lik, y),
             values_per_draw=width * (2 * self.factors + 4),
+            **slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
@@ -164,9 +154,6 @@ class FactorModel:
         """At Ledermann's bound, it has as many parameters as a whole covariance matrix."""
         width = data.tables("y")[0].width
         return (width - self.factors) ** 2 <= width + self.factors
-
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
-        return ""
 
     def _maximum(self, data: Dataset, seed: int) -> tuple[float, Array]:
         """The least `_profile_loss`, and the standardised noise variances that give it."""

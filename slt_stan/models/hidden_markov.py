@@ -11,7 +11,7 @@ import pandas as pd
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, require_same_rows
-from slt_stan.models import normal_parts, protocol, twinned
+from slt_stan.models import normal_parts, protocol, slips, twinned
 from slt_stan.models.batch.markov import Markov
 from slt_stan.models.normal_parts import LEARNED, Components, NoisePrior
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
@@ -95,6 +95,7 @@ class HiddenMarkov(twinned.Twinned):
             why_no_log_lik=_ONE_SEQUENCE,
             n_terms=len(firsts),
             values_per_draw=self.states * (1 + self.states + 2 * parts.y.width),
+            **slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:

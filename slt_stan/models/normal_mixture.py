@@ -12,7 +12,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.source import packaged
-from slt_stan.models import normal_parts, protocol, twinned
+from slt_stan.models import normal_parts, protocol, slips, twinned
 from slt_stan.models.batch.latent import Mixture
 from slt_stan.models.normal_parts import LEARNED, Components, NoisePrior
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
@@ -96,6 +96,7 @@ class NormalMixture(twinned.Twinned):
                 twin, parameters, lambda new: parts.rows(*protocol.values_of(new, y))
             ),
             values_per_draw=self.components * (1 + y.width * (2 + 3 * y.width * is_full)),
+            **slips.of_measurements(data),
         )
 
     def learning_coefficient(

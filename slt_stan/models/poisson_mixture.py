@@ -9,7 +9,7 @@ from scipy import special, stats
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, Table, place
-from slt_stan.models import protocol, twinned
+from slt_stan.models import protocol, slips, twinned
 from slt_stan.models.batch import latent
 from slt_stan.models.batch.emissions import Poisson
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
@@ -91,6 +91,7 @@ class PoissonMixture(twinned.Twinned):
             log_lik=twinned.pointwise(twin, parameters, new_rows),
             values_per_draw=self.components * (1 + y.width),
             is_discrete=True,
+            **slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:

@@ -16,7 +16,7 @@ from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol
+from slt_stan.models import protocol, slips
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
 from slt_stan.models.regression import Maximum, Summary, maximum, summarize
 from slt_stan.results import InputError
@@ -108,6 +108,7 @@ class ReducedRank:
             likelihood_program=functools.partial(self._likelihood_program, summary, x, y),
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=self.rank * (x.width + y.width) + (x.width + 2) * y.width,
+            **slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:

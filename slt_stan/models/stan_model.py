@@ -26,6 +26,7 @@ from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
+from slt_stan.split.cautions import Cautions
 from slt_stan.split.rewrite import Tempered, temper
 
 _NO_TERMS = (
@@ -181,15 +182,16 @@ class StanModel:
             lines += [f"  {stmt.origin}: {headline(stmt)}" for stmt in statements]
         if own := self._settings["log_lik"]:
             lines.append(f"The tempered term is the sum of {own}.")
+        warnings = self._tempered.cautions.of_any_fit
         if data is not None:
             dataset = Dataset.of(data)
-            count = counting.count(self._n, dataset, self._runner(dataset))
+            runner = self._runner(dataset)
+            count = counting.count(self._n, dataset, runner)
+            warnings = (*_cautions(runner).of_any_fit, *count.doubts)
             lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
         if why := self._tempered.layout.why_no_terms:
             lines.append(f"No pointwise terms, so no WAIC. {why}")
-        return "\n".join(
-            lines + [f"Warning: {text}" for text in self._tempered.cautions.of_any_fit]
-        )
+        return "\n".join(lines + [f"Warning: {text}" for text in warnings])
 
     def check(
         self, data: Data, *, against_original: bool = True, seed: int = 0, engine: str = "auto"
@@ -228,6 +230,7 @@ class StanModel:
             or count.why_no_terms
             or ("" if runner.can_evaluate else "Its parameters cannot be read back.")
         )
+        cautions, weighted = _cautions(runner), count.doubts
         merged = counting.merged_rows(runner, self._observed[0], count)
         resolved: dict[str, Any] = {"n": n} if callable(self._n) else {}
         if other := {name: value for name, value in runner.values.items() if name not in stored}:
@@ -247,13 +250,13 @@ class StanModel:
             values_per_draw=user_data.values_per_draw(tempered.original, runner.values),
             why_no_n=reason if n is None else f"That is {reason} {counting.PASS_N}",
             why_no_log_lik=_NO_TERMS.format(why=why_no_terms),
-            why_no_evidence=reason if is_empty else tempered.cautions.why_no_evidence,
+            why_no_evidence=reason if is_empty else cautions.why_no_evidence,
             used=count.digest,
             why_no_fraction=reason if is_empty else "",
-            is_discrete=tempered.cautions.is_discrete,
+            is_discrete=cautions.is_discrete,
             parameters=functools.partial(_parameters, runner) if runner.can_evaluate else None,
-            warnings=tempered.cautions.of_any_fit,
-            evidence_warnings=tempered.cautions.of_evidence,
+            warnings=(*cautions.of_any_fit, *weighted),
+            evidence_warnings=(*cautions.of_evidence, *weighted),
             n_terms=n if merged or count.repeats is not None else sum(counting.term_counts(runner)),
             resolved_settings=resolved,
             verify=functools.partial(self._verify, runner, count) if runner.can_evaluate else None,
@@ -359,6 +362,16 @@ class StanModel:
             unused = checks.terms_add_up(runner, points, total, seed)
             passed.append("The pointwise terms add up to the total.")
         return passed, unused
+
+
+def _cautions(runner: Runner) -> Cautions:
+    program, found = runner.tempered.original, runner.tempered.cautions
+
+    def length(name: str) -> int:
+        shape = user_data.shape_of(program, program.declared("parameters")[name], runner.values)
+        return shape[0] if shape else 0
+
+    return found.with_improper([e for e in found.unreached if e.element <= length(e.name)])
 
 
 def _parameters(runner: Runner, posterior: Arrays) -> dict[str, Array]:

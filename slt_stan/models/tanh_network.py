@@ -13,7 +13,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
-from slt_stan.models import protocol, twinned
+from slt_stan.models import protocol, slips, twinned
 from slt_stan.models.batch.network import Network
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
 from slt_stan.results import InputError
@@ -127,6 +127,7 @@ class TanhNetwork(twinned.Twinned):
             parameters=parameters,
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=twin.layout.dimension,
+            **slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:

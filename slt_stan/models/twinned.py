@@ -23,20 +23,8 @@ MAX_PARAMETERS = 2000
 
 
 @dataclasses.dataclass(frozen=True)
-class Twinned(abc.ABC):
+class Sized:
     """Its first field is its size."""
-
-    collapse_remedy: ClassVar[str] = "Use a smaller size, or WBIC or the free energy."
-
-    @abc.abstractmethod
-    def bind(self, data: Dataset) -> Problem: ...
-
-    @abc.abstractmethod
-    def n_parameters(self, data: Dataset) -> int: ...
-
-    @abc.abstractmethod
-    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
-        """From one value of each of a fit's variables."""
 
     @property
     def size(self) -> int:
@@ -53,6 +41,23 @@ class Twinned(abc.ABC):
 
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
         return ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Twinned(Sized, abc.ABC):
+    """Its maximum is found by climbing on its twin."""
+
+    collapse_remedy: ClassVar[str] = "Use a smaller size, or WBIC or the free energy."
+
+    @abc.abstractmethod
+    def bind(self, data: Dataset) -> Problem: ...
+
+    @abc.abstractmethod
+    def n_parameters(self, data: Dataset) -> int: ...
+
+    @abc.abstractmethod
+    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
+        """From one value of each of a fit's variables."""
 
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
         return self._maximum(data, seed).log_lik

@@ -92,17 +92,13 @@ def ladder(result: FreeEnergy | Ladder, *, axes: Sequence[Axes] | None = None) -
         linewidth=2,
         label=label,
     )
-    right.plot(
-        beyond,
-        line.intercept + line.slope.value * beyond,
-        color="0.5",
-        linestyle=":",
-        label="the same line, extended",
-    )
+    if beyond[1] > fitted[1]:
+        extended = line.intercept + line.slope.value * beyond
+        right.plot(beyond, extended, color="0.5", linestyle=":", label="the same line, extended")
     right.set_xlabel("temperature 1/β")
     for ax in panels:
         ax.set_ylabel(r"$E^\beta[nL_n]$ (nats)")
-        ax.legend(frameon=False, fontsize=9)
+        ax.legend(frameon=False, fontsize=9, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return panels
 
 

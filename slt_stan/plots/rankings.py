@@ -12,6 +12,7 @@ from slt_stan.plots.common import STYLES, markers, panels_of
 from slt_stan.plots.studies import mean_rlct
 from slt_stan.results import InputError
 from slt_stan.selection.publishing import LABELS
+from slt_stan.selection.ranking import NEARLY_AS_GOOD, advised
 
 _LINEAR_WITHIN = 20  # nats
 
@@ -32,6 +33,11 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         error = 2 * ordered[f"{name}_mcse"] if f"{name}_mcse" in ordered else None
         label = LABELS[name] + (" ± 2 MCSE" if error is not None else "")
         ax.errorbar(places, excess[name], error, capsize=3, markersize=5, label=label, **style)
+    if table.attrs.get("criterion") == "free_energy" and "sizes" in table.attrs:
+        taken = ordered.index.get_loc(advised(table))
+        label = f"the smallest within {NEARLY_AS_GOOD} nats"
+        ring = markers(STYLES[1], marker="o", markersize=12, markerfacecolor="none")
+        ax.plot(places[taken], excess["free_energy"].iloc[taken], label=label, **ring)
     high = excess.max().max()
     if high > 3 * _LINEAR_WITHIN:
         ax.set_yscale("symlog", linthresh=_LINEAR_WITHIN, linscale=2)

@@ -73,6 +73,8 @@ def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
         raise InputError('This study did not measure λ. Give it quantities="rlct".')
     (ax,) = panels_of(None if ax is None else [ax], 1)
     names = list(summary["model"].unique())
+    if len(names) == 1 and summary["n"].nunique() > 1:
+        return _against_n(summary[summary["quantity"] == present[0]], table.attrs, ax)
     setting, places = table.attrs.get("varied") or ("model", {k: at for at, k in enumerate(names)})
     names.sort(key=lambda name: places[name])
     if setting == "model":
@@ -96,5 +98,19 @@ def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
             ax.plot([places[k] for k in names], [known[k] for k in names], label=label, **line)
     ax.set_xlabel(setting)
     ax.set_ylabel("learning coefficient λ")
+    ax.legend(frameon=False)
+    return ax
+
+
+def _against_n(rows: pd.DataFrame, attrs: dict[str, Any], ax: Axes) -> Axes:
+    varies = rows["n"].duplicated().any()
+    series = rows.sort_values("n").groupby("inv_temp" if varies else "model")
+    for (key, own), style in zip(series, itertools.cycle([STYLES[0], *STYLES[2:]])):
+        label = (f"β = {key:.3g}: " if varies else "") + "mean ± 2 SE"
+        ax.errorbar(own["n"], own["mean"], 2 * own["se"], capsize=3, label=label, **style)
+    for value in attrs.get("rlct_theory", {}).values():
+        label = "theory's upper bound" if attrs.get("rlct_is_bound") else "theory"
+        ax.axhline(value, color=STYLES[1]["color"], linestyle="--", label=label)
+    ax.set(xscale="log", xlabel="number of observations n", ylabel="learning coefficient λ")
     ax.legend(frameon=False)
     return ax

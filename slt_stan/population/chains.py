@@ -154,7 +154,9 @@ class Chains:
         kept: tuple[list[Points], list[Points]] = [], []
         for batch in range(batches):
             # No other move reaches a rare labelling, which would drain and raise the free energy.
-            self._ends = self._target.points(self._target.relabelled(self._ends.position, self._rng))
+            self._ends = self._target.points(
+                self._target.relabelled(self._ends.position, self._rng)
+            )
             points = self._mover.run(self._ends, self._inv_temp, self._kernels, SWEEPS)
             sweep = np.arange(len(points.total)) % SWEEPS + 1
             self._ends = points.take(sweep == SWEEPS)

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.population.prior import centre_and_scale
 from slt_stan.population.target import Points
 
 
@@ -46,8 +47,8 @@ class Slots:
 
     @classmethod
     def of(cls, parts: Array) -> "Slots":
-        low, centre, high = np.quantile(parts, [0.16, 0.5, 0.84], axis=0)
-        return cls(centre, np.maximum((high - low) / 2, 1e-9))
+        centre, scale = centre_and_scale(parts)
+        return cls(centre, np.maximum(scale, 1e-9))
 
 
 class Labelled:

@@ -17,7 +17,7 @@ from slt_stan.population.mixture import Mixture, effective_size, normalised, res
 from slt_stan.population.moves import Kernel, Mover
 from slt_stan.population.prior import Direct, Prior
 from slt_stan.population.target import Points, Target, tempered
-from slt_stan.results import InputError
+from slt_stan.results import UnsampledPrior
 
 _WIDE_DRAWS = 16_000  # of the prior, which find thin basins
 _LEARNT_POINTS = 3000
@@ -51,6 +51,7 @@ class Sampler:
         self._learnt: list[Mixture | None] = [None, None]
         self._warm: list[Mixture] = []
         self._has_searched = prior is not None
+        self._fewest_from_prior = 0 if prior else _WIDE_DRAWS // populations
 
     def descend(
         self, stops: Sequence[float], size: int, must_end: Callable[[int], bool]
@@ -59,10 +60,7 @@ class Sampler:
 
         `must_end` is given the number of rungs so far; if it says so, the next is the last.
         """
-        is_direct = isinstance(self.prior, Direct)
-        points = self._prior_draws(
-            size if is_direct else max(size, _WIDE_DRAWS // self.populations)
-        )
+        points = self._prior_draws(max(size, self._fewest_from_prior))
         if not self._has_searched:
             self._search(points)
         self._learnt = [None, None]
@@ -115,7 +113,7 @@ class Sampler:
             if np.isfinite(self.by_population(points.total)).sum(axis=1).min() >= 5:
                 break
         if not np.isfinite(self.by_population(points.total)).any(axis=1).all():
-            raise InputError(
+            raise UnsampledPrior(
                 "The likelihood is zero at nearly every draw from the prior, so there is nowhere "
                 "to start. Raise iter_sampling, or move the prior to where the data are possible."
             )

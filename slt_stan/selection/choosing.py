@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -15,8 +15,8 @@ from slt_stan.engines import choice
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import fits, sampling
-from slt_stan.models.protocol import Model
-from slt_stan.results import Estimate, InputError
+from slt_stan.models.protocol import Model, NestedModel
+from slt_stan.results import Estimate, InputError, SltError
 from slt_stan.selection import comparability, nested
 from slt_stan.selection.jobs import Job, Routes
 from slt_stan.selection.ranking import Ranking, Row, rank
@@ -119,7 +119,10 @@ def select(
     if set(criteria) & set(OF_MAXIMA) and not is_shared:
         raise InputError("sBIC is for nested models of one data set. Give just one.")
     with progress.shown(options.pop("show_progress", True)):
-        problems = {name: sampling.bind(model, datasets[name]) for name, model in models.items()}
+        problems = {}
+        for name, model in models.items():
+            with _about(name, models):
+                problems[name] = sampling.bind(model, datasets[name])
         described = {
             name: fits.describe(models[name], problem, seed) for name, problem in problems.items()
         }
@@ -139,12 +142,12 @@ def select(
         checks_bias = criteria[0] == "wbic" and "free_energy" not in criteria
         checks_bias &= len(models) > 1 and all(problem.verify for problem in problems.values())
         keep = return_fits or checks_bias
-        jobs = {
-            (name, which): _job(model, datasets[name], which, seeds[name], routes, inv_temp, keep)
-            for which in criteria
-            if which not in OF_MAXIMA
-            for name, model in models.items()
-        }
+        jobs = {}
+        for which in (which for which in criteria if which not in OF_MAXIMA):
+            for name, model in models.items():
+                with _about(name, models):
+                    task = model, datasets[name], which, seeds[name], routes, inv_temp, keep
+                    jobs[name, which] = _job(*task)
         if not jobs and (return_fits or (options and criteria == ["sbic"])):
             raise InputError(
                 "sBIC samples nothing, so it takes no sampler options. Neither it nor WsBIC has "
@@ -158,11 +161,14 @@ def select(
                 found, doubt = maxima.sbic() if which == "sbic" else wsbic(maxima, routes)
                 cells |= {(name, which): row for name, row in found.items()}
                 doubts.append(doubt)
+            if not jobs:
+                doubts.append({k: "\n".join(p.warnings) for k, p in problems.items() if p.warnings})
         choice.prepare(job.choice for job in jobs.values())
         kept: dict[Hashable, Any] = {}
         with progress.bar("Fitting", len(jobs)) as advance:
             for (name, which), job in jobs.items():
-                result = job.run()
+                with _about(name, models):
+                    result = job.run()
                 cells[name, which] = _row(name, _opened(result), which, groups)
                 if keep:
                     kept.setdefault(name, result)
@@ -184,6 +190,17 @@ def select(
     if is_shared:
         nested.add_theory(table, models, dataset)
     return (table, kept) if return_fits else table
+
+
+@contextlib.contextmanager
+def _about(name: Hashable, models: Mapping[Any, Model]) -> Iterator[None]:
+    """Say which of several programs an error concerns. Sizes of one family share their faults."""
+    try:
+        yield
+    except SltError as error:
+        if len(models) > 1 and not isinstance(models[name], NestedModel):
+            error.args = (f"[{name}] {error}",)
+        raise
 
 
 def _job(
@@ -219,6 +236,10 @@ def _attributes(source: fits.Fit | Ladder) -> Mapping[Any, Any]:
 
 
 def _for_each(models: Mapping[Any, Model], data: Any) -> dict[Any, Dataset]:
+    if isinstance(data, list | tuple):
+        raise InputError(
+            f"Give each model's data under its name, as in {{{next(iter(models))!r}: data, ...}}."
+        )
     kinds = Mapping | pd.DataFrame | str | os.PathLike
     named = [
         name for name in models if isinstance(data, Mapping) and isinstance(data.get(name), kinds)

@@ -58,8 +58,9 @@ def of_observations(attrs: Attributes) -> dict[Hashable, str]:
     used = {found["used"] for found in attrs.values() if "used" in found}
     if len(used) > 1:
         doubts.append(
-            "These likelihoods leave out different observations, as different lags do, and the "
-            "one that scores fewer gains by it. Make them all start at the same one."
+            "These likelihoods leave out different observations, as different lags do, or weigh "
+            "them differently, and the one that scores less gains by it. Give all the same "
+            "observations and weights."
         )
     return dict.fromkeys(attrs, "\n".join(doubts)) if doubts else {}
 
@@ -85,7 +86,7 @@ def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> dict[Hashable, str]:
         f"WBIC's bias could well change this order. It charges little for a wide prior, and lies "
         f"roughly {rough[best] - wbic[best]:.0f} nats below the free energy of {best}, and "
         f"{rough[rival] - wbic[rival]:.0f} below that of {rival}. "
-        'slt.select(..., criterion="free_energy") settles it.'
+        'Ranking with criterion="free_energy" settles it.'
     )
     return dict.fromkeys([best, rival], text)
 

@@ -71,8 +71,8 @@ class Maxima:
                     self.names[best]: f"{label} is outside its range here. It charges size "
                     f"{self.models[best].size} only {charge:.1f} nats for {more} more parameters "
                     f"than size {self.models[smaller].size} has, and those gain about "
-                    f"{more / 2:.1f} from noise alone. Use the criterion "
-                    '"free_energy".'
+                    f"{more / 2:.1f} from noise alone. Use "
+                    'criterion="free_energy".'
                 }
         return {}
 
@@ -92,15 +92,11 @@ def doubts(
         return {}
     larger = [model.size for model in sizes.values() if model.size > winner.size]
     found = [winner.conflict(data, larger, seed)]
-    if not larger and not winner.is_saturated(data):
-        enough = next(m.size for k, m in sizes.items() if values[k] < values[best] + NEARLY_AS_GOOD)
-        found.append(
-            f"The largest size tried is the best, but it leads size {enough} by under "
-            f"{NEARLY_AS_GOOD} nats, as a spare component often does. Take size {enough}, or try "
-            "larger ones."
-            if criterion == "free_energy" and enough < winner.size
-            else "The largest size tried is the best, so a larger one may be better. Try it."
-        )
+    has_rival = (
+        criterion == "free_energy" and sorted(values.values())[1] < values[best] + NEARLY_AS_GOOD
+    )
+    if not larger and not has_rival and not winner.is_saturated(data):
+        found.append("The largest size tried is the best, so a larger one may be better. Try it.")
     return {best: "\n".join(filter(None, found))} if any(found) else {}
 
 

@@ -84,7 +84,7 @@ def _rows(table: pd.DataFrame) -> Iterator[list[str]]:
 
 def _cell(value: float, error: float) -> str:
     if 0 < error < 1e-5:  # as for a probability that is 0 or 1 for every purpose
-        return f"{value:.4f}"
+        return "< 0.0001" if 0 <= value < 5e-5 else f"{value:.4f}"
     return with_error(value, error) if error else f"{value + 0:.2f}" if value else "0"
 
 

@@ -52,11 +52,11 @@ class Ranking(pd.DataFrame):  # type: ignore[misc]
         caption = f"{LABELS.get(self.attrs.get('criterion'), 'Criterion')} in {NATS}."
         if fraction := self.attrs.get("fraction"):
             caption = f"Fractional free energy (b = {fraction:g}) in {NATS}."
-        if "log_bayes_factor" in self and len(self) > 1:
-            caption += f"\n{publishing.bayes_factor(self)}"
         if "delta" in self and len(self) and (enough := advised(self)) != self["delta"].idxmin():
             size = self.attrs["sizes"][enough]
-            caption += f"\nSize {size} is the smallest within {NEARLY_AS_GOOD} nats of the best."
+            caption += f"\nTake size {size}, the smallest within {NEARLY_AS_GOOD} nats of the best."
+        elif "log_bayes_factor" in self and len(self) > 1:
+            caption += f"\n{publishing.bayes_factor(self)}"
         if "assumed_true_size" in self and len(self):
             caption += (
                 f"\nrlct_theory assumes that size {self['assumed_true_size'].iloc[0]} is true"
@@ -70,7 +70,10 @@ class Ranking(pd.DataFrame):  # type: ignore[misc]
         for name, cell in self.get("warnings", {}).items():
             for text in cell.splitlines():
                 holders.setdefault(text, []).append(str(name))
-        return tuple(f"[{', '.join(names)}] {text}" for text, names in holders.items())
+        return tuple(
+            f"[{'all' if len(names) == len(self) > 2 else ', '.join(names)}] {text}"
+            for text, names in holders.items()
+        )
 
 
 def advised(table: pd.DataFrame) -> Hashable:

@@ -1,6 +1,7 @@
 """What is legal in a program, yet changes what its WBIC or free energy means."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slt_stan.language import syntax
@@ -9,7 +10,7 @@ from slt_stan.language.syntax import Body, Expr, Program, Stmt
 from slt_stan.language.types import Types
 from slt_stan.split.facts import Trait
 from slt_stan.split.flow import Effect, Flow
-from slt_stan.split.propriety import improper_parameters
+from slt_stan.split.propriety import Improper, improper_parameters
 from slt_stan.split.roles import Split
 
 
@@ -21,6 +22,25 @@ class Cautions:
     prior_sees_data: bool
     may_jump: bool
     is_discrete: bool
+    unreached: tuple[Improper, ...] = ()  # elements that have no prior, if the data make them exist
+
+    def with_improper(self, found: Sequence[Improper]) -> "Cautions":
+        if not found:
+            return self
+        start = f"The prior of {', '.join(map(str, found))} is improper"
+        each = "each" if len(found) > 1 else "it"
+        warning = (
+            f"{start}. The marginal likelihood that WBIC approximates does not exist, so do not "
+            f"compare models by it. Give {each} a proper prior."
+        )
+        refusal = (
+            f"{start}, so there is no marginal likelihood. Give {each} a proper prior or finite "
+            "bounds, or pass fraction=0.1 or the like for the fractional free energy, which allows "
+            "flat priors."
+        )
+        return dataclasses.replace(
+            self, of_any_fit=(*self.of_any_fit, warning), why_no_evidence=refusal
+        )
 
 
 def examine(program: Program, flow: Flow, split: Split, types: Types) -> Cautions:
@@ -38,18 +58,14 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     general = _of_transforms(effects, likelihood, types)
     for stmt in likelihood:
         value = effects[stmt].value
-        if value.summarised and value.has(Trait.LIKELIHOOD) and not value.has(Trait.OF_TRANSFORM):
+        is_plain = value.has(Trait.LIKELIHOOD) and not value.has(Trait.OF_TRANSFORM)
+        if is_plain and value.summarised and _uses_summary(stmt, flow):
             general.append(
                 f"The likelihood at {stmt.origin} uses a summary of the observed data, which acts "
                 "as a prior built from them. Pass that number as separate data if this is meant."
             )
             break
     asymptotic = []
-    if improper:
-        asymptotic.append(
-            f"The prior of {', '.join(improper)} is improper. The marginal likelihood that WBIC "
-            "approximates does not exist, so do not compare models by it. Give each a proper prior."
-        )
     if latent := _latent(program, flow, effects, likelihood):
         asymptotic.append(
             f"There is a latent parameter for each observation ({', '.join(latent)}). WBIC and "
@@ -57,13 +73,7 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
             "observations. Integrate it out, or use the free energy, which stays exact."
         )
     why_no_evidence = ""
-    if improper:
-        why_no_evidence = (
-            f"The prior of {', '.join(improper)} is improper, so there is no marginal likelihood. "
-            "Give each a proper prior or finite bounds, or pass fraction= (such as 0.1) for the "
-            "fractional free energy, which allows flat priors."
-        )
-    elif bounded_by_data:
+    if bounded_by_data:
         stmt = bounded_by_data[0]
         why_no_evidence = (
             f"{stmt.origin}: `{headline(stmt)}`\nThe bound of {stmt.text} depends on the observed "
@@ -86,8 +96,20 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
         s.type and s.type.base == "unit_vector" for s in parameters.values()
     )
     return Cautions(
-        (*general, *asymptotic), tuple(general), why_no_evidence, sees_data, is_rough, is_discrete
-    )
+        (*general, *asymptotic),
+        tuple(general),
+        why_no_evidence,
+        sees_data,
+        is_rough,
+        is_discrete,
+        tuple(each for each in improper if each.may_be_absent),
+    ).with_improper([each for each in improper if not each.may_be_absent])
+
+
+def _uses_summary(stmt: Stmt, flow: Flow) -> bool:
+    """Not as an index, as in brms's lists of censored rows."""
+    unindexed = stmt.transformed(lambda node: node.args[0] if node.kind == "index" else node)
+    return any(flow.value(expr, flow.ever).summarised for expr in unindexed.expressions())
 
 
 def _latent(

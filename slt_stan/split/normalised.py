@@ -37,6 +37,7 @@ _OF_WHOLES = {
     "wishart": "cov_matrix",
     "inv_wishart": "cov_matrix",
 }
+_LINKS = ("inv_logit", "inv_cloglog", "Phi", "Phi_approx")
 _MULTIVARIATE = ("multi_normal", "multi_student_t")
 
 
@@ -50,6 +51,14 @@ def written(prior: Program, complaint: Callable[[str], str]) -> Program | None:
         return _Writer(prior, complaint).program()
     except (_Unreadable, InputError, graphlib.CycleError):
         return None
+
+
+def _may_cut(variable: str, spec: TypeSpec, derived: Body) -> bool:
+    """Whether a transformed parameter's bounds might take a part off the prior."""
+    values = [s.exprs[-1] for s in syntax.walk(derived) if s.exprs and variable in s.writes()]
+    is_chance = all(value.kind == "call" and value.text in _LINKS for value in values)
+    harmless = [("lower", number(0)), *[("upper", number(1))] * is_chance]
+    return spec.base not in (*_PLAIN, "int") or any(c not in harmless for c in spec.constraints)
 
 
 class _Writer:
@@ -68,11 +77,8 @@ class _Writer:
 
     def program(self) -> Program:
         derived = self._prior.block("transformed parameters")
-        for spec in filter(None, (stmt.type for stmt in derived)):
-            if spec.base not in (*_PLAIN, "int") or any(
-                c != ("lower", number(0)) for c in spec.constraints
-            ):
-                raise _Unreadable  # it may cut the prior
+        if any(stmt.type and _may_cut(stmt.text, stmt.type, derived) for stmt in derived):
+            raise _Unreadable
         body = (*syntax.unconstrained(derived), *self._prior.block("model"))
         scopes, replacements = self._types.scopes(body), dict[Stmt, Body]()
         for stmt, parents in syntax.walk_with_parents(body):

@@ -1,6 +1,7 @@
 """Find the parameters whose prior is certainly improper. What cannot be told passes."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from slt_stan.language import syntax
 from slt_stan.language.syntax import EMPTY, Body, Expr, Program, Stmt, TypeSpec
@@ -9,9 +10,18 @@ from slt_stan.split.flow import Effect, Flow
 _COMPACT = ("simplex", "unit_vector", "corr_matrix", "cholesky_factor_corr")
 
 
+class Improper(NamedTuple):
+    name: str
+    element: int = 0  # counting from 1, unless it is the whole parameter
+    may_be_absent: bool = False  # whether the data decide if there is such an element
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.element}]" if self.element else self.name
+
+
 def improper_parameters(
     program: Program, flow: Flow, effects: Mapping[Stmt, Effect], prior: Body
-) -> list[str]:
+) -> list[Improper]:
     improper = []
     for name, declaration in program.declared("parameters").items():
         if (spec := declaration.type) is None or _is_compact(spec):
@@ -26,7 +36,7 @@ def improper_parameters(
         if scale_free:
             own = [s for s in own if s.kind != "target" or not _is_power_law(s.exprs[0], flow)]
         if not own:
-            improper.append(name)
+            improper.append(Improper(name))
         elif spec.shape and all(effects[stmt].value.priors for stmt in own):
             improper += _uncovered(name, spec, program, flow)
     return improper
@@ -54,7 +64,7 @@ def _is_power_law(term: Expr, flow: Flow) -> bool:
     return linear and all(_is_power_law(arg, flow) for arg in varying)
 
 
-def _uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[str]:
+def _uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[Improper]:
     """An element that no prior reaches, where the priors go by literal indices and loops."""
     single: set[int] = set()
     open_from = None  # the priors reach every element from here on
@@ -76,11 +86,12 @@ def _uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[
         else:
             single.add(first)
     if open_from is None and not single:
-        return [name] * (anchors > 0 and spec.shape[0] != syntax.number(1))
+        return [Improper(name)] * (anchors > 0 and spec.shape[0] != syntax.number(1))
+    is_unsized = open_from is None and not spec.shape[0].text.isdigit()
     if open_from is None:
-        open_from = int(spec.shape[0].text) + 1 if spec.shape[0].text.isdigit() else 1
+        open_from = 1 + (max(single) + anchors + 1 if is_unsized else int(spec.shape[0].text))
     missing = [k for k in range(1, open_from) if k not in single]
-    return [f"{name}[{k}]" for k in missing[anchors : anchors + 1]]
+    return [Improper(name, k, is_unsized) for k in missing[anchors : anchors + 1]]
 
 
 def _variates(name: str, program: Program, flow: Flow) -> Iterator[tuple[Expr | None, Body]]:

@@ -107,7 +107,7 @@ def temper(
     tempered = program.with_blocks(
         {"data": data_block, "model": parts.model, GENERATED: (*parts.records, *own_generated)}
     )
-    text, origins = zip(*printer.lines(tempered), strict=True)
+    text, origins = zip(*printer.lines(expand.with_stable_densities(tempered)), strict=True)
     return Tempered(
         "\n".join(text) + "\n",
         origins,

@@ -23,6 +23,7 @@ from slt_stan.studies import executors, store
 from slt_stan.studies.design import Design, Job, Row
 from slt_stan.studies.quantities import FREE_ENERGY, OWN_JOBS, Wanted, resolve
 
+_PREDICTIVE = ("waic", "loo", "training_errors", "generalization_errors")
 MAX_FITS = 5_000_000
 
 
@@ -155,6 +156,11 @@ def _temperatures(given: Any, quantities: Mapping[str, Any]) -> tuple[float | st
     needs_wbic = any(quantity.only_at_wbic for quantity in quantities.values())
     if given is None:
         given = "wbic" if needs_wbic or any(name.startswith("rlct") for name in quantities) else 1.0
+        if given == "wbic" and (moved := [name for name in _PREDICTIVE if name in quantities]):
+            progress.say(
+                f"{', '.join(moved)} will be measured at β = 1/log n, as WBIC and the RLCT are. "
+                'For β = 1 as well, pass inv_temps=[1, "wbic"].'
+            )
     listed: list[Any] = [given] if isinstance(given, str) or np.isscalar(given) else list(given)
     checked = (
         value if value == "wbic" else arguments.positive("Each of inv_temps", value)

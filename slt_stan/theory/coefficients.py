@@ -124,7 +124,9 @@ def tanh_network(units: int, true_units: int = 0) -> LearningCoefficient:
     """y = Σ aₖ tanh(bₖ x) + noise, when the truth is noise alone."""
     h = whole("units", units, 1)
     if whole("true_units", true_units, 0):
-        raise InputError("λ of a tanh network is known here only for true_units=0.")
+        raise InputError(
+            "This formula is only for true_units=0. For others, see theory.three_layer_network."
+        )
     k = math.isqrt(h)
     source = "Aoyagi and Watanabe 2005, IEICE Transactions J88-D-II"
     return LearningCoefficient(Fraction(h + k * k + k, 4 * k + 2), 1 + (k * k == h), True, source)

@@ -30,7 +30,7 @@ def read_draws(path: Path) -> dict[str, Array]:
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot read {path} as a CSV file of CmdStan's ({error}). Give the file as CmdStan "
-            "wrote it, once its run has ended."
+            "wrote it, once its run has ended; a table exported from R will not do."
         ) from error
     pairs = (line.removesuffix("(Default)").partition("=") for line in comments)
     settings = {key.strip(): value.strip() for key, _, value in pairs}

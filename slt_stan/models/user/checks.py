@@ -4,6 +4,7 @@ Stan's log density drops the constants of `~`, so none of these would see a drop
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 
@@ -11,15 +12,18 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.source import Source
+from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
+from slt_stan.language.syntax import TypeSpec
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError, UnsampledPrior
+from slt_stan.split import supports
 
 POINTS = 4
 _SOLVERS = re.compile(r"\b(ode_|dae|integrate_|solve_|algebra_solver|laplace_marginal)")
-_MOST_AT_EDGE = 0.01
+_MOST_AT_EDGE, _VAGUE_SHAPE = 0.01, 0.05
 _ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."
 
 
@@ -105,16 +109,42 @@ def prior_is_representable(runner: Runner, draws: Arrays) -> None:
             limit = evaluate(bound, runner.values)
             if key in ("lower", "upper") and limit is not None and not np.ndim(limit):
                 at_edge |= np.abs(values - limit) < 1e-14 * abs(limit)
-        if at_edge.mean(axis=0).max(initial=0) > _MOST_AT_EDGE:
-            statements = (s for s in runner.tempered.prior if name in s.exprs[0].names())
+        statements = [s for s in runner.tempered.prior if name in s.exprs[0].names()]
+        is_at_edge = at_edge.mean(axis=0).max(initial=0) > _MOST_AT_EDGE
+        if is_at_edge or _misses_vague_half(runner, name, spec, values):
             prior = "".join(f"{s.origin}: `{headline(s)}`\n" for s in statements)
+            reach = "the range of floating point" if is_at_edge else "the chains' reach"
             raise UnsampledPrior(
-                f"{prior}Much of the prior of {name} lies beyond the range of floating point, so "
+                f"{prior}Much of the prior of {name} lies beyond {reach}, so "
                 "it cannot be sampled, and tempering would give too low a free energy. "
                 'method="bridge" needs no draws of it, if each parameter has a standard '
                 "distribution. Better, use a prior on a realistic scale: a Bayes factor mostly "
                 "measures this one's width."
             )
+
+
+def _misses_vague_half(runner: Runner, name: str, spec: TypeSpec, values: Array) -> bool:
+    """With a small shape a, half of a gamma's mass is below 2^(−1/a). Under a centred hierarchy
+    the chains never get there, and look healthy all the same."""
+    low, high = supports.declared_range(spec)
+    for stmt in syntax.walk(s for body in runner.tempered.original.blocks.values() for s in body):
+        for family, (variate, *arguments) in stmt.densities():
+            is_open = {"gamma": low == 0, "inv_gamma": high == math.inf}.get(family)
+            if (
+                not is_open
+                or (variate.args[0] if variate.kind == "index" else variate).text != name
+            ):
+                continue
+            shape, rate = (evaluate(argument, runner.values) for argument in arguments)
+            if (
+                all(v is not None and not np.ndim(v) for v in (shape, rate))
+                and 0 < shape <= _VAGUE_SHAPE
+            ):
+                with np.errstate(divide="ignore"):
+                    logs = np.log2(rate) + np.log2(values) * (1 if family == "gamma" else -1)
+                if (logs < -1 / shape).mean(axis=0).max(initial=0) < 0.2:
+                    return True
+    return False
 
 
 def _close(left: Array, right: Array, size: float) -> bool:

@@ -1,5 +1,6 @@
 """How many observations a user's program has with given data, and which terms stand for them."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -31,11 +32,25 @@ class Count:
     reason: str  # for n, or for there being none
     repeats: Array | None = None  # how many observations each term stands for, unless one each
     why_no_terms: str = ""
+    weights: Array | None = None  # of the terms, where they are no counts
+    is_each_once: bool = False
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        if self.weights is None or np.ptp(self.weights) or self.weights[0] >= 1:
+            return ()
+        return (
+            f"The whole likelihood is raised to the power {self.weights[0]:.3g}. If that is your "
+            "own inverse temperature, it is applied on top of ours: remove it, or name it with "
+            "inv_temp= and log_lik=.",
+        )
 
     @property
     def digest(self) -> str:
+        if self.weights is not None:
+            return hashlib.sha256(self.weights.astype("<f4").tobytes()).hexdigest()
         if self.repeats is None:
-            return "each once" if self.reason.startswith("the number of") else ""
+            return "each once" if self.is_each_once else ""
         return hashlib.sha256(self.repeats.astype("<i8").tobytes()).hexdigest()
 
     def observations(self, blocks: Iterable[Array]) -> Iterator[Array]:
@@ -78,7 +93,8 @@ def count(given: GivenN, data: Dataset, runner: Runner) -> Count:
     if given is None or inferred.reason == NO_TERMS:
         return inferred
     n, reason = _given(given, data, runner)
-    return Count(n, reason, inferred.repeats if n == inferred.n else None)
+    repeats = inferred.repeats if n == inferred.n else None
+    return dataclasses.replace(inferred, n=n, reason=reason, repeats=repeats, why_no_terms="")
 
 
 def merged_rows(runner: Runner, observed: str, counted: Count) -> bool:
@@ -119,7 +135,7 @@ def _inferred(runner: Runner) -> Count:
         f"{'rows' if depth < np.ndim(runner.values.get(name, 0)) else 'values'} of {name}"
         for name, depth in layout.groups
     )
-    whole = Count(slots, f"the number of {things}.")
+    whole = Count(slots, f"the number of {things}.", is_each_once=True)
     if (tally := _tally(runner)) is None:
         return whole if slots else Count(None, NO_TERMS)
     (most, least, plain), untraced = tally[:-1].reshape(3, -1), tally[-1]
@@ -134,7 +150,7 @@ def _inferred(runner: Runner) -> Count:
         return unknown(f"The likelihood has {untraced + uses.sum():g} terms for {slots} {things}.")
     if (uses % 1).any() or (least < most).any():
         why = "The likelihood's terms have weights that are no counts of repeated observations."
-        return unknown(why, spoils_terms=True)
+        return dataclasses.replace(unknown(why, spoils_terms=True), weights=uses)
     if (uses == 1).all():
         return whole
     reason = (
