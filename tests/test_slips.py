@@ -5,6 +5,7 @@ import pytest
 from scipy import special, stats
 
 import slt_stan as slt
+from slt_stan.fitting import prior_checks
 from tests.helpers import assert_agrees
 from tests.oracles import conjugate
 
@@ -128,3 +129,12 @@ def test_slips_in_the_true_density_and_the_test_data(regression):
     assert "training data" in slt.generalization_errors(fit, data, truth).warnings[0]
     hot = slt.sample(regression, data, inv_temp=0.5, seed=1, iter_sampling=50)
     assert "at β = 0.5" in repr(slt.waic(hot))
+
+
+def test_blank_draws_of_the_prior_are_refused():
+    positions = np.zeros((4, 100, 2))
+    positions[0, :3] = np.nan
+    prior_checks.require_positions(positions)
+    positions[0] = np.nan
+    with pytest.raises(slt.InputError, match="25% of its draws"):
+        prior_checks.require_positions(positions)

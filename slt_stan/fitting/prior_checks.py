@@ -15,7 +15,7 @@ NO_START = (
     "Raise iter_sampling, or move the prior to where the data are possible."
 )
 _RUNAWAY = 1e14  # where a chain with no prior to hold it ends up during warm-up
-_MOST_WALLED = 0.005
+_MOST_WALLED, _MOST_BLANK = 0.005, 0.05
 
 
 def require_sampled(problem: Problem, variables: Arrays, inv_temp: float = 0) -> None:
@@ -39,6 +39,17 @@ def require_sampled(problem: Problem, variables: Arrays, inv_temp: float = 0) ->
             f"Sampled from its prior alone, {name} runs beyond {_RUNAWAY:g}. That prior is "
             "improper, or too diffuse to sample. Give it a proper prior on a realistic scale, or "
             "pass fraction=."
+        )
+
+
+def require_positions(positions: Array) -> None:
+    """Stan blanks a draw that passed its checks with gradients and fails them without."""
+    blank = np.asarray(np.isnan(positions).any(axis=2))
+    if blank.mean() > _MOST_BLANK or blank.all(axis=1).any():
+        raise UnsampledPrior(
+            f"Stan could not write down {blank.mean():.0%} of its draws of the prior, because a "
+            "transformed parameter breaks its bounds there by rounding, as an ODE's solution near "
+            "zero does. Take the bounds off that declaration."
         )
 
 

@@ -137,6 +137,7 @@ class StanTarget:
         positions: Array = np.clip(
             np.stack([np.asarray(output.position) for output in outputs]), -1e100, 1e100
         )
+        prior_checks.require_positions(positions)
         for chain in positions:
             is_sound = (np.abs(chain) < 1e100).all(axis=1)
             chain[~is_sound] = chain[is_sound.argmax()]
