@@ -159,3 +159,4 @@ def test_the_command_names_remedies_by_its_own_flags():
     text = 'Pass fraction=0.1, criterion="free_energy" or whiten=True. Raise max_draws.'
     flags = "Pass --fraction 0.1, --criterion free-energy or --whiten. Raise --max-draws."
     assert as_flags(text) == flags
+    assert as_flags('Use method="variance", or log_lik=.') == 'Use method="variance", or --log-lik.'

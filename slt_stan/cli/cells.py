@@ -81,7 +81,8 @@ class Numbers:
     def read(self, cells: pd.Series) -> pd.Series:
         text = cells.str.strip().str.replace("\N{MINUS SIGN}", "-")
         values = text.where(text.str.fullmatch(NUMBER)).str.replace(",", ".").astype(float)
-        if len(bad := text[~np.isfinite(values)].loc[lambda own: ~own.str.lower().isin(_MISSING)]):
+        unread = text[~np.isfinite(values)]
+        if len(bad := unread[~unread.str.lower().isin(_MISSING)]):
             raise InputError(
                 f"{self._where(cells, bad.index[0])}: {cells[bad.index[0]]!r} is not a plain, "
                 "finite number. "

@@ -22,20 +22,23 @@ SAMPLER_FLAGS = (
 )
 EVIDENCE_FLAGS = ("method", "fraction", "precision", "max_draws")
 
-
-_KEYWORDS = "fraction method sampler engine criterion covariance noise_prior whiten bias log_lik"
-_KEYWORD = re.compile(rf'\b({_KEYWORDS.replace(" ", "|")})=(?:True|"([a-z_]+)"|([0-9.]*[0-9]))?')
-_OPTION = re.compile(
-    r"(?<![\w'-])(adapt_delta|iter_warmup|iter_sampling|max_draws|max_treedepth)\b"
+_KEYWORD = re.compile(
+    r"\b(fraction|method|sampler|engine|criterion|covariance|noise_prior|whiten|bias)="
+    r'(?!"variance")(?:True|"([a-z_]+)"|([0-9.]*[0-9]))?'  # the RLCT's method has no flag
+)
+_BARE = re.compile(
+    r"(?<![\w'-])(?:(adapt_delta|iter_warmup|iter_sampling|max_draws|max_treedepth)\b"
+    r"|(likelihood|prior|log_lik|inv_temp)=(?=[ .,]))"
 )
 
 
 def as_flags(message: str) -> str:
     """With a remedy's Python keywords as the command takes them."""
-    message = _KEYWORD.sub(
-        lambda m: f"--{m[1]} {m[2] or m[3] or ''}".strip().replace("_", "-"), message
-    )
-    return _OPTION.sub(lambda m: f"--{m[1].replace('_', '-')}", message)
+    for pattern in (_KEYWORD, _BARE):
+        message = pattern.sub(
+            lambda found: f"--{' '.join(filter(None, found.groups()))}".replace("_", "-"), message
+        )
+    return message
 
 
 def given(args: Namespace, *names: str) -> dict[str, Any]:
