@@ -19,6 +19,7 @@ _CHAINS, SWEEPS = 256, 16  # of all the populations together; and in one batch
 _SHAPING_POINTS = 3000  # of each half, and 20 more for each dimension
 _PROPOSED_FOR_EACH = 3  # of the chains' draws
 _THIN = 4  # sweeps for each draw of a fit, which makes one worth about one of NUTS
+_REACH = 5.0  # long paths fill the thin ridges of spare components, which jumps miss
 _MOST_SETTLING = 5  # rounds
 
 
@@ -43,7 +44,7 @@ class Chains:
     ) -> None:
         """They go on from `points`, which are those of the populations in turn."""
         self._target, self._inv_temp, self._populations = target, inv_temp, populations
-        self._density, self._mover = tempered(target, inv_temp), Mover(target, rng)
+        self._density, self._mover = tempered(target, inv_temp), Mover(target, rng, _REACH)
         self._at_peaks, self._rng, self.spend = at_peaks, rng, spend
         self.count = populations * 2 * math.ceil(_CHAINS / populations / 2)
         self._ends = points.take(np.arange(1, self.count + 1) * len(points.total) // self.count - 1)

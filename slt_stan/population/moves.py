@@ -42,8 +42,9 @@ class Kernel:
 class Mover:
     """It keeps its step size from one temperature to the next."""
 
-    def __init__(self, target: Target, rng: np.random.Generator) -> None:
-        self._target, self._rng, self._step = target, rng, 0.6
+    def __init__(self, target: Target, rng: np.random.Generator, reach: float = 1.5) -> None:
+        """`reach` is the length of a Hamiltonian path, in the local standard deviation."""
+        self._target, self._rng, self._step, self._reach = target, rng, 0.6, reach
 
     def run(
         self, starts: Points, inv_temp: float, kernels: Sequence[Kernel], sweeps: int
@@ -109,7 +110,7 @@ class Mover:
         momentum = rng.standard_normal((count, state.position.shape[1]))
         energy = 0.5 * (momentum**2).sum(axis=1) - state.density(inv_temp)
         end, alive, force = state, np.ones(count, bool), times(state.score(inv_temp), False)
-        for _ in range(min(math.ceil(1.5 / self._step), _MOST_LEAPS)):
+        for _ in range(min(math.ceil(self._reach / self._step), _MOST_LEAPS)):
             momentum += step / 2 * force
             position = end.position + step * times(momentum, True)
             alive &= (momentum**2).sum(axis=1) < 1e4 + 10 * position.shape[1]
