@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import slt_stan as slt
 from slt_stan.cli import main
+from slt_stan.core.bridge import bridge
 from slt_stan.dataset import Dataset
 from slt_stan.engines.cmdstan import compiler, toolchain
 from slt_stan.engines.options import Options
@@ -271,3 +272,11 @@ def test_free_energies_are_ranked_as_such_and_wbic_warns_of_its_bias(program):
     assert 'criterion="free_energy"' in slt.select(models, data, seed=1)["warnings"].iloc[0]
     data["wide_1"]["s"] = 0.4
     assert "bias" not in repr(slt.select(models, data, seed=1))
+
+
+@pytest.mark.parametrize("depth", [1e3, 1e30, 1e200])
+def test_chains_that_are_stuck_far_below_the_rest_leave_the_proposal_to_decide(depth):
+    rng = np.random.default_rng(1)
+    own = rng.normal(size=(4, 200)) - depth * (np.arange(4) > 0)[:, None]
+    found = bridge(own, rng.normal(size=2000) - depth * rng.integers(2, size=2000))
+    assert abs(found.log_constant - (0.5 - np.log(2))) < 4 * found.mcse < 0.4

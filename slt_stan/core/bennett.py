@@ -56,7 +56,9 @@ class Bridge:
         guess, reach = float(logsumexp(step * lower) - math.log(lower.size)), 0.5
         while self._excess(guess - reach) < 0 or self._excess(guess + reach) > 0:
             reach *= 4
-        self.log_ratio: float = brentq(self._excess, guess - reach, guess + reach, xtol=1e-7)
+        self.log_ratio: float = brentq(
+            self._excess, guess - reach, guess + reach, xtol=1e-7, maxiter=2000
+        )
         up, down = self._mistaken(self.log_ratio)
         self._slope = max(float((up * (1 - up)).sum() + (down * (1 - down)).sum()), 1e-100)
         self.overlap = self._slope * (1 / lower.size + 1 / upper.size)  # from 0 to 1

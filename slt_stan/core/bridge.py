@@ -47,7 +47,7 @@ def bridge(own: Array, proposed: Array) -> Bridged:
     guess, reach = float(np.median(own)), 1.0
     while excess(guess - reach) < 0 or excess(guess + reach) > 0:
         reach *= 4
-    log_constant = brentq(excess, guess - reach, guess + reach, xtol=1e-8)
+    log_constant = brentq(excess, guess - reach, guess + reach, xtol=1e-8, maxiter=2000)
     ours, theirs = terms(log_constant)
     if not ours.any():
         return Bridged(log_constant, math.inf, math.inf, 0.0, math.inf)
