@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import special, stats
 
 import slt_stan as slt
@@ -138,3 +139,18 @@ def test_blank_draws_of_the_prior_are_refused():
     positions[0] = np.nan
     with pytest.raises(slt.InputError, match="25% of its draws"):
         prior_checks.require_positions(positions)
+
+
+def test_a_study_of_one_model_is_drawn_against_n_and_says_its_temperature(regression, capsys):
+    table = slt.study(
+        regression,
+        lambda n, rng: conjugate.simulate(n, rng.integers(1000)),
+        sizes=[20, 200],
+        replicates=2,
+        quantities=["rlct", "waic"],
+        seed=1,
+        iter_sampling=200,
+    )
+    assert "waic will be measured at β = 1/log n" in capsys.readouterr().err
+    ax = slt.plots.rlct(table, ax=Figure().subplots())
+    assert ax.lines[0].get_xdata().tolist() == [20, 200]
