@@ -1,5 +1,7 @@
 """method="population"."""
 
+import dataclasses
+
 import xarray as xr
 
 from slt_stan import progress, resources
@@ -8,7 +10,7 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.evidence.brief import Brief
 from slt_stan.evidence.ladder import FreeEnergy, Ladder, Rung
 from slt_stan.evidence.later import Later
-from slt_stan.fitting import fits
+from slt_stan.fitting import fits, funnels
 from slt_stan.fitting.target import StanTarget, require_twin
 from slt_stan.population import evidence, exchangeable, posterior
 
@@ -20,6 +22,7 @@ def run(brief: Brief, engine: Engine) -> FreeEnergy:
     populations = max(brief.given.get("chains", 0) // 2 * 2, posterior.POPULATIONS)
     size = max(brief.given.get("iter_sampling", posterior.RUNG_DRAWS), _FEWEST_RUNG_DRAWS)
     limits = evidence.Limits(brief.precision, brief.max_draws, brief.max_rungs)
+    other = None
     with resources.one_thread(), progress.bar("Free energy", unit="draws") as advance:
 
         def report(draws: int, current: Measured | None) -> None:
@@ -35,6 +38,9 @@ def run(brief: Brief, engine: Engine) -> FreeEnergy:
             target = StanTarget(engine, brief.problem, brief.program, brief.options, brief.seed)
             found = evidence.estimate(target, *task)
             brief.verify(target, found.descent.last.position)
+            other = funnels.opened(brief.problem, target, found.descent.last.position)
+    if other:
+        return run(dataclasses.replace(brief, problem=other, program=other.program), engine)
     descent = found.descent
 
     def fit() -> xr.DataTree:

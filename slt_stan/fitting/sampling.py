@@ -15,7 +15,7 @@ from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.choice import Choice, interpreter_fault, versions
 from slt_stan.engines.options import NUTS_ONLY, Options
 from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import chains, fits, target
+from slt_stan.fitting import chains, fits, funnels, target
 from slt_stan.models.protocol import Model, Problem, Program, Variable
 from slt_stan.population import exchangeable
 from slt_stan.population import posterior as populations
@@ -190,13 +190,14 @@ class Plan:
         options = self.options
         with resources.one_thread(), progress.bar("Sampling", unit="draws") as advance:
             task = self.inv_temp, options.chains, options.iter_sampling, self.seed, advance
-            positions, modes = (
-                exchangeable.sample(twin.on_cores(options.parallel), *task)
-                if (twin := self.problem.twin)
-                else populations.sample(
-                    target.StanTarget(engine, self.problem, self.program, options, self.seed), *task
-                )
-            )
+            if twin := self.problem.twin:
+                positions, modes = exchangeable.sample(twin.on_cores(options.parallel), *task)
+            else:
+                density = target.StanTarget(engine, self.problem, self.program, options, self.seed)
+                positions, modes = populations.sample(density, *task)
+        if not twin and (other := funnels.opened(self.problem, density, np.concatenate(positions))):
+            plan = dataclasses.replace(self, problem=other, program=other.program)
+            return plan._by_population(engine)
         kept = slice(None, None, options.thin)
         # A failed step is rejected, so none diverges. Code that was written for NUTS still asks.
         stats = {fits.MODE: modes[:, kept], "diverging": np.zeros_like(modes[:, kept], bool)}
