@@ -13,6 +13,7 @@ from slt_stan.results import InputError
 NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 or 1.234
 _WHOLE = r"[-+]?[0-9]+(?:[.,]0*)?"
+_ACCOUNTING = r"\([0-9]+\)|[0-9]+-"
 _MOST_STRAYS = 2  # cells of text in a column of numbers, which are then taken for slips
 _MISSING = ("", "na", "n/a", "n.a", "n.a.", "nan", "null", "none", "-", ".", "?", "#n/a")
 
@@ -55,6 +56,12 @@ def labels(path: Path, cells: pd.Series) -> pd.Series:
         key = text.casefold().removesuffix(".")
         if re.fullmatch(_WHOLE, key):
             found[cell] = float(key.replace(",", "."))
+        elif re.fullmatch(_ACCOUNTING, key):
+            raise InputError(
+                f"{path}, line {(cells == cell).idxmax()}, column {cells.name!r}: {cell!r} may be "
+                "a negative number, as accountants write one. Put a minus sign before it, or give "
+                "that answer a name in words."
+            )
         elif key not in _MISSING or key == "none":  # an answer, as to a question about symptoms
             found[cell] = spellings.setdefault(key, text)
     if not spellings:
