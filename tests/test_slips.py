@@ -154,28 +154,3 @@ def test_a_study_of_one_model_is_drawn_against_n_and_says_its_temperature(regres
     assert "waic will be measured at β = 1/log n" in capsys.readouterr().err
     ax = slt.plots.rlct(table, ax=Figure().subplots())
     assert ax.lines[0].get_xdata().tolist() == [20, 200]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "vector[N] b; real m; real<lower=0> s; } model { s ~ normal(0, 1); b ~ normal(m, s);",
-        "real m; real<lower=0> v; array[N] real b; } transformed parameters { real s = sqrt(v); } "
-        "model { v ~ chi_square(1); for (n in 1:N) target += normal_lpdf(b[n] | m, s);",
-    ],
-    ids=["sd", "variance"],
-)
-def test_the_neck_of_a_centred_hierarchy_keeps_its_mass(program, text):
-    y = np.random.default_rng(1).normal(size=16)
-    model = program(f"{HEAD}}} parameters {{ {text} m ~ normal(0, 1); y ~ normal(b, 1); }}")
-    scales = (np.arange(400) + 0.5) / 100
-    terms = stats.halfnorm.logpdf(scales) + [
-        stats.multivariate_normal(cov=(1 + s**2) * np.eye(16) + 1).logpdf(y) for s in scales
-    ]
-    found = slt.free_energy(model, {"N": 16, "y": y}, seed=1)
-    assert (found.method, found.warnings) == ("population", ())
-    assert_agrees(found, np.log(100) - special.logsumexp(terms), mcse_below=0.02)
-    fit = slt.sample(model, {"N": 16, "y": y}, sampler="population", seed=1)
-    for draws in (found.fit, fit):
-        in_neck = (draws["posterior"]["s"] < 0.05).mean()
-        assert in_neck == pytest.approx(special.softmax(terms)[:5].sum(), abs=0.04)

@@ -1,7 +1,5 @@
 """method="population"."""
 
-import dataclasses
-
 import xarray as xr
 
 from slt_stan import progress, resources
@@ -22,7 +20,6 @@ def run(brief: Brief, engine: Engine) -> FreeEnergy:
     populations = max(brief.given.get("chains", 0) // 2 * 2, posterior.POPULATIONS)
     size = max(brief.given.get("iter_sampling", posterior.RUNG_DRAWS), _FEWEST_RUNG_DRAWS)
     limits = evidence.Limits(brief.precision, brief.max_draws, brief.max_rungs)
-    other = None
     with resources.one_thread(), progress.bar("Free energy", unit="draws") as advance:
 
         def report(draws: int, current: Measured | None) -> None:
@@ -34,21 +31,22 @@ def run(brief: Brief, engine: Engine) -> FreeEnergy:
         if twin := brief.problem.twin:
             found = exchangeable.estimate(twin.on_cores(brief.options.parallel), *task)
             require_twin(engine, brief.program, twin, found.descent.last.position)
+            explored = funnels.Explored(found)
         else:
             target = StanTarget(engine, brief.problem, brief.program, brief.options, brief.seed)
-            found = evidence.estimate(target, *task)
-            brief.verify(target, found.descent.last.position)
-            other = funnels.opened(brief.problem, target, found.descent.last.position)
-    if other:
-        return run(dataclasses.replace(brief, problem=other, program=other.program), engine)
+            explored = funnels.explored(
+                target, lambda own: evidence.estimate(own, *task), lambda o: o.descent.last.position
+            )
+            found = explored.result
+            brief.verify(target, explored.restored(found.descent.last.position))
     descent = found.descent
 
     def fit() -> xr.DataTree:
         with resources.one_thread():
             positions, modes = found.draws(_POSTERIOR_DRAWS)
-        return brief.fit_at(engine, positions, {fits.MODE: modes}, "population")
+        return brief.fit_at(engine, explored.restored(positions), {fits.MODE: modes}, "population")
 
-    warnings = [*found.warnings, *brief.shortfall(found.free_energy.mcse)]
+    warnings = [*found.warnings, *explored.warnings, *brief.shortfall(found.free_energy.mcse)]
     attrs = brief.attributes(engine, "population", warnings, found.free_energy)
     rungs = [
         Rung(beta, total, {}) for beta, total in zip(descent.inv_temps, descent.totals, strict=True)

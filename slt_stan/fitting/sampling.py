@@ -191,17 +191,24 @@ class Plan:
         with resources.one_thread(), progress.bar("Sampling", unit="draws") as advance:
             task = self.inv_temp, options.chains, options.iter_sampling, self.seed, advance
             if twin := self.problem.twin:
-                positions, modes = exchangeable.sample(twin.on_cores(options.parallel), *task)
+                found = funnels.Explored(
+                    exchangeable.sample(twin.on_cores(options.parallel), *task)
+                )
             else:
-                density = target.StanTarget(engine, self.problem, self.program, options, self.seed)
-                positions, modes = populations.sample(density, *task)
-        if not twin and (other := funnels.opened(self.problem, density, np.concatenate(positions))):
-            plan = dataclasses.replace(self, problem=other, program=other.program)
-            return plan._by_population(engine)
+                found = funnels.explored(
+                    target.StanTarget(engine, self.problem, self.program, options, self.seed),
+                    lambda density: populations.sample(density, *task),
+                    lambda drawn: np.concatenate(drawn[0]),
+                )
+        positions, modes = found.result
         kept = slice(None, None, options.thin)
         # A failed step is rejected, so none diverges. Code that was written for NUTS still asks.
         stats = {fits.MODE: modes[:, kept], "diverging": np.zeros_like(modes[:, kept], bool)}
-        return self.fit_at(engine, positions[:, kept], stats, "population")
+        warned = dataclasses.replace(
+            self.problem, warnings=(*self.problem.warnings, *found.warnings)
+        )
+        plan = dataclasses.replace(self, problem=warned)
+        return plan.fit_at(engine, found.restored(positions[:, kept]), stats, "population")
 
     def _by_chains(self, engine: Engine) -> xr.DataTree:
         def run(program: Program) -> chains.Draws:

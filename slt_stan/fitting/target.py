@@ -79,6 +79,20 @@ class StanTarget:
             value, gradient = _finite(*self.whole.density(positions))
         return value + (self._offset or 0.0), gradient
 
+    @property
+    def program(self) -> Program:
+        return self._program
+
+    def in_coordinates_of(self, program: Program) -> "StanTarget":
+        """For the same model after a change of variables, which keeps the prior's constant."""
+        options = dataclasses.replace(self._options, inits=None)
+        other = StanTarget(self._engine, self._problem, program, options, self._seed)
+        other._exact_constant = self._exact_constant
+        return other
+
+    def prior_outputs(self, positions: Array) -> dict[str, Array]:
+        return self._prior_bound.outputs(positions)
+
     def calibrate(self, positions: Array) -> None:
         """Make `joint` − `prior` the log likelihood with all its constants, judging by these."""
         heights = self.joint(positions)[0]

@@ -1,57 +1,202 @@
-"""Give a centred hierarchy non-centred coordinates. The model itself stays the same."""
+"""Give a centred hierarchy non-centred coordinates. The model itself stays the same.
+
+The parameter becomes a transformed one. Each of its densities shifts and scales the elements that
+it covers by amounts that do not depend on them. That is a change of variables whatever the
+amounts, so a poor one costs speed alone.
+"""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from slt_stan.language import syntax
-from slt_stan.language.syntax import Expr, Program
-
-_PLACES = {"normal": 1, "cauchy": 1, "double_exponential": 1, "logistic": 1, "student_t": 2}
-
-
-class Hierarchy(NamedTuple):
-    parameter: str
-    scale: str  # a parameter, or a transformed one
-    offset: Expr  # these two are written in data and other parameters
-    multiplier: Expr
+from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt, binary, call, name
+from slt_stan.language.types import Scope, Type, Types
+from slt_stan.split import slicing, supports
+from slt_stan.split.flow import Flow
 
 
-def centred(prior: Program) -> Iterator[Hierarchy]:
-    """Each unbounded container whose elements share a scale that is itself unknown."""
-    parameters, derived = prior.declared("parameters"), prior.block("transformed parameters")
-    known = prior.declared("data", "transformed data", "parameters").keys()
-    formulas: dict[str, Expr] = {}
-    for stmt in derived:
-        for name in stmt.writes() if stmt.exprs else ():
-            if stmt.kind == "declare" or (stmt.text, stmt.exprs[0].kind) == ("=", "name"):
-                formulas[name] = syntax.grouped(
-                    stmt.exprs[-1].transformed(syntax.substitute(formulas))
-                )
-    for stmt in syntax.walk([*derived, *prior.block("model")]):
-        for family, args in stmt.densities():
-            if (at := _PLACES.get(family)) is None or len(args) != at + 2:
-                continue
-            name = (args[0].args[0] if args[0].kind == "index" else args[0]).text
-            spec = parameters[name].type if name in parameters else None
-            if not spec or not spec.shape or spec != spec.unconstrained():
-                continue
-            offset, multiplier = (arg.transformed(syntax.substitute(formulas)) for arg in args[at:])
-            reads = offset.names() | multiplier.names()
-            is_unknown = args[-1].kind == "name" and multiplier.names() & parameters.keys()
-            if is_unknown and reads <= known - {name}:
-                yield Hierarchy(name, args[-1].text, offset, multiplier)
+def _log_ratio(top: Expr, bottom: Expr) -> Expr:
+    return binary(call("log", top), "-", call("log", bottom))
 
 
-def not_centred(program: Program, found: Hierarchy) -> Program:
-    """Its declaration goes after those that it now reads."""
-    declarations = list(program.declared("parameters").values())
-    stmt = program.declared("parameters")[found.parameter]
-    assert stmt.type is not None
-    constraints = ("offset", found.offset), ("multiplier", found.multiplier)
-    needs = {found.parameter, *found.offset.names(), *found.multiplier.names()}
-    last = max(k for k, other in enumerate(declarations) if other.text in needs)
-    changed = dataclasses.replace(stmt.type, constraints=constraints)
-    declarations.insert(last + 1, dataclasses.replace(stmt, type=changed))
-    declarations.remove(stmt)
-    return program.with_blocks({"parameters": tuple(declarations)})
+def _of_beta(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    return _log_ratio(a, b), call("sqrt", binary(call("inv", a), "+", call("inv", b)))
+
+
+_LOCATED = ("normal", "student_t", "cauchy", "double_exponential", "logistic", "lognormal")
+# A family's arguments -> its centre and width on the unconstrained scale, exact as it narrows.
+_MOMENTS: dict[str, Callable[..., tuple[Expr, Expr]]] = {
+    **dict.fromkeys(_LOCATED, lambda *args: (args[-2], args[-1])),
+    "gamma": lambda shape, rate: (_log_ratio(shape, rate), call("inv_sqrt", shape)),
+    "inv_gamma": lambda shape, scale: (_log_ratio(scale, shape), call("inv_sqrt", shape)),
+    "beta": _of_beta,
+    "beta_proportion": lambda mean, count: _of_beta(
+        binary(mean, ".*", count), binary(binary(syntax.number(1), "-", mean), ".*", count)
+    ),
+}
+_MULTIVARIATE = ("multi_normal", "multi_student_t")
+_FROM_VECTOR = {Type("row_vector"): "to_row_vector", Type("real", 1): "to_array_1d"}
+# The bounds -> what undoes the link, and the terms of its log Jacobian.
+_LINKS: dict[supports.Interval, tuple[str, tuple[str, ...]]] = {
+    supports.SUPPORTS["gamma"]: ("exp", ("",)),
+    supports.SUPPORTS["beta"]: ("inv_logit", ("log_inv_logit", "log1m_inv_logit")),
+}
+
+
+def hierarchies(prior: Program) -> list[str]:
+    """The containers whose elements' spread depends on other parameters."""
+    parameters, flow, found = prior.declared("parameters"), Flow(prior, ()), set[str]()
+    for stmt in syntax.walk(_body(prior)):
+        for family, (variate, *args) in stmt.densities():
+            shaping = args[-1:] if family.startswith((*_LOCATED, *_MULTIVARIATE)) else args
+            own = flow.value(variate, flow.ever).parameters
+            if any(flow.value(arg, flow.ever).parameters - own for arg in shaping):
+                found |= own
+    return [k for k, stmt in parameters.items() if k in found and stmt.type and stmt.type.shape]
+
+
+def not_centred(
+    parameter: str, prior: Program, whole: Program, complaint: Callable[[str], str]
+) -> tuple[Program, Program] | None:
+    """Both programs again, unless the hierarchy has a form that is not known here."""
+    everything = syntax.walk(s for p in (prior, whole) for body in p.blocks.values() for s in body)
+    fresh = Namer(word for stmt in everything for word in (stmt.text, *stmt.reads()))
+    writer = _Writer(parameter, prior, Types(prior, complaint), fresh)
+    return (writer.changed(prior), writer.changed(whole)) if writer.moves else None
+
+
+def _body(prior: Program) -> Body:
+    return (*syntax.unconstrained(prior.block("transformed parameters")), *prior.block("model"))
+
+
+class _Writer:
+    def __init__(self, parameter: str, prior: Program, types: Types, fresh: Namer) -> None:
+        self._name, self._spec, self._types = parameter, types.globals[parameter], types
+        self._raw, self._free = fresh(f"{parameter}_raw"), fresh(f"{parameter}_free")
+        self._counter = name(fresh("element"))
+        self._volume = name(fresh("log_volume"))  # the interpreter has no `jacobian +=`
+        self.moves = self._all_moves(_body(prior))
+
+    def changed(self, program: Program) -> Program:
+        old = program.declared("parameters")[self._name]
+        plain, free = dataclasses.replace(old, type=self._spec.unconstrained()), name(self._free)
+        inverse, terms = _LINKS.get(supports.declared_range(self._spec), ("", ()))
+        front = (
+            Stmt("declare", self._volume.text, (syntax.number(0),), type=syntax.TypeSpec("real")),
+            dataclasses.replace(plain, text=self._free, exprs=(name(self._raw),)),
+            Stmt("block", body=self.moves),
+            dataclasses.replace(plain, exprs=(call(inverse, free) if inverse else free,)),
+            *(self._added(call("sum", call(term, free) if term else free)) for term in terms),
+        )
+        raw = dataclasses.replace(plain, text=self._raw)
+        return program.with_blocks(
+            {
+                "parameters": slicing.replaced(program.block("parameters"), {old: (raw,)}),
+                "transformed parameters": (*front, *program.block("transformed parameters")),
+                "model": (Stmt("target", "", (self._volume,)), *program.block("model")),
+            }
+        )
+
+    def _added(self, log_jacobian: Expr) -> Stmt:
+        return Stmt("assign", "+=", (self._volume, log_jacobian))
+
+    def _all_moves(self, body: Body) -> Body:
+        """With a copy of whatever computes their amounts."""
+        scopes, replacements = self._types.scopes(body), dict[Stmt, Body]()
+        for stmt in syntax.walk(body):
+            own = [found for found in stmt.densities() if self._name in found[1][0].names()]
+            if len(own) == 1 and not stmt.type and (moves := self._moves(*own[0], scopes[stmt])):
+                replacements[stmt] = moves
+        seeds = syntax.walk(stmt for moves in replacements.values() for stmt in moves)
+        kept = slicing.only(slicing.replaced(body, replacements), seeds)
+        calls = {function for stmt in syntax.walk(kept) for function in stmt.calls()}
+        adds_density = any(function.endswith(("_lp", "_jacobian")) for function in calls)
+        return () if adds_density or self._name in slicing.reads(kept) else kept
+
+    def _moves(self, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
+        variate, *amounts = args
+        variate = variate.args[0] if variate.text in ("to_vector", "to_array_1d") else variate
+        is_joint = family.startswith(_MULTIVARIATE)
+        support = supports.SUPPORTS.get("normal" if is_joint else family)
+        kind, *kinds = (self._types.of(arg, scope) for arg in (variate, *amounts))
+        if (
+            not (is_joint or family in _MOMENTS)
+            or not supports.is_untruncated(self._spec, family)
+            or supports.declared_range(self._spec) != support
+            or not self._is_part(variate, scope)
+            or kind is None
+            or None in kinds
+        ):
+            return ()
+        rename = syntax.substitute({self._name: name(self._free)})
+        if support not in _LINKS and all(self._is_apart(variate, arg) for arg in amounts):
+            amounts = [arg.transformed(rename) for arg in amounts]  # as in a random walk
+        part = variate.transformed(rename)
+        if is_joint:
+            return self._joint_moves(family, part, amounts[-2:], kind, kinds[-2])
+        if not kind.rank:
+            if any(other and other.rank for other in kinds):
+                return ()
+            centre, width = _MOMENTS[family](*amounts)
+            moved = binary(centre, "+", binary(width, "*", part))
+            return Stmt("assign", "=", (part, moved)), self._added(call("log", width))
+        size = call("num_elements", part)
+        centre, width = _MOMENTS[family](
+            *(
+                call("to_vector", arg) if other and other.rank else call("rep_vector", arg, size)
+                for arg, other in zip(amounts, kinds, strict=True)
+            )
+        )
+        moved = binary(centre, "+", binary(width, ".*", call("to_vector", part)))
+        return _assigned(part, moved, kind), self._added(call("sum", call("log", width)))
+
+    def _joint_moves(
+        self, family: str, part: Expr, amounts: list[Expr], kind: Type, centres: Type | None
+    ) -> Body:
+        centre, root = amounts
+        if not family.endswith("_cholesky"):
+            root = call("inverse_spd", root) if family.endswith("_prec") else root
+            root = call("cholesky_decompose", root)
+        each = syntax.index(part, self._counter) if kind.array_dims else part
+        if centres and centres.array_dims:
+            centre = syntax.index(centre, self._counter)
+        moved = binary(call("to_vector", centre), "+", binary(root, "*", call("to_vector", each)))
+        moves = (
+            _assigned(each, moved, Type(kind.base)),
+            self._added(call("sum", call("log", call("diagonal", root)))),
+        )
+        if not kind.array_dims:
+            return moves
+        every = syntax.span(syntax.number(1), call("size", part))
+        return (Stmt("for", self._counter.text, (every,), moves),)
+
+    def _is_part(self, variate: Expr, scope: Scope) -> bool:
+        """The parameter or a slice of it. An array of indices might name an element twice."""
+        if variate.kind != "index":
+            return variate == name(self._name)
+        base, *places = variate.args
+        return self._is_part(base, scope) and all(
+            place.kind in ("range", "empty") or self._types.of(place, scope) == Type("int")
+            for place in places
+        )
+
+    def _is_apart(self, variate: Expr, amount: Expr) -> bool:
+        """Whether it reads the parameter only at other elements, as `b[t - 1]` is to `b[t]`."""
+
+        def others() -> Iterator[Expr]:
+            for node in amount.walk():
+                if node.kind == "index" and node.args[0] == variate.args[0] == name(self._name):
+                    own, other = syntax.shifted(variate.args[1]), syntax.shifted(node.args[1])
+                    if own[0] == other[0] and own[0].kind == "name" and own[1] != other[1]:
+                        yield node
+
+        uses = sum(node == name(self._name) for node in amount.walk())
+        return variate.kind == "index" and uses == len(list(others()))
+
+
+def _assigned(part: Expr, vector: Expr, kind: Type) -> Stmt:
+    if kind.base == "matrix":
+        vector = call("to_matrix", vector, call("rows", part), call("cols", part))
+    elif kind in _FROM_VECTOR:
+        vector = call(_FROM_VECTOR[kind], vector)
+    return Stmt("assign", "=", (part, vector))
