@@ -148,6 +148,7 @@ def test_a_large_model_is_bridged(centred):
         ("corr_matrix[3] a;", "a ~ lkj_corr(3);", True),
         ("cov_matrix[2] a;", "a ~ inv_wishart(6, identity_matrix(2));", True),
         ("cov_matrix[2] a;", "a ~ wishart(6, identity_matrix(2));", True),
+        ("real<lower=1> a; real<lower=2> b;", "a ~ pareto(1, 1.5); b ~ pareto(1, 3);", True),
         ("matrix<upper=1>[2, 3] a;", "for (i in 1:2) a[i] ~ normal(i, 1);", True),
         (
             "real<offset=2, multiplier=3> a; vector[2] b;",

@@ -165,5 +165,5 @@ def test_the_command_names_remedies_by_its_own_flags():
 @pytest.mark.parametrize("cell", ["(99)", "99-"])
 def test_an_accountants_negative_is_no_new_answer(tmp_path, cell):
     (tmp_path / "t.csv").write_text(f"a,b\n1,{cell}\n2,1\n1,{cell}\n")
-    with pytest.raises(slt.InputError, match="line 2, column 'b'.*may be a negative number"):
+    with pytest.raises(slt.InputError, match=r"line 2, column 'b'.*may be a negative number"):
         read_columns(tmp_path / "t.csv", ["a", "b"], texts=["a", "b"])

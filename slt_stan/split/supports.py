@@ -10,7 +10,7 @@ Interval = tuple[float | None, float | None]
 _LINE = """normal std_normal student_t cauchy double_exponential logistic gumbel skew_normal
     exp_mod_normal skew_double_exponential"""
 _POSITIVE = """lognormal exponential gamma inv_gamma chi_square inv_chi_square
-    scaled_inv_chi_square weibull frechet rayleigh loglogistic"""
+    scaled_inv_chi_square weibull frechet rayleigh loglogistic pareto"""
 SUPPORTS: dict[str, Interval] = {
     **dict.fromkeys(_LINE.split(), (-math.inf, math.inf)),
     **dict.fromkeys(_POSITIVE.split(), (0, math.inf)),
