@@ -1,4 +1,4 @@
-"""What version 0.1 stored still opens, and what was written against it still runs."""
+"""What each release stored still opens, and what was written against it still runs."""
 
 import dataclasses
 import json
@@ -12,11 +12,17 @@ from scipy import stats
 import slt_stan as slt
 from slt_stan.cli.parser import build_parser
 from tests.helpers import ROOT, assert_agrees
-from tests.released import calls, family
+from tests.released import calls, calls_0_2, family
 
 FOLDER = ROOT / "tests" / "released"
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
-INTERFACE = json.loads((FOLDER / "interface.json").read_text())
+FOLDER_0_2 = FOLDER / "0.2"
+NUMBERS_0_2 = json.loads((FOLDER_0_2 / "numbers.json").read_text())
+
+
+@pytest.fixture(params=[FOLDER, FOLDER_0_2], ids=["0.1", "0.2"])
+def interface(request):
+    return json.loads((request.param / "interface.json").read_text())
 
 
 @pytest.mark.parametrize("name", ["built_in_fit", "own_fit"])
@@ -54,9 +60,9 @@ def test_a_study_resumes_after_its_model_gains_a_setting_with_a_default(tmp_path
         calls.built_in_study(folder, 2, lambda rank, **rest: grown(rank, (3,), **rest))
 
 
-def test_every_released_name_takes_its_released_arguments():
+def test_every_released_name_takes_its_released_arguments(interface):
     today = calls.interface()
-    for path, released in INTERFACE["names"].items():
+    for path, released in interface["names"].items():
         now = {name: (kind, required) for name, kind, required in today[path]}
         for place, (name, kind, required) in enumerate(released):
             assert name in now, (path, name)
@@ -67,8 +73,8 @@ def test_every_released_name_takes_its_released_arguments():
         assert not any(needed and "VAR" not in kind for kind, needed in now.values()), path
 
 
-def test_every_released_flag_remains():
-    assert set(INTERFACE["flags"]) <= set(calls.flags(build_parser()))
+def test_every_released_flag_remains(interface):
+    assert set(interface["flags"]) <= set(calls.flags(build_parser()))
 
 
 def test_a_family_written_against_the_released_protocol():
@@ -93,3 +99,28 @@ def test_a_stored_ladder_says_what_it_lacks():
     assert stored.method == "ladder"
     with pytest.raises(slt.InputError, match="without a posterior"):
         _ = stored.fit
+
+
+@pytest.mark.parametrize("method", ["population", "bridge"])
+def test_a_stored_free_energy_opens_with_its_posterior(method):
+    stored = slt.open_ladder(FOLDER_0_2 / f"{method}.nc").free_energy()
+    assert stored.method == method
+    assert calls_0_2.numbers_of_free_energy(stored) == pytest.approx(NUMBERS_0_2[method], rel=1e-6)
+
+
+def test_a_stored_localised_fit_opens_and_is_no_posterior():
+    with xr.open_datatree(FOLDER_0_2 / "localised.nc") as fit:
+        assert calls_0_2.numbers_of_localised(fit) == pytest.approx(NUMBERS_0_2["localised"])
+        with pytest.raises(slt.InputError, match="local"):
+            slt.wbic(fit)
+
+
+def test_a_half_finished_study_of_a_mixture_resumes(tmp_path):
+    folder = shutil.copytree(FOLDER_0_2 / "counts_study", tmp_path / "study")
+    before = (folder / "results.jsonl").read_bytes()
+    table, unbroken = calls_0_2.counts_study(folder, 2), np.array(NUMBERS_0_2["counts_study"])
+    assert (folder / "results.jsonl").read_bytes().startswith(before)
+    old = (table["replicate"] == 0).to_numpy()
+    assert table["value"][old].tolist() == unbroken[old, 0].tolist()
+    room = 4 * np.hypot(table["mcse"], unbroken[:, 1])
+    assert (np.abs(table["value"] - unbroken[:, 0]) <= room).all()
