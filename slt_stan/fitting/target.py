@@ -10,12 +10,10 @@ from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Bound, Chain, Engine
 from slt_stan.engines.source import Source
-from slt_stan.fitting import chains, prior_checks
-from slt_stan.language.printer import text_of
+from slt_stan.fitting import chains, prior_checks, prior_constant
 from slt_stan.models.batch.twin import Twin
 from slt_stan.models.protocol import Problem, Program
 from slt_stan.results import InputError, StanError
-from slt_stan.split import normalised
 
 _PRIOR_WARMUP = 150
 _PROBES = 64
@@ -168,29 +166,7 @@ class StanTarget:
 
     @functools.cached_property
     def _exact_constant(self) -> float | None:
-        """The program with all constants must differ from the prior by one, near and far."""
-        if not self._program.prior or not (source := _normalised(self._program.prior)):
-            return None
-        data, rng = self._program.data_at(0.0), np.random.default_rng(0)
-        try:
-            bound = choice.choose("stanli", source, data).engine.bind(source, data, 0, 1)
-            probes = rng.normal(size=(_PROBES, bound.dimension()))
-            far = np.arange(_PROBES // 2)
-            probes[far, rng.integers(probes.shape[1], size=len(far))] *= 10 ** rng.uniform(
-                0, 4, len(far)
-            )
-            exact = bound.density(probes).value
-        except (InputError, StanError):
-            return None
-        usable = np.isfinite(exact) & (np.abs(exact) < 1e9)
-        gaps = (
-            self.prior(probes[usable])[0] - exact[usable]
-            if usable.sum() >= 8
-            else np.array([np.nan])
-        )
-        closest = gaps[np.abs(exact[usable]).argmin()] if len(gaps) > 1 else np.nan
-        holds = np.isfinite(closest) and np.allclose(gaps, closest, rtol=0, atol=1e-5)
-        return float(closest) if holds else None
+        return prior_constant.read(self._program, self.prior)
 
     def _require_no_flat_axis(self) -> None:
         """A short run along one does not get far enough to be seen running away."""
@@ -221,9 +197,3 @@ def _finite(value: Array, gradient: Array) -> tuple[Array, Array]:
     return value, gradient if np.isfinite(gradient).all() else np.nan_to_num(
         gradient, posinf=0, neginf=0
     )
-
-
-@functools.lru_cache(maxsize=64)
-def _normalised(prior: Source) -> Source | None:
-    program = normalised.written(prior.parsed(), choice.complaint)
-    return Source(prior.name, text_of(program)) if program else None
