@@ -111,7 +111,7 @@ def test_a_stored_free_energy_opens_with_its_posterior(method):
 def test_a_stored_localised_fit_opens_and_is_no_posterior():
     with xr.open_datatree(FOLDER_0_2 / "localised.nc") as fit:
         assert calls_0_2.numbers_of_localised(fit) == pytest.approx(NUMBERS_0_2["localised"])
-        with pytest.raises(slt.InputError, match="local"):
+        with pytest.raises(slt.InputError, match=r"slt\.llc"):
             slt.wbic(fit)
 
 
