@@ -302,7 +302,7 @@ def test_row_sums_are_observations_and_need_no_jacobian(program):
         ("target += to_int(max(y)) * normal_lccdf(U | mu, sigma);" + LIKELIHOOD, None),
         ("vector[N - 1] e = y[2:N] - mu * y[1:(N - 1)]; e ~ normal(0, sigma);", None),
         ("for (t in 1:(N - K)) { real e = y[t + K] - mu * y[t + 1]; e ~ normal(0, 1); }", None),
-        ("real t = 0; for (i in 1:N) t += x[i] * normal_lpdf(y[i] | mu, 1); target += t;", None),
+        ("real t = 0; for (i in 1:N) t += x[i] * normal_lpdf(y[i] | mu, 1); target += t;", 15),
         (
             "vector[N] t; for (i in 1:N) t[i] = normal_lpdf(y[i] | mu, 1); "
             "target += dot_product(x, t);",

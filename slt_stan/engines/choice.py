@@ -1,5 +1,6 @@
 """Which engine runs a program. The choice follows from the program, the data and the options."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from slt_stan.core import Array
 from slt_stan.engines.cmdstan import files
 from slt_stan.engines.cmdstan.engine import CmdStan
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.engines.protocol import Density, Engine, Miscompiled, Refused
 from slt_stan.engines.source import Source
 from slt_stan.engines.stanli import limits
 from slt_stan.engines.stanli.engine import Stanli
@@ -30,10 +31,13 @@ class Choice:
     may_change: bool = False
 
     def run(self, job: Callable[[Engine], T]) -> T:
-        """Under "auto", a job that the interpreter gives up starts afresh on CmdStan."""
+        """A job that the interpreter miscompiles starts afresh with less optimisation. Under
+        "auto", one that it gives up starts afresh on CmdStan."""
         try:
             return job(self.engine)
         except Refused as refusal:
+            if isinstance(refusal, Miscompiled) and self.source.optimiser.level != "compiled":
+                return self.run(job)
             if not self.may_change:
                 raise StanError(_cannot(self.source, str(refusal), self.engine)) from None
             return _compiled(self.source, str(refusal)).run(job)
@@ -59,7 +63,40 @@ def choose(
         return Choice(_INTERPRETER, source)
     if not reason and limits.bytes_needed(source, data) > limits.MAX_BYTES:
         reason = "the job is large enough for compiling to pay"
-    return _compiled(source, reason) if reason else Choice(Stanli(is_frugal=True), source, True)
+    return _compiled(source, reason) if reason else Choice(frugal_interpreter(), source, True)
+
+
+def interpreted_size(source: Source, data: Mapping[str, Any]) -> float:
+    """In bytes, roughly, once the interpreter has unrolled its loops. Time goes with it."""
+    return limits.bytes_needed(source, data)
+
+
+def is_interpreted(source: Source, data: Mapping[str, Any]) -> bool:
+    """Whether "auto" would begin on the interpreter."""
+    objection = interpreter_fault() or limits.objection(source, None)
+    return not objection and limits.bytes_needed(source, data) <= limits.MAX_BYTES
+
+
+def frugal_interpreter() -> Engine:
+    """It gives up on a program that takes much memory."""
+    return Stanli(is_frugal=True)
+
+
+def optimises(engine: Engine) -> bool:
+    """Whether a wrong density could be this engine's doing."""
+    return engine is not _COMPILER
+
+
+def verbatim_density(text: str, data: Mapping[str, Any], positions: Array, size: float) -> Density:
+    """By the interpreter with its optimiser off. Raises Refused if it cannot."""
+    if fault := interpreter_fault():
+        raise Refused(fault)
+    return _INTERPRETER.verbatim_density(text, data, positions, size)
+
+
+def rejections(source: Source, data: Mapping[str, Any], positions: Array) -> list[str]:
+    """Stan's reason for rejecting each position, or nothing."""
+    return _INTERPRETER.rejections(source, data, positions)
 
 
 def prepare(choices: Iterable[Choice]) -> None:
@@ -84,6 +121,14 @@ def complaint_of_file(text: str, include_paths: Sequence[Path]) -> str:
         except Refused:
             pass
     return _COMPILER.complaint(text, include_paths)
+
+
+def meaning(text: str, include_paths: Sequence[Path] = ()) -> str:
+    """Stan's own translation of a program that it accepts, in which the layout plays no part."""
+    if not interpreter_fault():
+        with contextlib.suppress(Refused):
+            return _INTERPRETER.meaning(text, include_paths)
+    return _COMPILER.meaning(text, include_paths)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,6 +18,10 @@ class Refused(StanError):
     """This engine cannot run the program, though another may."""
 
 
+class Miscompiled(Refused):
+    """The interpreter gave a wrong density. Its optimiser is now lowered: start the job again."""
+
+
 @dataclass(frozen=True)
 class Chain:
     """One run of NUTS or, if not `moves`, one pass through the generated quantities."""
@@ -88,6 +92,9 @@ class Engine(Protocol):
 
     def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
         """What Stan's front end has against a program, which it calls 'string'. Empty if none."""
+
+    def meaning(self, text: str, include_paths: Sequence[Path] = ()) -> str:
+        """The front end's translation of a program that it accepts."""
 
     def prepare(self, sources: Iterable[Source]) -> None:
         """Do now, side by side, what the first use of each would wait for."""

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from slt_stan.engines.optimiser import Optimiser
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import BLOCK_ORDER, lines
 from slt_stan.language.syntax import Program
@@ -17,12 +18,13 @@ class Source:
 
     name: str  # for messages only
     text: str
+    optimiser: Optimiser = field(default_factory=Optimiser, compare=False)
 
     def parsed(self) -> Program:
         return _parsed(self)
 
     def without(self, *titles: str) -> "Source":
-        return _without(self, titles)
+        return self.with_text(_without(self, titles).text)
 
     def up_to(self, title: str) -> "Source":
         return self.without(*BLOCK_ORDER[BLOCK_ORDER.index(title) + 1 :])
@@ -41,7 +43,10 @@ class Source:
             rows += [""] * ((origin.line if origin else 0) - len(rows))
             if not text.lstrip().startswith("//"):
                 rows[-1] += text
-        return Source(self.name, "\n".join(rows) + "\n")
+        return self.with_text("\n".join(rows) + "\n")
+
+    def with_text(self, text: str) -> "Source":
+        return dataclasses.replace(self, text=text)
 
 
 @functools.lru_cache(maxsize=64)

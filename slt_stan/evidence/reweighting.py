@@ -13,7 +13,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.engines.options import Options
 from slt_stan.evidence import planning
 from slt_stan.evidence.ladder import FreeEnergy
-from slt_stan.fitting import diagnostics, fits, importing
+from slt_stan.fitting import diagnostics, fits, importing, rewrites
 from slt_stan.fitting.target import StanTarget, require_fit
 from slt_stan.models.protocol import Problem
 from slt_stan.population import bridging
@@ -76,7 +76,7 @@ class Reweighter:
                 )
                 problem = dataclasses.replace(
                     self._problem,
-                    program=changed,
+                    program=rewrites.widened(program, changed, widening.WIDTH, self._x),
                     plain_program=None,
                     twin=None,
                     verify=None,

@@ -10,6 +10,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.engines.protocol import Refused
+from slt_stan.fitting import rewrites
 from slt_stan.fitting.target import StanTarget
 from slt_stan.models.protocol import Program
 from slt_stan.results import UnsampledPrior
@@ -41,7 +42,9 @@ def explored(
     holds = list(_holds(target, positions(result)))
     for hold in holds:
         if hold.looseness > _LOOSE:
-            program = _not_centred(hold.parameter, program) or program
+            changed = _not_centred(hold.parameter, program)
+            if changed and (changed := rewrites.non_centred(program, changed, positions(result))):
+                program = changed
     if program is target.program:
         return Explored(result, _warnings(holds))
     opened = target.in_coordinates_of(program)

@@ -10,6 +10,7 @@ from scipy import sparse
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.fitting.fits import SAMPLE_DIMS, Fit
+from slt_stan.models.user.counting import EACH_ONCE
 from slt_stan.results import InputError
 
 _OWN_VARIANCE = 0.1  # of a group's log likelihood; a parameter of its own makes it up to 1/2
@@ -31,6 +32,9 @@ def codes(fit: Fit, groups: Any) -> Array:
     found: Array = pd.factorize(pd.Series(groups))[0]
     if (found < 0).any():
         raise InputError(f"groups has no label in row {(found < 0).argmax()} (counting from 0).")
+    if fit.tree.attrs.get("used", EACH_ONCE) != EACH_ONCE:
+        relabel = fit.problem().by_observation
+        found = pd.factorize(relabel(found, fit.variables()))[0] if relabel else found
     return found
 
 

@@ -1,6 +1,7 @@
 """A recursive-descent parser for programs that stanc has already accepted."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from slt_stan.language.syntax import EMPTY, Body, Expr, Function, Origin, Program, Stmt, TypeSpec
@@ -18,6 +19,9 @@ _TYPES = frozenset(
 _LEVELS = ("||", "&&", "== !=", "< <= > >=", "+ -", "* .* / ./ %", "\\ %/%")
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS, 1) for op in ops.split()}
 _ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", ".*=", "./=")
+# Every pass over a program is recursive, and Python's stack is short.
+MAX_NESTING = 100  # of brackets, and of statements; each `else if` is one deeper
+MAX_OPERATIONS = 250  # in one chain, such as a sum, with the nesting around it
 
 
 def parse(tokens: Sequence[Token]) -> Program:
@@ -35,6 +39,7 @@ class _Parser:
     def __init__(self, tokens: Sequence[Token]) -> None:
         end = Token("end", "", tokens[-1].origin if tokens else Origin("", 1, 1))
         self._tokens, self._at = [*tokens, end], 0
+        self._brackets = self._blocks = 0
 
     @property
     def next(self) -> Token:
@@ -127,6 +132,23 @@ class _Parser:
     def statements(self) -> list[Stmt]:
         """One statement, or one for each name of a declaration."""
         origin = self.next.origin
+        self._blocks += 1
+        if self._blocks > MAX_NESTING:
+            raise InputError(
+                f"{origin}: statements are nested more than {MAX_NESTING} deep, which is the "
+                "limit; each `else if` counts. Use separate `if`s, or index an array."
+            )
+        found = self._statements(origin)
+        self._blocks -= 1
+        heights = (expr.height() for stmt in found for expr in stmt.expressions())
+        if max(heights, default=0) + self._blocks > MAX_OPERATIONS:
+            raise InputError(
+                f"{origin}: an expression chains more than {MAX_OPERATIONS} operations, which is "
+                "the limit. Break it into several statements, or use a loop."
+            )
+        return found
+
+    def _statements(self, origin: Origin) -> list[Stmt]:
         if self.accept(";"):
             return []
         if self.next.text not in _TYPES:
@@ -154,7 +176,9 @@ class _Parser:
         head = self.index()
         self.expect(")")
         body = self.body()
-        otherwise = self.body() if keyword == "if" and self.accept("else") else ()
+        otherwise: Body = ()
+        if keyword == "if" and self.accept("else"):
+            otherwise = self.body() or (Stmt("block", origin=origin),)
         kind = "block" if keyword == "profile" else keyword
         return Stmt(kind, variable, (head,), body, otherwise, origin=origin)
 
@@ -196,9 +220,21 @@ class _Parser:
         condition = self.operation(1)
         if not self.accept("?"):
             return condition
-        then = self.expression()
-        self.expect(":")
-        return Expr("ternary", "", (condition, then, self.expression()))
+        with self.nested():
+            then = self.expression()
+            self.expect(":")
+            return Expr("ternary", "", (condition, then, self.expression()))
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        self._brackets += 1
+        if self._brackets + self._blocks > MAX_NESTING:
+            raise InputError(
+                f"{self.next.origin}: brackets and statements are nested more than {MAX_NESTING} "
+                "deep, which is the limit. Break the expression into several statements."
+            )
+        yield
+        self._brackets -= 1
 
     def operation(self, lowest: int) -> Expr:
         left = self.prefixed()
@@ -207,12 +243,13 @@ class _Parser:
         return left
 
     def prefixed(self) -> Expr:
-        if operator := self.accept("-", "+", "!"):
-            return Expr("prefix", operator, (self.prefixed(),))
-        base = self.postfixed()
-        if operator := self.accept("^", ".^"):
-            return Expr("binary", operator, (base, self.prefixed()))
-        return base
+        with self.nested():
+            if operator := self.accept("-", "+", "!"):
+                return Expr("prefix", operator, (self.prefixed(),))
+            base = self.postfixed()
+            if operator := self.accept("^", ".^"):
+                return Expr("binary", operator, (base, self.prefixed()))
+            return base
 
     def postfixed(self) -> Expr:
         expr = self.atom()

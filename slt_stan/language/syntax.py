@@ -1,6 +1,7 @@
 """The syntax tree of a Stan program."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +9,9 @@ from typing import NamedTuple
 NORMALISED = ("_lpdf", "_lpmf")
 DENSITY_SUFFIXES = (*NORMALISED, "_lupdf", "_lupmf")
 CDF_SUFFIXES = ("_cdf", "_lcdf", "_lccdf")
+SOLVERS = re.compile(
+    r"\b(ode_|dae(_tol)?\b|integrate_|solve_(newton|powell)|algebra_solver|laplace_marginal)"
+)
 
 
 class Origin(NamedTuple):
@@ -34,6 +38,12 @@ class Expr:
             node = pending.pop()
             yield node
             pending.extend(reversed(node.args))
+
+    def height(self) -> int:
+        level, height = [self], 0
+        while level:
+            level, height = [arg for node in level for arg in node.args], height + 1
+        return height
 
     def names(self) -> set[str]:
         return {node.text for node in self.walk() if node.kind == "name"}

@@ -195,6 +195,8 @@ class Plan:
 
             def measure(engine: Engine, sites: list[Site] = sites, first: int = first) -> Any:
                 runs = drawing.sample(engine, sites, self.options, self.seed, first)
+                for run in runs:
+                    run.site.require_faithful(engine, run.cloud[0])
                 noted = attrs | choice.versions(engine)
                 return [measuring.measured(run, self.problem, noted) for run in runs]
 
@@ -217,6 +219,8 @@ class Plan:
             label += f"[{name!r}]" if len(self.places) > 1 else ""
             values = given if points.is_values(given) else self._best_draw(space, given)
             centres[name] = site(space.checked(values, label), label)
+            first = centres[name].position
+            centres[name].require_faithful(space.engine, first + np.outer([0, 0.01, -0.01], 1))
             centres[name].require_possible(label)
         if self.climbs:
             return {

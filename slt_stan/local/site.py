@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.engines import audit, choice
+from slt_stan.engines.audit import Comparison
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.source import Source
+from slt_stan.fitting import rewrites
 from slt_stan.language.syntax import Namer
 from slt_stan.language.tokens import tokenize
 from slt_stan.local import landscape
@@ -20,6 +23,7 @@ from slt_stan.population.target import LogDensity
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 
+_CHECKED = 3  # draws
 _COLLAPSE = 20  # in the log of the distance to a bound
 
 
@@ -35,9 +39,9 @@ class Site:
 
     @functools.cached_property
     def program(self) -> Program:
-        source, data = self._written[0], self._data(self.gamma)
+        source, data = self.tempered.source.with_text(self._written[0].text), self._data(self.gamma)
         return dataclasses.replace(
-            self.tempered, source=source, data=data, prior=None, is_cut_at_zero=False
+            self.tempered, source=source, data=data, prior=None, original=None, is_cut_at_zero=False
         )
 
     @property
@@ -59,6 +63,24 @@ class Site:
                 f"The likelihood is zero or undefined at the values in {label}, or a transformed "
                 "parameter breaks its bounds there. Give values that could produce the data."
             )
+
+    def require_faithful(self, engine: Engine, positions: Array) -> None:
+        """The localised density must be the user's likelihood, tempered, and the pull."""
+        positions = positions[np.linspace(0, len(positions) - 1, _CHECKED).astype(int)]
+        bound = engine.bind(self.program.source, self.program.data_at(self.inv_temp), 0, 1)
+        ours, outputs = bound.density(positions), bound.outputs(positions)
+        total = outputs[self.tempered.total_name]
+        log_jacobian = self._log_jacobian(positions)
+        pull = self.pull({name: outputs[name][None] for name in self.free})[0]
+        fixed = {k: v.repeat(_CHECKED, axis=0) for k, v in as_draws(self.inner).items()}
+        points = fixed | {name: outputs[name] for name in self.free}
+        wanted, kept = self.inv_temp * total - pull + log_jacobian, np.isfinite(total)
+        if not (
+            Comparison.of(self.program.source, ours).at(kept).equal(ours.value[kept], wanted[kept])
+            and rewrites.is_log_likelihood(self.tempered, points, total)
+        ):
+            difference = "localised, it has another likelihood"
+            raise audit.fail(engine, self.program.source, difference)
 
     def log_liks(self, positions: Array) -> Array:
         total = self._plain.outputs(positions)[self.tempered.total_name]
@@ -100,6 +122,11 @@ class Site:
 
         height = self._sharp(self.inv_temp, self.gamma)
         return landscape.survey(height, self.position, draws, between)
+
+    def _log_jacobian(self, positions: Array) -> Array:
+        declarations = self.program.source.up_to("parameters")
+        bound = choice.frugal_interpreter().bind(declarations, self.program.data_at(0.0), 0, 1)
+        return bound.density(positions).value
 
     def _has_collapsed(self, start: Array, end: Array) -> bool:
         """Whether a climb has run up against a bound, and is as steep there as ever."""

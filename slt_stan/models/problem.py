@@ -59,6 +59,7 @@ class Program:
     explain_prior: Callable[[str], str] = str
     prior_is_guess: bool = False  # it must first be compared with `source`
     is_cut_at_zero: bool = False  # whether the data can make `source` fail at inv_temp = 0
+    original: Source | None = None  # the user's own, with the same parameters, to check against
 
     def __post_init__(self) -> None:
         if self.whole_chain:
@@ -141,6 +142,8 @@ class Caveats:
     is_discrete: bool = False  # whether the likelihood is a probability, not a density
     # Draws of the prior, from (chain, draw) on -> nothing. Raises if they cannot stand for it.
     verify_prior: Callable[[Arrays], None] | None = None
+    # (a label for each row of the data, the fit's variables) -> one for each observation.
+    by_observation: Callable[[Array, Arrays], Array] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,20 +16,22 @@ from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines import choice
-from slt_stan.engines.source import Source
+from slt_stan.engines.protocol import Engine
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
 from slt_stan.models.problem import numbered_dims, stored_name
 from slt_stan.models.protocol import Arrays, Problem, Program, Variable
-from slt_stan.models.user import checks, counting, new_data, reading
+from slt_stan.models.user import checks, counting, faithful, new_data, reading
 from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
 from slt_stan.models.user.runner import Runner
+from slt_stan.models.user.scoring import Findings, Scorer
 from slt_stan.results import InputError
 from slt_stan.split.cautions import Cautions
 from slt_stan.split.rewrite import Tempered, temper
 
+_WELL_HELD = 5  # observations for each latent parameter, from which WAIC is about as good as usual
 _NO_TERMS = (
     "This needs each observation's log likelihood. {why} If your program computes one term for "
     "each observation, name it with log_lik=."
@@ -95,6 +98,8 @@ class StanModel:
             "roles": roles,
         }
         self._build(tokens, True, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
+        if choice.complaint(self.tempered_source):
+            self._tempered = self._temper(is_cautious=True)
         if said := choice.complaint(self.tempered_source):
             raise InputError(
                 f"{file.name} could not be tempered: stanc rejects the rewrite. Temper it by hand "
@@ -130,25 +135,20 @@ class StanModel:
         if not (self._n is None or isinstance(self._n, str) or callable(self._n)):
             self._n = arguments.whole("n", self._n, 1)
         self._tempered = self._temper()
-        self._verified: dict[bytes, tuple[str, ...]] = {}
+        self._last: tuple[bytes, Scorer] | None = None
 
-    def _temper(self, with_placeholder: bool = False) -> Tempered:
-        try:
-            return temper(
-                self._tokens,
-                self._observed,
-                choice.complaint,
-                forced={int(line): role for line, role in self._settings["roles"].items()},
-                log_lik=self._settings["log_lik"],
-                inv_temp=self._settings["inv_temp"],
-                is_wary=self._is_wary,
-                with_placeholder=with_placeholder,
-            )
-        except RecursionError:
-            raise InputError(
-                f"{self._name} has an expression nested too deeply. Break it into several "
-                "statements."
-            ) from None
+    def _temper(self, *, with_placeholder: bool = False, is_cautious: bool = False) -> Tempered:
+        return temper(
+            self._tokens,
+            self._observed,
+            choice.complaint,
+            forced={int(line): role for line, role in self._settings["roles"].items()},
+            log_lik=self._settings["log_lik"],
+            inv_temp=self._settings["inv_temp"],
+            is_wary=self._is_wary,
+            with_placeholder=with_placeholder,
+            is_cautious=is_cautious,
+        )
 
     def __repr__(self) -> str:
         return f"StanModel({self._name!r}, observed={self._observed})"
@@ -182,56 +182,83 @@ class StanModel:
             lines += [f"  {stmt.origin}: {headline(stmt)}" for stmt in statements]
         if own := self._settings["log_lik"]:
             lines.append(f"The tempered term is the sum of {own}.")
-        warnings = self._tempered.cautions.of_any_fit
+        cautions, layout = self._tempered.cautions, self._tempered.pointwise.observed.layout
+        # Without the data, neither the entries of a matrix nor copies can be counted.
+        is_by_row = all(depth <= 1 for _, depth in layout.groups)
+        warnings = cautions.with_latent(cautions.latent * is_by_row).of_any_fit
+        why = "" if self._tempered.pointwise.copies else layout.why_no_terms
         if data is not None:
-            dataset = Dataset.of(data)
-            runner = self._runner(dataset)
-            count = counting.count(self._n, dataset, runner)
-            warnings = (*_cautions(runner).of_any_fit, *count.doubts)
+            scorer = self._scorer(Dataset.of(data))
+            count, why = scorer.count, layout.why_no_terms and scorer.count.why_no_terms
+            warnings = (*_cautions(scorer.runner, count.n).of_any_fit, *count.doubts)
             lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
-        if why := self._tempered.layout.why_no_terms:
+        if why:
             lines.append(f"No pointwise terms, so no WAIC. {why}")
         return "\n".join(lines + [f"Warning: {text}" for text in warnings])
 
     def check(
         self, data: Data, *, against_original: bool = True, seed: int = 0, engine: str = "auto"
     ) -> list[str]:
-        """Check the rewrite numerically at a few posterior draws. Returns the checks that passed,
-        and raises if one fails. The first fit makes these checks too, except `against_original`,
-        which compares gradients with the untouched program's."""
-        runner = self._runner(Dataset.of(data), engine)
-        original = Source(f"the original {self._name}", self._settings["source"])
-        chosen = self._program(runner, generated=False).choose(engine)
-        chosen.engine.prepare([runner.source, *[original] * against_original])
-        points, total = checks.few_points(runner, *runner.short_chain(seed))
-        passed, _ = self._checks(runner, points, total, seed)
-        if against_original and runner.tempered is self._tempered:
-            checks.matches_original(runner, original, points, seed)
-            passed.append("At inverse temperature 1 it has the original's gradients.")
-        return passed
+        """Make the checks of a first fit now, at a few posterior draws, and return those that
+        passed. Raises if one fails. The comparison with your own program is always made, and is
+        listed if `against_original`."""
+        scorer = self._scorer(Dataset.of(data))
+        chosen = self._program(scorer.runner).choose(engine)
+
+        def checked(running: Engine) -> list[str]:
+            own = scorer.on(chosen.request_after(running))
+            output = own.runner.short_chain(seed).variables
+            return own.checked(output, output[own.runner.tempered.names.total], seed)[0]
+
+        original = "At inverse temperature 1 it has the original's density and gradients."
+        return chosen.run(checked) + [original] * against_original
 
     def bind(self, data: Dataset) -> Problem:
-        runner = self._runner(data)
-        return self._problem(runner, counting.count(self._n, data, runner))
+        return self._problem(self._scorer(data))
 
-    def _problem(self, runner: Runner, count: counting.Count) -> Problem:
+    def _scorer(self, data: Dataset) -> Scorer:
+        """The last data set's is kept, since one call may bind them several times."""
+        values = self._values(data)
+        given = counting.given(self._n, data, values)
+        key = hashlib.sha256(pickle.dumps((values, given))).digest()
+        if not (last := self._last) or last[0] != key:
+            is_empty = user_data.parameter_count(self._tempered.original, values) == 0
+            tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
+            runner, points = faithful.route(
+                Runner(self._name, tempered, values, self._settings["source"]),
+                lambda: self._temper(with_placeholder=is_empty, is_cautious=True),
+            )
+            count = counting.count(given, runner, points)
+            last = self._last = key, Scorer(runner, count, self._observed, bool(given), Findings())
+        # A run may lower its optimiser, and the next must not depend on that.
+        optimiser = dataclasses.replace(last[1].runner.optimiser)
+        fresh = dataclasses.replace(last[1].runner, values=values, optimiser=optimiser)
+        return dataclasses.replace(last[1], runner=fresh)
+
+    def _values(self, data: Dataset) -> dict[str, Any]:
+        values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
+        for name in self._observed:
+            if not isinstance(values[name], np.ndarray):
+                raise InputError(
+                    f"The observed variable {name} must hold real numbers or integers."
+                )
+        return values
+
+    def _problem(self, scorer: Scorer) -> Problem:
+        runner, count = scorer.runner, scorer.count
         tempered, n, reason = runner.tempered, count.n, count.reason
         stored = {
             name: Variable(numbered_dims(name, values.ndim), values)
             for name, values in runner.values.items()
             if isinstance(values, np.ndarray) and values.dtype.kind in "if"
         }
-        for name in set(self._observed) - set(stored):
-            raise InputError(f"The observed variable {name} must hold real numbers or integers.")
         is_empty = reason == counting.NO_TERMS
         why_no_terms = (
             (is_empty and reason)
-            or tempered.layout.why_no_terms
             or count.why_no_terms
             or ("" if runner.can_evaluate else "Its parameters cannot be read back.")
         )
-        cautions, weighted = _cautions(runner), count.doubts
-        merged = counting.merged_rows(runner, self._observed[0], count)
+        cautions, weighted = _cautions(runner, n), count.doubts
         resolved: dict[str, Any] = {"n": n} if callable(self._n) else {}
         if other := {name: value for name, value in runner.values.items() if name not in stored}:
             resolved["other_data"] = other  # tuples and complex numbers, which netCDF cannot hold
@@ -242,11 +269,9 @@ class StanModel:
                 name: variable for name, variable in stored.items() if name not in self._observed
             },
             coords={},
-            program=self._program(runner, generated=True),
+            program=self._program(runner),
             posterior=self._posterior,
-            log_lik=None
-            if why_no_terms
-            else functools.partial(self._log_lik, runner, count, merged),
+            log_lik=None if why_no_terms else functools.partial(self._log_lik, scorer),
             values_per_draw=user_data.values_per_draw(tempered.original, runner.values),
             why_no_n=reason if n is None else f"That is {reason} {counting.PASS_N}",
             why_no_log_lik=_NO_TERMS.format(why=why_no_terms),
@@ -257,26 +282,23 @@ class StanModel:
             parameters=functools.partial(_parameters, runner) if runner.can_evaluate else None,
             warnings=(*cautions.of_any_fit, *weighted),
             evidence_warnings=(*cautions.of_evidence, *weighted),
-            n_terms=n if merged or count.repeats is not None else sum(counting.term_counts(runner)),
+            n_terms=n if scorer.merges_rows or count.repeats is not None else sum(count.sizes),
             resolved_settings=resolved,
-            verify=functools.partial(self._verify, runner, count) if runner.can_evaluate else None,
+            verify=scorer.verify,
+            by_observation=lambda labels, posterior: scorer.by_observation(
+                labels, _parameters(runner, posterior)
+            ),
             verify_prior=functools.partial(checks.prior_is_representable, runner),
             parameter_names=tuple(tempered.original.declared("parameters")),
-            with_engine=lambda name: self._problem(dataclasses.replace(runner, engine=name), count),
+            with_engine=lambda name: self._problem(scorer.on(name)),
         )
 
-    def _runner(self, data: Dataset, engine: str = "auto") -> Runner:
-        values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
-        is_empty = user_data.parameter_count(self._tempered.original, values) == 0
-        tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
-        return Runner(self._name, tempered, values, engine)
-
-    def _program(self, runner: Runner, *, generated: bool) -> Program:
-        names = self._tempered.names
+    def _program(self, runner: Runner) -> Program:
+        names = runner.tempered.names
         extras = tuple(self._tempered.original.declared("generated quantities"))
         return Program(
             runner.source,
-            runner.data(generated=generated),
+            runner.data(generated=True),
             defaults={"iter_sampling": 4000},
             smooth_dimension=None
             if self._tempered.cautions.may_jump
@@ -288,6 +310,7 @@ class StanModel:
             explain=runner.explain,
             prior=runner.prior_source,
             explain_prior=functools.partial(runner.explain, source=runner.prior_source),
+            original=runner.original,
             prior_is_guess=bool(self._settings["log_lik"]),
             is_cut_at_zero=runner.tempered.is_cut_at_zero and runner.can_evaluate,
         )
@@ -309,69 +332,31 @@ class StanModel:
         return variables
 
     def _log_lik(
-        self,
-        fitted: Runner,
-        count: counting.Count,
-        merged: bool,
-        posterior: Arrays,
-        seed: int,
-        new: Dataset | None,
+        self, fitted: Scorer, posterior: Arrays, seed: int, new: Dataset | None
     ) -> Iterator[Array]:
-        points = _parameters(fitted, posterior)
-        runner = fitted
-        if new is not None:
-            runner = self._runner(new, fitted.engine)
-            new_data.require_same_model(fitted, runner, self._observed, points, seed)
-            count = count if count.repeats is None else counting.count(None, new, runner)
-        sizes = counting.term_counts(runner)
-        if not merged:
-            return count.observations(runner.log_lik_blocks(points, seed, sum(sizes)))
-        terms = runner.log_lik(points, seed)
-        rows = len(np.atleast_1d(runner.values[self._observed[0]]))
-        groups = np.split(terms, np.cumsum(sizes)[:-1], axis=1)
-        by_row = [group.reshape(len(terms), rows, -1).sum(axis=2) for group in groups]
-        return iter([np.sum(by_row, axis=0)])
-
-    def _verify(
-        self, runner: Runner, count: counting.Count, output: Arrays, total: Array, seed: int
-    ) -> tuple[str, ...]:
-        """Once for each data set."""
-        key = hashlib.sha256(pickle.dumps(runner.values)).digest()
-        if key not in self._verified:
-            _, unused = self._checks(runner, *checks.few_points(runner, output, total), seed)
-            text = (
-                f"{unused} of the {count.n} observations have no likelihood term of their own, so "
-                f"n may be too large and the pointwise terms too coarse for WAIC. {counting.PASS_N}"
-            )
-            is_doubtful = self._n is None and count.n and count.repeats is None
-            self._verified[key] = (text,) if is_doubtful and unused > 0.05 * (count.n or 0) else ()
-        return self._verified[key]
-
-    def _checks(
-        self, runner: Runner, points: Arrays, total: Array, seed: int
-    ) -> tuple[list[str], int]:
-        checks.linear_in_temperature(runner, points, total, seed)
-        passed, unused = (
-            ["The density is linear in the inverse temperature, with the total as its slope."],
-            0,
-        )
-        sees_data = self._tempered.cautions.prior_sees_data and not self._settings["log_lik"]
-        if not sees_data and checks.prior_ignores_data(runner, self._observed, points, seed):
-            passed.append("At inverse temperature 0 the density ignores the observed values.")
-        if not self._tempered.layout.why_no_terms:
-            unused = checks.terms_add_up(runner, points, total, seed)
-            passed.append("The pointwise terms add up to the total.")
-        return passed, unused
+        points = _parameters(fitted.runner, posterior)
+        if new is None:
+            return fitted.terms(points, seed)
+        runner = dataclasses.replace(fitted.runner, values=self._values(new))
+        new_data.require_same_model(fitted.runner, runner, self._observed, points, seed)
+        few = {name: values[[0, -1]] for name, values in points.items()}
+        count = counting.count(None, runner, few)
+        if fitted.merges_rows:
+            count = dataclasses.replace(count, n=len(runner.values[self._observed[0]]))
+        if fitted.count.repeats is None:
+            count = dataclasses.replace(count, repeats=None)
+        return Scorer(runner, count, self._observed, True, Findings()).terms(points, seed)
 
 
-def _cautions(runner: Runner) -> Cautions:
+def _cautions(runner: Runner, n: int | None) -> Cautions:
     program, found = runner.tempered.original, runner.tempered.cautions
 
-    def length(name: str) -> int:
-        shape = user_data.shape_of(program, program.declared("parameters")[name], runner.values)
-        return shape[0] if shape else 0
+    def shape(name: str) -> tuple[int, ...] | None:
+        return user_data.shape_of(program, program.declared("parameters")[name], runner.values)
 
-    return found.with_improper([e for e in found.unreached if e.element <= length(e.name)])
+    unreached = [e for e in found.unreached if e.element <= (shape(e.name) or [0])[0]]
+    latent = [k for k in found.latent if math.prod(shape(k) or [n or 0]) * _WELL_HELD > (n or -1)]
+    return found.with_improper(unreached).with_latent(latent)
 
 
 def _parameters(runner: Runner, posterior: Arrays) -> dict[str, Array]:

@@ -23,6 +23,15 @@ class Cautions:
     may_jump: bool
     is_discrete: bool
     unreached: tuple[Improper, ...] = ()  # elements that have no prior, if the data make them exist
+    latent: tuple[str, ...] = ()  # parameters that are as long as an observed variable
+
+    def with_latent(self, names: Sequence[str]) -> "Cautions":
+        warning = (
+            f"There is a latent parameter for each observation ({', '.join(names)}). WBIC and "
+            "the RLCT assume a fixed number of parameters, and WAIC scores only these same "
+            "observations. Integrate it out, or use the free energy, which stays exact."
+        )
+        return dataclasses.replace(self, of_any_fit=self.of_any_fit + (warning,) * bool(names))
 
     def with_improper(self, found: Sequence[Improper]) -> "Cautions":
         if not found:
@@ -59,19 +68,12 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     for stmt in likelihood:
         value = effects[stmt].value
         is_plain = value.has(Trait.LIKELIHOOD) and not value.has(Trait.OF_TRANSFORM)
-        if is_plain and value.summarised and _uses_summary(stmt, flow):
+        if is_plain and value.has(Trait.POOLED):
             general.append(
                 f"The likelihood at {stmt.origin} uses a summary of the observed data, which acts "
                 "as a prior built from them. Pass that number as separate data if this is meant."
             )
             break
-    asymptotic = []
-    if latent := _latent(program, flow, effects, likelihood):
-        asymptotic.append(
-            f"There is a latent parameter for each observation ({', '.join(latent)}). WBIC and "
-            "the RLCT assume a fixed number of parameters, and WAIC scores only these same "
-            "observations. Integrate it out, or use the free energy, which stays exact."
-        )
     why_no_evidence = ""
     if bounded_by_data:
         stmt = bounded_by_data[0]
@@ -96,20 +98,15 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
         s.type and s.type.base == "unit_vector" for s in parameters.values()
     )
     return Cautions(
-        (*general, *asymptotic),
+        tuple(general),
         tuple(general),
         why_no_evidence,
         sees_data,
         is_rough,
         is_discrete,
         tuple(each for each in improper if each.may_be_absent),
+        tuple(_latent(program, flow, effects, likelihood)),
     ).with_improper([each for each in improper if not each.may_be_absent])
-
-
-def _uses_summary(stmt: Stmt, flow: Flow) -> bool:
-    """Not as an index, as in brms's lists of censored rows."""
-    unindexed = stmt.transformed(lambda node: node.args[0] if node.kind == "index" else node)
-    return any(flow.value(expr, flow.ever).summarised for expr in unindexed.expressions())
 
 
 def _latent(

@@ -119,7 +119,11 @@ class _Writer:
             if term.site and self._seen.covers_its_group(term.site, term.stmt)
         }
         is_whole = len(covered) == len(self._seen.layout.groups)
-        return Census() if is_whole and not self._weights else self._written()
+        # Only the program can tell the length of a copy.
+        is_sized = all(
+            name in self._program.declared("data") for name, _ in self._seen.layout.groups
+        )
+        return Census() if is_whole and is_sized and not self._weights else self._written()
 
     def _term(self, stmt: Stmt, piece: Piece, site: Site | None) -> _Term:
         factors, signs, core = [], 0, piece.finish(piece.expr)

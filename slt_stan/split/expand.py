@@ -1,12 +1,15 @@
 """Put the model block in a form whose every density is in plain view."""
 
 import dataclasses
+from collections.abc import Callable
 
 from slt_stan.language import syntax
-from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt
+from slt_stan.language.syntax import Body, Expr, Namer, Origin, Program, Stmt
 from slt_stan.language.types import INT, REAL, Scope, Type, Types, holding
 from slt_stan.split import slicing
 from slt_stan.split.flow import Flow
+
+_SLICES = ("head", "segment", "tail", "row", "col")
 
 
 def expanded(program: Program, types: Types, fresh: Namer) -> Program:
@@ -18,7 +21,8 @@ def expanded(program: Program, types: Types, fresh: Namer) -> Program:
             calling = active
             if stmt.kind == "call" and stmt.exprs[0].text not in active:
                 calling = (*active, stmt.exprs[0].text)
-                stmt = _inlined(stmt, program, types, scope, fresh)
+                if stmt.exprs[0].text.endswith("_lp"):
+                    stmt = inlined(stmt.exprs[0], program, types, scope, fresh, stmt.origin) or stmt
             elif stmt.kind == "for":
                 stmt = _indexed(stmt, types, scope, fresh)
             inner = types.inside(stmt, scope)
@@ -68,7 +72,12 @@ def with_stable_densities(program: Program) -> Program:
         return syntax.call(f"neg_binomial_2_log_{suffix}", y, mean, shape)
 
     def changed(body: Body) -> Body:
-        return tuple(stmt.transformed(stable) for stmt in body)
+        glms = {}
+        for stmt in syntax.walk(body):
+            if stmt.kind == "tilde" and stmt.text == "neg_binomial_2_log_glm":
+                args = stable(syntax.call(f"{stmt.text}_lpmf", *stmt.exprs)).args
+                glms[stmt] = (dataclasses.replace(stmt, text="neg_binomial_2_log", exprs=args),)
+        return tuple(stmt.transformed(stable) for stmt in slicing.replaced(body, glms))
 
     return Program(
         tuple(dataclasses.replace(f, body=f.body and changed(f.body)) for f in program.functions),
@@ -76,33 +85,46 @@ def with_stable_densities(program: Program) -> Program:
     )
 
 
-def _inlined(stmt: Stmt, program: Program, types: Types, scope: Scope, fresh: Namer) -> Stmt:
-    (call,) = stmt.exprs
+def inlined(
+    call: Expr,
+    program: Program,
+    types: Types,
+    scope: Scope,
+    fresh: Namer,
+    origin: Origin | None,
+    use: Callable[[Expr], Stmt] | None = None,
+) -> Stmt | None:
+    """A block that does what a call of the user's function does, and `use`s its result."""
     candidates = program.definitions(call.text, len(call.args))
-    if not call.text.endswith("_lp") or len(candidates) != 1:
-        return stmt
+    if len(candidates) != 1:
+        return None
     (function,) = candidates
-    body = function.body or ()
+    body, result = function.body or (), tuple[Expr, ...]()
     if body and body[-1].text == "return":
-        body = body[:-1]
+        body, result = body[:-1], body[-1].exprs
+    if use and result:
+        body = (*body, Stmt("target", "", result))
     if any(inner.text == "return" or inner.calls() & {call.text} for inner in syntax.walk(body)):
-        return stmt
+        return None
     arguments, replacements = [], {}
     for (spec, name), value in zip(function.parameters, call.args, strict=True):
         wanted, given = Type.declared(spec), types.of(value, scope)
-        if given == wanted and (value.kind in ("name", "literal", "index") or given in (INT, REAL)):
+        is_simple = value.kind in ("name", "literal", "index") or (use and value.text in _SLICES)
+        if given == wanted and (is_simple or given in (INT, REAL)):
             replacements[name] = syntax.grouped(value)
         elif spec.data_only and (as_data := _promoted(value, given, wanted)):
             replacements[name] = syntax.grouped(as_data)  # a local variable would not be data
         elif spec.members or spec.data_only:
-            return stmt
+            return None
         else:  # evaluate it once, and promote it as the call would
             replacements[name] = syntax.name(fresh(name))
-            arguments.append(holding(replacements[name].text, value, wanted, stmt.origin))
+            arguments.append(holding(replacements[name].text, value, wanted, origin))
     own = sorted({inner.text for inner in syntax.walk(body) if inner.kind in ("declare", "for")})
     body = syntax.renamed(body, {name: fresh(name) for name in own})
-    inlined = [inner.transformed(syntax.substitute(replacements)) for inner in body]
-    return Stmt("block", body=(*arguments, *inlined), origin=stmt.origin)
+    steps = [inner.transformed(syntax.substitute(replacements)) for inner in body]
+    if use and result:
+        steps[-1] = use(steps[-1].exprs[0])
+    return Stmt("block", body=(*arguments, *steps), origin=origin)
 
 
 def _promoted(value: Expr, given: Type | None, wanted: Type) -> Expr | None:

@@ -14,6 +14,7 @@ class Trait(enum.Flag):
     FREE = enum.auto()  # some element may depend on parameters and on nothing observed
     FIXED = enum.auto()  # some element may depend on unlisted data and on no parameter
     # What the value was computed from:
+    POOLED = enum.auto()  # a summary of several observations, other than to choose a branch
     DENSITY = enum.auto()  # any density or distribution function
     LIKELIHOOD = enum.auto()  # one of an observed variate
     OF_TRANSFORM = enum.auto()  # one of a transform of an observed variate
@@ -69,12 +70,13 @@ class Facts:
         """What a value passes on by choosing a branch or an element."""
         return Facts(self.observed, self.summarised, self.parameters)
 
-    def summary(self) -> "Facts":
+    def summary(self, is_pooled: bool = True) -> "Facts":
         """After a reduction. Terms that involve parameters are no summary of the data."""
         if self.parameters:
             return self
-        return dataclasses.replace(self, observed=frozenset(), summarised=self.sources).minus(
-            Trait.PLAIN
+        result = dataclasses.replace(self, observed=frozenset(), summarised=self.sources)
+        return result.minus(Trait.PLAIN).plus(
+            Trait.POOLED if is_pooled and self.sources else Trait.NONE
         )
 
 

@@ -54,10 +54,15 @@ class _Exits:
 
 class Flow:
     def __init__(
-        self, program: Program, observed: Collection[str], sizes: Collection[Expr] = ()
+        self,
+        program: Program,
+        observed: Collection[str],
+        sizes: Collection[Expr] = (),
+        copies: Collection[str] = (),
     ) -> None:
-        """`sizes` are taken to be given, even if they are computed from the observed variables."""
-        self._program, self._sizes = program, sizes
+        """`sizes` are taken to be given, even if they are computed from the observed variables.
+        `copies` are computed variables that count as observed ones in their own right."""
+        self._program, self.sizes, self._copies = program, sizes, copies
         self.effects: dict[Stmt, list[Effect]] = {}
         self.may_jump = False  # whether a comparison or a rounding depends on the parameters
         self.ever: Env = {}  # everything that each variable outside functions ever holds
@@ -86,7 +91,7 @@ class Flow:
 
     def value(self, expr: Expr, env: Env | None = None, context: Context | None = None) -> Facts:
         env, context = self.globals if env is None else env, context or Context()
-        if expr in self._sizes:
+        if expr in self.sizes:
             return Facts(data=frozenset(["a size"]))
         if expr.kind == "name":
             return env.get(expr.text, Facts())
@@ -163,10 +168,14 @@ class Flow:
             return facts.joined(*parts)
         if function == "dot_product" and any(part.has(Trait.LIKELIHOOD) for part in parts):
             return self._product(*parts)
-        if function == "sum":
-            return parts[0].summary()
-        is_reduction = function == "quantile" or (function in _REDUCTIONS and len(parts) == 1)
-        return facts.mixed(*parts).summary() if is_reduction else facts.mixed(*parts)
+        if function not in ("sum", "quantile") and (function not in _REDUCTIONS or len(parts) > 1):
+            return facts.mixed(*parts)
+        whole = parts[0] if function == "sum" else facts.mixed(*parts)
+        over = expr.args[0]
+        is_one_row = (
+            over.kind == "index" and over.args[1].kind == "name" and context.per_observation
+        )
+        return whole.summary(is_pooled=not is_one_row)
 
     def _apply(self, function: str, arguments: Sequence[Facts], context: Context) -> Facts:
         if function in context.calls:
@@ -263,6 +272,10 @@ class Flow:
         if whole and accumulates and context.per_observation:
             value = value.summary()
         for name in stmt.writes():
+            if name in self._copies and not context.calls:
+                value = dataclasses.replace(
+                    value, observed=frozenset([name]), summarised=frozenset()
+                )
             env[name] = value if whole else env.get(name, Facts()) | value
             if not context.calls:
                 self.ever[name] = self.ever.get(name, Facts()) | value

@@ -1,13 +1,14 @@
 """Write a prior with all its constants, where that can be read off the program.
 
 It can if each parameter has one of Stan's own distributions, or finite bounds, and none depends on
-itself through others. The caller must still check that the result differs from the prior by a
-constant: every other term of the prior is left out here.
+itself through others. `fitting/prior_constant.py` confirms the result by integration. For that,
+each element's log density is multiplied by a weight, whose gradient then gives it alone.
 """
 
 import dataclasses
 import graphlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from slt_stan.language import syntax
 from slt_stan.language.syntax import (
@@ -23,11 +24,11 @@ from slt_stan.language.syntax import (
     name,
     number,
 )
-from slt_stan.language.types import Scope, Type, Types
+from slt_stan.language.types import Scope, Type, Types, holding
 from slt_stan.results import InputError
 from slt_stan.split import slicing, supports
 from slt_stan.split.flow import Flow
-from slt_stan.split.terms import Terms, increment
+from slt_stan.split.terms import Piece, Terms
 
 _PLAIN = ("real", "vector", "row_vector", "matrix")
 _OF_WHOLES = {
@@ -37,7 +38,6 @@ _OF_WHOLES = {
     "wishart": "cov_matrix",
     "inv_wishart": "cov_matrix",
 }
-_LINKS = ("inv_logit", "inv_cloglog", "Phi", "Phi_approx")
 _MULTIVARIATE = ("multi_normal", "multi_student_t")
 
 
@@ -45,20 +45,25 @@ class _Unreadable(Exception):
     pass
 
 
-def written(prior: Program, complaint: Callable[[str], str]) -> Program | None:
-    """Its density is zero everywhere if some element has no distribution, or two."""
+@dataclass(frozen=True)
+class Normalised:
+    """The program's parameters are the prior's, then a weight for each of their elements.
+
+    An element of a `joint` parameter has no density of its own, and its weight's gradient is the
+    number of distributions that it was given.
+    """
+
+    program: Program
+    switches: str  # the data variable that says which parameters' densities count
+    generations: tuple[tuple[str, ...], ...]  # each depends on earlier ones alone
+    joint: frozenset[str]
+
+
+def written(prior: Program, complaint: Callable[[str], str]) -> Normalised | None:
     try:
-        return _Writer(prior, complaint).program()
+        return _Writer(prior, complaint).normalised()
     except (_Unreadable, InputError, graphlib.CycleError):
         return None
-
-
-def _may_cut(variable: str, spec: TypeSpec, derived: Body) -> bool:
-    """Whether a transformed parameter's bounds might take a part off the prior."""
-    values = [s.exprs[-1] for s in syntax.walk(derived) if s.exprs and variable in s.writes()]
-    is_chance = all(value.kind == "call" and value.text in _LINKS for value in values)
-    harmless = [("lower", number(0)), *[("upper", number(1))] * is_chance]
-    return spec.base not in (*_PLAIN, "int") or any(c not in harmless for c in spec.constraints)
 
 
 class _Writer:
@@ -67,18 +72,15 @@ class _Writer:
         self._types = Types(prior, complaint)
         everything = syntax.walk(s for body in prior.blocks.values() for s in body)
         self._fresh = Namer(word for s in everything for word in (s.text, *s.reads(), *s.calls()))
-        self._terms, self._total = (
-            Terms(prior, self._types, self._fresh),
-            name(self._fresh("sum_of_priors")),
-        )
+        self._terms = Terms(prior, self._types, self._fresh)
         self._specs = {k: self._types.globals[k] for k in prior.declared("parameters")}
-        self._counts = {k: name(self._fresh(f"{k}_covered")) for k in self._specs}
+        self._weights = {k: name(self._fresh(f"{k}_weight")) for k in self._specs}
+        self._switches, self._stated = self._fresh("is_counted"), set[str]()
+        self._joint = {k for k, spec in self._specs.items() if spec.base not in _PLAIN}
         self._needs = {k: self._parameters(*spec.expressions()) for k, spec in self._specs.items()}
 
-    def program(self) -> Program:
+    def normalised(self) -> Normalised:
         derived = self._prior.block("transformed parameters")
-        if any(stmt.type and _may_cut(stmt.text, stmt.type, derived) for stmt in derived):
-            raise _Unreadable
         body = (*syntax.unconstrained(derived), *self._prior.block("model"))
         scopes, replacements = self._types.scopes(body), dict[Stmt, Body]()
         for stmt, parents in syntax.walk_with_parents(body):
@@ -98,17 +100,41 @@ class _Writer:
                     for s in self._of(stmt, family, args, scopes[stmt])
                 )
                 replacements[stmt] = (*shell, *added)
-        graphlib.TopologicalSorter(self._needs).prepare()
-        sums = [self._total, *self._counts.values()]
-        model = (
-            *(Stmt("declare", s.text, (number(0),), type=TypeSpec("real")) for s in sums),
-            *slicing.replaced(body, replacements),
-            *map(self._closing, self._specs),
-            target := Stmt("target", "", (self._total,)),
+        flat = [self._flat(k) for k in self._specs if k not in self._stated]
+        model = (*slicing.replaced(body, replacements), *flat)
+        model = slicing.only(model, [s for s in syntax.walk(model) if s.kind == "target"])
+        parameters = (
+            *self._prior.block("parameters"),
+            *(
+                Stmt("declare", self._weights[k].text, type=spec.unconstrained())
+                for k, spec in self._specs.items()
+            ),
         )
-        return self._prior.with_blocks(
-            {"transformed parameters": (), "model": slicing.only(model, [target])}
+        derived = slicing.only(
+            self._prior.block("transformed data"), [], slicing.reads((*parameters, *model))
         )
+        data = slicing.only(
+            self._prior.block("data"), [], slicing.reads((*derived, *parameters, *model))
+        )
+        switches = Stmt(
+            "declare", self._switches, type=TypeSpec("int", (number(len(self._specs)),))
+        )
+        blocks = {
+            "data": (*data, switches),
+            "transformed data": derived,
+            "parameters": parameters,
+            "model": model,
+        }
+        program = Program((*self._prior.functions, *self._terms.functions()), blocks)
+        return Normalised(program, self._switches, self._generations(), frozenset(self._joint))
+
+    def _generations(self) -> tuple[tuple[str, ...], ...]:
+        sorter, found = graphlib.TopologicalSorter(self._needs), []
+        sorter.prepare()
+        while ready := sorter.get_ready():
+            found.append(tuple(k for k in self._specs if k in ready))
+            sorter.done(*ready)
+        return tuple(found)
 
     def _of(self, stmt: Stmt, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
         variate = args[0].bare()
@@ -124,8 +150,9 @@ class _Writer:
             raise _Unreadable
         spec, (kind, *others) = self._specs[base.text], filter(None, kinds)
         self._needs[base.text] |= self._parameters(*args[1:], *stmt.bounds)
-        size = call("num_elements", variate) if kind.rank else number(1)
-        counted = increment(self._counts[base.text], size, stmt)
+        self._stated.add(base.text)
+        weights = variate.transformed(syntax.substitute({base.text: self._weights[base.text]}))
+        counted = _adds(call("sum", self._terms.flat(weights, kind)) if kind.rank else weights)
         if family in _OF_WHOLES or family.startswith(_MULTIVARIATE):
             is_whole = Type(kind.base) == Type(spec.plain_base)
             fits = (
@@ -135,7 +162,8 @@ class _Writer:
             )
             if not fits or any(other.array_dims > kind.array_dims for other in others):
                 raise _Unreadable
-            return counted, increment(self._total, call(f"{family}_lpdf", *args), stmt)
+            self._joint.add(base.text)
+            return self._switched(base.text, (counted, _adds(call(f"{family}_lpdf", *args))))
         are_shared = not any(other.rank for other in others)
         is_ordered = spec.base.endswith("ordered") and variate == base and are_shared
         if not (spec.base in _PLAIN or is_ordered) or not (kind.rank or are_shared):
@@ -146,20 +174,34 @@ class _Writer:
                 given if bound == EMPTY else call(inner, given, bound)
                 for inner, given, bound in zip(("fmax", "fmin"), args[1:], bounds, strict=True)
             )
-            added: Body = (increment(self._total, call("uniform_lpdf", variate, low, high), stmt),)
-        elif family in supports.SUPPORTS:
-            cut = Stmt(
-                "tilde",
-                family,
-                args,
-                bounds=bounds * (bounds != (EMPTY, EMPTY)),
-                origin=stmt.origin,
-            )
-            added = self._terms.add_whole(self._total, cut, scope)
-        else:
+            args, bounds = (variate, low, high), ()
+        elif family not in supports.SUPPORTS:
             raise _Unreadable
-        orderings = increment(self._total, call("lgamma", binary(size, "+", number(1))), stmt)
-        return counted, *added, *[orderings] * is_ordered
+        piece = Piece(call(f"{family}_lpdf", *args), bounds * (set(bounds) != {EMPTY}))
+        if is_ordered:
+            orderings = call("lgamma", binary(call("size", variate), "+", number(1)))
+            added = (counted, _adds(orderings), *self._each(piece, None, stmt, scope))
+        else:
+            added = self._each(piece, weights, stmt, scope)
+        return self._switched(base.text, added)
+
+    def _each(self, piece: Piece, weights: Expr | None, stmt: Stmt, scope: Scope) -> Body:
+        kind = self._types.of(piece.expr.args[0], scope)
+        assert kind is not None
+        if not kind.rank:
+            return (_adds(binary(weights or number(1), "*", piece.whole)),)
+        if not (elements := self._terms.elements(piece, scope, stmt)):
+            raise _Unreadable
+        setup, term = elements.setup, elements.term
+        if weights:
+            setup += (holding(self._fresh("weights"), weights, kind, None),)
+            term = binary(syntax.index(name(setup[-1].text), self._terms.counter), "*", term)
+        every = syntax.span(number(1), elements.count)
+        return (*setup, Stmt("for", self._terms.counter.text, (every,), (_adds(term),)))
+
+    def _switched(self, parameter: str, body: Body) -> Body:
+        place = number(list(self._specs).index(parameter) + 1)
+        return (Stmt("if", "", (syntax.index(name(self._switches), place),), body),)
 
     def _bounds(self, spec: TypeSpec, family: str, written: tuple[Expr, ...]) -> tuple[Expr, ...]:
         """Those of the declaration that cut the distribution."""
@@ -175,28 +217,28 @@ class _Writer:
             bounds.append(EMPTY if edge is not None and bound.text == f"{edge:g}" else bound)
         return tuple(bounds)
 
-    def _closing(self, parameter: str) -> Stmt:
+    def _flat(self, parameter: str) -> Stmt:
         """A parameter with no statement is uniform, if it can be."""
-        spec, covered = self._specs[parameter], self._counts[parameter]
-        size = call("num_elements", name(parameter)) if spec.shape else number(1)
-        bounds, nothing = dict(spec.constraints), call("negative_infinity")
-        uniform = nothing
-        if bounds.keys() >= {"lower", "upper"}:
-            width = binary(bounds["upper"], "-", bounds["lower"])
-            if (kind := self._types.of(width, self._types.globals)) and not kind.rank:
-                uniform = Expr(
-                    "prefix", "-", (syntax.grouped(binary(size, "*", call("log", width))),)
-                )
-        elif spec.base == "simplex":
-            each = binary(call("lgamma", spec.sizes[0]), "/", spec.sizes[0])
-            uniform = binary(size, "*", each)
-        if_short = Expr("ternary", "", (binary(covered, "==", number(0)), uniform, nothing))
-        return Stmt(
-            "if",
-            "",
-            (binary(covered, "!=", size),),
-            (Stmt("assign", "+=", (self._total, if_short)),),
+        spec, weights = self._specs[parameter], self._weights[parameter]
+        count = (
+            call("sum", self._terms.flat(weights, Type.declared(spec))) if spec.shape else weights
         )
+        bounds = dict(spec.constraints)
+        if spec.base == "simplex":
+            simplexes = binary(call("num_elements", weights), "%/%", spec.sizes[0])
+            added = binary(count, "+", binary(simplexes, "*", call("lgamma", spec.sizes[0])))
+        elif bounds.keys() >= {"lower", "upper"}:
+            width = binary(bounds["upper"], "-", bounds["lower"])
+            if not (kind := self._types.of(width, self._types.globals)) or kind.rank:
+                raise _Unreadable
+            added = binary(count, "*", Expr("prefix", "-", (call("log", width),)))
+        else:  # improper, unless it has no elements
+            added = binary(count, "*", number(0))
+        return self._switched(parameter, (_adds(added),))[0]
 
     def _parameters(self, *exprs: Expr) -> set[str]:
         return {p for expr in exprs for p in self._flow.value(expr, self._flow.ever).parameters}
+
+
+def _adds(amount: Expr) -> Stmt:
+    return Stmt("target", "", (amount,))

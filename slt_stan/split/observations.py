@@ -23,6 +23,9 @@ _ELEMENTWISE = frozenset(
 )
 _WHOLE_SAMPLE = ("multinomial", "dirichlet", "wishart", "inv_wishart")
 
+# Groups of observed variables, each with the number of leading axes that pick an observation.
+Rows = tuple[tuple[tuple[str, ...], int], ...]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -31,6 +34,8 @@ class Layout:
     groups: tuple[tuple[str, int], ...]
     why_no_n: str
     why_no_terms: str
+    rows: Rows = ()
+    is_plain: bool = False  # whether each term is Stan's own density of observed values as they are
 
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> list[int]:
         return [math.prod(shapes[name][:depth]) for name, depth in self.groups]
@@ -54,10 +59,14 @@ class Observations:
         split: Split,
         types: Types,
         terms: Terms,
+        copies: Collection[str] = (),
     ) -> None:
         self._flow, self._split, self._types, self._terms = flow, split, types, terms
-        self._shapes = {name: types.globals[name].shape for name in observed}
+        self._program, self._observed, self._copies = program, observed, copies
         self._scopes = types.scopes(program.block("model"))
+        self._shapes = {name: types.globals[name].shape for name in observed}
+        for scope in (self._scopes[stmt] for stmt in split.likelihood):
+            self._shapes |= {name: scope[name].shape for name in copies if name in scope}
         self._parents = dict(syntax.walk_with_parents(program.block("model")))
         self._leader = self._grouped()
         self.sites = {
@@ -177,12 +186,31 @@ class Observations:
                         )
                     depths.setdefault(self._leader[name], min(len(self._shapes[name]), 1))
         lengths = [self._shapes[name][0] for name in depths if self._shapes[name]]
-        if len(set(lengths)) < len(lengths):
+        if len(set(lengths)) < len(lengths) and not self._copies:
             why_no_n = why_no_n or (
                 f"The observed variables {', '.join(depths)} have the same length, so they could "
                 "be separate observations or parts of the same ones."
             )
-        return Layout(tuple(depths.items()), why_no_n, why_no_terms)
+        is_plain = all(self._is_plain(piece) for own in self.sites.values() for piece, _ in own)
+        return Layout(tuple(depths.items()), why_no_n, why_no_terms, self._rows(depths), is_plain)
+
+    def _is_plain(self, piece: Piece) -> bool:
+        expr = piece.expr
+        if not expr.text.endswith(syntax.DENSITY_SUFFIXES) or self._program.definitions(expr.text):
+            return False
+        variate = expr.args[0]
+        return (variate.args[0] if variate.kind == "index" else variate).text in self._observed
+
+    def _rows(self, depths: Mapping[str, int]) -> Rows:
+        if self._copies:  # an observation has as many axes of its own as in the copy
+            inner = max(len(self._shapes[name]) - depth for name, depth in depths.items())
+            return tuple(
+                ((name,), max(1, len(self._shapes[name]) - inner)) for name in self._observed
+            )
+        return tuple(
+            (tuple(name for name, own in self._leader.items() if own == leader), depth)
+            for leader, depth in depths.items()
+        )
 
     def _takes_a_part(self, stmt: Stmt) -> bool:
         """Whether, outside any loop, it sees the observed variables only through slices."""

@@ -34,21 +34,33 @@ def alone(program: Program, flow: Flow, model: Body) -> tuple[Program, bool]:
         own = (*stmt.exprs, *map(syntax.name, stmt.writes()))
         return not sees(*own, *(expr for parent in around[stmt] for expr in parent.exprs))
 
+    # Only the likelihood needs what comes of a solver, unless the prior itself reads it.
+    solved: set[str] = set()
+    for stmt in [*around] * 2:
+        if stmt.reads() & solved or any(map(syntax.SOLVERS.match, _called(program, stmt))):
+            solved |= stmt.writes()
+
+    def is_check(stmt: Stmt) -> bool:
+        may_fail = stmt.kind == "call" or _is_constrained(stmt) or stmt.calls() - _NEVER_FAIL
+        needs = {word for s in (stmt, *around[stmt]) for word in s.reads()} | stmt.writes()
+        return bool(may_fail) and stmt.kind in ("call", "declare", "assign") and not needs & solved
+
     # A check that the data have no part in is a bound of the prior's own.
     seeds = [
         stmt
         for stmt in around
         if any(function.endswith(("_lp", "_jacobian")) for function in stmt.calls())
-        or ((stmt.kind == "call" or stmt.is_jacobian or stmt.writes()) and is_blind(stmt))
+        or ((stmt.is_jacobian or is_check(stmt)) and is_blind(stmt))
     ]
-    kept = slicing.needed_by(body, seeds, slicing.reads(model))
+    checked = {stmt.text for stmt in seeds if _is_constrained(stmt)}
+    kept = slicing.needed_by(body, seeds, slicing.reads(model) | checked)
 
     def unbounded(stmt: Stmt) -> Body | None:
         is_cut = stmt.type and not (has_blind_bounds(stmt) and is_blind(stmt))
         return syntax.unconstrained((stmt,)) if is_cut else None
 
     can_fail = any(
-        (_is_constrained(stmt) and unbounded(stmt))
+        (_is_constrained(stmt) and (stmt not in kept or unbounded(stmt)))
         or (stmt not in kept and stmt.calls() - _NEVER_FAIL)
         for stmt in around
     )
@@ -57,6 +69,16 @@ def alone(program: Program, flow: Flow, model: Body) -> tuple[Program, bool]:
     }
     blocks |= {TRANSFORMED: slicing.rebuilt(body, kept, unbounded), "model": model}
     return dataclasses.replace(program, blocks=blocks), can_fail
+
+
+def _called(program: Program, stmt: Stmt) -> set[str]:
+    """Through the user's functions too."""
+    found, waiting = set[str](), stmt.calls()
+    while waiting:
+        found |= waiting
+        bodies = (f.body or () for name in waiting for f in program.definitions(name))
+        waiting = {name for body in bodies for s in syntax.walk(body) for name in s.calls()} - found
+    return found
 
 
 def _is_constrained(stmt: Stmt) -> bool:

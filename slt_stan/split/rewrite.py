@@ -22,11 +22,12 @@ from slt_stan.language.syntax import (
 from slt_stan.language.tokens import Token
 from slt_stan.language.types import Type, Types
 from slt_stan.results import InputError
-from slt_stan.split import cautions, census, expand, gaps, prior, slicing
+from slt_stan.split import cautions, expand, gaps, pointwise, prior, slicing
 from slt_stan.split.cautions import Cautions
 from slt_stan.split.census import Census
 from slt_stan.split.flow import Flow
-from slt_stan.split.observations import Layout, Observations
+from slt_stan.split.observations import Layout
+from slt_stan.split.pointwise import Pointwise, Reading
 from slt_stan.split.roles import Split, refusal, split, summarise
 from slt_stan.split.terms import Terms, increment, with_constants
 
@@ -52,11 +53,12 @@ class Tempered:
     names: Names
     likelihood: Body
     prior: Body
-    layout: Layout
+    pointwise: Pointwise
     cautions: Cautions
-    census: Census
     prior_alone: Program | None
     is_cut_at_zero: bool  # whether the data can make `text` fail at inverse temperature 0
+    has_own_log_lik: bool
+    placeholder: Stmt | None  # the parameter that a model with none is given
 
 
 def temper(
@@ -69,12 +71,15 @@ def temper(
     inv_temp: str | None = None,
     is_wary: bool = True,
     with_placeholder: bool = False,
+    is_cautious: bool = False,
 ) -> Tempered:
     """`log_lik` names the user's own pointwise terms, and `inv_temp` their own tempering.
 
     A model with no parameters is given a placeholder, so that there is something to sample.
+    `is_cautious` gives a slower form with fewer changes, for where the usual one goes wrong.
     """
     original, fresh = parse(tokens), Namer(token.text for token in tokens)
+    uniform = None
     if with_placeholder:
         uniform = Stmt("declare", fresh("no_parameter"), type=_bounded("real", 0, 1))
         original = original.with_blocks({"parameters": (*original.block("parameters"), uniform)})
@@ -88,7 +93,9 @@ def temper(
     wishes = ("total_log_lik", "log_lik", "keep_log_lik", "keep_generated")
     names = Names(inv_temp or fresh("inv_temp"), *map(fresh, wishes))
     try:
-        parts = _from_split(original, observed, complaint, fresh, names, forced, is_wary)
+        parts = _from_split(
+            original, observed, complaint, fresh, names, forced, is_wary, is_cautious
+        )
     except InputError:
         if not log_lik:
             raise
@@ -115,11 +122,12 @@ def temper(
         names,
         parts.split.likelihood,
         parts.split.prior,
-        parts.layout,
+        parts.pointwise,
         parts.cautions,
-        parts.census,
         parts.prior,
         parts.is_cut_at_zero,
+        bool(log_lik),
+        uniform,
     )
 
 
@@ -129,9 +137,8 @@ class _Parts:
     model: Body
     records: Body  # the start of generated quantities
     split: Split
-    layout: Layout
+    pointwise: Pointwise
     cautions: Cautions
-    census: Census
     prior: Program | None
     is_cut_at_zero: bool
 
@@ -144,6 +151,7 @@ def _from_split(
     names: Names,
     forced: Mapping[int, str],
     is_wary: bool,
+    is_cautious: bool,
 ) -> _Parts:
     types = Types(original, complaint)
     terms, program = Terms(original, types, fresh), expand.expanded(original, types, fresh)
@@ -177,15 +185,18 @@ def _from_split(
             "call. Move this to transformed parameters, or give the function another name.",
         )
 
-    def likelihood(add: Callable[[Stmt], Body]) -> Body:
-        rebuilt = slicing.rebuilt(body, needed, lambda s: add(s) if s in found.likelihood else None)
-        return tuple(stmt.transformed(with_constants) for stmt in rebuilt)
-
     total, inv_temp = name(names.total), name(names.inv_temp)
-    whole = likelihood(lambda stmt: terms.add_whole(total, stmt, scopes[stmt]))
+    summing = slicing.rebuilt(
+        body,
+        needed,
+        lambda s: terms.add_whole(total, s, scopes[s]) if s in found.likelihood else None,
+    )
+    whole = tuple(stmt.transformed(with_constants) for stmt in summing)
     prior_part = slicing.only(body, with_prior)
-    tempered = (_zero(names.total), *whole, Stmt("target", "", (binary(inv_temp, "*", total),)))
-    model = (
+    tempered = _added_to_target(whole, total, inv_temp)
+    if is_cautious:
+        tempered = (_zero(names.total), *whole, Stmt("target", "", (binary(inv_temp, "*", total),)))
+    model: Body = (
         Stmt("comment", "The prior."),
         *syntax.scoped(prior_part),
         Stmt(
@@ -195,17 +206,22 @@ def _from_split(
         ),
         Stmt("if", "", (binary(inv_temp, ">", number(0)),), tempered),
     )
-    seen = Observations(program, observed, flow, found, types, terms)
+    if not is_cautious:
+        as_written = (Stmt("comment", "The model as it was written."), *body)
+        model = (Stmt("if", "", (binary(inv_temp, "==", number(1)),), as_written, model),)
+    each = pointwise.find(
+        program, observed, flow, found, types, terms, fresh, name(names.log_lik),
+        unfolds=not is_cautious,
+    )  # fmt: skip
     records: Body = (
         Stmt("comment", "The untempered log likelihood."),
         _zero(names.total),
         *syntax.scoped(whole),
     )
-    if not seen.layout.why_no_terms:
-        each = likelihood(lambda stmt: seen.add_each(name(names.log_lik), stmt))
+    if each.count:
         records += (
-            _log_lik_declaration(names, seen.count()),
-            Stmt("if", "", (name(names.keep_log_lik),), each),
+            _log_lik_declaration(names, each.count),
+            Stmt("if", "", (name(names.keep_log_lik),), each.body),
         )
     program = Program((*program.functions, *terms.functions()), program.blocks)
     noted = cautions.examine(program, flow, found, types)
@@ -214,10 +230,9 @@ def _from_split(
         model,
         records,
         found,
-        seen.layout,
+        each,
         # The observed values may be what says where the gaps are.
         dataclasses.replace(noted, prior_sees_data=True) if settled else noted,
-        census.take(program, flow, found, types, terms, seen, fresh),
         *prior.alone(program, flow, prior_part),
     )
 
@@ -250,9 +265,10 @@ def _from_own_log_lik(
     compute = syntax.unconstrained(slicing.rebuilt(generated, needed, lambda stmt: None))
     summed = terms.summed(name(own), {own: spec})
     correction = binary(binary(name(names.inv_temp), "-", number(1)), "*", summed)
+    is_tempered = binary(name(names.inv_temp), "!=", number(1))
     model = (
         *syntax.scoped(program.block("model")),
-        Stmt("block", body=(*compute, Stmt("target", "", (correction,)))),
+        Stmt("if", "", (is_tempered,), (*compute, Stmt("target", "", (correction,)))),
     )
     record = [increment(name(names.total), summed, declared[own])]
     records = [Stmt("comment", "The untempered log likelihood."), _zero(names.total)]
@@ -265,6 +281,9 @@ def _from_own_log_lik(
         records.append(_log_lik_declaration(names, count))
         record.append(Stmt("if", "", (name(names.keep_log_lik),), (flat,)))
     why = "" if spec.shape else f"{own} is a total, with no term for each observation."
+    guessed = guess and guess.pointwise.observed
+    rows = guessed.layout.rows if guessed else ((tuple(observed[:1]), len(spec.shape)),)
+    layout = Layout(((own, len(spec.shape)),), why, why, rows)
     effects = summarise(flow)
     densities = [stmt for stmt in effects if stmt.kind != "call"]
     sees = [stmt for stmt in densities if (effects[stmt].value | effects[stmt].control).sources]
@@ -275,12 +294,21 @@ def _from_own_log_lik(
         model,
         (*records, Stmt("block", body=(*compute, *record))),
         found,
-        Layout(((own, len(spec.shape)),), why, why),
+        Pointwise(Reading(layout, guessed.census if guessed else Census())),
         cautions.examine(program, flow, found, types),
-        guess.census if guess else Census(),
         guess.prior if guess else None,
         True,
     )
+
+
+def _added_to_target(summing: Body, total: Expr, inv_temp: Expr) -> Body:
+    """Term by term, since the interpreter vectorises a loop of `target +=` and no other sum."""
+    direct = {
+        s: (Stmt("target", "", (binary(inv_temp, "*", s.exprs[1]),), origin=s.origin),)
+        for s in syntax.walk(summing)
+        if s.kind == "assign" and s.exprs[0] == total
+    }
+    return slicing.replaced(summing, direct)
 
 
 def _optional(generated: Body, switch: Expr) -> Body:

@@ -56,6 +56,11 @@ class Piece:
     bounds: tuple[Expr, ...] = ()
     finish: Callable[[Expr], Expr] = lambda expr: expr
 
+    @property
+    def whole(self) -> Expr:
+        """With its truncation, for a variate that is a scalar."""
+        return _truncated(self.expr, self.bounds, False) if self.bounds else self.expr
+
 
 class Terms:
     def __init__(self, program: Program, types: Types, fresh: Namer) -> None:

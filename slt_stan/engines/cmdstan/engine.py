@@ -1,6 +1,7 @@
 """The engine that compiles: cmdstanpy builds each program, and we run it."""
 
 import functools
+import os
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,19 +33,12 @@ class CmdStan:
         return toolchain.require().version
 
     def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
-        # stanc splits this option at commas, so the first folder is named from within.
-        folders = ",".join([".", *map(str, include_paths[1:])])
-        options = ["--info", f"--include-paths={folders}", "--filename-in-msg=string", "-"]
-        finished = subprocess.run(
-            [str(toolchain.require().stanc), *options],
-            input=text,
-            capture_output=True,
-            cwd=include_paths[0] if include_paths else None,
-            encoding="utf-8",
-            errors="replace",
-            check=False,
-        )
+        finished = _stanc(["--info"], text, include_paths)
         return finished.stderr.strip() if finished.returncode else ""
+
+    def meaning(self, text: str, include_paths: Sequence[Path] = ()) -> str:
+        options = ["--O1", "--debug-optimized-mir-pretty", f"--o={os.devnull}"]
+        return _stanc(options, text, include_paths).stdout
 
     def prepare(self, sources: Iterable[Source]) -> None:
         compiler.executables(sources)
@@ -151,6 +145,23 @@ class _Bound:
 
     def _lent(self, last_block: str) -> Bound:
         return self.lender.bind(self.source.up_to(last_block), self.data, self.seed, self.parallel)
+
+
+def _stanc(
+    options: list[str], text: str, include_paths: Sequence[Path]
+) -> subprocess.CompletedProcess[str]:
+    # stanc splits this option at commas, so the first folder is named from within.
+    folders = ",".join([".", *map(str, include_paths[1:])])
+    shared = [f"--include-paths={folders}", "--filename-in-msg=string", "-"]
+    return subprocess.run(
+        [str(toolchain.require().stanc), *options, *shared],
+        input=text,
+        capture_output=True,
+        cwd=include_paths[0] if include_paths else None,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
 
 
 def _run_chain(

@@ -16,6 +16,7 @@ import psutil
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.engines import chain_pool, columns
+from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.processes import Crew
 from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Points, Refused
 from slt_stan.engines.source import Source
@@ -40,20 +41,41 @@ class Stanli:
 
     def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
         try:
-            if include_paths:
-                with workers.borrowed() as (worker,):
-                    worker.call("translate", None, text, list(map(str, include_paths)))
-            else:
-                _translated(text)
+            self.meaning(text, include_paths)
         except Failure as error:
             return str(error).strip()
         return ""
+
+    def meaning(self, text: str, include_paths: Sequence[Path] = ()) -> str:
+        if not include_paths or "#include" not in text:
+            return _translated(text, False)
+        with workers.borrowed() as (worker,):
+            return str(worker.call("translate", None, text, list(map(str, include_paths)), False))
 
     def prepare(self, sources: Iterable[Source]) -> None:
         """Nothing takes long enough."""
 
     def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> "_Bound":
         return _Bound(source, data, seed, parallel, self.is_frugal)
+
+    def verbatim_density(
+        self, text: str, data: Mapping[str, Any], positions: Array, size: float
+    ) -> Density:
+        """With no optimiser, and with no part of ours reading the text. `size` is in bytes."""
+        bound = _Bound(Source("", text, Optimiser.off(size)), data, 0, 1, self.is_frugal)
+        vars(bound)["_size"] = size / 2  # a loop that is kept takes less
+        try:
+            with workers.borrowed() as (worker,):
+                if bound._call(worker, "dimension") != positions.shape[1]:
+                    return _density(np.full((len(positions), 1 + positions.shape[1]), np.nan))
+                return _density(bound._call(worker, "density", positions))
+        except Failure as error:
+            raise Refused(str(error)) from None
+
+    def rejections(self, source: Source, data: Mapping[str, Any], positions: Array) -> list[str]:
+        bound = self.bind(source, data, 0, 1)
+        with bound._explained(), workers.borrowed() as (worker,):
+            return list(bound._call(worker, "rejections", positions))
 
     def run_chains(
         self, source: Source, chains: Sequence[Chain], reduce: Callable[[int, ChainOutput], T]
@@ -70,6 +92,11 @@ class Stanli:
             return chain_pool.run_all(crew, chains, min(chains[0].options.parallel, room), run)
 
 
+def _density(table: Array) -> Density:
+    table[~np.isfinite(table[:, 0])] = [-np.inf, *np.zeros(table.shape[1] - 1)]
+    return Density(table[:, 0], table[:, 1:])
+
+
 @functools.cache
 def _version() -> str:
     # A second worker starts meanwhile, for the chains that are about to come.
@@ -81,9 +108,9 @@ def _version() -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _translated(text: str) -> str:
+def _translated(text: str, fast_math: bool) -> str:
     with workers.borrowed() as (worker,):
-        return str(worker.call("translate", None, text, []))
+        return str(worker.call("translate", None, text, [], fast_math))
 
 
 @dataclass(frozen=True)
@@ -99,9 +126,7 @@ class _Bound(Bound):
             return int(self._for_density._call(worker, "dimension"))
 
     def density(self, positions: Array) -> Density:
-        table = self._for_density._shared("density", positions)
-        table[~np.isfinite(table[:, 0])] = [-np.inf, *np.zeros(positions.shape[1])]
-        return Density(table[:, 0], table[:, 1:])
+        return _density(self._for_density._shared("density", positions))
 
     def density_of_points(self, points: Points) -> Density:
         return self.density(self.unconstrain(points))
@@ -215,7 +240,7 @@ class _Bound(Bound):
         return self._calls([worker], method, [arguments])[0]
 
     def _calls(self, team: list[Worker], method: str, each: list[tuple[Any, ...]]) -> list[Any]:
-        key = self._key(method in ("constrain", "unconstrain", "header"))
+        key = self._key(method in ("constrain", "unconstrain", "header", "rejections"))
         results, waiting = {}, list(range(len(team)))
         while waiting:
             for k in waiting:
@@ -224,7 +249,7 @@ class _Bound(Bound):
                 with contextlib.suppress(Unbound):
                     results[k] = team[k].receive()
             if waiting := [k for k in waiting if k not in results]:
-                mir = _translated(self.source.text)
+                mir = _translated(self.source.text, key[1] == "fast")
                 limit = limits.MAX_WORKER_BYTES
                 if not self.is_frugal:
                     limit = max(limit, psutil.virtual_memory().available / len(team))
@@ -251,8 +276,9 @@ class _Bound(Bound):
         except Failure as error:
             raise faults.translated(str(error), self.source, fails) from None
 
-    def _key(self, for_outputs: bool) -> tuple[bool, bytes]:
-        return for_outputs, self._digest
+    def _key(self, for_outputs: bool) -> tuple[bool, str, bytes]:
+        level = self.source.optimiser.level
+        return for_outputs, "usual" if for_outputs and level == "fast" else level, self._digest
 
     def _with(self, source: Source) -> "_Bound":
         other = dataclasses.replace(self, source=source)

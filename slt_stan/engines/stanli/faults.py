@@ -31,7 +31,7 @@ def translated(message: str, source: Source, fails: Callable[[Source], str]) -> 
     def first_to_fail(suspects: list[Stmt], others: Collection[Stmt]) -> int:
         def fails_alike(count: int) -> bool:
             shortened = text_of(_first(program, {*others, *suspects[: count + 1]}))
-            return _gist(fails(Source(source.name, shortened))) == _gist(message)
+            return _gist(fails(source.with_text(shortened))) == _gist(message)
 
         return bisect.bisect_left(range(len(suspects)), True, key=fails_alike)
 

@@ -25,6 +25,8 @@ _OUTPUTS = ("parameters", "transformed parameters", "generated quantities")
 
 def objection(source: Source, options: Options | None) -> str:
     """Why the interpreter cannot do this, or nothing."""
+    if source.optimiser.level == "compiled":
+        return source.optimiser.why_lowered
     for name in _FIXED_OPTIONS if options else ():
         if getattr(options, name) != getattr(Options, name):
             return f"it has no option {name}"

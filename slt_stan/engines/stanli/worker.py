@@ -18,6 +18,17 @@ import numpy as np
 OVER_MEMORY = 77  # the exit code
 IDLE_SECONDS = 300
 _MOST_MODELS, _MOST_BYTES = 12, 300e6
+_PASSES = "PARTITION REROLL ISLAND CSE CONSTFOLD COPY_PROP FILL_SINK FUSED_DENSITY COLLAPSE"
+_MINIMAL = {f"STANLI_NO_{name}": "1" for name in [*_PASSES.split(), "DENSITY_MASK"]}
+_OFF = _MINIMAL | {"STANLI_NO_INPLACE": "1"}
+# For the levels of `engines/optimiser.py`. stanli reads these each time it binds a program.
+_SWITCHES = {
+    "unpartitioned": {"STANLI_NO_PARTITION": "1"},
+    "minimal": _MINIMAL,
+    "compiled": _MINIMAL,
+    "off": _OFF,
+    "off, in loops": _OFF | {"STANLI_STRUCTURED_LOOPS": "1"},
+}
 
 
 class Server:
@@ -54,15 +65,20 @@ class Server:
         stanli.build_id()
         return str(stanli.__version__)
 
-    def translate(self, text: str, include_paths: list[str]) -> Any:
+    def translate(self, text: str, include_paths: list[str], fast_math: bool) -> Any:
         import stanli
 
-        return stanli.stan_to_mir(text, include_paths)
+        return stanli.stan_to_mir(text, include_paths, fast_math=fast_math)
 
     def bind(self, key: Any, mir: str, data: str, seed: int, size: float, limit: float) -> None:
-        """The key's first part says whether outputs are wanted, which takes another interface."""
+        """The key says whether outputs are wanted, which takes another interface, and how far
+        to optimise."""
         import stanli
 
+        for_outputs, level, _ = key
+        for name in [name for name in os.environ if name.startswith("STANLI_")]:
+            del os.environ[name]
+        os.environ.update(_SWITCHES.get(level, {}))
         while self._models and (
             len(self._models) >= _MOST_MODELS
             or size + sum(held for _, held in self._models.values()) > _MOST_BYTES
@@ -70,10 +86,10 @@ class Server:
             del self._models[next(iter(self._models))]
         with _memory_limit(limit), warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
-            if key[0]:
+            if for_outputs:
                 model = stanli.bridgestan_model(mir=mir, data=data, name="model", seed=seed)
             else:
-                model = stanli.Model(mir=mir, data=data, seed=seed)
+                model = stanli.Model(mir=mir, data=data, seed=seed, fast_math=level == "fast")
         lacks = [str(note.message) for note in said if "are unavailable" in str(note.message)]
         model.missing_outputs = lacks[0] if lacks else ""
         self._models[key] = model, size
@@ -107,6 +123,16 @@ class Server:
         if not results:
             return np.empty((0, 1 + positions.shape[1]))
         return np.column_stack([np.array(part) for part in zip(*results, strict=True)])
+
+    def rejections(self, model: Any, positions: Any) -> list[str]:
+        said = []
+        for position in np.ascontiguousarray(positions):
+            try:
+                model.log_density(position)
+                said.append("")
+            except RuntimeError as error:
+                said.append(str(error) or "rejected")
+        return said
 
     def header(self, model: Any, everything: bool) -> str:
         return ",".join(model.param_names(include_tp=everything, include_gq=everything))
@@ -162,11 +188,14 @@ def _memory_limit(limit: float) -> Iterator[None]:
 
 def main() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    # Where stanli starts its compiler as a child, that must not inherit the pipe that we read.
+    pipe = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def listen() -> None:
         with contextlib.suppress(Exception):
             while True:
-                requests.put(pickle.load(sys.stdin.buffer))
+                requests.put(pickle.load(pipe))
         os._exit(0)
 
     server = Server()

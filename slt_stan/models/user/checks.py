@@ -1,17 +1,12 @@
-"""Numerical checks of a rewrite, at a few points of the posterior.
-
-Stan's log density drops the constants of `~`, so none of these would see a dropped constant.
-"""
+"""Numerical checks of a user's prior: that it ignores the data, and that it can be sampled."""
 
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.engines.source import Source
 from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
@@ -21,29 +16,8 @@ from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError, UnsampledPrior
 from slt_stan.split import supports
 
-POINTS = 4
-_SOLVERS = re.compile(r"\b(ode_|dae|integrate_|solve_|algebra_solver|laplace_marginal)")
 _MOST_AT_EDGE, _VAGUE_SHAPE = 0.01, 0.05
-_ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."
-
-
-def few_points(runner: Runner, output: Arrays, total: Array) -> tuple[dict[str, Array], Array]:
-    """Draws from the start to the end of a run, and their totals."""
-    chosen = np.unravel_index(np.linspace(0, total.size - 1, POINTS).astype(int), total.shape)
-    return runner.points({name: values[chosen] for name, values in output.items()}), total[chosen]
-
-
-def linear_in_temperature(runner: Runner, points: Arrays, total: Array, seed: int) -> None:
-    cold, warm, prior = (runner.density(points, seed, beta)[0] for beta in (1.0, 0.25, 0.0))
-    # A solver takes other steps when it also finds gradients, and agrees only to its tolerance.
-    size = np.abs([cold, prior]).max() * (1e4 if _SOLVERS.search(runner.source.text) else 1)
-    if not (_close(cold - prior, total, size) and _close(warm - prior, total / 4, size)):
-        raise InputError(
-            f"In {runner.name}, the inverse temperature does not multiply the recorded log "
-            f"likelihood: the density changes by {cold[0] - prior[0]:.6g} from 0 to 1, and the "
-            f"log likelihood is {total[0]:.6g}. It must be untempered, whole and with all "
-            f"constants. {_ADVICE}"
-        )
+ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."
 
 
 def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, seed: int) -> bool:
@@ -71,30 +45,9 @@ def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, 
     if not (_close(shift, shift[:1], size) and _close(gradient, other_gradient, size)):
         raise InputError(
             f"At inverse temperature 0, the density of {runner.name} still depends on "
-            f"{', '.join(observed)}, so part of the likelihood is not tempered. {_ADVICE}"
+            f"{', '.join(observed)}, so part of the likelihood is not tempered. {ADVICE}"
         )
     return True
-
-
-def terms_add_up(runner: Runner, points: Arrays, total: Array, seed: int) -> int:
-    """Returns the number of observations that have no term."""
-    terms = runner.log_lik(points, seed)
-    if not _close(terms.sum(axis=1), total, np.abs(terms).sum(axis=1).max()):
-        raise InputError(
-            f"The pointwise terms of {runner.name} do not add up to its log likelihood. {_ADVICE}"
-        )
-    return int((terms == 0).all(axis=0).sum())
-
-
-def matches_original(runner: Runner, original: Source, points: Arrays, seed: int) -> None:
-    _, gradient = runner.density(points, seed, 1.0)
-    data = {**runner.values, runner.tempered.names.inv_temp: 1.0}
-    _, wanted = runner.run(original, data, seed, lambda bound: bound.density_of_points(points))
-    if not _close(gradient, wanted, 100 * np.abs(wanted).max()):
-        raise InputError(
-            f"At inverse temperature 1, the tempered {runner.name} has other gradients than the "
-            "original."
-        )
 
 
 def prior_is_representable(runner: Runner, draws: Arrays) -> None:

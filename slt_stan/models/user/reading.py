@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from slt_stan.engines import choice
-from slt_stan.language import syntax
+from slt_stan.engines import audit, choice
+from slt_stan.language import old_syntax, syntax
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline, lines
 from slt_stan.language.tokens import Token, tokenize
@@ -19,13 +19,24 @@ def read(path: Path, include_paths: Sequence[Path]) -> tuple[str, list[Token]]:
     """The canonical text, and its tokens with their lines in the user's own files."""
     text, folders = _text(path), [path.absolute().parent, *include_paths]
     if said := choice.complaint_of_file(text, folders):
-        raise InputError(said.replace("'string'", f"'{path.name}'"))
+        raise InputError(said.replace("'string'", f"'{path.name}'") + _of_old_syntax(text))
 
     def included(name: str) -> str:
         places = [folder / name for folder in folders]
         return _text(next((place for place in places if place.is_file()), places[0]))
 
-    return canonical(parse(list(tokenize(text, path.name, included))), path.name)
+    source, tokens = canonical(parse(list(tokenize(text, path.name, included))), path.name)
+    # Stan's front end is the judge of whether we read and printed the same program.
+    if choice.complaint(source) or choice.meaning(source) != choice.meaning(text, folders):
+        raise audit.our_fault(path.name, "our reprint of it means something else to Stan")
+    return source, tokens
+
+
+def _of_old_syntax(text: str) -> str:
+    if not (changes := old_syntax.changed_lines(text, choice.complaint)):
+        return ""
+    listing = "".join(f"\n  line {number}: {line}" for number, line in changes.items())
+    return f"\n\nStan no longer reads the old syntax in this file. Write instead:{listing}"
 
 
 def canonical(program: syntax.Program, file: str) -> tuple[str, list[Token]]:

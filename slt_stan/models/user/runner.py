@@ -4,7 +4,7 @@ import functools
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,17 +13,21 @@ import numpy as np
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.engines import choice
+from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Bound, Chain, Density, Engine
+from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Engine
 from slt_stan.engines.source import Source
 from slt_stan.language.printer import lines, text_of
 from slt_stan.language.syntax import Origin
 from slt_stan.models.protocol import Arrays
 from slt_stan.results import InputError, StanError
+from slt_stan.split import expand
+from slt_stan.split.observations import Layout
 from slt_stan.split.rewrite import Tempered
 
 T = TypeVar("T")
 
+_JACOBIAN = " jacobian +="
 _BATCH_VALUES = 10_000_000
 _LOCATION = re.compile(r"in 'model\.stan', line (\d+), column \d+ to (?:line \d+, )?column \d+")
 
@@ -33,17 +37,50 @@ class Runner:
     name: str
     tempered: Tempered
     values: Mapping[str, Any]
+    users_text: str
     engine: str = "auto"
+    optimiser: Optimiser = field(default_factory=Optimiser)
 
     @property
     def source(self) -> Source:
-        return Source(self.name, self.tempered.text)
+        return Source(self.name, self.tempered.text, self.optimiser)
+
+    @functools.cached_property
+    def original(self) -> Source:
+        """The user's program, short of its generated quantities."""
+        text = self.users_text.partition("\ngenerated quantities {")[0] + "\n"
+        # These two changes are made on purpose, so the reference has them too.
+        if self.tempered.placeholder or "neg_binomial_2_log_glm" in text:
+            program = self.tempered.original.with_blocks({"generated quantities": ()})
+            text = text_of(expand.with_stable_densities(program))
+        if _JACOBIAN in text and _JACOBIAN not in self.tempered.text:
+            # The interpreter lacks that statement, and a compile for the check alone is too dear.
+            text = text.replace(_JACOBIAN, " slt_jacobian +=")
+            text = text.replace("\nmodel {", "\nmodel { target += slt_jacobian;")
+            text = text.replace(
+                "\ntransformed parameters {", "\ntransformed parameters { real slt_jacobian = 0;"
+            )
+        return Source(f"the original {self.name}", text)
+
+    @property
+    def layout(self) -> Layout:
+        """That of the pointwise terms."""
+        return (self.tempered.pointwise.copies or self.tempered.pointwise.observed).layout
+
+    @property
+    def interpreter(self) -> Engine:
+        """For measurements that are not worth a compile. It refuses what is too large."""
+        return choice.frugal_interpreter()
+
+    @property
+    def has_light_terms(self) -> bool:
+        return choice.is_interpreted(self.source, self.data(log_lik=True))
 
     @functools.cached_property
     def prior_source(self) -> Source | None:
         if (prior := self.tempered.prior_alone) is None:
             return None
-        return Source(f"the prior of {self.name}", text_of(prior))
+        return Source(f"the prior of {self.name}", text_of(prior), self.optimiser)
 
     def data(
         self, inv_temp: float = 1.0, *, log_lik: bool = False, generated: bool = False
@@ -101,19 +138,19 @@ class Runner:
         terms = output[self.tempered.names.log_lik]
         return np.where(np.isnan(terms), -np.inf, terms)
 
-    def log_lik_blocks(self, points: Arrays, seed: int, terms: int) -> Iterator[Array]:
-        """Stan goes draw by draw and the estimators observation by observation, so a large
-        matrix is turned around on disk."""
-        draws = len(next(iter(points.values())))
+    def log_lik_blocks(self, points: Arrays, seed: int, order: Array) -> Iterator[Array]:
+        """The terms in a given order. Stan goes draw by draw and the estimators observation by
+        observation, so a large matrix is turned around on disk."""
+        draws, terms = len(next(iter(points.values()))), len(order)
         if draws * terms <= _BATCH_VALUES:
-            yield self.log_lik(points, seed)
+            yield self.log_lik(points, seed)[:, order]
             return
         step, width = max(1, _BATCH_VALUES // terms), max(1, _BATCH_VALUES // draws)
         with tempfile.TemporaryDirectory(prefix="slt-stan-") as folder:
             batches = {first: Path(folder, str(first)) for first in range(0, draws, step)}
             for first, path in batches.items():
                 batch = {name: values[first : first + step] for name, values in points.items()}
-                path.write_bytes(self.log_lik(batch, seed).T.tobytes())
+                path.write_bytes(self.log_lik(batch, seed).T[order].tobytes())
             for column in range(0, terms, width):
                 block = np.empty((min(width, terms - column), draws))
                 for first, path in batches.items():
@@ -122,24 +159,24 @@ class Runner:
                     part[:] = np.fromfile(path, count=part.size, offset=offset).reshape(part.shape)
                 yield block.T
 
-    def short_chain(self, seed: int) -> tuple[dict[str, Array], Array]:
-        """A few posterior draws, and their totals."""
-        chain = Chain(self.data(), seed, 1, Options(chains=1, iter_warmup=100, iter_sampling=20))
-        (variables,) = self._on_engine(
+    def short_chain(self, seed: int) -> ChainOutput:
+        """A few posterior draws."""
+        options = Options(chains=1, iter_warmup=100, iter_sampling=20)
+        chain = Chain(self.data(), seed, 1, options, keep_gradients=not self.can_evaluate)
+        return self.on_engine(
             self.source,
             chain.data,
-            lambda engine: engine.run_chains(self.source, [chain], lambda _, out: out.variables),
+            lambda engine: engine.run_chains(self.source, [chain], lambda _, out: out)[0],
         )
-        return variables, variables[self.tempered.names.total]
 
     def run(
         self, source: Source, data: Mapping[str, Any], seed: int, job: Callable[[Bound], T]
     ) -> T:
-        return self._on_engine(
+        return self.on_engine(
             source, data, lambda engine: job(engine.bind(source, data, seed, resources.cores()))
         )
 
-    def _on_engine(self, source: Source, data: Mapping[str, Any], job: Callable[[Engine], T]) -> T:
+    def on_engine(self, source: Source, data: Mapping[str, Any], job: Callable[[Engine], T]) -> T:
         try:
             return choice.choose(self.engine, source, data).run(job)
         except StanError as error:

@@ -1,0 +1,25 @@
+"""How much of the interpreter's optimiser a program may use. It can give a wrong density."""
+
+from dataclasses import dataclass
+
+# From the quickest to the safest. The last gives the interpreter up for CmdStan.
+LEVELS = ("fast", "usual", "unpartitioned", "minimal", "compiled")
+# With every pass off, an unrolled loop that fills a vector takes quadratic time.
+_MOST_UNROLLED_BYTES = 1e6
+
+
+@dataclass(eq=False)
+class Optimiser:
+    """All the programs that are derived from one share this, so a fault in any protects all."""
+
+    level: str = "usual"
+    why_lowered: str = ""
+
+    @classmethod
+    def off(cls, size: float) -> "Optimiser":
+        """For a few densities of a program whose unrolled loops take `size` bytes."""
+        return cls("off" if size <= _MOST_UNROLLED_BYTES else "off, in loops")
+
+    def lower(self, why: str) -> None:
+        self.level = LEVELS[min(LEVELS.index(self.level) + 1, len(LEVELS) - 1)]
+        self.why_lowered = why

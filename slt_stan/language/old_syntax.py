@@ -1,0 +1,109 @@
+"""Today's form of the syntax that Stan removed in version 2.33."""
+
+import re
+from collections.abc import Callable
+
+_IGNORED = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"|#[^\n]*', re.DOTALL)
+_INSIDE = r"(?:[^\[\];]|\[(?:[^\[\];]|\[[^\[\];]*\])*\])*"
+_SIZED = """vector row_vector matrix simplex unit_vector ordered positive_ordered corr_matrix
+    cov_matrix cholesky_factor_corr cholesky_factor_cov"""
+_CONSTRAINT = r"(?:\s*<[^<>;]*>)?"
+_TYPE = rf"(?:int|real)\b{_CONSTRAINT}|(?:{'|'.join(_SIZED.split())}){_CONSTRAINT}\s*\[{_INSIDE}\]"
+_ARRAY = re.compile(rf"\b({_TYPE})(\s*)(\w+)\s*\[({_INSIDE})\]")
+_ARRAY_ARGUMENT = re.compile(r"\b(int|real|vector|row_vector|matrix)\s*\[([ ,]*)\]")
+_CALL = re.compile(r"(~\s*|\breal\s+)?\b(\w+)\s*\(")
+_RENAMED = {
+    "fabs": "abs",
+    "get_lp": "target",
+    "multiply_log": "lmultiply",
+    "binomial_coefficient_log": "lchoose",
+    "cov_exp_quad": "gp_exp_quad_cov",
+    "integrate_ode": "integrate_ode_rk45",
+}
+
+
+def changed_lines(text: str, complaint: Callable[[str], str]) -> dict[int, str]:
+    """By line number. `complaint` gives what Stan's front end has against a program."""
+    hidden: list[str] = []
+
+    def hide(match: re.Match[str]) -> str:
+        is_comment = match[0].startswith("#") and not match[0].startswith("#include")
+        hidden.append(f"//{match[0][1:]}" if is_comment else match[0])
+        return "\0"
+
+    code = _IGNORED.sub(hide, text.replace("\0", " "))
+    code = _ARRAY_ARGUMENT.sub(r"array[\2] \1", code)
+    code = _ARRAY.sub(lambda m: f"array[{m[4]}] {m[1]}{m[2] or ' '}{m[3]}", code)
+    code = _with_new_calls(_with_new_assignments(code), complaint)
+    restored = iter(hidden)
+    pairs = zip(
+        text.split("\n"), re.sub("\0", lambda _: next(restored), code).split("\n"), strict=False
+    )
+    return {k: new.strip() for k, (old, new) in enumerate(pairs, 1) if old != new}
+
+
+def _with_new_assignments(code: str) -> str:
+    """Within brackets, or after another assignment, `<-` is "less than minus"."""
+    depth, is_value = 0, False
+
+    def replaced(match: re.Match[str]) -> str:
+        nonlocal depth, is_value
+        depth += (match[0] in "([") - (match[0] in ")]")
+        is_assignment = match[0] == "<-" and not depth and not is_value
+        if not depth and match[0] not in "()[]":
+            is_value = match[0] not in ";{}"
+        return "=" if is_assignment else match[0]
+
+    return re.sub(r"<-|\breturn\b|[()\[\];{}=]", replaced, code)
+
+
+def _with_new_calls(code: str, complaint: Callable[[str], str]) -> str:
+    def density_suffix(family: str) -> str:
+        if own := re.search(rf"\breal\s+{family}_log\s*\(\s*(?:array\[[ ,]*\]\s*)?(\w+)", whole):
+            is_sampled = re.search(rf"~\s*{family}\s*\(", whole)
+            return "" if not is_sampled else "_lpmf" if own[1] == "int" else "_lpdf"
+        for suffix in ("_lpdf", "_lpmf"):
+            if "Ill-typed" in complaint(f"model {{ target += {family}{suffix}([[0]] | [[0]]); }}"):
+                return suffix
+        return ""
+
+    whole = code
+    for call in reversed(list(_CALL.finditer(code))):
+        before, name = call[1] or "", call[2]
+        is_old = name in (*_RENAMED, "increment_log_prob", "if_else")
+        if "~" in before or not (is_old or name.endswith(("_log", "_cdf"))):
+            continue
+        if is_old and re.search(rf"\b(real|int|vector|matrix)\s+{name}\s*\(", whole):
+            continue  # the user's own function
+        args, end = _arguments(code, call.end())
+        has_bar = len(args) > 1 and not before and name.endswith(("_log", "_cdf")) and not is_old
+        if name.endswith(("_cdf_log", "_ccdf_log")):
+            name = re.sub(r"_(c?cdf)_log$", r"_l\1", name)
+        elif name.endswith("_log") and not is_old:
+            if not (suffix := density_suffix(name.removesuffix("_log"))):
+                continue
+            name = name.removesuffix("_log") + suffix
+        inside = ",".join(args)
+        if has_bar and "|" not in args[0]:
+            inside = f"{args[0]} |{','.join(args[1:])}"
+        new = f"{_RENAMED.get(name, name)}({inside})"
+        if name == "increment_log_prob":
+            new = f"target += {inside}"
+        elif name == "if_else" and len(args) == 3:
+            new = "({} ?{} :{})".format(*args)
+        code = code[: call.start(2)] + new + code[end:]
+    return code
+
+
+def _arguments(code: str, start: int) -> tuple[list[str], int]:
+    """Those of the call whose bracket ends at `start`, and where the call ends."""
+    depth, args = 0, []
+    for mark in re.compile(r"[()\[\]{},]").finditer(code, start):
+        if not depth and mark[0] in ",)":
+            args.append(code[start : mark.start()])
+            start = mark.end()
+            if mark[0] == ")":
+                break
+        else:
+            depth += (mark[0] in "([{") - (mark[0] in ")]}")
+    return args, start

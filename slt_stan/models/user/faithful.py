@@ -1,0 +1,205 @@
+"""Check that the programs which run have the user's density, and find a route on which they do.
+
+The reference is the reprint that `reading` has shown to mean the same to Stan as the user's file.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines import audit, choice
+from slt_stan.engines.audit import Comparison, Places
+from slt_stan.engines.optimiser import Optimiser
+from slt_stan.engines.protocol import Density, Engine, Refused
+from slt_stan.engines.source import Source
+from slt_stan.models.protocol import Arrays
+from slt_stan.models.user.checks import ADVICE
+from slt_stan.models.user.runner import Runner
+from slt_stan.results import InputError, StanError
+from slt_stan.split.rewrite import Tempered
+
+_WARM = 0.25  # an inverse temperature
+_PROBES, _SPARE_PROBES = 4, 32
+# With fewer data, merging repeated observations saves nothing. See docs/benchmarks.md.
+_LEAST_FOR_FAST_MATH = 200
+_DROPS_CONSTANTS = re.compile(r"~|_lup[dm]f")
+
+
+class Route(NamedTuple):
+    runner: Runner
+    points: Arrays | None = None  # random parameters that have a density, if some were found
+
+
+def route(runner: Runner, cautious: Callable[[], Tempered]) -> Route:
+    """The quickest way to interpret the program that agrees with the user's at random points.
+
+    What cannot be tried here, or is the user's own error, is left to the check at posterior draws.
+    """
+    if not (runner.can_evaluate and choice.is_interpreted(runner.source, runner.data())):
+        return Route(runner)
+    engine, differences = runner.interpreter, []
+    try:
+        if not (probed := _probed(runner, engine)):
+            return Route(runner)
+        for candidate in _candidates(runner, cautious):
+            differences.append(_tried(candidate, engine, *probed))
+            if not differences[-1]:
+                places, reference = probed
+                has_density = np.isfinite(reference.value)
+                return Route(
+                    candidate, {k: v[has_density] for k, v in (places.points or {}).items()}
+                )
+    except (StanError, InputError):
+        return Route(runner)
+    return Route(
+        dataclasses.replace(runner, optimiser=Optimiser("compiled", audit.blame(differences[0])))
+    )
+
+
+def require(runner: Runner, places: Places, total: Array, seed: int) -> None:
+    """At posterior draws, with the totals that the run recorded for them."""
+
+    def tried_on(engine: Engine) -> StanError | None:
+        reference = audit.unoptimised(runner.original, runner.data(), places)
+        if reference is None or (
+            (difference := _difference(runner, engine, places, reference, total, seed))
+            and not choice.optimises(engine)
+        ):
+            # The interpreter cannot judge, or is itself in doubt.
+            compiler = choice.choose("cmdstan", runner.original, runner.values).engine
+            reference = places.density(compiler.bind(runner.original, runner.data(), seed, 1))
+            difference = _difference(runner, engine, places, reference, total, seed)
+        return audit.fail(engine, runner.source, difference) if difference else None
+
+    if error := runner.on_engine(runner.source, runner.data(), tried_on):
+        raise error
+
+
+def _probed(runner: Runner, engine: Engine) -> tuple[Places, Density] | None:
+    """Random places, of which at least one has a density, and the user's density there."""
+    bound, rng = engine.bind(runner.source, runner.data(), 0, 1), np.random.default_rng(0)
+    size = engine.bind(runner.source.up_to("parameters"), runner.data(), 0, 1).dimension()
+    for count, radius in ((_PROBES, 1), (_SPARE_PROBES, 2)):
+        positions = rng.uniform(-radius, radius, (count, size))
+        reference = audit.unoptimised(runner.original, runner.data(), Places(positions))
+        if reference is not None and np.isfinite(reference.value).any():
+            kept = np.argsort(np.isinf(reference.value), kind="stable")[:_PROBES]
+            return Places(positions[kept], bound.constrain(positions[kept])), audit.picked(
+                reference, kept
+            )
+    return None
+
+
+def _candidates(runner: Runner, cautious: Callable[[], Tempered]) -> Iterator[Runner]:
+    is_large = any(np.size(v) >= _LEAST_FOR_FAST_MATH for v in runner.values.values())
+    for level in (*["fast"] * is_large, "usual", "unpartitioned", "minimal"):
+        yield dataclasses.replace(runner, optimiser=Optimiser(level))
+    other = cautious()
+    for level in ("usual", "unpartitioned", "minimal"):
+        yield dataclasses.replace(runner, tempered=other, optimiser=Optimiser(level))
+
+
+def _tried(runner: Runner, engine: Engine, places: Places, reference: Density) -> str:
+    try:
+        return _difference(runner, engine, places, reference, None, 0)
+    except Refused:
+        raise
+    except StanError as error:  # the user's own text ran on these data
+        return f"our form of it fails ({str(error).splitlines()[-1].strip()})"
+
+
+def _difference(
+    runner: Runner,
+    engine: Engine,
+    places: Places,
+    reference: Density,
+    recorded: Array | None,
+    seed: int,
+) -> str:
+    """Empty if there is none."""
+    tempered, names = runner.tempered, runner.tempered.names
+    cold, warm, zero = (
+        places.density(engine.bind(runner.source, runner.data(beta), seed, 1))
+        for beta in (1.0, _WARM, 0.0)
+    )
+    compare = Comparison.of(runner.source, reference, zero)
+    if not compare.same(cold, reference):
+        return "at inverse temperature 1, our form of it has another density"
+    terms, total = None, recorded
+    if places.points is not None:
+        # The terms are a loop, which may be too long for the interpreter though the model is not.
+        with_terms = not choice.optimises(engine) or runner.has_light_terms
+        data = runner.data(log_lik=with_terms)
+        output = engine.bind(runner.source, data, seed, 1).generate(places.points)
+        terms, total = output.get(names.log_lik), output[names.total]
+    assert total is not None
+    has_density = np.isfinite(reference.value)
+    if not tempered.has_own_log_lik and np.isfinite(warm.value[~has_density]).any():
+        return "our tempered form of it allows parameters that it rejects"
+    # `~` overlooks data that are impossible whatever the parameters. The fit will report those.
+    kept = has_density & (np.isfinite(total) | np.isfinite(warm.value))
+    compare, total = compare.at(kept), total[kept]
+    if recorded is not None and not compare.equal(recorded[kept], total):
+        return "the log likelihood that was recorded is not the one that we compute again"
+    if terms is not None and terms.size and not compare.equal(terms[kept].sum(axis=1), total):
+        return "the pointwise terms do not add up to its log likelihood"
+    picked = (audit.picked(density, kept) for density in (cold, warm, zero))
+    if not _is_linear(runner, compare, total, *picked):
+        if tempered.has_own_log_lik:
+            _require_own_tempering(runner, engine, places, compare, total, kept)
+        return "its log likelihood is not what the inverse temperature multiplies"
+    if runner.prior_source and not tempered.has_own_log_lik:
+        prior = _interpreted(engine, runner.prior_source, runner.data(0.0), places)
+        if prior and not Comparison.of(runner.source, zero).at(has_density).same(
+            audit.picked(prior, has_density), audit.picked(zero, has_density)
+        ):
+            return "our program of its prior has another density"
+    return ""
+
+
+def _is_linear(
+    runner: Runner, compare: Comparison, total: Array, cold: Density, warm: Density, zero: Density
+) -> bool:
+    """At inverse temperature 1 the user's statements run as written, and may drop constants."""
+    drops = not runner.tempered.has_own_log_lik and _DROPS_CONSTANTS.search(runner.original.text)
+    with np.errstate(invalid="ignore"):
+        between = zero.gradient + _WARM * (cold.gradient - zero.gradient)
+        return (
+            compare.equal(cold.value - zero.value, total, up_to_constant=bool(drops))
+            and compare.equal(warm.value - zero.value, _WARM * total)
+            and compare.same(warm, Density(warm.value, between))
+        )
+
+
+def _require_own_tempering(
+    runner: Runner, engine: Engine, places: Places, compare: Comparison, total: Array, kept: Array
+) -> None:
+    """The fault is the user's if it remains with no optimiser."""
+    densities = [
+        audit.picked(
+            audit.unoptimised(runner.source, runner.data(beta), places)
+            or places.density(engine.bind(runner.source, runner.data(beta), 0, 1)),
+            kept,
+        )
+        for beta in (1.0, _WARM, 0.0)
+    ]
+    if not _is_linear(runner, compare, total, *densities):
+        change = densities[0].value[0] - densities[2].value[0]
+        raise InputError(
+            f"In {runner.name}, the inverse temperature does not multiply the recorded log "
+            f"likelihood: the density changes by {change:.6g} from 0 to 1, and the log likelihood "
+            f"is {total[0]:.6g}. It must be untempered, whole and with all constants. {ADVICE}"
+        )
+
+
+def _interpreted(
+    engine: Engine, source: Source, data: Mapping[str, Any], places: Places
+) -> Density | None:
+    """The prior is not worth a compile."""
+    if choice.optimises(engine):
+        return places.density(engine.bind(source, data, 0, 1))
+    return audit.unoptimised(source, data, places)

@@ -1,0 +1,189 @@
+"""Measure which observation each likelihood term belongs to: change values, and see what moves.
+
+Rows are numbered as `Layout.rows` lists them. Each change of the data binds the program anew.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines import choice
+from slt_stan.engines.protocol import Engine
+from slt_stan.models.protocol import Arrays
+from slt_stan.models.user.runner import Runner
+from slt_stan.results import StanError
+from slt_stan.split.observations import Rows
+
+_BUDGET_BYTES = 1e7  # of bound programs, which is about a tenth of a second
+_LEAST_BYTES = 1e5  # what any binding costs
+_NUDGE = 1e-4  # of a variable's standard deviation
+_NEGLIGIBLE = 0.01  # a term's move, beside its move when the other rows change
+_WIDE_POINTS = 64
+
+
+class Owners(NamedTuple):
+    rows: Array  # of each term
+    is_sole: Array  # whether that row moved the term, and no other did
+    is_lost: Array  # whether the term is not its own slot's, and no other row's could be told
+
+
+class Gauge:
+    """A program's terms, or their total, at fixed parameters and on changed data."""
+
+    def __init__(
+        self, runner: Runner, engine: Engine, points: Arrays, rows: Rows, *, by_term: bool = True
+    ) -> None:
+        self._runner, self._engine, self._points, self._by_term = runner, engine, points, by_term
+        self._groups = []
+        for members, depth in rows:
+            # A flag or a label may decide the order, and a measurement seldom does.
+            reals = [name for name in members if runner.values[name].dtype.kind == "f"]
+            self._groups.append((reals or members, depth))
+        self._sizes = [count_of(runner, (group,)) for group in rows]
+        self.count, self.before = sum(self._sizes), self._terms({})
+        size = choice.interpreted_size(runner.source, runner.data(log_lik=by_term))
+        self._affordable = max(2, int(_BUDGET_BYTES / max(size, _LEAST_BYTES)))
+
+    def owners(self, *, must_decode: bool) -> Owners | None:
+        """None if no change of the data could be tried. Unless it `must_decode`, a few random
+        halves come first, and if each term moves with its own slot's half, that is all."""
+        slots, bits = np.arange(self.before.shape[1]), max(1, (self.count - 1).bit_length())
+        is_plain = self._runner.layout.is_plain
+        must_decode |= not is_plain and 2 * bits <= self._affordable
+        trials = 1 if is_plain else self._affordable // 2
+        for way in range(3):
+            if not must_decode:
+                halves = np.random.default_rng(0).random((trials, self.count)) < 0.5
+                if (moves := self._moves(halves, way)) is None:
+                    continue
+                own, other = np.where(halves, moves, moves[::-1])
+                if not (other > own).any():
+                    return Owners(slots, own[0] > 0, slots < 0)
+            codes = np.arange(self.count) >> np.arange(bits)[:, None] & 1 == 1
+            if (moves := self._moves(codes, way)) is not None:
+                return _decoded(moves, codes)
+        return None
+
+    def used_rows(self) -> Array | None:
+        """Which rows move the total. None if some do not, and there are too many to try each."""
+        is_used, tried = np.ones(self.count, bool), 0
+        for row in np.random.default_rng(0).permutation(self.count):
+            if tried == self._affordable and is_used.all():
+                break
+            if tried == 20 * self._affordable:
+                return None
+            is_used[row], tried = not all(self._is_unmoved(row, way) for way in (1, 0)), tried + 1
+        return is_used
+
+    def _is_unmoved(self, row: int, way: int) -> bool:
+        after = self._after(np.arange(self.count) == row, way)
+        return after is not None and np.array_equal(after, self.before)
+
+    def _moves(self, halves: Array, way: int) -> Array | None:
+        """(the half or the rest, trial, term). None if the program or its terms ignore this way."""
+        found = []
+        for chosen in (*halves, *~halves):
+            if (after := self._after(chosen, way)) is None:
+                return None
+            with np.errstate(invalid="ignore"):
+                found.append(np.nan_to_num(np.abs(after - self.before)).max(axis=0))
+        moves = np.reshape(found, (2, len(halves), -1))
+        return moves if moves.any() else None
+
+    def _after(self, chosen: Array, way: int) -> Array | None:
+        """None if the program refuses such data."""
+        changed, parts = {}, np.split(chosen, np.cumsum(self._sizes)[:-1])
+        for (names, _), part in zip(self._groups, parts, strict=True):
+            for name in names if part.any() else ():
+                values = self._runner.values[name]
+                table = values.reshape(len(part), -1)
+                new = np.where(part[:, None], _changed(table, part, way), table)
+                changed[name] = new.reshape(values.shape)
+        try:
+            after = self._terms(changed)
+        except StanError:
+            return None
+        is_whole = after.shape == self.before.shape and not np.isnan(after).all()
+        return after if is_whole else None
+
+    def _terms(self, changed: Mapping[str, Any]) -> Array:
+        runner, names = self._runner, self._runner.tempered.names
+        data = runner.data(log_lik=self._by_term) | dict(changed)
+        output = self._engine.bind(runner.source, data, 0, 1).generate(self._points)
+        return output[names.log_lik] if self._by_term else output[names.total][:, None]
+
+
+def count_of(runner: Runner, rows: Rows) -> int:
+    return sum(math.prod(runner.values[names[0]].shape[:depth]) for names, depth in rows)
+
+
+def always_zero(runner: Runner, engine: Engine, points: Arrays) -> Array:
+    """Which terms are zero whatever the parameters. A tail's probability can round to 1 near the
+    origin, so suspects are tried far and wide."""
+    bound = engine.bind(runner.source, runner.data(log_lik=True), 0, 1)
+    is_zero: Array = (bound.generate(points)[runner.tempered.names.log_lik] == 0).all(axis=0)
+    if is_zero.any():
+        rng = np.random.default_rng(0)
+        size = engine.bind(runner.source, runner.data(), 0, 1).dimension()
+        wide = rng.normal(size=(_WIDE_POINTS, size)) * np.geomspace(1, 200, _WIDE_POINTS)[:, None]
+        terms = bound.generate(bound.constrain(wide))[runner.tempered.names.log_lik]
+        is_zero &= ((terms == 0) | np.isnan(terms)).all(axis=0)
+    return is_zero
+
+
+def _decoded(moves: Array, codes: Array) -> Owners:
+    """Each bit of a term's row is that of the half which moves it more."""
+    slots, count = np.arange(moves.shape[2]), codes.shape[1]
+    rows = ((moves[0] > moves[1]) << np.arange(len(codes))[:, None]).sum(axis=0)
+    has_moved = (moves.max(axis=0) > 0).all(axis=0) & (rows < count)
+    is_sole = has_moved & (moves.min(axis=0) <= _NEGLIGIBLE * moves.max(axis=0)).all(axis=0)
+    # A term with lags belongs to the latest row, which moves it most unless the lag is explosive.
+    shifts = (rows - slots)[has_moved & ~is_sole]
+    is_lag = (
+        len(shifts)
+        and 2 * (shifts == np.median(shifts)).sum() > len(shifts)
+        and np.median(shifts) < 0
+    )
+    is_one_to_one = len(set(rows[has_moved])) == has_moved.sum()
+    is_told = is_sole | (has_moved & is_one_to_one & (not is_lag))
+    is_lost = np.zeros(len(slots), bool)
+    if len(slots) == count:
+        own, other = np.where(codes, moves, moves[::-1])
+        is_lost = ~is_told & ((own == 0) & (other > 0)).any(axis=0)
+    rows = np.where(is_told, rows, slots)
+    if len(slots) == count and (rows != slots).any():
+        # The terms that nothing moved take the rows that are left.
+        left = np.setdiff1d(slots, rows[is_told])
+        rows[~is_told] = left[: (~is_told).sum()]
+    return Owners(rows, is_sole, is_lost)
+
+
+def _changed(table: Array, chosen: Array, way: int) -> Array:
+    """Other values for each row that stay among those of the data, and so within their bounds."""
+    known = table[np.isfinite(table)]
+    low, high = (known.min(), known.max()) if known.size else (0, 0)
+    if table.dtype.kind == "i":
+        down, up = table - 1, table + 1
+        ways = [(table > low, up), (table >= max(high, low + 1), up), (table > low, table)]
+        goes_down, otherwise = ways[way]
+        return np.where(goes_down | (table > 1) & (low == high), down, otherwise)
+    if table.shape[1] > 1 and way < 2:  # a mixture of two simplexes is a simplex
+        share = _NUDGE if way == 0 else 0.5
+        return np.asarray((1 - share) * table + share * np.roll(table, 1, axis=0))
+    if low == high:
+        return np.asarray(table + (_NUDGE, -_NUDGE, 1)[way] * (abs(low) or 1))
+    if way:
+        return np.where(table > (low + high) / 2, low, high)
+    step, signs = _NUDGE * known.std(), np.random.default_rng(0).choice([-1.0, 1.0], table.shape)
+    signs = np.where(table - 3 * step < low, 1, np.where(table + 3 * step > high, -1, signs))
+    # With the mean and the sd as they were, a standardised copy changes in these rows alone.
+    is_inside = chosen & (np.abs(table[:, 0] - (low + high) / 2) < (high - low) / 2 - 3 * step)
+    if is_inside.sum() > 3:
+        is_moved = chosen & np.isfinite(table[:, 0])
+        basis = np.column_stack([np.ones(len(table)), (table[:, 0] - known.mean()) / known.std()])
+        excess = basis[is_moved].T @ signs[is_moved, 0]
+        signs[is_inside, 0] -= np.linalg.lstsq(basis[is_inside].T, excess)[0]
+    return np.asarray(table + step * signs)
