@@ -6,6 +6,7 @@ import sys
 
 NAMES = (
     "calibration",
+    "generated",
     "modes",
     "families",
     "speed",

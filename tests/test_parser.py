@@ -1,14 +1,15 @@
 """Properties of the tokenizer, the parser and the printer."""
 
 import contextlib
+import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import slt_stan as slt
 from slt_stan.engines import choice
-from slt_stan.language import printer, syntax
+from slt_stan.language import old_syntax, printer, syntax
 from slt_stan.language.parser import parse, parse_expression
 from slt_stan.language.syntax import Expr
 from slt_stan.language.tokens import tokenize
@@ -124,3 +125,92 @@ def test_a_printed_program_is_the_same_program(path):
     assert [t.text for t in tokens(printed) if t.text not in "{}"] == [
         t.text for t in tokens(path.read_text()) if t.text not in "{}"
     ]
+
+
+def arithmetic(inner):
+    gap = st.sampled_from(["", " "])
+    operators = st.sampled_from(["+", "-", "*", "/", "^", ".^", "<", ">=", "==", "&&", "||"])
+    return st.one_of(
+        st.tuples(inner, gap, operators, gap, inner).map("".join),
+        st.tuples(st.sampled_from("-+!"), inner).map("".join),
+        inner.map("({})".format),
+        st.tuples(inner, inner).map(lambda pair: "sum({}.*v./{})".format(*pair)),
+        st.tuples(inner, inner, inner).map(lambda three: "({})>0?{}:{}".format(*three)),
+        inner.map("(v'*v*{})".format),
+    )
+
+
+numbers = st.sampled_from(["a", "k", "v[1]", "t.1", "2", "3.", ".5", "1.5", "1e2", "2.e-1", "1_0"])
+
+
+@settings(max_examples=400)
+@given(st.recursive(numbers, arithmetic, max_leaves=6))
+def test_stan_reads_our_reprint_as_it_reads_the_original(expression):
+    text = f"""data {{ int k; tuple(real, real) t; }} parameters {{ real a; vector[2] v; }}
+        model {{ target += {expression}; }}"""
+    assume(not choice.complaint(text))
+    printed = printer.text_of(parse(tokens(text)))
+    assert choice.meaning(printed) == choice.meaning(text)
+
+
+def nested(kind, count):
+    return {
+        "brackets": "y ~ normal(" + "(" * count + "m" + ")" * count + ", 1);",
+        "calls": "y ~ normal(" + "tanh(" * count + "m" + ")" * count + ", 1);",
+        "branches": "".join(f"if (k == {j}) y ~ normal(m, {j + 1}); else " for j in range(count))
+        + "y ~ normal(m, 1);",
+        "choices": "y ~ normal(" + "k > 9 ? 1 : " * count + "m, 1);",
+        "sum": "y ~ normal(" + " + ".join(["m"] * count) + ", 1);",
+        "terms": "target += " + " + ".join(["normal_lpdf(y | m, 1)"] * count) + ";",
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "within", "beyond"),
+    [
+        ("brackets", 95, 300),
+        ("calls", 95, 300),
+        ("branches", 95, 300),
+        ("choices", 95, 300),
+        ("sum", 240, 3000),
+        ("terms", 240, 3000),
+    ],
+)
+def test_programs_run_up_to_the_limits_and_are_refused_beyond(program, kind, within, beyond):
+    def text(count):
+        head = "data { real y; int k; } parameters { real m; }"
+        return f"{head} model {{ m ~ normal(0, 1); {nested(kind, count)} }}"
+
+    assert program(text(within)).check({"y": 0.5, "k": 3})
+    with pytest.raises(slt.InputError, match=r"line 1: .*which is the limit"):
+        program(text(beyond))
+
+
+OLD = """functions { real mine_log(real y, real[] m) { return normal_log(y, m[1], 1); } }
+# a comment: real a[2]
+data { int<lower=0> N; real y[N]; int<lower=0, upper=1> z[N, 2];
+  vector<lower=-1>[N] x[max(N, 2)]; }
+parameters { real m[1]; }
+model { real s; // real b[3] <- 1
+  s <- fabs(m[1]) + if_else(m[1]<-1, 1, 2);
+  if (s<-1) s <- 2;
+  increment_log_prob(poisson_log(z[1, 1], s) + normal_ccdf_log(0, m[1], s));
+  z[1, 2] ~ poisson_log(m[1] * normal_cdf(0, 1, 2));
+  for (i in 1:N) y[i] ~ mine(m); }"""
+
+
+def test_old_syntax_is_listed_at_once_with_new_forms_that_work(program):
+    with pytest.raises(slt.InputError, match="old syntax") as refusal:
+        program(OLD)
+    changes = dict(re.findall(r"(?m)^  line (\d+): (.*)$", str(refusal.value)))
+    assert list(map(int, changes)) == [1, 2, 3, 4, 5, 7, 8, 9, 10]
+    assert changes["8"] == "if (s<-1) s = 2;"
+    lines = [changes.get(str(k), line) for k, line in enumerate(OLD.splitlines(), 1)]
+    assert choice.complaint("\n".join(lines)) == ""
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/programs/*.stan"))[::4], ids=lambda path: path.stem
+)
+def test_todays_syntax_is_not_called_old(path):
+    assert old_syntax.changed_lines(path.read_text(), choice.complaint) == {}

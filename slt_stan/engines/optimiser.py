@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 # From the quickest to the safest. The last gives the interpreter up for CmdStan.
 LEVELS = ("fast", "usual", "unpartitioned", "minimal", "compiled")
-# With every pass off, an unrolled loop that fills a vector takes quadratic time.
+# With every pass off, an unrolled loop that fills a vector takes quadratic time. Beyond this size
+# loops are kept as loops, and any that cannot be may write in place.
 _MOST_UNROLLED_BYTES = 1e6
 
 

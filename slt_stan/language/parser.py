@@ -24,8 +24,9 @@ MAX_NESTING = 100  # of brackets, and of statements; each `else if` is one deepe
 MAX_OPERATIONS = 250  # in one chain, such as a sum, with the nesting around it
 
 
-def parse(tokens: Sequence[Token]) -> Program:
-    return _Parser(tokens).program()
+def parse(tokens: Sequence[Token], *, is_limited: bool = False) -> Program:
+    """A user's program `is_limited`. Ours, which are a little deeper, then fit on the stack too."""
+    return _Parser(tokens, is_limited).program()
 
 
 def parse_expression(tokens: Sequence[Token]) -> Expr:
@@ -36,10 +37,11 @@ def parse_expression(tokens: Sequence[Token]) -> Expr:
 
 
 class _Parser:
-    def __init__(self, tokens: Sequence[Token]) -> None:
+    def __init__(self, tokens: Sequence[Token], is_limited: bool = False) -> None:
         end = Token("end", "", tokens[-1].origin if tokens else Origin("", 1, 1))
         self._tokens, self._at = [*tokens, end], 0
         self._brackets = self._blocks = 0
+        self._is_limited = is_limited
 
     @property
     def next(self) -> Token:
@@ -133,7 +135,7 @@ class _Parser:
         """One statement, or one for each name of a declaration."""
         origin = self.next.origin
         self._blocks += 1
-        if self._blocks > MAX_NESTING:
+        if self._is_limited and self._blocks > MAX_NESTING:
             raise InputError(
                 f"{origin}: statements are nested more than {MAX_NESTING} deep, which is the "
                 "limit; each `else if` counts. Use separate `if`s, or index an array."
@@ -141,7 +143,7 @@ class _Parser:
         found = self._statements(origin)
         self._blocks -= 1
         heights = (expr.height() for stmt in found for expr in stmt.expressions())
-        if max(heights, default=0) + self._blocks > MAX_OPERATIONS:
+        if self._is_limited and max(heights, default=0) + self._blocks > MAX_OPERATIONS:
             raise InputError(
                 f"{origin}: an expression chains more than {MAX_OPERATIONS} operations, which is "
                 "the limit. Break it into several statements, or use a loop."
@@ -228,7 +230,7 @@ class _Parser:
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
         self._brackets += 1
-        if self._brackets + self._blocks > MAX_NESTING:
+        if self._is_limited and self._brackets + self._blocks > MAX_NESTING:
             raise InputError(
                 f"{self.next.origin}: brackets and statements are nested more than {MAX_NESTING} "
                 "deep, which is the limit. Break the expression into several statements."

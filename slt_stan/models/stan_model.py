@@ -356,7 +356,7 @@ def _cautions(runner: Runner, n: int | None) -> Cautions:
 
     unreached = [e for e in found.unreached if e.element <= (shape(e.name) or [0])[0]]
     latent = [k for k in found.latent if math.prod(shape(k) or [n or 0]) * _WELL_HELD > (n or -1)]
-    return found.with_improper(unreached).with_latent(latent)
+    return found.with_latent(latent).with_improper(unreached)
 
 
 def _parameters(runner: Runner, posterior: Arrays) -> dict[str, Array]:

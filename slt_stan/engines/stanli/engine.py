@@ -20,7 +20,7 @@ from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.processes import Crew
 from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Points, Refused
 from slt_stan.engines.source import Source
-from slt_stan.engines.stanli import bounds, faults, limits, workers
+from slt_stan.engines.stanli import bounds, faults, limits, stochastic, workers
 from slt_stan.engines.stanli.workers import Failure, Unbound, Worker
 from slt_stan.results import InputError
 
@@ -55,8 +55,11 @@ class Stanli:
     def prepare(self, sources: Iterable[Source]) -> None:
         """Nothing takes long enough."""
 
-    def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> "_Bound":
-        return _Bound(source, data, seed, parallel, self.is_frugal)
+    def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> Bound:
+        bound = _Bound(source, data, seed, parallel, self.is_frugal)
+        if (kinds := stochastic.matrices(source)) and [*source.parsed().blocks][-1] == "parameters":
+            return stochastic.AsMatrices(bound._with(stochastic.with_simplexes(source)), kinds)
+        return bound
 
     def verbatim_density(
         self, text: str, data: Mapping[str, Any], positions: Array, size: float
@@ -73,7 +76,7 @@ class Stanli:
             raise Refused(str(error)) from None
 
     def rejections(self, source: Source, data: Mapping[str, Any], positions: Array) -> list[str]:
-        bound = self.bind(source, data, 0, 1)
+        bound = _Bound(source, data, 0, 1, self.is_frugal)
         with bound._explained(), workers.borrowed() as (worker,):
             return list(bound._call(worker, "rejections", positions))
 
@@ -84,7 +87,7 @@ class Stanli:
 
         def run(number: int, on_line: chain_pool.OnLine) -> T:
             chain = chains[number]
-            bound = self.bind(source, chain.data, chain.seed, 1)
+            bound = _Bound(source, chain.data, chain.seed, 1, self.is_frugal)
             return reduce(number, bound.run_chain(chain, crew, on_line))
 
         room = limits.workers_allowed(limits.bytes_needed(source, chains[0].data))

@@ -8,6 +8,7 @@ import numpy as np
 
 from slt_stan.engines.options import Options
 from slt_stan.engines.source import Source
+from slt_stan.engines.stanli import stochastic
 from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.syntax import Body, Program
@@ -34,6 +35,8 @@ def objection(source: Source, options: Options | None) -> str:
     for name, stmt in program.declared("data", *_OUTPUTS).items():
         if stmt.type and (stmt.type.members or "complex" in stmt.type.base):
             return f"{name} is a tuple or complex"
+    for name in stochastic.matrices(source):
+        return f"{name} is a stochastic matrix"
     for stmt in syntax.walk(program.block("transformed data")):
         if any(function.endswith("_rng") for function in stmt.calls()):
             return "each of its chains would draw other random numbers in transformed data"

@@ -16,6 +16,7 @@ from slt_stan.engines.audit import Comparison, Places
 from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.protocol import Density, Engine, Refused
 from slt_stan.engines.source import Source
+from slt_stan.language.syntax import SOLVERS
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.checks import ADVICE
 from slt_stan.models.user.runner import Runner
@@ -141,7 +142,9 @@ def _difference(
     if not tempered.has_own_log_lik and np.isfinite(warm.value[~has_density]).any():
         return "our tempered form of it allows parameters that it rejects"
     # `~` overlooks data that are impossible whatever the parameters. The fit will report those.
-    kept = has_density & (np.isfinite(total) | np.isfinite(warm.value))
+    # A solver takes other steps with no gradients, and may then fail where it did not with them.
+    is_due = np.isfinite(warm.value) & (not SOLVERS.search(runner.original.text))
+    kept = has_density & (np.isfinite(total) | is_due)
     compare, total = compare.at(kept), total[kept]
     if recorded is not None and not compare.equal(recorded[kept], total):
         return "the log likelihood that was recorded is not the one that we compute again"

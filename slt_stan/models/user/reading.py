@@ -25,7 +25,8 @@ def read(path: Path, include_paths: Sequence[Path]) -> tuple[str, list[Token]]:
         places = [folder / name for folder in folders]
         return _text(next((place for place in places if place.is_file()), places[0]))
 
-    source, tokens = canonical(parse(list(tokenize(text, path.name, included))), path.name)
+    program = parse(list(tokenize(text, path.name, included)), is_limited=True)
+    source, tokens = canonical(program, path.name)
     # Stan's front end is the judge of whether we read and printed the same program.
     if choice.complaint(source) or choice.meaning(source) != choice.meaning(text, folders):
         raise audit.our_fault(path.name, "our reprint of it means something else to Stan")

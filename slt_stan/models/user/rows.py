@@ -19,15 +19,27 @@ from slt_stan.split.observations import Rows
 
 _BUDGET_BYTES = 1e7  # of bound programs, which is about a tenth of a second
 _LEAST_BYTES = 1e5  # what any binding costs
-_NUDGE = 1e-4  # of a variable's standard deviation
+_NUDGE = 1e-6  # of a variable's standard deviation
 _NEGLIGIBLE = 0.01  # a term's move, beside its move when the other rows change
-_WIDE_POINTS = 64
+_WIDE_POINTS, _SAMPLED_ROWS = 64, 32
+_WAYS = 4  # of changing the values, since a program may refuse some
+_ONE_BY_ONE = 40  # with more rows, halves of them are changed at a time
 
 
 class Owners(NamedTuple):
     rows: Array  # of each term
     is_sole: Array  # whether that row moved the term, and no other did
     is_lost: Array  # whether the term is not its own slot's, and no other row's could be told
+
+    @classmethod
+    def as_read(cls, count: int) -> "Owners":
+        return cls(np.arange(count), np.zeros(count, bool), np.zeros(count, bool))
+
+
+class _Strongest(NamedTuple):
+    rows: Array  # the one that moves each term most, or −1
+    is_sole: Array
+    is_refuted: Array  # whether other rows move the term, and its own slot's does not
 
 
 class Gauge:
@@ -50,28 +62,32 @@ class Gauge:
     def owners(self, *, must_decode: bool) -> Owners | None:
         """None if no change of the data could be tried. Unless it `must_decode`, a few random
         halves come first, and if each term moves with its own slot's half, that is all."""
-        slots, bits = np.arange(self.before.shape[1]), max(1, (self.count - 1).bit_length())
-        is_plain = self._runner.layout.is_plain
+        is_plain, rng = self._runner.layout.is_plain, np.random.default_rng(0)
+        bits = self.count.bit_length()
         must_decode |= not is_plain and 2 * bits <= self._affordable
-        trials = 1 if is_plain else self._affordable // 2
-        for way in range(3):
+        halves = rng.random((1 if is_plain else self._affordable // 2, self.count)) < 0.5
+        codes = rng.permutation(2**bits)[: self.count]
+        for way in range(_WAYS):
             if not must_decode:
-                halves = np.random.default_rng(0).random((trials, self.count)) < 0.5
-                if (moves := self._moves(halves, way)) is None:
+                if (moves := self._moves(np.vstack([halves, ~halves]), way)) is None:
                     continue
-                own, other = np.where(halves, moves, moves[::-1])
+                own, other = _sides(moves, halves)
                 if not (other > own).any():
-                    return Owners(slots, own[0] > 0, slots < 0)
-            codes = np.arange(self.count) >> np.arange(bits)[:, None] & 1 == 1
-            if (moves := self._moves(codes, way)) is not None:
-                return _decoded(moves, codes)
+                    return Owners.as_read(self.count)
+            if self.count <= _ONE_BY_ONE:
+                if (moves := self._moves(np.eye(self.count, dtype=bool), way)) is not None:
+                    return _resolved(_of_single_rows(moves), self.count)
+                continue
+            halves = codes >> np.arange(bits)[:, None] & 1 == 1
+            if (moves := self._moves(np.vstack([halves, ~halves]), way)) is not None:
+                return _resolved(_of_coded_rows(moves, halves, codes), self.count)
         return None
 
     def used_rows(self) -> Array | None:
         """Which rows move the total. None if some do not, and there are too many to try each."""
         is_used, tried = np.ones(self.count, bool), 0
         for row in np.random.default_rng(0).permutation(self.count):
-            if tried == self._affordable and is_used.all():
+            if tried == min(self._affordable, _SAMPLED_ROWS) and is_used.all():
                 break
             if tried == 20 * self._affordable:
                 return None
@@ -82,16 +98,15 @@ class Gauge:
         after = self._after(np.arange(self.count) == row, way)
         return after is not None and np.array_equal(after, self.before)
 
-    def _moves(self, halves: Array, way: int) -> Array | None:
-        """(the half or the rest, trial, term). None if the program or its terms ignore this way."""
+    def _moves(self, trials: Array, way: int) -> Array | None:
+        """(trial, term). None if the program or its terms ignore this way."""
         found = []
-        for chosen in (*halves, *~halves):
+        for chosen in trials:
             if (after := self._after(chosen, way)) is None:
                 return None
             with np.errstate(invalid="ignore"):
                 found.append(np.nan_to_num(np.abs(after - self.before)).max(axis=0))
-        moves = np.reshape(found, (2, len(halves), -1))
-        return moves if moves.any() else None
+        return np.array(found) if np.any(found) else None
 
     def _after(self, chosen: Array, way: int) -> Array | None:
         """None if the program refuses such data."""
@@ -134,47 +149,61 @@ def always_zero(runner: Runner, engine: Engine, points: Arrays) -> Array:
     return is_zero
 
 
-def _decoded(moves: Array, codes: Array) -> Owners:
-    """Each bit of a term's row is that of the half which moves it more."""
-    slots, count = np.arange(moves.shape[2]), codes.shape[1]
-    rows = ((moves[0] > moves[1]) << np.arange(len(codes))[:, None]).sum(axis=0)
-    has_moved = (moves.max(axis=0) > 0).all(axis=0) & (rows < count)
-    is_sole = has_moved & (moves.min(axis=0) <= _NEGLIGIBLE * moves.max(axis=0)).all(axis=0)
-    # A term with lags belongs to the latest row, which moves it most unless the lag is explosive.
-    shifts = (rows - slots)[has_moved & ~is_sole]
-    is_lag = (
-        len(shifts)
-        and 2 * (shifts == np.median(shifts)).sum() > len(shifts)
-        and np.median(shifts) < 0
+def _sides(moves: Array, halves: Array) -> tuple[Array, Array]:
+    """Each term's move with the half that holds its own slot's row, and with the other."""
+    inside, outside = np.split(moves, 2)
+    return np.where(halves, inside, outside), np.where(halves, outside, inside)
+
+
+def _of_single_rows(moves: Array) -> _Strongest:
+    largest = moves.max(axis=0)
+    is_sole = (moves > _NEGLIGIBLE * largest).sum(axis=0) == 1
+    own = moves.diagonal() if len(moves) == moves.shape[1] else largest
+    return _Strongest(
+        np.where(largest > 0, moves.argmax(axis=0), -1), is_sole, (own == 0) & (largest > 0)
     )
-    is_one_to_one = len(set(rows[has_moved])) == has_moved.sum()
-    is_told = is_sole | (has_moved & is_one_to_one & (not is_lag))
-    is_lost = np.zeros(len(slots), bool)
-    if len(slots) == count:
-        own, other = np.where(codes, moves, moves[::-1])
-        is_lost = ~is_told & ((own == 0) & (other > 0)).any(axis=0)
-    rows = np.where(is_told, rows, slots)
+
+
+def _of_coded_rows(moves: Array, halves: Array, codes: Array) -> _Strongest:
+    """Each bit of the code of a term's row is that of the half which moves it more."""
+    inside, outside = np.split(moves, 2)
+    larger, smaller = np.maximum(inside, outside), np.minimum(inside, outside)
+    by_code = np.full(2 ** len(halves), -1)
+    by_code[codes] = np.arange(len(codes))
+    rows = by_code[((inside > outside) << np.arange(len(halves))[:, None]).sum(axis=0)]
+    rows[(larger == 0).any(axis=0)] = -1
+    is_sole = (rows >= 0) & (smaller <= _NEGLIGIBLE * larger).all(axis=0)
+    own, other = _sides(moves, halves) if len(codes) == len(rows) else (larger, smaller)
+    return _Strongest(rows, is_sole, ((own == 0) & (other > 0)).any(axis=0))
+
+
+def _resolved(found: _Strongest, count: int) -> Owners:
+    """A term that several rows move goes to the strongest only if no two terms then share one."""
+    slots, has_moved = np.arange(len(found.rows)), found.rows >= 0
+    # A term with lags belongs to the latest row, even if an earlier one moves it more.
+    shifts = (found.rows - slots)[has_moved & ~found.is_sole]
+    usual = np.median(shifts) if len(shifts) else 0
+    is_lag = usual < 0 and (shifts == usual).mean() > 0.5
+    is_one_to_one = len(set(found.rows[has_moved])) == has_moved.sum()
+    is_told = found.is_sole | (has_moved & is_one_to_one & (not is_lag))
+    rows = np.where(is_told, found.rows, slots)
     if len(slots) == count and (rows != slots).any():
-        # The terms that nothing moved take the rows that are left.
-        left = np.setdiff1d(slots, rows[is_told])
-        rows[~is_told] = left[: (~is_told).sum()]
-    return Owners(rows, is_sole, is_lost)
+        rows[~is_told] = np.setdiff1d(slots, rows[is_told])[: (~is_told).sum()]  # those left over
+    return Owners(rows, found.is_sole, found.is_refuted & ~is_told)
 
 
 def _changed(table: Array, chosen: Array, way: int) -> Array:
-    """Other values for each row that stay among those of the data, and so within their bounds."""
+    """Other values for each row, mostly within the data's range and so within their bounds."""
     known = table[np.isfinite(table)]
     low, high = (known.min(), known.max()) if known.size else (0, 0)
     if table.dtype.kind == "i":
-        down, up = table - 1, table + 1
-        ways = [(table > low, up), (table >= max(high, low + 1), up), (table > low, table)]
-        goes_down, otherwise = ways[way]
-        return np.where(goes_down | (table > 1) & (low == high), down, otherwise)
+        goes_down = [table > low, table > 0, table >= high, table > low][way]
+        return np.where(goes_down, table - 1, table + (way < 3))
     if table.shape[1] > 1 and way < 2:  # a mixture of two simplexes is a simplex
         share = _NUDGE if way == 0 else 0.5
         return np.asarray((1 - share) * table + share * np.roll(table, 1, axis=0))
     if low == high:
-        return np.asarray(table + (_NUDGE, -_NUDGE, 1)[way] * (abs(low) or 1))
+        return np.asarray(table + (_NUDGE, -_NUDGE, 1, -0.5)[way] * (abs(low) or 1))
     if way:
         return np.where(table > (low + high) / 2, low, high)
     step, signs = _NUDGE * known.std(), np.random.default_rng(0).choice([-1.0, 1.0], table.shape)
@@ -185,5 +214,5 @@ def _changed(table: Array, chosen: Array, way: int) -> Array:
         is_moved = chosen & np.isfinite(table[:, 0])
         basis = np.column_stack([np.ones(len(table)), (table[:, 0] - known.mean()) / known.std()])
         excess = basis[is_moved].T @ signs[is_moved, 0]
-        signs[is_inside, 0] -= np.linalg.lstsq(basis[is_inside].T, excess)[0]
+        signs[is_inside, 0] -= np.linalg.lstsq(basis[is_inside].T, excess)[0].clip(-0.7, 0.7)
     return np.asarray(table + step * signs)

@@ -121,11 +121,10 @@ class Scorer:
         return self.findings.owners
 
     def _measured(self, points: Arrays) -> rows.Owners:
-        runner, slots = self.runner, np.arange(sum(self.count.sizes))
-        unmoved = rows.Owners(slots, slots < 0, slots < 0)
+        runner, unmoved = self.runner, rows.Owners.as_read(sum(self.count.sizes))
         if self.count.owners is not None:
             return unmoved._replace(rows=self.count.owners)
-        if rows.count_of(runner, runner.layout.rows) != len(slots):
+        if rows.count_of(runner, runner.layout.rows) != len(unmoved.rows):
             return unmoved  # the program's own log_lik has other observations than its data have
 
         def measure(engine: Engine) -> rows.Owners | None:

@@ -1,0 +1,1 @@
+"""Seeded Stan programs whose free energy, n and pointwise terms are known exactly."""

@@ -1,0 +1,255 @@
+"""The density that runs is the user's: real faults are routed around, and planted ones caught."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import slt_stan as slt
+from slt_stan.dataset import Dataset
+from slt_stan.engines import choice
+from slt_stan.engines.stanli import workers
+from slt_stan.fitting import rewrites
+from slt_stan.language import printer, syntax
+from slt_stan.models.user import faithful
+from slt_stan.split import centring, localiser, prior, terms, widening
+from tests.cases import PAIRS, X, Y
+from tests.helpers import assert_agrees, totals
+from tests.oracles.grid import Grid, midpoints
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+HEAD = "data { int N; vector[N] x; vector[N] y; matrix[N, 2] U; } "
+DATA = {"N": 20, "x": X, "y": Y, "U": PAIRS}
+LINE = HEAD + "parameters { real b; } model { b ~ normal(0, 2); y ~ normal(1 - b * x, 1); }"
+OURS = "fault is ours"
+NODES = midpoints(-8, 8, 4000)[:, None]
+
+
+def exact(mean):
+    return Grid(stats.norm.logpdf(NODES, 0, 2), stats.norm.logpdf(Y, mean).sum(axis=1))
+
+
+@pytest.mark.parametrize("third", ["1./3", "1.*1/3", "3.^-1", "1/3.", "1.e0/3"])
+def test_a_point_after_a_digit_belongs_to_the_number(program, third):
+    model = program(LINE.replace("1 - b * x", f"b * pow(abs(x), {third})"))
+    expected = exact(NODES * np.abs(X) ** (1 / 3)).free_energy()
+    assert_agrees(slt.free_energy(model, DATA, seed=1), expected, mcse_below=0.05)
+
+
+FILLED = "vector[N] mu; vector[N] sg; for (j in 1:N) { mu[j] = U[j] * b; sg[j] = exp(a); }"
+IN_LIKELIHOOD = f"""{HEAD} parameters {{ vector[2] b; real a; }}
+    model {{ {FILLED} b ~ normal(0, 1); a ~ normal(0, 1); y ~ normal(mu, sg); }}"""
+IN_PRIOR = f"""{HEAD} parameters {{ vector[2] b; real a; vector[N] u; }}
+    model {{ {FILLED} b ~ normal(0, 1); a ~ normal(0, 1); u ~ normal(mu, sg);
+    y ~ normal(u, 0.3); }}"""
+
+
+def evidence_of_filled(noise):
+    logs = np.linspace(-8, 4, 601)
+    heights = [
+        stats.multivariate_normal.logpdf(Y, cov=PAIRS @ PAIRS.T + variance * np.eye(20))
+        for variance in np.exp(2 * logs) + noise**2
+    ]
+    return -special.logsumexp(heights + stats.norm.logpdf(logs)) - np.log(logs[1] - logs[0])
+
+
+@pytest.mark.parametrize(("text", "noise"), [(IN_LIKELIHOOD, 0), (IN_PRIOR, 0.3)])
+def test_a_loop_that_the_interpreter_miscompiles_gets_the_right_answer(program, text, noise):
+    model = program(text)
+    assert model.bind(Dataset(DATA)).program.source.optimiser.level == "unpartitioned"
+    assert_agrees(slt.free_energy(model, DATA, seed=1), evidence_of_filled(noise), mcse_below=0.05)
+
+
+def test_a_fault_that_shows_only_at_posterior_draws_starts_the_run_again(program, monkeypatch):
+    monkeypatch.setattr(faithful, "route", lambda runner, _: faithful.Route(runner))
+    text = IN_PRIOR.replace("vector[N] sg;", "vector[N] sg = rep_vector(1, N);")
+    fit = slt.sample(program(text), DATA, seed=1, iter_sampling=100)
+    monkeypatch.undo()
+    right = slt.sample(program(text), DATA, seed=1, iter_sampling=100)
+    assert right["posterior"].equals(fit["posterior"])
+    assert program(text).bind(Dataset(DATA)).program.source.optimiser.level != "usual"
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "text"),
+    [
+        ("binary", "{1} {text} {0}", LINE),
+        ("group", "{0}", LINE.replace("1 - b * x", "(1 - b) * x")),
+        # Nothing but a constant, which no gradient shows.
+        ("group", "{0}", HEAD + "model { y ~ normal((1 + 2) * 3, 1); }"),
+    ],
+)
+def test_a_fault_in_the_printer_is_caught(program, monkeypatch, kind, layout, text):
+    monkeypatch.setitem(printer._LAYOUTS, kind, layout)
+    with pytest.raises(slt.StanError, match=OURS):
+        program(text)
+
+
+def test_a_fault_in_the_quick_rewrite_gives_way_to_the_cautious_one(program, monkeypatch):
+    monkeypatch.setattr("slt_stan.split.rewrite._added_to_target", lambda *_: ())
+    fit = slt.sample(program(LINE), DATA, inv_temp="wbic", seed=1, iter_sampling=1000)
+    assert_agrees(slt.wbic(fit), exact(1 - NODES * X).wbic(20), mcse_below=0.1)
+
+
+def lose_the_truncation(monkeypatch):
+    monkeypatch.setattr(terms, "_truncated", lambda density, *_: density)
+
+
+def halve_the_terms(monkeypatch):
+    whole = terms.increment
+    half = syntax.Expr("literal", "0.5")
+    monkeypatch.setattr(
+        terms, "increment", lambda to, x, at: whole(to, syntax.binary(half, "*", x), at)
+    )
+
+
+def lose_the_prior(monkeypatch):
+    whole = prior.alone
+    monkeypatch.setattr(prior, "alone", lambda program, flow, model: whole(program, flow, ()))
+
+
+@pytest.mark.parametrize("plant", [lose_the_truncation, halve_the_terms, lose_the_prior])
+@pytest.mark.parametrize("is_seen_early", [True, False])
+def test_a_fault_in_the_tempering_is_caught(program, monkeypatch, plant, is_seen_early):
+    plant(monkeypatch)
+    if not is_seen_early:
+        monkeypatch.setattr(faithful, "route", lambda runner, _: faithful.Route(runner))
+    model = program(LINE.replace("1 - b * x, 1)", "b, 1) T[0, ]"))
+    with pytest.raises((slt.StanError, slt.InputError), match=OURS):
+        slt.sample(model, DATA, engine="stanli", seed=1, iter_warmup=100, iter_sampling=20)
+
+
+@pytest.mark.full
+def test_a_fault_in_the_tempering_is_caught_on_cmdstan(program, monkeypatch):
+    halve_the_terms(monkeypatch)
+    with pytest.raises(slt.StanError, match=OURS):
+        slt.sample(program(LINE), DATA, seed=1, iter_warmup=100, iter_sampling=20)
+
+
+HIERARCHY = f"""{HEAD} parameters {{ real<lower=0> tau; vector[N] u; }} model {{
+    tau ~ normal(0, 1); for (j in 2:N) u[j] ~ normal(u[j - 1], tau); u[1] ~ normal(0, 1);
+    y ~ normal(u, 2); }}"""
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_fault_in_non_centring_is_caught(program, monkeypatch, is_faulty):
+    if is_faulty:
+        added = centring._Writer._added
+        monkeypatch.setattr(
+            centring._Writer, "_added", lambda own, x: added(own, syntax.binary(x, "+", x))
+        )
+    usual = program(HIERARCHY).bind(Dataset(DATA)).program.trimmed
+    sources = usual.prior, usual.source
+    written = centring.not_centred("u", *(s.parsed() for s in sources), choice.complaint)
+    alone, whole = (s.rewritten(new) for s, new in zip(sources, written, strict=True))
+    positions = np.random.default_rng(0).normal(size=(5, 21))
+    changed = dataclasses.replace(usual, source=whole, prior=alone)
+    assert (rewrites.non_centred(usual, changed, positions) is None) == is_faulty
+
+
+def test_a_fault_in_widening_is_caught(program, monkeypatch):
+    result, whole = slt.free_energy(program(LINE), DATA, seed=1), widening.widened
+    likelihood = widening.Density("normal", (syntax.name("y"), syntax.name("b"), syntax.number(1)))
+
+    def also_the_likelihood(parsed, density):
+        likelihoods = [
+            widening.Density(s.text, s.exprs)
+            for s in syntax.walk(parsed.block("model"))
+            if s.kind == "tilde" and s.exprs[0] == likelihood.args[0]
+        ]
+        return whole(parsed, (likelihoods or [density])[0])
+
+    monkeypatch.setattr(widening, "widened", also_the_likelihood)
+    with pytest.raises(slt.StanError, match=OURS):
+        slt.prior_sensitivity(result)
+
+
+@pytest.mark.parametrize("part", ["_pull", "_summing"])
+def test_a_fault_in_localising_is_caught(program, monkeypatch, part):
+    whole = getattr(localiser, part)
+    doubled = syntax.substitute(
+        {"b": syntax.grouped(syntax.binary(*[syntax.name("b"), "+"], syntax.name("b")))}
+    )
+
+    def faulty(*given):
+        made = whole(*given)
+        return (
+            made.transformed(doubled)
+            if part == "_pull"
+            else tuple(s.transformed(doubled) for s in made)
+        )
+
+    monkeypatch.setattr(localiser, part, faulty)
+    model = program(
+        LINE.replace("0, 2)", f"0, {len(part)})")
+    )  # a program that is new to the caches
+    with pytest.raises(slt.StanError, match=OURS):
+        slt.llc(model, DATA, at={"b": 0.3}, gamma=1, engine="stanli", seed=1)
+
+
+def test_merging_repeated_observations_is_given_up_where_it_loses_digits(program):
+    text = """data { int N; vector[N] y; real m; } parameters { real b; real<lower=0> s; }
+        model { b ~ normal(0, 1); s ~ lognormal(0, 1); y ~ normal(m + b, s); }"""
+    noise = np.random.default_rng(0).normal(size=500)
+    assert (
+        program(text).bind(Dataset({"N": 500, "y": noise, "m": 0})).program.source.optimiser.level
+        == "fast"
+    )
+    fit = slt.sample(
+        program(text), {"N": 500, "y": 1e7 + noise, "m": 1e7}, seed=1, iter_sampling=200
+    )
+    b, s = (fit["posterior"][name].values[..., None] for name in "bs")
+    np.testing.assert_allclose(totals(fit), stats.norm.logpdf(noise, b, s).sum(axis=2), atol=1e-4)
+    assert abs(s.mean() - noise.std()) < 0.02
+
+
+def test_the_prior_does_not_solve_the_likelihoods_equations(program):
+    model = program("""functions { vector decay(real t, vector z, real k) { return -k * z; }
+        array[] vector path(real k, data array[] real at) {
+            return ode_rk45(decay, [1]', 0, at, k); } }
+        data { array[3] real at; vector[3] y; } parameters { real<lower=0> k; }
+        transformed parameters { real<upper=9> checked = k;
+            array[3] vector<lower=0>[1] z = path(k, at); vector[3] m = to_vector(z[:, 1]); }
+        model { k ~ exponential(1); y ~ normal(m, 0.1); }""")
+    alone = model.bind(Dataset({"at": [1, 2, 3], "y": [0.6, 0.4, 0.2]})).program.prior
+    assert list(alone.parsed().declared("transformed parameters")) == ["checked"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_workers_children_would_inherit_the_null_device():
+    with workers.borrowed() as (worker,):
+        worker.call("version", None)
+        assert Path(f"/proc/{worker.process.pid}/fd/0").readlink() == Path(os.devnull)
+
+
+@pytest.mark.full
+def test_stochastic_matrices_have_every_method(program):
+    model = program("""data { array[2, 3] int y; array[2, 3] int z; }
+        parameters { row_stochastic_matrix[2, 3] P; column_stochastic_matrix[3, 2] Q; }
+        model { for (k in 1:2) { y[k] ~ multinomial(P[k]'); z[k] ~ multinomial(Q[:, k]); } }""",
+        ["y", "z"], n=200)  # fmt: skip
+    data = {"y": [[30, 10, 5], [4, 20, 31]], "z": [[8, 9, 33], [25, 20, 5]]}
+    rows = np.vstack([data["y"], data["z"]])
+
+    def log_evidence(power):
+        orders = special.gammaln(rows.sum(axis=1) + 1).sum() - special.gammaln(rows + 1).sum()
+        after = (
+            special.gammaln(power * rows + 1).sum()
+            - special.gammaln(power * rows.sum(axis=1) + 3).sum()
+        )
+        return power * orders + after + 4 * np.log(2)
+
+    fit = slt.sample(model, data, seed=1, iter_sampling=1000)
+    assert_agrees(slt.free_energy(model, data, fit=fit, seed=1), -log_evidence(1), mcse_below=0.05)
+    fractional = slt.free_energy(model, data, fraction=0.2, seed=1)
+    assert_agrees(fractional, log_evidence(0.2) - log_evidence(1), mcse_below=0.05)
+    shares = rows / rows.sum(axis=1, keepdims=True)
+    local = slt.llc(
+        model, data, at={"P": shares[:2], "Q": shares[2:].T}, gamma=1, inv_temp=5, seed=1
+    )
+    assert_agrees(local, 4, 0.02, mcse_below=0.1)
