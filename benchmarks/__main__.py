@@ -14,6 +14,7 @@ NAMES = (
     "local",
     "engines",
     "corpus",
+    "checks",
     "corpus_evidence",
     "overhead",
     "scale",
