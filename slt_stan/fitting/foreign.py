@@ -2,7 +2,6 @@
 
 import glob
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from slt_stan import arguments
+from slt_stan import arguments, progress
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.fitting.fits import SAMPLE_DIMS, refuse_localised
-from slt_stan.language.syntax import TypeSpec
+from slt_stan.fitting.rounding import restored as restored
 from slt_stan.results import InputError
+
+_TABLES = (".csv", ".csv.gz", ".csv.bz2", ".csv.xz")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Foreign:
 def is_draws(given: Any) -> bool:
     first = given[0] if isinstance(given, list | tuple) and given else given
     if isinstance(first, str | os.PathLike):
-        return Path(first).suffix in (".csv", ".nc") or Path(first).expanduser().is_dir()
+        path = Path(first).expanduser()
+        return path.name.lower().endswith((*_TABLES, ".nc")) or path.is_dir()
     return (
         _is_cmdstanpy(given) or hasattr(given, "posterior") or "draw" in getattr(given, "dims", ())
     )
@@ -85,17 +87,50 @@ def _arrays(group: Any) -> dict[str, Array]:
 def _matches(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    pattern = f"{glob.escape(str(path))}/*.csv" if path.is_dir() else str(path)
-    if not (found := sorted(glob.glob(pattern))):  # noqa: PTH207
+    if path.is_dir():
+        found = [file for file in path.iterdir() if file.name.lower().endswith(_TABLES)]
+        found = [file for file in found if not file.name.startswith(".")]  # as macOS leaves them
+    else:
+        found = list(map(Path, glob.glob(str(path))))  # noqa: PTH207
+    if not found:
         raise InputError(f"There are no draws at {path}.")
-    return list(map(Path, found))
+    return sorted(found)
+
+
+def _chains(paths: list[Path]) -> dict[Path, dict[str, Array]]:
+    """A run's folder may also hold its profiles, its diagnostics, the data, or a packed copy."""
+    read = {path: chain for path in paths if (chain := choice.read_draws(path))}
+    if not read:
+        raise InputError(
+            f"{paths[0]} holds no draws. Give the CSV files of CmdStan's sampler as it wrote them, "
+            "whose header starts with lp__; a profile, a diagnostic file, a summary or a table "
+            "exported from R will not do."
+        )
+    kept: dict[Path, dict[str, Array]] = {}
+    for path in [path for path in read if "lp__" in read[path]] or read:
+        if not any(_are_equal(read[path], other) for other in kept.values()):
+            kept[path] = read[path]
+    if others := [path.name for path in paths if path not in kept]:
+        progress.say(f"Passed over {', '.join(others)}: no draws, or a copy of another file's.")
+    return kept
+
+
+def _are_equal(one: dict[str, Array], other: dict[str, Array]) -> bool:
+    return one.keys() == other.keys() and all(
+        np.array_equal(one[name], other[name], equal_nan=True) for name in one
+    )
 
 
 def _of_files(paths: list[Path]) -> Foreign:
-    if len(paths) == 1 and paths[0].suffix == ".nc":
-        with xr.open_datatree(paths[0]) as tree:
+    if len(paths) == 1 and paths[0].suffix.lower() == ".nc":
+        try:
+            tree = xr.open_datatree(paths[0])
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {paths[0]} as a netCDF file. Save it again.") from error
+        with tree:
             return read(tree)
-    chains = [choice.read_draws(path) for path in paths]
+    found = _chains(paths)
+    paths, chains = list(found), list(found.values())
     for path, chain in zip(paths, chains, strict=True):
         if {k: v.shape for k, v in chain.items()} != {k: v.shape for k, v in chains[0].items()}:
             raise InputError(
@@ -104,16 +139,3 @@ def _of_files(paths: list[Path]) -> Foreign:
             )
     variables = {name: np.stack([chain[name] for chain in chains]) for name in chains[0]}
     return Foreign(variables, variables.get("lp__"), variables.get("divergent__"))
-
-
-def restored(values: Array, spec: TypeSpec) -> Array:
-    """Files round their numbers, and a simplex must still add up to 1, to eight digits."""
-    axis = -2 if spec.base == "column_stochastic_matrix" else -1
-    fixes: Mapping[str, Any] = {
-        "simplex": lambda: values / values.sum(axis, keepdims=True),
-        "stochastic": lambda: values / values.sum(axis, keepdims=True),
-        "cholesky_factor_corr": lambda: values / np.linalg.norm(values, axis=-1, keepdims=True),
-        "sum_to_zero_vector": lambda: values - values.mean(axis, keepdims=True),
-    }
-    fixed = next((fix() for kind, fix in fixes.items() if kind in spec.base), values)
-    return fixed if np.allclose(fixed, values, rtol=1e-3, atol=1e-4) else values

@@ -1,6 +1,7 @@
 """Take posterior draws that were made elsewhere, once it is clear that they are this model's."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +9,19 @@ import numpy as np
 import xarray as xr
 
 from slt_stan import progress
-from slt_stan.core import Array, mcse
+from slt_stan.core import Array
 from slt_stan.dataset import Data
 from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import fits, foreign, sampling
+from slt_stan.fitting import fits, foreign, rounding, sampling, stationarity
 from slt_stan.fitting.target import StanTarget, require_fit
 from slt_stan.models.protocol import Model, Problem
 from slt_stan.population.target import Points
 from slt_stan.results import InputError
 
 FEWEST_DRAWS = 200
-_CHECKED_DRAWS = 2000
+_CHECKED_DRAWS, _JITTERED_DRAWS = 4000, 200
+_HARMLESS_NOISE = 0.05  # nats; a posterior's variance is then about 1% too large in one direction
+_REFRESHMENTS = 2
 _OTHER = "Give the program and the data that they were sampled with."
 
 
@@ -34,7 +37,8 @@ def from_draws(
     """A fit from posterior draws that were made elsewhere, for `waic`, `loo` and the rest.
 
     draws: a CmdStanMCMC, the paths of CmdStan's CSV files, an ArviZ object with a posterior group,
-        or one of our own fits. Those of another program, data or temperature are refused.
+        or one of our own fits. Those of another program, data or temperature are refused, and so
+        are those of an approximation.
     engine, pointwise: as for `sample`.
     """
     given = foreign.read(draws)
@@ -100,20 +104,46 @@ def taken(
     )
     # A family's own fit may be of another program of that family than the one used here.
     recorded = None if is_ours and not problem.verify else given.log_density
-    is_sure = recorded is not None and _matches(recorded[:, ::stride].ravel(), points, has_changed)
+    sparse = slice(None, None, -(-some[..., 0].size // _JITTERED_DRAWS))
+    noise = _rounding_noise(
+        problem,
+        target,
+        {k: np.concatenate(v[:, ::stride])[sparse] for k, v in given.variables.items()},
+        points.take(sparse),
+    )
+    if recorded is not None:
+        _require_same_density(recorded[:, ::stride].ravel(), points, noise, has_changed)
     if is_ours:
         stored = fits.Fit(draws).total[:, ::stride].ravel()
         if not np.allclose(stored, points.total, rtol=1e-6, atol=1e-3):
             raise InputError(f"This fit has another likelihood, or other covariates. {_OTHER}")
-        is_sure = _has_same_prior(fits.Fit(draws), problem) or is_sure
-    if not is_sure:
-        _require_level(points, some.shape[:2], target)
+        _require_same_prior(fits.Fit(draws), problem)
+    elif noise > _HARMLESS_NOISE:
+        progress.say("Rounding has disturbed these draws, so each takes a few more steps of HMC.")
+        rng = np.random.default_rng(1)
+        for _ in range(_REFRESHMENTS):
+            positions = stationarity.refreshed(target.joint, positions, rng)
+    # A matching log density shows that the program is the same, and not that it was sampled.
+    _require_stationary(problem, target, positions[:, ::stride], noise)
     stats = {} if given.diverging is None else {"diverging": given.diverging.astype(bool)}
     return Imported(positions, stats)
 
 
 def positions_of(problem: Problem, target: StanTarget, variables: dict[str, Array]) -> Array:
     """Each variable has the draws as its first axis."""
+    positions = _unconstrained(problem, target, variables)
+    is_sound = np.isfinite(positions).all(axis=1)
+    if is_sound.mean() < 0.99:
+        raise InputError(
+            f"{1 - is_sound.mean():.0%} of these draws are missing, or on or beyond their "
+            f"parameters' bounds. {_OTHER} If the files were rounded, raise sig_figs."
+        )
+    # The few that were rounded onto a bound give way to the draw before them.
+    rows = np.where(is_sound, np.arange(len(positions)), is_sound.argmax())
+    return positions[np.maximum.accumulate(rows)]
+
+
+def _unconstrained(problem: Problem, target: StanTarget, variables: dict[str, Array]) -> Array:
     declared = problem.density_program.source.parsed().declared("parameters")
     expected = target.whole.constrain(np.zeros((1, target.whole.dimension())))
     try:
@@ -138,18 +168,10 @@ def positions_of(problem: Problem, target: StanTarget, variables: dict[str, Arra
                 f"{example.shape[1:]} with these data. {_OTHER}"
             )
         assert spec is not None
-        points[name] = foreign.restored(
+        points[name] = rounding.restored(
             found[name].reshape(count, *example.shape[1:]).astype(float), spec
         )
-    positions = target.whole.unconstrain(points)
-    is_sound = np.isfinite(positions).all(axis=1)
-    if is_sound.mean() < 0.99:
-        raise InputError(
-            f"{1 - is_sound.mean():.0%} of these draws are missing, or on or beyond their "
-            f"parameters' bounds. {_OTHER} If the files were rounded, raise sig_figs."
-        )
-    # The few that were rounded onto a bound give way to the draw before them.
-    return positions[np.maximum.accumulate(np.where(is_sound, np.arange(count), is_sound.argmax()))]
+    return target.whole.unconstrain(points)
 
 
 def _require_same(ours: dict[str, Any], theirs: Any) -> None:
@@ -164,7 +186,7 @@ def _require_same(ours: dict[str, Any], theirs: Any) -> None:
         raise InputError(f"This fit is of a {theirs['model']}, not of a {ours['model']}.")
 
 
-def _has_same_prior(fit: fits.Fit, problem: Problem) -> bool:
+def _require_same_prior(fit: fits.Fit, problem: Problem) -> None:
     ours, theirs = problem.density_program, fit.problem().density_program
     for name in (
         sorted(ours.data.keys() & theirs.data.keys())
@@ -176,19 +198,18 @@ def _has_same_prior(fit: fits.Fit, problem: Problem) -> bool:
             mine.shape == other.shape and np.allclose(mine, other, equal_nan=True)
         ):
             raise InputError(f"This fit was made with another {name}. {_OTHER}")
-    return ours.source.text == theirs.source.text
 
 
-def _matches(recorded: Array, points: Points, may_differ: bool) -> bool:
-    """Whether their log density is ours, up to a constant. Raises if it plainly is not."""
-    room = 0.01 + 1e-5 * np.abs(recorded).max()  # old files keep six digits
+def _require_same_density(recorded: Array, points: Points, noise: float, may_differ: bool) -> None:
+    """Their log density must be ours, up to a constant and to what rounding does to both."""
+    room = 0.01 + 1e-5 * np.abs(recorded).max() + 4 * noise
 
     def misses(inv_temp: float) -> bool:
         gap = recorded - points.density(inv_temp)
         return bool(np.median(np.abs(gap - np.median(gap))) > room / 2)
 
     if not misses(1):
-        return True
+        return
     slope = np.polyfit(points.total, recorded - points.prior, 1)[0] if np.ptp(points.total) else 1
     if not misses(slope):
         raise InputError(
@@ -200,27 +221,41 @@ def _matches(recorded: Array, points: Points, may_differ: bool) -> bool:
             "The log density that was stored with these draws is not this program's on these "
             f"data, so they come from another program, prior or data set. {_OTHER}"
         )
-    return False
 
 
-def _require_level(points: Points, shape: tuple[int, ...], target: StanTarget) -> None:
-    """Under its own density, a score has mean 0, and its product with the position has mean −1."""
-    score, centred = points.score(1), points.position - points.position.mean(axis=0)
-    spread = centred * score + 1
-    tests = {
-        "are off centre": score,
-        "are too wide or too narrow, as at another temperature": np.column_stack(
-            [spread, spread.mean(axis=1)]
-        ),
-    }
-    for fault, values in tests.items():
-        effect = np.abs(values.mean(axis=0)) / (values.std(axis=0) + 1e-100)
-        for k in np.argsort(-effect)[:3]:
-            error = mcse.standard_error(values[:, k].reshape(shape))
-            if effect[k] > 0.1 and abs(values[:, k].mean()) > 6 * error:
-                beyond = target.joint(points.position + 0.3 * centred)[0]
-                if np.isfinite(beyond).all():  # the identity fails at a wall
-                    raise InputError(
-                        f"For this program and these data, the draws {fault}. They come from "
-                        f"another posterior, or have not converged. {_OTHER}"
-                    )
+def _rounding_noise(
+    problem: Problem, target: StanTarget, variables: dict[str, Array], points: Points
+) -> float:
+    """The typical change, in nats, that such rounding makes to the log density of a true draw.
+
+    It is told from the curvature, since the slope is also large at draws of another posterior.
+    """
+    rng = np.random.default_rng(0)
+    others = {name: rounding.jittered(values, rng) for name, values in variables.items()}
+    if all(np.array_equal(others[name], variables[name], equal_nan=True) for name in others):
+        return 0.0
+    with np.errstate(all="ignore"):
+        shift = _unconstrained(problem, target, others) - points.position
+        shift[~np.isfinite(shift)] = 0
+        ends = sum(target.joint(points.position + sign * shift)[0] for sign in (1, -1))
+        curvature = np.abs(ends - 2 * points.density(1))
+    squared = float(np.median(np.where(np.isfinite(curvature), curvature, 0)))
+    return math.sqrt(squared) + squared
+
+
+def _require_stationary(
+    problem: Problem, target: StanTarget, positions: Array, noise: float
+) -> None:
+    rng, is_relabelled = np.random.default_rng(0), problem.twin is not None
+    if fault := stationarity.fault(target.joint, positions, rng, is_relabelled=is_relabelled):
+        raise InputError(
+            f"For this program and these data, the draws {fault}. "
+            + (
+                f"They are rounded so coarsely that their log density moves by {noise:.2g} nats. "
+                "Sample again with a larger sig_figs, or centre the predictors."
+                if noise > _HARMLESS_NOISE
+                else "They come from another posterior, from an approximation such as ADVI, or "
+                "from chains that have not converged. Give converged MCMC draws of this program "
+                "on these data, or let slt_stan do the sampling."
+            )
+        )

@@ -1,7 +1,13 @@
 """CmdStan's file formats: JSON in, CSV out."""
 
+import bz2
+import codecs
+import gzip
 import io
-from collections.abc import Mapping
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +17,8 @@ import pandas as pd
 from slt_stan.core import Array
 from slt_stan.engines import columns
 from slt_stan.results import InputError
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
@@ -24,10 +32,20 @@ def read_csv(path: Path) -> tuple[dict[str, Array], list[str]]:
 
 
 def read_draws(path: Path) -> dict[str, Array]:
-    """Of a user's run, without any warm-up that it saved."""
+    """Of a user's run, without any warm-up that it saved. Nothing, for a table of other things."""
+    header = ""
     try:
-        variables, comments = read_csv(path)
-    except (OSError, ValueError) as error:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            content = file.read().removeprefix(codecs.BOM_UTF8)
+        first_row = re.search(rb"(?m)^[^#\r\n][^\r\n]*", content)
+        header = first_row[0].decode(errors="replace") if first_row else ""
+        if _is_diagnostic(header.split(",")):
+            return {}
+        header, table, comments = _table_of(content)
+        variables = columns.variables_of(header, table)
+    except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if header and "lp__" not in header:
+            return {}
         raise InputError(
             f"Cannot read {path} as a CSV file of CmdStan's ({error}). Give the file as CmdStan "
             "wrote it, once its run has ended; a table exported from R will not do."
@@ -47,13 +65,25 @@ def read_draws(path: Path) -> dict[str, Array]:
     return {name: values[first:] for name, values in variables.items()}
 
 
+def _is_diagnostic(names: list[str]) -> bool:
+    """Such a file has each unconstrained parameter, then its momentum, then its gradient."""
+    own = [name for name in names if not name.endswith("__")]
+    first = own[: len(own) // 3]
+    return bool(own) and own == [prefix + name for prefix in ("", "p_", "g_") for name in first]
+
+
 def read_table(path: Path) -> tuple[str, Array, list[str]]:
-    content = path.read_bytes()
-    if not content.endswith(b"\n"):
-        raise ValueError("the last line is cut short")
+    return _table_of(path.read_bytes())
+
+
+def _table_of(content: bytes) -> tuple[str, Array, list[str]]:
     lines = content.splitlines()
+    if not lines or not (content.endswith((b"\n", b"\r")) or lines[-1].startswith(b"#")):
+        raise ValueError("the last line is cut short")
     comments = [line[1:].strip().decode(errors="replace") for line in lines if line[:1] == b"#"]
-    header, *rows = (line for line in lines if line and line[:1] != b"#")
+    header, *rows = (line for line in lines if line.strip(b", ") and line[:1] != b"#")
+    if any(row.count(b",") != header.count(b",") for row in rows):
+        raise ValueError("a row has more or fewer values than the header has names")
     # As one long column, pandas reads rows of any width ten times as fast as NumPy does.
     # So each comma ends a line, and the separator is a character that never occurs.
     column = b",".join(rows)
