@@ -3,6 +3,7 @@
 import json
 import numbers
 import os
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,9 @@ T = TypeVar("T")
 Data = Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_COLUMNS = 2000
+# How SPSS, spreadsheets in several languages, and pandas write a gap as text; in lower case.
+GAP_MARKS = ("#null!", "#n/a", "#n/a n/a", "#na", "#nv", "#n/d", "#n/b", "<na>")
+_SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/ ]*[!?]|#{3,}|#getting_data|err:\d{3}")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,9 @@ class Table:
 
 
 class Dataset(Mapping[str, Any]):
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, *, is_stored: bool = False) -> None:
+        """is_stored: whether they come from a fit, which must open whatever is refused today."""
+        self.is_stored, self.is_frame = is_stored, isinstance(data, pd.DataFrame)
         if isinstance(data, str | os.PathLike):
             data = _read_json(Path(data).expanduser())
         if not isinstance(data, Mapping | pd.DataFrame):
@@ -111,6 +117,12 @@ class Dataset(Mapping[str, Any]):
 
     def _table(self, name: str) -> Table:
         return self.remember(("table", name), lambda: _as_table(name, self[name]))
+
+
+def is_spreadsheet_error(text: str) -> bool:
+    """Such as #REF! or #DIV/0!, in any language."""
+    text = text.strip().casefold()
+    return text not in GAP_MARKS and bool(_SPREADSHEET_ERROR.fullmatch(text))
 
 
 def numeric(name: str, value: Any) -> Array:
@@ -225,9 +237,17 @@ def require_same_rows(first_name: str, first: Any, second_name: str, second: Any
         )
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for name, value in pairs:
+        if content.setdefault(name, value) is not value and content[name] != value:
+            raise ValueError(f"it gives {name!r} two different values")
+    return content
+
+
 def _read_json(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:

@@ -1,6 +1,7 @@
 """Cells of text -> numbers, with either decimal mark."""
 
 import re
+import string
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from slt_stan.dataset import GAP_MARKS, is_spreadsheet_error
 from slt_stan.results import InputError
 
 NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -15,7 +17,16 @@ _GROUPED = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 or 1.234
 _WHOLE = r"[-+]?[0-9]+(?:[.,]0*)?"
 _ACCOUNTING = r"\([0-9]+\)|[0-9]+-"
 _MOST_STRAYS = 2  # cells of text in a column of numbers, which are then taken for slips
-_MISSING = ("", "na", "n/a", "n.a", "n.a.", "nan", "null", "none", "-", ".", "?", "#n/a")
+_MISSING = frozenset(
+    ("", "na", "n/a", "n.a", "n.a.", "nan", "null", "none", "-", "--", "–", "—", ".", "?", "\\n")
+).union(GAP_MARKS, (f".{letter}" for letter in string.ascii_lowercase))  # Stata's and SAS's
+_TICKED = ("x", "1", "y", "yes", "true", "checked", "selected", "✓", "✔", "☑", "☒")
+_UNTICKED = ("0", "n", "no", "false", "unchecked", "not selected", "☐")
+_NUMBER = re.compile(rf"\s*{NUMBER}\s*")
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
 
 
 def as_text(cell: str) -> str:
@@ -62,7 +73,10 @@ def labels(path: Path, cells: pd.Series) -> pd.Series:
                 "a negative number, as accountants write one. Put a minus sign before it, or give "
                 "that answer a name in words."
             )
-        elif key not in _MISSING or key == "none":  # an answer, as to a question about symptoms
+        elif is_spreadsheet_error(text):
+            raise _error_cell(path, cells, (cells == cell).idxmax())
+        # "None" is an answer, as to a question about symptoms.
+        elif key == "none" or _MISSING.isdisjoint((key, text.casefold())):
             found[cell] = spellings.setdefault(key, text)
     if not spellings:
         return cells.map(found).astype(float)
@@ -75,6 +89,32 @@ def labels(path: Path, cells: pd.Series) -> pd.Series:
             "answers, remove it."
         )
     return result
+
+
+def ticks(path: Path, cells: pd.Series, codes: Collection[str]) -> pd.Series:
+    """A box holds one mark, such as x or its option's text, and is otherwise blank."""
+    is_blank = cells.str.strip() == ""
+    is_coded = (without(codes, cells.to_frame()).iloc[:, 0] == "") & ~is_blank
+    marks = labels(path, cells.mask(is_coded, "")).dropna()
+    marks = marks.map(lambda mark: mark.casefold() if isinstance(mark, str) else f"{mark:.0f}")
+    is_ticked = ~marks.isin(_UNTICKED)
+    if len(kinds := list(marks[is_ticked].unique())) > 1 and not set(kinds) <= set(_TICKED):
+        raise InputError(
+            f"{path}, column {cells.name!r} holds both {kinds[0]!r} and {kinds[1]!r}, and a tick "
+            "box has one mark. After --tick-boxes, name only the columns that are boxes."
+        )
+    # R writes every blank as NA. Beside true blanks or noes, NA is a gap.
+    is_no = is_blank if is_blank.any() or not is_ticked.all() else ~is_coded
+    answers = pd.Series("no", cells.index, object).where(is_no)
+    answers[marks.index] = np.where(is_ticked, "yes", "no")
+    return answers
+
+
+def _error_cell(path: Path, cells: pd.Series, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}, column {cells.name!r}: {cells[line].strip()!r} is a spreadsheet's "
+        "error, not a value. Mend the formula or, if it stands for a gap, name it after --missing."
+    )
 
 
 class Numbers:
@@ -90,14 +130,16 @@ class Numbers:
         values = text.where(text.str.fullmatch(NUMBER)).str.replace(",", ".").astype(float)
         unread = text[~np.isfinite(values)]
         if len(bad := unread[~unread.str.lower().isin(_MISSING)]):
+            if is_spreadsheet_error(bad.iloc[0]):
+                raise _error_cell(self._path, cells, bad.index[0])
             raise InputError(
                 f"{self._where(cells, bad.index[0])}: {cells[bad.index[0]]!r} is not a plain, "
                 "finite number. "
                 + (
                     "Remove any units, signs of currency or thousands separators."
                     if re.search("[0-9]", bad.iloc[0])
-                    else "Write ordered answers as numbers, such as 1 to 5; latent-class takes "
-                    "words."
+                    else "Remove any row of units or questions, and write ordered answers as "
+                    "numbers, such as 1 to 5; latent-class takes words."
                 )
             )
         text = text[values.notna()]

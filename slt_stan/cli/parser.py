@@ -113,6 +113,13 @@ def _add_select(parser: argparse.ArgumentParser, evidence: argparse.ArgumentPars
         )
         if command.extra:
             family.add_argument(f"--{command.extra[0]}", metavar="COL", help=command.extra[1])
+        if command.has_answers:
+            family.add_argument(
+                "--tick-boxes",
+                nargs="*",
+                metavar="COL",
+                help="the items in which a blank means no; with no names, all of them",
+            )
         if command.has_components:
             family.add_argument(
                 "--clusters",

@@ -62,11 +62,23 @@ def _read(args: Namespace) -> tuple[dict[str, Any], "pd.DataFrame"]:
     key, _, is_text = command.extra or ("", "", False)
     extra = [name] if (name := getattr(args, key, None)) else []
     texts = [*args.y * command.has_answers, *extra * is_text]
+    wanted = [*inputs, *args.y, *extra]
     frame = read_columns(
-        args.file, [*inputs, *args.y, *extra], args.decimal, args.encoding, texts, ids, args.missing
+        args.file, wanted, args.decimal, args.encoding, texts, ids, args.missing, _boxes(args)
     )
     data = {"y": frame[args.y]} | ({"x": frame[inputs]} if inputs else {})
     return data | ({key: frame[name]} if name else {}), frame[ids]
+
+
+def _boxes(args: Namespace) -> list[str]:
+    from slt_stan.cli.records import key
+
+    if (named := getattr(args, "tick_boxes", None)) is None:
+        return []
+    for name in named:
+        if key(name) not in map(key, args.y):
+            raise InputError(f"--tick-boxes names {name!r}, which is not among the items of --y.")
+    return [item for item in args.y if not named or key(item) in map(key, named)]
 
 
 def _require_writable(flag: str, path: Path | None, source: Path, kinds: tuple[str, ...]) -> None:
@@ -87,7 +99,7 @@ def _write_memberships(path: Path, found: Any, ids: "pd.DataFrame") -> None:
     from slt_stan.cli.cells import as_text
 
     table = pd.concat([found.labels, found.membership.add_prefix("probability_").round(6)], axis=1)
-    table = pd.concat([ids.map(as_text).rename(columns=as_text), table.set_axis(ids.index)], axis=1)
+    table = pd.concat([ids.map(as_text).rename(columns=as_text), table], axis=1)
     with storage.replacing(path) as partial:
         if path.suffix.lower() == ".csv":
             table.to_csv(partial, index_label="line")

@@ -1,0 +1,134 @@
+"""Rows below the header that are headings too: those of survey tools, and of joined exports."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slt_stan.cli.cells import is_number
+from slt_stan.cli.records import Row, Sheet, key
+from slt_stan.results import InputError
+
+_SAMPLE = 200  # rows, which show what an observation looks like
+_IMPORT_ID = re.compile(r"""\s*\{\s*["']ImportId["']""", re.IGNORECASE)
+_SURVEY_MONKEY = ("response", "open-ended response")
+
+
+class Headings:
+    """Yields a sheet's other rows, with their cells in the order of its first header."""
+
+    def __init__(
+        self, path: Path, sheet: Sheet, wanted: Sequence[str], boxes: Sequence[str]
+    ) -> None:
+        self._path, self._wanted = path, set(map(key, wanted))
+        self._keys = list(map(key, sheet.header.names))
+        self._titles = [title for cells in sheet.titles if (title := _filled(cells))]
+        rows = iter(sheet.rows)
+        sample = list(itertools.islice(rows, _SAMPLE))
+        self._rows = itertools.chain(sample, rows)
+        answers = {key(cell) for _, cells in sample if not self._resembles(cells) for cell in cells}
+        # A name that may also be an answer, as with items A to D or a ticked box, shows nothing.
+        self._telling = {k for k in self._keys if k and not is_number(k)} - answers
+        self._telling -= set(map(key, boxes))
+        # A quick look for one word spares most rows the full comparison.
+        self._word = max(re.findall("[a-z]+", " ".join(self._wanted)), key=len, default="")
+        self._passed: dict[str, list[int]] = {}
+
+    def notes(self) -> list[str]:
+        return [
+            f"Passed over line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:10]))}"
+            f"{'…' * (len(lines) > 10)}: {reason}."
+            for reason, lines in self._passed.items()
+        ]
+
+    def __iter__(self) -> Iterator[Row]:
+        held: list[Row] = []  # rows of one cell, which may be the next export's titles
+        order, is_top = None, True
+        for (line, cells), (_, below) in itertools.pairwise(itertools.chain(self._rows, [(0, [])])):
+            if self._is_header(cells):
+                self._pass("a title", [row[0] for row in held if _filled(row[1])])
+                self._pass("the header again", [line])
+                held, order, is_top = [], self._order(line, cells), True
+                continue
+            if order:
+                cells = self._reordered(line, cells, *order)
+            if is_top and _filled(cells) and (is_top := self._is_subheading(cells, below)):
+                self._pass("more of the header, as survey tools add", [line])
+                continue
+            if self._titles and self._may_be_title(cells, held):
+                held.append((line, cells))
+                continue
+            if held:
+                yield from held
+                held = []
+            yield line, cells
+        yield from held
+
+    def _pass(self, reason: str, lines: list[int]) -> None:
+        if lines:
+            self._passed.setdefault(reason, []).extend(lines)
+
+    def _resembles(self, cells: list[str]) -> bool:
+        keys = list(map(key, cells))
+        in_place = sum(name == cell != "" for name, cell in zip(self._keys, keys, strict=False))
+        return self._wanted <= set(keys) or (all(keys) and 2 * in_place > len(self._keys))
+
+    def _is_header(self, cells: list[str]) -> bool:
+        if self._word not in "".join(cells).casefold():
+            return False
+        keys = {key(cells[0].lstrip("# ")), *map(key, cells)} if cells else set()
+        has_data = any(map(is_number, keys.difference(self._keys)))
+        return not has_data and 2 * len(keys & self._telling) > len(self._telling)
+
+    def _is_subheading(self, cells: list[str], below: list[str]) -> bool:
+        """Qualtrics adds the questions and, in CSV files, their ids. SurveyMonkey adds options."""
+        if any(map(_IMPORT_ID.match, (*cells, *below))):
+            return True
+        pairs = [(name, key(cell)) for name, cell in zip(self._keys, cells, strict=False)]
+        restated = sum(
+            name in self._telling and _letters(name) == _letters(cell) != "" for name, cell in pairs
+        )
+        if restated > 1 and not any(map(is_number, cells)):
+            return True
+        return not cells[0].strip() and any(cell in _SURVEY_MONKEY for _, cell in pairs)
+
+    def _may_be_title(self, cells: list[str], held: list[Row]) -> bool:
+        filled = _filled(cells)
+        if not filled or filled in self._titles:
+            return bool(filled or held)
+        is_lone = len(filled) == 1 < len(self._keys) - 1 and cells[0] and not is_number(cells[0])
+        return bool(is_lone) and sum(bool(_filled(own)) for _, own in held) < len(self._titles)
+
+    def _order(self, line: int, cells: list[str]) -> tuple[list[int], int] | None:
+        """Where the first header's columns stand under this one, and its width; or nothing new."""
+        keys = list(map(key, cells))
+        if keys[0] not in self._keys:
+            keys[0] = keys[0].lstrip("# ")
+        # R gives its column of row names no header.
+        if self._keys in (keys, ["", *keys]):
+            return None
+        for name in sorted(self._wanted):
+            if keys.count(name) != 1:
+                raise InputError(
+                    f"{self._path}, line {line} is another header, with {keys.count(name)} columns "
+                    f"called {name!r}. Give the joined tables the same columns."
+                )
+        return [keys.index(name) if name in keys else -1 for name in self._keys], len(keys)
+
+    def _reordered(self, line: int, cells: list[str], places: list[int], width: int) -> list[str]:
+        if len(cells) == width:
+            return [cells[place] if place >= 0 else "" for place in places]
+        if len(_filled(cells)) > 1:
+            raise InputError(
+                f"{self._path}, line {line} has {len(cells)} fields, and the header above it has "
+                f"{width}. Give every row all its fields."
+            )
+        return cells[:1]
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text)

@@ -1,0 +1,179 @@
+"""Tables as survey tools, SPSS and spreadsheets export them."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import slt_stan as slt
+from slt_stan.cli import main
+from slt_stan.cli.table_file import read_columns
+from slt_stan.dataset import Dataset
+
+HEADER = ["ResponseId", "StartDate", "Q1", "Q2", "Q3"]
+ITEMS = HEADER[2:]
+ANSWERS = [[("yes", "no")[k >> bit & 1] for bit in range(3)] for k in range(8)]
+PEOPLE = [[f"R_{k}", "2024-01-02", *answers] for k, answers in enumerate(ANSWERS)]
+QUESTIONS = ["Response ID", "Start Date", "Do you sleep\nwell, mostly?", "Happy?", "Calm?"]
+IMPORT_IDS = [json.dumps({"ImportId": name}) for name in HEADER]
+SWAPPED = [[*row[:2], *row[:1:-1], "extra"] for row in [HEADER, *PEOPLE[4:]]]
+
+
+def saved(path, rows, separator=","):
+    if path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    else:
+        text = io.StringIO()
+        csv.writer(text, delimiter=separator).writerows(rows)
+        path.write_bytes(text.getvalue().encode())
+    return path
+
+
+def cells(table):
+    return table.astype(object).fillna("").to_numpy().tolist()
+
+
+# At most one number a line, so that no line reads as an observation.
+TEXT = st.lists(st.sampled_from(["east", " ", ",", ", ", ";", "\t", "\n", "\r\n", '"', "(é)"]))
+
+
+@given(
+    st.lists(TEXT.map("".join), min_size=4, max_size=4), st.integers(0, 3), st.sampled_from(",;\t|")
+)
+def test_any_text_beside_the_numbers_leaves_them_alone(tmp_path_factory, texts, place, separator):
+    values = np.arange(9).reshape(3, 3) ** 2 + 0.5
+    rows = [["a", "u", "depth"], *values.tolist()]
+    for row, text in zip(rows, texts, strict=True):
+        row.insert(place, text)
+    path = saved(tmp_path_factory.getbasetemp() / "any.csv", rows, separator)
+    table = read_columns(path, ["a", "u"])
+    assert (table.to_numpy().tolist(), list(table.index)) == (values[:, :2].tolist(), [2, 3, 4])
+
+
+def test_a_line_break_in_a_header_shifts_nothing(tmp_path):
+    (path := tmp_path / "t.csv").write_text('"Site\n(east, west)",a,u,depth\n1,2,3,4\n5,6,7,8\n')
+    assert cells(read_columns(path, ["site (east, west)", "a", "u"])) == [[1, 2, 3], [5, 6, 7]]
+
+
+def test_ditto_marks_do_not_swallow_answers(tmp_path):
+    (path := tmp_path / "t.csv").write_text('a,b,note\nyes,no,x\nno,yes,"\nyes,yes,"\nno,no,\n')
+    with pytest.raises(slt.InputError, match="line 3 opens a quote"):
+        read_columns(path, "ab", texts="ab")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        ([HEADER, QUESTIONS, IMPORT_IDS, *PEOPLE], "lines 2, 3: more of the header"),
+        ([HEADER, QUESTIONS, *PEOPLE], "line 2: more of the header"),
+        ([HEADER, ["", "", "Response", "Response", "Calm"], *PEOPLE], "line 2: more of the"),
+        (
+            [HEADER, *PEOPLE[:2], HEADER, *PEOPLE[2:5], HEADER, *PEOPLE[5:]],
+            "4, 8: the header again",
+        ),
+        ([HEADER, *PEOPLE[:4], [name.lower() for name in HEADER], *PEOPLE[4:]], "6: the header"),
+        ([[*HEADER, "x"], *([*row, ""] for row in PEOPLE[:4]), *SWAPPED], "6: the header again"),
+        ([["Wave 1"], HEADER, *PEOPLE[:4], [], ["Wave 2"], HEADER, *PEOPLE[4:]], "8: a title"),
+        (
+            [
+                HEADER,
+                QUESTIONS,
+                IMPORT_IDS,
+                *PEOPLE[:4],
+                HEADER,
+                QUESTIONS,
+                IMPORT_IDS,
+                *PEOPLE[4:],
+            ],
+            "lines 2, 3, 9, 10: more of the header",
+        ),
+    ],
+)
+def test_further_headings_are_no_people(tmp_path, capsys, rows, said, suffix):
+    assert cells(read_columns(saved(tmp_path / f"t{suffix}", rows), ITEMS, texts=ITEMS)) == ANSWERS
+    assert said in capsys.readouterr().err
+
+
+def test_joined_files_of_numbers_with_their_byte_order_marks(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes('\ufeff"a",b\n1,2\n\ufeff"a",b\n3,5\n'.encode())
+    assert cells(read_columns(path, "ab")) == [[1, 2], [3, 5]]
+    path.write_text("id,a,b\n1,1,2\nid,a,c\n2,3,5\n")
+    with pytest.raises(slt.InputError, match="line 3 is another header, with 0 columns called 'b'"):
+        read_columns(path, "ab")
+
+
+@pytest.mark.parametrize("names", ["ABC", "123"])
+def test_answers_that_spell_the_header_stay(tmp_path, names):
+    rows = [[names[k] for k in row] for row in ((0, 1, 2), (0, 0, 1), (2, 1, 0), (1, 2, 2))]
+    path = saved(tmp_path / "t.csv", [list(names), *rows])
+    assert len(read_columns(path, names, texts=names)) == 4
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_error_cells_are_gaps_or_are_named(tmp_path, suffix):
+    rows = [["a", "b", "c", "d"], ["x", 1, 2, "#DIV/0!"], ["#NULL!", "#N/A", 3, 1], ["y", 2, 7, 1]]
+    path = saved(tmp_path / f"t{suffix}", [["#REF!"], *rows])
+    assert cells(read_columns(path, "abc", texts="ab")) == [["x", 1, 2], ["", "", 3], ["y", 2, 7]]
+    for texts in ("", "d"):
+        with pytest.raises(slt.InputError, match="line 3, column 'd': '#DIV/0!' is a spreadsheet"):
+            read_columns(path, "cd", texts=texts)
+    assert cells(read_columns(path, "cd", texts="d", missing=["#DIV/0!"]))[0] == [2, ""]
+
+
+def test_such_exports_in_python():
+    def bound(rows):
+        frame = pd.DataFrame(rows, columns=HEADER)[ITEMS]
+        return slt.LatentClass(1).bind(Dataset({"y": frame}))
+
+    problem = bound([*PEOPLE, ["", "", "#NULL!", "#N/A", "no"]])
+    assert problem.coords["answer"] == bound(PEOPLE).coords["answer"]
+    for rows, complaint in [
+        ([QUESTIONS, IMPORT_IDS, *PEOPLE], "rows 0, 1 have no answer in common"),
+        ([*PEOPLE, HEADER, *PEOPLE, HEADER, *PEOPLE], "rows 8, 17 have the columns' names"),
+        ([*PEOPLE, ["", "", "#REF!", "no", "no"]], "spreadsheet's error"),
+    ]:
+        with pytest.raises(slt.InputError, match=complaint):
+            bound(rows)
+
+
+@pytest.mark.parametrize("has_id", [False, True])
+@pytest.mark.parametrize(
+    ("marks", "blank"), [("xX1", ""), (ITEMS, ""), ("111", "NA"), ("✓✓✓", "0")]
+)
+def test_tick_boxes(tmp_path, marks, blank, has_id):
+    ticks = [
+        [m if a == "yes" else blank for m, a in zip(marks, row, strict=True)] for row in ANSWERS
+    ]
+    rows = [[str(k)] * has_id + row for k, row in enumerate([ITEMS, *ticks])]
+    path = saved(tmp_path / "t.csv", [*rows, *[[""] * 4] * has_id])
+    assert cells(read_columns(path, ITEMS, texts=ITEMS, boxes=ITEMS)) == ANSWERS
+
+
+def test_the_command_offers_tick_boxes_and_reads_them_as_yes_and_no(tmp_path, capsys):
+    def run(rows, *flags):
+        path = saved(tmp_path / "t.csv", [HEADER, *rows])
+        words = ["select", "latent-class", str(path), "--y", *ITEMS, "--sizes", "1", "--seed", "1"]
+        return main([*words, "--criterion", "sbic", "--json", *flags]), *capsys.readouterr()
+
+    mixed = [[*row[:3], *("x" * (cell == "yes") for cell in row[3:])] for row in PEOPLE]
+    assert "pass --tick-boxes" in run(mixed)[2]
+    assert run(mixed, "--tick-boxes", "q2", "q3")[:2] == run(PEOPLE)[:2]
+    assert run(mixed, "--tick-boxes")[:2] == run(PEOPLE)[:2]
+    mixed[0][2] = "perhaps"
+    assert "name only the columns that are boxes" in run(mixed, "--tick-boxes")[2]
+
+
+def test_a_key_that_json_gives_two_values_is_refused(tmp_path):
+    (path := tmp_path / "d.json").write_text('{"N": 1, "y": [1], "N": 1, "y": [2]}')
+    with pytest.raises(slt.InputError, match="'y' two different values"):
+        Dataset(path)
