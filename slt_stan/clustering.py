@@ -11,6 +11,7 @@ from scipy.optimize import linear_sum_assignment
 
 from slt_stan import resources
 from slt_stan.core import Array, mcse
+from slt_stan.fitting import row_labels
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.batch.twin import BLOCK_VALUES, blocks
@@ -24,7 +25,7 @@ _INTERVAL = {"5%": 0.05, "95%": 0.95}
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Clusters:
-    """Components are numbered from 1, the largest first. Rows are in the data's order.
+    """Components are numbered from 1, the largest first. Rows keep the data's order and labels.
 
     membership: the posterior probability that each observation came from each component.
     summary: each component's parameters: posterior mean, its MCSE, sd, and a 90% interval.
@@ -94,13 +95,14 @@ def clusters(fit: Any) -> Clusters:
     draws = {name: v.reshape(*some.total.shape, *v.shape[1:]) for name, v in aligned.items()}
     numbers = pd.RangeIndex(1, twin.components + 1, name=COMPONENT)
     (observed,) = view.tree["observed_data"].to_dataset().data_vars.values()
-    table = pd.DataFrame(membership.T[twin.rows.of_observation], columns=numbers)
+    rows = row_labels.of_fit(view.tree)
+    table = pd.DataFrame(membership.T[twin.rows.of_observation], rows, numbers)
     summary = _summary(problem, draws, numbers)
     return Clusters(
         table,
         summary,
         (*view.warnings, *_of_spread(summary, table, observed.values)),
-        observed=observed.to_pandas(),
+        observed=observed.to_pandas().set_axis(table.index),
         model=view.tree.attrs["model"],
     )
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from slt_stan import arguments, progress
 from slt_stan.core import Array, Measured, leave_one_out, pointwise, totals
-from slt_stan.dataset import Data, Dataset, numeric, require_finite
-from slt_stan.fitting import diagnostics
+from slt_stan.dataset import Data, Dataset, numeric, require_finite, require_same_rows
+from slt_stan.fitting import diagnostics, row_labels
 from slt_stan.fitting import groups as grouping
 from slt_stan.fitting.fits import Fit, resolve_inv_temp
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
@@ -56,7 +57,7 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
     if abs(summary.shortfall.sum()) > _WAIC_SHORTFALL or sway.max() > _WAIC_VARIANCE:
         doubts.append(
             "WAIC has broken down: single observations sway this posterior so much that it may be "
-            f"nats from cross-validation (most of all number {sway.argmax()}, counting from 0). "
+            f"nats from cross-validation (most of all {_named(view, sway.argmax(), groups)}). "
             "Use slt.loo."
         )
     terms = view.inv_temp * summary.variance - summary.log_predictive
@@ -81,7 +82,7 @@ def loo(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
         doubts.append(
             f"{len(bad)} of {len(found.losses)} {'observations' if groups is None else 'groups'} "
             f"sway the posterior too much to be left out by reweighting (Pareto k up to "
-            f"{np.nanmax(found.pareto_k):.2f}; the first is number {bad[0]}, counting from 0). "
+            f"{np.nanmax(found.pareto_k):.2f}; the first is {_named(view, bad[0], groups)}). "
             "Refit without each of them, or use a likelihood with heavier tails."
         )
     return Loss(
@@ -107,6 +108,7 @@ def training_errors(fit: xr.DataTree, true_log_lik: Any) -> Errors:
     """Bt and Gt, given the true log density of each observation, with all constants."""
     view = Fit(fit)
     truth = _true_log_lik(true_log_lik, None)
+    _require_same_rows(view, "true_log_lik", true_log_lik)
     summary = _summary(view)
     truth = _true_log_lik(truth, len(summary.log_predictive))
     bayes, gibbs = pointwise.bayes_error(summary, truth), pointwise.gibbs_error(view.total, truth)
@@ -208,8 +210,21 @@ def _blocks(fit: Fit, labels: Any) -> tuple[Iterable[Array], list[str]]:
     blocks = _counted(fit.log_lik_blocks(), fit.n)
     if labels is None:
         return blocks, []
+    _require_same_rows(fit, "groups", labels)
     by_group = grouping.summed(blocks, grouping.codes(fit, labels), fit.total.size)
     return [by_group], grouping.of_own_parameters(fit, by_group, fit.inv_temp)
+
+
+def _require_same_rows(fit: Fit, name: str, values: Any) -> None:
+    if (rows := row_labels.of_fit(fit.tree)) is not None:
+        require_same_rows("The fit's data", pd.DataFrame(index=rows), name, values)
+
+
+def _named(fit: Fit, term: Any, groups: Any) -> str:
+    rows = row_labels.of_fit(fit.tree)
+    if rows is None or groups is not None or fit.tree.attrs["model"] == "HiddenMarkov":
+        return f"number {term}, counting from 0"
+    return f"row {rows[term]}"
 
 
 def _counted(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:

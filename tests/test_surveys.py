@@ -39,7 +39,8 @@ def test_answers_as_people_save_them(tmp_path, text):
     ("row", "complaint"),
     [
         ("Sleep well?,Happy?,", "row 2 has no answer in common"),
-        ("no,no,#REF!", "'#REF!' stands among"),
+        ("no,no,unsure", "'unsure' stands among"),
+        ("no,#REF!,1", "'#REF!' is a spreadsheet's error"),
     ],
 )
 def test_a_row_that_holds_no_answers_is_refused(tmp_path, row, complaint):
@@ -86,7 +87,8 @@ FAMILIES = (
 
 
 def doubts(family, y):
-    return family(1).bind(Dataset({"y": y, "x": np.sin(np.arange(len(y)))})).evidence_warnings
+    inputs = {"x": np.sin(np.arange(len(y)))} if family in FAMILIES[-2:] else {}
+    return family(1).bind(Dataset({"y": y, **inputs})).evidence_warnings
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -18,7 +18,7 @@ from slt_stan.core import Array, mcse
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Dataset, numeric
 from slt_stan.families import MODEL_HOMES
-from slt_stan.fitting import diagnostics
+from slt_stan.fitting import diagnostics, row_labels
 from slt_stan.models.protocol import BLOCK_VALUES, OBSERVATION, Model, Problem, Variable
 from slt_stan.results import InputError
 
@@ -90,11 +90,13 @@ def assemble(
     pointwise: Array | None,
     problem: Problem | None,
 ) -> xr.DataTree:
-    coords = {name: list(labels) for name, labels in problem.coords.items()} if problem else {}
+    coords = dict(problem.coords) if problem else {}
+    rows = coords.pop(OBSERVATION, ())
+    labelled = row_labels.as_coords(rows if isinstance(rows, pd.Index) else pd.Index(rows))
 
     @functools.cache
     def index(dim: str, size: int) -> xr.DataArray:
-        labels = coords.get(dim) or np.arange(size)
+        labels = list(coords.get(dim, ())) or np.arange(size)
         return xr.Dataset(coords={dim: labels})[dim]
 
     def group(variables: Mapping[str, Variable], leading: tuple[str, ...] = ()) -> xr.Dataset:
@@ -104,7 +106,9 @@ def assemble(
             for dims, values in content.values()
             for d, s in zip(dims, values.shape, strict=True)
         }
-        return xr.Dataset(content, {dim: index(dim, size) for dim, size in sizes.items()})
+        found = xr.Dataset(content, {dim: index(dim, size) for dim, size in sizes.items()})
+        # The terms of a hidden Markov model are whole sequences, and so fewer than the rows.
+        return found.assign_coords(labelled) if sizes.get(OBSERVATION) == len(rows) else found
 
     per_draw = {name: Variable((), values) for name, values in {TOTAL: total, **stats}.items()}
     groups = {"posterior": group(posterior, SAMPLE_DIMS)} if posterior else {}
@@ -263,7 +267,7 @@ class Fit:
             settings["n"] = self.n
         data |= settings.pop("other_data", {})
         model: Model = getattr(kind, "from_settings", kind)(**settings)
-        return model, Dataset(data)
+        return model, Dataset(data, is_stored=True)
 
 
 def from_log_lik(

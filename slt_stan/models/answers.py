@@ -12,7 +12,14 @@ import xarray as xr
 
 from slt_stan import resources
 from slt_stan.core import Array
-from slt_stan.dataset import MAX_COLUMNS, Dataset, Table, column_labels
+from slt_stan.dataset import (
+    GAP_MARKS,
+    MAX_COLUMNS,
+    Dataset,
+    Table,
+    column_labels,
+    is_spreadsheet_error,
+)
 from slt_stan.models import slips
 from slt_stan.results import InputError
 
@@ -20,6 +27,8 @@ MAX_LEVELS = 50
 # A fit stores text as its place among the item's levels, and those levels under this name.
 LEVELS = "y_levels"
 _FEWEST_FOR_LONE = 20  # rows, from which an answer that nobody else gave stands out
+_RARE = 0.03  # a chance
+_FEWEST_FOR_COPIES = 25  # of an item's rarer answers; with fewer, two may agree by chance
 _SCALES = (  # whose words are kept in order; others go by the alphabet
     "strongly disagree, disagree, somewhat disagree, slightly disagree, neither, neutral, "
     "undecided, neither agree nor disagree, slightly agree, somewhat agree, agree, strongly agree",
@@ -52,6 +61,22 @@ class Answers:
         )
 
     def doubts(self) -> tuple[str, ...]:
+        return (*self._of_codes(), *self._of_copies())
+
+    def _of_copies(self) -> tuple[str, ...]:
+        """A recoded copy divides the people exactly as its original does."""
+        firsts: dict[bytes, int] = {}
+        for k, item in enumerate(self.codes.values.T):
+            division = pd.factorize(item)[0].astype(np.int8)
+            is_telling = len(item) - np.bincount(division).max() >= _FEWEST_FOR_COPIES
+            if is_telling and (first := firsts.setdefault(division.tobytes(), k)) != k:
+                return (
+                    f"{self.codes.describe(k)} is fixed by {self.codes.columns[first]!r}. If it is "
+                    "a recoded copy, leave it out, since classes would be found to explain it.",
+                )
+        return ()
+
+    def _of_codes(self) -> tuple[str, ...]:
         """Survey files often mark a gap with a number."""
         codes = {k: code for k, own in enumerate(self.levels) if (code := _code_for_missing(own))}
         if not codes:
@@ -90,6 +115,11 @@ class Answers:
                 f"y, {_rows(frame, is_odd)} no answer in common with any other row, and so may "
                 "hold the questions or their units. Remove such rows."
             )
+        if LEVELS not in data and (is_odd := _repeated_headers(table, levels)).any():
+            raise InputError(
+                f"y, {_rows(frame, is_odd)} the columns' names for answers, as where exports were "
+                "joined. Remove such rows."
+            )
         return cls(table, levels)
 
 
@@ -100,13 +130,37 @@ def _rows(frame: pd.DataFrame, is_named: Array) -> str:
 
 
 def _headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
-    lone = np.zeros(len(codes), int)
-    for item, own in zip(codes.T, levels, strict=True):
+    """Rows whose every answer is a text that nobody else gave."""
+    is_lone = np.zeros(codes.shape, bool)
+    for k, (item, own) in enumerate(zip(codes.T, levels, strict=True)):
         is_text = np.array([False, *(isinstance(level, str) for level in own)])
-        lone += (is_text & (np.bincount(item + 1, minlength=len(is_text)) == 1))[item + 1]
-    return np.asarray(
-        (lone == (codes >= 0).sum(axis=1)) & (lone > 1) & (len(codes) >= _FEWEST_FOR_LONE)
+        is_lone[:, k] = (is_text & (np.bincount(item + 1, minlength=len(is_text)) == 1))[item + 1]
+    lone = is_lone.sum(axis=1)
+    is_odd: Array = (lone == (codes >= 0).sum(axis=1)) & (lone > 1)
+    if len(codes) >= _FEWEST_FOR_LONE:
+        return is_odd
+    # Among few people, the others show how often an answer is lone by chance.
+    rates = (is_lone[~is_odd].sum(axis=0) + 1) / ((~is_odd).sum() + 1)
+    chance = np.where(is_lone, rates, 1).prod(axis=1)
+    is_leading = np.logical_and.accumulate(is_odd)
+    return np.asarray(is_odd & (chance * np.where(is_leading, 1, len(codes)) < _RARE))
+
+
+def _repeated_headers(codes: Table, levels: Sequence[Sequence[Level]]) -> Array:
+    """Rows that give most items' names as answers, where no other row gives any of them."""
+    is_name = np.column_stack(
+        [
+            np.array([*(_is_name(level, name) for level in own), False])[item]
+            for item, own, name in zip(codes.values.T, levels, codes.columns, strict=True)
+        ]
     )
+    is_header: Array = is_name.sum(axis=1) > max(codes.width / 2, 1)
+    return is_header & ~is_name[~is_header].any()
+
+
+def _is_name(level: Level, column: object) -> bool:
+    text = str(level).lstrip("\ufeff").casefold()
+    return not text.isdigit() and text == str(column).strip().casefold()
 
 
 def _code_for_missing(levels: Sequence[Level]) -> int | None:
@@ -148,7 +202,12 @@ def _frame(data: Dataset) -> pd.DataFrame:
 
 def _level(value: Any, item: pd.Series) -> Level | None:
     if isinstance(value, str):
-        return value.strip() or None
+        if is_spreadsheet_error(value):
+            raise InputError(
+                f"y, column {item.name!r} holds {value!r}, which is a spreadsheet's error and no "
+                "answer. Mend it, or make it a gap with frame.replace."
+            )
+        return None if value.strip().casefold() in ("", *GAP_MARKS) else value.strip()
     if isinstance(value, numbers.Real | np.bool_) and float(value).is_integer():
         return int(float(value))
     raise InputError(
@@ -167,6 +226,12 @@ def _levels(item: pd.Series) -> list[Level]:
         )
     found = (_level(value, item) for value in _plain(seen, is_declared))
     levels = list(dict.fromkeys(level for level in found if level is not None))
+    if len(levels) == 1 and (_coded(item, levels) < 0).any():
+        raise InputError(
+            f"y, column {item.name!r} holds only {levels[0]!r} and blanks. If a blank means no, as "
+            "in a tick box, pass --tick-boxes on the command line, or in Python give "
+            "column.notna(). If not, it cannot tell classes apart: leave it out."
+        )
     if len(levels) < 2:
         raise InputError(
             f"y, column {item.name!r} has fewer than two different answers, so it cannot tell "

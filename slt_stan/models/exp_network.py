@@ -13,7 +13,7 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol
+from slt_stan.models import data_keys, protocol
 from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
 from slt_stan.results import InputError
 
@@ -46,6 +46,7 @@ class ExpNetwork:
     def settings(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    @data_keys.reads("y", "x")
     def bind(self, data: Dataset) -> Problem:
         tables = data.tables("x", "y")
         for table in tables:

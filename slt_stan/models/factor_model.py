@@ -14,7 +14,7 @@ from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol, slips, twinned
+from slt_stan.models import data_keys, protocol, redundancy, slips, twinned
 from slt_stan.models.batch.factor import Factors
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
 from slt_stan.results import InputError
@@ -57,9 +57,13 @@ class FactorModel(twinned.Sized):
         if self.mean_prior and not self.mean:
             raise InputError("mean_prior needs mean=True.")
 
+    @data_keys.reads("y")
     def bind(self, data: Dataset) -> Problem:
         y, centre, unit, root = self._standardised(data)
         n, width = y.values.shape
+        redundancy.require_no_matrix(data)
+        if not data.is_stored and (relation := redundancy.relation(data)):
+            raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
         level, spread = self.mean_prior or (centre, unit)
         median, log_spread = self.sd_prior or (unit, 1.0)
         order, ratios = _triangular_start(root.T @ root / n, self.factors)
@@ -163,7 +167,7 @@ class FactorModel(twinned.Sized):
         if np.linalg.matrix_rank(root, rtol=1e-10) < y.width:
             raise InputError(
                 "The columns of y are collinear, or outnumber its rows, so the likelihood may have "
-                "no maximum. Drop the redundant columns, or use WBIC or the free energy."
+                "no maximum. Drop any redundant columns; with few rows, use the free energy."
             )
 
         def search() -> tuple[float, Array]:

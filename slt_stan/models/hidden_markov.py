@@ -11,7 +11,7 @@ import pandas as pd
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, require_same_rows
-from slt_stan.models import normal_parts, protocol, slips, twinned
+from slt_stan.models import data_keys, normal_parts, protocol, slips, twinned
 from slt_stan.models.batch.markov import Markov
 from slt_stan.models.normal_parts import LEARNED, Components, NoisePrior
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
@@ -54,6 +54,7 @@ class HiddenMarkov(twinned.Twinned):
         protocol.store(self, states=arguments.whole("states", self.states, 1, MAX_STATES))
         normal_parts.check_settings(self)
 
+    @data_keys.reads("y", "sequence")
     def bind(self, data: Dataset) -> Problem:
         codes, order, firsts = _sequences(data)
         twinned.require_size(self.n_parameters(data), "Use fewer columns or states.")

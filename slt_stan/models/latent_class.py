@@ -12,7 +12,7 @@ from scipy import special
 from slt_stan import arguments, resources, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.models import protocol, twinned
+from slt_stan.models import data_keys, protocol, twinned
 from slt_stan.models.answers import LEVELS, Answers
 from slt_stan.models.batch import latent
 from slt_stan.models.batch.emissions import Categorical
@@ -46,6 +46,7 @@ class LatentClass(twinned.Twinned):
             ),
         )
 
+    @data_keys.reads("y", private=[LEVELS])
     def bind(self, data: Dataset) -> Problem:
         answers, sizes = Answers.of(data), _sizes(data)
         twinned.require_size(self.n_parameters(data), "Use fewer items, answers or classes.")
@@ -78,7 +79,7 @@ class LatentClass(twinned.Twinned):
             logs = np.log(np.maximum(fitted["probability"], 1e-300))
             return {"weight": fitted["weight"], **emission.of_logs(logs)}
 
-        items, doubts = answers.codes.columns, answers.doubts()
+        items, doubts = answers.codes.columns, data.remember("doubts", answers.doubts)
         names = [f"{k}: {v}" for k, own in zip(items, answers.levels, strict=True) for v in own]
         return Problem(
             n=len(rows.of_observation),

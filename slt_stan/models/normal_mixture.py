@@ -12,7 +12,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.source import packaged
-from slt_stan.models import normal_parts, protocol, slips, twinned
+from slt_stan.models import data_keys, normal_parts, protocol, slips, twinned
 from slt_stan.models.batch.latent import Mixture
 from slt_stan.models.normal_parts import LEARNED, Components, NoisePrior
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
@@ -55,6 +55,7 @@ class NormalMixture(twinned.Twinned):
         if self.covariance == "full" and self.variance == "known":
             raise InputError('noise_sd makes the covariance diagonal. Leave out covariance="full".')
 
+    @data_keys.reads("y")
     def bind(self, data: Dataset) -> Problem:
         (y,), is_new = data.tables("y"), self.covariance == "full"
         if is_full := is_new and y.width > 1:

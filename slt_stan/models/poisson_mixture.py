@@ -9,7 +9,7 @@ from scipy import special, stats
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, Table, place
-from slt_stan.models import protocol, slips, twinned
+from slt_stan.models import data_keys, protocol, slips, twinned
 from slt_stan.models.batch import latent
 from slt_stan.models.batch.emissions import Poisson
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
@@ -42,6 +42,7 @@ class PoissonMixture(twinned.Twinned):
             rate_prior=protocol.checked_prior("rate_prior", self.rate_prior, "median, spread"),
         )
 
+    @data_keys.reads("y", "exposure")
     def bind(self, data: Dataset) -> Problem:
         y, exposure = _counts(data)
         twinned.require_size(self.n_parameters(data), "Use fewer columns or components.")

@@ -16,7 +16,7 @@ from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol, slips
+from slt_stan.models import data_keys, protocol, slips
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
 from slt_stan.models.regression import Maximum, Summary, maximum, summarize
 from slt_stan.results import InputError
@@ -79,6 +79,7 @@ class ReducedRank:
     def settings(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    @data_keys.reads("y", "x")
     def bind(self, data: Dataset) -> Problem:
         x, y = data.tables("x", "y")
         summary = self._summary(data)

@@ -7,6 +7,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.models import redundancy
 
 CODES_FOR_MISSING = (-9999, -999, -99, -9, -8, 9, 97, 98, 99, 999, 9999)
 _FEWEST_ROWS = 20
@@ -14,7 +15,10 @@ _FEWEST_ROWS = 20
 
 def of_measurements(data: Dataset) -> dict[str, Any]:
     """The warnings about `y`, as keywords of a `Problem`."""
+    redundancy.require_no_matrix(data)
     found = data.remember("slips", lambda: _found(*data.tables("y")))
+    if relation := redundancy.relation(data):
+        found += (f"{relation}. The model counts it as further evidence, so leave it out.",)
     return {"warnings": found, "evidence_warnings": found}
 
 

@@ -13,7 +13,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
-from slt_stan.models import protocol, slips, twinned
+from slt_stan.models import data_keys, protocol, slips, twinned
 from slt_stan.models.batch.network import Network
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
 from slt_stan.results import InputError
@@ -54,6 +54,7 @@ class TanhNetwork(twinned.Twinned):
         if self.prior_sd is not None:
             protocol.store(self, prior_sd=arguments.positive("prior_sd", self.prior_sd))
 
+    @data_keys.reads("y", "x")
     def bind(self, data: Dataset) -> Problem:
         x, y = data.tables("x", "y")
         y.require_variation()

@@ -1,0 +1,126 @@
+"""What a built-in family does with the keys of its data, and with their rows' labels."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset, row_labels
+from slt_stan.models.problem import OBSERVATION, Arrays, Problem
+from slt_stan.results import InputError
+
+Family = TypeVar("Family")
+Bind = Callable[[Family, Dataset], Problem]
+
+# Other programs' words. A key is matched in lower case, with only its letters.
+_WEIGHTS = (
+    r"(sample|sampling|case|obs|observation|row|survey|design|freq|frequency|prior|[afp])weights?"
+    r"|weights|wts|freqs?|frequency|frequencies|ncases|repeats|multiplicity"
+)
+_MAYBE_WEIGHTS = r"weight|w|wt|wgt|counts?|n"  # in a whole table, these are often measurements
+_COVARIATES = r"covariates?|predictors?|regressors?|concomitants?|exog"
+_SYNONYMS = {
+    "exposure": (
+        r"(log)?(expos(ure)?s?|offsets?)|(person|patient)(years|time)|(time)?atrisk",
+        "Give it as 'exposure', and not as its log.",
+    ),
+    "sequence": (
+        r"(seq|sequence|series)?(lengths?|lens)|(seqs?|sequences?|series)(ids?)?|ntimes",
+        "Give 'sequence', a label for each row; from lengths, that is "
+        "numpy.repeat(range(len(lengths)), lengths).",
+    ),
+    "x": (_COVARIATES, "Give all inputs as the columns of 'x'."),
+}
+
+
+def reads(*known: str, private: Sequence[str] = ()) -> Callable[[Bind[Family]], Bind[Family]]:
+    """For the `bind` of a family that reads only these keys, of which the first is observed.
+
+    Any other key is refused or warned of, and the problem gets the rows' labels.
+    """
+
+    def decorate(bind: Bind[Family]) -> Bind[Family]:
+        @functools.wraps(bind)
+        def checked(self: Family, data: Dataset) -> Problem:
+            problem = bind(self, data)
+
+            def log_lik(fitted: Arrays, seed: int, new_data: Dataset | None) -> Iterator[Array]:
+                assert problem.log_lik is not None
+                if new_data is not None and known[0] in new_data:
+                    _require_no_change(self, new_data, known)
+                return problem.log_lik(fitted, seed, new_data)
+
+            _require_no_change(self, data, known)
+            doubts = _of_unread(self, [key for key in data if key not in (*known, *private)], known)
+            return dataclasses.replace(
+                problem,
+                coords={**problem.coords, **_labels(data, known)},
+                log_lik=problem.log_lik and log_lik,
+                warnings=(*problem.warnings, *doubts),
+                evidence_warnings=(*problem.evidence_warnings, *doubts),
+            )
+
+        return checked
+
+    return decorate
+
+
+def _require_no_change(model: Any, data: Dataset, known: Sequence[str]) -> None:
+    for key in data:
+        if key not in known and (remedy := _remedy(key, data, known)):
+            raise InputError(
+                f"{type(model).__name__} does not read the data key {key!r}, and would give the "
+                f"result without it. {remedy} If it is not meant for the model, remove it."
+            )
+
+
+def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
+    """For a key that is plainly meant to change the model; otherwise nothing."""
+    word, value = re.sub("[^a-z]", "", str(key).lower()), data[key]
+    for name, (pattern, remedy) in _SYNONYMS.items():
+        if name in known and (name == "x" or name not in data) and re.fullmatch(pattern, word):
+            return remedy
+    if not (np.iterable(value) and isinstance(value, Sized)) or isinstance(value, str | Mapping):
+        return ""
+    if isinstance(y := data[known[0]], Mapping):
+        y = pd.DataFrame(y)
+    if len(value) != len(y):
+        return ""
+    if re.fullmatch(_WEIGHTS, word) or (re.fullmatch(_MAYBE_WEIGHTS, word) and not data.is_frame):
+        return (
+            "Each row counts once, so repeat those of a frequency table, as in "
+            "frame.loc[frame.index.repeat(counts)]; other weights need a StanModel."
+        ) * bool(np.any(np.asarray(value, dtype=object) != 1))
+    if re.fullmatch(_COVARIATES, word):
+        return "It has no covariates; a model with them needs a StanModel."
+    if "x" in known and re.fullmatch("offsets?", word):
+        return "Subtract the offset from 'y'."
+    return ""
+
+
+def _of_unread(model: Any, keys: list[Any], known: Sequence[str]) -> tuple[str, ...]:
+    if not keys:
+        return ()
+    name, more = type(model).__name__, f" and {len(keys) - 8} more" * (len(keys) > 8)
+    settings = [key for key in keys if key in model.settings()]
+    return (
+        f"{name} reads only {' and '.join(map(repr, known))}, so the data's "
+        f"{', '.join(map(repr, keys[:8]))}{more} had no effect. "
+        + (
+            f"Give {settings[0]} as a keyword of {name}."
+            if settings
+            else "If that is as meant, leave out such keys."
+        ),
+    )
+
+
+def _labels(data: Dataset, known: Sequence[str]) -> dict[str, Any]:
+    values = (data[key] for key in known if key in data)
+    frames = (pd.DataFrame(value) if isinstance(value, Mapping) else value for value in values)
+    found = [labels for frame in frames if (labels := row_labels(frame)) is not None]
+    return {OBSERVATION: found[0]} if found else {}

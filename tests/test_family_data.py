@@ -1,0 +1,150 @@
+"""What the built-in families make of stray keys, the rows' labels and redundant columns."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+import slt_stan as slt
+from slt_stan.dataset import Dataset
+from slt_stan.families import FAMILY_NAMES
+from slt_stan.fitting import row_labels
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+RNG = np.random.default_rng(1)
+Y, PER_ROW = RNG.integers(1, 6, (40, 4)), RNG.integers(1, 9, 40)
+SHORT = {"seed": 1, "iter_sampling": 100}
+
+
+def bound(name, **more):
+    y = Y[:, 0] if name == "ExpNetwork" else Y
+    inputs = {"x": np.sin(PER_ROW)} if name.endswith(("Network", "Rank")) else {}
+    return getattr(slt, name)(1).bind(Dataset({"y": y, **inputs, **more}))
+
+
+@pytest.mark.parametrize("name", sorted(FAMILY_NAMES))
+def test_no_family_ignores_a_key(name):
+    for key in ("weights", "sample_weight", "Freq", "count", "w"):
+        with pytest.raises(slt.InputError, match=f"'{key}'.*repeat those of a frequency table"):
+            bound(name, **{key: PER_ROW})
+    with pytest.raises(slt.InputError, match="'covariates'"):
+        bound(name, covariates=Y)
+    assert bound(name).warnings == ()
+    harmless = bound(name, N=40, id=PER_ROW, weights=[0.4, 0.6], w=np.ones(40))
+    assert "'N', 'id', 'weights', 'w' had no effect" in harmless.warnings[0]
+    assert harmless.evidence_warnings == harmless.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "remedy"),
+    [
+        ("HiddenMarkov", "lengths", [25, 15], "Give 'sequence'"),
+        ("HiddenMarkov", "Sequence", PER_ROW, "Give 'sequence'"),
+        ("PoissonMixture", "exposures", PER_ROW, "as 'exposure'"),
+        ("PoissonMixture", "offset", np.log(PER_ROW), "not as its log"),
+        ("ReducedRank", "offset", PER_ROW, "Subtract"),
+    ],
+)
+def test_another_programs_word_is_refused_with_ours(name, key, value, remedy):
+    with pytest.raises(slt.InputError, match=remedy):
+        bound(name, **{key: value})
+
+
+def test_data_that_other_models_share_still_run_and_say_what_was_unread():
+    table = slt.select({0: slt.FactorModel(0)}, {"y": Y, "x": PER_ROW}, criterion="sbic")
+    assert "'x' had no effect" in table["warnings"][0]
+    assert "as a keyword of NormalMixture" in bound("NormalMixture", noise_sd=1).warnings[0]
+    frame = pd.DataFrame({"y": Y[:, 0], "weight": 60 + PER_ROW})
+    assert "'weight' had no effect" in slt.NormalMixture(1).bind(Dataset(frame)).warnings[0]
+
+
+def test_after_dropna_each_person_keeps_their_class(tmp_path):
+    kind = RNG.uniform(size=60) < 0.7
+    frame = pd.DataFrame({"value": np.where(kind, 0, 20) + RNG.normal(size=60), "kind": kind})
+    frame.loc[::7, "value"] = np.nan
+    kept = frame.dropna()[::-1]
+    fit = slt.sample(slt.NormalMixture(2), {"y": kept[["value"]]}, sampler="population", **SHORT)
+    fit.to_netcdf(tmp_path / "fit.nc")
+    for found in map(slt.clusters, (fit, xr.open_datatree(tmp_path / "fit.nc"))):
+        joined = frame.assign(component=found.labels).dropna()
+        assert joined["component"].to_dict() == (2 - kept["kind"]).to_dict()
+        assert found.observed.index.equals(kept.index)
+    assert fit["log_likelihood"]["observation"].values.tolist() == list(kept.index)
+    assert slt.waic(fit, groups=kept["kind"]).value == slt.waic(fit, groups=[*kept["kind"]]).value
+    with pytest.raises(slt.InputError, match="different orders"):
+        slt.loo(fit, groups=kept["kind"].sort_index())
+    with pytest.raises(slt.InputError, match="'weights'"):
+        slt.generalization_errors(fit, {"y": [0, 1], "weights": [2, 3]}, [-1, -1])
+
+
+def test_a_series_of_several_sequences_keeps_labels_that_repeat():
+    y = pd.Series(np.repeat([0, 9, 0, 9], 10) + RNG.normal(size=40), [*range(20)] * 2)
+    fit = slt.sample(slt.HiddenMarkov(2), {"y": y, "sequence": np.arange(40) // 20}, **SHORT)
+    assert slt.clusters(fit).labels.index.equals(y.index)
+    assert fit["log_likelihood"].sizes["observation"] == 2
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.Index(["ann", "bo", "çem"], name="who"),
+        pd.Index([5, 5, 1]),
+        pd.Index([1, "1", None]),
+        pd.Index([True, False, True]),
+        pd.Index([datetime.date(2024, 1, day) for day in (1, 2, 3)]),
+        pd.CategoricalIndex(["b", "a", "c"]),
+        pd.date_range("2024", periods=3),
+        pd.date_range("2024", periods=3, tz="Europe/Oslo"),
+        pd.period_range("2024-01", periods=3, freq="M"),
+        pd.to_timedelta([1, 2, 3], "s"),
+        pd.MultiIndex.from_arrays([["a", "a", "b"], [1, 2, 1]], names=["site", "visit"]),
+    ],
+    ids=lambda labels: labels.inferred_type,
+)
+def test_any_labels_survive_a_file(tmp_path, labels):
+    group = xr.Dataset({"y": ("observation", [1, 2, 3])}, row_labels.as_coords(labels))
+    xr.DataTree.from_dict({"observed_data": group}).to_netcdf(tmp_path / "fit.nc")
+    found = row_labels.of_fit(xr.open_datatree(tmp_path / "fit.nc"))
+    assert (found.tolist(), found.names) == (labels.tolist(), labels.names)
+
+
+ITEMS = pd.DataFrame(Y, columns=list("abcd"))
+MEASURES = pd.DataFrame(RNG.normal(size=(40, 4)), columns=list("abcd"))
+
+
+@pytest.mark.parametrize(
+    ("y", "complaint"),
+    [
+        (ITEMS.assign(e=6 - ITEMS["b"]), "'e' is fixed by 'b', as a reversed"),
+        (ITEMS.assign(e=ITEMS[["a", "c", "d"]].sum(axis=1)), "'e' is fixed by 'a', 'c', 'd'"),
+        (ITEMS.assign(e=ITEMS[["a", "b", "c"]].mean(axis=1).round(1)), "as a total or a mean"),
+        (MEASURES.assign(e=MEASURES.sum(axis=1)).round(2), "as a total or a mean"),
+        (MEASURES.assign(e=1.8 * MEASURES["a"] + 32).astype("float32"), "'e' is fixed by 'a'"),
+        (MEASURES.corr().round(2), "matrix of correlations"),
+        (MEASURES.corr()[["d", "a", "b"]], "matrix of correlations"),
+        (MEASURES.cov(), "matrix of correlations"),
+        (np.tril(MEASURES.corr()), "matrix of correlations"),
+    ],
+)
+def test_redundant_columns_and_matrices_get_no_factor(y, complaint):
+    with pytest.raises(slt.InputError, match=complaint):
+        slt.free_energy(slt.FactorModel(1), {"y": y})
+    slt.FactorModel(1).bind(Dataset({"y": y}, is_stored=True))  # an earlier version's fit opens
+
+
+@given(st.integers(0, 10**6), st.integers(8, 80), st.integers(2, 12), st.sampled_from([0.01, 1]))
+def test_items_that_merely_correlate_are_taken(seed, n, width, noise):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(size=(n, 1)) + rng.normal(0, noise, (n, width))
+    assert slt.FactorModel(1).bind(Dataset({"y": y.round(3)})).warnings == ()
+
+
+def test_other_families_point_out_a_copy():
+    y = pd.concat([ITEMS.assign(e=6 - ITEMS["b"])] * 2)
+    for family in (slt.LatentClass, slt.NormalMixture, slt.HiddenMarkov):
+        assert "'e' is fixed by 'b'" in family(2).bind(Dataset({"y": y})).warnings[0]
