@@ -75,6 +75,7 @@ def test_ditto_marks_do_not_swallow_answers(tmp_path):
     ("rows", "said"),
     [
         ([HEADER, QUESTIONS, IMPORT_IDS, *PEOPLE], "lines 2, 3: more of the header"),
+        ([HEADER, ["", "(ISO)", "-", "[y/n]", "-"], *PEOPLE], "line 2: more of the header"),
         ([HEADER, QUESTIONS, *PEOPLE], "line 2: more of the header"),
         ([HEADER, ["", "", "Response", "Response", "Calm"], *PEOPLE], "line 2: more of the"),
         (
@@ -128,6 +129,11 @@ def test_error_cells_are_gaps_or_are_named(tmp_path, suffix):
         with pytest.raises(slt.InputError, match="line 3, column 'd': '#DIV/0!' is a spreadsheet"):
             read_columns(path, "cd", texts=texts)
     assert cells(read_columns(path, "cd", texts="d", missing=["#DIV/0!"]))[0] == [2, ""]
+
+
+def test_answers_that_numpy_saved(tmp_path):
+    np.savetxt(tmp_path / "t.txt", [[1, 0], [12, np.nan]], header="a b")
+    assert cells(read_columns(tmp_path / "t.txt", "ab", texts="ab")) == [[1, 0], [12, ""]]
 
 
 def test_such_exports_in_python():

@@ -142,7 +142,7 @@ def test_the_digits_of_rounded_values_are_found(digits, power):
     assert (rounding.jittered(exact, rng) == exact).all()
 
 
-@pytest.mark.parametrize("digits", [6, 8])
+@pytest.mark.parametrize("digits", [6, pytest.param(8, marks=pytest.mark.full)])
 def test_rounded_draws_of_constrained_parameters(program, tmp_path, digits):
     model = program(
         "data { real y; } parameters { sum_to_zero_matrix[3, 4] m; sum_to_zero_vector[3] v; "
@@ -165,15 +165,27 @@ def test_a_runs_folder_as_people_keep_it(tmp_path, capsys):
     first.unlink()
     third.write_bytes(b"\xef\xbb\xbf" + third.read_bytes().replace(b"\n", b"\r\n") + b"# Done")
     (tmp_path / "profile.csv").write_text("name,thread_id,total_time\nlikelihood,0x1,0.2\n")
+    (tmp_path / "advi.csv").write_text("# method = variational\nlp__,b.1,b.2\n0,1,2\n")
     (tmp_path / "data.csv").write_text("x,y\n1,2\n")
     (tmp_path / "diagnostic.csv").write_text(
         "lp__,b.1,b.2,p_b.1,p_b.2,g_b.1,g_b.2\n0,1,2,3,4,5,6\n"
     )
     for form in (tmp_path, sorted(tmp_path.iterdir()), tmp_path / "*"):
         assert foreign.read(form).variables["b"] == pytest.approx(line.draws())
-        assert "data.csv, diagnostic.csv, profile.csv, run-1.csv.gz" in capsys.readouterr().err
+        assert (
+            "advi.csv, data.csv, diagnostic.csv, profile.csv, run-1.csv.gz"
+            in capsys.readouterr().err
+        )
     with pytest.raises(slt.InputError, match="holds no draws"):
         foreign.read(tmp_path / "profile.csv")
     third.write_bytes(third.read_bytes()[:-20])
     with pytest.raises(slt.InputError, match=r"run-2\.csv.*cut short"):
         foreign.read(tmp_path)
+
+
+@given(st.permutations(range(7)), st.sampled_from([",", ", ", ";", "\t"]))
+def test_columns_are_placed_by_their_names(tmp_path_factory, order, separator):
+    names = np.array(["lp__", *(f"m.{i}.{j}" for j in (1, 2, 3) for i in (1, 2))])[order]
+    path = tmp_path_factory.getbasetemp() / "draws.csv"
+    path.write_text("".join(separator.join(map(str, row)) + "\n" for row in (names, order)))
+    assert foreign.read(path).variables["m"].tolist() == [[[[1, 3, 5], [2, 4, 6]]]]

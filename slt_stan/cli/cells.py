@@ -15,6 +15,7 @@ from slt_stan.results import InputError
 NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # 1,234 or 1.234
 _WHOLE = r"[-+]?[0-9]+(?:[.,]0*)?"
+_EXPONENTIAL = r"[-+]?[0-9](?:[.,][0-9]*)?e(?:\+[0-9]+|0+)"  # as NumPy writes whole numbers too
 _ACCOUNTING = r"\([0-9]+\)|[0-9]+-"
 _MOST_STRAYS = 2  # cells of text in a column of numbers, which are then taken for slips
 _MISSING = frozenset(
@@ -65,7 +66,9 @@ def labels(path: Path, cells: pd.Series) -> pd.Series:
     for cell in cells.unique():
         text = " ".join(unicodedata.normalize("NFKC", cell).split()).replace("\N{MINUS SIGN}", "-")
         key = text.casefold().removesuffix(".")
-        if re.fullmatch(_WHOLE, key):
+        if re.fullmatch(_WHOLE, key) or (
+            re.fullmatch(_EXPONENTIAL, key) and float(key.replace(",", ".")).is_integer()
+        ):
             found[cell] = float(key.replace(",", "."))
         elif re.fullmatch(_ACCOUNTING, key):
             raise InputError(

@@ -11,6 +11,7 @@ from slt_stan.results import InputError
 
 _SAMPLE = 200  # rows, which show what an observation looks like
 _IMPORT_ID = re.compile(r"""\s*\{\s*["']ImportId["']""", re.IGNORECASE)
+_UNIT = re.compile(r"\s*(-|\([^\d(][^(]*\)|\[[^\d[][^[]*\])\s*")  # (kg), [m/s2], or a dash for none
 _SURVEY_MONKEY = ("response", "open-ended response")
 
 
@@ -53,7 +54,7 @@ class Headings:
             if order:
                 cells = self._reordered(line, cells, *order)
             if is_top and _filled(cells) and (is_top := self._is_subheading(cells, below)):
-                self._pass("more of the header, as survey tools add", [line])
+                self._pass("more of the header, such as questions or units", [line])
                 continue
             if self._titles and self._may_be_title(cells, held):
                 held.append((line, cells))
@@ -81,8 +82,11 @@ class Headings:
         return not has_data and 2 * len(keys & self._telling) > len(self._telling)
 
     def _is_subheading(self, cells: list[str], below: list[str]) -> bool:
-        """Qualtrics adds the questions and, in CSV files, their ids. SurveyMonkey adds options."""
+        """Qualtrics adds the questions and, in CSV files, their ids. SurveyMonkey adds options,
+        and instruments add units."""
         if any(map(_IMPORT_ID.match, (*cells, *below))):
+            return True
+        if all(map(_UNIT.fullmatch, _filled(cells))):
             return True
         pairs = [(name, key(cell)) for name, cell in zip(self._keys, cells, strict=False)]
         restated = sum(

@@ -1,11 +1,10 @@
 """CmdStan's file formats: JSON in, CSV out."""
 
 import bz2
-import codecs
+import csv
 import gzip
 import io
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -35,14 +34,22 @@ def read_draws(path: Path) -> dict[str, Array]:
     """Of a user's run, without any warm-up that it saved. Nothing, for a table of other things."""
     header = ""
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-            content = file.read().removeprefix(codecs.BOM_UTF8)
-        first_row = re.search(rb"(?m)^[^#\r\n][^\r\n]*", content)
-        header = first_row[0].decode(errors="replace") if first_row else ""
-        if _is_diagnostic(header.split(",")):
+        opener = _OPENERS.get(path.suffix.lower(), open)
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            lines = [line for line in file if line.strip(",; \t\n")]
+        pairs = (line[1:].partition("=") for line in lines if line.startswith("#"))
+        settings = {key.strip(): "".join(value.split()[:1]) for key, _, value in pairs}
+        if not (rows := [line for line in lines if not line.startswith("#")]):
+            raise ValueError("it has no header")
+        header = rows[0].lower()
+        if settings.get("method", "sample") != "sample":
             return {}
-        header, table, comments = _table_of(content)
-        variables = columns.variables_of(header, table)
+        if not lines[-1].endswith("\n") and not lines[-1].startswith("#"):
+            raise ValueError("the last line is cut short")
+        variables = _variables(rows)
+        is_saved = settings.get("save_warmup") in ("1", "true")
+        warmup = int(settings.get("num_warmup", settings.get("warmup", 0))) if is_saved else 0
+        first = -(-warmup // int(settings.get("thin", 1)))
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
         if header and "lp__" not in header:
             return {}
@@ -50,40 +57,40 @@ def read_draws(path: Path) -> dict[str, Array]:
             f"Cannot read {path} as a CSV file of CmdStan's ({error}). Give the file as CmdStan "
             "wrote it, once its run has ended; a table exported from R will not do."
         ) from error
-    pairs = (line.removesuffix("(Default)").partition("=") for line in comments)
-    settings = {key.strip(): value.strip() for key, _, value in pairs}
-    if settings.get("method", "sample") != "sample":
-        raise InputError(
-            f"{path} comes from method={settings['method']}. Draws of NUTS are needed."
-        )
-    first = 0
-    if settings.get("save_warmup") in ("1", "true"):
-        first = -(
-            -int(settings.get("num_warmup", settings.get("warmup", 0)))
-            // int(settings.get("thin", 1))
-        )
     return {name: values[first:] for name, values in variables.items()}
 
 
-def _is_diagnostic(names: list[str]) -> bool:
-    """Such a file has each unconstrained parameter, then its momentum, then its gradient."""
+def _variables(rows: list[str]) -> dict[str, Array]:
+    """By the header's names, in whatever order they stand. Nothing, for a diagnostic file."""
+    separator = max(",;\t", key=rows[0].count)
+    names = [name.strip() for name in next(csv.reader(rows[:1], delimiter=separator))]
+    names = [name.lower() if name.endswith("__") else name for name in names]
     own = [name for name in names if not name.endswith("__")]
-    first = own[: len(own) // 3]
-    return bool(own) and own == [prefix + name for prefix in ("", "p_", "g_") for name in first]
+    if own and own == [part + name for part in ("", "p_", "g_") for name in own[: len(own) // 3]]:
+        return {}  # it has each unconstrained parameter, its momentum and its gradient
+    if len(rows) < 2:
+        raise ValueError("it has no rows")
+    table = np.loadtxt(rows[1:], delimiter=separator, quotechar='"', comments=None, ndmin=2)
+    if table.shape[1] != len(names):
+        raise ValueError(f"it has {len(names)} names for {table.shape[1]} columns")
+    if any(":" in name or name.endswith(".real") for name in names):  # each is placed by its name
+        return columns.variables_of(",".join(names), table)
+    parts = [name.split(".") for name in names]
+    order = sorted(range(len(names)), key=lambda k: (parts[k][0], *map(int, parts[k][:0:-1])))
+    names = [names[k] for k in order]
+    variables = columns.variables_of(",".join(names), table[:, order])
+    if columns.labels_of(variables) != names:
+        raise ValueError("a column is missing, or stands twice")
+    return variables
 
 
 def read_table(path: Path) -> tuple[str, Array, list[str]]:
-    return _table_of(path.read_bytes())
-
-
-def _table_of(content: bytes) -> tuple[str, Array, list[str]]:
-    lines = content.splitlines()
-    if not lines or not (content.endswith((b"\n", b"\r")) or lines[-1].startswith(b"#")):
+    content = path.read_bytes()
+    if not content.endswith(b"\n"):
         raise ValueError("the last line is cut short")
+    lines = content.splitlines()
     comments = [line[1:].strip().decode(errors="replace") for line in lines if line[:1] == b"#"]
-    header, *rows = (line for line in lines if line.strip(b", ") and line[:1] != b"#")
-    if any(row.count(b",") != header.count(b",") for row in rows):
-        raise ValueError("a row has more or fewer values than the header has names")
+    header, *rows = (line for line in lines if line and line[:1] != b"#")
     # As one long column, pandas reads rows of any width ten times as fast as NumPy does.
     # So each comma ends a line, and the separator is a character that never occurs.
     column = b",".join(rows)
