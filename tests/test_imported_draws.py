@@ -114,6 +114,16 @@ def test_true_draws_of_funnels_modes_walls_and_heavy_tails_pass(seed, case, memo
     assert stationarity.fault(density, transform(chains), rng) == ""
 
 
+def test_modes_in_the_wrong_proportions_are_caught():
+    def density(x):
+        return np.logaddexp(*(-0.5 * (x[:, 0] - c) ** 2 for c in (-9, 9))), 9 * np.tanh(9 * x) - x
+
+    rng = np.random.default_rng(1)
+    for share, is_wrong in ((0.5, False), (0.8, True)):
+        x = rng.normal(rng.choice([-9, 9], (4, 1000, 1), p=[share, 1 - share]))
+        assert ("modes" in stationarity.fault(density, x, rng)) == is_wrong
+
+
 def test_the_best_normal_fit_to_a_skewed_density_is_told_from_it():
     """Its score has the right mean and the right product with the position."""
     rng = np.random.default_rng(1)

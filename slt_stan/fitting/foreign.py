@@ -103,8 +103,8 @@ def _chains(paths: list[Path]) -> dict[Path, dict[str, Array]]:
     if not read:
         raise InputError(
             f"{paths[0]} holds no draws of NUTS. Give the CSV files of CmdStan's method=sample as "
-            "it wrote them, whose header starts with lp__. Those of ADVI, Pathfinder, Laplace or an "
-            "optimiser will not do, nor a profile, a diagnostic file or a table exported from R."
+            "it wrote them, whose header starts with lp__. Those of ADVI, Pathfinder, Laplace or "
+            "an optimiser will not do, nor a profile, a diagnostic file or a table exported from R."
         )
     kept: dict[Path, dict[str, Array]] = {}
     for path in [path for path in read if "lp__" in read[path]] or read:

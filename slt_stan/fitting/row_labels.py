@@ -26,11 +26,10 @@ def as_coords(labels: pd.Index) -> dict[str, Any]:
 
 def of_fit(tree: xr.DataTree) -> pd.Index | None:
     """None if the data had no labels of their own."""
-    coords: Any = tree["observed_data"].coords if "observed_data" in tree.children else {}
-    levels = [_decoded(coord) for coord in coords.values() if _KIND in coord.attrs]
-    if len(levels) > 1:
-        return pd.MultiIndex.from_arrays(levels)
-    return levels[0] if levels else None
+    for group in tree.children.values():
+        if levels := [_decoded(coord) for coord in group.coords.values() if _KIND in coord.attrs]:
+            return pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
+    return None
 
 
 def _encoded(level: pd.Index) -> xr.Variable:

@@ -1,8 +1,8 @@
 """Whether draws are a density's: a Markov chain that keeps the density must leave them as they are.
 
-Each draw takes a few steps of Hamiltonian Monte Carlo. The steps are reversible, so for a true draw
-the change in any statistic is symmetric about zero. Unlike an identity for the score, that also
-holds at a wall and in a funnel's neck. It says nothing of modes that the draws never visit.
+Each draw takes a few steps of Hamiltonian Monte Carlo, and a jump. The moves are reversible, so for
+a true draw the change in any statistic is symmetric about zero. Unlike an identity for the score,
+that also holds at a wall and in a funnel's neck. It says nothing of modes that no draw visits.
 """
 
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from slt_stan.core import Array, mcse
 from slt_stan.population.target import LogDensity
 
 _FALSE_ALARMS = 1e-6  # the chance, in theory, that true draws are refused
-_TRAJECTORIES, _LEAPFROGS = 2, 3
+_LEAPFROGS = 3
 _TUNING_DRAWS, _TUNING_ROUNDS, _ACCEPTANCE = 48, 12, 0.7
 _DRAWS_PER_DIMENSION = 5  # from which a whole covariance matrix is estimated
 
-_CENTRE = "are off centre"
+_CENTRE = "are off centre, or weigh their modes wrongly"
 _WIDTH = "are too wide or too narrow, as at another temperature"
 _SHAPE = "have the wrong shape or correlations"
 _LEVEL = "lie where the density is too high or too low"
@@ -77,7 +77,7 @@ def fault(
     with np.errstate(all="ignore"):
         halves = [
             (_statistics(fitted, *before), _statistics(fitted, *after))
-            for fitted, before, after in _moved_halves(density, positions, rng)
+            for fitted, before, after in _moved_halves(density, positions, rng, jumps=True)
         ]
         for name in (_LEVEL,) if is_relabelled else (_CENTRE, _WIDTH, _SHAPE, _LEVEL):
             start, end = (np.concatenate([half[k][name] for half in halves], 1) for k in (0, 1))
@@ -90,12 +90,12 @@ def fault(
 def refreshed(density: LogDensity, positions: Array, rng: np.random.Generator) -> Array:
     """The draws after a few steps each, which undoes a small disturbance such as rounding."""
     with np.errstate(all="ignore"):
-        halves = _moved_halves(density, positions, rng)
+        halves = _moved_halves(density, positions, rng, jumps=False)
         return np.concatenate([after for _, _, (after, _) in halves], axis=1)
 
 
 def _moved_halves(
-    density: LogDensity, positions: Array, rng: np.random.Generator
+    density: LogDensity, positions: Array, rng: np.random.Generator, *, jumps: bool
 ) -> Iterator[tuple[_Metric, _Draws, _Draws]]:
     """Each half of the chains, before and after, with a normal fitted to the other half.
 
@@ -108,8 +108,10 @@ def _moved_halves(
         metric = fitted.matched_to(other[2])
         some = rng.integers(len(other[0]), size=_TUNING_DRAWS)
         step, end = _step_size(density, metric, tuple(v[some] for v in other), rng), state
-        for _ in range(_TRAJECTORIES):
-            end, _ = _transition(density, metric, step, end, rng)
+        # This order reads the same backwards, so the three moves together are reversible too.
+        end, _ = _transition(density, metric, step, end, rng)
+        end = _jump(density, other[0], end, rng) if jumps else end
+        end, _ = _transition(density, metric, step, end, rng)
         before, after = (
             (s[0].reshape(half.shape), s[1].reshape(half.shape[:2])) for s in (state, end)
         )
@@ -144,8 +146,28 @@ def _transition(
         x = np.clip(np.nan_to_num(x + steps * metric.velocity(momenta)), -1e100, 1e100)
         value, score = density(x)
         momenta = momenta + steps / 2 * metric.gradient(score)
-    accepted = np.log(rng.uniform(size=len(x))) < energy - 0.5 * (momenta**2).sum(axis=1) + value
-    ends = zip((x, value, score), state, strict=True)
+    return _metropolis(
+        state, (x, value, score), energy - 0.5 * (momenta**2).sum(axis=1) + value, rng
+    )
+
+
+def _jump(
+    density: LogDensity, others: Array, state: tuple[Array, ...], rng: np.random.Generator
+) -> tuple[Array, ...]:
+    """By the difference of two other draws, which can lead from one mode to another."""
+    first, second = others[rng.integers(len(others), size=(2, len(state[0])))]
+    value, score = density(x := state[0] + first - second)
+    return _metropolis(state, (x, value, score), value - state[1], rng)[0]
+
+
+def _metropolis(
+    state: tuple[Array, ...],
+    proposal: tuple[Array, ...],
+    log_ratio: Array,
+    rng: np.random.Generator,
+) -> tuple[tuple[Array, ...], float]:
+    accepted = np.log(rng.uniform(size=len(log_ratio))) < log_ratio
+    ends = zip(proposal, state, strict=True)
     return tuple(np.where(accepted, new.T, old.T).T for new, old in ends), float(accepted.mean())
 
 
