@@ -64,6 +64,26 @@ def test_a_line_break_in_a_header_shifts_nothing(tmp_path):
     assert cells(read_columns(path, ["site (east, west)", "a", "u"])) == [[1, 2, 3], [5, 6, 7]]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a,b,note\nyes,no,"Well,\nno, no, never again"\nno,yes,x\n',
+        "a,b by site\nid,a,b\n1,yes,no\n2,no,yes\n",
+        "row,a,b\n1,yes,no\n2,a,b\n3,no,yes\n4,a,b\n",
+        "# a b\nyes no\n# a b\nno yes\n",
+        "V1,a,b\nResponseID,Like it?,Want it?\nR_1,yes,no\nR_2,no,yes\n",
+    ],
+)
+def test_text_that_looks_like_something_else(tmp_path, text):
+    (path := tmp_path / "t.csv").write_text(text)
+    assert cells(read_columns(path, "ab", texts="ab")) == [["yes", "no"], ["no", "yes"]]
+
+
+def test_a_first_answer_in_brackets_is_no_unit(tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,b\n(none),(none)\nyes,no\n(none),no\n")
+    assert len(read_columns(path, "ab", texts="ab")) == 3
+
+
 def test_ditto_marks_do_not_swallow_answers(tmp_path):
     (path := tmp_path / "t.csv").write_text('a,b,note\nyes,no,x\nno,yes,"\nyes,yes,"\nno,no,\n')
     with pytest.raises(slt.InputError, match="line 3 opens a quote"):

@@ -12,6 +12,7 @@ from slt_stan.results import InputError
 _SAMPLE = 200  # rows, which show what an observation looks like
 _IMPORT_ID = re.compile(r"""\s*\{\s*["']ImportId["']""", re.IGNORECASE)
 _UNIT = re.compile(r"\s*(-|\([^\d(][^(]*\)|\[[^\d[][^[]*\])\s*")  # (kg), [m/s2], or a dash for none
+_QUALTRICS = ("responseid", "responsetype", "startdate", "recordeddate", "duration(inseconds)")
 _SURVEY_MONKEY = ("response", "open-ended response")
 
 
@@ -19,15 +20,26 @@ class Headings:
     """Yields a sheet's other rows, with their cells in the order of its first header."""
 
     def __init__(
-        self, path: Path, sheet: Sheet, wanted: Sequence[str], boxes: Sequence[str]
+        self,
+        path: Path,
+        sheet: Sheet,
+        used: Sequence[str],
+        ids: Sequence[str],
+        boxes: Sequence[str],
     ) -> None:
-        self._path, self._wanted = path, set(map(key, wanted))
+        """`used` are the columns that the model gets, and `boxes` those of them that are ticked."""
+        self._path, self._wanted, self._ids = path, set(map(key, used)), set(map(key, ids))
         self._keys = list(map(key, sheet.header.names))
         self._titles = [title for cells in sheet.titles if (title := _filled(cells))]
         rows = iter(sheet.rows)
         sample = list(itertools.islice(rows, _SAMPLE))
         self._rows = itertools.chain(sample, rows)
-        answers = {key(cell) for _, cells in sample if not self._resembles(cells) for cell in cells}
+        filled = [cells for _, cells in sample if _filled(cells)]
+        plain = [not self._resembles(cells) for cells in filled]
+        answers = {key(cell) for cells in itertools.compress(filled, plain) for cell in cells}
+        # A row right below a header may be part of it, and so vouches for no answer.
+        later = (filled[k] for k in range(1, len(filled)) if plain[k - 1])
+        self._later_answers = {key(cell) for cells in later for cell in cells} - {"-"}
         # A name that may also be an answer, as with items A to D or a ticked box, shows nothing.
         self._telling = {k for k in self._keys if k and not is_number(k)} - answers
         self._telling -= set(map(key, boxes))
@@ -77,24 +89,31 @@ class Headings:
     def _is_header(self, cells: list[str]) -> bool:
         if self._word not in "".join(cells).casefold():
             return False
+        if self._is_in_place(cells) and len(self._wanted & self._telling) > 1:
+            return True
         keys = {key(cells[0].lstrip("# ")), *map(key, cells)} if cells else set()
         has_data = any(map(is_number, keys.difference(self._keys)))
         return not has_data and 2 * len(keys & self._telling) > len(self._telling)
+
+    def _is_in_place(self, cells: list[str]) -> bool:
+        """Whether each wanted column holds its name, whatever a join put in the others."""
+        return len(cells) == len(self._keys) and all(
+            name not in self._wanted or name == key(cell)
+            for name, cell in zip(self._keys, cells, strict=True)
+        )
 
     def _is_subheading(self, cells: list[str], below: list[str]) -> bool:
         """Qualtrics adds the questions and, in CSV files, their ids. SurveyMonkey adds options,
         and instruments add units."""
         if any(map(_IMPORT_ID.match, (*cells, *below))):
             return True
-        if all(map(_UNIT.fullmatch, _filled(cells))):
-            return True
-        pairs = [(name, key(cell)) for name, cell in zip(self._keys, cells, strict=False)]
-        restated = sum(
-            name in self._telling and _letters(name) == _letters(cell) != "" for name, cell in pairs
-        )
-        if restated > 1 and not any(map(is_number, cells)):
-            return True
-        return not cells[0].strip() and any(cell in _SURVEY_MONKEY for _, cell in pairs)
+        if any(map(is_number, cells)) and cells[0].strip():
+            return False
+        new = [key(cell) for cell in _filled(cells) if key(cell) not in self._later_answers]
+        is_units = len(new) == len(_filled(cells)) and all(map(_UNIT.fullmatch, new))
+        is_qualtrics = any(re.sub("[ _]", "", cell) in _QUALTRICS for cell in new)
+        is_monkey = not cells[0].strip() and any(cell in _SURVEY_MONKEY for cell in new)
+        return is_units or is_qualtrics or is_monkey
 
     def _may_be_title(self, cells: list[str], held: list[Row]) -> bool:
         filled = _filled(cells)
@@ -106,12 +125,13 @@ class Headings:
     def _order(self, line: int, cells: list[str]) -> tuple[list[int], int] | None:
         """Where the first header's columns stand under this one, and its width; or nothing new."""
         keys = list(map(key, cells))
-        if keys[0] not in self._keys:
-            keys[0] = keys[0].lstrip("# ")
+        if keys[0] not in self._keys:  # NumPy writes its header as a comment
+            keys = keys[1:] if keys[0] == "#" else [keys[0].lstrip("# "), *keys[1:]]
         # R gives its column of row names no header.
-        if self._keys in (keys, ["", *keys]):
+        is_same = self._keys in (keys, ["", *keys])
+        if is_same or (self._is_in_place(cells) and not self._ids & set(keys)):
             return None
-        for name in sorted(self._wanted):
+        for name in sorted(self._wanted | self._ids):
             if keys.count(name) != 1:
                 raise InputError(
                     f"{self._path}, line {line} is another header, with {keys.count(name)} columns "
@@ -132,7 +152,3 @@ class Headings:
 
 def _filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"[\W_]", "", text)

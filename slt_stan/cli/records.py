@@ -26,6 +26,7 @@ class Header(NamedTuple):
     separator: str = ""  # a workbook has none
     start: int = 0  # lines of text above it; separators may disagree on the records above it
     fits_below: bool = True  # whether the next row has as many cells
+    is_spaced: bool = False  # whether, in the next row, a space follows a separator
 
 
 class Sheet(NamedTuple):
@@ -100,7 +101,8 @@ def _headers(top: list[str], separator: str) -> Iterator[Header]:
     reader, start, found = _split(top, separator), 0, []
     for line, cells in enumerate(itertools.islice(reader, _HEADER_WITHIN + 1), 1):
         if "".join(cells).strip():
-            found.append(Header(line, cells, separator, start))
+            is_spaced = f"{separator} " in top[start].partition('"')[0]
+            found.append(Header(line, cells, separator, start, is_spaced=is_spaced))
         start = reader.line_num
     for header, below in itertools.zip_longest(found, found[1:]):
         names, width = header.names, len((below or header).names)
@@ -114,7 +116,10 @@ def _headers(top: list[str], separator: str) -> Iterator[Header]:
             readings.append([first, *names[1:]] if first else names[1:])
         for names in readings:
             if separator != " " or len(names) == width:  # a title has spaces too
-                yield header._replace(names=names, fits_below=len(names) == width)
+                is_spaced = (below or header).is_spaced
+                yield header._replace(
+                    names=names, fits_below=len(names) == width, is_spaced=is_spaced
+                )
 
 
 def _choose(path: Path, headers: list[Header], wanted: Sequence[str]) -> Header:
@@ -125,6 +130,9 @@ def _choose(path: Path, headers: list[Header], wanted: Sequence[str]) -> Header:
         return len(keys & set(map(key, header.names))), len(header.names)
 
     if fitting := [header for header in headers if likeness(header)[0] == len(keys)]:
+        # A title may name the columns too, and is then narrower than the header right below it.
+        below = {h.line - 1: len(h.names) for h in fitting if h.fits_below and h.separator != " "}
+        fitting = [h for h in fitting if len(h.names) >= below.get(h.line, 0)]
         header = min(fitting, key=lambda h: (h.start, len(h.names) == 1, not h.fits_below))
         return header._replace(names=[name.strip() for name in header.names])
     if not any(name.strip() for header in headers for name in header.names):
@@ -134,5 +142,6 @@ def _choose(path: Path, headers: list[Header], wanted: Sequence[str]) -> Header:
     unknown = next(name for name in wanted if key(name) not in map(key, closest))
     guesses = difflib.get_close_matches(unknown, closest, 1)
     hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
+    hint += " Is a quote left open?" * ("".join(closest[-1:]).count("\n") > 2)
     listed = ", ".join(repr(name[:80]) for name in closest[:40])
     raise InputError(f"{path} has no column {unknown!r}. Its columns are {listed}.{hint}")

@@ -28,6 +28,7 @@ class Watch:
         """The first `ids` of the places name the rows, and so may label a total."""
         self._path, self._width, self._places = path, len(header.names), places
         self._separator, self._ids, self._last = header.separator, ids, max(places)
+        self._is_spaced = header.is_spaced
         self._others = [k for k in range(self._width) if k not in places[ids:]]
         self._empty: dict[int, int] = {}  # line -> its number of fields
         self._labels: dict[int, str] = {}
@@ -69,8 +70,9 @@ class Watch:
         shortest = min(self._width, *self._first_of_length)
 
         def is_observation(text: str) -> bool:
-            cells = [cell.strip('" ') for cell in text.split(self._separator)]
-            if len(cells) < shortest:
+            cells = text.replace('"', "").split(self._separator)
+            is_prose = not self._is_spaced and all(cell[:1] == " " for cell in cells[1:])
+            if len(cells) < shortest or (is_prose and len(cells) > 1):
                 return False
             own = zip((key(cells[k]) for k in self._places[self._ids :]), answers, strict=True)
             known = [is_number(cell) or cell in seen for cell, seen in own if cell]
@@ -128,7 +130,7 @@ class Watch:
     def _open_quote(self, line: int) -> InputError:
         return InputError(
             f"{self._path}, line {line} opens a quote that takes in the rows below it. Close that "
-            "quote, or remove it."
+            "quote or remove it; if that cell is a comment, take out its line breaks."
         )
 
     def _uneven(self, length: int) -> InputError:

@@ -79,7 +79,8 @@ def _table(path: Path, sheet: records.Sheet, request: _Request) -> pd.DataFrame:
     if len(set(places)) < len(places):
         twice = next(header.names[place] for place in places if places.count(place) > 1)
         raise InputError(f"The column {twice!r} is named twice. Each may be used once.")
-    rows, numbers = Headings(path, sheet, wanted, boxes), Numbers(path, header.separator, decimal)
+    rows = Headings(path, sheet, [*measured, *texts], ids, boxes)
+    numbers = Numbers(path, header.separator, decimal)
     watch, parts = table_checks.Watch(path, header, places, len(ids), has_boxes=bool(boxes)), []
     chosen = (
         (line, [cells[k] for k in places]) for line, cells in rows if watch.admits(line, cells)
