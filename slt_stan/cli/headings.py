@@ -43,8 +43,10 @@ class Headings:
         # A name that may also be an answer, as with items A to D or a ticked box, shows nothing.
         self._telling = {k for k in self._keys if k and not is_number(k)} - answers
         self._telling -= set(map(key, boxes))
-        # A quick look for one word spares most rows the full comparison.
-        self._word = max(re.findall("[a-z]+", " ".join(self._wanted)), key=len, default="")
+        # A quick look for any of these spares most rows the full comparison.
+        self._spellings = self._telling | {
+            name.casefold() for name in sheet.header.names if key(name) in self._telling
+        }
         self._passed: dict[str, list[int]] = {}
 
     def notes(self) -> list[str]:
@@ -87,7 +89,7 @@ class Headings:
         return self._wanted <= set(keys) or (all(keys) and 2 * in_place > len(self._keys))
 
     def _is_header(self, cells: list[str]) -> bool:
-        if self._word not in "".join(cells).casefold():
+        if self._spellings.isdisjoint(map(str.casefold, map(str.strip, cells))):
             return False
         if self._is_in_place(cells) and len(self._wanted & self._telling) > 1:
             return True

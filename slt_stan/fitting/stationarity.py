@@ -79,12 +79,14 @@ def fault(
             (_statistics(fitted, *before), _statistics(fitted, *after))
             for fitted, before, after in _moved_halves(density, positions, rng, jumps=True)
         ]
-        for name in (_LEVEL,) if is_relabelled else (_CENTRE, _WIDTH, _SHAPE, _LEVEL):
+        drifts = {}
+        for name in (_LEVEL,) if is_relabelled else halves[0][0]:
             start, end = (np.concatenate([half[k][name] for half in halves], 1) for k in (0, 1))
             # Each half is compared with a normal fitted to the other, so both tell much the same.
-            if _has_drifted(start, end, share=0.5 if name == _SHAPE else 1.0):
-                return name
-    return ""
+            drifts[name] = _drift(start, end, share=0.5 if name == _SHAPE else 1.0)
+    # A wrong centre or width also shows in the other two, and is the plainer thing to say.
+    found = [name for name in drifts if drifts[name] > 1]
+    return min(found, key=lambda name: (name in (_SHAPE, _LEVEL), -drifts[name]), default="")
 
 
 def refreshed(density: LogDensity, positions: Array, rng: np.random.Generator) -> Array:
@@ -185,14 +187,14 @@ def _statistics(fitted: _Metric, x: Array, log_density: Array) -> dict[str, Arra
     }
 
 
-def _has_drifted(start: Array, end: Array, share: float) -> bool:
-    """Whether any mean change is more than chance allows, at this share of the effective size."""
+def _drift(start: Array, end: Array, share: float) -> float:
+    """The largest mean change over what chance allows, at this share of the effective size."""
     change = end - start
     bounded = np.tanh(change / (3 * np.abs(change).mean(axis=(0, 1)) + 1e-300))
     effect = np.abs(bounded.mean(axis=(0, 1))) / (bounded.std(axis=(0, 1)) + 1e-300)
     chance = _FALSE_ALARMS / (8 * len(effect))  # four faults, in either direction
+    ratios = []
     for k in np.argsort(-effect)[:3]:
         size = share * min(mcse.effective_size(values[..., k]) for values in (start, bounded))
-        if effect[k] * np.sqrt(size) > -stdtrit(max(size - 1, 1), chance):
-            return True
-    return False
+        ratios.append(effect[k] * np.sqrt(size) / -stdtrit(max(size - 1, 1), chance))
+    return float(max(ratios))
