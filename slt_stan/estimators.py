@@ -222,7 +222,7 @@ def _require_same_rows(fit: Fit, name: str, values: Any) -> None:
 
 def _named(fit: Fit, term: Any, groups: Any) -> str:
     rows = row_labels.of_fit(fit.tree)
-    if rows is None or groups is not None or fit.tree.attrs["model"] == "HiddenMarkov":
+    if rows is None or groups is not None or fit.tree.attrs.get("model") == "HiddenMarkov":
         return f"number {term}, counting from 0"
     return f"row {rows[term]}"
 

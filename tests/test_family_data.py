@@ -148,3 +148,16 @@ def test_other_families_point_out_a_copy():
     y = pd.concat([ITEMS.assign(e=6 - ITEMS["b"])] * 2)
     for family in (slt.LatentClass, slt.NormalMixture, slt.HiddenMarkov):
         assert "'e' is fixed by 'b'" in family(2).bind(Dataset({"y": y})).warnings[0]
+
+
+def test_a_frequency_table_without_its_counts_is_pointed_out():
+    people = pd.DataFrame(np.random.default_rng(1).integers(2, size=(200, 4)))
+    assert slt.LatentClass(2).bind(Dataset({"y": people})).warnings == ()
+    (text,) = slt.LatentClass(2).bind(Dataset({"y": people.drop_duplicates()})).warnings
+    assert "frequency table" in text
+
+
+def test_log_likelihoods_from_elsewhere_keep_their_labels_and_a_warning_names_the_row():
+    values = np.random.default_rng(1).normal(-1, [0.1, 3, 0.1], (4, 100, 3))
+    named = xr.DataArray(values, {"who": ["ann", "bo", "cy"]}, ("chain", "draw", "who"))
+    assert "row bo" in slt.waic(slt.from_log_lik(named, inv_temp=1)).warnings[-1]

@@ -89,9 +89,11 @@ def assemble(
     posterior: Mapping[str, Variable],
     pointwise: Array | None,
     problem: Problem | None,
+    rows: Any = None,
 ) -> xr.DataTree:
+    """rows: the observations' labels, where no problem has them."""
     coords = dict(problem.coords) if problem else {}
-    rows = coords.pop(OBSERVATION, ())
+    rows = coords.pop(OBSERVATION, () if rows is None else rows)
     labelled = row_labels.as_coords(rows if isinstance(rows, pd.Index) else pd.Index(rows))
 
     @functools.cache
@@ -309,4 +311,7 @@ def from_log_lik(
     pointwise = array if array.ndim == 3 else None
     # ArviZ's functions expect a posterior group.
     posterior = {TOTAL: Variable((), total)}
-    return assemble(attrs, total, stats={}, posterior=posterior, pointwise=pointwise, problem=None)
+    rows = values.indexes.get(values.dims[-1]) if isinstance(values, xr.DataArray) else None
+    return assemble(
+        attrs, total, stats={}, posterior=posterior, pointwise=pointwise, problem=None, rows=rows
+    )

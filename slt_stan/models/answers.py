@@ -1,5 +1,6 @@
 """Answers to categorical items, given as whole numbers, text or pandas categories."""
 
+import math
 import numbers
 import re
 from collections.abc import Sequence
@@ -61,7 +62,22 @@ class Answers:
         )
 
     def doubts(self) -> tuple[str, ...]:
-        return (*self._of_codes(), *self._of_copies())
+        return (*self._of_codes(), *self._of_copies(), *self._of_patterns())
+
+    def _of_patterns(self) -> tuple[str, ...]:
+        """People repeat each other's answers, as they share birthdays; a table's rows never do."""
+        codes = self.codes.values
+        possible = math.prod(map(len, self.levels))
+        if (codes < 0).any() or not len(codes) <= possible < len(codes) ** 2:
+            return ()
+        chance = np.prod(1 - np.arange(len(codes)) / possible)  # the most that any model gives
+        if chance > _RARE / 10 or pd.DataFrame(codes).duplicated().any():
+            return ()
+        return (
+            f"No two of the {len(codes)} rows are alike, though only {possible} patterns are "
+            "possible, so this seems to be a frequency table. Each row counts as one person: "
+            "repeat each as often as its count says.",
+        )
 
     def _of_copies(self) -> tuple[str, ...]:
         """A recoded copy divides the people exactly as its original does."""
