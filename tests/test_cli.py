@@ -170,7 +170,7 @@ def test_fit(command, tmp_path):
             slt.Estimate(found[name], found[f"{name}_mcse"]), getattr(exact, name)(), mcse_below=0.1
         )
     assert "n = 12: as given" in command(*words, "--n", 12, "--show", "split")[1]
-    assert "target += inv_temp * " in command(*words, "--show", "source")[1]
+    assert "target += inv_temp * normal_lpdf(y | " in command(*words, "--show", "source")[1]
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """Each term belongs to the row that moves it, and n counts the rows that are used."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -144,6 +145,17 @@ def test_groups_may_label_the_rows_that_are_gone_too(program):
     fit = slt.sample(model, data, seed=1, iter_sampling=200)
     by_hand = slt.waic(fit, groups=data["condition"][~data["gone"]])
     assert slt.waic(fit, groups="condition").value == pytest.approx(by_hand.value)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_the_terms_keep_their_rows_labels(program, skips):
+    data, scored = data_of(20), f"if (!({skips:d} * gone[o[i]])) z[i] ~ normal(m, 1);"
+    y = pd.Series(data["y"], [f"person {k}" for k in range(20)])
+    model = program(source(f"for (i in 1:N) {scored}", SORTED + "vector[N] z = y[o];"))
+    fit = slt.sample(model, data | {"y": y}, seed=1, iter_sampling=10)
+    terms, kept = fit["log_likelihood"]["y"][0, 0].to_pandas(), y[~(data["gone"] & skips)]
+    assert terms.index.tolist() == kept.index.tolist()
+    np.testing.assert_allclose(terms, stats.norm.logpdf(kept, fit["posterior"]["m"].values[0, 0]))
 
 
 def test_a_tail_that_rounds_to_one_is_still_an_observation(program):

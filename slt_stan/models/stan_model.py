@@ -21,7 +21,7 @@ from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
 from slt_stan.models.problem import numbered_dims, stored_name
-from slt_stan.models.protocol import Arrays, Problem, Program, Variable
+from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
 from slt_stan.models.user import checks, counting, faithful, new_data, reading
 from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
@@ -214,7 +214,8 @@ class StanModel:
         return chosen.run(checked) + [original] * against_original
 
     def bind(self, data: Dataset) -> Problem:
-        return self._problem(self._scorer(data))
+        scorer = self._scorer(data)
+        return self._problem(scorer, scorer.row_labels(data))
 
     def _scorer(self, data: Dataset) -> Scorer:
         """The last data set's is kept, since one call may bind them several times."""
@@ -229,7 +230,8 @@ class StanModel:
                 lambda: self._temper(with_placeholder=is_empty, is_cautious=True),
             )
             count = counting.count(given, runner, points)
-            last = self._last = key, Scorer(runner, count, self._observed, bool(given), Findings())
+            scorer = Scorer(runner, count, self._observed, bool(given), Findings(points))
+            last = self._last = key, scorer
         # A run may lower its optimiser, and the next must not depend on that.
         optimiser = dataclasses.replace(last[1].runner.optimiser)
         fresh = dataclasses.replace(last[1].runner, values=values, optimiser=optimiser)
@@ -244,7 +246,7 @@ class StanModel:
                 )
         return values
 
-    def _problem(self, scorer: Scorer) -> Problem:
+    def _problem(self, scorer: Scorer, labels: Any) -> Problem:
         runner, count = scorer.runner, scorer.count
         tempered, n, reason = runner.tempered, count.n, count.reason
         stored = {
@@ -268,7 +270,7 @@ class StanModel:
             covariates={
                 name: variable for name, variable in stored.items() if name not in self._observed
             },
-            coords={},
+            coords={} if labels is None else {OBSERVATION: labels},
             program=self._program(runner),
             posterior=self._posterior,
             log_lik=None if why_no_terms else functools.partial(self._log_lik, scorer),
@@ -290,7 +292,7 @@ class StanModel:
             ),
             verify_prior=functools.partial(checks.prior_is_representable, runner),
             parameter_names=tuple(tempered.original.declared("parameters")),
-            with_engine=lambda name: self._problem(scorer.on(name)),
+            with_engine=lambda name: self._problem(scorer.on(name), labels),
         )
 
     def _program(self, runner: Runner) -> Program:

@@ -4,10 +4,13 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from slt_stan.core import Array
+from slt_stan.dataset import Dataset, row_labels
 from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.models.protocol import Arrays
@@ -22,6 +25,7 @@ _MOST_UNUSED = 0.05  # of the observations
 class Findings:
     """What has been measured on this data set, and need not be again."""
 
+    points: Arrays | None = None  # random parameters that have a density
     warnings: dict[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)  # by route
     owners: rows.Owners | None = None
 
@@ -83,6 +87,18 @@ class Scorer:
         if count.repeats is None or len(labels) != (count.row_count or len(count.repeats)):
             return labels
         return labels.take(np.sort(np.repeat(self._rows_of_terms(points), count.repeats)))
+
+    def row_labels(self, data: Dataset) -> Any:
+        """The pandas index of each observation, where the observed data have one of their own."""
+        labels, count = row_labels(data[self.observed[0]]), self.count
+        if labels is None or labels.equals(pd.RangeIndex(len(labels))) or count.why_no_terms:
+            return None
+        if not self.merges_rows and (count.row_count or sum(count.sizes)) != len(labels):
+            return None
+        if count.repeats is None:
+            return labels
+        points = self.findings.points
+        return labels[self.by_observation(np.arange(len(labels)), points)] if points else None
 
     def _places(self, points: dict[str, Array], seed: int) -> Places:
         runner = self.runner
