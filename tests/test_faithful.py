@@ -65,6 +65,31 @@ def test_a_loop_that_the_interpreter_miscompiles_gets_the_right_answer(program, 
     assert_agrees(slt.free_energy(model, DATA, seed=1), evidence_of_filled(noise), mcse_below=0.05)
 
 
+SEARCH = "for (j in 1:3) { if (b > j - 1) continue; m = b + j; break; }"
+
+
+@pytest.mark.parametrize(
+    ("functions", "code"),
+    [
+        ("", f"real m = 0; {SEARCH}"),
+        (f"functions {{ real f(real b) {{ real m = 0; {SEARCH} return m; }} }}", "real m = f(b);"),
+    ],
+)
+def test_a_jump_that_the_interpreter_unrolls_wrongly_gets_the_right_answer(
+    program, functions, code
+):
+    model = program(functions + LINE.replace("y ~ normal(1 - b * x", code + "y ~ normal(m"))
+    mean = np.where(NODES > 2, 0, NODES + 1 + np.ceil(NODES.clip(0)))
+    assert_agrees(slt.free_energy(model, DATA, seed=1), exact(mean).free_energy(), mcse_below=0.05)
+
+
+def test_such_a_jump_in_a_prior_goes_to_cmdstan(program):
+    text = LINE.replace("real b;", "real b; real c;").replace(
+        "y ~", f"real m = 0; {SEARCH} c ~ normal(m, 1); y ~"
+    )
+    assert program(text).bind(Dataset(DATA)).program.choose("auto").engine.name == "cmdstan"
+
+
 def test_a_fault_that_shows_only_at_posterior_draws_starts_the_run_again(program, monkeypatch):
     monkeypatch.setattr(faithful, "route", lambda runner, _: faithful.Route(runner))
     text = IN_PRIOR.replace("vector[N] sg;", "vector[N] sg = rep_vector(1, N);")

@@ -190,20 +190,21 @@ OLD = """functions { real mine_log(real y, real[] m) { return normal_log(y, m[1]
 # a comment: real a[2]
 data { int<lower=0> N; real y[N]; int<lower=0, upper=1> z[N, 2];
   vector<lower=-1>[N] x[max(N, 2)]; }
-parameters { real m[1]; }
+parameters { real m[1]; real<lower=0, upper=1> upper; }
 model { real s; // real b[3] <- 1
   s <- fabs(m[1]) + if_else(m[1]<-1, 1, 2);
   if (s<-1) s <- 2;
   increment_log_prob(poisson_log(z[1, 1], s) + normal_ccdf_log(0, m[1], s));
   z[1, 2] ~ poisson_log(m[1] * normal_cdf(0, 1, 2));
-  for (i in 1:N) y[i] ~ mine(m); }"""
+  for (i in 1:N) y[i] ~ mine(m);
+  upper ~ beta(2, 2); }"""
 
 
 def test_old_syntax_is_listed_at_once_with_new_forms_that_work(program):
     with pytest.raises(slt.InputError, match="old syntax") as refusal:
         program(OLD)
     changes = dict(re.findall(r"(?m)^  line (\d+): (.*)$", str(refusal.value)))
-    assert list(map(int, changes)) == [1, 2, 3, 4, 5, 7, 8, 9, 10]
+    assert list(map(int, changes)) == [1, 2, 3, 4, 5, 7, 8, 9, 10, 12]
     assert changes["8"] == "if (s<-1) s = 2;"
     lines = [changes.get(str(k), line) for k, line in enumerate(OLD.splitlines(), 1)]
     assert choice.complaint("\n".join(lines)) == ""

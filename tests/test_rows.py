@@ -139,6 +139,17 @@ def test_rows_that_are_gone_are_no_observations(program, model, functions, has_t
         np.testing.assert_allclose(terms_at(found, data), plain(data)[~data["gone"]])
 
 
+@pytest.mark.parametrize("n", [20, 90])
+@pytest.mark.parametrize("size", ["N", "M"])
+def test_a_code_for_gaps_is_left_alone_while_rows_are_measured(program, size, n):
+    derived = f"""int M = 0; for (i in 1:N) M += y[i] != -999; vector[{size}] z; int at = 0;
+        for (i in 1:N) if (y[N + 1 - i] != -999) {{ at += 1; z[at] = y[N + 1 - i]; }}"""
+    data = data_of(n)
+    coded = data | {"y": np.where(data["gone"], -999, data["y"])}
+    found = terms_at(program(source("z[1:M] ~ normal(m, 1);", derived)), coded)
+    np.testing.assert_allclose(found, plain(data)[~data["gone"]])
+
+
 def test_groups_may_label_the_rows_that_are_gone_too(program):
     data = data_of(20)
     model = program(source(KEPT.replace("v", "y") + "target += lp;"))
@@ -188,6 +199,8 @@ def test_a_latent_parameter_is_a_concern_only_with_few_observations_each(program
     [
         ("y ~ normal(top > 0 ? m : -m, 1);", False),
         ("real s = 1; if (top > 9) s = 2; y ~ normal(m, s);", False),
+        ("for (t in 3:N) y[t] ~ normal(m * mean(y[(t - 2):(t - 1)]), 1);", False),
+        ("for (t in 1:N) y[t] ~ normal(m * mean(y[1:N]), 1);", True),
         ("y ~ normal(m, top);", True),
     ],
 )

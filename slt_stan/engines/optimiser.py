@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 # From the quickest to the safest. The last gives the interpreter up for CmdStan.
-LEVELS = ("fast", "usual", "unpartitioned", "minimal", "compiled")
+LEVELS = ("fast", "usual", "unpartitioned", "minimal", "looped", "compiled")
 # With every pass off, an unrolled loop that fills a vector takes quadratic time. Beyond this size
-# loops are kept as loops, and any that cannot be may write in place.
+# it may write in place.
 _MOST_UNROLLED_BYTES = 1e6
 
 
@@ -19,7 +19,7 @@ class Optimiser:
     @classmethod
     def off(cls, size: float) -> "Optimiser":
         """For a few densities of a program whose unrolled loops take `size` bytes."""
-        return cls("off" if size <= _MOST_UNROLLED_BYTES else "off, in loops")
+        return cls("off" if size <= _MOST_UNROLLED_BYTES else "looped")
 
     def lower(self, why: str) -> None:
         self.level = LEVELS[min(LEVELS.index(self.level) + 1, len(LEVELS) - 1)]

@@ -115,7 +115,7 @@ def _on_agreeing_route(changed: Program, agrees: Callable[[Program], bool]) -> P
                     return changed
         except (StanError, np.linalg.LinAlgError):
             pass
-        if optimiser.level == "minimal" or not is_interpreted:
+        if optimiser.level == "looped" or not is_interpreted:
             return None
         optimiser.lower("")
 

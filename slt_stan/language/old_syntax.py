@@ -12,6 +12,7 @@ _TYPE = rf"(?:int|real)\b{_CONSTRAINT}|(?:{'|'.join(_SIZED.split())}){_CONSTRAIN
 _ARRAY = re.compile(rf"\b({_TYPE})(\s*)(\w+)\s*\[({_INSIDE})\]")
 _ARRAY_ARGUMENT = re.compile(r"\b(int|real|vector|row_vector|matrix)\s*\[([ ,]*)\]")
 _CALL = re.compile(r"(~\s*|\breal\s+)?\b(\w+)\s*\(")
+_NOW_RESERVED = ("array", "lower", "upper", "offset", "multiplier")
 _RENAMED = {
     "fabs": "abs",
     "get_lp": "target",
@@ -32,6 +33,9 @@ def changed_lines(text: str, complaint: Callable[[str], str]) -> dict[int, str]:
         return "\0"
 
     code = _IGNORED.sub(hide, text.replace("\0", " "))
+    for word in _NOW_RESERVED:
+        if re.search(rf"(?:\b(?:int|real|vector|matrix)\s|[\]>])\s*{word}\s*[;=,)\[]", code):
+            code = re.sub(rf"([<,]\s*{word}\s*=)|\b{word}\b", lambda m: m[1] or f"{m[0]}_", code)
     code = _ARRAY_ARGUMENT.sub(r"array[\2] \1", code)
     code = _ARRAY.sub(lambda m: f"array[{m[4]}] {m[1]}{m[2] or ' '}{m[3]}", code)
     code = _with_new_calls(_with_new_assignments(code), complaint)

@@ -31,6 +31,7 @@ class Context:
     per_observation: bool = False  # inside a loop over the observations
     calls: tuple[str, ...] = ()
     movable: bool = False  # directly in the model block
+    counters: frozenset[str] = frozenset()  # of the loops around it
 
 
 @dataclass(frozen=True)
@@ -171,11 +172,9 @@ class Flow:
         if function not in ("sum", "quantile") and (function not in _REDUCTIONS or len(parts) > 1):
             return facts.mixed(*parts)
         whole = parts[0] if function == "sum" else facts.mixed(*parts)
-        over = expr.args[0]
-        is_one_row = (
-            over.kind == "index" and over.args[1].kind == "name" and context.per_observation
-        )
-        return whole.summary(is_pooled=not is_one_row)
+        # That of a row, or of a window that moves with the loop, is part of the model of that row.
+        is_local = context.per_observation and expr.args[0].names() & context.counters
+        return whole.summary(is_pooled=not is_local)
 
     def _apply(self, function: str, arguments: Sequence[Facts], context: Context) -> Facts:
         if function in context.calls:
@@ -235,6 +234,7 @@ class Flow:
                 per_observation=context.per_observation
                 or head.has(Trait.COUNT)
                 or bool(head.sources),
+                counters=context.counters | {stmt.text},
             )
             if stmt.kind == "for":
                 env[stmt.text] = head if each else head.as_control()

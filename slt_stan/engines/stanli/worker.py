@@ -20,13 +20,15 @@ IDLE_SECONDS = 300
 _MOST_MODELS, _MOST_BYTES = 12, 300e6
 _PASSES = "PARTITION REROLL ISLAND CSE CONSTFOLD COPY_PROP FILL_SINK FUSED_DENSITY COLLAPSE"
 _MINIMAL = {f"STANLI_NO_{name}": "1" for name in [*_PASSES.split(), "DENSITY_MASK"]}
+# Loops stay loops, and outputs come from a plain walk of the program: neither is then unrolled.
+_LOOPED = _MINIMAL | {"STANLI_STRUCTURED_LOOPS": "1", "STANLI_WA_FORCE_INTERP": "1"}
 # For the levels of `engines/optimiser.py`. stanli reads these each time it binds a program.
 _SWITCHES = {
     "unpartitioned": {"STANLI_NO_PARTITION": "1"},
     "minimal": _MINIMAL,
-    "compiled": _MINIMAL,
-    "off": _MINIMAL | {"STANLI_NO_INPLACE": "1"},
-    "off, in loops": _MINIMAL | {"STANLI_STRUCTURED_LOOPS": "1"},
+    "looped": _LOOPED,
+    "compiled": _LOOPED,
+    "off": _LOOPED | {"STANLI_NO_INPLACE": "1"},
 }
 
 

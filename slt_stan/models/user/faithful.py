@@ -3,6 +3,7 @@
 The reference is the reprint that `reading` has shown to mean the same to Stan as the user's file.
 """
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines import audit, choice
 from slt_stan.engines.audit import Comparison, Places
-from slt_stan.engines.optimiser import Optimiser
+from slt_stan.engines.optimiser import LEVELS, Optimiser
 from slt_stan.engines.protocol import Density, Engine, Refused
 from slt_stan.engines.source import Source
 from slt_stan.language.syntax import SOLVERS
@@ -96,11 +97,12 @@ def _probed(runner: Runner, engine: Engine) -> tuple[Places, Density] | None:
 
 
 def _candidates(runner: Runner, cautious: Callable[[], Tempered]) -> Iterator[Runner]:
+    levels = LEVELS[1:-1]
     is_large = any(np.size(v) >= _LEAST_FOR_FAST_MATH for v in runner.values.values())
-    for level in (*["fast"] * is_large, "usual", "unpartitioned", "minimal"):
+    for level in (*["fast"] * is_large, *levels):
         yield dataclasses.replace(runner, optimiser=Optimiser(level))
     other = cautious()
-    for level in ("usual", "unpartitioned", "minimal"):
+    for level in levels:
         yield dataclasses.replace(runner, tempered=other, optimiser=Optimiser(level))
 
 
@@ -148,6 +150,9 @@ def _difference(
     compare, total = compare.at(kept), total[kept]
     if recorded is not None and not compare.equal(recorded[kept], total):
         return "the log likelihood that was recorded is not the one that we compute again"
+    walked = _walked_total(runner, places) if choice.optimises(engine) else None
+    if walked is not None and not compare.equal(walked[kept], total):
+        return "its log likelihood changes with the way in which it is interpreted"
     if terms is not None and terms.size and not compare.equal(terms[kept].sum(axis=1), total):
         return "the pointwise terms do not add up to its log likelihood"
     picked = (audit.picked(density, kept) for density in (cold, warm, zero))
@@ -156,12 +161,25 @@ def _difference(
             _require_own_tempering(runner, engine, places, compare, total, kept)
         return "its log likelihood is not what the inverse temperature multiplies"
     if runner.prior_source and not tempered.has_own_log_lik:
-        prior = _interpreted(engine, runner.prior_source, runner.data(0.0), places)
+        source = runner.prior_source
+        if runner.optimiser.level == "looped":  # so is the reference, so the prior must do without
+            source = dataclasses.replace(source, optimiser=Optimiser("minimal"))
+        prior = _interpreted(engine, source, runner.data(0.0), places)
         if prior and not Comparison.of(runner.source, zero).at(has_density).same(
             audit.picked(prior, has_density), audit.picked(zero, has_density)
         ):
             return "our program of its prior has another density"
     return ""
+
+
+def _walked_total(runner: Runner, places: Places) -> Array | None:
+    """By the part of the interpreter that runs transformed data, which builds no graph at all."""
+    source = dataclasses.replace(runner.source, optimiser=Optimiser("looped"))
+    with contextlib.suppress(Refused):
+        if places.points is not None:
+            output = runner.interpreter.bind(source, runner.data(), 0, 1).generate(places.points)
+            return output[runner.tempered.names.total]
+    return None
 
 
 def _is_linear(

@@ -4,7 +4,7 @@ Rows are numbered as `Layout.rows` lists them. Each change of the data binds the
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,12 @@ _LEAST_BYTES = 1e5  # what any binding costs
 _NUDGE = 1e-6  # of a variable's standard deviation
 _NEGLIGIBLE = 0.01  # a term's move, beside its move when the other rows change
 _WIDE_POINTS, _SAMPLED_ROWS = 64, 32
-_WAYS = 4  # of changing the values, since a program may refuse some
+# Of changing the values, since a program may refuse some: how, and which value to leave alone, as
+# it may be the code for a gap.
+_WAYS = [
+    (how, spared) for how in range(4) for spared in (None, np.nanmin, np.nanmax, np.zeros_like)
+]
+Way = tuple[int, Callable[[Array], Any] | None]
 _ONE_BY_ONE = 40  # with more rows, halves of them are changed at a time
 
 
@@ -67,7 +72,7 @@ class Gauge:
         must_decode |= not is_plain and 2 * bits <= self._affordable
         halves = rng.random((1 if is_plain else self._affordable // 2, self.count)) < 0.5
         codes = rng.permutation(2**bits)[: self.count]
-        for way in range(_WAYS):
+        for way in _WAYS:
             if not must_decode:
                 if (moves := self._moves(np.vstack([halves, ~halves]), way)) is None:
                     continue
@@ -91,31 +96,40 @@ class Gauge:
                 break
             if tried == 20 * self._affordable:
                 return None
-            is_used[row], tried = not all(self._is_unmoved(row, way) for way in (1, 0)), tried + 1
+            is_used[row], tried = (
+                not all(self._is_unmoved(row, way) for way in ((1, None), (0, None))),
+                tried + 1,
+            )
         return is_used
 
-    def _is_unmoved(self, row: int, way: int) -> bool:
+    def _is_unmoved(self, row: int, way: Way) -> bool:
         after = self._after(np.arange(self.count) == row, way)
         return after is not None and np.array_equal(after, self.before)
 
-    def _moves(self, trials: Array, way: int) -> Array | None:
+    def _moves(self, trials: Array, way: Way) -> Array | None:
         """(trial, term). None if the program or its terms ignore this way."""
         found = []
         for chosen in trials:
-            if (after := self._after(chosen, way)) is None:
+            after = self._after(chosen, way)
+            # If other terms are now in use, the program has arranged its rows anew.
+            if after is None or ((after == 0).all(axis=0) != (self.before == 0).all(axis=0)).any():
                 return None
             with np.errstate(invalid="ignore"):
                 found.append(np.nan_to_num(np.abs(after - self.before)).max(axis=0))
         return np.array(found) if np.any(found) else None
 
-    def _after(self, chosen: Array, way: int) -> Array | None:
+    def _after(self, chosen: Array, way: Way) -> Array | None:
         """None if the program refuses such data."""
         changed, parts = {}, np.split(chosen, np.cumsum(self._sizes)[:-1])
         for (names, _), part in zip(self._groups, parts, strict=True):
             for name in names if part.any() else ():
                 values = self._runner.values[name]
                 table = values.reshape(len(part), -1)
-                new = np.where(part[:, None], _changed(table, part, way), table)
+                is_free = (table != way[1](table)).all(axis=1) if way[1] else part | True
+                new = table.copy()
+                if is_free.any():
+                    own = _changed(table[is_free], part[is_free], way[0])
+                    new[is_free] = np.where(part[is_free, None], own, table[is_free])
                 changed[name] = new.reshape(values.shape)
         try:
             after = self._terms(changed)
