@@ -83,6 +83,15 @@ def test_a_jump_that_the_interpreter_unrolls_wrongly_gets_the_right_answer(
     assert_agrees(slt.free_energy(model, DATA, seed=1), exact(mean).free_energy(), mcse_below=0.05)
 
 
+def test_a_program_that_keeps_its_loops_still_has_its_terms(program):
+    text = f"""{HEAD} parameters {{ real b; real<lower=0> s; }} model {{ real m = 0; {SEARCH}
+        b ~ normal(0, 1); s ~ lognormal(0, 1); y ~ normal(m, s); }}"""
+    fit = slt.sample(program(text), DATA, seed=1, iter_warmup=100, iter_sampling=20)
+    b, s = (fit["posterior"][name].values[..., None] for name in "bs")
+    mean = np.where(b > 2, 0, b + 1 + np.ceil(b.clip(0)))
+    np.testing.assert_allclose(fit["log_likelihood"]["y"], stats.norm.logpdf(Y, mean, s))
+
+
 def test_such_a_jump_in_a_prior_goes_to_cmdstan(program):
     text = LINE.replace("real b;", "real b; real c;").replace(
         "y ~", f"real m = 0; {SEARCH} c ~ normal(m, 1); y ~"

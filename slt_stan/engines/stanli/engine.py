@@ -154,8 +154,11 @@ class _Bound(Bound):
             spec = declared[name].type
             by_columns = spec is not None and spec.plain_base == "matrix"
             parts.append((values.mT if by_columns else values).reshape(len(values), -1))
-        free = self._with(self.source.without("model").with_free_parameters())
-        found = free._constrained(np.hstack(parts), everything=True)
+        if self.source.optimiser.level == "looped":  # it finds its outputs by a run at the origin
+            found = self.outputs(self.unconstrain(points))
+        else:
+            free = self._with(self.source.without("model").with_free_parameters())
+            found = free._constrained(np.hstack(parts), everything=True)
         wanted = self.source.parsed().declared("generated quantities")
         return {name: values for name, values in found.items() if name in wanted}
 
@@ -226,7 +229,9 @@ class _Bound(Bound):
         with self._explained(), workers.borrowed() as (worker,):
             header = self._call(worker, "header", everything)
         found = columns.variables_of(header, table)
-        if everything and np.isnan(table).all():
+        generated = self.source.parsed().declared("generated quantities")
+        scalars = {name for name, s in generated.items() if s.type and not s.type.shape}
+        if everything and (np.isnan(table).all() or scalars - found.keys()):
             raise Refused("it computes no outputs at these points")
         return found
 
