@@ -23,6 +23,7 @@ Data = Mapping[str, Any] | str | os.PathLike[str]
 MAX_COLUMNS = 2000
 # How SPSS, spreadsheets in several languages, and pandas write a gap as text; in lower case.
 GAP_MARKS = ("#null!", "#n/a", "#n/a n/a", "#na", "#nv", "#n/d", "#n/b", "<na>")
+SAS_GAP_MARKS = (".", *(f".{letter}" for letter in "_abcdefghijklmnopqrstuvwxyz"))  # and Stata's
 _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/ ]*[!?]|#{3,}|#getting_data|err:\d{3}")
 
 

@@ -40,7 +40,10 @@ def rlct(fit: xr.DataTree, method: str = "reweight") -> Estimate:
 
 @dataclass(frozen=True, repr=False)
 class Loss(Estimate):
-    """A sum over observations. Its terms give the error of a difference between models."""
+    """A sum over observations. Its terms give the error of a difference between models.
+
+    terms: a plain array, in the order of the fit's observations, or of the groups.
+    """
 
     terms: Array = field(kw_only=True, compare=False)
 

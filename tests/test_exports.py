@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 
 import numpy as np
@@ -15,6 +16,7 @@ import slt_stan as slt
 from slt_stan.cli import main
 from slt_stan.cli.table_file import read_columns
 from slt_stan.dataset import Dataset
+from slt_stan.models import slips
 
 HEADER = ["ResponseId", "StartDate", "Q1", "Q2", "Q3"]
 ITEMS = HEADER[2:]
@@ -203,3 +205,106 @@ def test_a_key_that_json_gives_two_values_is_refused(tmp_path):
     (path := tmp_path / "d.json").write_text('{"N": 1, "y": [1], "N": 1, "y": [2]}')
     with pytest.raises(slt.InputError, match="'y' two different values"):
         Dataset(path)
+
+
+SIZES = pd.DataFrame(np.random.default_rng(4).normal([52, 31], [6, 4], (24, 2)).round(1))
+COUNTS = pd.DataFrame(np.random.default_rng(4).poisson([4, 9], (24, 2)))
+
+
+def named(frame, start=1):
+    return [[f"P{k}", *row] for k, row in enumerate(frame.to_numpy().tolist(), start)]
+
+
+def summed(frame, *statistics, digits=1):
+    return [["Alle", *frame.agg(name).round(digits)] for name in statistics]
+
+
+def grouped(frame, *statistics):
+    parts = (frame[:9], frame[9:14], frame[14:])
+    return [row for part in parts for row in named(part) + summed(part, *statistics)]
+
+
+@pytest.mark.parametrize(
+    ("frame", "rows"),
+    [
+        (SIZES, named(SIZES) + summed(SIZES, "mean", "std")),
+        (SIZES, named(SIZES) + summed(SIZES, "count", "mean", "sem", "min", "median", digits=2)),
+        (SIZES, grouped(SIZES, "mean", "std")),
+        (COUNTS, summed(COUNTS, "sum") + named(COUNTS)),
+        (COUNTS, grouped(COUNTS, "sum")),
+        (COUNTS, grouped(COUNTS, "sum") + summed(COUNTS, "sum")),
+    ],
+)
+def test_summaries_are_known_by_their_values(tmp_path, capsys, monkeypatch, frame, rows):
+    monkeypatch.setenv("SLT_STAN_QUIET", "1")
+    path = saved(tmp_path / "t.csv", [["id", "a", "b"], *rows])
+    assert cells(read_columns(path, "ab")) == cells(frame)
+    assert f"Passed over {len(rows) - 24} row(s) that sum up" in capsys.readouterr().err
+    if len(rows) > 29:
+        return  # means in mid-table are only looked for where a label points to them
+    bare = [row[1:] for row in rows]
+    with pytest.raises(slt.InputError, match=r"is the (sum|mean|count) of other rows"):
+        read_columns(saved(path, [["a", "b"], *bare]), "ab")
+    assert "of other rows" in slt.NormalMixture(1).bind(Dataset({"y": bare})).warnings[0]
+
+
+def test_observations_are_not_taken_for_summaries():
+    rng = np.random.default_rng(1)
+    for n, width in itertools.product((8, 30, 200), (1, 2, 5)):
+        shape = (n, width)
+        for y in (*rng.poisson([[[0.3]], [[4]]], (2, *shape)), rng.normal(size=shape).round(1)):
+            for rows in (y, np.sort(y, axis=0)):
+                assert slips.summaries(rows.astype(float)).names == {}
+
+
+def ticked(yes, no):
+    return [[k, *(yes if a == "yes" else no for a in row)] for k, row in enumerate(ANSWERS, 1)]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [own for row in ticked(1, 0) for own in (row, *[[row[0], "", "", ""]] * 2)],
+        ticked(True, False) + [["", False, False, False]] * 9,
+        [*ticked("x", ""), [], ["Asked in 2023", "", "", ""], ["* optional", "", "", ""]],
+        [*ticked("x", ""), ["Confidential", "", "", ""]],
+        [*(["Al", *row[1:]] for row in ticked("x", "")), [], ["Confidential", "", "", ""]],
+    ],
+)
+def test_a_row_with_no_tick_may_be_no_person(tmp_path, capsys, rows):
+    path = saved(tmp_path / "t.csv", [["id", *ITEMS], *rows])
+    assert cells(read_columns(path, ITEMS, texts=ITEMS, boxes=ITEMS)) == ANSWERS
+    assert "Passed over" in capsys.readouterr().err
+
+
+def test_boxes_that_were_not_shown_or_not_used(tmp_path, capsys):
+    rows = ticked(1, 0)
+    rows[0][1] = ""
+    path = saved(tmp_path / "t.csv", [["id", *ITEMS], *rows, *([k, 0, 0, 0] for k in range(9, 30))])
+    assert cells(read_columns(path, ITEMS, texts=ITEMS, boxes=ITEMS))[0] == ["", "yes", "yes"]
+    assert "22 rows below line 8 have no tick" in capsys.readouterr().err
+
+
+def test_sas_codes_for_a_gap(tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,b\n1,._\n.Z,2\n2,._\n1,1\n2,._\n")
+    assert cells(read_columns(path, "ab", texts="ab"))[:3] == [[1, ""], ["", 2], [2, ""]]
+    assert "'.Z'" in slt.LatentClass(1).bind(Dataset({"y": pd.read_csv(path)})).warnings[0]
+
+
+def test_a_merged_cell_counts_for_each_person_that_it_spans(tmp_path):
+    rows = [[1, "u", "v"], [2, None, "w"], [3, None, "v"], [4, "w", "u"], [None] * 3, [5, "u", "u"]]
+    book = openpyxl.load_workbook(path := saved(tmp_path / "t.xlsx", [["id", "a", "b"], *rows]))
+    for span in ("B2:B4", "A5:A6", "B5:B6", "C5:C6"):
+        book.active.merge_cells(span)
+    book.save(path)
+    assert list(map("".join, cells(read_columns(path, "ab", texts="ab")))) == [
+        *("uv", "uw", "uv", "wu", "uu")
+    ]
+
+
+@pytest.mark.parametrize("comment", ["# break", "#break", "#", "# one, two", "## a, b, c", "#x,"])
+def test_a_comment_among_the_rows(tmp_path, capsys, comment):
+    (path := tmp_path / "t.csv").write_text(f"a,b\n#1 pick,u\nv,u\n{comment}\n#N/A,w\nv,w\n")
+    found = cells(read_columns(path, "ab", texts="ab"))
+    assert found == [["#1 pick", "u"], ["v", "u"], ["", "w"], ["v", "w"]]
+    assert "line 4: a comment" in capsys.readouterr().err

@@ -1,6 +1,8 @@
 """What the built-in families make of stray keys, the rows' labels and redundant columns."""
 
 import datetime
+import decimal
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import row_labels
+from tests.test_imported_draws import LINE, Line
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -53,6 +56,18 @@ def test_no_family_ignores_a_key(name):
 def test_another_programs_word_is_refused_with_ours(name, key, value, remedy):
     with pytest.raises(slt.InputError, match=remedy):
         bound(name, **{key: value})
+
+
+def test_weights_are_told_from_measurements():
+    for key, value in [
+        ("weights", dict(enumerate(PER_ROW))),
+        ("w3_wgt", PER_ROW / PER_ROW.mean()),
+        *((name, PER_ROW) for name in ("svy_wt", "pspwght", "WTMEC2YR", "PERWT")),
+    ]:
+        with pytest.raises(slt.InputError, match="Each row counts once"):
+            bound("LatentClass", **{key: value})
+    for key in ("birth_weight", "bwt", "wt_kg", "growth"):
+        assert "had no effect" in bound("LatentClass", **{key: PER_ROW}).warnings[0]
 
 
 def test_data_that_other_models_share_still_run_and_say_what_was_unread():
@@ -98,6 +113,11 @@ def test_a_series_of_several_sequences_keeps_labels_that_repeat():
         pd.Index([True, False, True]),
         pd.Index([datetime.date(2024, 1, day) for day in (1, 2, 3)]),
         pd.CategoricalIndex(["b", "a", "c"]),
+        pd.interval_range(0, 3, closed="left"),
+        pd.CategoricalIndex(pd.cut([1, 2, 9], 2)),
+        pd.interval_range(pd.Timestamp("2024-03-30", tz="Europe/Oslo"), periods=3),
+        pd.Index([5, 5, 2**60 + 1], dtype="Int64"),
+        pd.Index([decimal.Decimal("0.1"), uuid.UUID(int=1), datetime.time(9)]),
         pd.date_range("2024", periods=3),
         pd.date_range("2024", periods=3, tz="Europe/Oslo"),
         pd.period_range("2024-01", periods=3, freq="M"),
@@ -111,6 +131,8 @@ def test_any_labels_survive_a_file(tmp_path, labels):
     xr.DataTree.from_dict({"observed_data": group}).to_netcdf(tmp_path / "fit.nc")
     found = row_labels.of_fit(xr.open_datatree(tmp_path / "fit.nc"))
     assert (found.tolist(), found.names) == (labels.tolist(), labels.names)
+    joined = pd.DataFrame(index=labels).assign(k=pd.Series([1, 2, 3], found))
+    assert joined["k"].tolist() == [1, 2, 3]
 
 
 ITEMS = pd.DataFrame(Y, columns=list("abcd"))
@@ -125,6 +147,12 @@ MEASURES = pd.DataFrame(RNG.normal(size=(40, 4)), columns=list("abcd"))
         (ITEMS.assign(e=ITEMS[["a", "b", "c"]].mean(axis=1).round(1)), "as a total or a mean"),
         (MEASURES.assign(e=MEASURES.sum(axis=1)).round(2), "as a total or a mean"),
         (MEASURES.assign(e=1.8 * MEASURES["a"] + 32).astype("float32"), "'e' is fixed by 'a'"),
+        (ITEMS.assign(e=6 - ITEMS["b"] + (ITEMS.index == 7)), "97.5% of the rows by 'b'"),
+        (ITEMS.assign(e=ITEMS["a"] + ITEMS["c"] + 50 * (ITEMS.index == 7)), "rows by 'a', 'c'"),
+        ((ITEMS.T - ITEMS.mean(axis=1)).T.round(1), "the same sum"),
+        (MEASURES.cov().assign(m=MEASURES.mean()), "matrix of correlations"),
+        (np.c_[MEASURES.mean(), MEASURES.std(), MEASURES.corr()].round(2), "matrix of correl"),
+        (np.r_[MEASURES.cov(), [MEASURES.mean()]], "matrix of correlations"),
         (MEASURES.corr().round(2), "matrix of correlations"),
         (MEASURES.corr()[["d", "a", "b"]], "matrix of correlations"),
         (MEASURES.cov(), "matrix of correlations"),
@@ -144,6 +172,17 @@ def test_items_that_merely_correlate_are_taken(seed, n, width, noise):
     assert slt.FactorModel(1).bind(Dataset({"y": y.round(3)})).warnings == ()
 
 
+def test_a_rounded_score_is_pointed_out_and_close_measurements_are_not():
+    score = (4.3 * (ITEMS["a"] + ITEMS["c"])).round()
+    (text,) = slt.FactorModel(1).bind(Dataset({"y": ITEMS.assign(e=score)})).warnings
+    assert "explained by 'a', 'c'" in text
+    rng = np.random.default_rng(1)
+    body = 160 + 9 * (rng.normal(size=(200, 1)) + rng.normal(0, 0.23, (200, 5)))
+    rare = rng.normal(size=(200, 1)) + rng.normal(0, 0.3, (200, 5)) > 1.5
+    for y in (body.round(), np.c_[body, rng.normal(size=(200, 3))], rare):
+        assert slt.FactorModel(1).bind(Dataset({"y": y})).warnings == ()
+
+
 def test_other_families_point_out_a_copy():
     y = pd.concat([ITEMS.assign(e=6 - ITEMS["b"])] * 2)
     for family in (slt.LatentClass, slt.NormalMixture, slt.HiddenMarkov):
@@ -161,3 +200,20 @@ def test_log_likelihoods_from_elsewhere_keep_their_labels_and_a_warning_names_th
     values = np.random.default_rng(1).normal(-1, [0.1, 3, 0.1], (4, 100, 3))
     named = xr.DataArray(values, {"who": ["ann", "bo", "cy"]}, ("chain", "draw", "who"))
     assert "row bo" in slt.waic(slt.from_log_lik(named, inv_temp=1)).warnings[-1]
+
+
+def test_few_draws_that_are_a_little_narrow_are_refused_or_mended(program):
+    model, line = program(LINE), Line(np.linspace(0.3, 2, 40))
+    white = np.random.default_rng(1).normal(size=(4, 125, 2))
+    white /= white.std()
+
+    def width(scale):
+        tree = line.tree(line.mean + scale * white @ line.root.T, has_lp=True)
+        return np.sqrt(
+            -line.lp(slt.from_draws(model, line.data, tree)["posterior"]["b"].values).mean()
+        )
+
+    with pytest.raises(slt.InputError, match="another posterior"):
+        width(0.84)
+    assert width(0.91) == pytest.approx(1, abs=0.05)
+    assert width(1) == pytest.approx(np.sqrt((white**2).mean()))  # true draws stay as they are

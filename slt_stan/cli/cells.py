@@ -1,7 +1,6 @@
 """Cells of text -> numbers, with either decimal mark."""
 
 import re
-import string
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from slt_stan.dataset import GAP_MARKS, is_spreadsheet_error
+from slt_stan.dataset import GAP_MARKS, SAS_GAP_MARKS, is_spreadsheet_error
 from slt_stan.results import InputError
 
 NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -19,8 +18,8 @@ _EXPONENTIAL = r"[-+]?[0-9](?:[.,][0-9]*)?e(?:\+[0-9]+|0+)"  # as NumPy writes w
 _ACCOUNTING = r"\([0-9]+\)|[0-9]+-"
 _MOST_STRAYS = 2  # cells of text in a column of numbers, which are then taken for slips
 _MISSING = frozenset(
-    ("", "na", "n/a", "n.a", "n.a.", "nan", "null", "none", "-", "--", "–", "—", ".", "?", "\\n")
-).union(GAP_MARKS, (f".{letter}" for letter in string.ascii_lowercase))  # Stata's and SAS's
+    ("", "na", "n/a", "n.a", "n.a.", "nan", "null", "none", "-", "--", "–", "—", "_", "?", "\\n")
+).union(GAP_MARKS, SAS_GAP_MARKS)
 _TICKED = ("x", "1", "y", "yes", "true", "checked", "selected", "✓", "✔", "☑", "☒")
 _UNTICKED = ("0", "n", "no", "false", "unchecked", "not selected", "☐")
 _NUMBER = re.compile(rf"\s*{NUMBER}\s*")
@@ -94,7 +93,19 @@ def labels(path: Path, cells: pd.Series) -> pd.Series:
     return result
 
 
-def ticks(path: Path, cells: pd.Series, codes: Collection[str]) -> pd.Series:
+def ticks(path: Path, cells: pd.DataFrame, codes: Collection[str]) -> tuple[pd.DataFrame, bool]:
+    """Yes, no or a gap for each box; and whether a row of blanks is a person who ticked nothing."""
+    answers = cells.apply(lambda own: _box(path, own, codes))
+    is_blank = cells.map(str.strip) == ""
+    is_no, is_shown = (answers == "no") & ~is_blank, ~is_blank.all(axis=1)
+    # Where noes are written out, as REDCap's zeros are, a blank box was never shown.
+    is_gap = is_blank & (is_no.sum() > is_blank[is_shown].sum())
+    has_noes = is_no.sum().sum() > max(is_blank[is_shown].sum().sum(), is_shown.sum() / 10)
+    is_gap.loc[~is_shown] = has_noes
+    return answers.mask(is_gap), not has_noes
+
+
+def _box(path: Path, cells: pd.Series, codes: Collection[str]) -> pd.Series:
     """A box holds one mark, such as x or its option's text, and is otherwise blank."""
     is_blank = cells.str.strip() == ""
     is_coded = (without(codes, cells.to_frame()).iloc[:, 0] == "") & ~is_blank

@@ -1,17 +1,20 @@
-"""Rows below the header that are headings too: those of survey tools, and of joined exports."""
+"""Rows below the header that are text too: comments, and headings of surveys and joined files."""
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slt_stan.cli.cells import is_number
 from slt_stan.cli.records import Row, Sheet, key
+from slt_stan.dataset import GAP_MARKS, is_spreadsheet_error
 from slt_stan.results import InputError
 
 _SAMPLE = 200  # rows, which show what an observation looks like
 _IMPORT_ID = re.compile(r"""\s*\{\s*["']ImportId["']""", re.IGNORECASE)
 _UNIT = re.compile(r"\s*(-|\([^\d(][^(]*\)|\[[^\d[][^[]*\])\s*")  # (kg), [m/s2], or a dash for none
+_COMMENT = re.compile(r"#+(\s|$)")
 _QUALTRICS = ("responseid", "responsetype", "startdate", "recordeddate", "duration(inseconds)")
 _SURVEY_MONKEY = ("response", "open-ended response")
 
@@ -47,6 +50,9 @@ class Headings:
         self._spellings = self._telling | {
             name.casefold() for name in sheet.header.names if key(name) in self._telling
         }
+        hashed = Counter(c[0] for c in filled if _COMMENT.match(c[0]) and self._is_full(c))
+        self._has_comments = 2 * hashed.total() <= len(filled)  # or ids such as # 1
+        self._hashed_answers = {cell for cell, count in hashed.items() if count > 1}
         self._passed: dict[str, list[int]] = {}
 
     def notes(self) -> list[str]:
@@ -65,6 +71,9 @@ class Headings:
                 self._pass("the header again", [line])
                 held, order, is_top = [], self._order(line, cells), True
                 continue
+            if cells and cells[0].startswith("#") and self._is_comment(cells):
+                self._pass("a comment", [line])
+                continue
             if order:
                 cells = self._reordered(line, cells, *order)
             if is_top and _filled(cells) and (is_top := self._is_subheading(cells, below)):
@@ -82,6 +91,18 @@ class Headings:
     def _pass(self, reason: str, lines: list[int]) -> None:
         if lines:
             self._passed.setdefault(reason, []).extend(lines)
+
+    def _is_full(self, cells: list[str]) -> bool:
+        return len(cells) == len(self._keys) and len(_filled(cells)) >= min(2, len(cells))
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        """A hash may also begin an id, an answer such as "#1 choice", or a spreadsheet's error."""
+        text = cells[0].strip()
+        if not self._has_comments or text in self._hashed_answers or key(text) in GAP_MARKS:
+            return False
+        if is_spreadsheet_error(text) and len(cells) == len(self._keys):
+            return False
+        return bool(re.match(_COMMENT if self._is_full(cells) else r"#(?!\d)", text))
 
     def _resembles(self, cells: list[str]) -> bool:
         keys = list(map(key, cells))

@@ -4,6 +4,7 @@ import csv
 import difflib
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple, TextIO
 
 import pandas as pd
 
-from slt_stan import progress
 from slt_stan.results import InputError
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN, _TOP_LINES = 50, 2000  # records, and the lines of text that they may take
+_MERGED = re.compile(rb"""[<:]mergeCell\s[^>]*?ref=["']([A-Z]+\d+:[A-Z]+\d+)["']""")
 
 Row = tuple[int, list[str]]  # its line as a spreadsheet counts, and its cells
 
@@ -33,6 +34,7 @@ class Sheet(NamedTuple):
     header: Header
     titles: list[list[str]]  # the records above the header
     rows: Iterable[Row]
+    notes: Sequence[str] = ()
 
 
 @functools.lru_cache(maxsize=10_000)
@@ -65,14 +67,15 @@ def of_workbook(path: Path, wanted: Sequence[str]) -> Sheet:
                 faults.append(fault)
                 continue
             rows = enumerate(records[header.line :], header.line + 1)
-            found[sheet.title] = Sheet(header, records[: header.line - 1], rows)
+            notes = _unmerge(records, header, _merged(sheet), wanted)
+            found[sheet.title] = Sheet(header, records[: header.line - 1], rows, notes)
             if not faults:
                 return found[sheet.title]
     if len(found) != 1:
         several = f"The sheets {list(found)} of {path} all have these columns. Move yours first."
         raise InputError(several) if found else faults[0]
-    progress.say(f"Took the sheet {next(iter(found))!r}.")
-    return found.popitem()[1]
+    title, only = found.popitem()
+    return only._replace(notes=[f"Took the sheet {title!r}.", *only.notes])
 
 
 def _cells(sheet: Any) -> list[list[str]]:
@@ -86,6 +89,52 @@ def _cells(sheet: Any) -> list[list[str]]:
         rows.pop()
     width = max(map(len, rows), default=0)
     return [cells + [""] * (width - len(cells)) for cells in rows]
+
+
+def _merged(sheet: Any) -> list[Any]:
+    """openpyxl lists merged ranges only if it holds the whole workbook in memory."""
+    from openpyxl.worksheet.cell_range import CellRange  # type: ignore[import-untyped]
+
+    found, tail = set(), b""
+    with sheet._get_source() as source:
+        while chunk := source.read(1 << 20):
+            found.update(_MERGED.findall(tail + chunk))
+            tail = chunk[-200:]
+    return [CellRange(text.decode()) for text in sorted(found)]
+
+
+def _unmerge(
+    records: list[list[str]], header: Header, ranges: list[Any], wanted: Sequence[str]
+) -> list[str]:
+    """Gives a merged cell's value to each row that it spans, and says so."""
+    keys = set(map(key, wanted))
+    used = {k for k, name in enumerate(header.names) if key(name) in keys}
+    spanned: dict[int, dict[int, str]] = {}  # line -> column -> value
+    for span in ranges:
+        if header.line < span.min_row <= len(records) and span.min_col <= len(header.names):
+            value = records[span.min_row - 1][span.min_col - 1]
+            for line in range(span.min_row + 1, min(span.max_row, len(records)) + 1):
+                spanned.setdefault(line, {})[span.min_col - 1] = value
+    filled, tall = [], []
+    for line, values in sorted(spanned.items()):
+        cells = records[line - 1]
+        # With no answer and no id of its own, it is only more room for the row above.
+        is_tall = not any(cells[k] for k in used) and not any(cells[: min(used | values.keys())])
+        if is_tall and used & values.keys():
+            tall += [line] * any(cells)
+            cells.clear()
+            continue
+        filled += [line] * any(values[k] for k in used & values.keys())
+        for column, value in values.items():
+            cells[column] = value
+    return [
+        text.format(len(lines), lines[0])
+        for text, lines in (
+            ("Gave {} row(s) the value of a merged cell, the first on line {}.", filled),
+            ("Passed over {} row(s) merged with the row above, the first on line {}.", tall),
+        )
+        if lines
+    ]
 
 
 def _split(lines: Iterable[str], separator: str) -> Any:

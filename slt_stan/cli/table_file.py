@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,7 +82,7 @@ def _table(path: Path, sheet: records.Sheet, request: _Request) -> pd.DataFrame:
         raise InputError(f"The column {twice!r} is named twice. Each may be used once.")
     rows = Headings(path, sheet, [*measured, *texts], ids, boxes)
     numbers = Numbers(path, header.separator, decimal)
-    watch, parts = table_checks.Watch(path, header, places, len(ids), has_boxes=bool(boxes)), []
+    watch, parts = table_checks.Watch(path, header, places, len(ids)), []
     chosen = (
         (line, [cells[k] for k in places]) for line, cells in rows if watch.admits(line, cells)
     )
@@ -93,25 +94,25 @@ def _table(path: Path, sheet: records.Sheet, request: _Request) -> pd.DataFrame:
     if not parts:
         raise InputError(f"{path} has a header but no rows.")
     numbers.require_no_doubt()
-    table, notes = pd.concat(parts), rows.notes()
-    if unticked := watch.people_with_no_tick():
-        table = table.reindex(table.index.union(unticked), fill_value="")
-        notes.append(f"Took {len(unticked)} empty row(s) as people who ticked nothing.")
+    table, notes = pd.concat(parts), [*sheet.notes, *rows.notes()]
+    kinds = watch.kinds(table.index)
     require_no_gap(path, table[measured])
-    for name in texts:
-        table[name] = (
-            ticks(path, table[name], missing) if name in boxes else labels(path, table[name])
-        )
-    table = watch.settled(table, notes)
-    if not measured and len(blank := table.index[table[list(texts)].isna().all(axis=1)]):
-        notes.append(
-            f"Passed over {len(blank)} row(s) with no answer, the first on line {blank[0]}."
-        )
-        table = table.drop(blank)
+    for name in items:
+        table[name] = labels(path, table[name])
+    if boxes:
+        table[list(boxes)], blank_is_no = ticks(path, table[list(boxes)], missing)
+        table = watch.people(table, kinds, boxes, blank_is_no, notes)
+    table = watch.settled(table, kinds, notes)
+    if not measured:
+        is_blank = table[list(texts)].isna().all(axis=1)
+        table = table_checks.passed_over(table, is_blank, "with no answer", notes)
     notes += table_checks.of_lone_labels(table[items])
     if gaps := table.isna().to_numpy().sum():
         notes.append(f"Took {gaps} cell(s) as missing.")
-    progress.say(" ".join([f"Read {len(table)} rows of {path}.", *notes]))
+    if notes:  # what was done to the data is no progress, so nothing silences it
+        print(f"Read {len(table)} rows of {path}.", *notes, file=sys.stderr)
+    else:
+        progress.say(f"Read {len(table)} rows of {path}.")
     return table
 
 

@@ -22,6 +22,8 @@ FEWEST_DRAWS = 200
 _CHECKED_DRAWS, _JITTERED_DRAWS = 4000, 200
 _HARMLESS_NOISE = 0.05  # nats; a posterior's variance is then about 1% too large in one direction
 _REFRESHMENTS = 2
+# Draws too doubtful to trust and too good to refuse are moved; so are this share of true ones.
+_DOUBTED, _REFRESHMENTS_IN_DOUBT = 0.02, 5
 _OTHER = "Give the program and the data that they were sampled with."
 
 
@@ -120,11 +122,13 @@ def taken(
         _require_same_prior(fits.Fit(draws), problem)
     elif noise > _HARMLESS_NOISE:
         progress.say("Rounding has disturbed these draws, so each takes a few more steps of HMC.")
-        rng = np.random.default_rng(1)
-        for _ in range(_REFRESHMENTS):
-            positions = stationarity.refreshed(target.joint, positions, rng)
+        positions = _moved(target, positions, _REFRESHMENTS, seed=1)
     # A matching log density shows that the program is the same, and not that it was sampled.
-    _require_stationary(problem, target, positions[:, ::stride], noise)
+    if doubt := _fault(problem, target, positions[:, ::stride], false_alarms=_DOUBTED):
+        _require_stationary(problem, target, positions[:, ::stride], noise)
+        if not is_ours:
+            progress.say(f"It may be that these draws {doubt}, so each takes more steps of HMC.")
+            positions = _moved(target, positions, _REFRESHMENTS_IN_DOUBT, seed=2)
     stats = {} if given.diverging is None else {"diverging": given.diverging.astype(bool)}
     return Imported(positions, stats)
 
@@ -243,11 +247,22 @@ def _rounding_noise(
     return math.sqrt(squared) + squared
 
 
+def _moved(target: StanTarget, positions: Array, times: int, seed: int) -> Array:
+    rng = np.random.default_rng(seed)
+    for _ in range(times):
+        positions = stationarity.refreshed(target.joint, positions, rng)
+    return positions
+
+
+def _fault(problem: Problem, target: StanTarget, positions: Array, **level: float) -> str:
+    rng, is_relabelled = np.random.default_rng(0), problem.twin is not None
+    return stationarity.fault(target.joint, positions, rng, is_relabelled=is_relabelled, **level)
+
+
 def _require_stationary(
     problem: Problem, target: StanTarget, positions: Array, noise: float
 ) -> None:
-    rng, is_relabelled = np.random.default_rng(0), problem.twin is not None
-    if fault := stationarity.fault(target.joint, positions, rng, is_relabelled=is_relabelled):
+    if fault := _fault(problem, target, positions):
         raise InputError(
             f"For this program and these data, the draws {fault}. "
             + (

@@ -16,6 +16,8 @@ from slt_stan.population.target import LogDensity
 
 _FALSE_ALARMS = 1e-6  # the chance, in theory, that true draws are refused
 _LEAPFROGS = 3
+# Few draws take more rounds of moves, which averages out the moves' own noise.
+_MOST_ROUNDS, _MOVED_DRAWS = 6, 6000
 _TUNING_DRAWS, _TUNING_ROUNDS, _ACCEPTANCE = 48, 12, 0.7
 _DRAWS_PER_DIMENSION = 5  # from which a whole covariance matrix is estimated
 
@@ -68,22 +70,28 @@ def _matrix_power(centred: Array, power: float) -> Array:
 
 
 def fault(
-    density: LogDensity, positions: Array, rng: np.random.Generator, *, is_relabelled: bool = False
+    density: LogDensity,
+    positions: Array,
+    rng: np.random.Generator,
+    *,
+    is_relabelled: bool = False,
+    false_alarms: float = _FALSE_ALARMS,
 ) -> str:
     """How (chain, draw, dimension) differ from the density, as in "the draws …"; or nothing.
 
     is_relabelled: whether their components may have been sorted, which only the density ignores.
     """
+    rounds = int(np.clip(_MOVED_DRAWS // positions[..., 0].size, 1, _MOST_ROUNDS))
     with np.errstate(all="ignore"):
         halves = [
-            (_statistics(fitted, *before), _statistics(fitted, *after))
-            for fitted, before, after in _moved_halves(density, positions, rng, jumps=True)
+            [_statistics(fitted, *draws) for draws in path]
+            for fitted, path in _moved_halves(density, positions, rng, rounds, jumps=True)
         ]
         drifts = {}
         for name in (_LEVEL,) if is_relabelled else halves[0][0]:
-            start, end = (np.concatenate([half[k][name] for half in halves], 1) for k in (0, 1))
+            path = np.concatenate([[found[name] for found in half] for half in halves], axis=2)
             # Each half is compared with a normal fitted to the other, so both tell much the same.
-            drifts[name] = _drift(start, end, share=0.5 if name == _SHAPE else 1.0)
+            drifts[name] = _drift(path[0], path[1:], 0.5 if name == _SHAPE else 1.0, false_alarms)
     # A wrong centre or width also shows in the other two, and is the plainer thing to say.
     found = [name for name in drifts if drifts[name] > 1]
     return min(found, key=lambda name: (name in (_SHAPE, _LEVEL), -drifts[name]), default="")
@@ -92,14 +100,14 @@ def fault(
 def refreshed(density: LogDensity, positions: Array, rng: np.random.Generator) -> Array:
     """The draws after a few steps each, which undoes a small disturbance such as rounding."""
     with np.errstate(all="ignore"):
-        halves = _moved_halves(density, positions, rng, jumps=False)
-        return np.concatenate([after for _, _, (after, _) in halves], axis=1)
+        halves = _moved_halves(density, positions, rng, 1, jumps=False)
+        return np.concatenate([path[-1][0] for _, path in halves], axis=1)
 
 
 def _moved_halves(
-    density: LogDensity, positions: Array, rng: np.random.Generator, *, jumps: bool
-) -> Iterator[tuple[_Metric, _Draws, _Draws]]:
-    """Each half of the chains, before and after, with a normal fitted to the other half.
+    density: LogDensity, positions: Array, rng: np.random.Generator, rounds: int, *, jumps: bool
+) -> Iterator[tuple[_Metric, list[_Draws]]]:
+    """Each half of the chains, at first and after each round, with a normal fitted to the other.
 
     A half is moved and judged by what the other shows, so that no draw chooses its own test.
     """
@@ -109,15 +117,13 @@ def _moved_halves(
         fitted = _Metric.of_draws(other[0])
         metric = fitted.matched_to(other[2])
         some = rng.integers(len(other[0]), size=_TUNING_DRAWS)
-        step, end = _step_size(density, metric, tuple(v[some] for v in other), rng), state
-        # This order reads the same backwards, so the three moves together are reversible too.
-        end, _ = _transition(density, metric, step, end, rng)
-        end = _jump(density, other[0], end, rng) if jumps else end
-        end, _ = _transition(density, metric, step, end, rng)
-        before, after = (
-            (s[0].reshape(half.shape), s[1].reshape(half.shape[:2])) for s in (state, end)
-        )
-        yield fitted, before, after
+        step, path = _step_size(density, metric, tuple(v[some] for v in other), rng), [state]
+        for _ in range(rounds):
+            # This order reads the same backwards, so any number of rounds is reversible too.
+            end, _ = _transition(density, metric, step, path[-1], rng)
+            end = _jump(density, other[0], end, rng) if jumps else end
+            path.append(_transition(density, metric, step, end, rng)[0])
+        yield fitted, [(s[0].reshape(half.shape), s[1].reshape(half.shape[:2])) for s in path]
 
 
 def _step_size(
@@ -187,12 +193,12 @@ def _statistics(fitted: _Metric, x: Array, log_density: Array) -> dict[str, Arra
     }
 
 
-def _drift(start: Array, end: Array, share: float) -> float:
+def _drift(start: Array, ends: Array, share: float, false_alarms: float) -> float:
     """The largest mean change over what chance allows, at this share of the effective size."""
-    change = end - start
-    bounded = np.tanh(change / (3 * np.abs(change).mean(axis=(0, 1)) + 1e-300))
+    change = ends - start
+    bounded = np.tanh(change / (3 * np.abs(change).mean(axis=(0, 1, 2)) + 1e-300)).mean(axis=0)
     effect = np.abs(bounded.mean(axis=(0, 1))) / (bounded.std(axis=(0, 1)) + 1e-300)
-    chance = _FALSE_ALARMS / (8 * len(effect))  # four faults, in either direction
+    chance = false_alarms / (8 * len(effect))  # four faults, in either direction
     ratios = []
     for k in np.argsort(-effect)[:3]:
         size = share * min(mcse.effective_size(values[..., k]) for values in (start, bounded))

@@ -16,6 +16,7 @@ from slt_stan.core import Array
 from slt_stan.dataset import (
     GAP_MARKS,
     MAX_COLUMNS,
+    SAS_GAP_MARKS,
     Dataset,
     Table,
     column_labels,
@@ -179,8 +180,11 @@ def _is_name(level: Level, column: object) -> bool:
     return not text.isdigit() and text == str(column).strip().casefold()
 
 
-def _code_for_missing(levels: Sequence[Level]) -> int | None:
-    """One that is far from an item's other numbers, or the only number among its words."""
+def _code_for_missing(levels: Sequence[Level]) -> Level | None:
+    """One that is far from an item's other numbers, the only number among its words, or SAS's."""
+    dotted = [level for level in levels if str(level).startswith(".")]
+    if 0 < len(dotted) < len(levels) and all(str(v).lower() in SAS_GAP_MARKS for v in dotted):
+        return repr(dotted[0])
     numerals = [str(level) for level in levels if re.fullmatch(r"-?[0-9]{1,9}", str(level))]
     if len(numerals) == len(levels) and isinstance(levels[0], str):
         return None  # they were made text on purpose

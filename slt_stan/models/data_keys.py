@@ -23,6 +23,12 @@ _WEIGHTS = (
     r"|weights|wts|freqs?|frequency|frequencies|ncases|repeats|multiplicity"
 )
 _MAYBE_WEIGHTS = r"weight|w|wt|wgt|counts?|n"  # in a whole table, these are often measurements
+# A name such as pspwght or birth_wt. A survey's own words, or a mean of 1, tell which kind it is.
+_ANY_WEIGHT = r".*(weight|wght|wgt).*|wt.*|.*wts?"
+_OF_SURVEYS = (
+    r"svy|surv|sa?mpl?|design|strat|psp|rak(e|ing)|calib|ipt?w|prob|freq|panel|xsec|^wt(mec|int|ss)"
+    r"|^(an|d|p|per|pers|person|hh|fin|final|pop|rep|llcp)(weight|wght|wgt|wt)[sp]?$"
+)
 _COVARIATES = r"covariates?|predictors?|regressors?|concomitants?|exog"
 _SYNONYMS = {
     "exposure": (
@@ -85,13 +91,15 @@ def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
     for name, (pattern, remedy) in _SYNONYMS.items():
         if name in known and (name == "x" or name not in data) and re.fullmatch(pattern, word):
             return remedy
-    if not (np.iterable(value) and isinstance(value, Sized)) or isinstance(value, str | Mapping):
+    if isinstance(value, Mapping):
+        value = list(value.values()) if all(map(np.isscalar, value.values())) else None
+    if not (np.iterable(value) and isinstance(value, Sized)) or isinstance(value, str):
         return ""
     if isinstance(y := data[known[0]], Mapping):
         y = pd.DataFrame(y)
     if len(value) != len(y):
         return ""
-    if re.fullmatch(_WEIGHTS, word) or (re.fullmatch(_MAYBE_WEIGHTS, word) and not data.is_frame):
+    if _is_weights(word, value) or (re.fullmatch(_MAYBE_WEIGHTS, word) and not data.is_frame):
         return (
             "Each row counts once, so repeat those of a frequency table, as in "
             "frame.loc[frame.index.repeat(counts)]; other weights need a StanModel."
@@ -101,6 +109,19 @@ def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
     if "x" in known and re.fullmatch("offsets?", word):
         return "Subtract the offset from 'y'."
     return ""
+
+
+def _is_weights(word: str, value: Any) -> bool:
+    if re.fullmatch(_WEIGHTS, word):
+        return True
+    if not re.fullmatch(_ANY_WEIGHT, word):
+        return False
+    try:
+        numbers = pd.Series(np.asarray(value, dtype=float))
+    except (TypeError, ValueError):
+        return False
+    is_scaled = abs(numbers.mean() - 1) < 0.02
+    return bool(numbers.min() >= 0 and (is_scaled or re.search(_OF_SURVEYS, word)))
 
 
 def _of_unread(model: Any, keys: list[Any], known: Sequence[str]) -> tuple[str, ...]:

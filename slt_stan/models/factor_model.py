@@ -130,7 +130,7 @@ class FactorModel(twinned.Sized):
             ),
             log_lik=functools.partial(_log_lik, y),
             values_per_draw=width * (2 * self.factors + 4),
-            **slips.of_measurements(data),
+            **slips.of_measurements(data, has_factors=True),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
