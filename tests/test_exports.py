@@ -257,6 +257,11 @@ def test_observations_are_not_taken_for_summaries():
                 assert slips.summaries(rows.astype(float)).names == {}
 
 
+def test_average_may_be_a_common_answer(tmp_path):
+    rows = zip(["good", "good", "average"] * 4, [1, 2, 3, 4, 1, 2, 0, 3, 5, 2, 2, 1], strict=True)
+    assert len(read_columns(saved(tmp_path / "t.csv", [["rating", "a"], *rows]), "a")) == 12
+
+
 def ticked(yes, no):
     return [[k, *(yes if a == "yes" else no for a in row)] for k, row in enumerate(ANSWERS, 1)]
 

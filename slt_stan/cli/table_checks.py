@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -176,10 +177,11 @@ class Watch:
     def _refuse_summaries(self, table: pd.DataFrame) -> None:
         """A label may also be an answer, as "average" is, so it counts at the end or on a sum."""
         self._labels = {k: label for k, label in self._labels.items() if k in table.index}
-        start, names = table.index[0], list(self._labels.values())
+        start, names = table.index[0], Counter(self._labels.values())
         for line, label in self._labels.items():
-            is_footer = line == table.index[-1] and names.count(label) == 1
-            if is_footer or _adds_up(table.loc[start:line]):
+            is_footer = line == table.index[-1] and names[label] == 1
+            is_answer = names[label] > max(2, len(table) / 5)
+            if is_footer or (not is_answer and _adds_up(table.loc[start:line])):
                 raise InputError(
                     f"{self._path}, line {line} is labelled {label!r}, so it seems to sum up other "
                     "rows. Remove it or, if it is an observation, give it another label."

@@ -151,6 +151,7 @@ def _judged(values: Array, mask: Array, is_labelled: bool) -> tuple[float, dict[
         if not all(found):  # an observation may well be one of these, so they prove nothing
             others = _matching(rows, list(map(_order_statistics, blocks)), room)
             found = [name or other for name, other in zip(found, others, strict=True)]
+        log_chance += is_labelled * found.count("") * np.log(10)
         names |= dict(zip(run.tolist(), found, strict=True))
         start = run[-1] + 1
     return float(np.exp(min(log_chance, 0))), names
