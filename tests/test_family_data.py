@@ -15,7 +15,6 @@ import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import row_labels
-from tests.test_imported_draws import LINE, Line
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -200,20 +199,3 @@ def test_log_likelihoods_from_elsewhere_keep_their_labels_and_a_warning_names_th
     values = np.random.default_rng(1).normal(-1, [0.1, 3, 0.1], (4, 100, 3))
     named = xr.DataArray(values, {"who": ["ann", "bo", "cy"]}, ("chain", "draw", "who"))
     assert "row bo" in slt.waic(slt.from_log_lik(named, inv_temp=1)).warnings[-1]
-
-
-def test_few_draws_that_are_a_little_narrow_are_refused_or_mended(program):
-    model, line = program(LINE), Line(np.linspace(0.3, 2, 40))
-    white = np.random.default_rng(1).normal(size=(4, 125, 2))
-    white /= white.std()
-
-    def width(scale):
-        tree = line.tree(line.mean + scale * white @ line.root.T, has_lp=True)
-        return np.sqrt(
-            -line.lp(slt.from_draws(model, line.data, tree)["posterior"]["b"].values).mean()
-        )
-
-    with pytest.raises(slt.InputError, match="another posterior"):
-        width(0.84)
-    assert width(0.91) == pytest.approx(1, abs=0.05)
-    assert width(1) == pytest.approx(np.sqrt((white**2).mean()))  # true draws stay as they are

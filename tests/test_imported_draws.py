@@ -199,3 +199,20 @@ def test_columns_are_placed_by_their_names(tmp_path_factory, order, separator):
     path = tmp_path_factory.getbasetemp() / "draws.csv"
     path.write_text("".join(separator.join(map(str, row)) + "\n" for row in (names, order)))
     assert foreign.read(path).variables["m"].tolist() == [[[[1, 3, 5], [2, 4, 6]]]]
+
+
+def test_few_draws_that_are_a_little_narrow_are_refused_or_mended(program):
+    model, line = program(LINE), Line(np.linspace(0.3, 2, 40))
+    white = np.random.default_rng(1).normal(size=(4, 125, 2))
+    white /= white.std()
+
+    def width(scale):
+        tree = line.tree(line.mean + scale * white @ line.root.T, has_lp=True)
+        return np.sqrt(
+            -line.lp(slt.from_draws(model, line.data, tree)["posterior"]["b"].values).mean()
+        )
+
+    with pytest.raises(slt.InputError, match="another posterior"):
+        width(0.84)
+    assert width(0.91) == pytest.approx(1, abs=0.05)
+    assert width(1) == pytest.approx(np.sqrt((white**2).mean()))  # true draws stay as they are
