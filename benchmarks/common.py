@@ -4,6 +4,7 @@ import time
 
 import loky
 import pandas as pd
+import psutil
 
 import slt_stan as slt
 from tests.helpers import PROGRAMS, PUBLIC_DATA
@@ -28,6 +29,12 @@ def timed(function, *args, **options):
     start = time.perf_counter()
     result = function(*args, **options)
     return result, time.perf_counter() - start
+
+
+def processor_seconds():
+    """Of this process and all below it, such as the interpreter's workers."""
+    root = psutil.Process()
+    return sum(sum(member.cpu_times()[:4]) for member in [root, *root.children(recursive=True)])
 
 
 def in_parallel(function, items):
