@@ -115,12 +115,12 @@ def two_means(y, prior_sd, reach, count):
     return slt.NormalMixture(2, noise_sd=1, mean_prior=(0, prior_sd)), {"y": y}, Grid(prior, total)
 
 
-def mixture():
+def mixture(case=on_a_grid):
     y = slt.truths.NormalMixtureTruth([0.4, 0.6], [-1, 1.5]).simulate(15, seed=1).data["y"][:, 0]
-    return on_a_grid(*two_means(y, 2, 10, 120))
+    return case(*two_means(y, 2, 10, 120))
 
 
-def factor():
+def factor(case=on_a_grid):
     y = slt.truths.FactorModelTruth([[1.0], [0.8]]).simulate(20, seed=1).data["y"]
     s = y.T @ y / 20
     u, v, a, b = np.ix_(*[midpoints(-2, 2.5, 45)] * 2, *[midpoints(-5, 5, 50)] * 2)
@@ -130,9 +130,7 @@ def factor():
     ) / (1 - r**2)
     total = -20 * (np.log(2 * np.pi) + u + v + np.log1p(-(r**2)) / 2 + squares / 2)
     grid = Grid(-(u**2 + v**2) / (2 * 0.4**2) - (a**2 + b**2) / 2, total)
-    return on_a_grid(
-        slt.FactorModel(1, mean=False, sd_prior=(1, 0.4), loading_sd=1), {"y": y}, grid
-    )
+    return case(slt.FactorModel(1, mean=False, sd_prior=(1, 0.4), loading_sd=1), {"y": y}, grid)
 
 
 def plain(run, seed):
@@ -140,7 +138,6 @@ def plain(run, seed):
 
 
 def coverage():
-    header("sampler", "estimator", "seeds", "within 2 MCSE", "mean MCSE / spread", "warned")
     cases = {
         "NUTS, user's program": own_program,
         "Gibbs, reduced rank": gibbs,
@@ -148,6 +145,19 @@ def coverage():
         "NUTS, mixture": mixture,
         "NUTS, factor": factor,
     }
+    _tabulate(cases)
+
+
+def _tabulate(cases):
+    header(
+        "sampler",
+        "estimator",
+        "seeds",
+        "within 2 MCSE",
+        "mean MCSE / spread",
+        "mean miss",
+        "warned",
+    )
     for label, case in cases.items():
         if not is_wanted(label):
             continue
@@ -160,18 +170,39 @@ def coverage():
                     np.mean(np.abs(values - answer) <= 2 * errors),
                     errors.mean() / values.std(ddof=1),
                 )
+                bias, its_error = values.mean() - answer, stats.sem(values)
                 row(
                     label,
                     name,
                     len(seeds),
                     f"{covered:.0%}",
                     f"{ratio:.2f}",
+                    f"{bias:+.4f} ± {its_error:.4f}",
                     f"{warned.mean():.0%}",
                 )
-                if covered < 0.9 or abs(ratio - 1) > 0.25:
+                if covered < 0.9 or abs(ratio - 1) > 0.25 or abs(bias) > max(3 * its_error, 0.01):
                     missed[name] = answer
             if not (answers := missed):
                 break
+
+
+def _free_energy(model, data, exact, **options):
+    def run(seed):
+        return {"free energy": slt.free_energy(model, data, seed=seed, **options)}
+
+    return run, {"free energy": exact}
+
+
+def free_energies():
+    """The free energies of `coverage` alone."""
+    data, _ = conjugate.simulate(20, seed=1)
+    own = program("regression"), data, conjugate.Regression(data).free_energy()
+    cases = {"NUTS, user's program": lambda: _free_energy(*own, parallel_chains=1)}
+    for label, case in {"NUTS, mixture": mixture, "NUTS, factor": factor}.items():
+        cases[label] = functools.partial(
+            case, lambda m, d, grid: _free_energy(m, d, grid.free_energy(), **ROUGH)
+        )
+    _tabulate(cases)
 
 
 def hard_cases():

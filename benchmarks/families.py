@@ -14,9 +14,10 @@ from benchmarks.common import header, in_parallel, is_wanted, row, timed
 from benchmarks.modes import free_energy, tabulate
 from slt_stan import resources, theory, truths
 from slt_stan.dataset import Dataset
+from slt_stan.inference import pipeline
+from slt_stan.inference.job import Budget, Job
+from slt_stan.inference.labels import Labelled
 from slt_stan.models.batch.latent import Mixture
-from slt_stan.population import exchangeable
-from slt_stan.population.evidence import Limits
 from tests.oracles import families
 
 HALVES = [0.5, 0.5]
@@ -86,8 +87,9 @@ def _excess(case, n):
     rows = dataclasses.replace(twin.rows, counts=n * chances)
     twin = Mixture(model.size, twin.emission, rows, model.concentration)
     with resources.one_thread():
-        found = exchangeable.estimate(twin, [1.0], 8, 256, 1, Limits(0.03, 10**6, 500))
-    return found.free_energy.value + n * chances @ np.log(chances), found.free_energy.mcse
+        job = Job(np.random.default_rng(1), Budget(10**6), precision=0.03)
+        found = pipeline.free_energy(Labelled(twin, twin.layout.dimension), job)[0].judged
+    return found.value + n * chances @ np.log(chances), found.mcse
 
 
 def _counts(k, rates, concentration=1):

@@ -6,8 +6,16 @@ import os
 import numpy as np
 
 import slt_stan as slt
-from benchmarks.common import header, in_parallel, is_wanted, program, public_data, row, timed
-from tests.oracles import modes
+from benchmarks.common import (
+    header,
+    in_parallel,
+    is_wanted,
+    processor_seconds,
+    program,
+    public_data,
+    row,
+)
+from tests.oracles import conflict, modes
 
 SEEDS = int(os.environ.get("SEEDS", 100))
 ONE = {"parallel_chains": 1}
@@ -40,6 +48,11 @@ def hard_cases():
     return cases
 
 
+def timed(function, *args, **options):
+    start = processor_seconds()
+    return function(*args, **options), processor_seconds() - start
+
+
 def free_energy(model, data, seed):
     model = _model(model) if isinstance(model, str) else model
     found, seconds = timed(slt.free_energy, model, data, seed=seed, **ONE)
@@ -61,9 +74,10 @@ def tabulate(cases, seeds, run=free_energy):
         "within 2 MCSE",
         "warned",
         "over 5 MCSE off, unwarned",
+        "mean miss",
         "RMSE",
         "mean MCSE",
-        "one core (s)",
+        "processor (s)",
     )
     for label, (model, data, exact, slack) in cases.items():
         if not is_wanted(label):
@@ -79,6 +93,7 @@ def tabulate(cases, seeds, run=free_energy):
             int((off <= 2).sum()),
             int(warned.sum()),
             silent,
+            f"{values.mean() - exact:+.4f} ± {values.std(ddof=1) / seeds**0.5:.4f}",
             rmse,
             float(errors.mean()),
             float(np.median(seconds)),
@@ -87,6 +102,19 @@ def tabulate(cases, seeds, run=free_energy):
 
 def coverage():
     tabulate(hard_cases(), SEEDS)
+
+
+def conflicts():
+    cases = {
+        "a mean of 150 under normal(0, 10)": conflict.regression(),
+        "… of 171, where both modes hold mass": conflict.regression(level=171),
+        "40 slopes, and an intercept of 1,000": conflict.regression(40, 60, 1000, 50),
+        "a Cauchy location beside 45 means": conflict.clumps(),
+        "a crossed design whose intercept conflicts": conflict.crossed(None, 300, 0, 1),
+    }
+    if (table := public_data("penicillin")) is not None:
+        cases["penicillin, not centred"] = conflict.penicillin(table)
+    tabulate({label: _own(case) for label, case in cases.items()}, SEEDS)
 
 
 def wbic():
@@ -120,8 +148,9 @@ def hierarchical():
 
 def dimensions():
     tabulate(
-        {f"two modes, {d} dimensions": _own(modes.two_modes(d)) for d in (2, 5, 10, 20, 50, 100)}, 4
+        {f"two modes, {d} dimensions": _own(modes.two_modes(d)) for d in (2, 5, 10, 20, 50, 100)},
+        min(SEEDS, 4),
     )
 
 
-PARTS = (coverage, wbic, defeats, hierarchical, dimensions)
+PARTS = (coverage, conflicts, wbic, defeats, hierarchical, dimensions)

@@ -15,8 +15,8 @@ from slt_stan.engines.cmdstan import compiler, toolchain
 from slt_stan.engines.options import Options
 from slt_stan.engines.source import Source
 from slt_stan.fitting.target import StanTarget
-from slt_stan.population import bridging
-from tests.cases import Y
+from slt_stan.inference.bridge import roughly
+from tests.cases import X, Y
 from tests.helpers import PROGRAMS, assert_agrees
 from tests.oracles import conjugate, modes
 
@@ -171,10 +171,20 @@ def test_the_priors_constant_is_read_only_where_it_is_right(program, parameters,
     exact = target.log_prior_constant()
     assert (exact is not None) == is_known
     if is_known:
-        found, _ = bridging.constant(
-            target.prior, target.prior_draws(4, 600, 1), 0.02, 10**5, np.random.default_rng(1)
-        )
+        rng = np.random.default_rng(1)
+        found = roughly(target.prior, target.prior_draws(4, 1000, rng), rng)
         assert_agrees(slt.Estimate(found.log_constant, found.mcse), exact, mcse_below=0.03)
+
+
+def test_many_skewed_parameters_are_bridged(program):
+    model = program(
+        """data { int N; array[N] int y; } parameters { vector<lower=0>[N] rate; }
+        model { rate ~ gamma(0.5, 1); y ~ poisson(rate); }"""
+    )
+    y = np.random.default_rng(1).poisson(0.5, 150)
+    found = slt.free_energy(model, {"N": 150, "y": y}, seed=1)
+    assert found.warnings == ()
+    assert_agrees(found, -stats.nbinom.logpmf(y, 0.5, 0.5).sum(), mcse_below=0.03)
 
 
 FLAT = """data { int N; vector[N] y; } parameters { real mu; real<lower=0> sigma; }
@@ -207,6 +217,43 @@ def test_a_fraction_allows_flat_priors(program, method):
 def test_too_small_a_fraction_is_refused(program):
     with pytest.raises(slt.InputError, match="Raise fraction"):
         slt.free_energy(program(FLAT), {"N": 20, "y": Y}, fraction=0.02, seed=1, iter_sampling=100)
+
+
+@pytest.mark.parametrize(("fraction", "is_proper"), [(3 / 20, False), (0.1, False), (0.3, True)])
+def test_a_fraction_must_outweigh_every_flat_prior(program, fraction, is_proper):
+    model = program(
+        """data { int N; vector[N] x; vector[N] y; } parameters { vector[2] b; real<lower=0> s; }
+        model { y ~ normal(b[1] + b[2] * x, s); }"""
+    )
+    data, design = {"N": 20, "x": X, "y": Y}, np.column_stack([np.ones(20), X])
+
+    def log_z(b):
+        shape, squares = (20 * b - 3) / 2, np.linalg.lstsq(design, Y)[1][0]
+        return (
+            special.gammaln(shape)
+            - shape * np.log(b * squares / 2)
+            - np.log(b * (2 * np.pi) ** (10 * b))
+        )
+
+    if is_proper:
+        found = slt.free_energy(model, data, fraction=fraction, seed=1)
+        return assert_agrees(found, log_z(fraction) - log_z(1), mcse_below=0.05)
+    for method in ("auto", "ladder"):
+        with pytest.raises(slt.InputError, match=r"more than 0\.15\. Raise fraction"):
+            slt.free_energy(model, data, fraction=fraction, method=method, seed=1)
+
+
+@pytest.mark.parametrize("method", ["auto", "population", "bridge", "ladder"])
+def test_a_first_run_that_would_not_fit_in_memory_is_refused(regression, method, no_compile):
+    with pytest.raises(slt.InputError, match="Lower iter_sampling"):
+        slt.free_energy(regression, DATA, method=method, iter_sampling=10**8)
+
+
+def test_the_error_of_four_chains_is_their_scatter():
+    rng = np.random.default_rng(1)
+    runs = [bridge(rng.normal(0.5, 1, (4, 100)), rng.normal(-0.5, 1, 4000)) for _ in range(150)]
+    spread = np.std([run.log_constant for run in runs])
+    assert np.mean([run.mcse for run in runs]) == pytest.approx(spread, rel=0.15)
 
 
 MEAN = """data { int N; vector[N] y; real s; } parameters { real mu; }

@@ -13,7 +13,7 @@ from scipy import stats
 import slt_stan as slt
 from slt_stan import truths
 from slt_stan.dataset import Dataset
-from slt_stan.population.labels import Labelled
+from slt_stan.inference.labels import Labelled
 from tests.helpers import assert_agrees, totals
 from tests.oracles import families
 
@@ -106,7 +106,7 @@ def test_a_twins_draws_are_of_its_prior_with_or_without_a_labelling(model, truth
     twin, rng = bound(model, truth).twin, np.random.default_rng(1)
     plain = Labelled(twin, twin.layout.dimension)
     for target in (plain, plain.fitted(twin.draw(400, rng))):
-        x = target.draw(4000, rng)
+        (x,) = target.prior_draws(1, 4000, rng)
         score = target.prior(x)[1]
         values = np.hstack([score, score * (x - x.mean(axis=0)) + 1])
         assert (np.abs(values.mean(axis=0)) < 4.5 * stats.sem(values)).all()

@@ -112,7 +112,7 @@ def test_what_would_be_no_change_of_variables_is_left_alone(program, prior):
 def test_the_neck_keeps_its_mass(program, text):
     model = program(text)
     found = slt.free_energy(model, DATA, seed=1)
-    assert (found.method, found.warnings) == ("population", ())
+    assert (found.method, found.warnings) == ("bridge", ())
     assert_agrees(found, EXACT, mcse_below=0.02)
     for draws in (found.fit, slt.sample(model, DATA, sampler="population", seed=1)):
         assert set(draws["posterior"].data_vars) == {"b", "m", "s"}
@@ -145,3 +145,12 @@ def test_a_neck_that_cannot_be_opened_warns_and_other_hierarchies_do_not(program
     assert not slt.free_energy(bounded, with_spread, seed=1).warnings
     no_funnel = program(hierarchy(POSITIVE, "b ~ exponential(1 / s);", "y ~ normal(m + b, 1);"))
     assert not slt.free_energy(no_funnel, DATA, seed=1).warnings
+
+
+def test_a_hierarchy_with_a_multiplier_shows_no_mode_in_its_rounded_neck(program):
+    text = """data { int N; vector[N] y; }
+        parameters { real m; real<lower=0> s; vector<offset=m, multiplier=s>[N] b; }
+        model { m ~ normal(0, 1); s ~ normal(0, 1); b ~ normal(m, s); y ~ normal(b, 1); }"""
+    found = slt.free_energy(program(text), DATA, seed=1)
+    assert (found.method, found.warnings) == ("bridge", ())
+    assert_agrees(found, EXACT, mcse_below=0.02)

@@ -5,13 +5,16 @@ import pickle
 import numpy as np
 import pytest
 from matplotlib import pyplot
-from scipy import stats
+from scipy import special, stats
 
 import slt_stan as slt
-from slt_stan.population import evidence, peaks, proposals
-from slt_stan.population.mixture import Mixture
+from slt_stan.inference import peaks, pipeline, proposals, verdict
+from slt_stan.inference.job import Budget, Job
+from slt_stan.inference.mixture import Mixture
+from slt_stan.inference.target import Target
 from tests.helpers import PROGRAMS, assert_agrees, python
 from tests.oracles import conjugate, modes
+from tests.oracles.grid import midpoints
 
 FULL = pytest.mark.full
 
@@ -37,7 +40,7 @@ def model_of(case):
 def test_hard_posteriors(make, interpreted):
     case = make()
     found = slt.free_energy(model_of(case), case.data, seed=1)
-    assert (found.method, found.warnings) == ("population", ())
+    assert found.warnings == ()
     assert_agrees(found, case.free_energy, mcse_below=0.05)
 
 
@@ -109,11 +112,12 @@ def test_populations_on_cmdstan(regression):
     assert_agrees(slt.waic(found.fit), conjugate.Regression(data).waic(), mcse_below=0.2)
 
 
-def test_the_limits_keep_their_meaning(regression):
+@pytest.mark.parametrize("method", ["auto", pytest.param("population", marks=FULL)])
+def test_the_limits_keep_their_meaning(regression, method):
     data, _ = conjugate.simulate(200, seed=1)
-    assert slt.free_energy(regression, data, seed=1, precision=0.0015).mcse <= 0.0015
+    assert slt.free_energy(regression, data, seed=1, precision=0.0015, method=method).mcse <= 0.0015
     short = slt.free_energy(
-        regression, data, seed=1, precision=0.001, max_draws=40_000, max_rungs=4
+        regression, data, seed=1, precision=0.001, max_draws=40_000, max_rungs=4, method=method
     )
     assert len(short.ladder.rungs) <= 4
     assert "Raise max_draws" in " ".join(short.warnings)
@@ -128,10 +132,10 @@ def test_progress_shows_the_estimate():
     assert "now 12.34 ± 0.05" in done.stderr
 
 
-class Normal:
+class Normal(Target):
     """A target that needs no Stan: a standard normal prior, and one observation of each value."""
 
-    def __init__(self, claimed_constant=None):
+    def __init__(self, claimed_constant):
         self.claimed_constant = claimed_constant
 
     def prior(self, x):
@@ -140,22 +144,51 @@ class Normal:
     def joint(self, x):
         return self.prior(x)[0] + stats.norm.logpdf(2, x, 0.2).sum(axis=1), (2 - x) / 0.04 - x
 
-    def prior_draws(self, count, draws, stream):
-        return np.random.default_rng(stream).normal(size=(count, draws, 3))
+    def prior_draws(self, chains, draws, rng):
+        return rng.normal(size=(chains, draws, 3))
 
     def log_prior_constant(self):
         return self.claimed_constant
 
 
+def judged(target):
+    return pipeline.free_energy(target, Job(np.random.default_rng(1), Budget(10**6)))[0].judged
+
+
 def test_the_two_estimates_check_each_other():
-    exact, limits = -3 * stats.norm.logpdf(2, 0, np.sqrt(1.04)), evidence.Limits(0.05, 10**6, 50)
-    sound = evidence.estimate(Normal(), [1.0], 8, 128, 1, limits)
-    assert_agrees(sound.free_energy, exact, mcse_below=0.02)
-    assert sound.warnings == []
-    assert (
-        "Two estimates disagree"
-        in evidence.estimate(Normal(0.0), [1.0], 8, 128, 1, limits).warnings[0]
+    sound = judged(Normal(1.5 * np.log(2 * np.pi)))
+    assert_agrees(sound, -3 * stats.norm.logpdf(2, 0, np.sqrt(1.04)), mcse_below=0.02)
+    assert sound.doubts == ()
+    assert "Two estimates disagree" in judged(Normal(0.0)).doubts[0]
+
+
+def test_of_two_sound_estimates_that_disagree_the_lower_is_shown():
+    bridged, rungs = verdict.Judged(10.59, 0.01), verdict.Judged(6.85, 0.04)
+    assert verdict.settled([bridged, rungs], 0.05) == (1, rungs)
+    assert verdict.settled([rungs, bridged], 0.05) == (0, rungs)
+    place, shown = verdict.settled([bridged, rungs.doubted("unsound")], 0.05)
+    assert place == 0
+    assert "Two estimates disagree" in shown.doubts[0]
+
+
+@FULL
+def test_more_modes_than_any_proposal_holds(program):
+    """Each of 2⁶ has its own height, so none is a copy."""
+    model = program(
+        """data { vector[6] y; } parameters { vector[6] b; }
+        model { b ~ normal(0.1, 2); y ~ normal(square(b), 0.3); }"""
     )
+    y, b = np.linspace(3, 6, 6), midpoints(-4, 4, 8000)[:, None]
+    terms = stats.norm.logpdf(b, 0.1, 2) + stats.norm.logpdf(y, b**2, 0.3)
+    found = slt.free_energy(model, {"y": y}, seed=1, precision=0.1)
+    assert found.warnings == ()
+    assert_agrees(found, -special.logsumexp(terms, axis=0, b=0.001).sum(), mcse_below=0.1)
+
+
+def test_a_family_is_judged_as_any_other_model_is():
+    data, _ = slt.truths.LatentClassTruth([0.6, 0.4], [[0.8] * 12, [0.3] * 12]).simulate(200, 1)
+    found = slt.free_energy(slt.LatentClass(6), data, seed=1, max_draws=4000, iter_sampling=64)
+    assert any("overlap poorly" in text for text in found.warnings)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -167,7 +200,8 @@ def test_a_climb_finds_the_mass_of_any_normal(seed):
     def density(x):
         return -0.5 * np.vecdot((x - mean) @ precision, x - mean), (mean - x) @ precision
 
-    (peak,) = peaks.find(density, rng.normal(size=(5, 6)), np.ones(6), [])
+    ends = peaks.climb(density, rng.normal(size=(5, 6)), np.ones(6))
+    (peak,) = peaks.distinct(density, ends.tops, np.ones(6))
     assert peak.log_mass == pytest.approx(
         -0.5 * np.linalg.slogdet(precision / 2 / np.pi)[1], abs=1e-2
     )

@@ -15,6 +15,7 @@ from scipy.special import expit
 from slt_stan.core import Array, mcse
 
 _HITS = 100  # the proposal's draws, for each unit of mass, from which a region counts as covered
+_MANY_CHAINS = 8
 
 
 class Bridged(NamedTuple):
@@ -52,9 +53,11 @@ def bridge(own: Array, proposed: Array) -> Bridged:
     if not ours.any():
         return Bridged(log_constant, math.inf, math.inf, 0.0, math.inf)
     shapes = [mcse.pareto_k(v) for v in (ours, theirs) if v.max() > 0.02 * v.sum()]
+    # The means of a few chains give too rough an error, and their effective size allows for them.
+    scatter = mcse.between_chains(ours) if len(ours) >= _MANY_CHAINS else 0.0
     return Bridged(
         log_constant,
-        max(mcse.standard_error(ours), mcse.between_chains(ours)) / float(ours.mean()),
+        max(mcse.standard_error(ours), scatter) / float(ours.mean()),
         float(theirs.std() / theirs.mean() / math.sqrt(theirs.size)),
         float(expit(log_constant - own + math.log(proposed.size / _HITS)).mean()),
         max(shapes, default=0.0),

@@ -14,7 +14,6 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.evidence.later import Later
 from slt_stan.fitting import fits, importing, sampling
-from slt_stan.fitting.target import StanTarget
 from slt_stan.models.protocol import Model, Problem, Program
 
 
@@ -38,9 +37,9 @@ class Brief:
         n = self.problem.n or 0
         return [wbic_inv_temp(n), 1.0] if n >= 3 else [1.0]
 
-    def later_fit(self, inv_temp: float) -> Later[xr.DataTree]:
+    def later_fit(self, inv_temp: float, draws: int | None = None) -> Later[xr.DataTree]:
         """By the model's usual sampler."""
-        given = {name: value for name, value in self.given.items() if name != "iter_sampling"}
+        given = {**self.given, "iter_sampling": draws and draws * self.options.thin}
 
         def fit() -> xr.DataTree:
             return sampling.plan_for(
@@ -64,12 +63,6 @@ class Brief:
         )
         return plan.fit_at(engine, positions, stats, sampler)
 
-    def verify(self, target: StanTarget, positions: Array) -> None:
-        """Check the tempering at a few of these posterior draws."""
-        if self.problem.verify:
-            outputs = target.whole.outputs(positions[:: -(-len(positions) // 8)])
-            self.problem.verify(outputs, outputs[self.program.total_name], self.seed)
-
     def attributes(
         self, engine: Engine, method: str, warnings: Sequence[str], found: Measured | None = None
     ) -> dict[str, Any]:
@@ -84,11 +77,3 @@ class Brief:
             "warnings": json.dumps([*self.problem.evidence_warnings, *warnings]),
             "fit_warnings": json.dumps(self.problem.warnings),
         }
-
-    def shortfall(self, mcse: float) -> list[str]:
-        if mcse <= self.precision:
-            return []
-        return [
-            f"The budget of {self.max_draws} draws ended with an MCSE of {mcse:.2g}, short of the "
-            f"{self.precision:g} asked for. Raise max_draws, or ask for less."
-        ]

@@ -19,9 +19,10 @@ from slt_stan.evidence.ladder import (
     Rung,
     add_up,
 )
-from slt_stan.fitting import chains, prior_checks
+from slt_stan.fitting import chains, prior_checks, sampling
 from slt_stan.fitting.chains import Draws, Request
 from slt_stan.fitting.diagnostics import CAUTIOUS_DELTAS, TOLERATED_DIVERGENCES
+from slt_stan.inference import verdict
 from slt_stan.results import StanError
 
 _KEPT_STATS = ("diverging", "reached_max_treedepth")
@@ -50,6 +51,7 @@ class Climb:
         self._restarts: dict[float, Sequence[Restart]] = {}
         self._retries: dict[float, Iterator[float]] = {}
         self._streams = self._spent = 0
+        self._posterior: Draws | None = None
         self._highest_delta = self._first.adapt_delta
 
     def run(self) -> FreeEnergy:
@@ -60,9 +62,15 @@ class Climb:
             while self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed):
                 summed = add_up(self._rungs)
                 progress.show_estimate(summed.free_energy, summed.mcse)
-        attrs = self._brief.attributes(self._engine, "ladder", self._brief.shortfall(summed.mcse))
+        shortfall = verdict.of_precision(summed.mcse, self._precision, "Raise max_draws")
+        attrs = self._brief.attributes(self._engine, "ladder", shortfall)
         attrs["adapt_delta"] = self._highest_delta
         return Ladder(self._rungs, attrs, summed, self._brief.later_fit(1.0)).free_energy()
+
+    def misses_a_mode(self) -> bool:
+        """Each rung starts where the last one ended, so it never finds a mode that comes late."""
+        task = self._engine, self._problem, self._program, self._first, 1.0
+        return bool(self._posterior and sampling.missed_modes(*task, self._posterior, self._seed))
 
     def _ascend(self) -> None:
         """Place each rung as far from the last as their overlap allows."""
@@ -77,6 +85,7 @@ class Climb:
             verify = self._problem.verify if beta == 1 else None
             (draws,) = self._draw([(beta, self._onward, last.inv_temp)], keep=verify is not None)
             if verify:
+                self._posterior = draws
                 verify(draws.variables, draws.total, self._seed)
 
     def _draw_prior(self) -> None:

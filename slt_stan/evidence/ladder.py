@@ -70,7 +70,7 @@ class FreeEnergy(Estimate):
 
     @property
     def modes(self) -> pd.DataFrame:
-        """The modes that the population method found, with their shares of the posterior."""
+        """The modes that were found, with their shares of the posterior."""
         return fits.Fit(self.fit).modes()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -87,11 +87,11 @@ class Ladder:
         attrs: Mapping[str, Any],
         summed: bennett.LadderSum | None = None,
         posterior: Later[xr.DataTree] | None = None,
-        tempered: Later[xr.DataTree] | None = None,
     ) -> None:
-        """`tempered` is a fit at 1/log n, for a ranking, where the rungs would cost far more."""
         self._rungs = rungs if isinstance(rungs, Later) else Later[Sequence[Rung]].of(tuple(rungs))
-        self.attrs, self.posterior, self.tempered = dict(attrs), posterior, tempered
+        self.attrs, self.posterior = dict(attrs), posterior
+        # A fit at 1/log n, for a ranking, where the rungs would cost far more.
+        self.tempered: Later[xr.DataTree] | None = None
         self.n = int(attrs["n"]) if "n" in attrs else None
         self._summed = summed
         self.subject: tuple[Model, Dataset] | None = None  # where a ranking of sizes may need it

@@ -1,6 +1,7 @@
 """Open a saved free energy."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import xarray as xr
@@ -10,6 +11,7 @@ from slt_stan.evidence.ladder import FORMAT_VERSION, Ladder, Rung
 from slt_stan.evidence.later import Later
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import fits
+from slt_stan.inference.job import CHAIN_DRAWS
 from slt_stan.results import InputError
 
 
@@ -33,14 +35,21 @@ def open_ladder(path: str | os.PathLike[str]) -> Ladder:
         return Ladder(rungs, attrs)
     fit = tree.children["fit"].copy()
 
-    def sampled() -> tuple[Rung, ...]:
-        view, fraction = fits.Fit(fit), attrs.get("fraction")
-        again = planning.plan(
-            *view.model_and_data(), int(attrs["seed"]), {}, engine=view.engine, fraction=fraction
+    def again() -> planning.Plan:
+        view, seed, fraction = fits.Fit(fit), int(attrs["seed"]), attrs.get("fraction")
+        return planning.plan(
+            *view.model_and_data(), seed, {}, engine=view.engine, fraction=fraction
         )
-        return again.rough_rungs()
 
-    ladder = Ladder(rungs or Later(sampled), attrs, posterior=Later.of(fit))
+    def tempered() -> xr.DataTree:
+        brief = again().brief
+        return brief.later_fit(brief.stops[0], CHAIN_DRAWS)()
+
+    sampled = Later[Sequence[Rung]](lambda: again().rough_rungs(attrs.get("rungs_by", "ladder")))
+    ladder = Ladder(rungs or sampled, attrs, posterior=Later.of(fit))
+    is_plain = "rungs_by" in attrs and "fraction" not in attrs and attrs.get("n", 0) >= 3
+    if is_plain and fit.attrs["sampler"] != "imported":
+        ladder.tempered = Later(tempered)
     if attrs["model"] in FAMILY_NAMES:
         ladder.subject = fits.Fit(fit).model_and_data()
     return ladder

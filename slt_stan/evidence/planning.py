@@ -1,27 +1,29 @@
 """The `free_energy` call, and its choice of method."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from slt_stan import arguments, progress, resources
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.choice import Choice
 from slt_stan.engines.protocol import Engine, Refused
-from slt_stan.evidence import by_bridge, by_population, climb
+from slt_stan.evidence import climb, running
 from slt_stan.evidence.brief import Brief
 from slt_stan.evidence.ladder import FreeEnergy, Rung
 from slt_stan.evidence.later import Later
 from slt_stan.fitting import chains, sampling, target
+from slt_stan.inference.job import CHAIN_DRAWS, CHEAP_DIMENSION
 from slt_stan.models.protocol import Family, Model, Problem
 from slt_stan.results import InputError, UnsampledPrior
 
 METHODS = ("auto", "population", "bridge", "ladder")
 EVIDENCE_OPTIONS = ("method", "fraction", "precision", "max_draws", "max_rungs")
-# docs/benchmarks.md has the measurements behind these.
-_LARGE_DIMENSION, _LARGE_N = 40, 20_000
-_HOPELESS_DIMENSION = 300  # beyond it, a ladder would take hours, so it waits to be asked for
 
 
 def free_energy(
@@ -44,8 +46,9 @@ def free_energy(
 
     The result is an Estimate with `.method`, `.fit` (the posterior), `.modes` and `.ladder`.
 
-    method: "population" crosses between modes; "bridge" suits a large model with one mode;
-        "ladder" runs the model's own sampler at many temperatures. "auto" chooses.
+    method: "bridge" works from NUTS at the posterior; "population" also tempers from the prior,
+        which crosses between modes; "ladder" runs the model's own sampler at many temperatures.
+        "auto" bridges, unless its search finds several modes.
     fit: posterior draws to use, in any form that `from_draws` takes.
     fraction: b, for O'Hagan's fractional free energy −log Z(1)/Z(b), which allows flat priors.
     precision: the MCSE to reach.
@@ -115,6 +118,9 @@ def plan_for(
     )
     held = climb.peak_values(brief) if method == "ladder" else 4 * brief.max_draws
     resources.require_memory(held, f"max_draws={budget}", "Lower it.")
+    draws = brief.options.chains * brief.options.draws
+    held = draws * program.scheme.peak_values(problem.values_per_draw, False)
+    resources.require_memory(held, f"A first run of {draws} draws", "Lower iter_sampling.")
     return Plan(brief, program.choose(engine, brief.options), method, fit)
 
 
@@ -142,75 +148,55 @@ class Plan:
     draws: Any = None
     data: Dataset | None = None
 
+    @np.errstate(all="ignore")
     def run(self) -> FreeEnergy:
         result = self.choice.run(self._run_on)
         if self.data:
             result.ladder.subject = self.brief.model, self.data
         return result
 
-    def rough_rungs(self) -> tuple[Rung, ...]:
-        """A ladder with only each rung's first run."""
+    @np.errstate(all="ignore")
+    def rough_rungs(self, method: str) -> tuple[Rung, ...]:
+        """Those of a first run, by populations if they are asked for and can start."""
+        if method == "population":
+            with contextlib.suppress(UnsampledPrior):
+                return self.choice.run(lambda engine: running.rungs(self._on(engine), engine))
         brief = dataclasses.replace(self.brief, precision=1e9)
-        return Plan(brief, self.choice, "ladder").run().ladder.rungs
+        return self.choice.run(
+            lambda engine: climb.Climb(self._on(engine, brief), engine).run()
+        ).ladder.rungs
+
+    def _on(self, engine: Engine, brief: Brief | None = None) -> Brief:
+        request, brief = self.choice.request_after(engine), brief or self.brief
+        engine.prepare([brief.program.source])
+        return dataclasses.replace(brief, problem=brief.problem.on(request), engine=request)
 
     def _run_on(self, engine: Engine) -> FreeEnergy:
-        request = self.choice.request_after(engine)
-        brief = dataclasses.replace(
-            self.brief, problem=self.brief.problem.on(request), engine=request
-        )
-        engine.prepare([brief.program.source])
-        if self.method == "auto":
-            return self._chosen(brief, engine)
-        if self.method == "bridge":
-            return self._bridged(brief, engine)[0]
-        return (
-            by_population.run(brief, engine)
-            if self.method == "population"
-            else climb.Climb(brief, engine).run()
-        )
-
-    def _chosen(self, brief: Brief, engine: Engine) -> FreeEnergy:
-        program = brief.program
-        if brief.problem.has_small_twin and not brief.fraction:
-            return by_population.run(brief, engine)
+        brief, method = self._on(engine), self.method
+        program = brief.program.trimmed
+        if method == "ladder":
+            if brief.fraction and brief.problem.verify and not target.why_unfit(program):
+                running.require_proper(brief, engine)
+            result = (ladder := climb.Climb(brief, engine)).run()
+            if not ladder.misses_a_mode():
+                return result
+            progress.say("The ladder's chains miss a mode, so another method takes over.")
+            method = "auto"
         try:
-            dimension = engine.bind(
-                program.source, program.trimmed.data_at(1.0), brief.seed, 1
-            ).dimension()
+            size = engine.bind(program.source, program.data_at(1.0), brief.seed, 1).dimension()
         except Refused:
-            if engine.name != "cmdstan":
+            if engine.name != "cmdstan" or method != "auto":
                 raise
             # It has no interpreter to borrow positions from.
             return climb.Climb(brief, engine).run()
         # A compiled program starts a process for each batch of points, and populations need many.
-        by_populations = engine.name != "cmdstan" and not brief.fraction
-        bridged = None
-        if brief.fraction or dimension > _LARGE_DIMENSION or (brief.problem.n or 0) > _LARGE_N:
-            bridged, doubts = self._bridged(brief, engine)
-            if not (doubts.of_modes or doubts.of_overlap) or dimension > _HOPELESS_DIMENSION:
-                return bridged
-            by_populations &= bool(doubts.of_modes)
-            progress.say("One proposal does not fit this posterior, so it is tempered instead.")
-        try:
-            return (
-                by_population.run(brief, engine)
-                if by_populations
-                else climb.Climb(brief, engine).run()
-            )
-        except UnsampledPrior:
-            if (
-                target.StanTarget(
-                    engine, brief.problem, program, brief.options, 0
-                ).log_prior_constant()
-                is None
-            ):
-                raise
-            return bridged or self._bridged(brief, engine)[0]
-
-    def _bridged(self, brief: Brief, engine: Engine) -> tuple[FreeEnergy, by_bridge.Doubts]:
-        longer = chains.options_for(
-            brief.program, {"iter_sampling": by_bridge.FIRST_DRAWS, **brief.given}
+        is_cheap = size <= CHEAP_DIMENSION and engine.name != "cmdstan"
+        by = "population" if is_cheap and not brief.fraction else "ladder"
+        rungs = Later[Sequence[Rung]](
+            functools.partial(Plan(brief, self.choice, by).rough_rungs, by)
         )
-        bridge = by_bridge.Bridge(dataclasses.replace(brief, options=longer), engine)
-        rungs = Later[Sequence[Rung]](Plan(brief, self.choice, "ladder").rough_rungs)
-        return bridge.run(self.draws, rungs), bridge.doubts
+        result = running.run(brief, engine, method, self.draws, rungs)
+        result.ladder.attrs["rungs_by"] = by
+        if self.draws is None and not brief.fraction and len(brief.stops) > 1:
+            result.ladder.tempered = brief.later_fit(brief.stops[0], CHAIN_DRAWS)
+        return result

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slt_stan import arguments
+from slt_stan import arguments, resources
 from slt_stan.core import Measured, mcse
 from slt_stan.dataset import Dataset
 from slt_stan.engines.options import Options
@@ -15,15 +15,16 @@ from slt_stan.evidence import planning
 from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.fitting import diagnostics, fits, importing, rewrites
 from slt_stan.fitting.target import StanTarget, require_fit
+from slt_stan.inference import pipeline
+from slt_stan.inference.job import Budget, Job
+from slt_stan.inference.mixture import effective_size, log_sum, normalised
 from slt_stan.models.protocol import Problem
-from slt_stan.population import bridging
-from slt_stan.population.mixture import effective_size, log_sum, normalised
 from slt_stan.results import InputError
 from slt_stan.split import widening
 
 _MOST_DRAWS = 4000
 _FEWEST_EFFECTIVE = 100
-_PRIOR_ERROR = 0.02
+_PRIOR_ERROR, _PRIOR_BUDGET = 0.02, 100_000
 
 
 class Change(NamedTuple):
@@ -137,13 +138,7 @@ class Reweighter:
         return StanTarget(engine, problem, program, Options(), self._seed)
 
     def _prior_constant(self, target: StanTarget) -> tuple[Measured, tuple[str, ...]]:
-        if (exact := target.log_prior_constant()) is not None:
-            return Measured(exact, 0.0), ()
-        draws, rng = target.prior_draws(4, 1000, 1), np.random.default_rng(self._seed)
-        found, _ = bridging.constant(target.prior, draws, _PRIOR_ERROR, 100_000, rng)
-        is_poor = (
-            found.pareto_k > diagnostics.MAX_PARETO_K
-            or bridging.largest_r_hat(draws) > bridging.MAX_R_HAT
-        )
-        doubt = "The draws of this prior give its constant poorly. Refit with it to be sure."
-        return Measured(found.log_constant, found.mcse), (doubt,) * is_poor
+        job = Job(np.random.default_rng(self._seed), Budget(_PRIOR_BUDGET))
+        with resources.one_thread():
+            value, error, doubts = pipeline.prior_constant(target, _PRIOR_ERROR, job)
+        return Measured(value, error), doubts

@@ -14,8 +14,8 @@ from slt_stan.dataset import Data
 from slt_stan.engines.protocol import Engine
 from slt_stan.fitting import fits, foreign, rounding, sampling, stationarity
 from slt_stan.fitting.target import StanTarget, require_fit
+from slt_stan.inference.target import Points
 from slt_stan.models.protocol import Model, Problem
-from slt_stan.population.target import Points
 from slt_stan.results import InputError
 
 FEWEST_DRAWS = 200
@@ -95,7 +95,7 @@ def taken(
     some = positions[:, ::stride]
     target.calibrate(np.concatenate(some)[:64])
     with np.errstate(all="ignore"):
-        points = Points.at(target, np.concatenate(some))
+        points = target.points(np.concatenate(some))
     if impossible := np.isinf(points.total).mean():
         raise InputError(f"The density is zero at {impossible:.0%} of these draws. {_OTHER}")
     declared = problem.density_program.source.parsed().declared("parameters").values()

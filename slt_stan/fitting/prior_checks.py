@@ -6,14 +6,11 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.protocol import Engine
+from slt_stan.inference.smc import NO_START
 from slt_stan.models.protocol import Arrays, Problem, Program
 from slt_stan.models.user.counting import NO_TERMS
 from slt_stan.results import InputError, UnsampledPrior
 
-NO_START = (
-    "The likelihood is zero at nearly every draw from the prior, so there is nowhere to start. "
-    "Raise iter_sampling, or move the prior to where the data are possible."
-)
 _RUNAWAY = 1e14  # where a chain with no prior to hold it ends up during warm-up
 _MOST_WALLED, _MOST_BLANK = 0.005, 0.05
 
@@ -42,15 +39,21 @@ def require_sampled(problem: Problem, variables: Arrays, inv_temp: float = 0) ->
         )
 
 
-def require_positions(positions: Array) -> None:
-    """Stan blanks a draw that passed its checks with gradients and fails them without."""
-    blank = np.asarray(np.isnan(positions).any(axis=2))
-    if blank.mean() > _MOST_BLANK or blank.all(axis=1).any():
+def require_positions(chains: list[Array]) -> list[Array]:
+    """A draw that was rounded onto a bound has no position. Another takes its place, in the array.
+
+    Stan also blanks a draw that passed its checks with gradients and fails them without.
+    """
+    is_lost = np.asarray(~(np.abs(chains) < 1e100).all(axis=2))
+    if (blank := np.isnan(chains).any(axis=2).mean()) > _MOST_BLANK or is_lost.all(axis=1).any():
         raise UnsampledPrior(
-            f"Stan could not write down {blank.mean():.0%} of its draws of the prior, because a "
+            f"Stan could not write down {blank or is_lost.mean():.0%} of its draws, because a "
             "transformed parameter breaks its bounds there by rounding, as an ODE's solution near "
             "zero does. Take the bounds off that declaration."
         )
+    for chain, lost in zip(chains, is_lost, strict=True):
+        chain[lost] = chain[lost.argmin()]
+    return chains
 
 
 def improper(names: Sequence[str], moved: Arrays) -> InputError:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +16,17 @@ from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.choice import Choice, interpreter_fault, versions
 from slt_stan.engines.options import NUTS_ONLY, Options
-from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import chains, fits, funnels, target
+from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.fitting import chains, fits, prior_checks, target
+from slt_stan.inference import crossing, missed
+from slt_stan.inference.job import POPULATIONS, RUNG_DRAWS, Budget, Job
 from slt_stan.models.protocol import Model, Problem, Program, Variable
-from slt_stan.population import exchangeable
-from slt_stan.population import posterior as populations
 from slt_stan.results import InputError, StanError
 
 # The most draws × n values that a fit stores unasked. ArviZ's loo needs them at inverse
 # temperature 1; at any other, the estimators that want them can recompute them.
 POINTWISE_LIMIT = 20_000_000
+_FEWEST_TO_SEARCH, _SEARCHED_DRAWS = 50, 200  # of each chain
 
 
 def sample(
@@ -103,7 +106,7 @@ def plan(
             raise InputError(
                 f'sampler="population" starts from the prior. {problem.why_no_evidence}'
             )
-        options = {"chains": populations.POPULATIONS, "iter_sampling": 2000} | {
+        options = {"chains": POPULATIONS, "iter_sampling": 2000} | {
             k: v for k, v in options.items() if v is not None
         }
         arguments.whole("chains", options["chains"], 2)
@@ -139,6 +142,32 @@ def plan_for(
     seed = arguments.seed_or_random(seed)
     choice = program.choose(engine, checked)
     return Plan(model, problem, program, checked, beta, seed, pointwise, totals_only, choice)
+
+
+def missed_modes(
+    engine: Engine,
+    problem: Problem,
+    program: Program,
+    options: Options,
+    inv_temp: float,
+    draws: chains.Draws,
+    seed: int,
+) -> list[str]:
+    """Chains that all fall into one mode agree with each other, whatever they miss."""
+    if not problem.verify or draws.total.shape[1] < _FEWEST_TO_SEARCH or target.why_unfit(program):
+        return []
+    rows = slice(None, None, -(-draws.total.shape[1] // _SEARCHED_DRAWS))
+    declared = program.source.parsed().declared("parameters")
+    some = {k: np.concatenate(v[:, rows]) for k, v in draws.variables.items() if k in declared}
+    stan = target.StanTarget(engine, problem, program, options, seed)
+    try:
+        x = np.split(stan.whole.unconstrain(some), len(draws.total))
+        positions = np.array(prior_checks.require_positions(x))
+        stan.calibrate(positions[0, :16])
+        with resources.one_thread():
+            return missed.warnings(stan, inv_temp, positions, np.random.default_rng(seed))
+    except (InputError, Refused):  # it is only a check, and the draws stand without it
+        return []
 
 
 @dataclass(frozen=True)
@@ -188,27 +217,28 @@ class Plan:
 
     def _by_population(self, engine: Engine) -> xr.DataTree:
         options = self.options
+        # Its chains are the populations. A program's own pilot has the usual number.
+        pilot = dataclasses.replace(options, chains=min(options.chains, Options.chains), thin=1)
+        pilot = options if isinstance(options.inits, list) else pilot
+        stan = target.StanTarget(engine, self.problem, self.program, pilot, self.seed)
+        size = math.ceil(POPULATIONS * RUNG_DRAWS / options.chains)
         with resources.one_thread(), progress.bar("Sampling", unit="draws") as advance:
-            task = self.inv_temp, options.chains, options.iter_sampling, self.seed, advance
-            if twin := self.problem.twin:
-                found = funnels.Explored(
-                    exchangeable.sample(twin.on_cores(options.parallel), *task)
-                )
-            else:
-                found = funnels.explored(
-                    target.StanTarget(engine, self.problem, self.program, options, self.seed),
-                    lambda density: populations.sample(density, *task),
-                    lambda drawn: np.concatenate(drawn[0]),
-                )
-        positions, modes = found.result
-        kept = slice(None, None, options.thin)
+            job = Job(
+                np.random.default_rng([self.seed, 11]),
+                Budget(sys.maxsize, lambda draws, _: advance(draws)),
+                "population",
+                stops=[self.inv_temp],
+                populations=options.chains,
+                rung_draws=size,
+            )
+            found = crossing.sample(stan.with_twin(with_chains=False), job, options.iter_sampling)
+        (positions, stats), doubts = found
+        modes = stats[fits.MODE][:, :: options.thin]
         # A failed step is rejected, so none diverges. Code that was written for NUTS still asks.
-        stats = {fits.MODE: modes[:, kept], "diverging": np.zeros_like(modes[:, kept], bool)}
-        warned = dataclasses.replace(
-            self.problem, warnings=(*self.problem.warnings, *found.warnings)
-        )
+        stats = {fits.MODE: modes, "diverging": np.zeros_like(modes, bool)}
+        warned = dataclasses.replace(self.problem, warnings=(*self.problem.warnings, *doubts))
         plan = dataclasses.replace(self, problem=warned)
-        return plan.fit_at(engine, found.restored(positions[:, kept]), stats, "population")
+        return plan.fit_at(engine, positions[:, :: options.thin], stats, "population")
 
     def _by_chains(self, engine: Engine) -> xr.DataTree:
         def run(program: Program) -> chains.Draws:
@@ -224,6 +254,16 @@ class Plan:
         draws, warnings = self._draws(run)
         if self.problem.verify:
             warnings += self.problem.verify(draws.variables, draws.total, self.seed)
+            if fits.MODE not in draws.stats:
+                warnings += missed_modes(
+                    engine,
+                    self.problem,
+                    self.program,
+                    self.options,
+                    self.inv_temp,
+                    draws,
+                    self.seed,
+                )
         posterior = {} if self.totals_only else self.problem.posterior(draws.variables)
         attrs = fits.describe(self.model, self.problem, self.seed) | {
             "inv_temp": self.inv_temp,

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from slt_stan.core import Array, mcse
-from slt_stan.population.target import LogDensity
+from slt_stan.inference.target import LogDensity
 
 _FALSE_ALARMS = 1e-6  # the chance, in theory, that true draws are refused
 _LEAPFROGS = 3

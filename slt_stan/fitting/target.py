@@ -1,22 +1,28 @@
-"""A Stan program as something that populations and bridges can work on."""
+"""A Stan program as a target for `inference`."""
 
 import dataclasses
 import functools
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Bound, Chain, Engine
+from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Engine, Refused
 from slt_stan.engines.source import Source
-from slt_stan.fitting import chains, prior_checks, prior_constant
+from slt_stan.fitting import chains, funnels, prior_checks, prior_constant
+from slt_stan.fitting.nuts import Nuts, Start
+from slt_stan.inference.labels import Labelled
+from slt_stan.inference.target import Target, thinned
 from slt_stan.models.batch.twin import Twin
 from slt_stan.models.protocol import Problem, Program
 from slt_stan.results import InputError, StanError
 
-_PRIOR_WARMUP = 150
+_WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scout
+_SCOUT_DEPTH, _TRIED_STARTS = 7, 10
 _PROBES = 64
+_FAR = 700.0  # the position of a value that was rounded onto its bound
 
 
 def why_unfit(program: Program) -> str:
@@ -43,7 +49,7 @@ def require_fit(program: Program, what: str) -> None:
 
 def require_twin(engine: Engine, program: Program, twin: Twin, positions: Array) -> None:
     """The Stan program is the model, so what NumPy found is checked against it."""
-    some = positions[:: -(-len(positions) // 4)]
+    some = thinned(positions, 4)
     with chains.explained(program.explain):
         outputs = engine.bind(program.source, program.data_at(1.0), 0, 1).outputs(some)
     theirs, ours = outputs[program.total_name] + program.log_jacobian, twin.likelihood(some)[0]
@@ -55,11 +61,23 @@ def require_twin(engine: Engine, program: Program, twin: Twin, positions: Array)
         )
 
 
-class StanTarget:
+class StanTarget(Target):
     def __init__(
-        self, engine: Engine, problem: Problem, program: Program, options: Options, seed: int
+        self,
+        engine: Engine,
+        problem: Problem,
+        program: Program,
+        options: Options,
+        seed: int,
+        chosen: Collection[str] = (),
     ) -> None:
+        """`chosen` names the options that the user gave."""
+        if "iter_warmup" not in chosen:
+            options = dataclasses.replace(options, iter_warmup=_WARMUP)
         self._engine, self._problem, self._options, self._seed = engine, problem, options, seed
+        self._original, self._streams, self._is_verified = self, 1000, False
+        self._resumed: dict[str, Array] = {}  # draws in the coordinates before these
+        self._of_prior: dict[int, Nuts] = {}
         # A second compile is worth it only where the whole program would give a wrong prior.
         is_wanted = program.is_cut_at_zero or engine.name != "cmdstan"
         self._program = program.trimmed
@@ -77,19 +95,78 @@ class StanTarget:
             value, gradient = _finite(*self.whole.density(positions))
         return value + (self._offset or 0.0), gradient
 
-    @property
-    def program(self) -> Program:
-        return self._program
+    def with_twin(self, *, with_chains: bool) -> Target:
+        """The density in NumPy, where the model has that. It also knows its symmetry."""
+        if not (twin := self._problem.twin):
+            return self
+        plain = self if with_chains else None
+        return Labelled(twin.on_cores(self._options.parallel), twin.layout.dimension, None, plain)
 
-    def in_coordinates_of(self, program: Program) -> "StanTarget":
-        """For the same model after a change of variables, which keeps the prior's constant."""
-        options = dataclasses.replace(self._options, inits=None)
-        other = StanTarget(self._engine, self._problem, program, options, self._seed)
-        other._exact_constant = self._exact_constant
+    def starts(self, rng: np.random.Generator) -> list[Array]:
+        """The user's inits, with what they leave out at random."""
+        found = []
+        for inits in map(self._options.inits_of, range(self._options.chains)):
+            if isinstance(inits, dict):
+                drawn = self.whole.constrain(rng.uniform(-2, 2, (1, self.whole.dimension())))
+                for name in drawn.keys() & inits.keys():
+                    drawn[name] = np.reshape(inits[name], drawn[name].shape)
+                found.append(self.whole.unconstrain(drawn))
+        return found
+
+    def sampler(self, inv_temp: float, starts: Array | None = None) -> Nuts:
+        options = self._options
+        if is_scout := starts is not None and len(starts) < options.chains:
+            options = dataclasses.replace(options, max_treedepth=_SCOUT_DEPTH)
+        if is_scout or not inv_temp:
+            options = dataclasses.replace(options, iter_warmup=_SHORT_WARMUP, thin=1)
+        if starts is None and not (
+            self._resumed or self._program.inits or options.inits is not None
+        ):
+            starts = self._likely_starts(inv_temp)
+        each = [Start()] * options.chains if starts is None else list(map(Start, starts))
+        return Nuts(functools.partial(self._run, inv_temp, not is_scout), options, each)
+
+    def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
+        if chains not in self._of_prior:
+            options = dataclasses.replace(self._options, iter_warmup=_SHORT_WARMUP, thin=1)
+            run = functools.partial(self._run, 0.0, True)
+            self._of_prior[chains] = Nuts(run, options, [Start()] * chains)
+        return self._of_prior[chains].draw(draws)
+
+    def rough_dimension(self) -> int:
+        is_rough = self._problem.verify and self._program.smooth_dimension is None
+        return self.whole.dimension() if is_rough else 0
+
+    def opened(self, positions: Array) -> "StanTarget | None":
+        program = funnels.opened(self._program, self.whole, self.prior, positions)
+        if program is self._program:
+            return None
+        other = StanTarget(self._engine, self._problem, program, self._options, self._seed)
+        other._original, other._options = self._original, self._options
+        other._resumed = self.whole.constrain(thinned(positions, self._options.chains))
+        try:
+            other.whole.dimension()
+        except Refused:
+            return None
         return other
 
-    def prior_outputs(self, positions: Array) -> dict[str, Array]:
-        return self._prior_bound.outputs(positions)
+    def funnels(self, positions: Array) -> list[str]:
+        return funnels.harmful(self._program, self.whole, self.prior, positions)
+
+    def restored(self, positions: Array) -> Array:
+        if (original := self._original) is self:
+            return positions
+        values = self._prior_bound.outputs(positions.reshape(-1, positions.shape[-1]))
+        names = original._program.source.parsed().declared("parameters")
+        found = original.whole.unconstrain({k: values[k] for k in names if k in values})
+        return np.nan_to_num(found, nan=np.nan, posinf=_FAR, neginf=-_FAR).reshape(positions.shape)
+
+    def verify(self, positions: Array) -> None:
+        """Check the tempering, once, at a few of these posterior draws."""
+        if self._problem.verify and self._original is self and not self._is_verified:
+            outputs = self.whole.outputs(thinned(positions, 8))
+            self._problem.verify(outputs, outputs[self._program.total_name], self._seed)
+            self._is_verified = True
 
     def calibrate(self, positions: Array) -> None:
         """Make `joint` − `prior` the log likelihood with all its constants, judging by these."""
@@ -115,54 +192,59 @@ class StanTarget:
             return self.calibrate(positions)
         self._offset = (self._offset or 0.0) + float(missing[0])
 
-    def prior_draws(self, count: int, draws: int, stream: int) -> Array:
-        options = dataclasses.replace(
-            self._options,
-            iter_warmup=min(self._options.iter_warmup, _PRIOR_WARMUP),
-            iter_sampling=draws,
-            thin=1,
+    def _likely_starts(self, inv_temp: float) -> Array | None:
+        """For each chain, the best of a few of Stan's own. A bad one can cost more than the run."""
+        rng = np.random.default_rng([self._seed, self._original._streams])
+        drawn = rng.uniform(-2, 2, (self._options.chains, _TRIED_STARTS, self.whole.dimension()))
+        heights = (self.joint if inv_temp else self.prior)(np.concatenate(drawn))[0].reshape(
+            len(drawn), -1
         )
-        data, source = self._program.data_at(0.0), self._prior
-        if stream == 1:
+        is_possible = np.isfinite(heights).any(axis=1).all()
+        return drawn[np.arange(len(drawn)), heights.argmax(axis=1)] if is_possible else None
+
+    def _run(
+        self, inv_temp: float, is_checked: bool, options: Options, starts: Sequence[Start]
+    ) -> list[ChainOutput]:
+        """Chains of the prior alone, at an inverse temperature of 0."""
+        source, runs = self._program.source if inv_temp else self._prior, []
+        is_first = is_checked and starts[0].step_size is None
+        if is_first and not inv_temp:
             self._require_no_flat_axis()
-        runs = [
-            Chain(
-                data,
-                self._seed,
-                1000 * stream + k,
-                options,
-                inits=options.inits_of(k % options.chains),
-                keep_gradients=True,
-            )
-            for k in range(count)
-        ]
-        with chains.explained(self._explain_prior):
+        for k, (position, step_size, inv_metric) in enumerate(starts):
+            self._original._streams += 1
+            number, stream = k % options.chains, self._original._streams
+            inits = options.inits_of(number)
+            if position is not None:
+                inits = {name: v[0] for name, v in self.whole.constrain(position[None]).items()}
+            elif self._resumed and inv_temp:
+                inits = {name: v[k % len(v)] for name, v in self._resumed.items()}
+            elif inits is None and self._program.inits:
+                inits = self._program.inits(np.random.default_rng([self._seed, stream]))
+            step = step_size or options.step_size_of(number)
+            metric = options.inv_metric_of(number) if inv_metric is None else inv_metric
+            data = self._program.data_at(inv_temp)
+            runs.append(Chain(data, self._seed, stream, options, True, inits, step, metric, True))
+        with chains.explained(self._program.explain if inv_temp else self._explain_prior):
             outputs = self._engine.run_chains(source, runs, lambda _, output: output)
-        names = self._problem.parameter_names
-        variables = {
-            k: np.stack([o.variables[k] for o in outputs])
-            for k in names
-            if k in outputs[0].variables
-        }
-        prior_checks.require_sampled(self._problem, variables)
-        # A draw that was rounded onto its bound has no position.
-        positions: Array = np.clip(
-            np.stack([np.asarray(output.position) for output in outputs]), -1e100, 1e100
+        names = filter(outputs[0].variables.__contains__, self._problem.parameter_names)
+        variables = {name: np.stack([o.variables[name] for o in outputs]) for name in names}
+        if is_checked:
+            prior_checks.require_sampled(self._problem, variables, inv_temp)
+        positions = np.concatenate(
+            prior_checks.require_positions([np.asarray(o.position) for o in outputs])
         )
-        prior_checks.require_positions(positions)
-        for chain in positions:
-            is_sound = (np.abs(chain) < 1e100).all(axis=1)
-            chain[~is_sound] = chain[is_sound.argmax()]
-        if self._offset is None:
-            self.calibrate(np.concatenate(positions))
-            if self._prior != source:
-                return self.prior_draws(count, draws, stream)
-            if self._program.is_cut_at_zero and not self._program.prior:
-                prior_checks.require_no_wall(self._engine, self._program, np.concatenate(positions))
-        return positions
+        if is_first and self._offset is None:
+            self.calibrate(thinned(positions, 200))
+            if not inv_temp and self._prior != source:
+                return self._run(inv_temp, is_checked, options, starts)
+        if is_first and inv_temp:
+            self.verify(positions[np.argsort(-self.joint(positions)[0])[: len(positions) // 2]])
+        elif is_first and self._program.is_cut_at_zero and not self._program.prior:
+            prior_checks.require_no_wall(self._engine, self._program, positions)
+        return outputs
 
     def log_prior_constant(self) -> float | None:
-        return self._exact_constant
+        return self._original._exact_constant  # a change of variables keeps it
 
     @functools.cached_property
     def _exact_constant(self) -> float | None:

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import optimize
 
 from slt_stan.core import Array
-from slt_stan.population import peaks
-from slt_stan.population.target import LogDensity
+from slt_stan.inference import peaks
+from slt_stan.inference.target import LogDensity
 
 _MOST_STEPS = 1000
 _CLIMBS, _CLIMB_STEPS, _WAYPOINTS = 16, 200, 15
@@ -79,7 +79,7 @@ def survey(
     """`height` is the localised density, with no Jacobian. `between` gives the positions at
     shares of the straight way from the point to a position."""
     starts = draws[np.linspace(0, len(draws) - 1, _CLIMBS).astype(int)]
-    ends, _ = peaks.climb(height, starts, draws.std(axis=0) + 1e-300, _CLIMB_STEPS)
+    ends = peaks.climb(height, starts, draws.std(axis=0) + 1e-300, _CLIMB_STEPS).tops
     if not len(ends):
         return Survey(point[None], 0.0)
     shares, own = np.linspace(0, 1, _WAYPOINTS + 2)[1:-1], height(point[None])[0][0]

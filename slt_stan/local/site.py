@@ -14,12 +14,12 @@ from slt_stan.engines.audit import Comparison
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.source import Source
 from slt_stan.fitting import rewrites
+from slt_stan.inference.target import LogDensity
 from slt_stan.language.syntax import Namer
 from slt_stan.language.tokens import tokenize
 from slt_stan.local import landscape
 from slt_stan.local.points import SHARPNESS, Point, as_draws
 from slt_stan.models.protocol import Program
-from slt_stan.population.target import LogDensity
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 

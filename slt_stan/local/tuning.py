@@ -8,7 +8,7 @@ Here the step suits the stiffest place that any chain has reached.
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.population.target import LogDensity
+from slt_stan.inference.target import LogDensity
 
 _PROBES, _POWER_STEPS = 16, 8
 _DENSE_GAIN = 3  # fewer steps by this factor pay for a dense metric's arithmetic

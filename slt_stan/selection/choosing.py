@@ -15,6 +15,7 @@ from slt_stan.engines import choice
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import fits, sampling
+from slt_stan.inference import verdict
 from slt_stan.models.protocol import Model, NestedModel
 from slt_stan.results import Estimate, InputError, SltError
 from slt_stan.selection import comparability, nested
@@ -34,7 +35,8 @@ def compare(
     """Rank fits, free energies or ladders of the same observations, given by name; best first.
 
     criterion: for fits "wbic" (the default), "waic" or "loo"; for free energies and ladders
-        "free_energy" (the default, with WBIC beside it) or "wbic".
+        "free_energy" or "wbic". The default is the first with WBIC beside it, for which a bridged
+        model is sampled once more; naming the criterion skips that.
     groups: for "waic" and "loo", as they take it.
     """
     _require_named(results, "results")
@@ -53,7 +55,8 @@ def compare(
             "These fits are at different inverse temperatures, so their predictions differ in kind."
         )
     rows = {name: _row(name, source, chosen, groups) for name, source in sources.items()}
-    if criterion is None and chosen == "free_energy":
+    has_wbic = all(ladder.has_rungs or ladder.tempered for ladder in ladders.values())
+    if criterion is None and chosen == "free_energy" and has_wbic:
         with contextlib.suppress(InputError):  # WBIC needs n, and a rung at 1/log n
             beside = {name: _wbic_beside(name, ladder) for name, ladder in ladders.items()}
             rows = {name: row | beside[name] for name, row in rows.items()}
@@ -267,14 +270,22 @@ def _ranked(
 
 
 def _wbic_beside(name: Hashable, ladder: Ladder) -> Row:
-    """Their warnings are left out: the ranking does not rest on them."""
-    if not ladder.has_rungs and not ladder.tempered:
-        raise InputError("It would take sampling that nobody asked for.")
-    source = fits.Fit(ladder.tempered()) if ladder.tempered and not ladder.has_rungs else ladder
-    row = _row(name, source, "wbic", None)
+    """Their warnings are left out, unless a mode is missed: the ranking does not rest on them."""
+    source: fits.Fit | Ladder = ladder
+    if not ladder.has_rungs:
+        assert ladder.tempered
+        if not ladder.tempered.is_ready:
+            progress.say(f'Sampling {name} again, for WBIC. criterion="free_energy" skips that.')
+        source = fits.Fit(ladder.tempered())
+        if ladder.attrs["rungs_by"] == "population" and any(
+            map(verdict.is_unvisited, source.warnings)
+        ):
+            source = ladder
     return {
-        k: dataclasses.replace(v, warnings=()) if isinstance(v, Estimate) else v
-        for k, v in row.items()
+        k: dataclasses.replace(v, warnings=tuple(filter(verdict.is_unvisited, v.warnings)))
+        if isinstance(v, Estimate)
+        else v
+        for k, v in _row(name, source, "wbic", None).items()
     }
 
 

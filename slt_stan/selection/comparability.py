@@ -10,8 +10,8 @@ from slt_stan import resources
 from slt_stan.core import totals
 from slt_stan.engines.options import Options
 from slt_stan.fitting import fits, importing, target
-from slt_stan.population import bridging
-from slt_stan.population.target import tempered
+from slt_stan.inference import bridge
+from slt_stan.inference.target import tempered
 from slt_stan.results import InputError, SltError
 
 Attributes = Mapping[Any, Mapping[Any, Any]]
@@ -115,13 +115,8 @@ def _rough_free_energy(fit: fits.Fit) -> float:
     positions = importing.positions_of(problem, density, some.variables())
     density.calibrate(positions[:16])
     with resources.one_thread():
-        found, _ = bridging.constant(
-            tempered(density, beta),
-            positions.reshape(*some.total.shape, -1),
-            0.3,
-            0,
-            np.random.default_rng(0),
-        )
+        by_chain = positions.reshape(*some.total.shape, -1)
+        found = bridge.roughly(tempered(density, beta), by_chain, np.random.default_rng(0))
     rlct = totals.rlct_by_variance(fit.total, beta).value
     lowest = -float(fit.total.mean()) - rlct / beta
     onward = (1 - beta) * lowest - rlct * math.log(beta)

@@ -6,9 +6,9 @@ import numpy as np
 
 from slt_stan import resources
 from slt_stan.core import Array
+from slt_stan.inference import peaks
+from slt_stan.inference.target import LogDensity
 from slt_stan.models.batch.twin import Twin
-from slt_stan.population import peaks
-from slt_stan.population.target import LogDensity
 
 _STARTS, _POLISHED = 40, 8
 
@@ -43,7 +43,7 @@ def of_likelihood(twin: Twin, seed: int) -> Maximum | None:
 def _climbed(twin: Twin, starts: Array, share: float, steps: int) -> Array:
     """Highest first."""
     scale = np.ones(twin.layout.dimension)
-    return peaks.climb(_with_prior(twin, share), starts, scale, steps, only_done=False)[0]
+    return peaks.climb(_with_prior(twin, share), starts, scale, steps).position
 
 
 def _with_prior(twin: Twin, share: float) -> LogDensity:

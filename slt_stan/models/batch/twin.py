@@ -17,7 +17,7 @@ BLOCK_VALUES = 1_000_000
 class Twin(abc.ABC):
     """The prior and likelihood of a Stan program, at its own unconstrained positions.
 
-    Both have all their constants. It meets `population.labels.Exchangeable`.
+    Both have all their constants. It meets `inference.labels.Exchangeable`.
     """
 
     layout: Layout

@@ -1,18 +1,25 @@
 """Fit a proposal to a density, and weigh its draws."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.population import learning
-from slt_stan.population.mixture import Mixture, effective_size, normalised
-from slt_stan.population.target import LogDensity
+from slt_stan.inference import learning
+from slt_stan.inference.mixture import Mixture, effective_size, normalised
+from slt_stan.inference.target import LogDensity
 
 _TRIAL_DRAWS = 3000
-_BLOCK_VALUES = 500_000
+_BLOCK_DRAWS = 2000
 _GOOD_FIT = 0.8  # the share of a proposal's draws that stay effective
 _TAILS, _TAIL_WEIGHT = 8, 0.01  # the most parts that are added for tails, and each one's weight
+
+
+class Proposal(Protocol):
+    def draw(self, count: int, rng: np.random.Generator) -> Array: ...
+
+    def log_density(self, positions: Array) -> Array: ...
 
 
 def refined(
@@ -21,13 +28,12 @@ def refined(
     worth: float,
     rng: np.random.Generator,
     fixed: Sequence[Mixture] = (),
-    start: Mixture | None = None,
     trials: int = 3,
-) -> tuple[Mixture, Array]:
+) -> Mixture:
     """From draws `x` of the density, then from its own weighted draws. `fixed` parts keep their
-    shapes. Also returns the draws that it suited least."""
+    shapes."""
     points, counts = x, np.full(len(x), worth / len(x))
-    learnt, misfits = start, x[:0]
+    learnt = None
     for trial in range(trials):
         learnt = learning.learn(points, counts, learnt, rounds=2 if learnt else 4)
         whole = Mixture.blend([(1, part) for part in (learnt, *fixed)])
@@ -38,7 +44,7 @@ def refined(
         ratios = density(drawn)[0] - proposal.log_density(drawn)
         if not np.isfinite(ratios).any():
             break
-        weights, misfits = normalised(ratios), np.vstack([misfits, drawn[np.argsort(-ratios)[:4]]])
+        weights = normalised(ratios)
         if effective_size(weights) > _GOOD_FIT * len(weights):
             break
         weights = np.minimum(weights, len(weights) ** -0.5)
@@ -46,7 +52,7 @@ def refined(
         counts = np.r_[
             np.full(len(x), worth / len(x)), weights * effective_size(weights) / weights.sum()
         ]
-    return proposal, misfits
+    return proposal
 
 
 def with_tails(density: LogDensity, proposal: Mixture, x: Array) -> Mixture:
@@ -74,9 +80,9 @@ def with_tails(density: LogDensity, proposal: Mixture, x: Array) -> Mixture:
 
 
 def log_ratios(
-    density: LogDensity, proposal: Mixture, count: int, rng: np.random.Generator
+    density: LogDensity, proposal: Proposal, count: int, rng: np.random.Generator
 ) -> Array:
     """Of the density to the proposal, at fresh draws, of which only these numbers are kept."""
-    blocks = -(-count * proposal.mean.shape[1] // _BLOCK_VALUES)
+    blocks = -(-count // _BLOCK_DRAWS)
     drawn = (proposal.draw(-(-count // blocks), rng) for _ in range(blocks))
     return np.concatenate([density(x)[0] - proposal.log_density(x) for x in drawn])

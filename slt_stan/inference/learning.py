@@ -3,9 +3,9 @@
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.population.mixture import Mixture, log_sum
+from slt_stan.inference.mixture import Mixture, log_sum
 
-MAX_COMPONENTS = 24
+MAX_COMPONENTS, _MOST_WINDOWS = 24, 5
 _EVEN_SHARE = 0.1  # of the weight, spread evenly so that no component starves
 
 
@@ -30,19 +30,51 @@ def reweighted(mixture: Mixture, x: Array, counts: Array) -> Mixture:
     )
 
 
-def by_scores(x: Array, score: Array) -> Mixture:
+def by_scores(x: Array, score: Array, weights: Array | None = None) -> Mixture:
     """One component, from positions and gradients together. For a normal density it is exact.
 
     Its covariance S solves S Cov(score) S = Cov(x) (Seyboldt's Fisher adaptation).
     """
-    unit = np.sqrt(x.std(axis=0) / score.std(axis=0))
-    ridge = np.eye(x.shape[1]) * x.shape[1] / len(x) ** 2
-    spread, steepness = (np.atleast_2d(np.cov(v.T)) + ridge for v in (x / unit, score * unit))
-    half = np.linalg.cholesky(spread)
+    weights = np.full(len(x), 1 / len(x)) if weights is None else weights / weights.sum()
+    centre, pull = weights @ x, weights @ (score := np.clip(score, -1e100, 1e100))
+    x, score = np.sqrt(weights)[:, None] * np.array([x - centre, score - pull])
+    # Chains may never have moved, and a score may be constant.
+    spread = np.linalg.norm(x, axis=0) + 1e-12 * (np.abs(centre) + 1e-20)
+    unit = np.sqrt(spread / np.maximum(np.linalg.norm(score, axis=0), 1e-3 / spread))
+    ridge = np.eye(len(unit)) * len(unit) * (weights @ weights) ** 2
+    covariance, steepness = (
+        v.T @ v + ridge * (1 + 1e-6 * (v**2).sum(axis=0)) for v in (x / unit, score * unit)
+    )
+    half = np.linalg.cholesky(covariance)
     values, vectors = np.linalg.eigh(half.T @ steepness @ half)
     root = unit[:, None] * (half @ vectors) * np.maximum(values, 1e-12) ** -0.25
-    mean = x.mean(axis=0) + root @ (root.T @ score.mean(axis=0))
-    return Mixture(np.ones(1), mean[None], root[None])
+    return Mixture(np.ones(1), (centre + root @ (root.T @ pull))[None], root[None])
+
+
+def by_windows(x: Array, score: Array) -> Mixture:
+    """For many dimensions: a component for each soft window along the axis that bends the density
+    most, as a hierarchy's scale does. The density times a window has a known gradient too."""
+    whole, count = by_scores(x, score), min(len(x) // (3 * x.shape[1]), _MOST_WINDOWS)
+    if count < 2 or not (spread := x.std(axis=0)).all():
+        return whole
+    z, (root,) = (x - x.mean(axis=0)) / spread, whole.root
+    misfit = np.log(
+        ((score @ root + np.linalg.solve(root, (z * spread).T).T) ** 2).sum(axis=1) + 1e-9
+    )
+    signs = sum(np.abs((misfit - misfit.mean()) @ f) / f.std(axis=0) for f in (z, z**2))
+    axis = int(np.argmax(np.nan_to_num(signs)))
+    centres = np.array([part.mean() for part in np.array_split(np.sort(z[:, axis]), count)])
+    squares = (z[:, axis] - centres[:, None]) ** 2
+    width = 2 * squares.min(axis=0).mean() + 1e-9
+    windows = np.exp(-squares / (2 * width) - log_sum(-squares / (2 * width)))
+    slopes = (centres[:, None] - centres @ windows) / (width * spread[axis])
+    along = np.arange(x.shape[1]) == axis
+    return Mixture.blend(
+        [
+            (window.mean(), by_scores(x, score + np.outer(slope, along), window + 1e-12))
+            for window, slope in zip(windows, slopes, strict=True)
+        ]
+    )
 
 
 def _fewest(x: Array) -> float:

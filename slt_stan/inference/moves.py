@@ -5,14 +5,14 @@ very points that it moves would favour where they happen to be.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.population.mixture import Mixture, log_sum
-from slt_stan.population.target import Points, Target
+from slt_stan.inference.mixture import Mixture, log_sum
+from slt_stan.inference.target import Points
 
 _MOST_LEAPS = 12
 
@@ -42,9 +42,12 @@ class Kernel:
 class Mover:
     """It keeps its step size from one temperature to the next."""
 
-    def __init__(self, target: Target, rng: np.random.Generator, reach: float = 1.5) -> None:
+    def __init__(
+        self, evaluate: Callable[[Array], Points], rng: np.random.Generator, reach: float = 1.5
+    ) -> None:
         """`reach` is the length of a Hamiltonian path, in the local standard deviation."""
-        self._target, self._rng, self._step, self._reach = target, rng, 0.6, reach
+        self._evaluate, self._rng, self._step, self._reach = evaluate, rng, 0.6, reach
+        self.jump_rate = 0.0  # the share that were taken, in the latest run
 
     def run(
         self, starts: Points, inv_temp: float, kernels: Sequence[Kernel], sweeps: int
@@ -56,8 +59,9 @@ class Mover:
             state, accepted = self._jump(state, inv_temp, kernels, parts)
             # The more jumps are accepted, the less often gradients are worth their cost.
             if sweep % (1 if accepted < 0.2 else 2 if accepted < 0.4 else 8) == 0:
-                state = self._glide(state, inv_temp, kernels, parts)
+                state = self._hamiltonian(state, inv_temp, kernels, parts)
             states.append(state)
+            self.jump_rate += (accepted - self.jump_rate) / (sweep + 1)
         return Points(
             *(np.stack(v, 1).reshape(-1, *v[0].shape[1:]) for v in zip(*states, strict=True))
         )
@@ -66,7 +70,7 @@ class Mover:
         self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
     ) -> tuple[Points, float]:
         pairs = [(kernel.jumps, rows) for kernel, rows in zip(kernels, parts, strict=True)]
-        offer = Points.at(self._target, np.vstack([q.draw(len(r), self._rng) for q, r in pairs]))
+        offer = self._evaluate(np.vstack([q.draw(len(r), self._rng) for q, r in pairs]))
 
         def surplus(points: Points) -> Array:
             proposal = np.concatenate([q.log_density(points.position[r]) for q, r in pairs])
@@ -75,7 +79,7 @@ class Mover:
         taken = self._accepts(surplus(offer) - surplus(state))
         return state.replaced(taken, offer.take(taken)), float(taken.mean())
 
-    def _glide(
+    def _hamiltonian(
         self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
     ) -> Points:
         """Each chain draws a region, and the chance of that draw enters its acceptance."""
@@ -116,7 +120,7 @@ class Mover:
             alive &= (momentum**2).sum(axis=1) < 1e4 + 10 * position.shape[1]
             if not alive.any():
                 break
-            end = end.replaced(alive, Points.at(self._target, position[alive]))
+            end = end.replaced(alive, self._evaluate(position[alive]))
             alive &= np.isfinite(end.density(inv_temp))
             force = times(end.score(inv_temp), False)
             momentum += step / 2 * force

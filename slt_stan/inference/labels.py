@@ -13,8 +13,10 @@ from typing import Protocol
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.population.prior import centre_and_scale
-from slt_stan.population.target import Points
+from slt_stan.inference import peaks
+from slt_stan.inference.target import Points, Sampler, Target, centre_and_scale, tempered, thinned
+
+_STARTS, _MOST_PEAKS = 32, 6
 
 
 class Exchangeable(Protocol):
@@ -51,11 +53,17 @@ class Slots:
         return cls(centre, np.maximum(scale, 1e-9))
 
 
-class Labelled:
-    """A `Target`. Without slots it has no preference."""
+class Labelled(Target):
+    """Without slots it has no preference. `plain` is the same model with a sampler of its own."""
 
-    def __init__(self, model: Exchangeable, dimension: int, slots: Slots | None = None) -> None:
-        self.model, self._dimension = model, dimension
+    def __init__(
+        self,
+        model: Exchangeable,
+        dimension: int,
+        slots: Slots | None = None,
+        plain: Target | None = None,
+    ) -> None:
+        self.model, self._dimension, self._plain = model, dimension, plain
         self._count = model.parts(np.zeros((1, dimension))).shape[1]
         self._copies = 1 + model.is_mirrored
         self._slots = slots if self._count * self._copies > 1 else None
@@ -71,19 +79,36 @@ class Labelled:
 
     def fitted(self, positions: Array) -> "Labelled":
         """With slots that suit these draws, whatever their labels."""
-        some, result = positions[:: -(-len(positions) // 2000)], self
+        some, result = thinned(positions, 2000), self
         if not self._count:
             return self
         if not self._slots:
             parts = self.model.parts(some[: max(len(some) // 40, 10)])
-            result = Labelled(self.model, self._dimension, Slots.of(parts))
+            result = Labelled(self.model, self._dimension, Slots.of(parts), self._plain)
         for _ in range(4):
             parts = self.model.parts(result.relabelled(some))
-            result = Labelled(self.model, self._dimension, Slots.of(parts))
+            result = Labelled(self.model, self._dimension, Slots.of(parts), self._plain)
         return result
 
+    def own_peaks(self, inv_temp: float, rng: np.random.Generator) -> tuple[Target, Array]:
+        tops = starts = self.model.starts(_STARTS, rng)
+        density, scale = tempered(self, inv_temp), np.ones(self._dimension)
+        for steps in (40, 160):
+            ends, heights, _ = peaks.climb(density, tops, scale, steps)
+            tops = ends[np.unique(-heights.round(1), return_index=True)[1][: 2 * _MOST_PEAKS]]
+        best = peaks.distinct(density, tops[:1], scale)
+        near = peaks.as_mixture(best, 1, 0 * scale, scale).draw(200, rng) if best else starts
+        slots = Slots(self.model.parts(tops[:1])[0], Slots.of(self.model.parts(near)).spread)
+        labelled = Labelled(self.model, self._dimension, slots)
+        return labelled, labelled.relabelled(tops[:_MOST_PEAKS])
+
+    def starts(self, rng: np.random.Generator) -> list[Array]:
+        return [self.model.starts(_STARTS // 4, rng)]
+
+    def sampler(self, inv_temp: float, starts: Array | None = None) -> Sampler | None:
+        return self._plain.sampler(inv_temp, starts) if self._plain else None
+
     def relabelled(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
-        """With labels drawn by their chances or, with no `rng`, the likeliest at each turn."""
         if not self._slots or not len(positions):
             return positions
         scores = self._scores(positions)[0]
@@ -95,9 +120,6 @@ class Labelled:
                 scores[rows, :, pick % self._count + copy * self._count] = -np.inf
         signs = np.where(picks < self._count, 1, -1) if self.model.is_mirrored else None
         return self.model.relabelled(positions, picks % self._count, signs)
-
-    def draw(self, count: int, rng: np.random.Generator) -> Array:
-        return self.relabelled(self.model.draw(count, rng), rng)
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
         value, gradient = self.model.prior(positions)
@@ -131,8 +153,9 @@ class Labelled:
         points = self.points(positions)
         return points.density(1), points.score(1)
 
-    def prior_draws(self, count: int, draws: int, stream: int) -> Array:
-        return self.draw(count * draws, np.random.default_rng(stream)).reshape(count, draws, -1)
+    def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
+        drawn = self.relabelled(self.model.draw(chains * draws, rng), rng)
+        return drawn.reshape(chains, draws, -1)
 
     def log_prior_constant(self) -> float:
         return 0.0

@@ -1,0 +1,118 @@
+"""Draws and estimates across modes: populations from the prior, then an ensemble at the end."""
+
+import math
+
+import numpy as np
+
+from slt_stan.core import bennett
+from slt_stan.core.bridge import Bridged
+from slt_stan.inference import bridge, missed, peaks, verdict
+from slt_stan.inference.ensemble import BATCH, Ensemble
+from slt_stan.inference.job import CHAIN_DRAWS, MOST_GROWTH, Budget, Draws, Estimate, Job
+from slt_stan.inference.mixture import normalised, resample
+from slt_stan.inference.smc import Descent, descend
+from slt_stan.inference.survey import Survey, survey
+from slt_stan.inference.target import Target, centre_and_scale, tempered, thinned
+from slt_stan.inference.verdict import Judged
+
+_MOST_FOR_JUMPS = 15  # dimensions, beyond which a jump to a peak is seldom taken
+_HEAVY = 3  # nats below the heaviest peak
+_DRIFT = 0.05  # nats by which a network's estimate fell over its chains' first four batches
+_MOST_VALUES = 4_000_000  # coordinates of all the points of one rung
+_NO_BRIDGE = verdict.Run(Bridged(0.0, math.inf, math.inf, 0.0, 0.0), 0, 1.0)
+
+
+@np.errstate(all="ignore")
+def sample(target: Target, job: Job, draws: int) -> tuple[Draws, list[str]]:
+    """At the last stop, with every mode's right weight. Also the reasons to doubt them."""
+    target, ensemble, _ = _ensemble(*descended(target, job), job)
+    ensemble.settle()
+    x, modes = ensemble.draws(draws)
+    doubts = map(verdict.of_funnel, target.funnels(np.concatenate(x)))
+    return (target.restored(x), {"mode": modes}), list(doubts)
+
+
+@np.errstate(all="ignore")
+def descended(target: Target, job: Job) -> tuple[Survey, Descent]:
+    known = survey(target, job.stops[-1], job)
+    return known, known.descent or descend(known.target, known.tops, job, job.rung_draws)
+
+
+def by_populations(
+    known: Survey, prior: Judged, error: float, job: Job
+) -> tuple[list[Estimate], Descent]:
+    """The bridge is far the sharper, but sees only the modes that the last points hold. The sum
+    over the rungs needs no proposal, and does not mind losing copies of a mode."""
+    descent = known.descent or descend(known.target, known.tops, job, job.rung_draws)
+    funnels, size = known.target.funnels(descent.last.position), job.rung_draws
+    rungs = verdict.of_rungs(descent.inv_temps, descent.totals, funnels)
+    job.budget.report(0, rungs)
+    found = by_ensemble(known, descent, prior, error, job)
+    is_doubtful = len(found.judged.doubts) > len(prior.doubts) + len(funnels)
+    # Descents are pooled by their sizes. One that is looked at only for being low does not count.
+    pooled = size * is_doubtful
+    while is_doubtful or verdict.is_below(rungs, found.judged, job.precision):
+        wanted = (pooled or size) * 1.2 * min(rungs.mcse / job.precision, 10) ** 2 - pooled
+        most = min(job.budget.left / len(descent.totals), _MOST_VALUES / known.tops.shape[1])
+        size = int(min(np.clip(wanted, size, MOST_GROWTH * size), most / job.populations))
+        if (pooled and rungs.mcse <= job.precision) or size < job.rung_draws:
+            break
+        descent, pooled = descend(known.target, known.tops, job, size), pooled + size
+        latest = verdict.of_rungs(descent.inv_temps, descent.totals, funnels)
+        job.budget.report(0, rungs := latest.pooled(rungs, size / pooled))
+    is_exact = not (known.chains or known.descent)  # as a family's draws of its prior are
+    if not is_exact and (pooled or verdict.is_below(found.judged, rungs, job.precision)):
+        drawn = bridge.roughly(known.target.prior, descent.first, job.rng)
+        bridged, rungs = verdict.of_prior(prior, drawn, found.judged, rungs, job.precision)
+        found = found._replace(judged=bridged)
+    summed = Estimate(rungs.doubted(*prior.doubts), found.draws, "population", "rungs")
+    is_alone = rungs.mcse < 1e-9 or not np.isfinite(found.judged.mcse)
+    return [summed] if is_alone else [found, summed], descent
+
+
+def by_ensemble(
+    known: Survey, descent: Descent | None, lower: Judged, error: float, job: Job
+) -> Estimate:
+    target, ensemble, modes = _ensemble(known, descent, job)
+    is_skipped = bool(descent and modes > verdict.MOST_MODES)
+    ensemble.patience = 4 if job.precision < _DRIFT * 2 else 1
+    if not descent:
+        ensemble.settle()
+    run = _NO_BRIDGE if is_skipped else bridge.constant(ensemble, error, job.budget, BATCH, BATCH)
+    judged = verdict.of_bridge(run, known.inv_temp, target.funnels(ensemble.ends), 0.0, modes)
+    ensemble.budget = Budget(0)
+
+    def draws() -> Draws:
+        if is_skipped:
+            ensemble.settle()
+        x, mode = ensemble.draws(CHAIN_DRAWS)
+        return target.restored(x), {"mode": mode}
+
+    return Estimate(lower.less(judged), draws, "population", "bridge", run.bridged.pareto_k)
+
+
+def _ensemble(known: Survey, descent: Descent | None, job: Job) -> tuple[Target, Ensemble, int]:
+    """From the descent's last points, or else from the survey's. Also the number of heavy peaks."""
+    if descent:
+        x = descent.last.position
+    else:
+        assert known.chains
+        modes = [missed.Mode(0.0, np.concatenate(known.chains[1])), *known.others]
+        shares = normalised(np.array([mode.log_share for mode in modes])) + 0.1 / len(modes)
+        sizes = np.array([len(mode.draws) for mode in modes])
+        rows = resample(np.repeat(shares / sizes, sizes), BATCH // 2, job.rng)
+        x = np.vstack([mode.draws for mode in modes])[job.rng.permutation(rows)]
+    target = known.target.fitted(x)
+    x, density = target.relabelled(x, job.rng), tempered(target, known.inv_temp)
+    scale = centre_and_scale(np.concatenate(descent.first) if descent else x)[1]
+    tops = target.relabelled(known.tops)
+    if known.chains:  # the descent may have found what the search did not
+        tops = np.vstack([tops, peaks.climb(density, thinned(x, 16), centre_and_scale(x)[1]).tops])
+    found = peaks.distinct(density, tops, scale)
+    fixed = [peaks.as_mixture(found, 1, 0 * scale, scale)] if found else []
+    ensemble = Ensemble(target, known.inv_temp, x, job.populations, fixed, job.rng, job.budget)
+    if found and descent and len(scale) > _MOST_FOR_JUMPS:
+        summed = bennett.sum_ladder(descent.inv_temps, descent.totals).free_energy
+        ensemble.visit(fixed[0], (target.log_prior_constant() or 0) - summed - 3)
+    heavy = (p for p in found if p.is_isolated and p.log_mass > found[0].log_mass - _HEAVY)
+    return target, ensemble, len(list(heavy))

@@ -1,0 +1,49 @@
+"""What was asked for, what is left to spend on it, and what comes back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.inference.verdict import Judged
+
+POPULATIONS, RUNG_DRAWS, CHAIN_DRAWS = 8, 256, 1000
+MOST_GROWTH = 16  # of a first run
+# An ensemble fits whole covariances, so its cost soon outgrows that of NUTS. It is a second
+# opinion up to the first of these dimensions, and the way across modes up to the second.
+CHEAP_DIMENSION, LARGEST_DIMENSION = 40, 300
+
+Draws = tuple[Array, Mapping[str, Array]]  # positions, and the statistics of each
+
+
+@dataclass
+class Budget:
+    left: int
+    report: Callable[[int, Judged | None], object] = lambda draws, estimate: None
+
+    def spend(self, draws: int) -> None:
+        self.left -= draws
+        self.report(draws, None)
+
+
+@dataclass(frozen=True)
+class Job:
+    rng: np.random.Generator
+    budget: Budget
+    method: str = "auto"  # or "population", which always descends, or "bridge", which never does
+    precision: float = 0.05
+    stops: Sequence[float] = (1.0,)  # the temperatures that must have a rung
+    max_rungs: int = 500
+    populations: int = POPULATIONS
+    rung_draws: int = RUNG_DRAWS  # of each population
+    chain_draws: int = CHAIN_DRAWS  # of each chain, at least, in the run
+
+
+class Estimate(NamedTuple):
+    judged: Judged
+    draws: Callable[[], Draws]
+    sampler: str  # of those: "nuts" or "population"
+    estimator: str = "bridge"  # or "rungs"
+    pareto_k: float = 0.0

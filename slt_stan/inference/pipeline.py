@@ -1,0 +1,107 @@
+"""The one path to the free energy, F = log Z(β₀) − log Z(1), where β₀ is 0 or a fraction.
+
+For each of the two constants that is not known:
+
+1. A pilot of the target's own chains, in other coordinates if it shows a funnel (`survey`).
+2. A search for the modes that they miss (`search`, `missed`). They move to one that holds all.
+3. With one mode, a bridge from those chains (`bridge`). With several, or with no chains,
+   populations descend from the prior, and an ensemble crosses between the modes (`crossing`).
+4. One verdict on every estimate, and on which to show (`verdict`).
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.inference import bridge, crossing, missed, tails, verdict
+from slt_stan.inference.job import CHEAP_DIMENSION, LARGEST_DIMENSION, MOST_GROWTH, Estimate, Job
+from slt_stan.inference.smc import Descent
+from slt_stan.inference.survey import Survey, of_draws, survey
+from slt_stan.inference.target import Sampler, Target, thinned
+from slt_stan.inference.verdict import Judged
+from slt_stan.results import UnsampledPrior
+
+
+@np.errstate(all="ignore")
+def free_energy(
+    target: Target, job: Job, fraction: float = 0.0, given: tuple[Sampler, Array] | None = None
+) -> tuple[Estimate, Descent | None]:
+    """`given` is posterior draws to use: a store of them, and some more to shape the proposal."""
+    job = dataclasses.replace(job, method="bridge") if fraction else job
+    known = of_draws(target, 1.0, given, job.rng)[0] if given else survey(target, 1.0, job)
+    error = job.precision / math.sqrt(2)
+    if fraction and known.chains:
+        tails.require_proper(known.target, np.concatenate(known.chains[1]), fraction)
+        lower = _constant(known.target, fraction, error, job, widely=len(known.tops) > 1)
+    else:
+        lower = prior_constant(known.target, error, job)
+    error = math.sqrt(max(job.precision**2 - lower.mcse**2, error**2))
+    if given:
+        return _by_chains(known, lower, error, job, may_draw=False), None
+    estimates, descent = _estimates(known, lower, error, job)
+    best, shown = verdict.settled([each.judged for each in estimates], job.precision)
+    return estimates[best]._replace(judged=shown), descent
+
+
+@np.errstate(all="ignore")
+def prior_constant(target: Target, error: float, job: Job) -> Judged:
+    exact = target.log_prior_constant()
+    return _constant(target, 0.0, error, job, widely=False) if exact is None else Judged(exact, 0.0)
+
+
+def _constant(target: Target, inv_temp: float, error: float, job: Job, *, widely: bool) -> Judged:
+    """Its draws serve nothing else, so they can be few."""
+    job, nothing = dataclasses.replace(job, method="bridge"), Judged(0.0, 0.0)
+    known = survey(target, inv_temp, job, widely)
+    job = dataclasses.replace(job, chain_draws=max(job.chain_draws // 3, 20))
+    (found,), _ = _estimates(known, nothing, error, job)
+    return nothing.less(found.judged)
+
+
+def _estimates(
+    known: Survey, lower: Judged, error: float, job: Job
+) -> tuple[list[Estimate], Descent | None]:
+    """Of `lower` less the log constant, in order of preference."""
+    found, dimension = [], known.tops.shape[1]
+    may_cross = dimension <= LARGEST_DIMENSION or job.method == "population"
+    if known.chains and not (may_cross and (known.has_modes or _is_flat(known))):
+        found.append(_by_chains(known, lower, error, job))
+        # Populations lose a heavy tail with no sign of it, so they settle no other doubt.
+        is_doubtful = verdict.of_modes(found[0].judged) and job.budget.left > 0
+        if job.method != "population" and not (is_doubtful and dimension <= CHEAP_DIMENSION):
+            return found, None
+    if job.method != "bridge":
+        try:
+            more, descent = crossing.by_populations(known, lower, error, job)
+            return found + more, descent
+        except UnsampledPrior:
+            if job.method == "population" or not known.chains:
+                raise
+    return found or [crossing.by_ensemble(known, None, lower, error, job)], None
+
+
+def _is_flat(known: Survey) -> bool:
+    """As a point null's likelihood is, whose free energy the rungs give exactly."""
+    assert known.chains
+    x = thinned(np.concatenate(known.chains[1]), 20)
+    return bool(known.inv_temp == 1 and np.ptp(known.target.points(x).total) < 1e-9)
+
+
+def _by_chains(
+    known: Survey, lower: Judged, error: float, job: Job, may_draw: bool = True
+) -> Estimate:
+    assert known.chains
+    target, fewest = known.target, len(known.chains[1]) * job.chain_draws
+    room, pilot = (MOST_GROWTH * fewest, max(fewest // 6, 80)) if may_draw else (fewest, 0)
+    chains = bridge.Chains(target, known.inv_temp, *known.chains, room, job.rng, job.budget)
+    run = bridge.constant(chains, error, job.budget, pilot, fewest)
+    x, stats = chains.latest(run.draws)
+    diverged = 0.0 if chains.has_walls else float(np.mean(stats.get("diverging", 0)))
+    judged = verdict.of_bridge(run, known.inv_temp, target.funnels(np.concatenate(x)), diverged)
+    judged = lower.less(verdict.with_missed(judged, missed.log_share(known.others)))
+    stats |= {} if known.has_modes else {"mode": np.ones(x.shape[:2], int)}
+    return Estimate(
+        judged, lambda: (target.restored(x), stats), "nuts", "bridge", run.bridged.pareto_k
+    )

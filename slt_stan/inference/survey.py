@@ -1,0 +1,107 @@
+"""What is known of a density before any estimate: its peaks, and whether its own chains serve."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.inference import bridge, missed, peaks, verdict
+from slt_stan.inference.job import CHEAP_DIMENSION, Job
+from slt_stan.inference.search import Found, search
+from slt_stan.inference.smc import Descent, descend
+from slt_stan.inference.target import Sampler, Target, tempered, thinned
+from slt_stan.results import InputError, StanError, UnsampledPrior
+
+_MOST_PILOTS = 4
+_LIGHT = math.log(verdict.LIGHT_SHARE)
+
+
+@dataclass(frozen=True)
+class Survey:
+    target: Target
+    inv_temp: float
+    tops: Array  # the ends of the climbs that converged
+    has_modes: bool = True  # several with mass, or it may have
+    chains: tuple[Sampler, Array] | None = None  # with their latest draws
+    others: list[missed.Mode] = field(default_factory=list)  # that the chains miss
+    descent: Descent | None = None  # one that missed nothing
+
+
+def survey(target: Target, inv_temp: float, job: Job, widely: bool = True) -> Survey:
+    sampler, may_descend = target.sampler(inv_temp), job.method != "bridge"
+    if not sampler:
+        own = target.own_peaks(inv_temp, job.rng)
+        return Survey(own[0], inv_temp, own[1]) if own else _by_descent(target, inv_temp, job)
+    if may_descend and 0 < target.rough_dimension() <= CHEAP_DIMENSION:
+        with contextlib.suppress(UnsampledPrior):
+            return _by_descent(target, inv_temp, job)
+    try:
+        return _by_pilot(target, inv_temp, sampler, job, widely)
+    except StanError as error:
+        # Chains start at random, which fails where the likelihood is zero on most of the prior.
+        if may_descend and "Initialization" in str(error):
+            with contextlib.suppress(InputError):
+                return _by_descent(target, inv_temp, job)
+        raise
+
+
+def _by_pilot(target: Target, inv_temp: float, sampler: Sampler, job: Job, widely: bool) -> Survey:
+    """Until the chains are where the mass is, in coordinates that suit them."""
+    found = None
+    for pilots_left in reversed(range(_MOST_PILOTS)):
+        x, starts = sampler.draw(max(job.chain_draws // 5, 20)), None
+        job.budget.spend(x[..., 0].size)
+        if opened := pilots_left and target.opened(np.concatenate(x)):
+            target, found = opened, None
+        else:
+            known, found, starts = of_draws(target, inv_temp, (sampler, x), job.rng, widely, found)
+            if starts is None or not pilots_left:
+                break
+            starts = starts[job.rng.integers(len(starts), size=len(x))]
+        sampler = target.sampler(inv_temp, starts) or sampler
+    return known
+
+
+def of_draws(
+    target: Target,
+    inv_temp: float,
+    chains: tuple[Sampler, Array],
+    rng: np.random.Generator,
+    widely: bool = True,
+    earlier: Found | None = None,
+) -> tuple[Survey, Found, Array | None]:
+    """Also draws from which the chains should start again, if they are in the wrong place."""
+    target = target.fitted(np.concatenate(x := chains[1]))
+    x = kept = target.relabelled(np.concatenate(x), rng).reshape(x.shape)
+    density, is_mixed = tempered(target, inv_temp), bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT
+    if not is_mixed:  # some chains may be stuck where there is no mass
+        mass, *errors = np.array([bridge.roughly(density, c[None], rng)[:3] for c in x]).T
+        mass[np.isinf(error := np.hypot(*errors))] = -np.inf  # one that never moved
+        kept = x[mass + 3 * np.minimum(error, 3) >= np.nanmax(mass) + _LIGHT]
+    widely, also = widely and not earlier, [x[:, -1]] * (len(kept) < len(x))
+    found = search(target, inv_temp, kept, rng, widely=widely, earlier=earlier, also=also)
+    others = missed.modes(target, inv_temp, kept, found, rng)
+    has_modes = missed.log_share(others) > _LIGHT
+    if not (is_mixed or has_modes):
+        has_modes = bool(peaks.modes_of(density, found.own.tops).any())
+    starts = np.concatenate(kept) if len(kept) < len(x) and not has_modes else None
+    if others and np.logaddexp(0, missed.log_share(others[1:])) < others[0].log_share + _LIGHT:
+        starts = others[0].draws
+    return (
+        Survey(target, inv_temp, found.ends.tops, has_modes, (chains[0], x), others),
+        found,
+        starts,
+    )
+
+
+def _by_descent(target: Target, inv_temp: float, job: Job) -> Survey:
+    descent = descend(target, np.empty(0), job, job.rung_draws)
+    target.verify(thinned(x := descent.last.position, 8))
+    if opened := target.opened(x):
+        return _by_descent(opened, inv_temp, job)
+    x = x.reshape(job.populations, -1, x.shape[1])
+    found = search(target, inv_temp, x, job.rng, widely=True)
+    is_whole = missed.log_share(missed.modes(target, inv_temp, x, found, job.rng)) < _LIGHT
+    return Survey(target, inv_temp, found.ends.tops, descent=descent if is_whole else None)

@@ -1,0 +1,205 @@
+"""Whether a free energy can be trusted: every threshold and every warning, for every method."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from slt_stan.core import Array, bennett, mcse
+from slt_stan.core.bridge import Bridged
+
+# R-hat: of a run; of a pilot, which is short; and beyond which more draws do not help.
+MAX_R_HAT, PILOT_R_HAT, HOPELESS_R_HAT = 1.05, 1.1, 1.3
+# Modes that hold less than this share are weighed by themselves and added, and need no crossing.
+LIGHT_SHARE = 0.02
+_NOTICED_SHARE = 0.05  # that a fit may miss
+MOST_MODES = 6  # that hold mass, beyond which a proposal may well lack others
+# Shares of transitions that diverge: from which steps are made smaller, and from which those that
+# still do are a warning. Funnels, which lose the most mass for each, have a check of their own.
+RETUNED_DIVERGENCES, MAX_DIVERGENCES = 0.002, 0.01
+WALLED_SHARE = 0.005  # of points just beyond the draws, at zero density. A wall biases nothing.
+_MIN_COVERED = 0.15  # of the mass, that the proposal's draws must reach
+_MAX_PARETO_K = 0.7  # Vehtari and others 2024, JMLR 25(72)
+_LARGEST_TRUSTED_ERROR = 0.25  # the MCSE is a first-order one
+_LARGEST_SCATTER = 0.7  # nats between populations, beyond which their mean is biased
+_APART = 4  # errors
+
+_UNVISITED = "The chains never visit a mode that holds"
+_MORE = "Raise iter_sampling and max_draws."
+_ACROSS = 'Use method="population" or, for a large model, method="ladder".'
+
+
+class Run(NamedTuple):
+    """A bridge, with what is known of its chains."""
+
+    bridged: Bridged
+    draws: int
+    r_hat: float
+
+
+class Judged(NamedTuple):
+    """An estimate, with the reasons to doubt it."""
+
+    value: float
+    mcse: float
+    doubts: tuple[str, ...] = ()
+
+    def less(self, other: "Judged") -> "Judged":
+        error = math.hypot(self.mcse, other.mcse)
+        return Judged(self.value - other.value, error, self.doubts + other.doubts)
+
+    def pooled(self, earlier: "Judged", share: float) -> "Judged":
+        error = math.hypot(share * self.mcse, (1 - share) * earlier.mcse)
+        return Judged(share * self.value + (1 - share) * earlier.value, error, self.doubts)
+
+    def doubted(self, *doubts: str) -> "Judged":
+        return self._replace(doubts=self.doubts + doubts)
+
+
+def of_bridge(
+    run: Run, inv_temp: float, funnels: Sequence[str], diverged: float = 0.0, modes: int = 1
+) -> Judged:
+    """Of the log constant at one temperature."""
+    found, doubts = run.bridged, list(map(of_funnel, funnels))
+    if run.r_hat > MAX_R_HAT:
+        doubts.append(
+            f"The chains disagree (R-hat {run.r_hat:.2f}), so they may cover only some modes or "
+            f"labellings, in the wrong proportions. {_ACROSS} If there is only one mode, raise "
+            "iter_warmup and iter_sampling."
+        )
+    if is_poor(found):
+        doubts.append(
+            f"The draws and their fitted proposal overlap poorly (it covers {found.covered:.0%}, "
+            f"with Pareto k {found.pareto_k:.2f}), so the estimate may be off by more than its "
+            'MCSE. Use more draws, or method="ladder".'
+        )
+    if modes > MOST_MODES:
+        doubts.append(
+            f"There are at least {modes} modes, and the proposal may lack some. Order the "
+            'components, or use method="ladder".'
+        )
+    if diverged > MAX_DIVERGENCES:
+        doubts.append(
+            f"{diverged:.1%} of NUTS transitions diverged, which can bias the estimate by more "
+            "than its MCSE. Raise adapt_delta to 0.99, or reparameterise: declare every bound, and "
+            "write a hierarchical prior in its non-centred form."
+        )
+    where = {1.0: "", 0.0: "For the prior's constant, which cannot be read from the program: "}
+    prefix = where.get(inv_temp, f"At the fraction {inv_temp:g}: ")
+    return Judged(found.log_constant, found.mcse, tuple(prefix + doubt for doubt in doubts))
+
+
+def of_modes(found: Judged) -> bool:
+    """Whether it is doubted for its chains' not crossing between modes."""
+    return any(_ACROSS in doubt for doubt in found.doubts)
+
+
+def is_poor(found: Bridged) -> bool:
+    return (
+        found.covered < _MIN_COVERED
+        or found.pareto_k > _MAX_PARETO_K
+        or found.mcse > _LARGEST_TRUSTED_ERROR
+    )
+
+
+def of_rungs(inv_temps: Sequence[float], totals: Sequence[Array], funnels: Sequence[str]) -> Judged:
+    """Of the free energy, from populations that descend row by row."""
+    summed, misses = bennett.sum_populations(inv_temps, totals)
+    doubts = [*map(of_funnel, funnels), *summed.poor_overlap(inv_temps)]
+    if (r_hat := mcse.r_hat(totals[-1])) > PILOT_R_HAT or misses.std() > _LARGEST_SCATTER:
+        doubts.append(
+            f"Independent populations disagree: by {np.ptp(misses):.1f} nats on the free energy, "
+            f"and with R-hat {r_hat:.2f} on the log likelihood. The estimate may be off by more "
+            f"than its MCSE. {_MORE}"
+        )
+    return Judged(summed.free_energy, summed.mcse, tuple(doubts))
+
+
+def of_prior(
+    constant: Judged, drawn: Bridged, bridged: Judged, rungs: Judged, precision: float
+) -> tuple[Judged, Judged]:
+    """The bridge starts from the prior's constant, and the rungs from draws of the prior. Those may
+    miss some of its mass, but to find more shows the constant to be wrong."""
+    found = Judged(drawn.log_constant, drawn.mcse)
+    if is_below(constant, found, precision):
+        return bridged.doubted(_disagreement(bridged, rungs)), rungs.doubted(
+            _disagreement(rungs, bridged)
+        )
+    if is_below(found, constant, precision):
+        rungs = Judged(
+            constant.less(found).value + rungs.value,
+            math.hypot(rungs.mcse, constant.less(found).mcse),
+            rungs.doubts,
+        )
+    return bridged, rungs
+
+
+def with_missed(found: Judged, log_share: float) -> Judged:
+    """A log constant, with the mass of the modes that its chains never visit."""
+    gain = float(np.logaddexp(0, log_share))
+    whole = Judged(found.value + gain, math.hypot(found.mcse, min(gain / 3, 0.1)), found.doubts)
+    doubt = (
+        f"There is a mode or a labelling that these draws never visit. The estimate includes the "
+        f"{gain:.1f} nats that it was roughly found to be worth, and there may be more. {_ACROSS}"
+    )
+    return whole.doubted(doubt) if gain > LIGHT_SHARE else whole
+
+
+def of_unvisited(log_share: float) -> list[str]:
+    """For a fit, whose chains have missed modes with this mass over their own."""
+    text = (
+        f"{_UNVISITED} about {expit(log_share):.0%} of the posterior, so every estimate from these "
+        "draws may be far off. A prior that conflicts with the data is the usual cause. Pass "
+        'sampler="population", which weighs separate modes.'
+    )
+    return [text] if expit(log_share) > _NOTICED_SHARE else []
+
+
+def is_unvisited(warning: str) -> bool:
+    return warning.startswith(_UNVISITED)
+
+
+def of_funnel(parameter: str) -> str:
+    return (
+        f"The data allow the elements of {parameter} to have almost no spread, and the sampler "
+        "cannot enter the neck of that funnel, so a free energy may be off by some tenths of a "
+        f"nat. Write {parameter} non-centred: as a centre plus a scale times parameters whose "
+        "prior is fixed."
+    )
+
+
+def is_below(one: Judged, other: Judged, precision: float) -> bool:
+    return other.value - one.value > _APART * math.hypot(one.mcse, other.mcse) + precision
+
+
+def settled(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]:
+    """The free energy to show and its place, among estimates that stand in order of preference.
+
+    A sampler can miss mass, and cannot invent it. So of two sound ones that disagree, the lower
+    is right.
+    """
+    places = sorted(range(len(estimates)), key=lambda k: bool(estimates[k].doubts))
+    best = places[0]
+    for k in places[1:]:
+        is_as_sound = bool(estimates[k].doubts) <= bool(estimates[best].doubts)
+        best = k if is_as_sound and is_below(estimates[k], estimates[best], precision) else best
+    shown = estimates[best]
+    for other in filter(lambda other: is_below(other, shown, precision), estimates):
+        return best, shown.doubted(_disagreement(shown, other))
+    return best, shown
+
+
+def _disagreement(shown: Judged, other: Judged) -> str:
+    return (
+        f"Two estimates disagree: {shown.value:.2f} ± {shown.mcse:.2f}, which is shown, and "
+        f"{other.value:.2f} ± {other.mcse:.2f}. A mode may be missing from one of them. {_MORE}"
+    )
+
+
+def of_precision(error: float, precision: float, remedy: str) -> list[str]:
+    text = (
+        f"The MCSE is {error:.2g}, short of the {precision:g} asked for. {remedy}, or ask for less."
+    )
+    return [text] if error > precision else []

@@ -1,1 +1,0 @@
-"""Sampling across modes, and normalising constants. It sees a model only as a `target.Target`."""
