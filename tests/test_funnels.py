@@ -154,3 +154,15 @@ def test_a_hierarchy_with_a_multiplier_shows_no_mode_in_its_rounded_neck(program
     found = slt.free_energy(program(text), DATA, seed=1)
     assert (found.method, found.warnings) == ("bridge", ())
     assert_agrees(found, EXACT, mcse_below=0.02)
+
+
+@pytest.mark.full
+def test_populations_warn_of_what_makes_nuts_diverge(program):
+    """Each sign of the factor is a mode, with a funnel that no rewrite opens."""
+    model = program(
+        """data { vector[3] y; } parameters { real f; vector[3] b; }
+        model { f ~ normal(0, 100); b ~ normal(0, 100); y ~ normal(f * b, 0.3); }"""
+    )
+    found = slt.free_energy(model, {"y": [1, 2.5, 1]}, seed=1, precision=0.3, adapt_delta=0.3)
+    assert found.method == "population"
+    assert any("of a pilot's NUTS transitions diverged" in text for text in found.warnings)

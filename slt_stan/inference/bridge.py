@@ -130,10 +130,7 @@ class Chains:
         return proposals.log_ratios(self._density, self._proposal, count, self._rng)
 
     def adjust(self) -> bool:
-        x = thinned(np.concatenate(self._positions), 400)
-        beyond = self._density(1.5 * x - 0.5 * x.mean(axis=0))[0]
-        self.has_walls = bool(np.isinf(beyond).mean() > verdict.WALLED_SHARE)
-        return self._sampler.tune(self.has_walls)
+        return self._sampler.tune(has_walls(self._density, self._positions))
 
     def r_hat(self, count: int) -> float:
         return largest_r_hat(self.latest(count)[0])
@@ -169,6 +166,11 @@ def _fitted(
     return proposals.with_tails(
         density, proposals.refined(density, x, len(x) / 2, rng, (), trials), x
     )
+
+
+def has_walls(density: LogDensity, positions: Array) -> bool:
+    x = thinned(np.concatenate(positions), 400)
+    return bool(np.isinf(density(1.5 * x - 0.5 * x.mean(axis=0))[0]).mean() > verdict.WALLED_SHARE)
 
 
 def largest_r_hat(positions: Array) -> float:

@@ -138,7 +138,7 @@ def _stays_apart(density: LogDensity, drawn: Array, groups: list[Array]) -> bool
 
 def _nearest(points: Array, others: Array, spread: Array) -> Array:
     rows = [(((others - point) / spread) ** 2).sum(axis=1).argmin() for point in points]
-    return others[np.array(rows, int)]
+    return others.take(np.array(rows, int), axis=0)
 
 
 def _is_near(density: LogDensity, top: Array, seen: list[Array]) -> bool:

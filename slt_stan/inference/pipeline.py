@@ -72,6 +72,10 @@ def _estimates(
         is_doubtful = verdict.of_modes(found[0].judged) and job.budget.left > 0
         if job.method != "population" and not (is_doubtful and dimension <= CHEAP_DIMENSION):
             return found, None
+    if known.chains:
+        lower = lower.doubted(
+            *verdict.of_crossing(known.diverged(known.chains[1], known.chains[0].stats))
+        )
     if job.method != "bridge":
         try:
             more, descent = crossing.by_populations(known, lower, error, job)
@@ -98,7 +102,7 @@ def _by_chains(
     chains = bridge.Chains(target, known.inv_temp, *known.chains, room, job.rng, job.budget)
     run = bridge.constant(chains, error, job.budget, pilot, fewest)
     x, stats = chains.latest(run.draws)
-    diverged = 0.0 if chains.has_walls else float(np.mean(stats.get("diverging", 0)))
+    diverged = known.diverged(x, stats)
     judged = verdict.of_bridge(run, known.inv_temp, target.funnels(np.concatenate(x)), diverged)
     judged = lower.less(verdict.with_missed(judged, missed.log_share(known.others)))
     stats |= {} if known.has_modes else {"mode": np.ones(x.shape[:2], int)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +28,13 @@ class Survey:
     chains: tuple[Sampler, Array] | None = None  # with their latest draws
     others: list[missed.Mode] = field(default_factory=list)  # that the chains miss
     descent: Descent | None = None  # one that missed nothing
+
+    def diverged(self, positions: Array, stats: Mapping[str, Array]) -> float:
+        """The share of these draws of its chains that did, unless they meet a wall."""
+        share = float(np.mean(stats.get("diverging", 0)))
+        return share and share * (
+            not bridge.has_walls(tempered(self.target, self.inv_temp), positions)
+        )
 
 
 def survey(target: Target, inv_temp: float, job: Job, widely: bool = True) -> Survey:

@@ -19,6 +19,7 @@ MOST_MODES = 6  # that hold mass, beyond which a proposal may well lack others
 # Shares of transitions that diverge: from which steps are made smaller, and from which those that
 # still do are a warning. Funnels, which lose the most mass for each, have a check of their own.
 RETUNED_DIVERGENCES, MAX_DIVERGENCES = 0.002, 0.01
+_PILOT_DIVERGENCES = 0.05  # before any step is made smaller
 WALLED_SHARE = 0.005  # of points just beyond the draws, at zero density. A wall biases nothing.
 _MIN_COVERED = 0.15  # of the mass, that the proposal's draws must reach
 _MAX_PARETO_K = 0.7  # Vehtari and others 2024, JMLR 25(72)
@@ -159,6 +160,16 @@ def of_unvisited(log_share: float) -> list[str]:
 
 def is_unvisited(warning: str) -> bool:
     return warning.startswith(_UNVISITED)
+
+
+def of_crossing(diverged: float) -> list[str]:
+    """For an estimate across modes, where this share of NUTS transitions diverged."""
+    text = (
+        f"{diverged:.0%} of a pilot's NUTS transitions diverged. Populations lose mass in such a "
+        "posterior too, with no sign of their own, so the estimate may be some tenths of a nat too "
+        "high. Reparameterise: drop redundant parameters, and put the priors on the data's scale."
+    )
+    return [text] if diverged > _PILOT_DIVERGENCES else []
 
 
 def of_funnel(parameter: str) -> str:
