@@ -11,6 +11,7 @@ NAMES = (
     "families",
     "speed",
     "evidence_speed",
+    "hypotheses",
     "local",
     "engines",
     "corpus",

@@ -6,17 +6,16 @@ import time
 from unittest import mock
 
 import numpy as np
-import psutil
 import stanli
 
 import slt_stan as slt
 from benchmarks import corpus
-from benchmarks.common import header, row
+from benchmarks.common import header, processor_seconds, row
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice, columns
 from slt_stan.models.user import counting, faithful, scoring
 
-LARGEST_BYTES = 3e7
+LARGEST_BYTES = 1e7
 SAMPLED = 40
 
 
@@ -32,11 +31,11 @@ def _step_timer(source, data, fast_math=False):
     """Times leapfrog steps that are too short to go anywhere."""
     text = source.without("generated quantities").text
     model = stanli.Model(stan_code=text, data=columns.as_json(data), fast_math=fast_math)
-    still = {"warmup": 0, "step_size": 1e-9, "adapt_engaged": False, "refresh": 0, "max_depth": 8}
+    still = {"warmup": 0, "step_size": 1e-9, "adapt_engaged": False, "refresh": 0}
 
-    def seconds():
+    def seconds(depth):
         start = time.process_time()
-        fit = model.sample(chains=1, parallel_chains=1, samples=2, seed=1, **still)
+        fit = model.sample(chains=1, parallel_chains=1, samples=2, seed=1, max_depth=depth, **still)
         steps = fit.sampler_stats[0][:, stanli.SAMPLER_COLUMNS.index("n_leapfrog__")].sum()
         return (time.process_time() - start) / steps
 
@@ -52,23 +51,19 @@ def gradients():
             continue
         with contextlib.suppress(RuntimeError):  # no start is found
             timers = {"original": _step_timer(program.original, program.data_at(1.0))}
+            depth = 9 if (step := timers["original"](4)) < 5e-5 else 7 if step < 3e-4 else 4
             for beta in (1.0, 0.3):
                 timers[f"β = {beta:g}, as run"] = _step_timer(
                     source, program.data_at(beta), is_fast
                 )
                 timers[f"β = {beta:g}, no fast_math"] = _step_timer(source, program.data_at(beta))
-            best = np.min([[timer() for timer in timers.values()] for _ in range(5)], axis=0)
+            best = np.min([[timer(depth) for timer in timers.values()] for _ in range(4)], axis=0)
             for name, ratio in list(zip(timers, best / best[0], strict=True))[1:]:
                 ratios[name].append(ratio)
     header("tempered program", "programs", "median", "9 in 10", "worst", "over 1.2", "over 2.5")
     for name, found in ratios.items():
         above = (int((np.array(found) > limit).sum()) for limit in (1.2, 2.5))
         row(name, len(found), *np.quantile(found, [0.5, 0.9, 1]), *above)
-
-
-def _processor_seconds():
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
 def overhead():
@@ -79,9 +74,9 @@ def overhead():
 
     def timed(function):
         def wrapped(*given):
-            start = _processor_seconds()
+            start = processor_seconds()
             result = function(*given)
-            spent.append(_processor_seconds() - start)
+            spent.append(processor_seconds() - start)
             return result
 
         return wrapped
@@ -94,11 +89,11 @@ def overhead():
     ):
         for k in np.random.default_rng(1).permutation(len(cases))[:SAMPLED]:
             name, model, data, _ = cases[k]
-            fresh, start = slt.StanModel.from_settings(**model.settings()), _processor_seconds()
+            fresh, start = slt.StanModel.from_settings(**model.settings()), processor_seconds()
             spent.clear()
             with contextlib.suppress(slt.StanError):
                 slt.sample(fresh, data, seed=1, engine="stanli", timeout=10)
-                results.append((name, sum(spent), _processor_seconds() - start))
+                results.append((name, sum(spent), processor_seconds() - start))
     checks, calls = (np.array([result[k] for result in results]) for k in (1, 2))
     is_over = (checks > 0.3) & (checks > 0.1 * calls)
     header("fits", "median check, s", "median share", "over both 0.3 s and 10%")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan import plots as plots
     from slt_stan import theory as theory
     from slt_stan import truths as truths
+    from slt_stan.averaging.inclusion import inclusion as inclusion
     from slt_stan.clustering import clusters as clusters
     from slt_stan.estimators import functional_variance as functional_variance
     from slt_stan.estimators import generalization_errors as generalization_errors
@@ -45,6 +46,7 @@ if TYPE_CHECKING:  # for editors and type checkers
 
 # Names load on first use, so that `slt-stan --help` does not wait for pandas and ArviZ.
 _HOMES = {
+    "averaging.inclusion": ("inclusion",),
     "clustering": ("clusters",),
     "estimators": (
         "functional_variance",

@@ -57,4 +57,6 @@ def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
 
 
 def seed_or_random(seed: object) -> int:
+    if isinstance(seed, float) and seed.is_integer():  # as R passes a number
+        seed = int(seed)
     return secrets.randbelow(MAX_SEED) if seed is None else whole("seed", seed, 0, MAX_SEED)

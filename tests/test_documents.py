@@ -1,12 +1,15 @@
 """The README, the docs and the notebooks run as they are written."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from matplotlib import pyplot
+from scipy import stats
 
 import slt_stan as slt
 from tests.helpers import ROOT
@@ -81,3 +84,36 @@ def test_notebooks_run_and_draw(path):
     outputs = [output for cell in executed(path).cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert not any(output.get("name") == "stderr" for output in outputs)
+
+
+RSCRIPT = os.environ.get("RSCRIPT") or shutil.which("Rscript")
+BRMS_FITS = """
+d <- data.frame(x = seq(-1, 1, length.out = 12), y = sin(1:12) + seq(-1, 1, length.out = 12))
+priors <- c(brms::prior(normal(0, 2), class = Intercept), brms::prior(constant(1), class = sigma))
+slope <- brms::prior(normal(0, 1), class = b)
+table <- rank_fits(
+  null = brms::brm(y ~ 1, d, prior = priors, empty = TRUE),
+  effect = brms::brm(y ~ x, d, prior = c(priors, slope), empty = TRUE)
+)
+cat(table["effect", "free_energy"], table["null", "free_energy"])
+"""
+
+
+@pytest.mark.full
+def test_the_r_function_ranks_brms_fits(tmp_path):
+    probe = [RSCRIPT, "-e", "library(brms); library(reticulate)"]
+    if not RSCRIPT or subprocess.run(probe, capture_output=True, check=False).returncode:
+        pytest.skip("needs R with brms and reticulate, on PATH or named by RSCRIPT")
+    (function,) = re.findall(
+        r"```r\n(.*?)```", (ROOT / "docs/coming-from.md").read_text(), re.DOTALL
+    )
+    (tmp_path / "rank.R").write_text(function + BRMS_FITS)
+    env = os.environ | {"RETICULATE_PYTHON": sys.executable}
+    done = subprocess.run(
+        [RSCRIPT, tmp_path / "rank.R"], env=env, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    x = np.linspace(-1, 1, 12)
+    y, shared = np.sin(np.arange(1, 13)) + x, 4 + np.eye(12)
+    exact = [-stats.multivariate_normal.logpdf(y, cov=shared + k * np.outer(x, x)) for k in (1, 0)]
+    assert list(map(float, done.stdout.split()[-2:])) == pytest.approx(exact, abs=0.05)

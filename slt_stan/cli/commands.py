@@ -15,6 +15,7 @@ from slt_stan.cli.common import (
 )
 from slt_stan.cli.programs import compare as compare
 from slt_stan.cli.programs import fit as fit
+from slt_stan.cli.programs import inclusion as inclusion
 from slt_stan.cli.programs import llc as llc
 from slt_stan.cli.sizes import select as select
 from slt_stan.results import InputError

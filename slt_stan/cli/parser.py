@@ -59,6 +59,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_compare(
         commands.add_parser("compare", parents=[evidence], help="rank your own Stan programs")
     )
+    _add_inclusion(
+        commands.add_parser(
+            "inclusion", parents=[evidence], help="a Bayes factor for each term of your program"
+        )
+    )
     _add_llc(
         commands.add_parser(
             "llc", parents=[sampling], help="the local learning coefficient of your Stan program"
@@ -161,6 +166,13 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         choices=_CRITERIA,
         help="several stand side by side, ranked by the first",
     )
+    parser.add_argument(
+        "--given",
+        nargs="+",
+        default=[],
+        metavar="HYPOTHESIS",
+        help='also rank each program under each of these, such as "b[2] == 0" or "b[1] < b[2]"',
+    )
     parser.add_argument("--table", choices=["markdown", "latex"], help="print it for a document")
 
 
@@ -208,6 +220,26 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--inv-temp", metavar="NAME", help="the data variable of a program that is tempered already"
     )
+    parser.add_argument(
+        "--given",
+        nargs="+",
+        default=[],
+        metavar="HYPOTHESIS",
+        help='hypotheses to impose, such as "b[2] == 0" or "b[1] < b[2]"',
+    )
+
+
+def _add_inclusion(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser)
+    parser.add_argument(
+        "--terms",
+        nargs="+",
+        required=True,
+        metavar="TERM",
+        help='such as "b[1]", or with a name: "age=b[1]", "site=b[2:4]", "slope=b[5]+tau"',
+    )
+    parser.add_argument("--workers", type=int, metavar="N", help="processes to fit models in")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the Bayes factors here")
 
 
 def _add_llc(parser: argparse.ArgumentParser) -> None:
@@ -251,11 +283,17 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="show how the free energy moves with each prior",
     )
+    parser.add_argument(
+        "--priors",
+        nargs="+",
+        metavar="NAME",
+        help="for --prior-sensitivity: only these parameters'",
+    )
     parser.add_argument("--free-energy", action="store_true", help="also compute the free energy")
     parser.add_argument(
         "--check",
         action="store_true",
-        help="also compare gradients with the original's",
+        help="list the checks against your program that passed",
     )
     parser.add_argument(
         "--show",

@@ -1,7 +1,10 @@
 """The commands that take users' own Stan programs."""
 
+import itertools
 import json
 from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import slt_stan as slt
@@ -19,15 +22,29 @@ from slt_stan.results import Estimate, InputError
 _OVERRIDES = ("n", "likelihood", "prior", "log_lik", "inv_temp", "include_paths")
 
 
+def _model(args: Namespace) -> "slt.StanModel":
+    model = slt.StanModel(args.program, observed=args.observed, **given(args, *_OVERRIDES))
+    return model.given(*args.given)
+
+
+def _save_plot(draw: Callable[..., Any], result: Any, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    draw(result, ax=figure.subplots())
+    figure.savefig(path.expanduser(), dpi=150)
+
+
 def fit(args: Namespace) -> int:
     from slt_stan.dataset import Dataset
 
-    model = slt.StanModel(args.program, observed=args.observed, **given(args, *_OVERRIDES))
+    model = _model(args)
     if args.show:
         text = model.tempered_source if args.show == "source" else model.explain(args.data)
         print(json.dumps({args.show: text}) if args.json else text.rstrip())
         return 0
-    wants_evidence = args.free_energy or args.draws or args.prior_sensitivity or args.fraction
+    wants_priors = args.prior_sensitivity or args.priors
+    wants_evidence = args.free_energy or args.draws or wants_priors or args.fraction
     if given(args, *EVIDENCE_FLAGS) and not wants_evidence:
         raise InputError("--method, --precision and --max-draws need --free-energy.")
     data, seed = Dataset(args.data), seed_or_random(args.seed)
@@ -46,7 +63,7 @@ def fit(args: Namespace) -> int:
         draws = slt.sample(model, data, inv_temp="wbic", seed=seed, pointwise=False, **options)
         estimates = {"wbic": slt.wbic(draws), "rlct": slt.rlct(draws), **estimates}
     checks = model.check(data, seed=seed, **given(args, "engine")) if args.check else []
-    table = slt.prior_sensitivity(found) if args.prior_sensitivity else None
+    table = slt.prior_sensitivity(found, priors=args.priors) if wants_priors else None
     warnings = list(dict.fromkeys(text for each in estimates.values() for text in each.warnings))
     if args.json:
         numbers: dict[str, Any] = dict.fromkeys(["wbic", "wbic_mcse", "rlct", "rlct_mcse"])
@@ -66,7 +83,7 @@ def fit(args: Namespace) -> int:
 
 
 def llc(args: Namespace) -> int:
-    model = slt.StanModel(args.program, observed=args.observed, **given(args, *_OVERRIDES))
+    model = _model(args)
     where = {key: _points(files) for key, files in given(args, "at", "start").items()}
     table = slt.llc(
         model,
@@ -83,11 +100,29 @@ def llc(args: Namespace) -> int:
         print(f"Seed {table.attrs['seed']}.", table.without_warnings(), sep="\n")
     warn(table.notes())
     if args.plot:
-        from matplotlib.figure import Figure
+        _save_plot(slt.plots.llc, table, args.plot)
+    return 0
 
-        figure = Figure(figsize=(6, 4), layout="constrained")
-        slt.plots.llc(table, ax=figure.subplots())
-        figure.savefig(args.plot.expanduser(), dpi=150)
+
+def inclusion(args: Namespace) -> int:
+    named = (text.rpartition("=") for text in args.terms)
+    terms = {name or parts: parts.split("+") for name, _, parts in named}
+    if len(terms) < len(args.terms):
+        raise InputError("--terms has a name twice.")
+    options = given(args, "seed", "workers", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+    found = slt.inclusion(_model(args), args.data, terms, **options)
+    table, seed = found.models, found.models.attrs["seed"]
+    if args.json:
+        rows = table.reset_index().to_dict("records")
+        models = [row | {"warnings": row["warnings"].splitlines()} for row in rows]
+        print_json(
+            {"terms": found.terms.reset_index().to_dict("records"), "models": models, "seed": seed}
+        )
+    else:
+        print(f"Seed {seed}.", repr(found).partition("\nWarning:")[0], sep="\n")
+    warn(table.notes())
+    if args.plot:
+        _save_plot(slt.plots.inclusion, found, args.plot)
     return 0
 
 
@@ -116,9 +151,13 @@ def compare(args: Namespace) -> int:
         name: slt.StanModel(path, observed=args.observed, **given(args, "n", "include_paths"))
         for name, path in zip(names, args.programs, strict=True)
     }
+    data = dict(zip(names, files, strict=True))
+    for name, text in itertools.product(names, args.given):
+        label = f"{name} given {text}" if len(names) > 1 else text
+        models[label], data[label] = models[name].given(text), data[name]
     criteria = [name.replace("-", "_") for name in args.criterion]
     options = given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
-    table = slt.select(models, dict(zip(names, files, strict=True)), criterion=criteria, **options)
+    table = slt.select(models, data, criterion=criteria, **options)
     if args.table and not args.json:
         print(table.to_markdown() if args.table == "markdown" else table.to_latex().rstrip())
         warn(table.notes())

@@ -66,7 +66,7 @@ def tabulate(log_density: Callable[[Array], Array], reach: Array) -> Tabulated:
     for turn in range(1, _ROUNDS + 1):
         # The root of a cell's largest possible mass, so that the tails get their share.
         higher = np.maximum(heights[:-1], heights[1:])
-        with np.errstate(divide="ignore"):
+        with np.errstate(all="ignore"):
             bounds = np.nan_to_num(higher + np.log(np.diff(nodes, axis=0)), nan=-1e300)
             rise = np.minimum(np.nan_to_num(higher - np.minimum(heights[:-1], heights[1:])), 1)
         need = np.exp((bounds - bounds.max(axis=0)) / 2) * np.sqrt(rise + 1e-3)

@@ -9,29 +9,26 @@ import numpy as np
 
 from slt_stan import arguments, resources
 from slt_stan.core import Measured, mcse
+from slt_stan.core.transport import transport
 from slt_stan.dataset import Dataset
+from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.evidence import planning
 from slt_stan.evidence.ladder import FreeEnergy
-from slt_stan.fitting import diagnostics, fits, importing, rewrites
+from slt_stan.fitting import fits, importing, rewrites
 from slt_stan.fitting.target import StanTarget, require_fit
-from slt_stan.inference import pipeline
+from slt_stan.inference import missed, pipeline, verdict
 from slt_stan.inference.job import Budget, Job
-from slt_stan.inference.mixture import effective_size, log_sum, normalised
+from slt_stan.inference.mixture import log_sum, normalised, resample
+from slt_stan.language.printer import headline
 from slt_stan.models.protocol import Problem
 from slt_stan.results import InputError
 from slt_stan.split import widening
+from slt_stan.split.hypotheses import Part
 
 _MOST_DRAWS = 4000
-_FEWEST_EFFECTIVE = 100
+_PRECISION = 0.05  # of a shift, as of a refit
 _PRIOR_ERROR, _PRIOR_BUDGET = 0.02, 100_000
-
-
-class Change(NamedTuple):
-    prior: str
-    value: float  # the factor, or the hyperparameter's new value
-    is_scale: bool
-    problem: Problem
 
 
 class Moved(NamedTuple):
@@ -50,83 +47,104 @@ class Reweighter:
         self._result, self._fit = result, fits.Fit(result.fit)
         self._model, self._data = self._fit.model_and_data()
         self._seed, self._problem = int(result.ladder.attrs["seed"]), self._fit.problem()
-        require_fit(self._problem.density_program, "prior_sensitivity")
+        self.program = self._problem.density_program
+        require_fit(self.program, "prior_sensitivity")
         self._target, chains = self._target_of(self._problem), len(self._fit.total)
         positions = importing.positions_of(self._problem, self._target, self._fit.variables())
-        by_chain = positions.reshape(chains, -1, positions.shape[1])
-        self._x = np.concatenate(by_chain[:, :: -(-len(positions) // _MOST_DRAWS)])
+        self._draws = positions.reshape(chains, -1, positions.shape[1])
+        self._draws = self._draws[:, :: -(-len(positions) // _MOST_DRAWS)]
+        self._x = np.concatenate(self._draws)
         self._target.calibrate(self._x)
         self._constant, _ = self._prior_constant(self._target)
-        self._prior, self._joint = self._target.prior(self._x)[0], self._target.joint(self._x)[0]
+        self._prior, self._joint = self._target.prior(self._x)[0], self._target.joint(self._x)
 
-    def changes(
-        self, scales: Sequence[float], data: Mapping[str, Sequence[Any]]
-    ) -> Iterator[Change]:
-        program = self._problem.density_program
-        prior = program.prior
-        for density in dict.fromkeys(
-            widening.top_level(prior.parsed()) if prior and scales else ()
-        ):
-            assert prior is not None
-            whole, alone = (
-                s.rewritten(widening.widened(s.parsed(), density)) for s in (program.source, prior)
+    def widened(
+        self, densities: Mapping[widening.Density, Part | None], scales: Sequence[float]
+    ) -> Iterator[tuple[float, Moved]]:
+        """The furthest scales come first. Between those and 1, no other mode is looked for."""
+        program, searched = self.program, set[bool]()
+        assert program.prior is not None
+        whole, alone = (
+            s.rewritten(widening.widened(s.parsed(), densities, program.data, choice.complaint))
+            for s in (program.source, program.prior)
+        )
+        declarations = (
+            list(map(headline, s.parsed().block("parameters"))) for s in (whole, program.source)
+        )
+        is_moved = next(declarations) != next(declarations)
+        changed = dataclasses.replace(program, source=whole, prior=alone)
+        changed = rewrites.widened(program, changed, widening.WIDTH, self._x, is_moved=is_moved)
+        # No draw has been beyond a uniform prior's ends.
+        needs_fit = any(density.family == "uniform" for density in densities)
+        for scale in sorted(scales, key=lambda scale: -abs(math.log(scale))):
+            own = dataclasses.replace(changed, data={**program.data, widening.WIDTH: scale})
+            problem = dataclasses.replace(
+                self._problem,
+                program=own,
+                plain_program=None,
+                twin=None,
+                verify=None,
+                with_engine=None,
             )
-            for scale in scales:
-                changed = dataclasses.replace(
-                    program, source=whole, prior=alone, data={**program.data, widening.WIDTH: scale}
-                )
-                problem = dataclasses.replace(
-                    self._problem,
-                    program=rewrites.widened(program, changed, widening.WIDTH, self._x),
-                    plain_program=None,
-                    twin=None,
-                    verify=None,
-                    with_engine=None,
-                )
-                yield Change(str(density), scale, True, problem)
-        for key, values in data.items():
-            if key in self._problem.observed:
-                raise InputError(f"{key} is observed, so changing it is no change of the prior.")
-            for value in values if key in self._data else ():
-                new = np.full(
-                    np.shape(self._data[key]), arguments.finite(f"Each value of {key}", value)
-                )
-                changed_data = Dataset({**self._data, key: new})
-                yield Change(key, value, False, self._model.bind(changed_data).on(self._fit.engine))
+            found = (
+                None if needs_fit else self._reweighted(problem, True, (scale > 1) not in searched)
+            )
+            searched |= {scale > 1} if found else set()
+            yield scale, found or self._refitted(problem)
 
-    def moved(self, change: Change) -> Moved:
-        """log Z′/Z = log E[π′/π], with both priors normalised. A refit where the weights fail."""
-        target = self._target_of(change.problem)
-        if change.is_scale and not self._problem.program.prior_is_guess:
-            ratios = target.prior(self._x)[0] - self._prior
-        elif target.whole.dimension() == self._x.shape[1]:
-            target.calibrate(self._x)
-            ratios = target.joint(self._x)[0] - self._joint
-        else:
-            return self._refitted(change)
-        weights = normalised(ratios) if np.isfinite(ratios).any() else np.eye(len(ratios))[0]
-        is_wild = (
-            weights.max() > 10 / len(weights) and mcse.pareto_k(weights) > diagnostics.MAX_PARETO_K
+    def takes(self, key: str) -> bool:
+        if key in self._problem.observed:
+            raise InputError(f"{key} is observed, so changing it is no change of the prior.")
+        return key in self._data
+
+    def with_value(self, key: str, value: Any) -> Moved:
+        new = np.full(np.shape(self._data[key]), arguments.finite(f"Each value of {key}", value))
+        problem = self._model.bind(Dataset({**self._data, key: new}, is_stored=True)).on(
+            self._fit.engine
         )
         # A hyperparameter may also move a wall, and no draw has been beyond the old one.
-        has_wall = (
-            not change.is_scale
-            and np.isinf(self._target.prior(1.5 * self._x - 0.5 * self._x.mean(axis=0))[0]).any()
-        )
-        if is_wild or has_wall or effective_size(weights) < _FEWEST_EFFECTIVE:
-            return self._refitted(change)
-        constant, doubts = self._prior_constant(target)
-        shift = (
-            constant.value - self._constant.value - float(log_sum(ratios)) + math.log(len(ratios))
-        )
-        error = mcse.standard_error(len(weights) * weights.reshape(len(self._fit.total), -1))
-        return Moved(
-            Measured(shift, math.hypot(error, constant.mcse, self._constant.mcse)), False, doubts
+        has_wall = np.isinf(self._target.prior(1.5 * self._x - 0.5 * self._x.mean(axis=0))[0]).any()
+        return (None if has_wall else self._reweighted(problem, False, True)) or self._refitted(
+            problem
         )
 
-    def _refitted(self, change: Change) -> Moved:
+    def _reweighted(self, problem: Problem, is_prior_alone: bool, searches: bool) -> Moved | None:
+        """log Z′/Z = log E[π′/π], with both priors normalised. None where the weights fail."""
+        target, rng = self._target_of(problem), np.random.default_rng(self._seed)
+        if target.whole.dimension() != self._x.shape[1]:
+            return None
+        target.calibrate(self._x[:: max(1, len(self._x) // 16)])
+        positions, shape = self._draws, self._draws.shape[:2]
+        if is_prior_alone and not self.program.prior_is_guess:
+            ratios = (target.prior(self._x)[0] - self._prior).reshape(shape)
+        else:
+            ratios = (target.joint(self._x)[0] - self._joint[0]).reshape(shape)
+        if (influence := verdict.influence_if_sound(ratios, _PRECISION)) is None and len(
+            self._result.modes
+        ) == 1:
+            heights, scores = self._joint[0].reshape(shape), self._joint[1].reshape(positions.shape)
+            every = np.arange(positions.shape[2])
+            positions, ratios = transport(target.joint, positions, heights, scores, every)
+            influence = verdict.influence_if_sound(ratios, _PRECISION)
+        if influence is None:
+            return None
+        drawn = np.concatenate(positions)[resample(normalised(ratios.ravel()), ratios.size, rng)]
+        # Another prior can open a mode that no draw has visited, while the weights look stable.
+        is_searched = searches and not self._problem.twin
+        if is_searched and missed.has_mass_elsewhere(target, drawn.reshape(positions.shape), rng):
+            return None
+        constant, doubts = self._prior_constant(target)
+        gain = float(log_sum(ratios.ravel())) - math.log(ratios.size)
+        errors = mcse.standard_error(influence), constant.mcse, self._constant.mcse
+        return Moved(
+            Measured(constant.value - self._constant.value - gain, math.hypot(*errors)),
+            False,
+            doubts,
+        )
+
+    def _refitted(self, problem: Problem) -> Moved:
         found = planning.plan_for(
-            self._model, change.problem, self._seed, {}, engine=self._fit.engine
+            self._model, problem, self._seed, {}, engine=self._fit.engine
         ).run()
         error = math.hypot(found.mcse, self._result.mcse)
         return Moved(Measured(found.value - self._result.value, error), True, found.warnings)

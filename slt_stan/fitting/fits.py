@@ -67,6 +67,7 @@ def describe(model: Model, problem: Problem, seed: int) -> dict[str, Any]:
         "seed": seed,
         "is_discrete": int(problem.is_discrete),
         **({"used": problem.used} if problem.used else {}),
+        **problem.traits,
     }
     return attrs | ({"why_no_n": problem.why_no_n} if problem.n is None else {"n": problem.n})
 

@@ -38,9 +38,9 @@ def from_draws(
 ) -> xr.DataTree:
     """A fit from posterior draws that were made elsewhere, for `waic`, `loo` and the rest.
 
-    draws: a CmdStanMCMC, the paths of CmdStan's CSV files, an ArviZ object with a posterior group,
-        or one of our own fits. Those of another program, data or temperature are refused, and so
-        are those of an approximation.
+    draws: a CmdStanMCMC, the paths of CSV files, a data frame, a mapping of arrays, an ArviZ object
+        with a posterior group, or one of our own fits. Those of another program, data or
+        temperature are refused, and so are those of an approximation.
     engine, pointwise: as for `sample`.
     """
     given = foreign.read(draws)

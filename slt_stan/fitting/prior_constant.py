@@ -80,7 +80,7 @@ class _Prior:
         for name, stmt in source.parsed().declared("parameters").items():
             assert stmt.type is not None
             shape = values[name].shape[1:] if name in values else (0,)
-            size, count = _dimension(stmt.type, shape), math.prod(shape)
+            size, count = stmt.type.dimension(shape), math.prod(shape)
             self._blocks[name] = _Block(
                 stmt.type, first + np.arange(size), weight + np.arange(count)
             )
@@ -90,6 +90,7 @@ class _Prior:
         self._weights = np.concatenate(
             [np.full(len(b.weights), k not in found.joint) for k, b in self._blocks.items()]
         )
+        self._by_hand: dict[int, float] = {}  # the log integrals that no formula gives
         self._tables: list[tuple[Array, quadrature.Tabulated, bool]] = []
 
     def log_constant(self, prior: Callable[[Array], tuple[Array, Array]]) -> float:
@@ -107,7 +108,7 @@ class _Prior:
             or not np.ptp(gaps) <= _CONSTANT_ROOM + 1e-13 * np.abs(theirs[usable]).max()
         ):
             raise _Unconfirmed  # the prior has a term that is no distribution of a parameter
-        gap = float(gaps[np.abs(theirs[usable]).argmin()])
+        gap = float(gaps[np.abs(theirs[usable]).argmin()] + sum(self._by_hand.values()))
         is_walled = self._is_rejected(draws, theirs[len(typical) :]).any()
         return gap + (self._log_share_within_walls(prior) if is_walled else 0.0)
 
@@ -166,8 +167,24 @@ class _Prior:
             )
 
         table = quadrature.tabulate(log_density, np.take(_REACH, bounds))
-        if not (np.abs(table.log_integrals()) < _QUADRATURE_ROOM).all():
+        integrals = table.log_integrals()[table.kinds]
+        is_by_hand = np.concatenate(
+            [np.full(len(self._blocks[k].coordinates), k in self._found.by_hand) for k in names]
+        )
+        # Mass at the end of the range means that a term written by hand is improper.
+        is_open = (
+            table.heights[[0, -1]] + np.log(np.abs(table.nodes[[0, -1]])) - table.log_integrals()
+        ).max(axis=0) > -8
+        is_right = np.where(
+            is_by_hand,
+            np.isfinite(integrals) & ~is_open[table.kinds],
+            np.abs(integrals) < _QUADRATURE_ROOM,
+        )
+        if not is_right.all():
             raise _Unconfirmed
+        self._by_hand |= dict(
+            zip(coordinates[is_by_hand].tolist(), integrals[is_by_hand], strict=True)
+        )
         return coordinates, table
 
     def _draws(self, count: int, top: Array | None = None) -> Array:
@@ -225,13 +242,3 @@ class _Prior:
     @staticmethod
     def _bind(source: Source, data: Mapping[str, Any]) -> Bound:
         return choice.frugal_interpreter().bind(source, data, 0, 1)
-
-
-def _dimension(spec: TypeSpec, shape: tuple[int, ...]) -> int:
-    """The number of unconstrained coordinates, for the types whose prior can be read."""
-    count, side = math.prod(shape), shape[-1] if shape else 1
-    if not count:
-        return 0
-    if spec.base in ("cholesky_factor_corr", "corr_matrix", "cov_matrix"):
-        return count // side * (side + (1 if spec.base == "cov_matrix" else -1)) // 2
-    return count // side * (side - 1) if spec.base == "simplex" else count

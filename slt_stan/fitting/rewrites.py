@@ -57,14 +57,19 @@ def non_centred(program: Program, changed: Program, positions: Array) -> Program
     return _on_agreeing_route(changed, agrees)
 
 
-def widened(program: Program, changed: Program, width: str, positions: Array) -> Program:
-    """`changed` must be the user's at a `width` of 1, and at its own differ in the prior alone."""
+def widened(
+    program: Program, changed: Program, width: str, positions: Array, *, is_moved: bool
+) -> Program:
+    """`changed` must be the user's at a `width` of 1, and at another differ in the prior alone.
+
+    If its declared bounds move with the width, so do the points, and the latter is not checked.
+    """
     positions = _few(positions)
     reference = _reference(program, positions)
 
     def agrees(new: Program) -> bool:
         assert new.prior and program.prior
-        own, unit = new.data_at(1.0), new.data_at(1.0) | {width: 1.0}
+        own, unit = (new.data_at(1.0) | {width: value} for value in (2.0, 1.0))
         whole, prior, whole_before, prior_before = (
             _bind(source, data).density(positions)
             for data in (own, unit)
@@ -77,7 +82,7 @@ def widened(program: Program, changed: Program, width: str, positions: Array) ->
             and compare.same(whole, _plain(new.source, own, positions))
         )
         shifts = whole.value - whole_before.value, prior.value - prior_before.value
-        return is_same and compare.equal(*shifts, up_to_constant=True)
+        return is_same and (is_moved or compare.equal(*shifts, up_to_constant=True))
 
     if not (found := _on_agreeing_route(changed, agrees)):
         raise audit.our_fault(program.source.name, "with a prior widened, it is another model")

@@ -147,3 +147,11 @@ def _is_near(density: LogDensity, top: Array, seen: list[Array]) -> bool:
     nearest = min(seen, key=lambda other: float(np.linalg.norm(other - top)))
     is_level = np.ptp(density(np.array([top, nearest]))[0]) < 1
     return bool(is_level and peaks.are_joined(density, top[None], nearest[None])[0])
+
+
+def has_mass_elsewhere(target: Target, positions: Array, rng: np.random.Generator) -> bool:
+    """Whether the posterior has a mode that counts, apart from these (chain, draw, dimension)."""
+    with np.errstate(all="ignore"):
+        found = search(target, 1.0, positions, rng, widely=False)
+        share = log_share(modes(target, 1.0, positions, found, rng))
+    return share > math.log(verdict.LIGHT_SHARE)

@@ -214,3 +214,17 @@ def of_precision(error: float, precision: float, remedy: str) -> list[str]:
         f"The MCSE is {error:.2g}, short of the {precision:g} asked for. {remedy}, or ask for less."
     )
     return [text] if error > precision else []
+
+
+def influence_if_sound(log_weights: Array, precision: float) -> Array | None:
+    """Importance weights over their mean, unless a few dominate or they have no variance.
+
+    Uneven weights also understate their own error, so that must be well within the precision.
+    """
+    if not np.isfinite(highest := log_weights.max()):
+        return None
+    weights = np.exp(log_weights - highest)
+    influence: Array = weights / weights.mean()
+    is_wild = influence.max() > 10 and mcse.pareto_k(influence) > 0.5
+    is_vague = np.mean(influence**2) > 10 or mcse.standard_error(influence) > 0.6 * precision
+    return None if is_wild or is_vague else influence

@@ -1,5 +1,6 @@
 """The values of simple expressions of the data, such as sizes, bounds and the ends of loops."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "/": _quotient,
     "%/%": _quotient,
     "%": np.fmod,
+    "^": math.pow,
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
@@ -36,6 +38,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cols": lambda values: np.shape(values)[1],
     "num_elements": np.size,
     "sum": np.sum,
+    "log": math.log,
+    "pow": math.pow,
+    "sqrt": math.sqrt,
+    **{
+        name: lambda x, power=power: math.pow(x, power)
+        for name, power in {"square": 2, "inv": -1, "inv_square": -2, "inv_sqrt": -0.5}.items()
+    },
     "max": lambda *values: np.max(values),
     "min": lambda *values: np.min(values),
 }
@@ -72,6 +81,6 @@ def evaluate(expr: Expr, values: Mapping[str, Any], declared: Mapping[str, Stmt]
                 if spec and spec.base == "row_vector" and expr.text == "rows":
                     return 1
                 return _FUNCTIONS[expr.text](*args)
-    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+    except (LookupError, TypeError, ValueError, ArithmeticError):
         pass
     return None

@@ -1,6 +1,7 @@
 """The syntax tree of a Stan program."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -121,6 +122,22 @@ class TypeSpec:
     def shape(self) -> tuple[Expr, ...]:
         square = self.plain_base == "matrix" and len(self.sizes) == 1
         return self.array_sizes + self.sizes * (2 if square else 1)
+
+    def dimension(self, shape: tuple[int, ...]) -> int:
+        """The number of unconstrained coordinates of a value of this shape."""
+        count, (rows, columns) = math.prod(shape), (1, 1, *shape)[-2:]
+        if self.plain_base != "matrix":
+            rows = 1
+        lost = {
+            "simplex": 1,
+            "sum_to_zero_vector": 1,
+            "sum_to_zero_matrix": rows + columns - 1,
+            "row_stochastic_matrix": rows,
+            "column_stochastic_matrix": columns,
+            **dict.fromkeys(["cov_matrix", "cholesky_factor_cov"], math.comb(columns, 2)),
+            **dict.fromkeys(["corr_matrix", "cholesky_factor_corr"], math.comb(columns + 1, 2)),
+        }.get(self.base, 0)
+        return count and count - lost * count // (rows * columns)
 
     def unconstrained(self) -> "TypeSpec":
         members = tuple(member.unconstrained() for member in self.members)

@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import pickle
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
 from slt_stan.models.problem import numbered_dims, stored_name
 from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
-from slt_stan.models.user import checks, counting, faithful, new_data, reading
+from slt_stan.models.user import checks, counting, faithful, hypothesis, new_data, reading
 from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
 from slt_stan.models.user.runner import Runner
@@ -42,6 +43,7 @@ class StanModel:
     """A user's Stan program. Its model block is split into prior and likelihood by following what
     depends on the observed variables; `explain` shows the result. The file is never changed.
 
+    path: of the .stan file; or the program itself, as text.
     observed: the name, or names, of the data variables that the likelihood is a density of.
     n: the number of observations: a number, a data variable's name or a function of the data.
         By default it is inferred.
@@ -77,18 +79,13 @@ class StanModel:
             )
         if log_lik and (likelihood or prior):
             raise InputError("log_lik replaces the split, so leave out likelihood= and prior=.")
-        if (
-            not isinstance(path, str | os.PathLike)
-            or "{" in str(path).rpartition("/")[2]
-            or "\n" in str(path)
-        ):
-            raise InputError(
-                "StanModel takes the path of a .stan file. Write the program to one first."
-            )
-        file = Path(path).expanduser()
+        if not isinstance(path, str | os.PathLike):
+            raise InputError("StanModel takes the path of a .stan file, or a program as text.")
+        text = path if isinstance(path, str) and re.search(r"\n|\{.*;.*\}", path) else ""
+        file = Path("model.stan" if text else path).expanduser()
         folders = [include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths
         source, tokens = reading.read(
-            file, [Path(folder).expanduser().absolute() for folder in folders]
+            file, [Path(folder).expanduser().absolute() for folder in folders], text
         )
         roles = reading.roles_by_line(tokens, file.name, likelihood=likelihood, prior=prior)
         settings = {
@@ -135,6 +132,7 @@ class StanModel:
         if not (self._n is None or isinstance(self._n, str) or callable(self._n)):
             self._n = arguments.whole("n", self._n, 1)
         self._tempered = self._temper()
+        self._hypothesis: hypothesis.Hypothesis | None = None
         self._last: tuple[bytes, Scorer] | None = None
 
     def _temper(self, *, with_placeholder: bool = False, is_cautious: bool = False) -> Tempered:
@@ -168,6 +166,24 @@ class StanModel:
         """The statements taken as prior."""
         return [headline(stmt) for stmt in self._tempered.prior]
 
+    def given(self, *hypotheses: str) -> "StanModel":
+        """This model under hypotheses such as "b[2] == 0", "tau == 0" or "0 < b[1] < b[2]".
+
+        Its prior is this one's, conditional on them and renormalised. It is a model like any other.
+        """
+        earlier = self._hypothesis
+        base = earlier.base if earlier else self
+        texts = (*(earlier.texts if earlier else ()), *hypotheses)
+        if not texts:
+            return self
+        made, tokens, settings = hypothesis.written(base, base._tempered, texts)
+        model = type(self).__new__(type(self))
+        model._build(tokens, base._is_wary, **base._settings | settings)
+        model._hypothesis = made
+        if said := choice.complaint(model.tempered_source):
+            raise InputError(f"{model._name} cannot be written. stanc said:\n{said}")
+        return model
+
     def settings(self) -> dict[str, Any]:
         return {**self._settings, "n": None if callable(self._n) else self._n}
 
@@ -180,6 +196,8 @@ class StanModel:
         ):
             lines.append(f"{title}:" if statements else f"{title}: no statements")
             lines += [f"  {stmt.origin}: {headline(stmt)}" for stmt in statements]
+        if self._hypothesis:
+            lines.append(self._hypothesis.note)
         if own := self._settings["log_lik"]:
             lines.append(f"The tempered term is the sum of {own}.")
         cautions, layout = self._tempered.cautions, self._tempered.pointwise.observed.layout
@@ -220,8 +238,8 @@ class StanModel:
     def _scorer(self, data: Dataset) -> Scorer:
         """The last data set's is kept, since one call may bind them several times."""
         values = self._values(data)
-        given = counting.given(self._n, data, values)
-        key = hashlib.sha256(pickle.dumps((values, given))).digest()
+        own_n = counting.given(self._n, data, values)
+        key = hashlib.sha256(pickle.dumps((values, own_n))).digest()
         if not (last := self._last) or last[0] != key:
             is_empty = user_data.parameter_count(self._tempered.original, values) == 0
             tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
@@ -229,8 +247,10 @@ class StanModel:
                 Runner(self._name, tempered, values, self._settings["source"]),
                 lambda: self._temper(with_placeholder=is_empty, is_cautious=True),
             )
-            count = counting.count(given, runner, points)
-            scorer = Scorer(runner, count, self._observed, bool(given), Findings(points))
+            if self._hypothesis and points:
+                self._hypothesis.require_faithful(runner, points)
+            count = counting.count(own_n, runner, points)
+            scorer = Scorer(runner, count, self._observed, bool(own_n), Findings(points))
             last = self._last = key, scorer
         # A run may lower its optimiser, and the next must not depend on that.
         optimiser = dataclasses.replace(last[1].runner.optimiser)
@@ -239,6 +259,8 @@ class StanModel:
 
     def _values(self, data: Dataset) -> dict[str, Any]:
         values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
+        if self._hypothesis:
+            self._hypothesis.require_within(values)
         for name in self._observed:
             if not isinstance(values[name], np.ndarray):
                 raise InputError(
@@ -279,6 +301,7 @@ class StanModel:
             why_no_log_lik=_NO_TERMS.format(why=why_no_terms),
             why_no_evidence=reason if is_empty else cautions.why_no_evidence,
             used=count.digest,
+            traits=scorer.traits,
             why_no_fraction=reason if is_empty else "",
             is_discrete=cautions.is_discrete,
             parameters=functools.partial(_parameters, runner) if runner.can_evaluate else None,

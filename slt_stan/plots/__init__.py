@@ -6,7 +6,17 @@ Series differ by marker and line as well as by colour, so that they also work in
 from slt_stan.plots.components import clusters
 from slt_stan.plots.evidence import ladder, modes, sensitivity
 from slt_stan.plots.local import llc
-from slt_stan.plots.rankings import criterion, rlct
+from slt_stan.plots.rankings import criterion, inclusion, rlct
 from slt_stan.plots.studies import errors
 
-__all__ = ["clusters", "criterion", "errors", "ladder", "llc", "modes", "rlct", "sensitivity"]
+__all__ = [
+    "clusters",
+    "criterion",
+    "errors",
+    "inclusion",
+    "ladder",
+    "llc",
+    "modes",
+    "rlct",
+    "sensitivity",
+]

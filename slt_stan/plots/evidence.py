@@ -161,13 +161,15 @@ def sensitivity(table: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> l
             style: dict[str, Any] = STYLES[number % len(STYLES)] | (
                 {"color": f"C{number}"} if number >= len(STYLES) else {}
             )
-            label = prior + (f" ({model})" if len(before) > 2 else "")
+            label = str(prior) + (f" ({model})" if len(before) > 2 else "")
             ax.errorbar(x, y, 2 * error, capsize=3, markersize=4, label=label, **style)
             ax.axhline(unchanged, color="0.8", linewidth=1, zorder=0)
         if (group["change"] > 0).all():
             ax.set_xscale("log")
             ticks = sorted({*group["change"], *([] if key else [1])})
-            ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            if len(ticks) > 9:  # a curve
+                ticks = [2.0**k for k in range(-30, 30) if ticks[0] <= 2.0**k <= ticks[-1]]
+            ax.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
             ax.minorticks_off()
         ax.set_xlabel(key or "the prior's width, as a multiple of its own", parse_math=False)
         rival = f"of {rows['model'].iloc[0]} " if len(before) == 2 else ""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,8 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     Each is measured from its own best value. The axis is linear up to 20 nats and logarithmic
     beyond, so hopeless models do not flatten the close ones.
     """
+    if "improper" in getattr(table, "attrs", {}):  # only their differences are drawn
+        table = table.assign(free_energy=table["delta"], free_energy_mcse=table["delta_mcse"])
     present = [name for name in getattr(table, "columns", ()) if name in LABELS]
     if not present:
         raise InputError("Expected a table from slt.select or slt.compare.")
@@ -57,6 +60,29 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         )
     ax.set_ylabel("nats above the best model")
     ax.legend(frameon=False)
+    return ax
+
+
+def inclusion(result: Any, *, ax: Axes | None = None) -> Axes:
+    """Each term's Bayes factor from `slt.inclusion`, with ±2 MCSE. Beyond 100 either way, the axis
+    is compressed, so that a decisive term does not flatten the others."""
+    if not isinstance(terms := getattr(result, "terms", None), pd.DataFrame):
+        raise InputError("Expected what slt.inclusion returned.")
+    (ax,) = panels_of(None if ax is None else [ax], 1)
+    terms = terms.dropna(subset="log_bayes_factor")
+    logs, errors = (terms[k] / math.log(10) for k in ("log_bayes_factor", "log_bayes_factor_mcse"))
+    places = np.arange(len(terms))
+    ax.hlines(places, 0, logs, color="0.8", zorder=0)
+    ax.errorbar(logs, places, xerr=2 * errors, capsize=3, **markers(STYLES[0]))
+    ax.axvline(0, color="0.4", linewidth=1)
+    ax.set_xscale("symlog", linthresh=2, linscale=2)
+    low, high = min(1.3 * logs.min(), -1.3), max(1.3 * logs.max(), 1.3)
+    powers = [0, *(sign * k for k in (1, 2, 5, 10, 30, 100, 1000) for sign in (-1, 1))]
+    shown = sorted(k for k in powers if low <= k <= high)
+    ax.set_xticks(shown, [f"{10.0**k:g}" if abs(k) <= 2 else f"$10^{{{k}}}$" for k in shown])
+    ax.set_yticks(places, list(map(str, terms.index)), parse_math=False)
+    ax.set(xlim=(low, high), ylim=(len(terms) - 0.5, -0.5), xlabel="Bayes factor for inclusion")
+    ax.minorticks_off()
     return ax
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -18,7 +19,7 @@ from slt_stan.fitting import fits, sampling
 from slt_stan.inference import verdict
 from slt_stan.models.protocol import Model, NestedModel
 from slt_stan.results import Estimate, InputError, SltError
-from slt_stan.selection import comparability, nested
+from slt_stan.selection import comparability, improper, nested
 from slt_stan.selection.jobs import Job, Routes
 from slt_stan.selection.ranking import Ranking, Row, rank
 from slt_stan.selection.wsbic import wsbic
@@ -49,6 +50,7 @@ def compare(
     comparability.require_same_observations(attrs, needs_n=chosen != "free_energy")
     if chosen == "free_energy":
         comparability.require_same_fraction(attrs)
+        comparability.require_same_improper(attrs)
     views = {name: s for name, s in sources.items() if isinstance(s, fits.Fit)}
     if chosen in PREDICTIVE and len({view.inv_temp for view in views.values()}) > 1:
         raise InputError(
@@ -141,6 +143,10 @@ def select(
         given = dict(options)
         inv_temp = given.pop("inv_temp", None)
         routes = Routes.of(given, has_evidence="free_energy" in criteria)
+        window = improper.Window()
+        if "free_energy" in criteria and not given.get("fraction"):
+            window = improper.window(models, datasets, seed, routes)
+            models = window.bounded(models)
         # A user's own priors may be wide, and the check of WBIC's bias needs their parameters.
         checks_bias = criteria[0] == "wbic" and "free_energy" not in criteria
         checks_bias &= len(models) > 1 and all(problem.verify for problem in problems.values())
@@ -174,7 +180,7 @@ def select(
                     result = job.run()
                 cells[name, which] = _row(name, _opened(result), which, groups)
                 if keep:
-                    kept.setdefault(name, result)
+                    kept.setdefault(name, window.marked(result))
                 advance(1)
     rows = {
         name: {k: v for which in criteria for k, v in cells[name, which].items()} for name in models
@@ -189,6 +195,7 @@ def select(
     if is_shared:
         doubts.append(nested.doubts(models, dataset, rows, criteria[0], seed))
     table = _ranked(rows, criteria[0], described, bias, *doubts)
+    improper.without_free_energies(table, window.names)
     table.attrs["seed"] = seed
     if is_shared:
         nested.add_theory(table, models, dataset)
@@ -263,7 +270,11 @@ def _ranked(
     attrs: comparability.Attributes,
     *doubts: Mapping[Hashable, str],
 ) -> Ranking:
-    table = rank(rows, criterion, comparability.of_observations(attrs), *doubts)
+    of_priors = comparability.of_priors(attrs) if criterion == "free_energy" else {}
+    table = rank(rows, criterion, comparability.of_observations(attrs), of_priors, *doubts)
+    improper.without_free_energies(
+        table, json.loads(next(iter(attrs.values())).get("improper", "{}"))
+    )
     if criterion == "free_energy" and (fraction := next(iter(attrs.values())).get("fraction")):
         table.attrs["fraction"] = float(fraction)
     return table

@@ -1,5 +1,7 @@
 """What makes a ranking meaningless, and what makes one doubtful."""
 
+import itertools
+import json
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -45,6 +47,14 @@ def require_same_fraction(attrs: Attributes) -> None:
         )
 
 
+def require_same_improper(attrs: Attributes) -> None:
+    if len({found.get("improper") for found in attrs.values()}) > 1:
+        raise InputError(
+            "A free energy under an improper prior can be ranked only against those from the same "
+            "call of select."
+        )
+
+
 def of_observations(attrs: Attributes) -> dict[Hashable, str]:
     kinds = {name: found["is_discrete"] for name, found in attrs.items() if "is_discrete" in found}
     doubts = []
@@ -62,7 +72,40 @@ def of_observations(attrs: Attributes) -> dict[Hashable, str]:
             "them differently, and the one that scores less gains by it. Give all the same "
             "observations and weights."
         )
+    censored = {name: found["censored"] for name, found in attrs.items() if "censored" in found}
+    parts = [text.split(":") for text in censored.values()]
+    if (
+        len({tuple(own[:2]) for own in parts}) > 1
+        or len({"".join(own[2:]) for own in parts} - {""}) > 1
+    ):
+        listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
+        doubts.append(
+            f"These likelihoods censor different observations, or on different sides "
+            f"({listing}). They then describe different data, and this ranking means nothing. "
+            "Censor the same ones in all."
+        )
     return dict.fromkeys(attrs, "\n".join(doubts)) if doubts else {}
+
+
+def of_priors(attrs: Attributes) -> dict[Hashable, str]:
+    """A Bayes factor also measures any difference between the priors of what the models share."""
+    priors = {name: json.loads(found.get("priors", "{}")) for name, found in attrs.items()}
+    unlike: dict[str, dict[Hashable, str]] = {}
+    for one, other in itertools.combinations(priors, 2):
+        for key in sorted(priors[one].keys() & priors[other].keys()):
+            if set(priors[one][key]).isdisjoint(priors[other][key]):
+                unlike.setdefault(key, {}).update(
+                    {k: " or ".join(priors[k][key]) for k in (one, other)}
+                )
+    listing = "; ".join(
+        f"{key} has " + " and ".join(f"{text} in {name}" for name, text in own.items())
+        for key, own in unlike.items()
+    )
+    note = (
+        f"The models' shared parameters have different priors, which the Bayes factor measures "
+        f"too: {listing}. Unless that is what you test, give them the same."
+    )
+    return {name: note for own in unlike.values() for name in own}
 
 
 def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> dict[Hashable, str]:

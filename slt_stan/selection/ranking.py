@@ -52,6 +52,11 @@ class Ranking(pd.DataFrame):  # type: ignore[misc]
         caption = f"{LABELS.get(self.attrs.get('criterion'), 'Criterion')} in {NATS}."
         if fraction := self.attrs.get("fraction"):
             caption = f"Fractional free energy (b = {fraction:g}) in {NATS}."
+        if names := self.attrs.get("improper"):
+            caption = (
+                f"The models share an improper prior on {', '.join(names)}, so they have Bayes "
+                "factors but no free energies.\nThat holds only if it means the same in each."
+            )
         if "delta" in self and len(self) and (enough := advised(self)) != self["delta"].idxmin():
             size = self.attrs["sizes"][enough]
             caption += f"\nTake size {size}, the smallest within {NEARLY_AS_GOOD} nats of the best."

@@ -14,6 +14,7 @@ from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.evidence.reweighting import Moved, Reweighter
 from slt_stan.results import InputError, format_warning, warnings_html
 from slt_stan.selection import comparability
+from slt_stan.selection import priors as matching
 from slt_stan.selection.ranking import short
 
 _UNMOVED = Moved(Measured(0.0, 0.0), False, ())
@@ -45,13 +46,15 @@ def prior_sensitivity(
     *,
     scales: Sequence[float] = (0.25, 0.5, 2, 4),
     data: Mapping[str, Sequence[float]] | None = None,
+    priors: Sequence[Any] | Mapping[Any, Any] | None = None,
     show_progress: bool = True,
 ) -> pd.DataFrame:
     """How free energies, and the Bayes factors between them, move when one prior changes.
 
     results: a free energy, or several by name. A prior that they share changes in all at once.
-    scales: each prior that holds no other parameter is made this many times as wide.
+    scales: each prior is made this many times as wide. Many of them give a curve.
     data: other values for hyperparameters that are passed as data, as in {"prior_sd": [1, 10]}.
+    priors: only those of these parameters, such as "b[2]". A mapping gives them names of your own.
     """
     named = dict(results) if isinstance(results, Mapping) else {"model": results}
     found = {k: r.free_energy() if isinstance(r, Ladder) else r for k, r in named.items()}
@@ -62,28 +65,40 @@ def prior_sensitivity(
     )
     factors = [arguments.positive("Each scale", scale) for scale in np.ravel(scales).tolist()]
     values = {key: np.ravel(given).tolist() for key, given in (data or {}).items()}
-    moves: dict[tuple[str, float, bool], dict[Hashable, Moved]] = {}
+    moves: dict[tuple[Hashable, float, bool], dict[Hashable, Moved]] = {}
     with progress.shown(show_progress), resources.one_thread(), np.errstate(all="ignore"):
         workers = {name: Reweighter(result) for name, result in found.items()}
-        jobs = [
-            (name, c) for name, worker in workers.items() for c in worker.changes(factors, values)
-        ]
-        if unknown := sorted(values.keys() - {change.prior for _, change in jobs}):
+        programs = {name: worker.program for name, worker in workers.items()}
+        changes, left = matching.every(programs)
+        if priors is not None or not factors:
+            changes, left = matching.chosen(programs, priors) if priors is not None else {}, []
+        takers = {key: [k for k, worker in workers.items() if worker.takes(key)] for key in values}
+        if unknown := sorted(key for key in values if not takers[key]):
             raise InputError(f"{unknown[0]!r} is not in the data of any of these models.")
-        if not jobs:
+        count = len(factors) * sum(map(len, changes.values()))
+        if not (count := count + sum(len(values[key]) * len(takers[key]) for key in values)):
             raise InputError(
                 "No prior here has a width to scale. Name a hyperparameter with data=."
             )
-        with progress.bar("Changing priors", len(jobs)) as advance:
-            for name, change in jobs:
-                moves.setdefault(change[:3], {})[name] = workers[name].moved(change)
-                advance(1)
-    return _table(found, moves)
+        with progress.bar("Changing priors", count) as advance:
+            for label, change in changes.items():
+                moves |= {(label, scale, True): {} for scale in factors}
+                for name, densities in change.items():
+                    for scale, moved in workers[name].widened(densities, factors):
+                        moves[label, scale, True][name] = moved
+                        advance(1)
+            for key, value in [(k, v) for k, own in values.items() for v in own]:
+                moves[key, value, False] = {
+                    k: workers[k].with_value(key, value) for k in takers[key]
+                }
+                advance(len(takers[key]))
+    return _table(found, moves, left)
 
 
 def _table(
     results: Mapping[Hashable, FreeEnergy],
-    moves: Mapping[tuple[str, float, bool], Mapping[Hashable, Moved]],
+    moves: Mapping[tuple[Hashable, float, bool], Mapping[Hashable, Moved]],
+    left: Sequence[str],
 ) -> Sensitivity:
     best, rows = min(results, key=lambda name: results[name].value), []
     for (prior, value, is_scale), moved in moves.items():
@@ -111,7 +126,11 @@ def _table(
                 | {"refitted": was_refitted, "warnings": "\n".join([*result.warnings, *warnings])}
             )
     table = Sensitivity(rows)
-    table.attrs |= {"best": best, "free_energies": {k: r.value for k, r in results.items()}}
+    table.attrs |= {
+        "best": best,
+        "not_varied": list(left),
+        "free_energies": {k: r.value for k, r in results.items()},
+    }
     effect = table["shift"]
     if len(results) > 1:
         before = results[best].value - table["model"].map(table.attrs["free_energies"].get)
@@ -124,11 +143,13 @@ def _table(
         f"{effect.abs().max():.2f} nats."
     )
     if len(results) > 1:
-        flips = table["prior"][table["log_bayes_factor"] > 0].unique()
+        flips = list(map(str, table["prior"][table["log_bayes_factor"] > 0].unique()))
         conclusion += (
             f" {best} loses its lead under a change of `{'`, `'.join(flips)}`."
             if len(flips)
-            else f" {best} stays the best under every change."
+            else f" {best} stays the best under every change that was tried."
         )
+    if left:
+        conclusion += f" Not varied: {'; '.join(left)}."
     table.attrs["conclusion"] = conclusion
     return table

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slt_stan.language import syntax
-from slt_stan.language.printer import headline
+from slt_stan.language.printer import headline, show
 from slt_stan.language.syntax import Body, Expr, Program, Stmt
 from slt_stan.language.types import Types
 from slt_stan.split.facts import Trait
@@ -24,6 +24,28 @@ class Cautions:
     is_discrete: bool
     unreached: tuple[Improper, ...] = ()  # elements that have no prior, if the data make them exist
     latent: tuple[str, ...] = ()  # parameters that are as long as an observed variable
+    improper: tuple[Improper, ...] = ()
+
+    def with_limits(self, program: Program, limits: Sequence[Expr]) -> "Cautions":
+        """`limits` are bounds of parameters that come from the observed data."""
+        derived, notes = program.declared("transformed data"), []
+        for name, stmt in program.declared("parameters").items():
+            for key, bound in stmt.type.constraints if stmt.type else ():
+                if bound in limits:
+                    source = (derived[bound.text].exprs if bound.text in derived else ()) or (
+                        bound,
+                    )
+                    notes.append(
+                        f"The prior of {name} is uniform with {show(source[0])} as its {key} end, "
+                        "so it is built from the observed data, and is taken as it stands. Compare "
+                        "this model only with others that share that prior."
+                    )
+        return dataclasses.replace(
+            self,
+            of_any_fit=(*self.of_any_fit, *notes),
+            of_evidence=(*self.of_evidence, *notes),
+            prior_sees_data=self.prior_sees_data or bool(notes),
+        )
 
     def with_latent(self, names: Sequence[str]) -> "Cautions":
         warning = (
@@ -45,10 +67,13 @@ class Cautions:
         refusal = (
             f"{start}, so there is no marginal likelihood. Give {each} a proper prior or finite "
             "bounds, or pass fraction=0.1 or the like for the fractional free energy, which allows "
-            "flat priors."
+            "flat priors. Models that share it have a Bayes factor, which `select` gives."
         )
         return dataclasses.replace(
-            self, of_any_fit=(*self.of_any_fit, warning), why_no_evidence=refusal
+            self,
+            of_any_fit=(*self.of_any_fit, warning),
+            why_no_evidence=refusal,
+            improper=(*self.improper, *found),
         )
 
 

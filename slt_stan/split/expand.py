@@ -112,6 +112,8 @@ def inlined(
         is_simple = value.kind in ("name", "literal", "index") or (use and value.text in _SLICES)
         if given == wanted and (is_simple or given in (INT, REAL)):
             replacements[name] = syntax.grouped(value)
+        elif (given, wanted) == (INT, REAL) and value.kind == "literal":
+            replacements[name] = Expr("literal", f"{value.text}.0")
         elif spec.data_only and (as_data := _promoted(value, given, wanted)):
             replacements[name] = syntax.grouped(as_data)  # a local variable would not be data
         elif spec.members or spec.data_only:

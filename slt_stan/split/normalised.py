@@ -57,6 +57,7 @@ class Normalised:
     switches: str  # the data variable that says which parameters' densities count
     generations: tuple[tuple[str, ...], ...]  # each depends on earlier ones alone
     joint: frozenset[str]
+    by_hand: frozenset[str]  # scalars with a formula of their own, whose integral need not be 1
 
 
 def written(prior: Program, complaint: Callable[[str], str]) -> Normalised | None:
@@ -76,6 +77,7 @@ class _Writer:
         self._specs = {k: self._types.globals[k] for k in prior.declared("parameters")}
         self._weights = {k: name(self._fresh(f"{k}_weight")) for k in self._specs}
         self._switches, self._stated = self._fresh("is_counted"), set[str]()
+        self._by_hand = set[str]()
         self._joint = {k for k, spec in self._specs.items() if spec.base not in _PLAIN}
         self._needs = {k: self._parameters(*spec.expressions()) for k, spec in self._specs.items()}
 
@@ -99,7 +101,9 @@ class _Writer:
                     for family, args in densities
                     for s in self._of(stmt, family, args, scopes[stmt])
                 )
-                replacements[stmt] = (*shell, *added)
+                replacements[stmt] = (*shell, *added, *self._formula(stmt, parents))
+        if any(self._needs[k] for k in self._by_hand):
+            raise _Unreadable
         flat = [self._flat(k) for k in self._specs if k not in self._stated]
         model = (*slicing.replaced(body, replacements), *flat)
         model = slicing.only(model, [s for s in syntax.walk(model) if s.kind == "target"])
@@ -126,7 +130,13 @@ class _Writer:
             "model": model,
         }
         program = Program((*self._prior.functions, *self._terms.functions()), blocks)
-        return Normalised(program, self._switches, self._generations(), frozenset(self._joint))
+        return Normalised(
+            program,
+            self._switches,
+            self._generations(),
+            frozenset(self._joint),
+            frozenset(self._by_hand),
+        )
 
     def _generations(self) -> tuple[tuple[str, ...], ...]:
         sorter, found = graphlib.TopologicalSorter(self._needs), []
@@ -184,6 +194,19 @@ class _Writer:
         else:
             added = self._each(piece, weights, stmt, scope)
         return self._switched(base.text, added)
+
+    def _formula(self, stmt: Stmt, parents: Body) -> Body:
+        """A term such as `-log(sigma)`, of one scalar parameter and nothing else that varies."""
+        if stmt.kind != "target" or parents or any(stmt.densities()):
+            return ()
+        own = stmt.reads() - self._prior.declared("data", "transformed data").keys()
+        if len(own) != 1 or (spec := self._specs.get(parameter := min(own))) is None or spec.shape:
+            return ()
+        self._stated.add(parameter)
+        self._by_hand.add(parameter)
+        return self._switched(
+            parameter, (_adds(binary(self._weights[parameter], "*", stmt.exprs[0])),)
+        )
 
     def _each(self, piece: Piece, weights: Expr | None, stmt: Stmt, scope: Scope) -> Body:
         kind = self._types.of(piece.expr.args[0], scope)

@@ -7,6 +7,7 @@ from slt_stan.language import syntax
 from slt_stan.language.syntax import EMPTY, Body, Expr, Program, Stmt, TypeSpec
 from slt_stan.split.flow import Effect, Flow
 
+_POWERS = ("+", "*", "/", "^", "", "pow", "square", "sqrt", "inv", "inv_square", "inv_sqrt")
 _COMPACT = ("simplex", "unit_vector", "corr_matrix", "cholesky_factor_corr")
 
 
@@ -54,9 +55,13 @@ def _is_power_law(term: Expr, flow: Flow) -> bool:
     term = term.bare()
     varying = [arg for arg in term.args if flow.value(arg, flow.ever).parameters]
     if term.kind == "call" and term.text == "log":
+        nodes = list(term.args[0].walk())
+        has_sum = any(node.text == "+" for node in nodes)
         return all(
-            node.text in ("+", "*", "/", "") or node.text in flow.value(node).parameters
-            for node in term.args[0].walk()
+            node.text in _POWERS
+            or node.text in flow.value(node).parameters
+            or ((node.kind == "literal" or node.kind == "prefix") and not has_sum)
+            for node in nodes
         )
     if term.kind == "binary" and term.text == "/":
         return varying == [term.args[0]] and _is_power_law(term.args[0], flow)

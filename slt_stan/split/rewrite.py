@@ -28,7 +28,7 @@ from slt_stan.split.census import Census
 from slt_stan.split.flow import Flow
 from slt_stan.split.observations import Layout
 from slt_stan.split.pointwise import Pointwise, Reading
-from slt_stan.split.roles import Split, refusal, split, summarise
+from slt_stan.split.roles import Split, data_limits, refusal, split, summarise
 from slt_stan.split.terms import Terms, increment, with_constants
 
 GENERATED = "generated quantities"
@@ -155,13 +155,14 @@ def _from_split(
 ) -> _Parts:
     types = Types(original, complaint)
     terms, program = Terms(original, types, fresh), expand.expanded(original, types, fresh)
-    flow = Flow(program, observed)
+    limits = data_limits(program, observed) if is_wary else []
+    flow = Flow(program, observed, limits)
     if is_wary and (moved := expand.with_data_jacobians_in_model(program, flow, fresh)) != program:
-        program, flow = moved, Flow(moved, observed)
+        program, flow = moved, Flow(moved, observed, limits)
     program, settled, positions = gaps.taken_apart(program, flow, types, terms, fresh, forced)
     if settled:
         types.learn(program)
-        flow = Flow(program, observed, positions)
+        flow = Flow(program, observed, [*positions, *limits])
     body = program.block("model")
     found = split(program, observed, flow, forced, settled, is_wary=is_wary)
     scopes = types.scopes(body)
@@ -224,7 +225,7 @@ def _from_split(
             Stmt("if", "", (name(names.keep_log_lik),), each.body),
         )
     program = Program((*program.functions, *terms.functions()), program.blocks)
-    noted = cautions.examine(program, flow, found, types)
+    noted = cautions.examine(program, flow, found, types).with_limits(original, limits)
     return _Parts(
         program,
         model,

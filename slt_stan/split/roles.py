@@ -79,6 +79,21 @@ def summarise(flow: Flow) -> dict[Stmt, Effect]:
     }
 
 
+def data_limits(program: Program, observed: Collection[str]) -> list[Expr]:
+    """Summaries of the observed that bound a parameter and end its uniform prior too, as min(Y)
+    does in brms. The prior is then plainly meant to be built from the data."""
+    flow, found = Flow(program, observed), list[Expr]()
+    declared = program.declared("parameters")
+    for stmt in syntax.walk([*program.block("transformed parameters"), *program.block("model")]):
+        for family, (variate, *ends) in stmt.densities():
+            spec = declared[variate.text].type if variate.text in declared else None
+            bounds = (
+                [bound for _, bound in spec.constraints] if spec and family == "uniform" else []
+            )
+            found += [end for end in ends if end in bounds and flow.value(end).summarised]
+    return found
+
+
 def split(
     program: Program,
     observed: Collection[str],
@@ -139,7 +154,9 @@ class _Judge:
         for stmt in self.terms:
             if stmt in chosen:
                 pass
-            elif verdicts[stmt] == PRIOR and not stmt.is_jacobian:
+            elif verdicts[stmt] == PRIOR and not (
+                stmt.is_jacobian or self._measures_a_predictor(stmt)
+            ):
                 verdicts[stmt] = self._beside_others(stmt, found)
             elif verdicts[stmt] == _SUMMARIES and self._is_jacobian_of_data(stmt, found):
                 verdicts[stmt] = LIKELIHOOD
@@ -162,7 +179,7 @@ class _Judge:
         if value.priors and value.has(Trait.LIKELIHOOD):
             return _MIXED
         if value.has(Trait.OF_OTHER_DATA):
-            return _UNLISTED
+            return PRIOR if self._measures_a_predictor(stmt) else _UNLISTED
         if not value.sources and not control.sources:
             is_silent = not value.priors and value.has(Trait.TAIL | Trait.OF_CONSTANT)
             return _SILENT if is_silent else PRIOR
@@ -203,6 +220,21 @@ class _Judge:
             return f"These bounded values look like censored observations. {_EITHER}"
         return PRIOR
 
+    def _measures_a_predictor(self, stmt: Stmt) -> bool:
+        """As brms's `me()` does: data with a known error around latent values, one for each
+        observation, on which the observed depend. The model is then conditional on those data."""
+        densities, value = list(stmt.densities()), self._effects[stmt].value
+        if len(densities) != 1 or len(densities[0][1]) != 3 or value.sources:
+            return False
+        measured, latent, error = (
+            self._flow.value(arg, self._flow.ever) for arg in densities[0][1]
+        )
+        used = facts.joined(
+            *(e.value for e in self._effects.values() if e.value.sources)
+        ).parameters
+        is_latent = latent.parameters & self._flow.indexed_like_data & used
+        return bool(is_latent and measured.data and not (measured | error).parameters)
+
     def _is_residual_of_other_data(self, stmt: Stmt, found: Split) -> bool:
         """`measured - true ~ normal(0, s)`, unlike `b - b0 ~ normal(0, s)` as b's only prior."""
         variates = self._variates([stmt])
@@ -242,7 +274,7 @@ class _Judge:
             for part in _factors(size)
             if part.kind != "literal"
         }
-        return summarise(Flow(self._program, self._observed, sizes))
+        return summarise(Flow(self._program, self._observed, {*sizes, *self._flow.sizes}))
 
 
 def _factors(expr: Expr) -> Iterator[Expr]:
@@ -300,6 +332,21 @@ def _imputes_censored_values(stmt: Stmt, likelihood: Body, program: Program, flo
         ]
         if not bounds or not (shared := parameters(*arguments)):
             continue
+        feeding = (
+            s
+            for title in ("transformed parameters", "model")
+            for s in syntax.walk(program.block(title))
+        )
+        if parameters(variate) & parameters(
+            *(
+                a
+                for s in feeding
+                if s not in likelihood
+                for _, own in s.densities()
+                for a in own[1:]
+            )
+        ):
+            continue  # it is another prior's scale or centre
         by_data = any(flow.value(bound).data for bound in bounds)
         for other, exprs in (density for term in likelihood for density in term.densities()):
             used = parameters(*exprs)

@@ -1,8 +1,6 @@
 """What a study is, and how one of its jobs is done. Every number follows from the job's key."""
 
-import functools
 import math
-import pickle
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slt_stan import progress, resources
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.protocol import Model, Simulation
 from slt_stan.results import Estimate, InputError, MachineError
@@ -117,22 +114,6 @@ class Design:
             except Exception as error:
                 rows += _failed(quantity, beta, error)
         return rows
-
-
-def perform_remotely(payload: bytes, job: Job) -> list[Row]:
-    with progress.shown(False):
-        return perform(_unpacked(payload), job)
-
-
-def perform(design: Design, job: Job) -> list[Row]:
-    with resources.one_thread():
-        return design.perform(job)
-
-
-@functools.lru_cache(maxsize=4)
-def _unpacked(payload: bytes) -> Design:
-    design: Design = pickle.loads(payload)
-    return design
 
 
 def _measured(quantity: Quantity, beta: float, result: Any, of_fit: tuple[str, ...]) -> list[Row]:

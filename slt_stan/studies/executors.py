@@ -1,35 +1,72 @@
 """Do jobs here, in local worker processes, or on a Dask cluster."""
 
 import contextlib
+import functools
 import itertools
 import os
+import pickle
 import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 import loky
 import psutil
 
-from slt_stan import resources
+from slt_stan import arguments, progress, resources
 from slt_stan.results import InputError
-from slt_stan.studies.design import Design, Job, Row, perform, perform_remotely
 
 # Starting workers takes seconds. Fewer jobs than this run in turn, each on all cores.
 FEW_JOBS = 12
 
-Finished = Callable[[Job, list[Row]], None]
+Finished = Callable[[Any, Any], None]  # takes a job and its result
 
 
-def run_in_turn(design: Design, jobs: Sequence[Job], finished: Finished) -> None:
-    for job in jobs:
-        finished(job, perform(design, job))
+class Performer(Protocol):
+    def perform(self, job: Any) -> Any: ...
 
 
-def run_locally(design: Design, jobs: Sequence[Job], finished: Finished, workers: int) -> None:
+def require_one(client: Any, workers: int | None) -> None:
+    if client is not None and workers is not None:
+        raise InputError("Give client or workers, not both.")
+
+
+def execute(
+    performer: Callable[[int], Performer],
+    jobs: Sequence[Any],
+    finished: Finished,
+    client: Any,
+    workers: int | None,
+) -> None:
+    """`performer` is given the number of cores that one job may use."""
+    count = resources.cores() if workers is None else arguments.whole("workers", workers, 1)
+    in_turn = client is None and (count == 1 or (workers is None and len(jobs) < FEW_JOBS))
+    if in_turn or not jobs:
+        for job in jobs:
+            finished(job, perform(performer(count), job))
+    elif client is not None:
+        run_on_cluster(performer(1), jobs, finished, client)
+    else:
+        run_locally(performer(1), jobs, finished, min(count, len(jobs)))
+
+
+def perform(design: Performer, job: Any) -> Any:
+    with resources.one_thread():
+        return design.perform(job)
+
+
+def perform_remotely(payload: bytes, job: Any) -> Any:
+    with progress.shown(False):
+        return perform(_unpacked(payload), job)
+
+
+_unpacked = functools.lru_cache(maxsize=4)(pickle.loads)
+
+
+def run_locally(design: Performer, jobs: Sequence[Any], finished: Finished, workers: int) -> None:
     """loky's workers do not import __main__ again, so a script needs no guard."""
     pool = loky.ProcessPoolExecutor(workers, initializer=_follow_parent, initargs=(os.getpid(),))
     try:
@@ -44,7 +81,7 @@ def run_locally(design: Design, jobs: Sequence[Job], finished: Finished, workers
     pool.shutdown()
 
 
-def run_on_cluster(design: Design, jobs: Sequence[Job], finished: Finished, client: Any) -> None:
+def run_on_cluster(design: Performer, jobs: Sequence[Any], finished: Finished, client: Any) -> None:
     if not hasattr(client, "get_executor"):
         raise InputError(f"client must be a dask.distributed.Client; got {type(client).__name__}.")
     executor = client.get_executor(pure=False)
@@ -63,14 +100,14 @@ def run_on_cluster(design: Design, jobs: Sequence[Job], finished: Finished, clie
 
 def _drive(
     pool: Executor,
-    design: Design,
-    jobs: Sequence[Job],
+    design: Performer,
+    jobs: Sequence[Any],
     finished: Finished,
     window: Callable[[], int],
 ) -> None:
     """Keep only a few jobs in flight, so that memory does not grow with the study."""
     payload, queue = cloudpickle.dumps(design), iter(jobs)
-    running: dict[Future[list[Row]], Job] = {}
+    running: dict[Future[Any], Any] = {}
     while True:
         for job in itertools.islice(queue, max(0, window() - len(running))):
             running[pool.submit(perform_remotely, payload, job)] = job

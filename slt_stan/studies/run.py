@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, progress, resources
+from slt_stan import arguments, progress
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.processes import exit_on_sigterm
@@ -81,8 +81,7 @@ def study(
                 f"{model!r} has a fixed n, but the sizes vary. Leave n out, or name a data "
                 "variable."
             )
-    if client is not None and workers is not None:
-        raise InputError("Give client or workers, not both.")
+    executors.require_one(client, workers)
     path = None if folder is None else Path(folder).expanduser()
     begun = store.begun_with(path) if path else {}
     options["engine"] = begun.get("engine", engine) if engine == "auto" else engine
@@ -195,15 +194,7 @@ def _compile(design: Design, jobs: list[Job]) -> None:
 def _execute(
     design: Design, jobs: list[Job], finished: executors.Finished, client: Any, workers: int | None
 ) -> None:
-    count = resources.cores() if workers is None else arguments.whole("workers", workers, 1)
-    in_turn = client is None and (
-        count == 1 or (workers is None and len(jobs) < executors.FEW_JOBS)
-    )
-    options = {"parallel_chains": count if in_turn else 1, **design.options}
-    design = dataclasses.replace(design, options=options)
-    if in_turn or not jobs:
-        executors.run_in_turn(design, jobs, finished)
-    elif client is not None:
-        executors.run_on_cluster(design, jobs, finished, client)
-    else:
-        executors.run_locally(design, jobs, finished, min(count, len(jobs)))
+    def on(cores: int) -> Design:
+        return dataclasses.replace(design, options={"parallel_chains": cores, **design.options})
+
+    executors.execute(on, jobs, finished, client, workers)

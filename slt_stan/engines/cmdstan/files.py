@@ -55,7 +55,7 @@ def read_draws(path: Path) -> dict[str, Array]:
             return {}
         raise InputError(
             f"Cannot read {path} as a CSV file of CmdStan's ({error}). Give the file as CmdStan "
-            "wrote it, once its run has ended; a table exported from R will not do."
+            "wrote it, once its run has ended."
         ) from error
     return {name: values[first:] for name, values in variables.items()}
 

@@ -21,6 +21,7 @@ from slt_stan.models.user.data import shape_of
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError
 from slt_stan.split.census import Census
+from slt_stan.split.observations import Rows
 from slt_stan.split.pointwise import Reading
 
 EACH_ONCE = "each once"  # in place of a digest of how often each observation is scored
@@ -129,7 +130,18 @@ def _of_copies(runner: Runner, points: Arrays) -> Count | None:
     reading = runner.tempered.pointwise.copies
     if not (reading and runner.has_light_terms):
         return None
-    gauge = rows.Gauge(runner, runner.interpreter, points, reading.layout.rows)
+    apart = reading.layout.rows
+    names = tuple(name for (name,), _ in apart)
+    # Variables of one length may be the parts of the same observations, as brms's responses are.
+    are_alike = len({runner.values[name].shape[:1] for name in names}) == 1 < len(names)
+    readings = (
+        _by_rows(runner, points, reading, own) for own in (apart, *[((names, 1),)] * are_alike)
+    )
+    return next(filter(None, readings), None)
+
+
+def _by_rows(runner: Runner, points: Arrays, reading: Reading, own: Rows) -> Count | None:
+    gauge = rows.Gauge(runner, runner.interpreter, points, own)
     slots = gauge.before.shape[1]
     found = dataclasses.replace(_read(runner, reading, slots), sizes=(slots,))
     if not found.n or not (owners := gauge.owners(must_decode=True)):

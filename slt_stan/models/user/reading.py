@@ -15,9 +15,14 @@ MAX_BYTES = 1_000_000
 Selectors = Iterable[int | str] | int | str
 
 
-def read(path: Path, include_paths: Sequence[Path]) -> tuple[str, list[Token]]:
-    """The canonical text, and its tokens with their lines in the user's own files."""
-    text, folders = _text(path), [path.absolute().parent, *include_paths]
+def read(path: Path, include_paths: Sequence[Path], text: str = "") -> tuple[str, list[Token]]:
+    """The canonical text, and its tokens with their lines in the user's own files.
+
+    Given the `text`, the path only names it.
+    """
+    if len(text) > MAX_BYTES:
+        raise InputError(f"The program is longer than {MAX_BYTES} characters, which is the limit.")
+    text, folders = text or _text(path), [path.absolute().parent, *include_paths]
     if said := choice.complaint_of_file(text, folders):
         raise InputError(said.replace("'string'", f"'{path.name}'") + _of_old_syntax(text))
 

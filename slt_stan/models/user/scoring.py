@@ -14,7 +14,7 @@ from slt_stan.dataset import Dataset, row_labels
 from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.models.protocol import Arrays
-from slt_stan.models.user import checks, counting, faithful, rows
+from slt_stan.models.user import checks, counting, faithful, rows, traits
 from slt_stan.models.user.runner import Runner
 
 _POINTS = 4
@@ -28,6 +28,7 @@ class Findings:
     points: Arrays | None = None  # random parameters that have a density
     warnings: dict[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)  # by route
     owners: rows.Owners | None = None
+    traits: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,16 @@ class Scorer:
         if count.repeats is None or len(labels) != (count.row_count or len(count.repeats)):
             return labels
         return labels.take(np.sort(np.repeat(self._rows_of_terms(points), count.repeats)))
+
+    @property
+    def traits(self) -> dict[str, str]:
+        if self.findings.traits is None:
+            found = {"priors": traits.priors(self.runner)}
+            points, owners = self.findings.points, self._rows_of_terms
+            if not self.count.why_no_terms:
+                found["censored"] = traits.censored(self.runner, points, owners)
+            self.findings.traits = {name: text for name, text in found.items() if text}
+        return self.findings.traits
 
     def row_labels(self, data: Dataset) -> Any:
         """The pandas index of each observation, where the observed data have one of their own."""

@@ -1,0 +1,207 @@
+"""One model's free energy: from the draws of a larger one where they serve, or else afresh."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array, mcse, quadrature
+from slt_stan.core.transport import transport
+from slt_stan.dataset import Dataset
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Engine, Miscompiled
+from slt_stan.fitting import fits, importing
+from slt_stan.fitting.target import StanTarget
+from slt_stan.inference import missed, verdict
+from slt_stan.inference.mixture import log_sum, normalised, resample
+from slt_stan.models.stan_model import StanModel
+from slt_stan.models.user import hypothesis
+from slt_stan.results import Estimate, StanError
+from slt_stan.selection.jobs import Routes
+
+_MOST_DRAWS, _IDLE_REACH = 8000, 1e9
+
+
+class Source(NamedTuple):
+    """A fitted model's draws, and its density there, in the coordinates that are not idle."""
+
+    number: int
+    keys: list[tuple[str, int]]
+    draws: Array
+    heights: Array  # normalised by the prior's constant
+    scores: Array
+
+
+class Weighed(NamedTuple):
+    free_energy: Estimate  # for borrowed draws, over that of their source
+    positions: Array  # (draw, dimension), unweighted
+    source: int  # the number of the model whose draws it rests on
+    influence: Array | None = None  # of each borrowed draw, on the log of its evidence
+    to_lend: Source | None = None
+
+
+class Job(NamedTuple):
+    number: int
+    held: tuple[str, ...]
+    seed: int
+    sources: Sequence[Source]
+
+
+@functools.lru_cache(maxsize=32)
+def without(model: StanModel, held: tuple[str, ...]) -> StanModel:
+    return model.given(*(f"{part} == 0" for part in held))
+
+
+@dataclass(frozen=True)
+class Weigher:
+    model: StanModel
+    data: Dataset
+    routes: Routes
+
+    def on_cores(self, count: int) -> "Weigher":
+        options = {"parallel_chains": count, **self.routes.of_chains}
+        return replace(self, routes=replace(self.routes, of_chains=options))
+
+    def perform(self, job: Job) -> Weighed:
+        model = without(self.model, job.held)
+        plan = self.routes.evidence(model, self.data, job.seed)
+
+        def subject(engine: Engine) -> _Subject:
+            problem = plan.brief.problem.on(plan.choice.request_after(engine))
+            return _Subject(
+                model, StanTarget(engine, problem, problem.program, Options(), job.seed)
+            )
+
+        def borrowed(engine: Engine) -> Weighed | None:
+            own, rng = subject(engine), np.random.default_rng(job.seed)
+            tries = (own.borrowing(source, plan.brief.precision, rng) for source in job.sources)
+            return next(filter(None, tries), None)
+
+        if job.sources and (found := plan.choice.run(borrowed)):
+            return found
+        result = plan.run()
+        fit, own = fits.Fit(result.fit), plan.choice.run(subject)
+        positions = importing.positions_of(plan.brief.problem, own.target, fit.variables())
+        by_chain = positions.reshape(*fit.total.shape, -1)[:, :: -(-len(positions) // _MOST_DRAWS)]
+        is_sound = not result.warnings and len(result.modes) == 1
+        return Weighed(
+            Estimate(result.value, result.mcse, result.warnings),
+            np.concatenate(by_chain),
+            job.number,
+            to_lend=own.as_source(job.number, by_chain) if is_sound else None,
+        )
+
+    def outputs(self, held: tuple[str, ...], positions: Array, seed: int) -> Mapping[str, Any]:
+        """The variables of a fit, each with (chain, draw) as 1 and the positions."""
+        problem = without(self.model, held).bind(self.data)
+        program = problem.program
+        flat = program.choose(self.routes.shared["engine"]).run(
+            lambda engine: engine.bind(program.source, program.data_at(1.0), seed, 1).outputs(
+                positions
+            )
+        )
+        return problem.posterior({name: values[None] for name, values in flat.items()})
+
+
+class _Subject:
+    """A model's density over the coordinates that are not idle. Those are integrated out."""
+
+    def __init__(self, model: StanModel, target: StanTarget) -> None:
+        self.target, self._size = target, target.whole.dimension()
+        example = target.whole.constrain(np.zeros((1, self._size)))
+        keys, is_idle = hypothesis.coordinates(model, example)
+        self._active, self._idle = np.flatnonzero(~is_idle), np.flatnonzero(is_idle)
+        self._keys = [keys[k] for k in self._active]
+        self._idle_table: quadrature.Tabulated | None = None
+        self._base, self._offset = np.zeros(self._size), 0.0
+
+    def as_source(self, number: int, positions: Array) -> Source | None:
+        draws = positions[..., self._active]
+        if not self._normalise(np.concatenate(draws)[:: len(positions) * 50]):
+            return None
+        heights, scores = self._density(np.concatenate(draws))
+        return Source(
+            number, self._keys, draws, heights.reshape(draws.shape[:2]), scores.reshape(draws.shape)
+        )
+
+    def borrowing(
+        self, source: Source, precision: float, rng: np.random.Generator
+    ) -> Weighed | None:
+        """None unless the source's draws give this model's free energy as well as a fit would."""
+        places = {key: k for k, key in enumerate(source.keys)}
+        if not places.keys() >= set(self._keys):
+            return None
+        kept = np.array([places[key] for key in self._keys], int)
+        with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+            try:
+                if self._normalise(source.draws[0, ::50][:, kept]):
+                    return self._judged(
+                        source, *transport(self._density, *source[2:], kept), precision, rng
+                    )
+            except Miscompiled:
+                raise
+            except StanError:  # a fit of its own will say what is wrong
+                pass
+        return None
+
+    def _judged(
+        self,
+        source: Source,
+        moved: Array,
+        log_weights: Array,
+        precision: float,
+        rng: np.random.Generator,
+    ) -> Weighed | None:
+        if (influence := verdict.influence_if_sound(log_weights, precision)) is None:
+            return None
+        weights = normalised(log_weights.ravel())
+        positions = self._whole(
+            np.concatenate(moved)[rng.permutation(resample(weights, len(weights), rng))]
+        )
+        if self._idle_table:
+            positions[:, self._idle] = self._idle_table.quantiles(
+                rng.random((len(positions), len(self._idle)))
+            )
+        self.target.verify(positions)
+        # Without a term, the prior and the data may come to conflict, and open another mode.
+        if missed.has_mass_elsewhere(self.target, positions.reshape(*influence.shape, -1), rng):
+            return None
+        gain = float(log_sum(log_weights.ravel())) - math.log(len(weights))
+        return Weighed(
+            Estimate(-gain, mcse.standard_error(influence)), positions, source.number, influence
+        )
+
+    def _normalise(self, near: Array) -> bool:
+        """False if the prior's constant is not known."""
+        if (constant := self.target.log_prior_constant()) is None:
+            return False
+        self._base = self._whole(near)[0]
+        self._offset = -constant
+        if len(self._idle):
+            table = quadrature.tabulate(self._along_idle, np.full(len(self._idle), _IDLE_REACH))
+            before = self.target.prior(self._base[None])[0][0]
+            self._base[self._idle], self._idle_table = np.mean(table.peaks(), axis=0), table
+            # The integral over them all, as a multiple of the prior at their new values.
+            self._offset += float((table.log_integrals()[table.kinds] - before).sum() + before)
+            self._offset -= self.target.prior(self._base[None])[0][0]
+        self.target.calibrate(self._whole(near))
+        return math.isfinite(self._offset)
+
+    def _along_idle(self, nodes: Array) -> Array:
+        """The prior, with one idle coordinate moved at a time."""
+        positions = np.tile(self._base, (*nodes.shape, 1))
+        positions[:, np.arange(len(self._idle)), self._idle] = nodes
+        return self.target.prior(positions.reshape(-1, self._size))[0].reshape(nodes.shape)
+
+    def _density(self, active: Array) -> tuple[Array, Array]:
+        value, gradient = self.target.joint(self._whole(active))
+        return value + self._offset, gradient[:, self._active]
+
+    def _whole(self, active: Array) -> Array:
+        positions = np.tile(self._base, (len(active), 1))
+        positions[:, self._active] = active
+        return positions

@@ -1,0 +1,176 @@
+"""What `StanModel.given` makes of a model and its hypotheses."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset
+from slt_stan.engines import audit
+from slt_stan.engines.audit import Comparison
+from slt_stan.engines.protocol import Density, Refused
+from slt_stan.engines.source import Source
+from slt_stan.language.evaluate import evaluate
+from slt_stan.language.printer import headline, lines
+from slt_stan.language.syntax import Program, TypeSpec
+from slt_stan.language.tokens import Token
+from slt_stan.models.problem import stored_name
+from slt_stan.models.protocol import Arrays
+from slt_stan.models.user import reading
+from slt_stan.models.user.data import shape_of
+from slt_stan.models.user.runner import Runner
+from slt_stan.results import InputError
+from slt_stan.split import conditioning, hypotheses
+from slt_stan.split.rewrite import Tempered
+from slt_stan.split.roles import PRIOR
+
+if TYPE_CHECKING:
+    from slt_stan.models.stan_model import StanModel
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    base: "StanModel"
+    program: Program  # the base's
+    texts: tuple[str, ...]
+    read: hypotheses.Hypotheses
+    conditioned: conditioning.Conditioned
+
+    @property
+    def note(self) -> str:
+        return (
+            f"The other parameters keep their prior conditional on {' and '.join(self.texts)}. "
+            "Where priors depend on each other, that is not the prior that a smaller model, "
+            "written afresh, would have."
+        )
+
+    def require_faithful(self, runner: Runner, points: Arrays) -> None:
+        """With the idle elements still, the density must be the first program's times a factor."""
+        engine, base = (
+            runner.interpreter,
+            dataclasses.replace(
+                runner, tempered=self.base._tempered, users_text=self.base.settings()["source"]
+            ),
+        )
+        still = {name: values.copy() for name, values in points.items()}
+        for part in (part for part in self.read.parts if part.name in self.conditioned.copies):
+            if (copy := self.conditioned.copies[part.name]) in still:
+                still[copy][:, *part.slices] = still[copy][:1, *part.slices]
+
+        def density(source: Source, values: Arrays) -> Density:
+            declared = source.parsed().declared("parameters").items()
+            parts = [
+                (values[k].mT if s.type and s.type.plain_base == "matrix" else values[k]).reshape(
+                    len(values[k]), -1
+                )
+                for k, s in declared
+                if k in values
+            ]
+            return engine.bind(source.with_free_parameters(), runner.data(), 0, 1).density(
+                np.hstack(parts)
+            )
+
+        try:
+            bound = engine.bind(runner.source, runner.data(), 0, 1)
+            outputs = bound.outputs(bound.unconstrain(still))
+            ours, theirs = density(runner.original, outputs), density(base.original, outputs)
+        except Refused:
+            return
+        kept = np.isfinite(ours.value + theirs.value)  # a scale of zero may leave the first none
+        compare = Comparison.of(runner.source, ours).at(kept)
+        if not compare.equal(ours.value[kept], theirs.value[kept], up_to_constant=True):
+            raise audit.our_fault(runner.name, "it is not the first program under those hypotheses")
+
+    def require_within(self, values: Mapping[str, Any]) -> None:
+        require_within(self.read.parts, self.program, values)
+        declared = self.program.declared("parameters")
+        for part, value in self.read.held.items():
+            spec = declared[part.name].type
+            for key, bound in spec.constraints if spec else ():
+                limit, sign = evaluate(bound, values), {"lower": -1, "upper": 1}.get(key, 0)
+                if limit is not None and not np.ndim(limit) and sign * (value - limit) > 0:
+                    raise InputError(
+                        f"{part} cannot be {value:g}: it is declared as "
+                        f"`{headline(declared[part.name])}`"
+                    )
+
+
+def require_within(
+    parts: list[hypotheses.Part], program: Program, values: Mapping[str, Any]
+) -> None:
+    for part in parts:
+        shape = shape_of(program, program.declared("parameters")[part.name], values)
+        for (first, last), size in zip(part.axes, shape or (), strict=False):
+            if (last or first) > size and not part.is_whole:
+                raise InputError(f"There is no {part}: with these data, its shape is {shape}.")
+
+
+def written(
+    base: "StanModel", tempered: Tempered, texts: tuple[str, ...]
+) -> tuple[Hypothesis, list[Token], dict[str, Any]]:
+    """Also the new program's tokens, and the settings that change."""
+    settings, program = base.settings(), tempered.original
+    read = hypotheses.read(texts, program)
+    texts = tuple(" ".join(text.split()) for text in texts)
+    made = conditioning.conditioned(program, read, settings["observed"])
+    source, tokens = reading.canonical(made.program, settings["name"])
+    # With its variate held, a prior no longer looks like one.
+    kept = {s.origin for s in tempered.prior} - {s.origin for s in tempered.likelihood}
+    roles = {origin.canonical_line: PRIOR for origin in kept if origin}
+    roles |= {int(line): role for line, role in settings["roles"].items()}
+    moved = {
+        number: roles[origin.canonical_line]
+        for number, (_, origin) in enumerate(lines(made.program), 1)
+        if origin and origin.canonical_line in roles
+    }
+    name = f"{settings['name']} given {' and '.join(texts)}"
+    changes = {"name": name, "source": source, "roles": moved}
+    return Hypothesis(base, program, texts, read, made), tokens, changes
+
+
+def named_parts(
+    model: "StanModel", data: Dataset, given: Any, label: str
+) -> dict[Hashable, list[hypotheses.Part]]:
+    """From a list or a mapping whose entries are parts of parameters, or lists of them."""
+    program = model._hypothesis.program if model._hypothesis else model._tempered.original
+    found = {
+        name: [hypotheses.part(text, program) for text in texts]
+        for name, texts in hypotheses.named(given, label).items()
+    }
+    parts = [part for own in found.values() for part in own]
+    require_within(parts, program, model._values(data))
+    for one, other in itertools.combinations(parts, 2):
+        if one.overlaps(other):
+            raise InputError(f"{label} has both {one} and {other}. Name each element once.")
+    return found
+
+
+def own_variables(model: "StanModel") -> set[str]:
+    """Those of the user's program, as a fit names them."""
+    program = model._hypothesis.program if model._hypothesis else model._tempered.original
+    blocks = "parameters", "transformed parameters", "generated quantities"
+    return set(map(stored_name, program.declared(*blocks)))
+
+
+def coordinates(
+    model: "StanModel", example: Mapping[str, Array]
+) -> tuple[list[tuple[str, int]], Array]:
+    """What each unconstrained coordinate is, in the user's names, and whether it is idle."""
+    made, keys, is_idle = model._hypothesis, list[tuple[str, int]](), list[bool]()
+    originals = {copy: name for name, copy in made.conditioned.copies.items()} if made else {}
+    declared = model._tempered.original.declared("parameters")
+    for name, values in example.items():
+        # A model with no parameters has a placeholder, which is idle too.
+        spec = (declared[name].type if name in declared else None) or TypeSpec("real")
+        idle = np.full(values.shape[1:], name not in declared)
+        for part in made.read.parts if made and name in originals else ():
+            if part.name == originals[name]:
+                idle[part.slices] = True
+        size = spec.dimension(idle.shape)
+        keys += [(originals.get(name, name), k) for k in range(size)]
+        is_idle += (idle.mT if spec.plain_base == "matrix" else idle).ravel()[:size].tolist()
+    return keys, np.array(is_idle)

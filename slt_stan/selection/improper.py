@@ -1,0 +1,98 @@
+"""Bayes factors between models that share an improper prior.
+
+Its arbitrary constant cancels. So the same very wide bounds are put on it in every model: they
+leave each posterior whole, and make each free energy finite, up to one constant for all.
+"""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slt_stan.dataset import Dataset
+from slt_stan.evidence.ladder import FreeEnergy
+from slt_stan.fitting import fits, sampling
+from slt_stan.models.problem import stored_name
+from slt_stan.models.stan_model import StanModel
+from slt_stan.models.user import flat_priors
+from slt_stan.results import InputError
+from slt_stan.selection.jobs import Routes
+from slt_stan.selection.ranking import Ranking
+
+_PILOT = {"chains": 2, "iter_warmup": 300, "iter_sampling": 200}
+# Times the range of the pilots' draws. A Cauchy tail then loses less than 0.001 of its mass.
+_MARGIN = 300
+
+
+class Window(NamedTuple):
+    names: tuple[str, ...] = ()
+    hypotheses: tuple[str, ...] = ()
+
+    def bounded(self, models: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        return (
+            {k: model.given(*self.hypotheses) for k, model in models.items()}
+            if self.names
+            else models
+        )
+
+    def marked(self, result: Any) -> Any:
+        """A free energy then says that it means nothing by itself."""
+        if not (self.names and isinstance(result, FreeEnergy)):
+            return result
+        note = (
+            f"The prior of {', '.join(self.names)} is improper, so this is no free energy. Only "
+            "its difference from those of the same call means anything."
+        )
+        attrs = result.ladder.attrs
+        attrs["improper"] = json.dumps(dict(zip(self.names, self.hypotheses, strict=True)))
+        attrs["warnings"] = json.dumps([*json.loads(attrs["warnings"]), note])
+        return dataclasses.replace(
+            result, warnings=(*result.warnings, note), name="relative free energy"
+        )
+
+
+def without_free_energies(table: Ranking, names: Collection[str]) -> None:
+    """Under an improper prior on these parameters, only the Bayes factors mean anything."""
+    if names and "free_energy" in table:
+        del table["free_energy"], table["free_energy_mcse"]
+        table.attrs["improper"] = list(names)
+
+
+def window(
+    models: Mapping[Any, Any], data: Mapping[Any, Dataset], seed: int, routes: Routes
+) -> Window:
+    """Empty unless the models have improper priors, and all have the same."""
+    if len(models) < 2 or not all(isinstance(model, StanModel) for model in models.values()):
+        return Window()
+    priors = {name: flat_priors.of(model, data[name]) for name, model in models.items()}
+    if not all(priors.values()):
+        return Window()
+    (first, shared), *others = priors.items()
+    for name, own in others:
+        if different := sorted(str(k) for k in shared | own if shared.get(k) != own.get(k)):
+            raise InputError(
+                f"{first!r} and {name!r} have improper priors, and not the same one on "
+                f"{different[0]}, so there is no Bayes factor. Give it a proper prior, or pass "
+                "fraction=0.1 or the like."
+            )
+    pilots = [
+        sampling.plan(
+            model, data[name], 1.0, seed, False, _PILOT, engine=routes.shared["engine"]
+        ).run()
+        for name, model in models.items()
+    ]
+    bounds = []
+    for part, prior in shared.items():
+        draws = np.concatenate(
+            [
+                fits.Fit(fit).variables()[stored_name(part.name)][:, *part.slices].ravel()
+                for fit in pilots
+            ]
+        )
+        low, high = draws.min() - _MARGIN * np.ptp(draws), draws.max() + _MARGIN * np.ptp(draws)
+        if prior.lower is not None and prior.power:  # a power law may be improper there too
+            low = prior.lower + (draws.min() - prior.lower) / _MARGIN**2
+        bounds.append(f"{low:.15e} < {part} < {high:.15e}")
+    return Window(tuple(map(str, shared)), tuple(bounds))
