@@ -282,7 +282,7 @@ def test_prior_sensitivity_against_closed_forms(program):
         )
         factor = -stats.norm.logpdf(Y, 1.5).sum() - mean_evidence(Y, s)
         assert_agrees(slt.Estimate(row.log_bayes_factor, row.log_bayes_factor_mcse), factor)
-    assert list(rows["refitted"]) == [False, False, True, False]
+    assert not rows["refitted"].any()
     assert "`s` matters most" in repr(table)
     scaled, _ = slt.plots.sensitivity(table)
     assert list(scaled.lines[0].get_xdata()) == [0.5, 1, 4]
@@ -294,8 +294,8 @@ def test_prior_sensitivity_against_closed_forms(program):
 
 
 def test_scaling_a_prior_that_others_depend_on(regression, fit):
-    table = slt.prior_sensitivity(slt.free_energy(regression, DATA, fit=fit, seed=1), scales=[2])
-    (row,) = table.itertuples()
+    result = slt.free_energy(regression, DATA, fit=fit, seed=1)
+    (row,) = slt.prior_sensitivity(result, priors="tau", scales=[2]).itertuples()
     exact = conjugate.Regression(DATA | {"shape": 3 / 4, "rate": 1 / 4}).free_energy()
     assert_agrees(slt.Estimate(row.free_energy, row.free_energy_mcse), exact, mcse_below=0.03)
 

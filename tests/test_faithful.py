@@ -188,15 +188,14 @@ def test_a_fault_in_non_centring_is_caught(program, monkeypatch, is_faulty):
 
 def test_a_fault_in_widening_is_caught(program, monkeypatch):
     result, whole = slt.free_energy(program(LINE), DATA, seed=1), widening.widened
-    likelihood = widening.Density("normal", (syntax.name("y"), syntax.name("b"), syntax.number(1)))
 
-    def also_the_likelihood(parsed, density):
-        likelihoods = [
-            widening.Density(s.text, s.exprs)
+    def also_the_likelihood(parsed, densities, *rest):
+        likelihoods = {
+            widening.Density(s.text, s.exprs): None
             for s in syntax.walk(parsed.block("model"))
-            if s.kind == "tilde" and s.exprs[0] == likelihood.args[0]
-        ]
-        return whole(parsed, (likelihoods or [density])[0])
+            if s.kind == "tilde" and s.exprs[0] == syntax.name("y")
+        }
+        return whole(parsed, densities | likelihoods, *rest)
 
     monkeypatch.setattr(widening, "widened", also_the_likelihood)
     with pytest.raises(slt.StanError, match=OURS):

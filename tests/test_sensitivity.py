@@ -91,7 +91,9 @@ def test_a_mode_that_a_narrower_prior_opens_is_found():
         ]
         return -special.logsumexp(heights + stats.cauchy.logpdf(scales, 0, 5) + np.log(scales))
 
-    shifts_agree(slt.prior_sensitivity(result, priors="a", scales=[0.25, 0.5]), wanted)
+    table = slt.prior_sensitivity(result, priors="a", scales=[0.25, 0.5])
+    shifts_agree(table, wanted)
+    assert table["refitted"].any()
 
 
 def test_varying_effects_are_left_to_their_scale():
