@@ -210,7 +210,9 @@ class _Writer:
         typed = [f"{kind} {name}" for kind, name in zip(kinds, names, strict=True)]
         head = ", ".join(["vector v" if family == "normal" else "array[] int v", *typed])
         if way == "procedure":
-            self.add("functions", f"void add_lp({head}) {{ {self.statement(family, 'v', names)} }}")
+            # Stan has no unnormalised densities in such a function.
+            scored = self.statement(family, "v", names).replace("_lup", "_lp")
+            self.add("functions", f"void add_lp({head}) {{ {scored} }}")
             return f"add_lp(y, {', '.join(given)});"
         body = f"return {self.density(family, 'v', names)};"
         if way == "function with a loop":
