@@ -126,6 +126,18 @@ def test_ties_get_a_sound_answer_or_a_clear_error():
         slt.select({k: slt.NormalMixture(k) for k in (1, 2, 3)}, data, criterion="sbic")
 
 
+def test_a_narrow_cluster_is_no_collapse():
+    y = np.r_[np.linspace(-1e-3, 1e-3, 10), np.linspace(4, 6, 20)]
+    models = {k: slt.NormalMixture(k) for k in (1, 2)}
+    table = slt.select(models, {"y": y}, criterion="sbic", seed=1)
+    parts = np.split(y, [10])
+    exact = sum(
+        len(part) * (np.log(len(part) / 30) - np.log(2 * np.pi * np.e * part.var()) / 2)
+        for part in parts
+    )
+    assert table["bic"].min() == pytest.approx(5 / 2 * np.log(30) - exact, abs=0.01)
+
+
 @pytest.mark.parametrize("factors", [1, 2])
 def test_factor_model_against_metropolis_on_the_whole_loading_matrix(factors):
     y = 3 + slt.truths.FactorModelTruth(LOADINGS).simulate(40, seed=1).data["y"] * [1, 2, 1, 1]

@@ -85,8 +85,17 @@ class Latent(Twin):
         raw = self.layout.split(positions)
         held = self._expected(raw, normal.slopes(raw)[0])[1][..., 0].min(axis=1)
         fewest = 0.9 + (len(normal.mean_centre) if normal.is_full else 1)
-        is_point = normal.log_variance(raw).min(axis=(1, 2)) < np.log(10 * SMALLEST_VARIANCE)
+        is_point = not normal.is_learned and self._gains_at_no_width(positions)
         return np.asarray(is_point | (held < fewest) & (normal.n_variances > 1))
+
+    def _gains_at_no_width(self, positions: Array) -> Array:
+        """A climb towards a point can stall on the way, so the narrowest is taken to the end."""
+        raw, end = self.layout.split(positions), np.log(10 * SMALLEST_VARIANCE)
+        logs = raw["noise_variance"]
+        least = logs.min(axis=(1, 2), keepdims=True)
+        there = self.layout.join({**raw, "noise_variance": np.where(logs == least, end, logs)})
+        gains = self.likelihood(there)[0] > self.likelihood(positions)[0]
+        return np.asarray(gains | (least.ravel() < end))
 
     def _prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, gradient = self.emission.prior(raw)
