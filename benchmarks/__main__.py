@@ -17,7 +17,6 @@ NAMES = (
     "corpus",
     "checks",
     "corpus_evidence",
-    "overhead",
     "scale",
     "recovery",
     "throughput",

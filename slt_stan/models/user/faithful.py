@@ -26,7 +26,7 @@ from slt_stan.split.rewrite import Tempered
 
 _WARM = 0.25  # an inverse temperature
 _PROBES, _SPARE_PROBES = 4, 32
-# With fewer data, merging repeated observations saves nothing. See docs/benchmarks.md.
+# With fewer data, merging repeated observations saves nothing.
 _LEAST_FOR_FAST_MATH = 200
 _DROPS_CONSTANTS = re.compile(r"~|_lup[dm]f")
 
