@@ -145,6 +145,27 @@ def test_inclusion_down_to_a_model_with_no_parameter():
     assert_agrees(slt.Estimate(row["log_bayes_factor"], row["log_bayes_factor_mcse"]), expected)
 
 
+def test_inclusion_of_a_scale_that_is_near_zero():
+    model = slt.StanModel(
+        """data { array[48] int g; vector[48] y; } parameters { real<lower=0> tau; vector[8] z; }
+        model { tau ~ normal(0, 1); z ~ std_normal(); y ~ normal(tau * z[g], 1); }""",
+        observed="y",
+    )
+    g, y = np.arange(48) % 8, np.random.default_rng(4).normal(size=48)
+    taus = np.arange(0.005, 5, 0.01)
+    heights = [
+        stats.multivariate_normal.logpdf(y, cov=np.eye(48) + tau**2 * (g[:, None] == g))
+        for tau in taus
+    ]
+    expected = special.logsumexp(heights, b=0.01 * stats.halfnorm.pdf(taus))
+    row = slt.inclusion(model, {"g": g + 1, "y": y}, ["tau"], seed=1).terms.iloc[0]
+    assert_agrees(
+        slt.Estimate(row["log_bayes_factor"], row["log_bayes_factor_mcse"]),
+        expected - stats.norm.logpdf(y).sum(),
+        mcse_below=0.015,
+    )
+
+
 def test_flat_priors_on_some_elements_cancel_too():
     row = slt.inclusion(regression("b[2] ~ normal(0, 1);", 1), DATA, ["b[2]"], seed=1).terms.iloc[0]
     with_it, without = (exact(np.diag([1e6, k, 1e6, 1e6]), sigmas=np.ones(1)) for k in (1, 0))

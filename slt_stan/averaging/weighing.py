@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slt_stan.core import Array, mcse, quadrature
-from slt_stan.core.transport import transport
+from slt_stan.core.transport import transport, unreached
 from slt_stan.dataset import Dataset
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Miscompiled
@@ -136,6 +136,8 @@ class _Subject:
         if not places.keys() >= set(self._keys):
             return None
         kept = np.array([places[key] for key in self._keys], int)
+        if unreached(source.draws, kept) > 0.1 * precision:
+            return None
         with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
             try:
                 if self._normalise(source.draws[0, ::50][:, kept]):

@@ -49,6 +49,14 @@ class _Trial(NamedTuple):
         return float(np.nan_to_num(1 / (len(weights) * weights @ weights)))
 
 
+def unreached(draws: Array, kept: Array) -> float:
+    """The mass of g beyond the outermost draws, which `transport` would miss with no sign in its
+    weights. A scale near zero has much, as the posterior of its log ends abruptly."""
+    lacking = np.delete(np.concatenate(draws), kept, axis=1)
+    scores = stats.zscore(lacking) / np.sqrt(_NARROWING)
+    return float(stats.norm.cdf([scores.min(axis=0), -scores.max(axis=0)]).sum())
+
+
 def transport(
     smaller: LogDensity, draws: Array, heights: Array, scores: Array, kept: Array
 ) -> Transported:
