@@ -69,14 +69,16 @@ def prior_sensitivity(
     with progress.shown(show_progress), resources.one_thread(), np.errstate(all="ignore"):
         workers = {name: Reweighter(result) for name, result in found.items()}
         programs = {name: worker.program for name, worker in workers.items()}
-        changes, left = matching.every(programs)
-        if priors is not None or not factors:
-            changes, left = matching.chosen(programs, priors) if priors is not None else {}, []
+        if priors is None:
+            changes, left = matching.every(programs) if factors else ({}, [])
+        else:
+            changes, left = matching.chosen(programs, priors), []
         takers = {key: [k for k, worker in workers.items() if worker.takes(key)] for key in values}
         if unknown := sorted(key for key in values if not takers[key]):
             raise InputError(f"{unknown[0]!r} is not in the data of any of these models.")
         count = len(factors) * sum(map(len, changes.values()))
-        if not (count := count + sum(len(values[key]) * len(takers[key]) for key in values)):
+        count += sum(len(values[key]) * len(takers[key]) for key in values)
+        if not count:
             raise InputError(
                 "No prior here has a width to scale. Name a hyperparameter with data=."
             )
