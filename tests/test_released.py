@@ -12,12 +12,14 @@ from scipy import stats
 import slt_stan as slt
 from slt_stan.cli.parser import build_parser
 from tests.helpers import ROOT, assert_agrees
-from tests.released import calls, calls_0_2, family
+from tests.released import calls, calls_0_2, calls_0_3, family
 
 FOLDER = ROOT / "tests" / "released"
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
 FOLDER_0_2 = FOLDER / "0.2"
 NUMBERS_0_2 = json.loads((FOLDER_0_2 / "numbers.json").read_text())
+FOLDER_0_3 = FOLDER / "0.3"
+NUMBERS_0_3 = json.loads((FOLDER_0_3 / "numbers.json").read_text())
 
 
 @pytest.fixture(params=[FOLDER, FOLDER_0_2], ids=["0.1", "0.2"])
@@ -133,3 +135,25 @@ def test_a_ranking_of_a_familys_free_energies_has_wbic_beside_them():
     table = slt.compare(results)
     assert table.loc[2, "wbic"] == results[2].ladder.wbic().value
     assert table["wbic"].to_numpy() == pytest.approx(table["free_energy"], abs=4)
+
+
+@pytest.mark.parametrize("name", calls_0_3.FAMILIES)
+def test_a_stored_fit_of_each_family_rebuilds_its_model(name):
+    with xr.open_datatree(FOLDER_0_3 / f"{name}.nc") as fit:
+        assert calls_0_3.numbers_of_family(name, fit) == pytest.approx(NUMBERS_0_3[name])
+
+
+def test_a_stored_free_energy_by_effects_opens_with_its_posterior():
+    stored = slt.open_ladder(FOLDER_0_3 / "effects.nc").free_energy()
+    assert stored.method == "effects"
+    assert calls_0_3.numbers_of_effects(stored) == pytest.approx(NUMBERS_0_3["effects"])
+
+
+def test_a_stored_fit_by_groups_keeps_the_groups_as_its_observations():
+    with xr.open_datatree(FOLDER_0_3 / "groups.nc") as fit:
+        assert calls_0_3.numbers_of_groups(fit) == pytest.approx(NUMBERS_0_3["groups"])
+
+
+def test_a_stored_fit_under_a_hypothesis_rebuilds_its_model():
+    with xr.open_datatree(FOLDER_0_3 / "hypothesis.nc") as fit:
+        assert calls_0_3.numbers_of_hypothesis(fit) == pytest.approx(NUMBERS_0_3["hypothesis"])
