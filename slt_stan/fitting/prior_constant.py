@@ -34,7 +34,8 @@ _MOST_STRETCH = 30  # of an element that depends on others, since those were hel
 _MOST_VALUES = 500_000  # in one batch of draws
 # Half the range of an unconstrained coordinate, by its number of bounds, within floating point.
 _REACH = (1e12, 200.0, 30.0)
-_OVERFLOW = re.compile(r"is (-?inf|-?0(\.0*)?|1(\.0*)?),")
+_EXTREME_VALUE = re.compile(r"is (-?inf|-?0(?:\.0*)?|1(?:\.0*)?),(.*)")
+_NUMBER = re.compile(r"-?\d[\d.]*(?:e[-+]?\d+)?")
 
 
 class _Unconfirmed(Exception):
@@ -53,6 +54,18 @@ def read(program: Program, prior: LogDensity) -> float | None:
 @functools.lru_cache(maxsize=64)
 def _normalised(prior: Source) -> Normalised | None:
     return normalised.written(prior.parsed(), choice.complaint)
+
+
+def _is_overflow(message: str) -> bool:
+    """Whether Stan rejects a value for having been rounded to infinity, or onto its own limit.
+
+    A value of 0 that must be at least 0.3 has met a true bound.
+    """
+    if not (match := _EXTREME_VALUE.search(message)):
+        return False
+    requirement = match[2].partition(" (in ")[0]
+    limits = [float(number.rstrip(".")) for number in _NUMBER.findall(requirement)]
+    return not limits or float(match[1]) in limits
 
 
 class _Block(NamedTuple):
@@ -210,7 +223,7 @@ class _Prior:
         is_rejected = ~np.isfinite(heights)
         if is_rejected.any():
             said = choice.rejections(self._source, self._data, draws[is_rejected])
-            is_rejected[is_rejected] = [bool(text) and not _OVERFLOW.search(text) for text in said]
+            is_rejected[is_rejected] = [bool(text) and not _is_overflow(text) for text in said]
         return is_rejected
 
     def _log_share_within_walls(self, prior: LogDensity) -> float:
