@@ -4,8 +4,10 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import slt_stan as slt
+from slt_stan.engines.cmdstan import compiler
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -18,6 +20,15 @@ def assert_agrees(estimate, exact, error=0.0, *, mcse_below=math.inf):
     """Within four combined standard errors. `mcse_below` stops a vague estimate from passing."""
     assert estimate.mcse < mcse_below
     assert abs(estimate.value - exact) <= 4 * math.hypot(estimate.mcse, error), (estimate, exact)
+
+
+class NeedsCompile(Exception):
+    pass
+
+
+def refusing_to_compile():
+    """A context in which a call that turns to CmdStan raises NeedsCompile instead."""
+    return mock.patch.object(compiler, "executables", side_effect=NeedsCompile)
 
 
 def classic_data(n=500, seed=1):

@@ -150,16 +150,19 @@ def lose_the_prior(monkeypatch):
 @pytest.mark.parametrize("plant", [lose_the_truncation, halve_the_terms, lose_the_prior])
 @pytest.mark.parametrize("is_seen_early", [True, False])
 def test_a_fault_in_the_tempering_is_caught(program, monkeypatch, plant, is_seen_early):
+    text = LINE.replace("1 - b * x, 1)", "b, 1) T[0, ]")
+    program(text).explain(DATA)  # so that the reference is written before the fault is planted
     plant(monkeypatch)
     if not is_seen_early:
         monkeypatch.setattr(faithful, "route", lambda runner, _: faithful.Route(runner))
-    model = program(LINE.replace("1 - b * x, 1)", "b, 1) T[0, ]"))
+    model = program(text)
     with pytest.raises((slt.StanError, slt.InputError), match=OURS):
         slt.sample(model, DATA, engine="stanli", seed=1, iter_warmup=100, iter_sampling=20)
 
 
 @pytest.mark.full
 def test_a_fault_in_the_tempering_is_caught_on_cmdstan(program, monkeypatch):
+    program(LINE).explain(DATA)
     halve_the_terms(monkeypatch)
     with pytest.raises(slt.StanError, match=OURS):
         slt.sample(program(LINE), DATA, seed=1, iter_warmup=100, iter_sampling=20)

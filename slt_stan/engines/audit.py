@@ -1,14 +1,12 @@
 """Tell whether two programs have one density, and what to do if ours is not the user's."""
 
-import contextlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
-from slt_stan.engines.protocol import Bound, Density, Engine, Miscompiled, Refused
+from slt_stan.engines.protocol import Bound, Density, Engine, Miscompiled
 from slt_stan.engines.source import Source
 from slt_stan.language.syntax import SOLVERS
 from slt_stan.results import StanError
@@ -72,15 +70,6 @@ class Comparison(NamedTuple):
 
 def picked(density: Density, chosen: Array) -> Density:
     return Density(density.value[chosen], density.gradient[chosen])
-
-
-def unoptimised(source: Source, data: Mapping[str, Any], places: Places) -> Density | None:
-    """None where the interpreter cannot give it."""
-    if places.positions is not None:
-        with contextlib.suppress(Refused):
-            size = choice.interpreted_size(source, data)
-            return choice.verbatim_density(source.text, data, places.positions, size)
-    return None
 
 
 def fail(engine: Engine, source: Source, difference: str) -> StanError:

@@ -87,11 +87,11 @@ def optimises(engine: Engine) -> bool:
     return engine is not _COMPILER
 
 
-def verbatim_density(text: str, data: Mapping[str, Any], positions: Array, size: float) -> Density:
-    """By the interpreter with its optimiser off. Raises Refused if it cannot."""
+def verbatim_density(source: Source, data: Mapping[str, Any], positions: Array) -> Density:
+    """By the interpreter, with no block left out. Raises Refused if it cannot."""
     if fault := interpreter_fault():
         raise Refused(fault)
-    return _INTERPRETER.verbatim_density(text, data, positions, size)
+    return _INTERPRETER.verbatim_density(source, data, positions)
 
 
 def rejections(source: Source, data: Mapping[str, Any], positions: Array) -> list[str]:

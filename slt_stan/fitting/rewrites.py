@@ -12,6 +12,7 @@ from slt_stan.engines.audit import Comparison, Places
 from slt_stan.engines.protocol import Bound, Density
 from slt_stan.engines.source import Source
 from slt_stan.models.protocol import Program
+from slt_stan.models.user import reference
 from slt_stan.results import StanError
 
 _POINTS = 3
@@ -65,7 +66,7 @@ def widened(
     If its declared bounds move with the width, so do the points, and the latter is not checked.
     """
     positions = _few(positions)
-    reference = _reference(program, positions)
+    original = _reference(program, positions)
 
     def agrees(new: Program) -> bool:
         assert new.prior and program.prior
@@ -75,9 +76,9 @@ def widened(
             for data in (own, unit)
             for source in (new.source, new.prior)
         )
-        compare = Comparison.of(program.source, reference, whole)
+        compare = Comparison.of(program.source, original, whole)
         is_same = (
-            compare.same(whole_before, reference)
+            compare.same(whole_before, original)
             and compare.same(prior_before, _plain(program.prior, unit, positions))
             and compare.same(whole, _plain(new.source, own, positions))
         )
@@ -95,7 +96,9 @@ def is_log_likelihood(program: Program, points: Mapping[str, Array], total: Arra
         return True  # a built-in family's is compared with NumPy in the tests
     data = program.data_at(1.0)
     places = Places(_bind(program.source, data).unconstrain(points))
-    whole, prior = (audit.unoptimised(s, data, places) for s in (program.original, program.prior))
+    whole, prior = (
+        reference.try_density(s, data, places) for s in (program.original, program.prior)
+    )
     if not (whole and prior):
         return True
     kept = np.isfinite(whole.value)
@@ -134,7 +137,7 @@ def _reference(program: Program, positions: Array) -> Density:
 
 
 def _plain(source: Source, data: Mapping[str, Any], positions: Array) -> Density:
-    found = audit.unoptimised(source, data, Places(positions))
+    found = reference.try_density(source, data, Places(positions))
     return found or _bind(source, data).density(positions)
 
 

@@ -16,11 +16,10 @@ import psutil
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.engines import chain_pool, columns
-from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.processes import Crew
 from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Points, Refused
 from slt_stan.engines.source import Source
-from slt_stan.engines.stanli import bounds, faults, limits, stochastic, workers
+from slt_stan.engines.stanli import bounds, faults, limits, returns, stochastic, workers
 from slt_stan.engines.stanli.workers import Failure, Unbound, Worker
 from slt_stan.results import InputError
 
@@ -62,11 +61,9 @@ class Stanli:
         return bound
 
     def verbatim_density(
-        self, text: str, data: Mapping[str, Any], positions: Array, size: float
+        self, source: Source, data: Mapping[str, Any], positions: Array
     ) -> Density:
-        """With no optimiser, and with no part of ours reading the text. `size` is in bytes."""
-        bound = _Bound(Source("", text, Optimiser.off(size)), data, 0, 1, self.is_frugal)
-        vars(bound)["_size"] = size / 2  # a loop that is kept takes less
+        bound = _Bound(source, data, 0, 1, self.is_frugal)
         try:
             with workers.borrowed() as (worker,):
                 if bound._call(worker, "dimension") != positions.shape[1]:
@@ -196,6 +193,8 @@ class _Bound(Bound):
                 worker.send("sample", self._key(False), settings, options.show_console)
                 header, table, step_size, inv_metric = worker.receive(on_line)
         variables = columns.variables_of(header, table)
+        if self._lacks_outputs(variables):
+            raise Refused("it computes no outputs at these points")
         position = score = None
         if chain.keep_gradients:
             declared = self.source.parsed().declared("parameters")
@@ -234,11 +233,15 @@ class _Bound(Bound):
         with self._explained(), workers.borrowed() as (worker,):
             header = self._call(worker, "header", everything)
         found = columns.variables_of(header, table)
-        generated = self.source.parsed().declared("generated quantities")
-        scalars = {name for name, s in generated.items() if s.type and not s.type.shape}
-        if everything and (np.isnan(table).all() or scalars - found.keys()):
+        if everything and (np.isnan(table).all() or self._lacks_outputs(found)):
             raise Refused("it computes no outputs at these points")
         return found
+
+    def _lacks_outputs(self, variables: Mapping[str, Array]) -> bool:
+        """Only the scalars can tell, since an empty container has no columns."""
+        generated = self.source.parsed().declared("generated quantities")
+        scalars = {name for name, s in generated.items() if s.type and not s.type.shape}
+        return not scalars <= variables.keys()
 
     def _shared(self, method: str, rows: Array, *arguments: Any) -> Array:
         """The rows are shared out among workers."""
@@ -262,7 +265,7 @@ class _Bound(Bound):
                 with contextlib.suppress(Unbound):
                     results[k] = team[k].receive()
             if waiting := [k for k in waiting if k not in results]:
-                mir = _translated(self.source.text, key[1] == "fast")
+                mir = _translated(returns.make_safe_to_inline(self.source), key[1] == "fast")
                 limit = limits.MAX_WORKER_BYTES
                 if not self.is_frugal:
                     limit = max(limit, psutil.virtual_memory().available / len(team))

@@ -18,7 +18,7 @@ import numpy as np
 OVER_MEMORY = 77  # the exit code
 IDLE_SECONDS = 300
 _MOST_MODELS, _MOST_BYTES = 12, 300e6
-_PASSES = "PARTITION REROLL ISLAND CSE CONSTFOLD COPY_PROP FILL_SINK FUSED_DENSITY COLLAPSE"
+_PASSES = "PARTITION REROLL ISLAND CSE CONSTFOLD COPY_PROP FILL_SINK COLLAPSE"
 _MINIMAL = {f"STANLI_NO_{name}": "1" for name in [*_PASSES.split(), "DENSITY_MASK"]}
 # Loops stay loops, and outputs come from a plain walk of the program: neither is then unrolled.
 _LOOPED = _MINIMAL | {"STANLI_STRUCTURED_LOOPS": "1", "STANLI_WA_FORCE_INTERP": "1"}

@@ -20,6 +20,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language.syntax import SOLVERS
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user.checks import ADVICE
+from slt_stan.models.user.reference import Misread, find_compiled, find_density, try_density
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError
 from slt_stan.split.rewrite import Tempered
@@ -55,6 +56,8 @@ def route(runner: Runner, cautious: Callable[[], Tempered]) -> Route:
                 return Route(
                     candidate, {k: v[has_density] for k, v in (places.points or {}).items()}
                 )
+    except Misread as fault:
+        differences = [str(fault)]
     except (StanError, InputError):
         return Route(runner)
     return Route(
@@ -66,14 +69,13 @@ def require(runner: Runner, places: Places, total: Array, seed: int) -> None:
     """At posterior draws, with the totals that the run recorded for them."""
 
     def tried_on(engine: Engine) -> StanError | None:
-        reference = audit.unoptimised(runner.original, runner.data(), places)
+        reference = try_density(runner.original, runner.data(), places)
         if reference is None or (
             (difference := _difference(runner, engine, places, reference, total, seed))
             and not choice.optimises(engine)
         ):
             # The interpreter cannot judge, or is itself in doubt.
-            compiler = choice.choose("cmdstan", runner.original, runner.values).engine
-            reference = places.density(compiler.bind(runner.original, runner.data(), seed, 1))
+            reference = find_compiled(runner.original, runner.data(), places)
             difference = _difference(runner, engine, places, reference, total, seed)
         return audit.fail(engine, runner.source, difference) if difference else None
 
@@ -87,8 +89,8 @@ def _probed(runner: Runner, engine: Engine) -> tuple[Places, Density] | None:
     size = engine.bind(runner.source.up_to("parameters"), runner.data(), 0, 1).dimension()
     for count, radius in ((_PROBES, 1), (_SPARE_PROBES, 2)):
         positions = rng.uniform(-radius, radius, (count, size))
-        reference = audit.unoptimised(runner.original, runner.data(), Places(positions))
-        if reference is not None and np.isfinite(reference.value).any():
+        reference = find_density(runner.original, runner.data(), Places(positions))
+        if np.isfinite(reference.value).any():
             kept = np.argsort(np.isinf(reference.value), kind="stable")[:_PROBES]
             return Places(positions[kept], bound.constrain(positions[kept])), audit.picked(
                 reference, kept
@@ -202,7 +204,7 @@ def _require_own_tempering(
     """The fault is the user's if it remains with no optimiser."""
     densities = [
         audit.picked(
-            audit.unoptimised(runner.source, runner.data(beta), places)
+            try_density(runner.source, runner.data(beta), places)
             or places.density(engine.bind(runner.source, runner.data(beta), 0, 1)),
             kept,
         )
@@ -223,4 +225,4 @@ def _interpreted(
     """The prior is not worth a compile."""
     if choice.optimises(engine):
         return places.density(engine.bind(source, data, 0, 1))
-    return audit.unoptimised(source, data, places)
+    return try_density(source, data, places)
