@@ -145,6 +145,14 @@ class TypeSpec:
         sizes = self.shape[len(self.array_sizes) :]
         return TypeSpec(self.plain_base, self.array_sizes, sizes, (), members)
 
+    @property
+    def bounds(self) -> tuple[tuple[str, Expr], ...]:
+        """The constraints that limit its values, as an offset and a multiplier do not."""
+        return tuple((key, bound) for key, bound in self.constraints if key in ("lower", "upper"))
+
+    def with_bounds_alone(self) -> "TypeSpec":
+        return dataclasses.replace(self.unconstrained(), constraints=self.bounds)
+
     def expressions(self) -> Iterator[Expr]:
         yield from self.shape
         yield from (bound for _, bound in self.constraints)

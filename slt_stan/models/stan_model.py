@@ -117,7 +117,7 @@ class StanModel:
     def from_settings(cls, **settings: Any) -> "StanModel":
         """The model that a fit describes; it needs no file."""
         model = cls.__new__(cls)
-        tokens = list(tokenize(settings["source"], settings["name"]))
+        tokens = reading.restore(settings["source"], settings["name"], settings.pop("lines", None))
         try:
             model._build(tokens, True, **settings)
         except InputError:  # an earlier version, which doubted less, made the fit
@@ -254,7 +254,8 @@ class StanModel:
             if self._hypothesis and points:
                 self._hypothesis.require_faithful(runner, points)
             count = counting.count(own_n, runner, points)
-            scorer = Scorer(runner, count, self._observed, bool(own_n), Findings(points))
+            findings = Findings(points)
+            scorer = Scorer(runner, count, self._observed, bool(own_n), findings, self._hypothesis)
             last = self._last = key, scorer
         # A run may lower its optimiser, and the next must not depend on that.
         optimiser = dataclasses.replace(last[1].runner.optimiser)
@@ -288,6 +289,7 @@ class StanModel:
         )
         cautions, weighted = _cautions(runner, n), count.doubts
         resolved: dict[str, Any] = {"n": n} if callable(self._n) else {}
+        resolved["lines"] = reading.list_origins(self._tokens)
         if other := {name: value for name, value in runner.values.items() if name not in stored}:
             resolved["other_data"] = other  # tuples and complex numbers, which netCDF cannot hold
         return Problem(

@@ -2,7 +2,7 @@
 
 A parameter that is held whole becomes a transformed one. A container of which only some elements
 are held or ordered is rebuilt from a copy, `b_unheld`, whose own elements in those places are idle:
-they have a proper prior and reach nothing, so they change no integral.
+they reach nothing, and have a proper prior whose mass no other parameter changes.
 """
 
 import dataclasses
@@ -15,51 +15,61 @@ from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
 from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt, TypeSpec, call, name, number
+from slt_stan.language.types import Types
 from slt_stan.results import InputError
-from slt_stan.split import distributions, slicing
+from slt_stan.split import collapsing, distributions, slicing
 from slt_stan.split.flow import Flow
 from slt_stan.split.hypotheses import Hypotheses, Part
+from slt_stan.split.variates import base_of, find_reach
 
 COPY_SUFFIX = "_unheld"
-_DENSITIES = (*syntax.DENSITY_SUFFIXES, *syntax.CDF_SUFFIXES)
 
 
 @dataclasses.dataclass(frozen=True)
 class Conditioned:
     program: Program
     copies: dict[str, str]  # the name of each rebuilt container's copy
-    collapsed: tuple[str, ...]  # parameters that a scale of zero holds at their centre
+    ordered: dict[Part, str]  # the parameter that stands for each ordered element
+    collapsed: tuple[str, ...]  # parameters of which a scale of zero holds some at their centre
 
 
-def conditioned(program: Program, hypotheses: Hypotheses, observed: list[str]) -> Conditioned:
-    return _Writer(program, hypotheses, observed).written()
+def conditioned(
+    program: Program, hypotheses: Hypotheses, observed: list[str], complaint: Callable[[str], str]
+) -> Conditioned:
+    return _Writer(program, hypotheses, observed, Types(program, complaint)).written()
 
 
 class _Writer:
-    def __init__(self, program: Program, hypotheses: Hypotheses, observed: list[str]) -> None:
-        self._program, self._hypotheses, self._flow = program, hypotheses, Flow(program, observed)
+    def __init__(
+        self, program: Program, hypotheses: Hypotheses, observed: list[str], types: Types
+    ) -> None:
+        self._program, self._flow, self._types = program, Flow(program, observed), types
         self._declared = program.declared("parameters")
         self._specs = {k: stmt.type for k, stmt in self._declared.items() if stmt.type}
+        self._around = dict(syntax.walk_with_parents(program.statements(*syntax.DENSITY_BLOCKS)))
+        self._hypotheses = hypotheses = self._with_implied_orders(hypotheses)
         everything = syntax.walk(program.statements())
         self._fresh = Namer(word for s in everything for word in (s.text, *s.reads()))
         self._entangled = {
             base for stmt, _, base, args in self._densities() if not self._is_factor(stmt, args)
         }
+        self._collapses = collapsing.find_collapses(program, hypotheses, types, self._is_factor)
         self._values = {part: _literal(value) for part, value in hypotheses.held.items()}
-        self._collapsed = dict(self._collapsing())
-        self._values |= self._collapsed
+        self._values |= {self._whole(c.parameter): c.centre for c in self._collapses if c.is_whole}
         self._gone = {part.name for part in self._values if part.is_whole}
         rebuilt = {part.name for part in hypotheses.parts if not part.is_whole}
+        rebuilt = (rebuilt | {collapse.parameter for collapse in self._collapses}) - self._gone
         self._copies = {k: self._fresh(k + COPY_SUFFIX) for k in self._specs if k in rebuilt}
 
     def written(self) -> Conditioned:
         ordered = self._ordered()
         parameters = [
-            dataclasses.replace(stmt, text=self._copies.get(k, k))
+            self._declare_copy(k) if k in self._copies else stmt
             for k, stmt in self._declared.items()
             if k not in self._gone and self._whole(k) not in ordered
         ]
-        values = self._values | {p: name(s.text) for p, s in ordered.items() if not p.is_whole}
+        standing_in = {part: stmt.text for part, stmt in ordered.items() if not part.is_whole}
+        values = self._values | {part: name(text) for part, text in standing_in.items()}
         known = {
             part.expr: syntax.grouped(value) for part, value in values.items() if part.is_single
         }
@@ -69,46 +79,82 @@ class _Writer:
                 for s in (*parameters, *ordered.values())
             ]
         )
-        derived: list[Stmt] = []
-        for k in sorted(
-            self._gone | self._copies.keys(), key=lambda k: (self._whole(k) in self._collapsed, k)
-        ):
-            start = (name(self._copies[k]),) if k in self._copies else ()
-            derived.append(
-                dataclasses.replace(
-                    self._declared[k], type=self._specs[k].unconstrained(), exprs=start
-                )
-            )
-            for part, value in values.items():
-                if part.name == k:
-                    derived.append(self._assignment(part, value))
         moved = {k for k in self._copies if self._has_independent_prior(k)}
         idle = [self._idle_prior(p) for p in values if p.name in self._copies.keys() - moved]
         blocks = {
             title: self._with_priors_moved(self._program.block(title), moved)
             for title in syntax.DENSITY_BLOCKS
         }
+        derived = (*self._rebuild(values), *blocks["transformed parameters"])
         program = self._program.with_blocks(
             {
                 "parameters": declarations,
-                "transformed parameters": (*derived, *blocks["transformed parameters"]),
-                "model": (*filter(None, idle), *blocks["model"]),
+                "transformed parameters": derived,
+                "model": (*idle, *blocks["model"]),
             }
         )
-        return Conditioned(program, self._copies, tuple(part.name for part in self._collapsed))
+        collapsed = tuple(dict.fromkeys(collapse.parameter for collapse in self._collapses))
+        return Conditioned(program, self._copies, standing_in, collapsed)
+
+    def _with_implied_orders(self, hypotheses: Hypotheses) -> Hypotheses:
+        """Return them with the bounds that a held value puts on the parameters that bound it.
+
+        Any other such bound is still checked, by a rejection, but samplers do worse at a wall.
+        """
+        implied: list[tuple[Part | float, Part | float]] = []
+        for part, value in hypotheses.held.items():
+            for key, bound in self._specs[part.name].bounds:
+                spec = self._specs.get(bound.text) if bound.kind == "name" else None
+                other = Part(bound.text, ())
+                if spec and not spec.shape and other not in hypotheses.held:
+                    implied.append((other, value) if key == "lower" else (value, other))
+        return hypotheses._replace(ordered=(*hypotheses.ordered, *implied))
+
+    def _declare_copy(self, parameter: str) -> Stmt:
+        """An offset and a multiplier change no density, and a held multiplier might be zero."""
+        copy = self._specs[parameter].with_bounds_alone()
+        return dataclasses.replace(
+            self._declared[parameter], text=self._copies[parameter], type=copy
+        )
+
+    def _rebuild(self, values: dict[Part, Expr]) -> Body:
+        """Return the transformed parameters that stand in for those that the hypotheses touch.
+
+        They keep their bounds, which may be other parameters.
+        """
+        rebuilt: dict[str, Body] = {}
+        for k in (k for k in self._specs if k in self._gone or k in self._copies):
+            spec = self._specs[k]
+            # Elements that collapse onto one value are no longer strictly ordered.
+            kept = spec.unconstrained() if spec.base.endswith("ordered") else spec
+            kept = dataclasses.replace(kept, constraints=spec.bounds)
+            start = (name(self._copies[k]),) if k in self._copies else ()
+            declaration = dataclasses.replace(self._declared[k], type=kept, exprs=start)
+            named = [self._assignment(part, x) for part, x in values.items() if part.name == k]
+            replays = [c.replay for c in self._collapses if c.parameter == k and not c.is_whole]
+            rebuilt[k] = (declaration, *named, *replays)
+        needs = {
+            k: sorted(slicing.reads(body) & (rebuilt.keys() - {k})) for k, body in rebuilt.items()
+        }
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            names = " and ".join(dict.fromkeys(error.args[1]))
+            raise InputError(f"Under these hypotheses, {names} each fix the other.") from None
+        return tuple(stmt for k in order for stmt in rebuilt[k])
 
     def _whole(self, parameter: str) -> Part:
         return Part(parameter, ((1, None),) * len(self._specs[parameter].shape))
 
     def _densities(self) -> Iterator[tuple[Stmt, str, str, tuple[Expr, ...]]]:
         """Each with its statement, its family and the variable that is plainly its variate."""
-        for stmt in syntax.walk(self._program.statements(*syntax.DENSITY_BLOCKS)):
+        for stmt in self._around:
             for family, args in stmt.densities():
                 yield stmt, family, base_of(args[0]), args
 
     def _is_factor(self, stmt: Stmt, args: tuple[Expr, ...]) -> bool:
         """Whether the density simply multiplies the rest, as one in a mixture does not."""
-        around = dict(syntax.walk_with_parents(self._program.statements(*syntax.DENSITY_BLOCKS)))
+        around = self._around
         if self._flow.parameters(*(expr for parent in around[stmt] for expr in parent.exprs)):
             return False
         if stmt.kind == "tilde":
@@ -125,30 +171,6 @@ class _Writer:
             for s in readers
         )
 
-    def _collapsing(self) -> Iterator[tuple[Part, Expr]]:
-        """A centred hierarchy whose scale is held at zero has no spread, and no density."""
-        zeros = {part.expr for part, value in self._hypotheses.held.items() if not value}
-        visible = self._program.declared("data", "transformed data", "parameters")
-        for stmt, family, base, args in self._densities():
-            if family not in distributions.LOCATION_SCALE or not _vanishes(args[-1], zeros):
-                continue
-            centre = args[-2]
-            is_scalar = all(
-                k in visible and k != base and not (visible[k].type or TypeSpec("")).shape
-                for k in centre.names()
-            )
-            if (
-                base not in self._specs
-                or not is_scalar
-                or sum(d[2] == base for d in self._densities()) > 1
-            ):
-                raise InputError(
-                    f"{stmt.origin}: `{headline(stmt)}`\nWith a scale of zero this has no density. "
-                    "If it is a hierarchy, write it non-centred: as a centre plus the scale times "
-                    "parameters whose prior is fixed."
-                )
-            yield self._whole(base), centre
-
     def _ordered(self) -> dict[Part, Stmt]:
         """Each is declared above those that must be smaller, so that no sampler meets a wall."""
         pairs = self._hypotheses.ordered
@@ -161,7 +183,7 @@ class _Writer:
             raise InputError("These orders contradict each other.") from None
         limits: dict[Part, list[Expr]] = {}
         for part in reversed(order):
-            limits[part] = [b for key, b in self._specs[part.name].constraints if key == "upper"]
+            limits[part] = self._bounds_at(part, "upper")
             for low, high in pairs:
                 if low == part:
                     limits[part] += limits[high] if isinstance(high, Part) else [_literal(high)]
@@ -169,7 +191,7 @@ class _Writer:
         floors: dict[Part, float] = {}
         for part in order:
             spec, lows = self._specs[part.name], below[part]
-            lower = [b for key, b in spec.constraints if key == "lower"]
+            lower = self._bounds_at(part, "lower")
             lower += [name(found[x].text) if isinstance(x, Part) else _literal(x) for x in lows]
             own = distributions.declared_range(spec)[0]
             numbers = (floors[x] if isinstance(x, Part) else x for x in lows)
@@ -188,6 +210,20 @@ class _Writer:
                 origin=self._declared[part.name].origin,
             )
         return found
+
+    def _bounds_at(self, part: Part, key: str) -> list[Expr]:
+        """Return the declared bound of a whole parameter or of one element, if there is one."""
+        bounds = [bound for own, bound in self._specs[part.name].constraints if own == key]
+        if part.is_whole:
+            return bounds
+        return [self._at(bound, part.expr) for bound in bounds]
+
+    def _at(self, bound: Expr, element: Expr) -> Expr:
+        """Return the bound on this element, where the elements have one each."""
+        kind = self._types.of(bound, self._types.globals)
+        if not (kind and kind.rank):
+            return bound
+        return syntax.index(bound, *element.args[-kind.rank :])
 
     def _sorted(self, declarations: list[Stmt]) -> Body:
         """As they were, but each after those that its bounds name."""
@@ -217,62 +253,71 @@ class _Writer:
             if parameter in self._flow.parameters(d[3][0])
             and not self._flow.value(d[3][0], self._flow.ever).sources
         ]
-        is_ordered = any(
-            p.name == parameter and p not in self._values for p in self._hypotheses.parts
-        )
+        spec = self._specs[parameter]
+        named = [part for part in self._hypotheses.parts if part.name == parameter]
         is_plain = all(
             base == parameter
             and family in (*distributions.SUPPORTS, "uniform")
-            and not self._flow.parameters(*args[1:])
-            for _, family, base, args in own
+            and not self._depends_on(*args[1:], *stmt.bounds)
+            for stmt, family, base, args in own
         )
-        covered = [args[0] for *_, args in own]
-        is_covered = all(
-            p.expr in covered
-            or any(v.kind != "index" or not v.args[1].text.isdigit() for v in covered)
-            for p in self._values
-            if p.name == parameter
-        )
-        return is_plain and is_covered and not is_ordered and parameter not in self._entangled
+        bounds = [bound for _, bound in spec.bounds]
+        if not is_plain or self._depends_on(*bounds) or parameter in self._entangled:
+            return False
+        reaches = [find_reach(args[0], self._around[stmt], spec) for stmt, _, _, args in own]
+        covered = [Part(parameter, tuple(reach)) for reach in reaches if reach]
+        return all(p in self._values and any(c.contains(p) for c in covered) for p in named)
+
+    def _depends_on(self, *exprs: Expr) -> set[str]:
+        """Return the parameters and the observed variables that these can depend on."""
+        each = [self._flow.value(expr, self._flow.ever) for expr in exprs]
+        return {word for facts in each for word in facts.parameters | facts.sources}
 
     def _with_priors_moved(self, body: Body, moved: set[str]) -> Body:
         """A density of what is held goes, unless it tells of other parameters."""
-        collapsed = {part.name for part in self._collapsed}
         rename = syntax.substitute({k: name(self._copies[k]) for k in moved})
+        collapses = {collapse.args: collapse for collapse in self._collapses}
 
-        def is_constant(args: tuple[Expr, ...]) -> bool:
-            base = base_of(args[0])
-            return base in collapsed or (
-                base in self._gone - self._entangled and self._flow.parameters(*args) <= self._gone
-            )
+        def convert(family: str, args: tuple[Expr, ...], bounds: tuple[Expr, ...]) -> Stmt | None:
+            """Return what stands in for a density, as a `~` statement; or None if it goes."""
+            base, collapse = base_of(args[0]), collapses.get(args)
+            if collapse and not collapse.is_whole:
+                variate = collapse.variate_in(self._copies[collapse.parameter])
+                return Stmt("tilde", "normal", (variate, collapse.idle_centre, number(1)))
+            is_held = base in self._gone - self._entangled
+            if collapse or (is_held and self._depends_on(*args, *bounds) <= self._gone):
+                return None
+            same = Stmt("tilde", family, args, bounds=bounds)
+            return same.transformed(rename) if base in moved else same
 
-        def changed(node: Expr) -> Expr:
-            if node.kind != "call" or not node.text.endswith(_DENSITIES) or not node.args:
+        def convert_call(node: Expr) -> Expr:
+            if node.kind != "call" or not node.text.endswith(syntax.DENSITY_SUFFIXES):
                 return node
-            if node.text.endswith(syntax.DENSITY_SUFFIXES) and base_of(node.args[0]) in moved:
-                return node.transformed(rename)
-            is_density = node.text.endswith(syntax.DENSITY_SUFFIXES)
-            return _literal(0) if is_density and is_constant(node.args) else node
+            family, _, suffix = node.text.rpartition("_")
+            new = convert(family, node.args, ())
+            return call(f"{new.text}_{suffix}", *new.exprs) if new else _literal(0)
 
-        tildes = {
-            s: () if is_constant(s.exprs) else (s.transformed(rename),)
-            for s in syntax.walk(body)
-            if s.kind == "tilde" and (is_constant(s.exprs) or base_of(s.exprs[0]) in moved)
-        }
-        return tuple(stmt.transformed(changed) for stmt in slicing.replaced(body, tildes))
+        tildes = {}
+        for stmt in (stmt for stmt in syntax.walk(body) if stmt.kind == "tilde"):
+            new = convert(stmt.text, stmt.exprs, stmt.bounds)
+            tildes[stmt] = (dataclasses.replace(new, origin=stmt.origin),) if new else ()
+        return tuple(stmt.transformed(convert_call) for stmt in slicing.replaced(body, tildes))
 
     def _assignment(self, part: Part, value: Expr) -> Stmt:
         return self._for_each(part, lambda at: Stmt("assign", "=", (at(part.name), value)))
 
-    def _idle_prior(self, part: Part) -> Stmt | None:
-        bounds = dict(self._specs[part.name].constraints)
-        if bounds.keys() >= {"lower", "upper"}:
-            return None
-        centre = next((bounds[k] for k in ("lower", "upper", "offset") if k in bounds), number(0))
-        args = centre, bounds.get("multiplier", number(1))
-        return self._for_each(
-            part, lambda at: Stmt("tilde", "normal", (at(self._copies[part.name]), *args))
-        )
+    def _idle_prior(self, part: Part) -> Stmt:
+        """Return a prior whose mass is the same wherever the elements' bounds lie."""
+
+        def prior(at: Callable[[str], Expr]) -> Stmt:
+            element = at(self._copies[part.name])
+            bounds = {k: self._at(b, element) for k, b in self._specs[part.name].bounds}
+            if len(bounds) == 2:
+                return Stmt("tilde", "uniform", (element, bounds["lower"], bounds["upper"]))
+            centre = next(iter(bounds.values()), number(0))
+            return Stmt("tilde", "normal", (element, centre, number(1)))
+
+        return self._for_each(part, prior)
 
     def _for_each(self, part: Part, statement: Callable[[Callable[[str], Expr]], Stmt]) -> Stmt:
         origin = self._declared[part.name].origin
@@ -283,14 +328,6 @@ class _Writer:
         )
 
 
-def base_of(variate: Expr) -> str:
-    """The variable that a variate is, or is a part of; or nothing."""
-    variate = variate.bare()
-    if variate.kind == "index" or variate.text in ("to_vector", "to_array_1d"):
-        return base_of(variate.args[0])
-    return variate.text if variate.kind == "name" else ""
-
-
 def _summands(expr: Expr) -> Iterator[Expr]:
     expr = expr.bare()
     if expr.kind != "binary" or expr.text not in ("+", "-"):
@@ -298,12 +335,6 @@ def _summands(expr: Expr) -> Iterator[Expr]:
         return
     yield from _summands(expr.args[0])
     yield from _summands(expr.args[1]) if expr.text == "+" else [Expr("prefix", "-", expr.args[1:])]
-
-
-def _vanishes(scale: Expr, zeros: set[Expr]) -> bool:
-    scale = scale.bare()
-    factors = {"*": scale.args, "/": scale.args[:1], "sqrt": scale.args}.get(scale.text, ())
-    return scale in zeros or any(_vanishes(factor, zeros) for factor in factors)
 
 
 def _literal(value: float) -> Expr:

@@ -70,6 +70,12 @@ class Part(NamedTuple):
             inner = Stmt("for", counter, (head,), (inner,), origin=inner.origin)
         return inner
 
+    def contains(self, other: "Part") -> bool:
+        return self.name == other.name and all(
+            a <= c and (d or math.inf) <= (b or math.inf)
+            for (a, b), (c, d) in zip(self.axes, other.axes, strict=True)
+        )
+
     def overlaps(self, other: "Part") -> bool:
         return self.name == other.name and all(
             a <= (d or math.inf) and c <= (b or math.inf)

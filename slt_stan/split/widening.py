@@ -11,10 +11,11 @@ from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import show
 from slt_stan.language.syntax import Body, Expr, Program, Stmt, TypeSpec, binary, call, name, number
 from slt_stan.language.types import Scope, Type, Types
-from slt_stan.split.conditioning import COPY_SUFFIX, base_of
+from slt_stan.split.conditioning import COPY_SUFFIX
 from slt_stan.split.distributions import SUPPORTS, WIDENING_POWERS
 from slt_stan.split.flow import Flow
 from slt_stan.split.hypotheses import Part
+from slt_stan.split.variates import base_of
 
 WIDTH, _CHOSEN = "slt_prior_width", "slt_prior_chosen"
 

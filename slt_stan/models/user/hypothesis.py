@@ -10,17 +10,14 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
-from slt_stan.engines import audit
-from slt_stan.engines.audit import Comparison
-from slt_stan.engines.protocol import Density, Refused
-from slt_stan.engines.source import Source
+from slt_stan.engines import choice
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline, lines
 from slt_stan.language.syntax import Program, TypeSpec
 from slt_stan.language.tokens import Token
 from slt_stan.models.problem import stored_name
 from slt_stan.models.protocol import Arrays
-from slt_stan.models.user import reading
+from slt_stan.models.user import hypothesis_check, reading
 from slt_stan.models.user.data import shape_of
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
@@ -49,49 +46,20 @@ class Hypothesis:
         )
 
     def require_faithful(self, runner: Runner, points: Arrays) -> None:
-        """With the idle elements still, the density must be the first program's times a factor."""
-        engine, base = (
-            runner.interpreter,
-            dataclasses.replace(
-                runner, tempered=self.base._tempered, users_text=self.base.settings()["source"]
-            ),
-        )
-        still = {name: values.copy() for name, values in points.items()}
-        for part in (part for part in self.read.parts if part.name in self.conditioned.copies):
-            if (copy := self.conditioned.copies[part.name]) in still:
-                still[copy][:, *part.slices] = still[copy][:1, *part.slices]
-
-        def density(source: Source, values: Arrays) -> Density:
-            declared = source.parsed().declared("parameters").items()
-            parts = [
-                (values[k].mT if s.type and s.type.plain_base == "matrix" else values[k]).reshape(
-                    len(values[k]), -1
-                )
-                for k, s in declared
-                if k in values
-            ]
-            return engine.bind(source.with_free_parameters(), runner.data(), 0, 1).density(
-                np.hstack(parts)
-            )
-
-        try:
-            bound = engine.bind(runner.source, runner.data(), 0, 1)
-            outputs = bound.outputs(bound.unconstrain(still))
-            ours, theirs = density(runner.original, outputs), density(base.original, outputs)
-        except Refused:
-            return
-        kept = np.isfinite(ours.value + theirs.value)  # a scale of zero may leave the first none
-        compare = Comparison.of(runner.source, ours).at(kept)
-        if not compare.equal(ours.value[kept], theirs.value[kept], up_to_constant=True):
-            raise audit.our_fault(runner.name, "it is not the first program under those hypotheses")
+        """Raise unless the runner's program is the first one under these hypotheses."""
+        text = self.base.settings()["source"]
+        first = dataclasses.replace(runner, tempered=self.base._tempered, users_text=text)
+        hypothesis_check.require(first.original, runner, self.read, self.conditioned, points)
 
     def require_within(self, values: Mapping[str, Any]) -> None:
         require_within(self.read.parts, self.program, values)
         declared = self.program.declared("parameters")
+        held = {part.name: value for part, value in self.read.held.items() if not part.axes}
         for part, value in self.read.held.items():
             spec = declared[part.name].type
             for key, bound in spec.constraints if spec else ():
-                limit, sign = evaluate(bound, values), {"lower": -1, "upper": 1}.get(key, 0)
+                limit = evaluate(bound, {**values, **held})
+                sign = {"lower": -1, "upper": 1}.get(key, 0)
                 if limit is not None and not np.ndim(limit) and sign * (value - limit) > 0:
                     raise InputError(
                         f"{part} cannot be {value:g}: it is declared as "
@@ -116,7 +84,7 @@ def written(
     settings, program = base.settings(), tempered.original
     read = hypotheses.read(texts, program)
     texts = tuple(" ".join(text.split()) for text in texts)
-    made = conditioning.conditioned(program, read, settings["observed"])
+    made = conditioning.conditioned(program, read, settings["observed"], choice.complaint)
     source, tokens = reading.canonical(made.program, settings["name"])
     # With its variate held, a prior no longer looks like one.
     kept = {s.origin for s in tempered.prior} - {s.origin for s in tempered.likelihood}

@@ -54,6 +54,21 @@ def canonical(program: syntax.Program, file: str) -> tuple[str, list[Token]]:
     return "".join(f"{text}\n" for text, _ in rows), tokens
 
 
+def list_origins(tokens: Sequence[Token]) -> list[tuple[str, int]]:
+    """Return the user's file and line for each line of the canonical text, for a fit to store."""
+    origins = {token.origin.canonical_line: token.origin for token in tokens}
+    return [(origin.file, origin.line) for origin in origins.values()]
+
+
+def restore(source: str, name: str, origins: Sequence[tuple[str, int]] | None) -> list[Token]:
+    """Return the tokens of a stored canonical text. An older fit has no `origins`."""
+    tokens = list(tokenize(source, f"the fit's copy of {name}"))
+    if not origins:
+        return tokens
+    by_line = {k: syntax.Origin(file, line, k) for k, (file, line) in enumerate(origins, 1)}
+    return [token._replace(origin=by_line[token.origin.line]) for token in tokens]
+
+
 def roles_by_line(tokens: Sequence[Token], file: str, **selectors: Selectors) -> dict[int, str]:
     """From line numbers in the user's file, or pieces of text, to lines of the canonical text."""
     program = parse(tokens)

@@ -15,6 +15,7 @@ from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.models.protocol import Arrays
 from slt_stan.models.user import checks, counting, faithful, rows, traits
+from slt_stan.models.user.hypothesis import Hypothesis
 from slt_stan.models.user.runner import Runner
 
 _POINTS = 4
@@ -38,6 +39,7 @@ class Scorer:
     observed: Sequence[str]
     is_n_given: bool
     findings: Findings
+    hypothesis: Hypothesis | None = None
 
     def verify(self, output: Arrays, total: Array, seed: int) -> tuple[str, ...]:
         """Returns warnings, and raises if the run cannot stand. The draws may have any shape."""
@@ -59,6 +61,8 @@ class Scorer:
         chosen = np.unravel_index(np.linspace(0, total.size - 1, _POINTS).astype(int), total.shape)
         points = runner.points({name: values[chosen] for name, values in output.items()})
         faithful.require(runner, self._places(points, seed), total[chosen], seed)
+        if self.hypothesis and not self.findings.points:  # else that was done before sampling
+            self.hypothesis.require_faithful(runner, points)
         sees_data = runner.tempered.cautions.prior_sees_data and not runner.tempered.has_own_log_lik
         if not sees_data and checks.prior_ignores_data(runner, self.observed, points, seed):
             passed.append("At inverse temperature 0 the density ignores the observed values.")
