@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy import stats
 
 import slt_stan as slt
@@ -218,3 +219,17 @@ def test_the_numerical_checks_catch_a_wrong_log_lik(program, model, options, com
             {"N": 20, "y": Y, "heat": 1},
             iter_sampling=50,
         )
+
+
+def test_a_fits_errors_cite_the_lines_of_the_users_file(program, tmp_path):
+    model = program(
+        "data { int N; vector[N] y; } parameters { real a; real b; }\n"
+        "model { a ~ normal(0, 1); b ~ normal(0, 1);\n"
+        "  y ~ multi_normal(rep_vector(a + b, N), identity_matrix(N)); }\n"
+    )
+    fit = slt.sample(model, {"N": 3, "y": [0.1, 0.4, 1]}, seed=1, iter_sampling=50)
+    fit.to_netcdf(tmp_path / "fit.nc")
+    with xr.open_datatree(tmp_path / "fit.nc") as stored:
+        for each in (fit, stored):
+            with pytest.raises(slt.InputError, match=r"mine\.stan, line 3 "):
+                slt.loo(each)

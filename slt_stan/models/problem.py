@@ -137,7 +137,7 @@ class Caveats:
     warnings: tuple[str, ...] = ()
     evidence_warnings: tuple[str, ...] = ()
     n_terms: int | None = None  # of log_lik, where that is not n
-    resolved_settings: Mapping[str, Any] = field(default_factory=dict)  # that depend on the data
+    resolved_settings: Mapping[str, Any] = field(default_factory=dict)  # that only a fit stores
     # (the program's output, its totals, the seed) -> warnings. Raises if the tempering is unsound.
     verify: Callable[[Arrays, Array, int], tuple[str, ...]] | None = None
     parameter_names: tuple[str, ...] = ()  # to watch for an improper prior
