@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import slt_stan as slt
-from benchmarks.common import header, in_parallel, row, timed
+from benchmarks.common import header, in_parallel, row
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.cmdstan import toolchain
@@ -20,9 +20,11 @@ from slt_stan.language.parser import parse
 from slt_stan.models.user import reading
 from slt_stan.split.flow import Flow
 from tests.cases import CASES
-from tests.helpers import PROGRAMS
+from tests.helpers import PROGRAMS, NeedsCompile, refusing_to_compile
 
 VARIED = 30
+RECORD = Path(__file__).with_name("corpus.json")
+OUTCOMES = ("checked", "compiled", "stopped", "refused")  # from the best to the worst
 
 
 def with_data():
@@ -58,34 +60,45 @@ def opened(path):
     return model, data
 
 
-def _interpreted(path):
+def _outcome(path):
+    """What becomes of the program, and any message."""
     if not (case := opened(path)):
-        return "the program or its data are refused", "", 0
+        return "refused", ""
     model, data = case
-    program = model.bind(Dataset(data)).program
     short = {"chains": 1, "iter_warmup": 30, "iter_sampling": 10, "max_treedepth": 6, "timeout": 60}
-    if program.choose("auto").engine.name == "cmdstan":
-        return "sent to CmdStan beforehand", "", 0
     try:
-        _, seconds = timed(slt.sample, model, data, engine="stanli", seed=1, **short)
-    except slt.StanError as error:
-        gave_up = "interpreter cannot" in str(error)
-        return "the interpreter gave up" if gave_up else "Stan stopped", str(error), 0
-    except slt.InputError as error:
-        return "a check failed", str(error), 0
-    return "sampled and checked", "", seconds
+        with refusing_to_compile():
+            slt.sample(model, data, seed=1, **short)
+    except NeedsCompile:
+        return "compiled", ""
+    except (slt.StanError, slt.InputError) as error:
+        return "stopped", str(error)
+    return "checked", ""
 
 
 def interpreter():
-    """A short fit of every program that has data."""
-    paths = with_data()
-    results = in_parallel(_interpreted, paths)
+    """A short fit of every program that has data, against the record of what became of each.
+
+    A fit is "checked" when its density matched the reference at random points and at its draws.
+    UPDATE=1 rewrites the record.
+    """
+    if not (paths := with_data()):
+        return
+    names = [path.relative_to(os.environ["EXAMPLE_MODELS"]).as_posix() for path in paths]
+    results = dict(zip(names, in_parallel(_outcome, paths), strict=True))
+    outcomes = {name: outcome for name, (outcome, _) in results.items()}
     header("outcome", "programs")
-    for outcome, count in collections.Counter(result[0] for result in results).most_common():
+    for outcome, count in collections.Counter(outcomes.values()).most_common():
         row(outcome, count)
-    for path, (outcome, message, seconds) in zip(paths, results, strict=True):
-        if message or seconds > 10:
-            print(f"{path.parent.name}/{path.name}: {outcome}: {message[:300]!r} {seconds:.0f} s")
+    if os.environ.get("UPDATE"):
+        RECORD.write_text(json.dumps(outcomes, indent=0) + "\n")
+    recorded, lost = json.loads(RECORD.read_text()), 0
+    for name, (outcome, message) in results.items():
+        if (before := recorded.get(name, outcome)) != outcome:
+            print(f"{name}: was {before}, and is {outcome}. {message[:300]!r}")
+            lost += OUTCOMES.index(outcome) > OUTCOMES.index(before)
+    if lost:
+        raise SystemExit(f"{lost} programs do worse than the record.")
 
 
 def _varied(programs):

@@ -10,9 +10,12 @@ import numpy as np
 
 import slt_stan as slt
 from benchmarks.common import header, in_parallel, row
-from tests.generated import judging, spellings
+from tests.generated import hypotheses, judging, procedures, spellings, truncations
+from tests.helpers import refusing_to_compile
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "1000:1500").split(":")))
+
+def _seeds(default):
+    return range(*map(int, os.environ.get("SEEDS", default).split(":")))
 
 
 def _run(seed):
@@ -30,9 +33,62 @@ def _run(seed):
     return kind, found.value - case.model.free_energy(), found.mcse, "".join(found.warnings[:1])
 
 
+def _run_truncation(seed):
+    case = truncations.case(seed)
+    model = slt.StanModel(case.text, observed="y")
+    found = slt.free_energy(model, case.data, seed=seed, parallel_chains=1)
+    return case.family, found.value - case.free_energy(), found.mcse, "".join(found.warnings[:1])
+
+
+def _run_hypotheses(seed):
+    case = hypotheses.case(seed)
+    exact, error = case.free_energy()
+    kind = "possible" if np.isfinite(exact) else "impossible"
+    try:
+        model = slt.StanModel(case.text, observed="y").given(*case.hypotheses)
+        found = slt.free_energy(model, case.data, seed=seed, parallel_chains=1)
+    except (slt.InputError, slt.StanError) as error:
+        return kind, np.nan, np.nan, f"{type(error).__name__}: {error}"
+    return kind, found.value - exact, np.hypot(found.mcse, error), "".join(found.warnings[:1])
+
+
+def _run_procedure(seed):
+    procedure, verdicts = procedures.procedure(seed), []
+    for judge in (judging.judge_reference, judging.judge_procedure):
+        try:
+            with refusing_to_compile():
+                verdicts.append(judge(procedure))
+        except Exception as error:
+            verdicts.append("WRONG" if isinstance(error, AssertionError) else "FAILED")
+            print(
+                f"seed {seed}, {judge.__name__}: {' '.join(str(error).split())[:300]}", flush=True
+            )
+    return tuple(verdicts)
+
+
 def free_energies():
-    results, counts = in_parallel(_run, SEEDS), collections.defaultdict(collections.Counter)
-    for seed, (kind, miss, mcse, said) in zip(SEEDS, results, strict=True):
+    _tabulate(_run, _seeds("1000:1500"))
+
+
+def truncated():
+    _tabulate(_run_truncation, _seeds("1000:1200"))
+
+
+def under_hypotheses():
+    _tabulate(_run_hypotheses, _seeds("1000:1200"))
+
+
+def procedural():
+    """Random procedures beside their Python: the reference density, and then a short fit."""
+    counts = collections.Counter(in_parallel(_run_procedure, _seeds("1000:6000")))
+    header("reference", "fit", "programs")
+    for verdicts, count in counts.most_common():
+        row(*verdicts, count)
+
+
+def _tabulate(run, seeds):
+    results, counts = in_parallel(run, seeds), collections.defaultdict(collections.Counter)
+    for seed, (kind, miss, mcse, said) in zip(seeds, results, strict=True):
         is_wrong = abs(miss) > max(5 * mcse, 0.1)
         outcomes = {
             "programs": True,
@@ -51,4 +107,4 @@ def free_energies():
         row(kind, *counts[kind].values())
 
 
-PARTS = (free_energies,)
+PARTS = (free_energies, truncated, under_hypotheses, procedural)
