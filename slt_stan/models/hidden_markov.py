@@ -60,10 +60,18 @@ class HiddenMarkov(Composed):
     def _bound(
         self, data: Dataset, true_size: int, sharp: bool = False
     ) -> theory.LearningCoefficient:
-        """Without the first state's probabilities, about which longer sequences say no more."""
+        """The first state's probabilities count if there are several sequences. One sequence
+        shows one first state however long it is, so there they add no multiple of log n."""
         own, shared = self._counted(data)
         return theory.hidden_markov(
-            self.states, true_size, own=own, shared=shared, concentration=self.concentration
+            self.states,
+            true_size,
+            own=own,
+            shared=shared,
+            concentration=self.concentration,
+            initial=data.remember(
+                "several sequences", lambda: len(self.membership(data).firsts) > 1
+            ),
         )
 
     def membership(self, data: Dataset) -> sequences.MarkovChain:

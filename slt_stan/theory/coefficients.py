@@ -238,18 +238,28 @@ def latent_class(
 
 
 def hidden_markov(
-    states: int, true_states: int, *, own: int, shared: int = 0, concentration: float = 1
+    states: int,
+    true_states: int,
+    *,
+    own: int,
+    shared: int = 0,
+    concentration: float = 1,
+    initial: bool = False,
 ) -> LearningCoefficient:
-    """λ of a hidden Markov model of long sequences. With spare states it is an upper bound.
+    """λ of a hidden Markov model. With spare states it is an upper bound.
 
     own, shared, concentration: as for `mixture`.
+    initial: whether the first state's probabilities count, as they do when n grows by more
+        sequences. A longer sequence says no more about them.
     """
     h = whole("states", states, 1)
     r = min(whole("true_states", true_states, 1), h)
     d, common = whole("own", own, 1), whole("shared", shared, 0)
-    # A spare state is of no effect once each true one seldom moves to it.
-    count = r * (d + r - 1) + _fraction(concentration) * r * (h - r)
-    value = Fraction(min(count, Fraction(h * (d + h - 1))) + common, 2)
+    start = int(flag("initial", initial))  # one more row of the transition matrix, in effect
+    # A spare state is of no effect once each of the truth's rows seldom leads to it.
+    count = r * d + (r + start) * (r - 1 + _fraction(concentration) * (h - r))
+    regular = Fraction(h * d + (h + start) * (h - 1))
+    value = Fraction(min(count, regular) + common, 2)
     return LearningCoefficient(value, 1, r == h, "the volume near the truth")
 
 
