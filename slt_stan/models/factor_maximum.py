@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import OptimizeResult, minimize
 
 from slt_stan.core import Array
+from slt_stan.models import restarts
 from slt_stan.models.batch.patterns import Patterns
 from slt_stan.results import InputError
 
@@ -17,6 +18,7 @@ class Maximum(NamedTuple):
     log_lik: float
     mean: Array
     covariance: Array
+    is_settled: bool = True  # whether EM converged, and several starts agreed
 
 
 def rough_moments(patterns: Patterns) -> Array:
@@ -28,7 +30,7 @@ def rough_moments(patterns: Patterns) -> Array:
 def found(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Maximum:
     """For standardised columns."""
     width, rng = patterns.seen.shape[1], np.random.default_rng(seed)
-    mean, covariance, noise = np.zeros(width), np.eye(width), np.empty((0, width))
+    mean, covariance = np.zeros(width), np.eye(width)
     shift, moments, log_lik = patterns.expected(mean, covariance)
     if not factors:
         return Maximum(log_lik, mean, covariance)
@@ -40,37 +42,51 @@ def found(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Maximu
             "The columns of y are collinear, or have too few values, so the likelihood may have "
             "no maximum. Drop any redundant columns; with few rows, use the free energy."
         )
-    is_wide = True  # the search is, at first and whenever EM has settled
+    noise = 1 / np.diag(np.linalg.inv(moments))
+    is_wide = True  # the search is, at first and whenever EM has converged
     for _ in range(_MOST_STEPS):
         shift *= has_mean
         mean, moments = mean + shift, moments - np.outer(shift, shift)
-        unexplained = 1 / np.diag(np.linalg.inv(moments))
-        others = [unexplained, unexplained * rng.uniform(0.05, 1, (_STARTS, width))] * is_wide
-        noise, covariance = _best(moments, factors, np.vstack([noise, *others]))
+        if is_wide:
+            noise, is_met_again = _search_noise(moments, factors, noise, patterns.counts.sum(), rng)
+        else:
+            noise = _fit_noise(moments, factors, noise).x
+        _, fitted, vectors = _spectrum(noise, moments, factors)
+        covariance = (vectors * fitted) @ vectors.T * np.sqrt(np.outer(noise, noise))
         shift, moments, higher = patterns.expected(mean, covariance)
-        is_settled, log_lik = higher - log_lik < _LEAST_GAIN, higher
-        if patterns.seen.all() or (is_settled and is_wide):
-            break
-        is_wide = is_settled
-    return Maximum(log_lik, mean, covariance)
+        has_converged, log_lik = higher - log_lik < _LEAST_GAIN, higher
+        if patterns.seen.all() or (has_converged and is_wide):
+            return Maximum(log_lik, mean, covariance, is_met_again)
+        is_wide = has_converged
+    return Maximum(log_lik, mean, covariance, is_settled=False)
 
 
-def _best(moments: Array, factors: int, starts: Array) -> tuple[Array, Array]:
-    """The noise variances and the covariance that fit these moments best."""
-    ends = (
-        minimize(
-            _profile_loss,
-            np.maximum(start, 1e-7),
-            args=(moments, factors),
-            jac=True,
-            bounds=[(1e-7, 2 * variance) for variance in np.diag(moments)],
-            options={"ftol": 1e-14, "gtol": 1e-8},
-        )
-        for start in starts
+def _search_noise(
+    moments: Array, factors: int, latest: Array, n: float, rng: np.random.Generator
+) -> tuple[Array, bool]:
+    """Return the noise variances that fit these moments best, and whether several starts agreed."""
+    unexplained = 1 / np.diag(np.linalg.inv(moments))
+    starts = [latest]
+
+    def run_batch() -> list[OptimizeResult]:
+        starts.extend(unexplained * rng.uniform(0.05, 1, (_STARTS, len(moments))))
+        ends = [_fit_noise(moments, factors, start) for start in starts]
+        starts.clear()
+        return ends
+
+    best, is_met_again = restarts.find_best(run_batch, lambda end: -n * end.fun / 2)
+    return best.x, is_met_again
+
+
+def _fit_noise(moments: Array, factors: int, start: Array) -> OptimizeResult:
+    return minimize(
+        _profile_loss,
+        np.maximum(start, 1e-7),
+        args=(moments, factors),
+        jac=True,
+        bounds=[(1e-7, 2 * variance) for variance in np.diag(moments)],
+        options={"ftol": 1e-14, "gtol": 1e-8},
     )
-    noise = min(ends, key=lambda end: end.fun).x
-    _, fitted, vectors = _spectrum(noise, moments, factors)
-    return noise, (vectors * fitted) @ vectors.T * np.sqrt(np.outer(noise, noise))
 
 
 def _spectrum(noise: Array, moments: Array, factors: int) -> tuple[Array, Array, Array]:

@@ -159,6 +159,9 @@ class FactorModel(twinned.Sized):
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
         return self._maximum(data, seed).log_lik + self._standardised(data).log_jacobian
 
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        return self._maximum(data, seed).is_settled
+
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
         """With one row for each person, and the same gaps."""
         y, weights, centre, unit, _ = self._standardised(data)

@@ -119,6 +119,9 @@ class ReducedRank(twinned.Sized):
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
         return self._maximum(data, seed).log_lik
 
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        return self._maximum(data, seed).is_settled
+
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
         best, summary, (x,) = self._maximum(data, seed), self._summary(data), data.tables("x")
         mean = summary.y_centre + (x.values - summary.x_centre) @ best.coef.T

@@ -8,7 +8,10 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Table
+from slt_stan.models import restarts
 from slt_stan.results import InputError
+
+_MOST_STEPS = 2000  # of the alternation between the coefficients and the noise
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Maximum(NamedTuple):
     log_lik: float
     coef: Array
     noise_sd: Array
+    is_settled: bool = True  # whether it converged, and several starts agreed
 
 
 def maximum(summary: Summary, rank: int, known_sd: Any, seed: int) -> Maximum:
@@ -105,12 +109,17 @@ def maximum(summary: Summary, rank: int, known_sd: Any, seed: int) -> Maximum:
             "The inputs fit an output exactly, so the likelihood has no maximum and BIC and "
             "sBIC do not exist. Give noise_sd, or use WBIC or the free energy."
         )
-    rng, found, outputs = np.random.default_rng(seed), [], len(summary.y_unit)
-    for _ in range(10 + 2 * outputs):
+    rng, outputs = np.random.default_rng(seed), len(summary.y_unit)
+
+    def alternate() -> Maximum:
         sd = np.sqrt(summary.variance * np.exp(rng.uniform(-6, 0, outputs)))
-        for _ in range(2000):
+        for _ in range(_MOST_STEPS):
             previous, sd = sd, np.sqrt(squares_at(sd) / n)
             if np.abs(sd / previous - 1).max() < 1e-7:
-                break
-        found.append(fit_at(sd))
-    return max(found, key=lambda fit: fit.log_lik)
+                return fit_at(sd)
+        return fit_at(sd)._replace(is_settled=False)
+
+    best, is_met_again = restarts.find_best(
+        lambda: [alternate() for _ in range(10 + 2 * outputs)], lambda fit: fit.log_lik
+    )
+    return best._replace(is_settled=best.is_settled and is_met_again)

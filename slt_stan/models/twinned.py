@@ -13,6 +13,8 @@ from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.source import packaged
 from slt_stan.models import protocol
 from slt_stan.models.batch import maxima
+from slt_stan.models.batch.latent import Latent
+from slt_stan.models.batch.network import Network
 from slt_stan.models.batch.twin import Twin
 from slt_stan.models.protocol import Arrays, Problem, Program
 from slt_stan.results import InputError
@@ -38,6 +40,10 @@ class Sized:
     def is_saturated(self, data: Dataset) -> bool:
         return False
 
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        """Tell whether the search behind `maximum_log_lik` converged, and met its best again."""
+        return True
+
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
         return ""
 
@@ -61,6 +67,9 @@ class Twinned(Sized, abc.ABC):
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
         return self.maximum(data, seed).log_lik
 
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        return self.maximum(data, seed).is_settled
+
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
         problem, position = self.bind(data), self.maximum(data, seed).position
         assert problem.twin is not None
@@ -78,7 +87,7 @@ class Twinned(Sized, abc.ABC):
     def maximum(self, data: Dataset, seed: int) -> maxima.Maximum:
         def search() -> maxima.Maximum | None:
             twin = self.bind(data).twin
-            assert twin is not None
+            assert isinstance(twin, Latent | Network)
             return maxima.of_likelihood(twin, seed)
 
         if (found := data.remember((self, seed), search)) is None:

@@ -10,11 +10,17 @@ from slt_stan import progress, theory
 from slt_stan.dataset import Dataset
 from slt_stan.models.normal_mixture import NormalMixture
 from slt_stan.models.protocol import Family, Model, NestedModel
+from slt_stan.models.twinned import Sized
 from slt_stan.results import InputError
 from slt_stan.selection import size_prior
 from slt_stan.selection.ranking import Ranking, Row
 
 Rlct = Callable[[int, int], float]  # of a model and a truth, by their places among the sizes
+UNSETTLED = (
+    "The maximum likelihood is not settled: independent searches end at different values, and this "
+    "is the best of them. A criterion that rests on it may be too high, and may change with the "
+    "seed. The free energy needs no maximum."
+)
 
 
 def family(models: Mapping[Any, Model]) -> dict[Any, NestedModel] | None:
@@ -26,6 +32,11 @@ def family(models: Mapping[Any, Model]) -> dict[Any, NestedModel] | None:
     if all(type(m) is type(first) and m.resized(first.size) == first for m in nested.values()):
         return dict(sorted(nested.items(), key=lambda item: item[1].size))
     return None
+
+
+def is_settled(model: NestedModel, data: Dataset, seed: int) -> bool:
+    """Tell whether its maximum is beyond doubt. A user's own family is taken at its word."""
+    return not isinstance(model, Sized) or model.is_maximum_settled(data, seed)
 
 
 class Maxima:
@@ -59,9 +70,17 @@ class Maxima:
                 self.names, values, self.parameters, self.log_liks, strict=True
             )
         }
-        return rows, self.out_of_range("sBIC", values, lambda i, j: float(self.coefficient(i, j)))
+        return rows, self.doubts("sBIC", values, lambda i, j: float(self.coefficient(i, j)))
 
-    def out_of_range(self, label: str, values: Sequence[float], rlct: Rlct) -> dict[Hashable, str]:
+    def doubts(self, label: str, values: Sequence[float], rlct: Rlct) -> dict[Hashable, str]:
+        """Return each model's reasons to distrust these values of the criterion `label`."""
+        found = self._out_of_range(label, values, rlct)
+        for name, model in zip(self.names, self.models, strict=True):
+            if not is_settled(model, self.data, self.seed):
+                found[name] = f"{UNSETTLED}\n{found.get(name, '')}".strip()
+        return found
+
+    def _out_of_range(self, label: str, values: Sequence[float], rlct: Rlct) -> dict[Hashable, str]:
         """It keeps λ log n and drops what noise alone gains, about half a nat a parameter. Where
         that is the larger, a spare size wins by rights."""
         best, log_n = min(range(len(values)), key=values.__getitem__), math.log(self.n)

@@ -17,10 +17,11 @@ from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.fitting import sampling
+from slt_stan.models import restarts
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.latent_class import LatentClass
 from slt_stan.models.normal_mixture import NormalMixture
-from slt_stan.models.protocol import Family, NestedModel
+from slt_stan.models.protocol import CLEAR_LEAD, Family, NestedModel
 from slt_stan.models.reduced_rank import ReducedRank
 from slt_stan.models.tanh_network import TanhNetwork
 from slt_stan.models.twinned import Twinned
@@ -34,6 +35,10 @@ _NEGLIGIBLE = 0.01  # a posterior probability
 # In nats. The first leaves an MCSE of at most 0.035 in a probability. The second is for the sizes
 # after one that is under half as probable as the best, which cost the most and matter the least.
 _PRECISION, _ROUGH_PRECISION = 0.1, 0.3
+_REMARKS = {
+    "unsettled": "searches for that maximum disagree, and log_lik is the best that they found",
+    "no_maximum": "the likelihood has no maximum",
+}
 
 
 class SizeTable(Ranking):
@@ -41,10 +46,15 @@ class SizeTable(Ranking):
 
     def _caption(self) -> str:
         of_maximum = [name for name in ("log_lik", "entropy", "smallest_class") if name in self]
-        return (
-            f"{advice(self)}\nLower is better for bic (−2 log_lik + parameters × log n) and "
-            f"free_energy (nats).\nAt the maximum likelihood: {', '.join(of_maximum)}."
-        )
+        lines = [
+            advice(self),
+            "Lower is better for bic (−2 log_lik + parameters × log n) and free_energy (nats).",
+            f"At the maximum likelihood: {', '.join(of_maximum)}.",
+        ]
+        for key, remark in _REMARKS.items():
+            if sizes := [str(size) for size in self.attrs.get(key, ()) if size in self.index]:
+                lines.append(f"At size {', '.join(sizes)}, {remark}.")
+        return "\n".join(lines)
 
     def _numbers(self) -> pd.DataFrame:
         chances = ["probability", "probability_mcse"]
@@ -124,7 +134,7 @@ def choose_size(
     prior, precision = size_prior.of(smallest), _PRECISION
     models: dict[int, NestedModel] = {}
     results: dict[int, FreeEnergy] = {}
-    rows = []
+    rows: list[dict[str, float]] = []
     wanted = _growing(smallest, dataset) if sizes is None else _listed(smallest, sizes, dataset)
     with progress.shown(show_progress), progress.bar("Fitting", unit="sizes") as advance:
         for model in wanted:
@@ -133,7 +143,8 @@ def choose_size(
             own = int(np.random.SeedSequence([seed, model.size]).generate_state(1)[0])
             models[model.size] = model
             results[model.size] = routes.evidence(model, dataset, own).run()
-            rows.append(_at_maximum(model, dataset, seed))
+            of_smaller = np.nanmax([-math.inf, *(row["log_lik"] for row in rows)])
+            rows.append(_at_maximum(model, dataset, seed, of_smaller))
             advance(1)
             energies = prior.energies({size: found.value for size, found in results.items()})
             if sizes is None and is_enough(energies):
@@ -142,14 +153,15 @@ def choose_size(
                 _ROUGH_PRECISION if energies[-1] > energies.min() + math.log(2) else _PRECISION
             )
         table = _table(rows, results, prior)
+        _mark_maxima(table, models, dataset, seed)
         size = int(table["probability"].idxmax())
         values = {k: {"free_energy": found.value} for k, found in results.items()}
         doubt = nested.doubts(models, dataset, values, "free_energy", seed)  # type: ignore[arg-type]
     for text in filter(None, [doubt.get(size), _of_close_call(table, energies)]):
-        table.loc[size, "warnings"] = f"{table.loc[size, 'warnings']}\n{text}".strip()
+        _add_warning(table, size, text)
     table.attrs["seed"] = seed
     best, has_components = models[size], "entropy" in table
-    has_maximum = has_components and math.isfinite(table.loc[size, "log_lik"])
+    has_maximum = has_components and math.isfinite(table.loc[size, "smallest_class"])
     maximum = best.maximum(dataset, seed).position if has_maximum else None  # type: ignore[attr-defined]
     return SizeChoice(size, table, results, _maximum=maximum, _has_components=has_components)
 
@@ -217,19 +229,44 @@ def _listed(smallest: NestedModel, sizes: Any, data: Dataset) -> list[NestedMode
     return [models[size] for size in sorted(models)]
 
 
-def _at_maximum(model: NestedModel, data: Dataset, seed: int) -> dict[str, float]:
+def _at_maximum(
+    model: NestedModel, data: Dataset, seed: int, of_smaller: float
+) -> dict[str, float]:
+    """Return the columns that need a maximum. `of_smaller` is the best of the smaller sizes."""
     problem, count = model.bind(data), model.n_parameters(data)
     row = {"log_lik": math.nan, "parameters": count, "bic": math.nan}
     if isinstance(problem.twin, Latent):
         row |= {"entropy": math.nan, "smallest_class": math.nan}
-    with contextlib.suppress(InputError):  # a likelihood may have no maximum
+    try:
         row["log_lik"] = model.maximum_log_lik(data, seed)
-        row["bic"] = count * math.log(problem.n or 1) - 2 * row["log_lik"]
-        if isinstance(twin := problem.twin, Latent) and isinstance(model, Twinned):
-            membership = twin.memberships(model.maximum(data, seed).position[None])[0].T
-            row["entropy"] = clustering.relative_entropy(membership, twin.rows.counts)
-            row["smallest_class"] = np.average(membership, 0, twin.rows.counts).min()
+    except InputError:  # there is none, which the table's caption says
+        return row
+    if row["log_lik"] < of_smaller - restarts.SAME:
+        row["log_lik"] = of_smaller  # that fit is in this model too, with a component to spare
+    elif isinstance(twin := problem.twin, Latent) and isinstance(model, Twinned):
+        membership = twin.memberships(model.maximum(data, seed).position[None])[0].T
+        row["entropy"] = clustering.relative_entropy(membership, twin.rows.counts)
+        row["smallest_class"] = np.average(membership, 0, twin.rows.counts).min()
+    row["bic"] = count * math.log(problem.n or 1) - 2 * row["log_lik"]
     return row
+
+
+def _mark_maxima(
+    table: SizeTable, models: Mapping[int, NestedModel], data: Dataset, seed: int
+) -> None:
+    """Note the sizes whose maximum is missing or in doubt. Warn where a reader would rely on it."""
+    missing = table.index[table["log_lik"].isna()].tolist()
+    found = [size for size in models if size not in missing]
+    unsettled = [size for size in found if not nested.is_settled(models[size], data, seed)]
+    table.attrs |= {"no_maximum": missing, "unsettled": unsettled}
+    for size in unsettled:
+        is_near_best = table.loc[size, "bic"] < table["bic"].min() + 2 * CLEAR_LEAD
+        if is_near_best or size == table["probability"].idxmax():
+            _add_warning(table, size, nested.UNSETTLED)
+
+
+def _add_warning(table: SizeTable, size: int, text: str) -> None:
+    table.loc[size, "warnings"] = f"{table.loc[size, 'warnings']}\n{text}".strip()
 
 
 def _table(

@@ -64,7 +64,7 @@ def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], dict[Has
         )
     }
     rlct = np.clip(mean, lowest, highest)
-    return rows, maxima.out_of_range("WsBIC", values(mean).tolist(), lambda i, j: rlct[i, j])
+    return rows, maxima.doubts("WsBIC", values(mean).tolist(), lambda i, j: rlct[i, j])
 
 
 def _shared(doubts: list[str]) -> tuple[str, ...]:

@@ -20,6 +20,10 @@ from slt_stan.models.batch.layout import Field, Raw
 # From the sums of the features, as (point, component, feature), to the gradient.
 Backward = Callable[[Array], Raw]
 
+# Added to each expected count in EM. It keeps the logs finite, so that a probability can return
+# from the edge, and costs about as many nats for each parameter that stays there.
+TRACE = 1e-7
+
 
 class Emission(Protocol):
     @property
@@ -37,7 +41,10 @@ class Emission(Protocol):
         """The log density's coefficient for each feature, as (point, component, feature)."""
 
     def m_step(self, sums: Array) -> Raw:
-        """EM's maximising step, held just off the edges of the parameters' range."""
+        """Return a rough fit to the sums, held well off the edges, from which to start."""
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        """Return EM's exact maximising step, given the sums that are expected at `raw`."""
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         """A Markov step of the posterior, given the sums of each component's own members."""
@@ -74,6 +81,9 @@ class Joint:
 
     def m_step(self, sums: Array) -> Raw:
         return _merged(part.m_step(own) for part, own in self.each(sums))
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        return _merged(part.maximise(raw, own) for part, own in self.each(sums))
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         return _merged(part.gibbs_step(raw, own, rng) for part, own in self.each(sums))
@@ -119,6 +129,11 @@ class Poisson:
     def m_step(self, sums: Array) -> Raw:
         exposure, total = np.split(sums[..., 1:] + 0.01, 2, axis=2)
         return {"rate": np.log(total / exposure)}
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        exposure, total = np.split(sums[..., 1:], 2, axis=2)
+        rate = np.log((total + TRACE) / exposure)
+        return {"rate": np.where(exposure > 0, rate, raw["rate"])}
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         exposure, total = np.split(sums[..., 1:], 2, axis=2)
@@ -187,6 +202,9 @@ class Categorical:
 
     def m_step(self, sums: Array) -> Raw:
         return self.of_logs(np.log(sums[..., 1:] + 0.05))
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        return self.of_logs(np.log(sums[..., 1:] + TRACE))
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         shapes = sums[..., 1:] + self.concentration

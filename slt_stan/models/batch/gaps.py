@@ -54,9 +54,7 @@ class WithGaps:
         (form, fill, noise), (rows, columns) = self._marginal(raw), self._places
 
         def backward(sums: Array) -> Raw:
-            moments = self._moments(sums)
-            whole = fill @ moments @ fill.mT + moments[..., :1, :1] * (noise @ noise.mT)
-            return self.normal.slopes(raw)[1](whole.sum(axis=2)[..., rows, columns])
+            return self.normal.slopes(raw)[1](self._complete(sums, fill, noise))
 
         slopes = form[..., rows, columns] * np.where(rows == columns, 1, 2)
         return np.insert(slopes.reshape(*slopes.shape[:2], -1), 0, 0, axis=2), backward
@@ -72,6 +70,10 @@ class WithGaps:
         fill = identity + (is_gap * mean)[..., None] * identity[0]
         whole = fill @ moments @ fill.mT + (count * is_gap * variance)[..., None] * identity
         return self.normal.m_step(whole.sum(axis=2)[..., *self._places])
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        _, fill, noise = self._marginal(raw)
+        return self.normal.maximise(raw, self._complete(sums, fill, noise))
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         """The gaps are drawn too. Only their sums matter, so a group's members are rotated into a
@@ -91,6 +93,12 @@ class WithGaps:
 
     def held(self, sums: Array) -> Array:
         return np.asarray(self._moments(sums)[..., 0, 0] @ ~self.is_gap)
+
+    def _complete(self, sums: Array, fill: Array, noise: Array) -> Array:
+        """Return the sums that the rows are expected to have with their gaps filled."""
+        moments = self._moments(sums)
+        whole = fill @ moments @ fill.mT + moments[..., :1, :1] * (noise @ noise.mT)
+        return np.asarray(whole.sum(axis=2)[..., *self._places])
 
     def _marginal(self, raw: Raw) -> _Marginal:
         """One gap after another is integrated out of the complete density."""

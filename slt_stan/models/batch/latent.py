@@ -12,10 +12,8 @@ from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.inference.sticks import Simplex
 from slt_stan.models.batch import priors
-from slt_stan.models.batch.emissions import Categorical, Joint
-from slt_stan.models.batch.gaps import WithGaps
+from slt_stan.models.batch.emissions import TRACE, Categorical, Joint
 from slt_stan.models.batch.layout import Field, Layout, Raw
-from slt_stan.models.batch.normal import SMALLEST_VARIANCE, Normal
 from slt_stan.models.batch.twin import BLOCK_VALUES, Twin, blocks
 
 _EM_STEPS = 25
@@ -68,6 +66,10 @@ class Latent(Twin):
     @abc.abstractmethod
     def _allocated(self, raw: Raw, slopes: Array, rng: np.random.Generator) -> tuple[Array, Raw]:
         """Those sums and counts, under one draw of every observation's component."""
+
+    @abc.abstractmethod
+    def _counts_of(self, people: Array) -> Raw:
+        """Return each simplex's counts, given each (component, row)'s number of people."""
 
     @abc.abstractmethod
     def _total(self, raw: Raw, slopes: Array) -> Array:
@@ -132,31 +134,35 @@ class Latent(Twin):
             return positions
         return self.relabelled(positions, means[..., 0].argsort(axis=1))
 
-    def has_collapsed(self, positions: Array) -> Array:
+    def em_step(self, positions: Array) -> tuple[Array, Array]:
+        """Return the log likelihood at each position, and where one step of EM takes it."""
         raw = self.layout.split(positions)
-        if not raw.get("noise_variance", np.empty(0)).size:
-            return super().has_collapsed(positions)
-        each = self.emission.each(self._e_step(raw, self.emission.slopes(raw)[0])[1])
-        ((part, sums),) = [(p, s) for p, s in each if isinstance(p, Normal | WithGaps)]
-        normal = part.normal if isinstance(part, WithGaps) else part
-        held = part.held(sums).min(axis=(1, 2))
-        fewest = 0.9 + (len(normal.mean_centre) if normal.is_full else 1)
-        is_point = not normal.is_learned and self._gains_at_no_width(positions)
-        return np.asarray(is_point | (held < fewest) & (normal.n_variances > 1))
+        total, sums, counts = self._e_step(raw, self.emission.slopes(raw)[0])
+        total = total + self.rows.constants @ self.rows.counts - self._normaliser(raw)
+        is_lost = ~np.isfinite(total + priors.summed(sums))
+        total[is_lost], sums[is_lost] = -np.inf, 0
+        fitted = self.emission.maximise(raw, sums) | self._maximise_membership(raw, sums, counts)
+        return total, self.layout.join(fitted)
+
+    def fit_to(self, membership: Array) -> Array:
+        """Return a position that roughly fits these memberships, given as (component, row)."""
+        people = membership * self.rows.counts
+        logits = {name: np.log(v[None] + 0.1) for name, v in self._counts_of(people).items()}
+        fitted = self.emission.m_step((people @ self.rows.features)[None])
+        return np.asarray(self.layout.join(logits | fitted)[0])
+
+    def _maximise_membership(self, raw: Raw, sums: Array, counts: Raw) -> Raw:
+        """Return EM's step for the parameters by which components are chosen."""
+        return {name: np.log(values + TRACE) for name, values in counts.items()}
+
+    def _normaliser(self, raw: Raw) -> Array | float:
+        """Return the log of what `_e_step`'s likelihood must still be divided by."""
+        return 0.0
 
     def _batches(self, positions: Array) -> list[Array]:
         """For threads. They do not depend on the cores, so that any number of those draws alike."""
         count = len(positions) * self.shareable_values // _VALUES_A_BATCH
         return np.array_split(positions, max(1, min(count // 2 * 2, len(positions))))
-
-    def _gains_at_no_width(self, positions: Array) -> Array:
-        """A climb towards a point can stall on the way, so the narrowest is taken to the end."""
-        raw, end = self.layout.split(positions), np.log(10 * SMALLEST_VARIANCE)
-        logs = raw["noise_variance"]
-        least = logs.min(axis=(1, 2), keepdims=True)
-        there = self.layout.join({**raw, "noise_variance": np.where(logs == least, end, logs)})
-        gains = self.likelihood(there)[0] > self.likelihood(positions)[0]
-        return np.asarray(gains | (least.ravel() < end))
 
     def _prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, gradient = self.emission.prior(raw)
@@ -180,7 +186,8 @@ class Latent(Twin):
 
     def _log_lik(self, raw: Raw) -> Array:
         constant = self.rows.constants @ self.rows.counts
-        return np.asarray(self._total(raw, self.emission.slopes(raw)[0]) + constant)
+        total = self._total(raw, self.emission.slopes(raw)[0]) + constant
+        return np.asarray(total - self._normaliser(raw))
 
     def _likelihood(self, raw: Raw) -> tuple[Array, Raw]:
         slopes, backward = self.emission.slopes(raw)
@@ -258,6 +265,9 @@ class Mixture(Latent):
             relative *= np.divide(counts, whole, out=whole)
             sums[some] = self._sums(relative)
         return total, sums, {"weight": sums[..., 0]}
+
+    def _counts_of(self, people: Array) -> Raw:
+        return {"weight": people.sum(axis=1)}
 
     def _total(self, raw: Raw, slopes: Array) -> Array:
         slopes, total = self._weighted(raw, slopes), np.empty(len(slopes))

@@ -51,6 +51,9 @@ class Coefficients:
         """EM finds the components without them."""
         return {"contrast": 0 * sums[..., 1:]}
 
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        return {}  # they move with the weights
+
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         return {}  # they move with the weights
 
@@ -77,12 +80,20 @@ class Logit(Mixture):
     def _log_liks(self, raw: Raw) -> Iterator[Array]:
         return map(np.subtract, super()._log_liks(raw), self._odds._log_liks(raw))
 
-    def _log_lik(self, raw: Raw) -> Array:
-        return np.asarray(super()._log_lik(raw) - self._odds._log_lik(raw))
-
     def _likelihood(self, raw: Raw) -> tuple[Array, Raw]:
         (total, gradient), (less, by_odds) = super()._likelihood(raw), self._odds._likelihood(raw)
         return total - less, gradient | {name: gradient[name] - v for name, v in by_odds.items()}
+
+    def _maximise_membership(self, raw: Raw, sums: Array, counts: Raw) -> Raw:
+        """Take Böhning's step (1992, Ann. Inst. Statist. Math. 44), which never loses."""
+        rows = self._odds.rows
+        expected = self._odds._e_step(raw, self._coefficients.slopes(raw)[0])[1]
+        gradient = sums[..., -self._coefficients.n_features :] - expected
+        step = 2 * gradient @ np.linalg.inv(rows.features.T * rows.counts @ rows.features)
+        return {"weight": raw["weight"] + step[..., 0], "contrast": raw["contrast"] + step[..., 1:]}
+
+    def _normaliser(self, raw: Raw) -> Array | float:
+        return self._odds._log_lik(raw)
 
     def _gibbs_step(self, raw: Raw, sums: Array, counts: Raw, rng: np.random.Generator) -> Raw:
         own = sums[..., -self._coefficients.n_features :]

@@ -78,6 +78,13 @@ class Markov(Latent):
             sums[some] = np.tensordot(self._features.T, shares, 1).T
         return total, sums, counts
 
+    def _counts_of(self, people: Array) -> Raw:
+        follows = np.delete(np.arange(people.shape[1]), self.firsts)
+        return {
+            "initial": people[:, self.firsts].sum(axis=1),
+            "transition": people[:, follows - 1] @ people[:, follows].T,
+        }
+
     def _total(self, raw: Raw, slopes: Array) -> Array:
         total = np.empty(len(slopes))
         for some in self._blocks(len(slopes)):

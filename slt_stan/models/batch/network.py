@@ -73,8 +73,51 @@ class Network(Twin):
             raw["intercept"][some] = weights[:, units:].reshape(len(weights), -1)
         return self.layout.join(raw)
 
-    def has_collapsed(self, positions: Array) -> Array:
-        return np.asarray((self.layout.split(positions)["noise_sd"] < math.log(1e-7)).any(axis=1))
+    def replace_unit(self, position: Array, count: int, rng: np.random.Generator) -> Array:
+        """Return copies of a position, in each of which one unit has slopes from the prior."""
+        raw = self.layout.split(np.tile(position, (count, 1)))
+        units = raw["b"].shape[1]
+        if not units:
+            return position[None]
+        raw["b"][np.arange(count), rng.integers(units, size=count)] = self._draw(count, rng)["b"][
+            :, 0
+        ]
+        return self._refit_outputs(raw)
+
+    def has_collapsed(self, position: Array) -> bool:
+        """Tell whether an output is fitted exactly, so that the likelihood has no bound."""
+        return bool((self.layout.split(position[None])["noise_sd"] < math.log(1e-7)).any())
+
+    def is_spurious(self, position: Array) -> bool:
+        """Tell whether a unit has become a step that gains no more than chance allows.
+
+        A step through d of the n rows can lie in n^d places, the best of which gains about
+        d log n from noise alone. Two more log n cover the spread of that.
+        """
+        raw = self.layout.split(position[None])
+        width, outputs = len(self._x), len(self._y)
+        rows_on_slope = (1 - np.tanh(raw["b"][0] @ self._x) ** 2).sum(axis=1)
+        by_chance = (width + 2) * math.log(self._n) + outputs / 2
+        for unit in np.flatnonzero(rows_on_slope < width + 1):
+            without = self.layout.split(position[None].copy())
+            without["b"][0, unit] = 0
+            heights = self.likelihood(np.vstack([position, self._refit_outputs(without)]))[0]
+            if heights[0] - heights[1] < by_chance:
+                return True
+        return False
+
+    def _refit_outputs(self, raw: Raw) -> Array:
+        """Return positions with these slopes, and the rest by least squares."""
+        ones = np.ones((int("intercept" in self._priors), self._n))
+        for a, b, intercept, log_sd in zip(
+            raw["a"], raw["b"], raw["intercept"], raw["noise_sd"], strict=True
+        ):
+            hidden = np.vstack([np.tanh(b @ self._x), ones])
+            weights = np.linalg.lstsq(hidden @ hidden.T, hidden @ self._y.T)[0]
+            a[:], intercept[:] = weights[: len(a)], weights[len(a) :].ravel()
+            squares = ((self._y - weights.T @ hidden) ** 2).mean(axis=1)
+            log_sd[:] = np.log(squares[: len(log_sd)]) / 2
+        return self.layout.join(raw)
 
     def near(self, top: Array, around: Array, rng: np.random.Generator) -> Twin:
         """Guided by the smallest sketch that is close enough at the points `around` this peak.

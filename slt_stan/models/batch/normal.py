@@ -14,10 +14,11 @@ from scipy.special import expit, gammaln
 
 from slt_stan.core import Array
 from slt_stan.models.batch import priors
-from slt_stan.models.batch.emissions import Backward
+from slt_stan.models.batch.emissions import TRACE, Backward
 from slt_stan.models.batch.layout import Field, Raw
 
 SMALLEST_VARIANCE = 1e-11  # below it, the features' sums lose their digits
+_NOBODY = 1e-100  # added to a count that is divided by
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,30 @@ class Normal:
             share = np.clip(log_scale / self._log_range, 0.02, 0.98)
             raw["scale_place"] = np.log(share / (1 - share))
         return raw | {"location": mean}
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        mean = sums[..., 1 : 1 + self._width] / (self.held(sums) + _NOBODY)
+        if not self.n_variances:
+            return {"location": mean}
+        count = self._pooled(self.held(sums))[..., None] + _NOBODY
+        covariance = self._pooled(self._scatter(sums, mean)) / count
+        return self.nearest(covariance) | {"location": mean, "scale_place": raw["scale_place"]}
+
+    def nearest(self, covariance: Array) -> Raw:
+        """Return the variances and tilts that fit a covariance best, given their floor."""
+        size = np.diagonal(covariance, axis1=-2, axis2=-1)
+        ridge = SMALLEST_VARIANCE * np.maximum(size, 1)  # so that a flat one has a root
+        raw = self.of_covariance(covariance + ridge[..., None] * np.eye(self._width))
+        if not self.is_learned:
+            return raw
+        variance = np.exp(raw["noise_variance"])
+        excess = np.maximum(variance - self.least_scale, TRACE * self.least_scale)
+        raw["noise_variance"] = np.log(excess)
+        if "tilt" in raw:  # each column keeps its regression on the later ones
+            stretch = np.sqrt((excess + self.least_scale) / variance)
+            rows, columns = self._below
+            raw["tilt"] = raw["tilt"] * stretch[..., rows] / stretch[..., columns]
+        return raw
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         raw = {field.name: raw[field.name] for field in self.fields}

@@ -89,10 +89,6 @@ class Twin(abc.ABC):
         """With the labels in their natural order, where there is one."""
         return positions
 
-    def has_collapsed(self, positions: Array) -> Array:
-        """Whether a climb that ends here was on its way to an infinite likelihood."""
-        return np.zeros(len(positions), bool)
-
     def _on_cores(self, work: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
         quietly = np.errstate(all="ignore")(work)
         if len(arguments[0]) < 2 or self._cores < 2:
