@@ -48,10 +48,6 @@ class Table:
         constant: Array = np.nanmax(self.values, axis=0) == np.nanmin(self.values, axis=0)
         return constant
 
-    def of_people(self, weights: Array) -> "Table":
-        """Without the rows that stand for nobody."""
-        return self if weights.all() else Table(self.name, self.values[weights > 0], self.columns)
-
     def require_values(self, *, in_rows: bool = True) -> None:
         """In every row and every column, of a table with gaps that is to be fitted."""
         is_gap = np.isnan(self.values)

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import textwrap
 from dataclasses import dataclass
 
@@ -80,9 +81,21 @@ def with_error(value: float, error: float) -> str:
     return f"{value:{layout}} ± {error:{layout}}"
 
 
+def printable(name: object) -> str:
+    """Return a name on one line, with a space for each character that XML or TeX cannot hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", str(name))
+
+
+def without_maths(markup: str) -> str:
+    """Return HTML in which a notebook leaves dollar signs and backslashes as they are."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
 def format_warning(text: str) -> str:
     return textwrap.fill(f"Warning: {text}", 96, subsequent_indent="  ")
 
 
 def warnings_html(warnings: tuple[str, ...]) -> str:
-    return "".join(f"<p><b>Warning:</b> {html.escape(text)}</p>" for text in warnings)
+    return "".join(
+        without_maths(f"<p><b>Warning:</b> {html.escape(text)}</p>") for text in warnings
+    )

@@ -127,6 +127,8 @@ def test_the_coefficients_of_counts_classes_states_and_units():
     assert not theory.latent_class([3, 3, 2], 3, 1).exact
     assert theory.hidden_markov(3, 3, own=2).value == 6
     assert theory.hidden_markov(3, 2, own=2).value == 4
+    assert theory.hidden_markov(3, 3, own=2, initial=True).value == 7
+    assert theory.hidden_markov(3, 2, own=2, initial=True).value == 5
     assert theory.three_layer_network(1, 1, 2, 0).value == theory.tanh_network(2).value
     assert theory.three_layer_network(3, 1, 2, 1, unknown_noise=True).value == 3
     sharp = [theory.mixture(2, 1, own=2, concentration=a, sharp=True).value for a in (0.5, 1, 4)]

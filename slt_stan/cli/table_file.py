@@ -125,9 +125,10 @@ def _table(path: Path, sheet: records.Sheet, request: _Request) -> pd.DataFrame:
     if items and not is_series:
         is_blank = table[list(items)].isna().all(axis=1)
         table = table_checks.passed_over(table, is_blank, "with no answer", notes)
-    require_no_gap(path, table[needed])
-    notes += table_checks.of_lone_labels(table[[*words, *either]])
-    if gaps := table.isna().to_numpy().sum():
+    people = table[table[weights] != 0] if weights else table
+    require_no_gap(path, people[needed])
+    notes += table_checks.of_lone_labels(people[[*words, *either]])
+    if gaps := people.isna().to_numpy().sum():
         notes.append(f"Took {gaps} cell(s) as missing.")
     if notes:  # what was done to the data is no progress, so nothing silences it
         print(f"Read {len(table)} rows of {path}.", *notes, file=sys.stderr)

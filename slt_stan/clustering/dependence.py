@@ -11,6 +11,7 @@ from slt_stan.clustering import aligning
 from slt_stan.core import Array, local_dependence
 from slt_stan.core.local_dependence import People, Statistic
 from slt_stan.dataset import Dataset
+from slt_stan.models import zero_weights
 from slt_stan.models.composed import Composed
 from slt_stan.models.items.categories import Categories
 from slt_stan.models.items.measurements import Measurements
@@ -55,8 +56,8 @@ class _Item(NamedTuple):
         return [standard, standard**2]
 
 
-def table(draws: aligning.Aligned, observed: pd.DataFrame, weights: Array) -> pd.DataFrame:
-    if not 2 <= (width := observed.shape[1]) <= MAX_ITEMS:
+def table(draws: aligning.Aligned, columns: pd.Index) -> pd.DataFrame:
+    if not 2 <= (width := len(columns)) <= MAX_ITEMS:
         raise InputError(
             f"This check takes from 2 to {MAX_ITEMS} items, and the data have {width}."
         )
@@ -71,7 +72,8 @@ def table(draws: aligning.Aligned, observed: pd.DataFrame, weights: Array) -> pd
     assert isinstance(model, Composed)
     items, membership = _items(model, data, fitted), model.membership(data)
     assert isinstance(membership, Independent)
-    exposure = np.asarray(data.get("exposure", np.ones(len(weights))), float)
+    weights = membership.weights
+    exposure = np.ravel(zero_weights.drop(data).get("exposure", np.ones(len(weights))))
     given, log_shares = membership.covariates, membership.log_odds(fitted)
     covariates = given.standardised(None, 0) if given else np.empty((len(weights), 0))
 
@@ -102,7 +104,7 @@ def table(draws: aligning.Aligned, observed: pd.DataFrame, weights: Array) -> pd
     real = people(np.arange(len(weights)), weights, [item.values for item in items])
     with resources.one_thread():
         tests = dict(local_dependence.pair_tests(real, made))
-    names = [tuple(observed.columns[list(pair)]) for pair in tests]
+    names = [tuple(columns[list(pair)]) for pair in tests]
     found = pd.DataFrame(tests.values(), pd.MultiIndex.from_tuples(names, names=["item", "other"]))
     found["p_adjusted"] = local_dependence.holm(found["p_value"].to_numpy())
     return found.sort_values(["p_value", "statistic"], ascending=[True, False])

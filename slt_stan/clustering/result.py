@@ -17,7 +17,8 @@ from slt_stan.dataset import Data, Dataset
 from slt_stan.fitting import row_labels
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.batch.latent import Latent
-from slt_stan.results import InputError, format_warning, warnings_html
+from slt_stan.models.composed import Composed
+from slt_stan.results import InputError, format_warning, warnings_html, without_maths
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -94,7 +95,7 @@ class Clusters:
         allows for the number of pairs.
         """
         self._require_independent_rows("local_dependence")
-        return dependence.table(self._draws, self.observed, self.weights.to_numpy())
+        return dependence.table(self._draws, self.observed.columns)
 
     def _require_independent_rows(self, name: str) -> None:
         if self.model == "HiddenMarkov":
@@ -113,7 +114,7 @@ class Clusters:
         return self.as_html() + warnings_html(self.warnings)
 
     def as_html(self) -> str:
-        return f"<p>{html.escape(self._caption())}</p>{self._means().to_html()}"
+        return without_maths(f"<p>{html.escape(self._caption())}</p>{self._means().to_html()}")
 
     def _caption(self) -> str:
         sure = self.weights.to_numpy() @ (self.membership.max(axis=1) >= 0.9).to_numpy()
@@ -181,8 +182,13 @@ def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
     numbers = pd.RangeIndex(1, twin.components + 1, name=COMPONENT)
     (observed,) = view.tree["observed_data"].to_dataset().data_vars.values()
     rows = row_labels.of_fit(view.tree)
-    table = pd.DataFrame(membership.T[twin.rows.of_observation], rows, numbers)
-    y, weights = observed.to_pandas().set_axis(table.index), twin.rows.weights
+    weights, by_row = twin.rows.weights, membership.T[twin.rows.of_observation]
+    if not weights.all():  # those rows had no part in the fit, and are scored as new ones
+        model, data = view.model_and_data()
+        assert isinstance(model, Composed)
+        by_row[weights == 0] = draws.membership(model.twin_of_dropped(data))
+    table = pd.DataFrame(by_row, rows, numbers)
+    y = observed.to_pandas().set_axis(table.index)
     return Clusters(
         table,
         parameters,

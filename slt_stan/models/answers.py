@@ -118,6 +118,11 @@ class Answers:
             ]
         )
 
+    def codes_of_stored(self, stored: Array) -> Array:
+        """Return the inverse of `stored`. An answer that is not among the levels is missing."""
+        pairs = zip(stored.T, self.levels, strict=True)
+        return np.column_stack([pd.Index(_stored(own)).get_indexer(item) for item, own in pairs])
+
     @classmethod
     def _read(cls, data: Dataset) -> "Answers":
         frame = frame_of(data)

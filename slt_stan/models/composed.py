@@ -5,7 +5,6 @@ a Markov chain. The items say what a class makes of each column.
 """
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,7 +16,7 @@ import pandas as pd
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.models import answers, covariates, data_keys, protocol, slips, twinned
+from slt_stan.models import answers, covariates, data_keys, protocol, slips, twinned, zero_weights
 from slt_stan.models.answers import Answers
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.items import measurements
@@ -28,6 +27,7 @@ from slt_stan.models.items.kind import Kind
 from slt_stan.models.items.measurements import LEARNED, Measurements, NoisePrior
 from slt_stan.models.memberships import Independent, Membership
 from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Variable
+from slt_stan.models.terms import digest
 from slt_stan.results import InputError
 
 COVARIATE_SD = 1.5  # so that one sd of a covariate seldom changes the odds over 20 times
@@ -101,6 +101,46 @@ class Composed(twinned.Twinned):
         twinned.require_size(self.n_parameters(data), remedy)
 
     def _bind(self, data: Dataset) -> Problem:
+        people = zero_weights.drop(data)
+        problem = self._bind_people(people)
+        if people is data:
+            return problem
+        stored = {"y": self._store_dropped(data), **self.membership(data).store_dropped(data)}
+        if "exposure" in data:
+            stored["exposure"] = zero_weights.as_numbers(zero_weights.cells(data, "exposure"))
+        problem = zero_weights.restore(problem, data, stored)
+        assert isinstance(problem.twin, Latent)
+        twin = problem.twin.with_weights(problem.covariates["weights"].values)
+        return dataclasses.replace(problem, twin=twin)
+
+    def _store_dropped(self, data: Dataset) -> Array:
+        """Return y in the rows of weight 0, as a fit stores it."""
+        (found, parts), cells = self._split(data), zero_weights.cells(data, "y")
+        y = zero_weights.as_numbers(cells)
+        if CATEGORICAL in parts and answers.LEVELS not in data:
+            each = zip(
+                found.places[CATEGORICAL], Answers.of(parts[CATEGORICAL]).levels, strict=True
+            )
+            for place, levels in each:
+                if any(isinstance(level, str) for level in levels):
+                    y[:, place] = zero_weights.as_codes(cells.iloc[:, place], levels)
+        return y
+
+    def twin_of_dropped(self, data: Dataset) -> Latent:
+        """Return the twin on the rows of weight 0 of a fit's stored data.
+
+        Those rows were never checked, so a cell that the model cannot read is taken as a gap.
+        """
+        y = zero_weights.as_numbers(zero_weights.cells(data, "y"))
+        exposure = np.ones(len(y))
+        if "exposure" in data:
+            exposure = zero_weights.as_numbers(zero_weights.cells(data, "exposure"))[:, 0]
+        items, places = self.items(data), self.columns(data).places
+        values = [item.read_stored(y[:, places[kind]], exposure) for kind, item in items.items()]
+        membership = self.membership(data).of_dropped(data)
+        return membership.joined([*items.values()], values, None).twin
+
+    def _bind_people(self, data: Dataset) -> Problem:
         (found, parts), weights = self._split(data), self._weights(data)
         self._require_size(data)
         items, membership = self.items(data), self.membership(data)
@@ -138,7 +178,7 @@ class Composed(twinned.Twinned):
             constants["exposure"] = Variable((OBSERVATION,), counts.exposure)
         if CATEGORICAL in parts:
             other_data[answers.LEVELS] = Answers.of(parts[CATEGORICAL]).levels
-        if is_weighted := bool((weights != 1).any()):
+        if (weights != 1).any():
             constants["weights"] = Variable((OBSERVATION,), weights)
         doubts = _doubts(parts)
         return membership.completed(
@@ -157,7 +197,7 @@ class Composed(twinned.Twinned):
                 values_per_draw=4 * twin.layout.dimension + 2 * self.size,
                 resolved_settings={"other_data": other_data} if other_data else {},
                 is_discrete=NORMAL not in items,
-                used=hashlib.sha256(weights.tobytes()).hexdigest() if is_weighted else "",
+                used=digest(weights),
                 warnings=doubts,
                 evidence_warnings=doubts,
             )
@@ -190,18 +230,20 @@ class Composed(twinned.Twinned):
         return items
 
     def _split(self, data: Dataset) -> tuple[Columns, dict[str, Dataset]]:
-        key = self._setting("kinds"), self.usual_kind
+        """Return the columns, and the people's data for each kind of them."""
+        data, key = zero_weights.drop(data), (self._setting("kinds"), self.usual_kind)
         found = data.remember(key, lambda: Columns.of(data, *key))
         return found, data.remember((key, "split"), lambda: found.split(data))
 
     def _weights(self, data: Dataset) -> Array:
         kind, part = next(iter(self._split(data)[1].items()))
         y = Answers.of(part).codes if kind == CATEGORICAL else part.tables("y", gaps=True)[0]
-        return data.weights(len(y.values))
+        return zero_weights.drop(data).weights(len(y.values))
 
     def _covariates(self, data: Dataset) -> covariates.Covariates | None:
         if covariates.KEY not in data or covariates.KEY not in self.membership_keys:
             return None
+        data = zero_weights.drop(data)
         return data.remember(
             covariates.KEY, lambda: covariates.Covariates.of(data, self._weights(data))
         )

@@ -43,7 +43,7 @@ class Covariates:
         terms = _terms(table.values, levels)
         centre = np.average(terms, 0, weights)
         found = cls(table, levels, centre, np.eye(len(centre)))
-        found._require_own_variation(terms[weights > 0])
+        found._require_own_variation(terms)
         parts = map(functools.partial(_scaling, weights), table.values.T, levels)
         return dataclasses.replace(found, scaling=block_diag(*parts))
 
@@ -67,7 +67,8 @@ class Covariates:
                 raise InputError("The model was fitted with covariates, so the new data need them.")
             frame = in_order(KEY, frame_of(new_data), self.table)
             values = _table(new_data, frame, self.levels, n).values
-        return np.asarray(_terms(values, self.levels) - self.centre)
+        # Only a row of weight 0 can have a gap, and it is put at the mean.
+        return np.asarray(np.nan_to_num(_terms(values, self.levels) - self.centre))
 
     def _require_own_variation(self, terms: Array) -> None:
         unit = np.where(np.ptp(terms, axis=0) > 0, terms.std(axis=0), 1)
@@ -144,7 +145,10 @@ def _scaling(weights: Array, values: Array, levels: list[str]) -> Array:
 
 
 def _terms(values: Array, levels: list[list[str]]) -> Array:
-    pairs = zip(values.T, levels, strict=True)
-    return np.column_stack(
-        [v[:, None] == np.arange(1, len(own)) if len(own) > 1 else v for v, own in pairs]
-    ).astype(float)
+    terms = []
+    for column, own in zip(values.T, levels, strict=True):
+        flags = np.where(
+            np.isnan(column[:, None]), np.nan, column[:, None] == np.arange(1, len(own))
+        )
+        terms.append(flags if len(own) > 1 else column)
+    return np.column_stack(terms).astype(float)

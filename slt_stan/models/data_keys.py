@@ -11,6 +11,7 @@ import pandas as pd
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, row_labels
+from slt_stan.models import zero_weights
 from slt_stan.models.problem import OBSERVATION, Arrays, Problem
 from slt_stan.results import InputError
 
@@ -60,6 +61,7 @@ def reads(*known: str, private: Sequence[str] = ()) -> Callable[[Bind[Family]], 
                 assert problem.log_lik is not None
                 if new_data is not None and known[0] in new_data:
                     _require_no_change(self, new_data, known)
+                    new_data = zero_weights.drop(new_data) if "weights" in known else new_data
                 return problem.log_lik(fitted, seed, new_data)
 
             _require_no_change(self, data, known)

@@ -1,7 +1,6 @@
 """Factor analysis, with the factors integrated out."""
 
 import functools
-import hashlib
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -13,11 +12,19 @@ from slt_stan import arguments, resources, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.source import packaged
-from slt_stan.models import data_keys, factor_maximum, protocol, redundancy, slips, twinned
+from slt_stan.models import (
+    data_keys,
+    factor_maximum,
+    protocol,
+    redundancy,
+    slips,
+    twinned,
+    zero_weights,
+)
 from slt_stan.models.batch.factor import Factors, Prior, triangular
 from slt_stan.models.batch.patterns import Patterns, by_pattern
 from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
-from slt_stan.models.terms import for_each_person
+from slt_stan.models.terms import digest, for_each_person
 from slt_stan.results import InputError
 
 MAX_VARIABLES = 200
@@ -77,6 +84,14 @@ class FactorModel(twinned.Sized):
 
     @data_keys.reads("y", "weights")
     def bind(self, data: Dataset) -> Problem:
+        people = zero_weights.drop(data)
+        problem = self._bind_people(people)
+        if people is data:
+            return problem
+        y = zero_weights.as_numbers(zero_weights.cells(data, "y"))
+        return zero_weights.restore(problem, data, {"y": y})
+
+    def _bind_people(self, data: Dataset) -> Problem:
         y, weights, centre, unit, patterns = standardised = self._standardised(data)
         width, jacobian = y.width, standardised.log_jacobian
         doubts, whole = slips.of_measurements(data, has_factors=True), slips.complete_rows(data)
@@ -144,13 +159,13 @@ class FactorModel(twinned.Sized):
             ),
             log_lik=functools.partial(_log_lik, y, weights),
             values_per_draw=width * (2 * self.factors + 4),
-            used=hashlib.sha256(weights.tobytes()).hexdigest() if is_weighted else "",
+            used=digest(weights),
             by_observation=functools.partial(for_each_person, weights),
             **doubts,
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
-        width = data.tables("y", gaps=True)[0].width
+        width = zero_weights.drop(data).tables("y", gaps=True)[0].width
         return theory.factor_analysis(width, self.factors, true_size, mean=self.mean)
 
     def n_parameters(self, data: Dataset) -> int:
@@ -174,7 +189,7 @@ class FactorModel(twinned.Sized):
 
     def is_saturated(self, data: Dataset) -> bool:
         """At Ledermann's bound, it has as many parameters as a whole covariance matrix."""
-        width = data.tables("y", gaps=True)[0].width
+        width = zero_weights.drop(data).tables("y", gaps=True)[0].width
         return (width - self.factors) ** 2 <= width + self.factors
 
     def _maximum(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
@@ -184,6 +199,7 @@ class FactorModel(twinned.Sized):
         )
 
     def _standardised(self, data: Dataset) -> _Standardised:
+        data = zero_weights.drop(data)
         (y,) = data.tables("y", gaps=True)
         if y.width > MAX_VARIABLES:
             raise InputError(f"y has {y.width} columns; FactorModel takes at most {MAX_VARIABLES}.")
@@ -196,9 +212,7 @@ class FactorModel(twinned.Sized):
         def summarize() -> _Standardised:
             weights = data.weights(len(y.values))
             y.require_values()
-            counted = y.of_people(weights)
-            counted.require_values()
-            counted.require_variation()
+            y.require_variation()
             count = sum(1 for _ in by_pattern(y.values, weights > 0))
             if count > MAX_PATTERNS:
                 raise InputError(

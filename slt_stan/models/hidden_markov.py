@@ -7,7 +7,7 @@ import numpy as np
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.models import protocol, sequences, twinned
+from slt_stan.models import protocol, sequences, twinned, zero_weights
 from slt_stan.models.composed import Composed
 from slt_stan.models.items import measurements
 from slt_stan.models.items.columns import NORMAL, Kinds
@@ -75,7 +75,7 @@ class HiddenMarkov(Composed):
         )
 
     def membership(self, data: Dataset) -> sequences.MarkovChain:
-        return sequences.MarkovChain.of(self, data, self._weights(data))
+        return sequences.MarkovChain.of(self, zero_weights.drop(data), self._weights(data))
 
 
 class HiddenMarkovTruth:

@@ -9,7 +9,7 @@ from scipy import special
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.models import protocol, twinned
+from slt_stan.models import protocol, twinned, zero_weights
 from slt_stan.models.answers import Answers
 from slt_stan.models.composed import COVARIATE_SD, Composed
 from slt_stan.models.items.categories import answered, as_categories
@@ -57,13 +57,16 @@ class LatentClass(Composed):
         if not self._is_plain(data):
             return super().learning_coefficient(data, true_size)
         return theory.latent_class(
-            Answers.of(data).sizes, self.classes, true_size, concentration=self.concentration
+            Answers.of(zero_weights.drop(data)).sizes,
+            self.classes,
+            true_size,
+            concentration=self.concentration,
         )
 
     def is_saturated(self, data: Dataset) -> bool:
         if not self._is_plain(data):
             return False
-        sizes = Answers.of(data).sizes
+        sizes = Answers.of(zero_weights.drop(data)).sizes
         return self.n_parameters(data) >= math.prod(sizes) - 1 and len(sizes) < 4
 
 

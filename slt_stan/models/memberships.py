@@ -15,7 +15,7 @@ from scipy.linalg import helmert
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, place
-from slt_stan.models import answers, covariates
+from slt_stan.models import answers, covariates, zero_weights
 from slt_stan.models.batch.emissions import Joint
 from slt_stan.models.batch.latent import Latent, Mixture, Rows, distinct
 from slt_stan.models.batch.logit import Coefficients, Logit
@@ -59,6 +59,14 @@ class Membership(abc.ABC):
     @abc.abstractmethod
     def stored(self) -> tuple[dict[str, Variable], dict[str, Any]]:
         """Its data, as a fit keeps them: the arrays, and the rest."""
+
+    @abc.abstractmethod
+    def store_dropped(self, data: Dataset) -> dict[str, Array]:
+        """Return the arrays of `stored` for the rows of weight 0."""
+
+    @abc.abstractmethod
+    def of_dropped(self, data: Dataset) -> "Membership":
+        """Return the membership of the rows of weight 0, as if each stood for one person."""
 
     @abc.abstractmethod
     def completed(self, problem: Problem) -> Problem: ...
@@ -164,6 +172,25 @@ class Independent(Membership):
             return {}, {}
         values = Variable((OBSERVATION, "covariate_column"), given.table.values)
         return {covariates.KEY: values}, {covariates.LEVELS: given.levels}
+
+    def store_dropped(self, data: Dataset) -> dict[str, Array]:
+        if not self.covariates:
+            return {}
+        cells = zero_weights.cells(data, covariates.KEY)
+        values = zero_weights.as_numbers(cells)
+        for column, levels in enumerate(self.covariates.levels):
+            if levels and covariates.LEVELS not in data:
+                values[:, column] = zero_weights.as_codes(cells.iloc[:, column], levels)
+        return {covariates.KEY: values}
+
+    def of_dropped(self, data: Dataset) -> "Independent":
+        given = self.covariates
+        if given:
+            table = dataclasses.replace(
+                given.table, values=self.store_dropped(data)[covariates.KEY]
+            )
+            given = dataclasses.replace(given, table=table)
+        return Independent(self.model, np.ones(zero_weights.find(data).sum()), given)
 
     def completed(self, problem: Problem) -> Problem:
         by_observation = functools.partial(for_each_person, self.weights)

@@ -11,7 +11,7 @@ from scipy import special, stats
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol, twinned
+from slt_stan.models import covariates, protocol, twinned, zero_weights
 from slt_stan.models.composed import COVARIATE_SD, Composed
 from slt_stan.models.items import measurements
 from slt_stan.models.items.columns import NORMAL
@@ -65,7 +65,7 @@ class NormalMixture(Composed):
             _require_full_rank(data)
 
     def bind(self, data: Dataset) -> Problem:
-        problem = super().bind(data)
+        problem, data = super().bind(data), zero_weights.drop(data)
         (y,), stan_data = data.tables("y", gaps=True), problem.program.data
 
         def likelihood_program() -> Program:
@@ -77,7 +77,9 @@ class NormalMixture(Composed):
                 smooth_dimension=self.n_parameters(data),
             )
 
-        is_plain = not (stan_data["is_full"] or problem.covariates or np.isnan(y.values).any())
+        is_weighted = (self._weights(data) != 1).any()
+        has_more = is_weighted or covariates.KEY in data or np.isnan(y.values).any()
+        is_plain = not (stan_data["is_full"] or has_more)
         return dataclasses.replace(
             problem,
             prefers_populations=bool(
@@ -98,6 +100,7 @@ class NormalMixture(Composed):
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
         if self.variance == "known":
             return ""
+        data = zero_weights.drop(data)
         robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
         to_beat = robust.rough_bic(data, seed) - protocol.CLEAR_LEAD
         found = []
@@ -135,7 +138,6 @@ class NormalMixture(Composed):
 def _has_full_rank(data: Dataset) -> bool:
     """Among the people who have every value, or if those are too few to tell."""
     (y,) = data.tables("y", gaps=True)
-    y = y.of_people(data.weights(len(y.values)))
     y.require_values(in_rows=False)
     y.require_variation()
     whole = y.values[~np.isnan(y.values).any(axis=1)]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, require_same_rows
+from slt_stan.models import zero_weights
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.batch.markov import Markov
 from slt_stan.models.items.kind import Kind
@@ -46,10 +47,10 @@ class MarkovChain(Membership):
         order = np.argsort(codes, kind="stable")
         each = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
         _require_order_of_time(data, each)
-        if not weights.all() or any(np.ptp(weights[rows]) for rows in each):
+        if any(np.ptp(weights[rows]) for rows in each):
             raise InputError(
                 "A weight counts the people who share a whole sequence, so it must be the same in "
-                "all of that sequence's rows, and at least 1."
+                "all of that sequence's rows."
             )
         each = [rows for rows in each for _ in range(int(weights[rows[0]]))]
         return cls(
@@ -88,6 +89,17 @@ class MarkovChain(Membership):
 
     def stored(self) -> tuple[dict[str, Variable], dict[str, Any]]:
         return {"sequence": Variable((OBSERVATION,), self.codes)} if self.codes.any() else {}, {}
+
+    def store_dropped(self, data: Dataset) -> dict[str, Array]:
+        if "sequence" not in data:
+            return {}
+        labels = zero_weights.cells(data, "sequence").iloc[:, 0]
+        return {"sequence": self.codes.max() + 1 + labels.factorize(use_na_sentinel=False)[0]}
+
+    def of_dropped(self, data: Dataset) -> "MarkovChain":
+        ones = np.ones(zero_weights.find(data).sum())
+        dropped = Dataset({"y": ones, **self.store_dropped(data)})
+        return MarkovChain.of(self.model, dropped, ones, is_new=True)
 
     def completed(self, problem: Problem) -> Problem:
         log_lik = problem.log_lik if len(self.firsts) > 1 else None

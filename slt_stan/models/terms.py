@@ -1,6 +1,7 @@
 """What the families' priors and pointwise log likelihoods share."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -40,6 +41,11 @@ def values_of(new_data: Dataset | None, *fitted: Table) -> list[Array]:
 def for_each_person(weights: Array, labels: Array, fitted: Arrays) -> Array:
     """`Problem.by_observation` for rows with frequency weights: each row's label is repeated."""
     return np.repeat(labels, weights.astype(int)) if len(labels) == len(weights) else labels
+
+
+def digest(weights: Array) -> str:
+    """Return `Problem.used` for rows with frequency weights."""
+    return hashlib.sha256(weights.tobytes()).hexdigest() if (weights != 1).any() else ""
 
 
 def normal_log_density(residual: Array, sd: Array | float) -> Array:

@@ -57,7 +57,7 @@ def size_of(result: Clusters, columns: Sequence[Any] | None = None) -> tuple[flo
     """In inches."""
     fitted, shown = Fitted(result), _shown(result, columns)
     if result.model == "HiddenMarkov":
-        return float(np.clip(2 + len(result.observed) / _ROWS_AN_INCH, 7, _WIDEST)), 3.4
+        return float(np.clip(2 + len(fitted.weights) / _ROWS_AN_INCH, 7, _WIDEST)), 3.4
     if _has_profiles(fitted, shown):
         return 7, height_for(profiles.count_lines(fitted, shown))
     return 6, 3.8

@@ -1,5 +1,6 @@
 """What the figures of components read from a result, column by column."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -13,11 +14,20 @@ Styles = dict[int, dict[str, Any]]  # of each component
 
 
 class Fitted:
-    """Its values are those of the result's table, so that a figure agrees with it."""
+    """Its values are those of the result's table, so that a figure agrees with it.
+
+    Rows of weight 0 are left out.
+    """
 
     def __init__(self, result: Clusters) -> None:
-        self.result, self._tree = result, result._draws.fit.tree
-        self.weights = result.weights.to_numpy()
+        self._tree, self._is_shown = result._draws.fit.tree, result.weights.to_numpy() > 0
+        self.result = dataclasses.replace(
+            result,
+            membership=result.membership[self._is_shown],
+            observed=result.observed[self._is_shown],
+            weights=result.weights[self._is_shown],
+        )
+        self.weights = self.result.weights.to_numpy()
         self._rows = dict(iter(result.summary.groupby(level=["parameter", "of"], sort=False)))
 
     def table(self, parameter: str, *of: Any) -> pd.DataFrame | None:
@@ -65,7 +75,7 @@ class Fitted:
         """A further value of each row, such as its exposure."""
         constants: Any = self._tree.children.get("constant_data", {})
         return (
-            np.asarray(constants[name])
+            np.asarray(constants[name])[self._is_shown]
             if name in constants
             else np.full(len(self.weights), otherwise)
         )

@@ -1,8 +1,11 @@
 """Each observation comes from one of several components, and which one is summed out."""
 
 import abc
+import copy
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -28,7 +31,7 @@ class Rows:
     places: Array  # (row, any): where each lies, so that starts can be spread over them
     counts: Array
     constants: Array  # the part of each log density that no parameter changes
-    of_observation: Array  # each observation's row
+    of_observation: Array  # each observation's row; that of one with weight 0 may be any
     weights: Array  # how many people each observation stands for
 
 
@@ -74,6 +77,14 @@ class Latent(Twin):
     @abc.abstractmethod
     def _total(self, raw: Raw, slopes: Array) -> Array:
         """That log likelihood alone."""
+
+    def with_weights(self, weights: Array) -> Self:
+        """Return the same density for a table that also has rows of weight 0 among these."""
+        of_observation = np.zeros(len(weights), int)
+        of_observation[weights > 0] = self.rows.of_observation
+        other = copy.copy(self)
+        other.rows = dataclasses.replace(self.rows, of_observation=of_observation, weights=weights)
+        return other
 
     def exact_free_energy(self) -> float | None:
         answers, *others = self.emission.parts

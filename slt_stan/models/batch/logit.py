@@ -113,8 +113,7 @@ class Logit(Mixture):
         Doucet 2012). Each one's coefficients then take a step that is proposed by Newton's method,
         with its weight integrated out."""
         (count, size, width), sd, alpha = b.shape, self._coefficients.sd, self._concentration
-        people = self._odds.rows.counts
-        x, people = self._odds.rows.features[people > 0, 1:], people[people > 0]
+        x, people = self._odds.rows.features[:, 1:], self._odds.rows.counts
         # What all components share is not in the model, and comes from its prior.
         b = b + rng.normal(0, sd / math.sqrt(size), (count, 1, width))
         log_weight = log_weight + priors.log_gamma_draws(size * alpha, (count, 1), rng)

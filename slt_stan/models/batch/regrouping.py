@@ -13,7 +13,7 @@ _MOST_MOVED = 0.7  # the share of the rows that a move may shake or leave out
 
 def draw_fresh(rows: Rows, components: int, rng: np.random.Generator) -> Array:
     """Return the groups around random rows, or those of k-means, or groups made by lot."""
-    kind = rng.integers(4)
+    kind = int(rng.integers(4))
     if kind == 0:
         return rng.dirichlet(np.ones(components), len(rows.counts)).T
     return _cluster(rows.places, rows.counts, components, kind > 1, rng)
@@ -100,7 +100,7 @@ def _cluster(
 def _split(rows: Rows, shares: Array, rng: np.random.Generator) -> Array:
     """Return each row's share in one part of a component: one side of it, or its core."""
     people = shares * rows.counts + np.finfo(float).tiny
-    kind = rng.integers(4)
+    kind = int(rng.integers(4))
     if kind > 0:
         return np.asarray(_cluster(rows.places, people, 2, kind > 1, rng)[0])
     distances = _distances(rows.places, np.average(rows.places, axis=0, weights=people))

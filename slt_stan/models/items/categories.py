@@ -37,6 +37,9 @@ class Categories:
     def values(self, new_data: Dataset | None) -> Array:
         return self.answers.codes.values if new_data is None else self.answers.like(new_data)
 
+    def read_stored(self, stored: Array, exposure: Array) -> Array:
+        return self.answers.codes_of_stored(stored)
+
     def encoded(self, values: Array) -> Encoded:
         sizes, emission = self.answers.sizes, self.emission
         resources.require_memory(4 * len(values) * sum(sizes), "These answers", "Use fewer rows.")

@@ -28,7 +28,7 @@ class Counts:
     @classmethod
     def of(cls, model: Any, data: Dataset, weights: Array, dim: str) -> "Counts":
         y, exposure = _read(data)
-        y.of_people(weights).require_values(in_rows=False)
+        y.require_values(in_rows=False)
         if model.rate_prior:
             centre = np.log(protocol.per_column("rate_prior", model.rate_prior[0], y))
             spread = protocol.per_column("rate_prior", model.rate_prior[1], y)
@@ -53,6 +53,11 @@ class Counts:
             raise InputError("The model was fitted with an exposure, so the new data need one.")
         y, exposure = _read(new_data)
         return np.column_stack([exposure, y.ordered_like(self.y)])
+
+    def read_stored(self, stored: Array, exposure: Array) -> Array:
+        is_exposed = exposure > 0
+        y = np.where(_is_no_count(stored) | ~is_exposed[:, None], np.nan, stored)
+        return np.column_stack([np.where(is_exposed, exposure, 1), y])
 
     def encoded(self, values: Array) -> Encoded:
         is_seen, y = ~np.isnan(values[:, 1:]), np.nan_to_num(values[:, 1:])
@@ -83,9 +88,14 @@ class Counts:
         return np.where(np.isnan(values[:, 1:]), np.nan, drawn)
 
 
+def _is_no_count(y: Array) -> Array:
+    return np.asarray((y % 1 > 0) | (y < 0) | (y > MAX_COUNT))
+
+
 def _read(data: Dataset) -> tuple[Table, Array]:
     y, *given = data.tables("y", *["exposure"] * ("exposure" in data), gaps=True)
-    if (is_bad := (y.values % 1 > 0) | (y.values < 0) | (y.values > MAX_COUNT)).any():
+    is_bad = _is_no_count(y.values)
+    if is_bad.any():
         index = tuple(np.argwhere(is_bad)[0].tolist())
         raise InputError(
             f"{place('y', data['y'], index[: np.ndim(data['y'])])} is {y.values[index]:g}, and a "

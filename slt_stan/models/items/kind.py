@@ -35,6 +35,9 @@ class Kind(Protocol):
     def values(self, new_data: Dataset | None) -> Array:
         """All that it needs of each row: of the fitted data, or of new data."""
 
+    def read_stored(self, stored: Array, exposure: Array) -> Array:
+        """Return `values` for unchecked rows of `observed`, with a gap for any unfit cell."""
+
     def encoded(self, values: Array) -> Encoded: ...
 
     def variables(self, output: Arrays) -> dict[str, Variable]:

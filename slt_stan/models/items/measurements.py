@@ -67,11 +67,9 @@ class Measurements:
         is_alone: bool,
     ) -> "Measurements":
         (y,) = data.tables("y", gaps=True)
-        (counted := y.of_people(weights)).require_values(in_rows=False)
-        counted.require_variation()
-        unlike = data.remember(
-            "distinct rows", lambda: len(distinct(counted.values, weights[weights > 0])[0])
-        )
+        y.require_values(in_rows=False)
+        y.require_variation()
+        unlike = data.remember("distinct rows", lambda: len(distinct(y.values, weights)[0]))
         if is_alone and unlike < model.size:
             raise InputError(
                 f"y has only {unlike} distinct values, too few for {model.size} components."
@@ -83,7 +81,7 @@ class Measurements:
         shape, scale = noise_prior if isinstance(noise_prior, tuple) else default
         # With a variance of step²/2π, a component on tied values gains nothing by their rounding.
         step = data.remember(
-            "steps", lambda: np.array([np.nanmin(np.diff(np.unique(c))) for c in counted.values.T])
+            "steps", lambda: np.array([np.nanmin(np.diff(np.unique(c))) for c in y.values.T])
         )
         normal = Normal(
             components=model.size,
@@ -119,6 +117,9 @@ class Measurements:
         if new_data is None:
             return self.y.values
         return new_data.tables("y", gaps=True)[0].ordered_like(self.y)
+
+    def read_stored(self, stored: Array, exposure: Array) -> Array:
+        return stored
 
     def encoded(self, values: Array) -> Encoded:
         standard, is_gap, normal = (values - self.centre) / self.unit, np.isnan(values), self.normal
