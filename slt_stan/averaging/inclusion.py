@@ -19,7 +19,7 @@ from slt_stan.fitting.fits import SAMPLE_DIMS
 from slt_stan.inference.mixture import resample
 from slt_stan.models.stan_model import StanModel
 from slt_stan.models.user import hypothesis
-from slt_stan.results import Estimate, InputError
+from slt_stan.results import Estimate, InputError, without_maths
 from slt_stan.selection import improper
 from slt_stan.selection.jobs import Routes
 from slt_stan.selection.ranking import Ranking, rank, short
@@ -50,7 +50,7 @@ class Inclusion:
 
     def _repr_html_(self) -> str:
         terms = self.terms.to_html(float_format=short)
-        return f"<p>{_HEADING}</p>{terms}{self.models._repr_html_()}"
+        return without_maths(f"<p>{_HEADING}</p>{terms}{self.models._repr_html_()}")
 
 
 def inclusion(

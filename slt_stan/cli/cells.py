@@ -29,13 +29,6 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def as_text(cell: str) -> str:
-    """So that no spreadsheet takes it for a formula."""
-    cell = re.sub(r"[\x00-\x1f]", " ", cell).strip()
-    is_formula = cell.startswith(("=", "+", "-", "@")) and not re.fullmatch(NUMBER, cell)
-    return f"'{cell}" if is_formula else cell
-
-
 def without(codes: Collection[str], cells: pd.DataFrame) -> pd.DataFrame:
     """With the cells emptied that hold one of the user's codes for a gap."""
 

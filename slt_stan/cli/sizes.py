@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
-from slt_stan import progress, storage
+from slt_stan import progress
 from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_ranking, warn
 from slt_stan.results import InputError
 
@@ -143,34 +143,23 @@ def require_writable(
 def write_memberships(path: Path, membership: "pd.DataFrame", ids: "pd.DataFrame") -> None:
     import pandas as pd
 
-    from slt_stan.cli.cells import as_text
+    from slt_stan.cli import spreadsheets
 
     labels = membership.idxmax(axis=1).rename("component")
     table = pd.concat([labels, membership.add_prefix("probability_").round(6)], axis=1)
-    table = pd.concat([ids.map(as_text).rename(columns=as_text), table], axis=1)
-    _write(path, table.rename_axis("line"))
+    spreadsheets.write(path, pd.concat([ids, table], axis=1).rename_axis("line"))
     progress.say(f"Wrote {path}. Its column 'line' is the row's number in a spreadsheet.")
 
 
 def loadings_of(args: Namespace, fit: Any) -> Any:
     """They are also written, if that was asked for."""
-    from slt_stan.cli.cells import as_text
+    from slt_stan.cli import spreadsheets
 
     found = slt.loadings(fit, **given(args, "rotation"))
     if args.loadings:
-        table = found.summary.round(4).reset_index("factor").rename(index=as_text)
-        _write(args.loadings, table)
+        spreadsheets.write(args.loadings, found.summary.round(4).reset_index("factor"))
         progress.say(f"Wrote {args.loadings}.")
     return found
-
-
-def _write(path: Path, table: "pd.DataFrame") -> None:
-    with storage.replacing(path) as partial:
-        if path.suffix.lower() == ".csv":
-            table.to_csv(partial)
-        else:
-            with partial.open("wb") as file:
-                table.to_excel(file, engine="openpyxl")
 
 
 def draw(path: Path, table: "pd.DataFrame", found: Any) -> None:

@@ -12,7 +12,7 @@ from slt_stan.clustering.summary import described
 from slt_stan.core import Array
 from slt_stan.factors import rotations
 from slt_stan.fitting.fits import Fit
-from slt_stan.results import InputError, format_warning, warnings_html
+from slt_stan.results import InputError, format_warning, warnings_html, without_maths
 
 ROTATIONS = ("varimax", "promax")
 FACTOR, VARIABLE = "factor", "variable"
@@ -52,7 +52,7 @@ class Loadings:
 
     def _repr_html_(self) -> str:
         parts = (f"<p>{html.escape(title)}</p>{table.to_html()}" for title, table in self._tables())
-        return "".join(parts) + warnings_html(self.warnings)
+        return without_maths("".join(parts)) + warnings_html(self.warnings)
 
     def _tables(self) -> list[tuple[str, pd.DataFrame]]:
         means = self.matrix.assign(uniqueness=self.uniqueness["mean"]).rename_axis(None)

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from slt_stan.core import Array
-from slt_stan.results import Estimate, format_warning, warnings_html
+from slt_stan.results import Estimate, format_warning, warnings_html, without_maths
 
 _LEVEL = 0.1  # the share by which the values on a plateau may differ
 _WIDE = 10  # the least ratio of its ends
@@ -44,7 +44,7 @@ class LocalTable(pd.DataFrame):  # type: ignore[misc]
     def _repr_html_(self) -> str:
         heading = "".join(f"<p>{html.escape(line)}</p>" for line in self._conclusions())
         table = self._numbers().to_html(float_format="{:.4g}".format, index=False)
-        return f"{heading}{table}{warnings_html(self.notes())}"
+        return without_maths(f"{heading}{table}{warnings_html(self.notes())}")
 
     def without_warnings(self) -> str:
         table = self._numbers().to_string(float_format="{:.4g}".format, index=False)

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.fitting.fits import MODE, Fit
+from slt_stan.plots import text
 from slt_stan.plots.common import STYLES, markers, panels_of
 from slt_stan.results import InputError
 
@@ -137,8 +138,7 @@ def modes(result: FreeEnergy | xr.DataTree, *, axes: Sequence[Axes] | None = Non
             **markers(style),
         )
         bar.set_color(style["color"])
-    right.set_xlabel(first, parse_math=False)
-    right.set_ylabel(second, parse_math=False)
+    text.label(right, x=first, y=second)
     right.legend(frameon=False, fontsize=9)
     return panels
 
@@ -164,7 +164,7 @@ def sensitivity(table: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> l
             style: dict[str, Any] = STYLES[number % len(STYLES)] | (
                 {"color": f"C{number}"} if number >= len(STYLES) else {}
             )
-            label = str(prior) + (f" ({model})" if len(before) > 2 else "")
+            label = text.entry(f"{prior} ({model})" if len(before) > 2 else prior)
             ax.errorbar(x, y, 2 * error, capsize=3, markersize=4, label=label, **style)
             ax.axhline(unchanged, color="0.8", linewidth=1, zorder=0)
         if (group["change"] > 0).all():
@@ -174,11 +174,11 @@ def sensitivity(table: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> l
                 ticks = [2.0**k for k in range(-30, 30) if ticks[0] <= 2.0**k <= ticks[-1]]
             ax.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
             ax.minorticks_off()
-        ax.set_xlabel(key or "the prior's width, as a multiple of its own", parse_math=False)
         rival = f"of {rows['model'].iloc[0]} " if len(before) == 2 else ""
-        ax.set_ylabel(
-            f"log Bayes factor {rival}over {best}" if len(before) > 1 else "free energy (nats)",
-            parse_math=False,
+        text.label(
+            ax,
+            x=key or "the prior's width, as a multiple of its own",
+            y=f"log Bayes factor {rival}over {best}" if len(before) > 1 else "free energy (nats)",
         )
-        ax.legend(frameon=False, fontsize=8)
+        text.legend(ax, fontsize=8)
     return panels

@@ -5,6 +5,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from slt_stan.factors.result import Loadings
+from slt_stan.plots import text
 from slt_stan.plots.common import LINE, STYLES, height_for, shortened, size_of_labels
 from slt_stan.results import InputError
 
@@ -37,7 +38,7 @@ def loadings(result: Loadings, *, ax: Axes | None = None) -> Axes:
     for edge in np.flatnonzero(np.diff(main[rows])):
         ax.axhline(edge + 0.5, color="0.85", linewidth=0.8, zorder=0)
     names = [shortened(name) for name in result.matrix.index[rows]]
-    ax.set_yticks(places, names, fontsize=size_of_labels(len(names)), parse_math=False)
+    text.name_ticks(ax.yaxis, places, names, fontsize=size_of_labels(len(names)))
     ax.tick_params(axis="y", length=0)
     ticks = (centres[:, None] + [-0.6, 0, 0.6]).ravel()
     ax.set_xticks(ticks, ["−0.6", "0", "0.6"] * shape[1], fontsize=8)

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from slt_stan.estimators import Loss
+from slt_stan.plots import text
 from slt_stan.plots.common import STYLES, markers, panel_of
 from slt_stan.results import InputError
 
@@ -33,16 +34,15 @@ def differences(losses: Mapping[Any, Loss], ax: Axes | None = None) -> Axes:
     ax, places = panel_of(ax), np.arange(len(gains))
     ax.axhline(0, color="grey", linewidth=0.8)
     ax.plot(places, gains, **markers(STYLES[0], markersize=4))
-    # A dollar sign would start mathematics.
-    labels = [str(label).replace("$", r"\$") for label in gains.index]
     if len(gains) <= _MOST_LABELS:
-        ax.set_xticks(places, labels, rotation=90, fontsize="x-small")
+        text.name_ticks(ax.xaxis, places, gains.index, rotation=90, fontsize="x-small")
     else:
         ax.set_xticks([])
         for place in (*places[:_NAMED_AT_EACH_END], *places[-_NAMED_AT_EACH_END:]):
             side = 1 if place < _NAMED_AT_EACH_END else -1
-            ax.annotate(
-                labels[place],
+            text.annotate(
+                ax,
+                gains.index[place],
                 (place, gains.iloc[place]),
                 xytext=(6 * side, 0),
                 textcoords="offset points",
@@ -51,7 +51,10 @@ def differences(losses: Mapping[Any, Loss], ax: Axes | None = None) -> Axes:
                 fontsize="x-small",
             )
     error = gains.std() * np.sqrt(len(gains))
-    ax.set_xlabel(f"{gains.index.name or 'observation'}, in order of the difference")
-    ax.set_ylabel(f"nats by which {first} predicts better")
-    ax.set_title(f"{first} against {second}: {gains.sum():+z.1f} ± {error:.1f} nats (SE)")
+    text.label(
+        ax,
+        x=f"{gains.index.name or 'observation'}, in order of the difference",
+        y=f"nats by which {first} predicts better",
+        title=f"{first} against {second}: {gains.sum():+z.1f} ± {error:.1f} nats (SE)",
+    )
     return ax

@@ -5,6 +5,7 @@ import itertools
 import pandas as pd
 from matplotlib.axes import Axes
 
+from slt_stan.plots import text
 from slt_stan.plots.common import STYLES, panel_of
 from slt_stan.results import InputError
 
@@ -20,11 +21,11 @@ def llc(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     places = table["point" if is_path else "gamma"]
     if not pd.api.types.is_numeric_dtype(places):
         places = places.map(names.index)
-        ax.set_xticks(range(len(names)), list(map(str, names)), parse_math=False)
+        text.name_ticks(ax.xaxis, range(len(names)), names)
     shown = pd.DataFrame(table).assign(place=places).sort_values("place")
     series = shown.groupby("gamma" if is_path else "point", sort=False)
     for (key, rows), style in zip(series, itertools.cycle(STYLES)):
-        label = f"γ = {key:g}" if is_path else str(key) if len(names) > 1 else "estimate"
+        label = f"γ = {key:g}" if is_path else text.entry(key) if len(names) > 1 else "estimate"
         ax.errorbar(
             rows["place"], rows["llc"], 2 * rows["llc_mcse"], capsize=3, label=label, **style
         )
@@ -40,6 +41,5 @@ def llc(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.set_ylabel("local learning coefficient ± 2 MCSE")
     ax.update_datalim([(shown["place"].iloc[0], 0)])
     ax.autoscale_view()
-    for text in ax.legend(frameon=False).get_texts():
-        text.set_parse_math(False)
+    text.legend(ax)
     return ax

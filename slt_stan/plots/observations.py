@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 from slt_stan.core import Array
+from slt_stan.plots import text
 from slt_stan.plots.common import shortened
 from slt_stan.plots.fitted import Fitted, Styles
 
@@ -29,10 +30,10 @@ def series(fitted: Fitted, column: Any, styles: Styles, ax: Axes) -> None:
         ax.axvline(place - 0.5, color="0.4", linewidth=0.7, linestyle=":")
     _points(fitted, np.column_stack([step, y]), np.ones(len(y)), styles, ax)
     if answers := fitted.answers(column):
-        ax.set_yticks(range(len(answers)), list(map(shortened, answers)), parse_math=False)
+        text.name_ticks(ax.yaxis, range(len(answers)), map(shortened, answers))
     ax.margins(x=0.01)
     ax.set_xlabel(f"step, through {len(breaks) + 1} sequences in turn" if len(breaks) else "row")
-    ax.set_ylabel(fitted.label(column), parse_math=False)
+    text.label(ax, y=fitted.label(column))
 
 
 def scatter(fitted: Fitted, columns: list[Any], styles: Styles, ax: Axes) -> None:
@@ -53,13 +54,12 @@ def scatter(fitted: Fitted, columns: list[Any], styles: Styles, ax: Axes) -> Non
             ax.plot(*ring.T, color=style["color"], linewidth=1.2)
     per = " / exposure" * bool((exposure != 1).any())
     names = [fitted.label(c) + per * fitted.is_count(c) for c in columns]
-    ax.set_xlabel(names[0] + _left_out(np.isnan(xy).any(axis=1), fitted), parse_math=False)
-    ax.set_ylabel(names[1], parse_math=False)
+    text.label(ax, x=names[0] + _left_out(np.isnan(xy).any(axis=1), fitted), y=names[1])
 
 
 def histogram(fitted: Fitted, column: Any, styles: Styles, ax: Axes) -> None:
     y = fitted.result.observed[column].to_numpy(float)
-    is_kept = ~np.isnan(y) & (fitted.weights > 0)
+    is_kept = ~np.isnan(y)
     note, y, weights = _left_out(np.isnan(y), fitted), y[is_kept], fitted.weights[is_kept]
     edges = np.histogram_bin_edges(y, _BINS)
     if (y == np.round(y)).all() and np.ptp(y) >= 1:  # bins of equally many whole numbers
@@ -81,7 +81,7 @@ def histogram(fitted: Fitted, column: Any, styles: Styles, ax: Axes) -> None:
     for curve, style in zip(curves, styles.values(), strict=True):
         ax.plot(x, curve, color=style["color"], linewidth=1.5)
     ax.plot(x, curves.sum(axis=0), "k--", linewidth=1, label="fitted, in all")
-    ax.set_xlabel(fitted.label(column) + note, parse_math=False)
+    text.label(ax, x=fitted.label(column) + note)
     ax.set_ylabel("observations, shared by membership")
 
 

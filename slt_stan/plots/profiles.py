@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from slt_stan.models.items.kind import moments
+from slt_stan.plots import text
 from slt_stan.plots.common import shortened, size_of_labels
 from slt_stan.plots.fitted import Fitted, Styles
 from slt_stan.results import InputError
@@ -79,7 +80,7 @@ def _panel(lines: list[_Line], styles: Styles, ax: Axes) -> None:
         if not has_headings:
             ax.plot(mean, places + offset, color=style["color"], linewidth=0.8, alpha=0.35)
     labels = [line.label for line in lines]
-    ax.set_yticks(range(len(lines)), labels, fontsize=size_of_labels(len(lines)), parse_math=False)
+    text.name_ticks(ax.yaxis, range(len(lines)), labels, fontsize=size_of_labels(len(lines)))
     for place, label in enumerate(ax.get_yticklabels()):
         if lines[place].begins and has_headings:
             label.set_fontweight("bold")

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
+from slt_stan.plots import text
 from slt_stan.plots.common import STYLES, markers, panel_of
 from slt_stan.plots.studies import mean_rlct
 from slt_stan.results import InputError
@@ -79,7 +80,7 @@ def inclusion(result: Any, *, ax: Axes | None = None) -> Axes:
     low, high = min(1.3 * logs.min(), -1.3), max(1.3 * logs.max(), 1.3)
     shown = sorted([0, *_exponents(high), *(-k for k in _exponents(-low))])
     ax.set_xticks(shown, [f"{10.0**k:g}" if abs(k) <= 2 else f"$10^{{{k}}}$" for k in shown])
-    ax.set_yticks(places, list(map(str, terms.index)), parse_math=False)
+    text.name_ticks(ax.yaxis, places, terms.index)
     ax.set(xlim=(low, high), ylim=(len(terms) - 0.5, -0.5), xlabel="Bayes factor for inclusion")
     ax.minorticks_off()
     return ax
@@ -134,6 +135,6 @@ def _by_size(table: pd.DataFrame, ax: Axes) -> tuple[pd.DataFrame, list[float]]:
         sizes = {name: name for name in table.index}
     names = sorted(table.index, key=sizes.get if sizes else str)
     places = [sizes[name] if sizes else place for place, name in enumerate(names)]
-    ax.set_xticks(places, [str(sizes[name] if sizes else name) for name in names], parse_math=False)
+    text.name_ticks(ax.xaxis, places, places if sizes else names)
     ax.set_xlabel("model size" if sizes else "model")
     return table.loc[names], places

@@ -9,6 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from slt_stan import arguments
+from slt_stan.plots import text
 from slt_stan.plots.common import STYLES, markers, panel_of, panels_of
 from slt_stan.results import InputError
 from slt_stan.studies.summary import summarize
@@ -33,7 +34,7 @@ def errors(
             ["model", "inv_temp"] if varies else ["model"], sort=False
         )
         for (key, rows), style in zip(series, itertools.cycle(STYLES)):
-            label = f"{key[0]}, β = {key[1]:.3g}" if varies else str(key[0])
+            label = text.entry(f"{key[0]}, β = {key[1]:.3g}" if varies else key[0])
             if kind == "mean":
                 rows = rows.sort_values("n")
                 ax.errorbar(
@@ -59,10 +60,10 @@ def errors(
         is_error = quantity.startswith(("bayes_", "gibbs_"))
         name = quantity.replace("_", " ").capitalize() + " error" if is_error else quantity
         ax.set_xlabel("number of observations n")
-        ax.set_ylabel(name + " (nats per observation)" * is_error)
+        text.label(ax, y=name + " (nats per observation)" * is_error)
         ax.set_title("mean ± standard error" if kind == "mean" else "each data set", fontsize=10)
         if series.ngroups > 1:
-            ax.legend(frameon=False)
+            text.legend(ax)
     return panels
 
 
@@ -78,7 +79,7 @@ def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
     setting, places = table.attrs.get("varied") or ("model", {k: at for at, k in enumerate(names)})
     names.sort(key=lambda name: places[name])
     if setting == "model":
-        ax.set_xticks(range(len(names)), map(str, names), parse_math=False)
+        text.name_ticks(ax.xaxis, range(len(names)), names)
     elif all(isinstance(place, int) for place in places.values()):
         ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     rows = summary[summary["quantity"] == present[0]]
@@ -96,7 +97,7 @@ def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
         if known := table.attrs.get(key):
             line: dict[str, Any] = style | {"marker": "" if len(names) > 1 else "_"}
             ax.plot([places[k] for k in names], [known[k] for k in names], label=label, **line)
-    ax.set_xlabel(setting)
+    text.label(ax, x=setting)
     ax.set_ylabel("learning coefficient λ")
     ax.legend(frameon=False)
     return ax

@@ -16,7 +16,7 @@ from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.models import covariates
 from slt_stan.models.composed import Composed
 from slt_stan.models.protocol import Problem
-from slt_stan.results import InputError, format_warning, warnings_html
+from slt_stan.results import InputError, format_warning, warnings_html, without_maths
 from slt_stan.selection.jobs import Routes
 from slt_stan.selection.ranking import short
 
@@ -46,7 +46,7 @@ class CovariateEffects:
 
     def _repr_html_(self) -> str:
         parts = (f"<p>{html.escape(k)}</p>{v.to_html(float_format=short)}" for k, v in self._parts)
-        return "".join(parts) + warnings_html(self.warnings)
+        return without_maths("".join(parts)) + warnings_html(self.warnings)
 
     @property
     def _parts(self) -> list[tuple[str, pd.DataFrame]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from slt_stan.results import with_error
+from slt_stan.results import printable, with_error
 
 LABELS = {
     "wbic": "WBIC",
@@ -37,6 +37,7 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
@@ -65,12 +66,15 @@ def markdown(table: pd.DataFrame) -> str:
 def latex(table: pd.DataFrame) -> str:
     """It needs the booktabs package."""
     cells = list(_rows(table))
-    heading, *rows = (
-        " & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in cells
-    )
+    heading, *rows = (" & ".join(map(_as_latex, row)) + r" \\" for row in cells)
     columns = "l" + "r" * (len(cells[0]) - 1)
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule", *rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _as_latex(cell: str) -> str:
+    """Return the cell escaped, and with its hyphens and quotes kept from joining into others."""
+    return re.sub(r"([-',])(?=\1)", r"\1{}", cell.translate(str.maketrans(_LATEX)))
 
 
 def _rows(table: pd.DataFrame) -> Iterator[list[str]]:
@@ -85,7 +89,7 @@ def _rows(table: pd.DataFrame) -> Iterator[list[str]]:
         cells = {c: _cell(row[c], row.get(f"{c}_mcse", 0)) for c in columns}
         if "parameters" in table:  # a table of sizes, in which far fewer digits matter
             cells["probability"] = f"{row['probability']:.3f}"
-        yield [" ".join(str(name).split()), *cells.values()]
+        yield [" ".join(printable(name).split()), *cells.values()]
 
 
 def _cell(value: float, error: float) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from slt_stan.estimators import Loss
-from slt_stan.results import NATS, Estimate, format_warning, warnings_html
+from slt_stan.results import NATS, Estimate, format_warning, warnings_html, without_maths
 from slt_stan.selection import publishing, size_prior
 from slt_stan.selection.publishing import LABELS
 
@@ -35,7 +35,7 @@ class Ranking(pd.DataFrame):  # type: ignore[misc]
 
     def as_html(self) -> str:
         table = self._numbers().to_html(float_format=short, na_rep="")
-        return f"<p>{html.escape(self._caption())}</p>{table}"
+        return without_maths(f"<p>{html.escape(self._caption())}</p>{table}")
 
     def to_markdown(self, *args: Any, **options: Any) -> Any:
         """Rounded to its errors. With any argument it is pandas' own."""

@@ -12,7 +12,7 @@ from slt_stan import arguments, progress, resources
 from slt_stan.core import Measured
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.evidence.reweighting import Moved, Reweighter
-from slt_stan.results import InputError, format_warning, warnings_html
+from slt_stan.results import InputError, format_warning, warnings_html, without_maths
 from slt_stan.selection import comparability
 from slt_stan.selection import priors as matching
 from slt_stan.selection.ranking import short
@@ -29,7 +29,9 @@ class Sensitivity(pd.DataFrame):  # type: ignore[misc]
 
     def _repr_html_(self) -> str:
         table = self._numbers().to_html(float_format=short, index=False)
-        return f"<p>{html.escape(self.conclusion())}</p>{table}{warnings_html(self.notes())}"
+        return without_maths(
+            f"<p>{html.escape(self.conclusion())}</p>{table}{warnings_html(self.notes())}"
+        )
 
     def conclusion(self) -> str:
         return str(self.attrs.get("conclusion", ""))

@@ -1,0 +1,45 @@
+"""Write a table for a spreadsheet, so that the user's text stays text."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from slt_stan import storage
+from slt_stan.cli.cells import NUMBER
+from slt_stan.results import printable
+
+
+def write(path: Path, table: pd.DataFrame) -> None:
+    """Write the table and its index as CSV or as a workbook, by the path's suffix."""
+    table = _defuse_all(table)
+    with storage.replacing(path) as partial:
+        if path.suffix.lower() == ".csv":
+            table.to_csv(partial)
+        else:
+            _write_workbook(partial, table)
+
+
+def _write_workbook(path: Path, table: pd.DataFrame) -> None:
+    with path.open("wb") as file, pd.ExcelWriter(file, engine="openpyxl") as writer:
+        table.to_excel(writer)
+        for row in writer.book.active.iter_rows():
+            for cell in row:
+                if cell.data_type == "e":  # openpyxl took a text such as #N/A for an error
+                    cell.data_type = "s"
+                    cell.quotePrefix = True  # so that it stays text when the cell is edited
+
+
+def _defuse_all(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table with every text made safe: in its cells, its index and its headings."""
+    cells = table.apply(lambda own: own if own.dtype.kind in "biuf" else own.map(_defuse))
+    return cells.rename(index=_defuse, columns=_defuse)
+
+
+def _defuse(value: object) -> object:
+    """Return text with an apostrophe before it if a spreadsheet would run it as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value).strip()
+    is_formula = text.startswith(("=", "+", "-", "@")) and not re.fullmatch(NUMBER, text)
+    return f"'{text}" if is_formula else text
