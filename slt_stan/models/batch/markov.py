@@ -19,6 +19,7 @@ from slt_stan.models.batch.twin import blocks
 
 _BLOCK_VALUES = 4_000_000
 _VALUES_A_STEP = 2000  # beyond which a larger block saves no time, and outgrows the cache
+_WORK_A_VALUE, _WORK_A_STEP = 4, 1300  # as measured; a step costs that however few the points
 
 
 class _Filtered(NamedTuple):
@@ -58,6 +59,10 @@ class Markov(Latent):
     def memberships(self, positions: Array) -> Array:
         raw = self.layout.split(positions)
         return np.asarray(self._smoothed(raw, self.emission.slopes(raw)[0])[1][self._unpacked].T)
+
+    def work(self, points: int) -> int:
+        values = points * self.components * len(self._features)
+        return _WORK_A_VALUE * values + _WORK_A_STEP * len(self._times)
 
     def log_liks(self, positions: Array) -> Iterator[Array]:
         found = []

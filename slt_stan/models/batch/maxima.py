@@ -2,7 +2,7 @@
 
 A likelihood of this kind has many local maxima. A search takes the best of some fresh starts, and
 then tries changes to it, such as moving one component, until they bring nothing. Independent
-searches are made until several have ended at the same best value.
+searches are made until several have ended at the same best value, or the budget is spent.
 """
 
 import math
@@ -28,9 +28,11 @@ _PATIENCE = 2  # rounds of changes that bring nothing, after which a search ends
 _STARTS = 12  # that a search tries in a round
 _CHANGES_A_COMPONENT = 6  # that it tries in a round
 _MOST_CYCLES, _LEVEL = 30, 1e-3  # of EM, and a cycle's gain in nats; then `polish` takes over
-_HORIZON = 30  # cycles. A climb is given up if so many more at its pace would not bring it ahead
 _ROUGH_STEPS = 60  # of L-BFGS on a network, before `polish` takes over
 _MOST_POLISHED = 4  # of a search's climbs in a round, if the higher ones prove to be artefacts
+# A search may cost as much as so many calls with so many points, which keeps it below the cost of
+# the free energy; or, with small data, about a second.
+_MOST_CALLS, _POINTS_A_CALL, _AMPLE_WORK = 250, 30, 100_000_000
 _POSTERIOR_STARTS, _POSTERIOR_STEPS = 40, 150
 
 
@@ -60,6 +62,21 @@ class _End(NamedTuple):
 _NOTHING = _End(False, -math.inf, np.empty(0))
 
 
+class _Budget:
+    """The work that is left. It is counted and not timed, so that a seed gives one result."""
+
+    def __init__(self, twin: Twin) -> None:
+        self._twin = twin
+        self._left = max(_AMPLE_WORK, _MOST_CALLS * twin.work(_POINTS_A_CALL))
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left <= 0
+
+    def spend(self, calls: int, points: int) -> None:
+        self._left -= calls * self._twin.work(points)
+
+
 class _Landscape(Protocol):
     @property
     def twin(self) -> Twin: ...
@@ -84,8 +101,9 @@ def of_posterior(twin: Twin, seed: int) -> Maximum:
 
 def of_likelihood(twin: Latent | Network, seed: int) -> Maximum | None:
     """Return the best local maximum that is no collapse onto a point, or None if there is none."""
-    landscape = _Classes(twin) if isinstance(twin, Latent) else _Units(twin)
-    searcher = _Searcher(landscape, np.random.default_rng(seed))
+    budget = _Budget(twin)
+    landscape = _Classes(twin, budget) if isinstance(twin, Latent) else _Units(twin, budget)
+    searcher = _Searcher(landscape, budget, np.random.default_rng(seed))
     ends: list[_End] = []
     with resources.one_thread(), np.errstate(all="ignore"):
         while len(ends) < _MOST_SEARCHES and _count_witnesses(ends) < _SEARCHES:
@@ -94,6 +112,8 @@ def of_likelihood(twin: Latent | Network, seed: int) -> Maximum | None:
             if _count_witnesses(ends) < _SEARCHES and ends[0] is not _NOTHING:
                 # Where searches disagree, their best deserves a longer look than one of them gave.
                 ends[0] = max(searcher.search([ends[0]] * _SEARCHES), key=lambda end: end.rank)
+            if budget.is_spent:
+                break
     best = ends[0]
     if best is _NOTHING:
         return None
@@ -109,13 +129,15 @@ def _count_witnesses(ends: Sequence[_End]) -> int:
 @dataclass(frozen=True)
 class _Searcher:
     landscape: _Landscape
+    budget: _Budget
     rng: np.random.Generator
     polished: list[tuple[float, _End]] = field(default_factory=list)  # by the rough end's height
 
     def search(self, origins: Sequence[_End]) -> list[_End]:
         """Return the end of a search from each origin. They go in step, to share NumPy's calls."""
         bests, idle_rounds = list(origins), np.zeros(len(origins), int)
-        while len(going := np.flatnonzero(idle_rounds < _PATIENCE)):
+        while (idle_rounds < _PATIENCE).any() and not self.budget.is_spent:
+            going = np.flatnonzero(idle_rounds < _PATIENCE)
             starts = [self.landscape.propose(bests[k], self.rng) for k in going]
             climbs = self.landscape.climb(starts, [bests[k] for k in going])
             for k, rough_ends in zip(going, climbs, strict=True):
@@ -150,6 +172,7 @@ class _Classes:
     """The likelihood of a mixture or a hidden Markov model, which is climbed by EM."""
 
     twin: Latent
+    budget: _Budget
 
     def propose(self, best: _End, rng: np.random.Generator) -> Array:
         twin, rows, size = self.twin, self.twin.rows, self.twin.components
@@ -169,10 +192,10 @@ class _Classes:
         ends: list[list[_End]] = [[] for _ in starts]
         to_beat = np.array([best.log_lik + SAME if best.is_genuine else -np.inf for best in bests])
         search = np.repeat(np.arange(len(starts)), [len(own) for own in starts])
-        state = ascent.EmState.at(self.twin.em_step, np.vstack(starts))
+        state = ascent.EmState.at(self._em_step, np.vstack(starts))
         pace = np.zeros(len(search))
         for cycles_left in reversed(range(_MOST_CYCLES)):
-            before, state = state.log_lik, ascent.accelerate(self.twin.em_step, state)
+            before, state = state.log_lik, ascent.accelerate(self._em_step, state)
             gain = state.log_lik - before
             pace = np.maximum(gain, pace / 2)  # since one cycle's gain is erratic
             has_ended = (gain < _LEVEL) | (cycles_left == 0)
@@ -181,7 +204,8 @@ class _Classes:
                 if log_lik > to_beat[own]:
                     ends[own].append(self.judge(state.position[row], log_lik))
                     to_beat[own] = log_lik + SAME if ends[own][-1].is_genuine else to_beat[own]
-            going = ~has_ended & (state.log_lik + _HORIZON * pace > to_beat[search])
+            # A climb is given up if, at its pace, the cycles that are left would not bring it ahead.
+            going = ~has_ended & (state.log_lik + cycles_left * pace > to_beat[search])
             if not going.any():
                 break
             state, search, pace = state.take(going), search[going], pace[going]
@@ -192,12 +216,17 @@ class _Classes:
             return _NOTHING
         return _End(not collapse.is_spurious(self.twin, position), log_lik, position)
 
+    def _em_step(self, positions: Array) -> tuple[Array, Array]:
+        self.budget.spend(1, len(positions))
+        return self.twin.em_step(positions)
+
 
 @dataclass(frozen=True)
 class _Units:
     """The likelihood of a network, which is climbed by its gradient."""
 
     twin: Network
+    budget: _Budget
 
     def propose(self, best: _End, rng: np.random.Generator) -> Array:
         if best is not _NOTHING:
@@ -207,6 +236,7 @@ class _Units:
         return _climb(density, self.twin.starts(_STARTS, rng), _ROUGH_STEPS).position
 
     def climb(self, starts: Sequence[Array], bests: Sequence[_End]) -> list[list[_End]]:
+        self.budget.spend(_ROUGH_STEPS, sum(map(len, starts)))
         climbs = (_climb(self.twin.likelihood, own, _ROUGH_STEPS) for own in starts)
         return [list(map(self.judge, ends.position, ends.height.tolist())) for ends in climbs]
 

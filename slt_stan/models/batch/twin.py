@@ -64,6 +64,10 @@ class Twin(abc.ABC):
         parts = self._on_cores(of_rows, shares)
         return np.concatenate([value for value, _ in parts]), np.vstack([g for _, g in parts])
 
+    def work(self, points: int) -> int:
+        """Return the cost of one call of `likelihood`, in units of about ten nanoseconds."""
+        return points * self.shareable_values
+
     def near(self, top: Array, around: Array, rng: np.random.Generator) -> "Twin":
         """With the same values, and a `guide` if one suits this peak and the points around it."""
         return self
