@@ -122,7 +122,7 @@ class NormalMixture(Composed):
             tilted = dataclasses.replace(robust, covariance="full")
             for size in range(1, self.size) if _has_full_rank(data) else ():
                 try:
-                    tilted.bind(data)
+                    tilted.resized(size).bind(data)
                 except InputError:  # too many parameters, or patterns of gaps
                     break
                 if tilted.resized(size).rough_bic(data, seed) < to_beat:

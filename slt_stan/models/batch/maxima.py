@@ -159,12 +159,16 @@ class _Searcher:
         for height, end in self.polished:
             if abs(height - rough.log_lik) < _LEVEL:
                 return end
-        top = ascent.polish(self.landscape.twin.likelihood, rough.position)
+        top = ascent.polish(self._likelihood, rough.position)
         end = self.landscape.judge(top.position, top.height)
         if end is not _NOTHING:
             end = end._replace(has_converged=top.last_gain < SAME)
         self.polished.append((rough.log_lik, end))
         return end
+
+    def _likelihood(self, positions: Array) -> tuple[Array, Array]:
+        self.budget.spend(1, len(positions))
+        return self.landscape.twin.likelihood(positions)
 
 
 @dataclass(frozen=True)
@@ -204,7 +208,7 @@ class _Classes:
                 if log_lik > to_beat[own]:
                     ends[own].append(self.judge(state.position[row], log_lik))
                     to_beat[own] = log_lik + SAME if ends[own][-1].is_genuine else to_beat[own]
-            # A climb is given up if, at its pace, the cycles that are left would not bring it ahead.
+            # A climb is given up if, at its pace, the remaining cycles would not bring it ahead.
             going = ~has_ended & (state.log_lik + cycles_left * pace > to_beat[search])
             if not going.any():
                 break
