@@ -1,4 +1,4 @@
-"""Rows of weight 0 change nothing, whatever they hold."""
+"""Rows of weight 0 change nothing, except that their answers are possible ones."""
 
 import numpy as np
 import pandas as pd
@@ -32,9 +32,9 @@ PEOPLE = pd.DataFrame(
 # One with values of its own, one that is blank, one that is unfit, and a copy of the first person.
 NOBODY = pd.DataFrame(
     [
-        ["maybe", 9, -999, 1e9, 0, 500, "a", 1e6, 1e-9, 77, 0],
+        ["no", 3, -999, 1e9, 0, 500, "a", 1e6, 1e-9, 77, 0],
         [*[np.nan] * 10, 0],
-        ["#REF!", 0.5, np.inf, 3, 3, -1.5, "z", np.inf, 0, 1, 0],
+        ["yes", 1, np.inf, 3, 3, -1.5, "z", np.inf, 0, 1, 0],
         [*PEOPLE.iloc[0, :-1], 0],
     ],
     index=[-1, 11, 31, 99],
@@ -111,6 +111,14 @@ def test_a_stored_fit_has_the_same_draws_and_reports(name, tmp_path):
         assert by_group[0].value == by_group[1].value
     if name == "mixed":
         pd.testing.assert_frame_equal(ours.local_dependence(), theirs.local_dependence())
+
+
+@pytest.mark.parametrize("form", [lambda v: v, np.asarray], ids=["pandas", "arrays"])
+def test_their_answers_count_as_possible_ones(form):
+    y = pd.DataFrame({"first": [1, 2, 3], "second": [1, 2, 2]})
+    found = slt.free_energy(slt.LatentClass(1), {"y": form(y), "weights": [4, 2, 0]}, seed=1)
+    # Under uniform priors, K answers have the evidence (K − 1)! 4! 2! / (6 + K − 1)!.
+    assert found.value == pytest.approx(-np.log(2 * 48 / 40320) - np.log(48 / 5040))
 
 
 def test_an_error_names_the_row_as_the_user_counts_it():

@@ -28,6 +28,8 @@ from slt_stan.results import InputError
 MAX_LEVELS = 50
 # A fit stores text as its place among the item's levels, and those levels under this name.
 LEVELS = "y_levels"
+# The key of y with its rows of weight 0, whose answers count as possible ones.
+EVERY_ROW = "y_every_row"
 _FEWEST_FOR_LONE = 20  # rows, from which an answer that nobody else gave stands out
 _RARE = 0.03  # a chance
 _FEWEST_FOR_COPIES = 25  # of an item's rarer answers; with fewer, two may agree by chance
@@ -127,7 +129,8 @@ class Answers:
     def _read(cls, data: Dataset) -> "Answers":
         frame = frame_of(data)
         items = [item for _, item in frame.items()]
-        levels = data[LEVELS] if LEVELS in data else [_levels(item) for item in items]
+        every_row = data[EVERY_ROW][frame.columns] if EVERY_ROW in data else frame
+        levels = data[LEVELS] if LEVELS in data else [_levels(own) for _, own in every_row.items()]
         known = map(_stored, levels) if LEVELS in data else levels
         codes = np.column_stack([_coded(item, own) for item, own in zip(items, known, strict=True)])
         table = Table("y", codes, column_labels("y", frame, len(items)))

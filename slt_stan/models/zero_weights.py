@@ -36,7 +36,8 @@ def drop(data: Dataset) -> Dataset:
         is_zero = find(data)
         if not is_zero.any():
             return data
-        people = Dataset({**data, **_take(data, ~is_zero)}, is_stored=data.is_stored)
+        kept = {**_take(data, ~is_zero), answers.EVERY_ROW: answers.frame_of(data)}
+        people = Dataset({**data, **kept}, is_stored=data.is_stored)
         people.is_frame = data.is_frame
         return people
 
