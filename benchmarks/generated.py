@@ -53,17 +53,20 @@ def _run_hypotheses(seed):
 
 
 def _run_procedure(seed):
-    procedure, verdicts = procedures.procedure(seed), []
-    for judge in (judging.judge_reference, judging.judge_procedure):
+    procedure = procedures.procedure(seed)
+
+    def verdict_of(judge):
         try:
             with refusing_to_compile():
-                verdicts.append(judge(procedure))
+                return judge(procedure)
         except Exception as error:
-            verdicts.append("WRONG" if isinstance(error, AssertionError) else "FAILED")
-            print(
-                f"seed {seed}, {judge.__name__}: {' '.join(str(error).split())[:300]}", flush=True
-            )
-    return tuple(verdicts)
+            said = " ".join(str(error).split())[:300]
+            print(f"seed {seed}, {judge.__name__}: {said}", flush=True)
+            return "WRONG" if isinstance(error, AssertionError) else "FAILED"
+
+    reference = verdict_of(judging.judge_reference)
+    is_fitted = reference not in ("right", "refused") or seed % 5 == 0
+    return reference, verdict_of(judging.judge_procedure) if is_fitted else "not tried"
 
 
 def free_energies():
@@ -79,7 +82,10 @@ def under_hypotheses():
 
 
 def procedural():
-    """Random procedures beside their Python: the reference density, and then a short fit."""
+    """Random procedures beside their Python: the reference density, and then a short fit.
+
+    The fit is made wherever the reference is at fault, and for a fifth of the others.
+    """
     counts = collections.Counter(in_parallel(_run_procedure, _seeds("1000:6000")))
     header("reference", "fit", "programs")
     for verdicts, count in counts.most_common():

@@ -108,12 +108,15 @@ def judge_reference(procedure):
         return "found wrong"
     except Refused:
         return "refused"
-    require_density_of(procedure, points, *density)
-    return "right"
+    shift = require_density_of(procedure, points, *density)
+    return "right" if abs(shift) < 1e-7 else "off by a constant"
 
 
 def require_density_of(procedure, points, values, gradients):
-    """Python's values at every point, up to a constant, and its central differences at two."""
+    """Python's values at every point, and its central differences at two.
+
+    The values may differ by a constant, which is returned. The checks compare no constants either.
+    """
 
     def exact(points):
         return np.array([procedure.log_density(point) for point in points])
@@ -126,3 +129,4 @@ def require_density_of(procedure, points, values, gradients):
         slopes = (exact(points[k] + steps) - exact(points[k] - steps)) / 2e-7
         rounding = 1e-8 * abs(values[k])
         np.testing.assert_allclose(gradients[k], slopes, rtol=1e-4, atol=1e-4 + rounding)
+    return shift
