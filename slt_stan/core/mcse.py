@@ -10,7 +10,9 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy.special import stdtrit
 
-from slt_stan.core import Array
+from slt_stan.core import Array, pareto
+
+_FEWEST_FOR_A_TAIL = 50  # values, below which no shape shows
 
 
 def standard_error(influence: Array) -> float:
@@ -56,16 +58,9 @@ def r_hat(draws: Array) -> float:
 
 def pareto_k(values: Array) -> float:
     """The shape of the right tail. Above 0.5 there is no variance, and above 1 no mean."""
-    ordered = np.sort(values, axis=None)
-    if not np.isfinite(ordered[-1]):
-        return math.inf
-    tail = ordered[-int(min(ordered.size / 5, 3 * math.sqrt(ordered.size))) :]
-    if ordered.size < 50 or np.unique(tail).size < 0.5 * tail.size:  # too few to show a shape
+    if np.size(values) < _FEWEST_FOR_A_TAIL and np.isfinite(np.max(values)):
         return 0.0
-    with np.errstate(all="ignore"):
-        scaled = ordered[np.newaxis] / np.abs(tail).max()
-        shape = array_stats.pareto_khat(scaled, r_eff=1.0, tail="right")
-    return float(np.nan_to_num(shape, nan=math.inf))
+    return pareto.tail_shape(values)
 
 
 def varies(draws: Array) -> bool:
