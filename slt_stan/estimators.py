@@ -60,7 +60,7 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
     view = Fit(fit)
     units = Units(view, groups)
     summary = pointwise.summarize(units.blocks(), units.shape, view.inv_temp)
-    sway, doubts = view.inv_temp**2 * summary.variance, units.doubts()
+    sway, doubts = view.inv_temp**2 * summary.variance, []
     if abs(summary.shortfall.sum()) > _WAIC_SHORTFALL or sway.max() > _WAIC_VARIANCE:
         doubts.append(
             "WAIC has broken down: single observations sway this posterior so much that it may be "
@@ -85,15 +85,13 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimat
     refit: fit your Stan program again without each one whose weights fail.
     """
     view, refit = Fit(fit), arguments.flag("refit", refit)
-    units = Units(view, groups)
+    units = Units(view, groups, leaves_out=True, refits=refit)
     found = leave_one_out.losses(units.blocks(), units.shape, view.inv_temp)
-    if not (found.pareto_k <= verdict.MILD_PARETO_K).all() and units.integrate_observations():
-        found = leave_one_out.losses(units.blocks(), units.shape, view.inv_temp)
     is_bad = ~(found.pareto_k <= verdict.MAX_PARETO_K)
     # Weights that only seem to hold are no better, where a group keeps a parameter of its own.
-    is_bad |= refit and bool(units.doubts())
+    is_bad |= refit and bool(units.doubts)
     terms, error, bad = found.losses, found.total.mcse, np.flatnonzero(is_bad).tolist()
-    doubts = [] if refit else units.doubts()
+    doubts = [] if refit else [*units.doubts]
     if bad and refit:
         error = leave_one_out.losses(units.blocks(is_bad), units.shape, view.inv_temp).total.mcse
         for unit, (loss, faults) in zip(bad, units.refitted(bad), strict=True):

@@ -9,12 +9,11 @@ from scipy import sparse
 
 from slt_stan import resources
 from slt_stan.core import Array
+from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting.fits import GROUPED, SAMPLE_DIMS, Fit
 from slt_stan.models.problem import Arrays, Problem
 from slt_stan.models.user.counting import EACH_ONCE
 from slt_stan.results import InputError
-
-_OWN_VARIANCE = 0.1  # of a group's log likelihood; a parameter of its own makes it up to 1/2
 
 
 class Groups(NamedTuple):
@@ -73,19 +72,24 @@ def summed(blocks: Iterable[Array], members: Array, draws: int) -> Array:
     return totals.T
 
 
-def of_own_parameters(fit: Fit, totals: Array, why: str) -> list[str]:
-    """`why` they were not integrated out, if that was tried."""
-    variables = fit.tree["posterior"].data_vars.items()
-    own = [str(name) for name, v in variables if totals.shape[1] in v.shape[len(SAMPLE_DIMS) :]]
-    if not own or np.median(totals.var(axis=0)) * fit.inv_temp**2 < _OWN_VARIANCE:
-        return []
-    return [
-        f"Each group seems to have a parameter of its own ({', '.join(own[:3])}), fitted to the "
-        "very data that are left out, so this can be many nats too low. "
-        + (
-            f"It cannot be integrated out, since {why}. Use slt.loo with refit=True."
-            if why
-            else "It is integrated out for a fit of your own Stan program at inverse temperature "
-            "1, from slt.sample or slt.from_draws."
+def require_no_own_parameters(fit: Fit, count: int) -> None:
+    """Raise if a fit whose program cannot be examined has a variable for each of `count` groups.
+
+    The built-in families have none, and `from_log_lik` has only the terms that it was given.
+    """
+    model = fit.tree.attrs.get("model")
+    if model is None or model in FAMILY_NAMES:
+        return
+    if "posterior" not in fit.tree.children:
+        raise InputError(
+            "groups= needs the fit's posterior, to integrate out any effects of the groups. Use "
+            "the whole fit. If the groups have no effects, wrap its terms with slt.from_log_lik."
         )
-    ]
+    for name, values in fit.tree["posterior"].data_vars.items():
+        if count in values.shape[len(SAMPLE_DIMS) :]:
+            raise InputError(
+                f"Each group seems to have a parameter of its own ({name}), and a loss given that "
+                "can be many nats too low. It is integrated out only for the whole fit of a Stan "
+                "program of your own, with no tuple, complex or unit vector as a parameter. If it "
+                "is no effect of the groups, wrap the fit's terms with slt.from_log_lik."
+            )

@@ -15,19 +15,20 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.fitting import chains, diagnostics
 from slt_stan.fitting.fits import Fit
-from slt_stan.fitting.own_effects import GroupTerms
+from slt_stan.fitting.own_effects import GroupTerms, Tied
 from slt_stan.fitting.target import StanTarget, why_unfit
 from slt_stan.inference import verdict
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.mixture import log_mean
-from slt_stan.models.problem import Problem
+from slt_stan.models.problem import Problem, stored_name
 from slt_stan.results import InputError, StanError
 
 T = TypeVar("T")
 
 _FEWEST_DRAWS, _MOST_THINNING = 4000, 4  # fewer draws make Pareto k too noisy
 _MOST_FOR_AN_EFFECT = 5  # observations
+_AT_BOUND = 30.0  # a logit that is still apart from 0 and 1
 _REFIT = Options(iter_warmup=300, iter_sampling=500)
 
 
@@ -41,22 +42,30 @@ class LeavingOut:
         """With no `members`, each observation is a group."""
         self._fit, self._given, self._seed = fit, members, int(fit.tree.attrs.get("seed", 0))
         self._layout: Layout | None = None
-        self.why_not = ""  # the groups' own effects were not integrated out
+
+    @property
+    def can_be_measured(self) -> bool:
+        """Whether the fit has a program in which to look for the groups' own effects."""
+        return self._problem is not None
 
     def integrated(self) -> Array | None:
-        """(chain, draw, group) at thinned draws. None if no group has effects that could be."""
-        if self._fit.inv_temp != 1 or not self._problem:
-            return None
+        """Return (chain, draw, group) at thinned draws, or None if no group has its own effects.
+
+        Raises `Unsuited` if they have some that cannot be integrated out.
+        """
         try:
-            return self._run(self._integrated)
-        except (Unsuited, Refused) as why:
-            self._layout, self.why_not = None, str(why)
-            return None
+            return self._run(self._integrated) if self._problem else None
+        except Refused as why:
+            raise Tied(f"the program could not be evaluated ({why})") from None
 
     def could_have_effects(self) -> bool:
         """Whether there are parameters enough for many observations to have their own."""
-        size = self._problem and self._problem.program.smooth_dimension
-        return bool(size and _MOST_FOR_AN_EFFECT * size > len(self._members))
+        if not self._problem:
+            return False
+        posterior = self._fit.tree["posterior"]
+        names = (stored_name(name) for name in self._problem.parameter_names)
+        size = sum(posterior[name][0, 0].size for name in names if name in posterior)
+        return _MOST_FOR_AN_EFFECT * size > len(self._members)
 
     def refitted(self, groups: Sequence[int]) -> list[Refitted]:
         """Each group's loss under the posterior of all the others."""
@@ -80,7 +89,9 @@ class LeavingOut:
     @functools.cached_property
     def _problem(self) -> Problem | None:
         tree = self._fit.tree
-        if tree.attrs.get("model") != "StanModel" or "posterior" not in tree.children:
+        if tree.attrs.get("model") != "StanModel":
+            return None
+        if not {"posterior", "observed_data"} <= tree.children.keys():
             return None
         problem = self._fit.problem()
         return problem if problem.log_lik and not why_unfit(problem.program) else None
@@ -97,25 +108,29 @@ class LeavingOut:
         def on(engine: Engine) -> T:
             target = StanTarget(engine, problem, problem.program, Options(), self._seed)
             positions = target.whole.unconstrain(points).reshape(*rows.shape, -1)
+            # A draw that was rounded onto its bound has no finite position.
+            positions = np.where(np.isinf(positions), np.sign(positions) * _AT_BOUND, positions)
             with resources.one_thread(), np.errstate(all="ignore"):
                 target.verify(np.concatenate(positions))
                 return job(engine, target, positions)
 
         return problem.program.choose("auto").run(on)
 
-    def _terms(self, target: StanTarget, x: Array) -> GroupTerms:
-        assert self._problem
-        terms = GroupTerms(target, self._problem, self._members, self._seed)
-        if not self.why_not and (layout := terms.find(x[-1])):
-            terms.prepare(layout, x)
-            self._layout = layout
-        return terms
-
     def _integrated(self, engine: Engine, target: StanTarget, positions: Array) -> Array | None:
-        terms = self._terms(target, x := np.concatenate(positions))
-        if self._layout is None:
+        assert self._problem
+        x = np.concatenate(positions)
+        terms = GroupTerms(target, self._problem, self._members, self._seed)
+        layout = terms.find(x[-1])
+        if self._given is not None:
+            terms.require_no_tied_effects(layout, x.shape[1])
+        if layout is None:
             return None
-        return terms.integrated(x, to_reweigh=True).reshape(*positions.shape[:2], -1)
+        if self._fit.inv_temp != 1:
+            raise Tied("this fit tempers the likelihood given the effects, not the marginal one")
+        terms.prepare(layout, x)
+        integrated = terms.integrated(x, to_reweigh=True)
+        self._layout = layout
+        return integrated.reshape(*positions.shape[:2], -1)
 
     def _refitted(
         self, group: int, engine: Engine, target: StanTarget, positions: Array
@@ -137,10 +152,15 @@ class LeavingOut:
             keep_gradients=True,
         )
         (draws,) = chains.draw(engine, program, [request], self._seed, keep_variables=False)
-        x = np.concatenate(draws.stats["position"])
+        full_draws, x = x, np.concatenate(draws.stats["position"])
+        # The group's effects are now drawn from their prior, so the mean of its likelihood is the
+        # marginal one either way. Integrating only lowers the variance, which is measured below.
         each = terms.given_effects(x)
-        with contextlib.suppress(Unsuited):
-            each = self._terms(target, x).integrated(x) if self._layout else each
+        if self._layout:
+            with contextlib.suppress(Unsuited):
+                terms.find(full_draws[-1])
+                terms.prepare(self._layout, x)
+                each = terms.integrated(x)
         predictive = log_mean(each[:, group])
         shares = np.exp(each[:, group] - predictive).reshape(draws.total.shape)
         remedy = "That group is far from what the others predict."

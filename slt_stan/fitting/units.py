@@ -14,23 +14,35 @@ from slt_stan.fitting import groups as grouping
 from slt_stan.fitting import row_labels
 from slt_stan.fitting.fits import GROUPED, Fit
 from slt_stan.fitting.leaving_out import LeavingOut, Refitted
+from slt_stan.fitting.own_effects import Tied
+from slt_stan.inference.effects.grid import IMPROPER
+from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.results import InputError
 from slt_stan.split.cautions import LATENT
 
 
 class Units:
-    def __init__(self, fit: Fit, groups: Any) -> None:
+    def __init__(self, fit: Fit, groups: Any, *, leaves_out: bool = False, refits: bool = False):
+        """`leaves_out` also integrates out effects of single observations. With `refits`, effects
+        that cannot be integrated out are no error, since every unit can be refitted."""
         self._fit, self._is_integrated = fit, False
         self._terms: Array | None = None  # (chain, draw, unit), unless they are the fit's own
         self._groups: grouping.Groups | None = None
         self._labels = row_labels.of_fit(fit.tree)
         self._is_grouped = groups is not None or GROUPED in fit.tree.attrs
+        # Why the terms may be conditional on the units' own effects.
+        self.doubts: list[str] = []
         if groups is not None:
             require_rows_of(fit, "groups", groups)
             self._groups = members, self._labels = grouping.of_fit(fit, groups)
-            if not self._integrate():
+            self._integrate(refits)
+            if not self._is_integrated:
                 summed = grouping.summed(self.blocks(), members, fit.total.size)
                 self._terms = summed.reshape(*fit.total.shape, -1)
+            if not self._leaving_out.can_be_measured:
+                grouping.require_no_own_parameters(fit, len(self._labels))
+        elif leaves_out and not self._is_grouped and self._leaving_out.could_have_effects():
+            self._integrate(refits)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,10 +66,6 @@ class Units:
             columns, first = slice(first, first + block.shape[1]), first + block.shape[1]
             yield block if is_ignored is None else np.where(is_ignored[columns], 0, block)
 
-    def integrate_observations(self) -> bool:
-        """Integrate out any effects that single observations have. Whether there were some."""
-        return not self._is_grouped and self._leaving_out.could_have_effects() and self._integrate()
-
     def refitted(self, units: Sequence[int]) -> list[Refitted]:
         if GROUPED in self._fit.tree.attrs:
             raise InputError(
@@ -70,12 +78,6 @@ class Units:
         is_moot = leaves_out or self._is_integrated
         return [text for text in self._fit.warnings if not (is_moot and text.startswith(LATENT))]
 
-    def doubts(self) -> list[str]:
-        if self._terms is None or self._is_integrated:
-            return []
-        terms = np.concatenate(self._terms)
-        return grouping.of_own_parameters(self._fit, terms, self._leaving_out.why_not)
-
     def named(self, unit: Any) -> str:
         is_sequence = self._fit.tree.attrs.get("model") == "HiddenMarkov" and not self._groups
         if self._labels is None or is_sequence:
@@ -85,10 +87,23 @@ class Units:
     def table(self, **columns: Array) -> pd.DataFrame | None:
         return pd.DataFrame(columns, self._labels) if self._is_grouped else None
 
-    def _integrate(self) -> bool:
-        self._terms = self._leaving_out.integrated()
+    def _integrate(self, refits: bool) -> None:
+        try:
+            self._terms = self._leaving_out.integrated()
+        except Unsuited as why:
+            fault = f"The {self.kind} have effects of their own, which cannot be integrated out"
+            fault += f": {why}. A loss given those effects can be many nats too low."
+            remedy = "Use slt.loo with refit=True."
+            if self._fit.inv_temp != 1:
+                remedy = "Pass groups= to slt.sample, or use a fit at inverse temperature 1."
+            elif str(why) == IMPROPER:
+                raise InputError(f"{fault} Give that parameter a prior.") from None
+            # Reweighting is the only way to leave out one step of a latent series, short of refits.
+            is_usual = isinstance(why, Tied) and not self._is_grouped
+            if not (is_usual or (refits and self._fit.inv_temp == 1)):
+                raise InputError(f"{fault} {remedy}") from None
+            self.doubts.append(f"{fault} {remedy}")
         self._is_integrated = self._terms is not None
-        return self._is_integrated
 
     @functools.cached_property
     def _leaving_out(self) -> LeavingOut:

@@ -10,7 +10,7 @@ from slt_stan.core import Array
 from slt_stan.inference.effects import integrals, laplace
 from slt_stan.inference.effects.laplace import Laplace
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import Unsuited, settled_rule
+from slt_stan.inference.effects.marginal import settled_rule
 from slt_stan.inference.target import LogDensity, Target, thinned
 
 _TOLERANCE = 0.01  # nats, over all groups
@@ -20,9 +20,7 @@ _PATH_NODES = 12
 
 class Averager:
     def __init__(self, target: Target, layout: Layout, x: Array, rng: np.random.Generator) -> None:
-        """`layout` has no dense coordinates, and `x` is draws like those that are to come."""
-        if not all(layout.separates(f, thinned(x, 24), rng) for f in (target.joint, target.prior)):
-            raise Unsuited("the groups' effects are not independent, given the other parameters")
+        """`layout` has independent blocks and no dense coordinates. `x` is typical draws."""
         self.layout, self._rng = layout, rng
         y = layout.arranged(thinned(x, _PILOT))
         self._joint, self._prior = (

@@ -1,0 +1,311 @@
+"""Each block's likelihood averaged over its prior, by adaptive quadrature that assumes no shape.
+
+This is the rule for one or two effects that are far from normal. The axis is cut into panels on a
+sinh scale, and each block halves its own worst panel until Boole's rule agrees with Simpson's. All
+blocks move in the same evaluation. A second effect is integrated inside the first.
+
+A block's likelihood is evaluated directly. Its own term of the prior is recovered from the slope,
+and the sum of those terms is checked against the prior itself.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from slt_stan.core import Array
+from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.target import LogDensity
+
+MOST_EFFECTS = 2  # of a block, since each multiplies the work by about 100
+# How far a free, a positive and a bounded coordinate can go before rounding spoils the density.
+# Beyond that, a density that is a power of the distance to its bound is linear on the log scale.
+REACH = np.array([1e12, 200.0, 25.0])
+# In nats, of the estimated error, which is that of the cruder rule: for a block, and for all.
+_BLOCK_TOLERANCE, _TOTAL_TOLERANCE = 0.004, 0.15
+_NEGLIGIBLE = 10.0  # nats below the largest, from which a stretch of the prior has no mass
+_MOST_HALVINGS, _MOST_STRIDES = 120, 60
+_STRIDE = 0.7  # on the sinh scale, which doubles the distance
+_FIRST_PANELS = 4
+_OFF_ORIGIN = 1e-3  # a spike at the origin has no slope there, but it has one just beside it
+_BATCH_VALUES = 3_000_000
+_TYPICAL_NODES = 100
+_MISMATCH = 0.05  # nats for each block, between the recovered prior and the prior itself
+
+_PLACES = np.linspace(0, 1, 5)
+_BOOLE = np.array([7, 32, 12, 32, 7]) / 90
+_SIMPSON = np.array([1, 4, 2, 4, 1]) / 12
+_CRUDE_SIMPSON = np.array([1, 0, 4, 0, 1]) / 6
+# From the slopes at a panel's nodes to the rise from its start to each.
+_RISES = (_PLACES[:, None] ** np.arange(1, 6) / np.arange(1, 6)) @ np.linalg.inv(
+    np.vander(_PLACES, increasing=True)
+)
+
+IMPROPER = "a group has a parameter of its own with no proper prior"
+_UNSETTLED = "the quadrature over a group's effects does not converge"
+_REJECTED = "the likelihood cannot be evaluated everywhere that a group's effects may lie"
+_BROKEN = "the prior of a group's effects has jumps, or cannot be evaluated where it has mass"
+
+
+class _Axis(NamedTuple):
+    """One coordinate of every block, as centre + scale × sinh(place)."""
+
+    index: int
+    centre: Array  # (row, block)
+    scale: Array  # (block,)
+
+    def values(self, rows: Array, places: Array) -> Array:
+        return np.asarray(self.centre[rows, :, None] + self.scale[:, None] * np.sinh(places))
+
+    def places(self, values: Array) -> Array:
+        return np.asarray(np.arcsinh((values - self.centre[..., None]) / self.scale[:, None]))
+
+
+class _Sums(NamedTuple):
+    log_masses: Array  # (2, row, block): of the prior, and of prior × likelihood
+    errors: Array  # (row, block, panel), relative to those
+    shares: Array  # (row, block, panel), of the second mass
+    log_priors: Array  # (row, block, panel, node), which is 0 at the centre
+
+
+class Grid:
+    def __init__(
+        self,
+        prior: LogDensity,
+        log_lik: Callable[[Array], Array],
+        layout: Layout,
+        kinds: Array,
+        draws: Array,
+    ) -> None:
+        """`log_lik` maps positions to (position, block). `kinds` has each coordinate's constraint,
+        and `draws` of the posterior give its scale."""
+        self._layout, self._prior, self._log_lik = layout, layout.density(prior), log_lik
+        self._reach = np.where(layout.blocks < 0, REACH[0], REACH[kinds[layout.blocks]])
+        effects = np.clip(layout.by_block(layout.arranged(draws)), -self._reach, self._reach)
+        low, high = np.quantile(effects, [0.25, 0.75], axis=0)
+        self._scale = np.where(high > low, high - low, 1.0)
+        self._tolerance = min(_BLOCK_TOLERANCE, _TOTAL_TOLERANCE / len(layout.blocks))
+
+    def log_marginals(self, positions: Array) -> Array:
+        """Return (position, block): the log likelihood with the block's effects integrated out.
+
+        The effects in `positions` must be plausible given their data, as a posterior draw's are.
+        """
+        arranged = self._layout.arranged(positions)
+        effects = self._layout.by_block(arranged)
+        np.clip(effects, -self._reach, self._reach, out=effects)
+        prior_mass, joint_mass = self._integrate(arranged, 0)
+        return np.asarray(joint_mass - prior_mass)
+
+    def _integrate(self, arranged: Array, index: int) -> Array:
+        """Return the log masses over this coordinate and the later ones, as (2, row, block).
+
+        They are relative to the block's prior density at `arranged`.
+        """
+        size = len(arranged) * self._layout.size * _TYPICAL_NODES
+        batches = np.array_split(arranged, min(len(arranged), 1 + size // _BATCH_VALUES))
+        return np.concatenate([self._integrate_batch(batch, index) for batch in batches], axis=1)
+
+    def _integrate_batch(self, arranged: Array, index: int) -> Array:
+        axis = _Axis(index, self._layout.by_block(arranged)[..., index], self._scale[:, index])
+        rows = np.arange(len(arranged))
+        places, nodes, usable = self._first_panels(arranged, axis)
+        log_masses = np.empty((2, *axis.centre.shape))
+        for _ in range(_MOST_HALVINGS):
+            sums = _sum_panels(places, nodes, axis.scale)
+            is_done = (sums.errors.sum(axis=2) < self._tolerance).all(axis=1)
+            if is_done.any():
+                done = rows[is_done]
+                self._check_prior(arranged, axis, done, places[is_done], sums.log_priors[is_done])
+                is_held = (places < usable[rows, :, :1, None]) | (
+                    places > usable[rows, :, 1:, None]
+                )
+                held_shares = (sums.shares * is_held.all(axis=3)).sum(axis=2)
+                if (held_shares[is_done] > self._tolerance).any():
+                    raise Unsuited(_REJECTED)
+                log_masses[:, done] = sums.log_masses[:, is_done]
+            if is_done.all():
+                return log_masses
+            rows, places, nodes = rows[~is_done], places[~is_done], nodes[:, ~is_done]
+            worst = sums.errors[~is_done].argmax(axis=2)[..., None, None]
+            old_places = np.take_along_axis(places, worst, axis=2)[:, :, 0]
+            new_places = (old_places[..., 1:] + old_places[..., :-1]) / 2
+            new_nodes = self._evaluate(arranged, axis, rows, new_places, usable[rows])
+            if np.isnan(new_nodes).any():
+                raise Unsuited(_REJECTED)
+            places, nodes = _halve(places, worst, new_places), _halve(nodes, worst[None], new_nodes)
+        raise Unsuited(_UNSETTLED)
+
+    def _first_panels(self, arranged: Array, axis: _Axis) -> tuple[Array, Array, Array]:
+        """Return their places as (row, block, panel, node), what `_evaluate` gives there, and the
+        two places between which the likelihood can be evaluated."""
+        rows = np.arange(len(arranged))
+        low, high = (self._find_end(arranged, axis, side)[..., None] for side in (-1, 1))
+        even = low + (high - low) * np.linspace(0, 1, _FIRST_PANELS + 1)
+        # The other blocks' effects are drawn from much the same prior, so they mark its modes.
+        marks = [axis.centre, np.roll(axis.centre, 1, axis=1), 0 * axis.centre + _OFF_ORIGIN]
+        marked = np.clip(axis.places(np.stack(marks, axis=2)), low, high)
+        edges = np.sort(np.concatenate([even, marked], axis=2), axis=2)
+        places = edges[..., :-1, None] + np.diff(edges)[..., None] * _PLACES
+        flat = np.concatenate([places[..., :-1].reshape(*axis.centre.shape, -1), high], axis=2)
+        usable = np.concatenate([low, high], axis=2)
+        nodes = self._evaluate(arranged, axis, rows, flat, usable)
+        # Stan rejects a whole evaluation if one value overflows, as exp() of a Cauchy effect does.
+        # The likelihood is then held at its last value, provided that this gives it no mass.
+        for _ in range(_MOST_STRIDES):
+            is_lost = np.isnan(nodes[2]).any(axis=1)
+            failed = np.flatnonzero(is_lost.any(axis=1))
+            if not len(failed):
+                break
+            usable[failed] -= np.sign(usable[failed]) * np.minimum(_STRIDE, abs(usable[failed]))
+            if not usable[failed].any(axis=(1, 2)).all():
+                raise Unsuited(_REJECTED)
+            nodes[:, failed] = self._evaluate(arranged, axis, failed, flat[failed], usable[failed])
+        if np.isnan(nodes).any():
+            raise Unsuited(_BROKEN)
+        picks = 4 * np.arange(places.shape[2])[:, None] + np.arange(5)
+        return places, nodes[..., picks], usable
+
+    def _find_end(self, arranged: Array, axis: _Axis, side: int) -> Array:
+        """Return (row, block): the place on this side beyond which the prior has no mass, or
+        beyond which floating point cannot follow it."""
+        reach = np.broadcast_to(side * self._reach[:, axis.index], axis.centre.shape)
+        last = side * axis.places(reach[..., None])[..., 0]
+        # A prior's further modes lie among the other blocks' effects.
+        farthest = (side * axis.centre).max(axis=1)[:, None, None]
+        first = np.minimum(side * axis.places(side * farthest)[..., 0], last)
+        rows = np.arange(len(arranged))
+        distance, fall = np.zeros((2, *last.shape))
+        slope = side * self._slopes(arranged, axis, rows, distance[..., None])[..., 0]
+        is_open = np.ones(last.shape, bool)
+        for _ in range(_MOST_STRIDES):
+            ahead = np.where(is_open, np.minimum(distance + _STRIDE, last), distance)[rows]
+            new_slope = side * self._slopes(arranged, axis, rows, side * ahead[..., None])[..., 0]
+            if np.isnan(new_slope).any():
+                raise Unsuited(_BROKEN)
+            # On the sinh scale a power law has a constant slope, and a lighter tail's grows.
+            old_rate = slope[rows] * axis.scale * np.cosh(distance[rows])
+            new_rate = new_slope * axis.scale * np.cosh(ahead)
+            gain = (ahead - distance[rows]) * (np.maximum(old_rate, new_rate) + 1)
+            fall[rows] = np.where(ahead > first[rows], np.maximum(fall[rows] - gain, 0), 0)
+            distance[rows], slope[rows] = ahead, new_slope
+            is_open &= (fall < _NEGLIGIBLE) & (distance < last)
+            rows = np.flatnonzero(is_open.any(axis=1))
+            if not len(rows):
+                break
+        is_unbounded = self._reach[:, axis.index] == REACH[0]
+        if ((fall < _NEGLIGIBLE / 2) & (is_unbounded | (slope >= 0))).any():
+            raise Unsuited(IMPROPER)
+        return np.asarray(side * distance)
+
+    def _move(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
+        """Return (row, node, coordinate), from `places` as (row, block, node)."""
+        points = np.repeat(arranged[rows, None], places.shape[2], axis=1)
+        self._layout.by_block(points)[..., axis.index] = axis.values(rows, places).mT
+        return points
+
+    def _slopes(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
+        value, gradient = self._prior(self._move(arranged, axis, rows, places))
+        slopes = self._layout.by_block(gradient)[..., axis.index]
+        return np.asarray(np.where(np.isfinite(value)[..., None], slopes, np.nan).mT)
+
+    def _evaluate(
+        self, arranged: Array, axis: _Axis, rows: Array, places: Array, usable: Array
+    ) -> Array:
+        """Return (3, row, block, node): the prior's slope, and the logs of the factors that turn
+        its density into the two integrands."""
+        if axis.index + 1 < self._layout.width:
+            points = self._move(arranged, axis, rows, places)
+            factors = self._integrate(np.concatenate(points), axis.index + 1)
+        else:
+            points = self._move(arranged, axis, rows, places.clip(usable[..., :1], usable[..., 1:]))
+            log_lik = self._log_lik(self._layout.restored(np.concatenate(points)))
+            factors = np.stack([np.zeros(log_lik.shape), log_lik])
+        factors = factors.reshape(2, *points.shape[:2], -1).mT
+        return np.concatenate([self._slopes(arranged, axis, rows, places)[None], factors])
+
+    def _check_prior(
+        self, arranged: Array, axis: _Axis, rows: Array, places: Array, log_priors: Array
+    ) -> None:
+        """Raise unless the blocks' terms add up to the prior, each at its own highest node."""
+        places, log_priors = (each.reshape(*each.shape[:2], -1) for each in (places, log_priors))
+        highest = log_priors.argmax(axis=2)[..., None]
+        there = np.take_along_axis(places, highest, axis=2)
+        values = self._prior(self._move(arranged, axis, rows, np.dstack([0 * there, there])))[0]
+        recovered = log_priors.max(axis=2).sum(axis=1)
+        room = _MISMATCH * (np.sqrt(places.shape[1]) + recovered)
+        if not axis.index and not (np.abs(values[:, 1] - values[:, 0] - recovered) < room).all():
+            raise Unsuited(_BROKEN)
+
+
+def _halve(panels: Array, worst: Array, new: Array) -> Array:
+    """Return the panels with the `worst` one's first half in its place, and its second at the end.
+
+    `new` has the values midway between that panel's nodes.
+    """
+    merged = np.empty((*new.shape[:-1], 1, 9))
+    merged[..., ::2], merged[..., 0, 1::2] = np.take_along_axis(panels, worst, axis=-2), new
+    halved = np.concatenate([panels, merged[..., 4:]], axis=-2)
+    np.put_along_axis(halved, worst, merged[..., :5], axis=-2)
+    return halved
+
+
+def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
+    """Integrate over panels that may come in any order, one of which starts or ends at 0."""
+    widths = places[..., -1] - places[..., 0]
+    stretch = scale[:, None, None] * np.cosh(places) * widths[..., None]
+    slopes = nodes[0] * stretch
+    rises = slopes @ _RISES.T
+    # Accumulated outwards from the centre, so that a steep far tail spoils no digits near it.
+    middles = places[..., 2]
+    order = np.argsort(np.abs(middles), axis=2)
+    back = np.argsort(order, axis=2)
+
+    def accumulate(values: Array, *, outwards: bool) -> Array:
+        """Sum over the panels on the same side, from the centre or from the end up to each."""
+        total, step = np.zeros(values.shape), 1 if outwards else -1
+        for is_side in (middles < 0, middles >= 0):
+            ordered = np.take_along_axis(values * is_side, order, axis=2)[..., ::step]
+            total += is_side * np.take_along_axis(ordered.cumsum(2)[..., ::step], back, axis=2)
+        return total
+
+    gains = np.sign(middles) * rises[..., -1]
+    outer_ends = accumulate(gains, outwards=True)
+    log_priors = (outer_ends - np.where(middles < 0, 0, gains))[..., None] + rises
+    rise_errors = np.abs(slopes @ (_SIMPSON - _CRUDE_SIMPSON)) / 4
+    # An unresolved panel's polynomial may overshoot, by far more than its slopes allow.
+    ceiling = (outer_ends - gains) + np.maximum(np.sign(middles)[..., None] * slopes, 0).max(axis=3)
+    log_priors = np.minimum(log_priors, ceiling[..., None] + 1)
+    log_masses, errors = [], np.zeros(widths.shape)
+    for log_factors in nodes[1:]:
+        logs = log_priors + log_factors
+        peak = (logs + np.log(stretch)).max(axis=(2, 3), keepdims=True)
+        heights = np.exp(logs + np.log(stretch) - peak)
+        masses = heights @ _BOOLE
+        tails = _log_tails(places, logs, nodes[0]) - peak[..., 0]
+        log_total = logsumexp(np.dstack([np.log(masses.sum(axis=2)), tails]), axis=2)
+        total = np.exp(log_total)[..., None]
+        for side, end in enumerate([middles.argmin(axis=2), middles.argmax(axis=2)]):
+            masses += (np.arange(masses.shape[2]) == end[..., None]) * np.exp(tails[..., [side]])
+        # An error in a panel's rise scales all the mass that lies beyond it.
+        beyond = accumulate(masses, outwards=False) / total
+        errors += np.abs(heights @ (_SIMPSON - _CRUDE_SIMPSON)) / (4 * total)
+        errors += beyond * np.expm1(np.minimum(rise_errors, 2 * _NEGLIGIBLE))
+        # Beyond a valley, any mass may hide behind such an error.
+        is_climbing = (np.sign(middles)[..., None] * slopes > 0).any(axis=3)
+        is_valley = accumulate(is_climbing.astype(float), outwards=False) > 0
+        errors += is_valley * (rise_errors > 1)
+        log_masses.append(log_total + peak[..., 0, 0])
+    return _Sums(
+        np.array(log_masses), np.nan_to_num(errors, nan=np.inf), masses / total, log_priors
+    )
+
+
+def _log_tails(places: Array, logs: Array, slopes: Array) -> Array:
+    """Return (row, block, 2): the log mass beyond each end, if the prior's slope there goes on."""
+    places, logs, slopes = (each.reshape(*each.shape[:2], -1) for each in (places, logs, slopes))
+    ends = np.stack([places.argmin(axis=2), places.argmax(axis=2)], axis=2)
+    decay = np.take_along_axis(slopes, ends, axis=2) * [1, -1]
+    return np.where(decay > 0, np.take_along_axis(logs, ends, axis=2) - np.log(decay), -np.inf)
