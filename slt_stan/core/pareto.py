@@ -1,8 +1,8 @@
 """The Pareto shape k of a right tail, and importance weights that are smoothed by it.
 
-ArviZ fits the generalised Pareto distribution, which is continuous. A tail of a few distinct values,
-or one that ends in a plateau, has no such shape. It is bounded, so it is left as it is, and judged
-by how many draws stay effective.
+ArviZ fits the generalised Pareto distribution, which is continuous. A tail of a few distinct
+values, or one that ends in a plateau, has no such shape. It is bounded, so it is left as it is, and
+judged by how many draws stay effective.
 """
 
 import math

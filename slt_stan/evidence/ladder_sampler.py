@@ -16,6 +16,7 @@ from slt_stan.evidence.inputs import Inputs
 from slt_stan.evidence.ladder import FreeEnergy, Ladder, Rung, add_up
 from slt_stan.fitting import chains, prior_checks, sampling
 from slt_stan.fitting.chains import Draws, Request
+from slt_stan.fitting.coverage import Coverage
 from slt_stan.fitting.diagnostics import CAUTIOUS_DELTAS
 from slt_stan.inference import verdict
 from slt_stan.results import StanError
@@ -46,7 +47,7 @@ class LadderSampler:
         self._restarts: dict[float, Sequence[Restart]] = {}
         self._retries: dict[float, Iterator[float]] = {}
         self._streams = self._spent = 0
-        self._posterior: Draws | None = None
+        self._coverage: list[Coverage] = []
         self._highest_delta = self._first.adapt_delta
 
     def run(self) -> FreeEnergy:
@@ -58,14 +59,19 @@ class LadderSampler:
                 summed = add_up(self._rungs)
                 progress.show_estimate(summed.free_energy, summed.mcse)
         shortfall = verdict.of_precision(summed.mcse, self._precision, "Raise max_draws")
-        attrs = self._inputs.attributes(self._engine, "ladder", shortfall)
+        unchecked = self._coverage[-1].unchecked if self._coverage else ()
+        attrs = self._inputs.attributes(self._engine, "ladder", [*shortfall, *unchecked])
         attrs["adapt_delta"] = self._highest_delta
         return Ladder(self._rungs, attrs, summed, self._inputs.lazy_fit(1.0)).free_energy()
 
-    def misses_a_mode(self) -> bool:
-        """Each rung starts where the last one ended, so it never finds a mode that comes late."""
-        task = self._engine, self._problem, self._program, self._first, 1.0
-        return bool(self._posterior and sampling.missed_modes(*task, self._posterior, self._seed))
+    def misses_mass(self) -> bool:
+        """Each rung starts where the last one ended, so it never finds a mode that comes late. Nor
+        do its chains reach mass that is rounded onto a bound."""
+        return any(found.unvisited or found.loss for found in self._coverage)
+
+    def _examine(self, inv_temp: float, draws: Draws) -> None:
+        task = self._engine, self._problem, self._program, self._first, inv_temp, draws, self._seed
+        self._coverage.append(sampling.examine_draws(*task))
 
     def _ascend(self) -> None:
         """Place each rung as far from the last as their overlap allows."""
@@ -77,8 +83,8 @@ class LadderSampler:
             verify = self._problem.verify if beta == 1 else None
             (draws,) = self._draw([(beta, self._onward, last.inv_temp)], keep=verify is not None)
             if verify:
-                self._posterior = draws
                 verify(draws.variables, draws.total, self._seed)
+                self._examine(1.0, draws)
 
     def _draw_prior(self) -> None:
         program = self._program
@@ -90,6 +96,8 @@ class LadderSampler:
         (prior,) = self._draw([(start, self._first, None)], keep=keep, with_positions=is_unsure)
         prior_checks.require_sampled(self._problem, prior.variables, start)
         prior_checks.require_likelihood(prior.total)
+        if keep and not is_unsure:
+            self._examine(start, prior)
         if not is_unsure:
             return
         positions = np.concatenate(prior.stats["position"])

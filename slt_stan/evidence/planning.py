@@ -178,9 +178,9 @@ class Plan:
             if inputs.fraction and inputs.problem.verify and not target.why_unfit(program):
                 running.require_proper(inputs, engine)
             result = (ladder := ladder_sampler.LadderSampler(inputs, engine)).run()
-            if not ladder.misses_a_mode():
+            if not ladder.misses_mass():
                 return result
-            progress.say("The ladder's chains miss a mode, so another method takes over.")
+            progress.say("The ladder's chains miss part of the mass, so another method takes over.")
             method = "auto"
         try:
             size = engine.bind(program.source, program.data_at(1.0), inputs.seed, 1).dimension()

@@ -9,7 +9,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.engines.protocol import Bound
-from slt_stan.fitting import rewrites
+from slt_stan.fitting import extreme_shapes, rewrites
 from slt_stan.inference.target import LogDensity, thinned
 from slt_stan.models.protocol import Program
 from slt_stan.split import centring
@@ -27,7 +27,9 @@ def opened(program: Program, bound: Bound, prior: LogDensity, positions: Array) 
     """With each hierarchy non-centred that these draws hold only loosely."""
     for hold in list(_holds(program, bound, prior, positions)):
         if hold.looseness > _LOOSE or hold.depth < _DEEP:
-            changed = _not_centred(hold.parameter, program)
+            changed = _not_centred(
+                hold.parameter, extreme_shapes.cap_shapes(program, hold.parameter)
+            )
             program = (changed and rewrites.non_centred(program, changed, positions)) or program
     return program
 

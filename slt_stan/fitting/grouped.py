@@ -19,11 +19,14 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.fitting import fits
 from slt_stan.fitting import groups as grouping
 from slt_stan.fitting.groups import Groups
-from slt_stan.fitting.own_effects import GroupTerms, variables_at
+from slt_stan.fitting.own_effects import GroupTerms, Tied, variables_at
 from slt_stan.fitting.target import StanTarget, require_fit
-from slt_stan.inference.effects import tempered
+from slt_stan.inference import missed, verdict
+from slt_stan.inference.effects import tempered, tempered_grid
 from slt_stan.inference.effects.estimate import MOST_OUTER
+from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.rivals import SEVERAL_MODES
 from slt_stan.inference.job import Budget
 from slt_stan.models.protocol import OBSERVATION
 from slt_stan.results import InputError
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from slt_stan.fitting.sampling import Plan
 
 _MOST_APART = 0.05  # nats, besides what the random frames explain
+_PILOT_DRAWS = 100  # of each chain of NUTS
 DRAWS = 2000  # of each chain
 
 
@@ -85,7 +89,7 @@ def _fit(plan: "Plan", groups: Groups, inv_temp: float | str, engine: Engine) ->
         warnings=tuple(text for text in problem.warnings if not text.startswith(LATENT)),
         traits={**problem.traits, fits.GROUPED: str(groups.labels.name)},
     )
-    plan = dataclasses.replace(plan, problem=by_group, inv_temp=beta)
+    plan = dataclasses.replace(plan, problem=by_group, inv_temp=beta, is_examined=bool(drawn))
     if drawn:
         positions, each = (values[:, :: options.thin] for values in drawn)
         tree = plan.fit_at(
@@ -110,7 +114,9 @@ def _drawn(
     rng: np.random.Generator,
 ) -> tuple[Array, Array] | None:
     """Positions and the groups' terms, each from (chain, draw) on."""
-    if (layout := terms.find(start)) is None:
+    layout = terms.find(start)
+    terms.require_no_tied_effects(layout, len(start))
+    if layout is None:
         return None
     if not 0 < layout.shared <= MOST_OUTER:
         raise Unsuited(
@@ -119,7 +125,44 @@ def _drawn(
         )
     with progress.bar("Sampling", unit="draws") as advance:
         budget = Budget(sys.maxsize, lambda draws, _: advance(draws))
-        x, totals, states = tempered.sample(target, layout, inv_temp, start, shape, rng, budget)
+        try:
+            return _by_gauss_rule(target, terms, layout, inv_temp, start, shape, rng, budget)
+        except (Unsuited, np.linalg.LinAlgError) as why:
+            if isinstance(why, Tied) or layout.width > 1 or str(why) == SEVERAL_MODES:
+                raise Unsuited(str(why)) from None
+        return _by_grid(target, terms, layout, inv_temp, shape, rng, budget)
+
+
+def _by_grid(
+    target: StanTarget,
+    terms: GroupTerms,
+    layout: Layout,
+    inv_temp: float,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+    budget: Budget,
+) -> tuple[Array, Array]:
+    pilot = target.sampler(1.0).draw(_PILOT_DRAWS)
+    # The proposal starts from every mode that counts, whether or not the pilot visits it.
+    others = missed.search_modes(target, 1.0, pilot, rng)
+    heavy = [mode.draws for mode in others if mode.log_share > math.log(verdict.LIGHT_SHARE)]
+    posterior = np.vstack([*pilot, *heavy])
+    terms.prepare(layout, posterior)
+    draw = functools.partial(terms.draw_effects, rng=rng)
+    return tempered_grid.sample(draw, layout, inv_temp, posterior, shape, rng, budget)
+
+
+def _by_gauss_rule(
+    target: StanTarget,
+    terms: GroupTerms,
+    layout: Layout,
+    inv_temp: float,
+    start: Array,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+    budget: Budget,
+) -> tuple[Array, Array]:
+    x, totals, states = tempered.sample(target, layout, inv_temp, start, shape, rng, budget)
     target.verify(x)
     terms.prepare(layout, x)
     each = terms.integrated(x)

@@ -146,7 +146,8 @@ def positions_of(problem: Problem, target: StanTarget, variables: dict[str, Arra
     if is_sound.mean() < 0.99:
         raise InputError(
             f"{1 - is_sound.mean():.0%} of these draws are missing, or on or beyond their "
-            f"parameters' bounds. {_OTHER} If the files were rounded, raise sig_figs."
+            f"parameters' bounds. {_OTHER} If the files were rounded, raise sig_figs. If the "
+            "posterior itself piles up at a bound, let slt_stan draw its own."
         )
     # The few that were rounded onto a bound give way to the draw before them.
     rows = np.where(is_sound, np.arange(len(positions)), is_sound.argmax())

@@ -5,8 +5,8 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.fitting import groups
 from slt_stan.fitting.target import StanTarget
-from slt_stan.inference.effects import grid
 from slt_stan.inference.effects.averaging import Averager
+from slt_stan.inference.effects.grid import MOST_EFFECTS, Grid
 from slt_stan.inference.effects.interpolation import interpolate
 from slt_stan.inference.effects.layout import LARGEST_BLOCK, Layout
 from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
@@ -42,7 +42,7 @@ class GroupTerms:
         self._target, self._problem, self._members, self._seed = target, problem, members, seed
         self._rng = np.random.default_rng([seed, 17])
         self._averager: Averager | None = None
-        self._grid: grid.Grid | None = None
+        self._grid: Grid | None = None
         self._layout: Layout | None = None
         self._owning = np.empty(0, int)  # the group of each block
 
@@ -94,12 +94,12 @@ class GroupTerms:
         if not all(layout.separates(density, some, self._rng) for density in densities):
             raise Tied("the groups' effects are not independent, given the other parameters")
         self._layout, kinds = layout, self._target.constraints()
-        if layout.width <= grid.MOST_EFFECTS and kinds is not None:
+        if layout.width <= MOST_EFFECTS and kinds is not None:
 
             def of_blocks(points: Array) -> Array:
                 return self._probe(positions[-1], points)[:, self._owning]
 
-            self._grid = grid.Grid(self._target.prior, of_blocks, layout, kinds, positions)
+            self._grid = Grid(self._target.prior, of_blocks, layout, kinds, positions)
         try:
             self._averager = Averager(self._target, layout, positions, self._rng)
             if self._averager.noise.max() > _MOST_NOISE:
@@ -123,6 +123,21 @@ class GroupTerms:
                     raise
         return self._by_grid(positions) if self._grid else self.given_effects(positions)
 
+    def draw_effects(
+        self, positions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        """Return the positions with each group's one effect drawn given its data, the log prior of
+        the shared parameters, and the integrated terms as (position, group)."""
+        assert self._grid
+        drawn, log_prior, marginals = self._grid.draw(positions, rng)
+        return drawn, log_prior, self._with_marginals(positions, marginals)
+
+    def _with_marginals(self, positions: Array, marginals: Array) -> Array:
+        """Return (draw, group), with these terms for the groups that have effects."""
+        terms = self.given_effects(positions)
+        terms[:, self._owning] = marginals
+        return terms
+
     def _check_gauss_rule(self, positions: Array) -> None:
         """Raise if the grid disagrees. A rule about one mode can converge and miss a second."""
         if not (self._grid and self._averager and self._layout):
@@ -139,7 +154,7 @@ class GroupTerms:
     def _by_grid(self, positions: Array) -> Array:
         rule, layout = self._grid, self._layout
         assert rule and layout
-        most, terms = _GRID_DRAWS[layout.width], self.given_effects(positions)
+        most = _GRID_DRAWS[layout.width]
         marginals = interpolate(
             lambda rows: rule.log_marginals(positions[rows]), positions[:, layout.outer], most
         )
@@ -147,9 +162,9 @@ class GroupTerms:
             # Between the draws that are taken, it is as if the chain had stayed.
             step = -(-len(positions) // most)
             taken = np.arange(len(positions)) // step
-            marginals, terms = rule.log_marginals(positions[::step])[taken], terms[taken * step]
-        terms[:, self._owning] = marginals
-        return terms
+            positions = positions[::step]
+            return np.asarray(self._with_marginals(positions, rule.log_marginals(positions))[taken])
+        return self._with_marginals(positions, marginals)
 
     def _by_gauss_rule(self, positions: Array, *, to_reweigh: bool) -> Array:
         assert self._averager

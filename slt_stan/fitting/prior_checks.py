@@ -32,8 +32,8 @@ def is_noise(density: LogDensity, positions: Array) -> Array:
 
 def trapped(name: str) -> InputError:
     return InputError(
-        f"The prior lets {name} go beyond {_RUNAWAY:g}, where Stan's density is rounding noise "
-        "that traps the chains. Give it a prior with a lighter tail, such as a gamma."
+        f"The chains reached values of {name} beyond {_RUNAWAY:g}, where Stan's density is "
+        "rounding noise that traps them. Give it an upper bound, or a prior with a lighter tail."
     )
 
 

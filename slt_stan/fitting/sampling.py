@@ -16,9 +16,9 @@ from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.choice import Choice, interpreter_fault, versions
 from slt_stan.engines.options import NUTS_ONLY, Options
-from slt_stan.engines.protocol import Engine, Refused
-from slt_stan.fitting import chains, fits, grouped, prior_checks, target, twin_chains
-from slt_stan.inference import gibbs, missed, multimodal
+from slt_stan.engines.protocol import Engine
+from slt_stan.fitting import chains, coverage, fits, grouped, target, twin_chains
+from slt_stan.inference import gibbs, multimodal
 from slt_stan.inference.job import POPULATIONS, RUNG_DRAWS, Budget, Job, mode_statistics
 from slt_stan.models.protocol import Model, Problem, Program, Variable
 from slt_stan.results import InputError, StanError
@@ -26,7 +26,6 @@ from slt_stan.results import InputError, StanError
 # The most draws × n values that a fit stores unasked. ArviZ's loo needs them at inverse
 # temperature 1; at any other, the estimators that want them can recompute them.
 POINTWISE_LIMIT = 20_000_000
-_FEWEST_TO_SEARCH, _SEARCHED_DRAWS = 50, 200  # of each chain
 
 
 def sample(
@@ -163,7 +162,7 @@ def plan_for(
     return Plan(model, problem, program, checked, beta, seed, pointwise, totals_only, choice)
 
 
-def missed_modes(
+def examine_draws(
     engine: Engine,
     problem: Problem,
     program: Program,
@@ -171,22 +170,14 @@ def missed_modes(
     inv_temp: float,
     draws: chains.Draws,
     seed: int,
-) -> list[str]:
-    """Chains that all fall into one mode agree with each other, whatever they miss."""
-    if not problem.verify or draws.total.shape[1] < _FEWEST_TO_SEARCH or target.why_unfit(program):
-        return []
-    rows = slice(None, None, -(-draws.total.shape[1] // _SEARCHED_DRAWS))
+) -> coverage.Coverage:
+    """Return what the chains of a user's program miss, even if they agree with each other."""
+    if not problem.verify or target.why_unfit(program):
+        return coverage.Coverage()
     declared = program.source.parsed().declared("parameters")
-    some = {k: np.concatenate(v[:, rows]) for k, v in draws.variables.items() if k in declared}
+    parameters = {name: values for name, values in draws.variables.items() if name in declared}
     stan = target.StanTarget(engine, problem, program, options, seed)
-    try:
-        x = np.split(stan.whole.unconstrain(some), len(draws.total))
-        positions = np.array(prior_checks.require_positions(x))
-        stan.calibrate(positions[0, :16])
-        with resources.one_thread():
-            return missed.warnings(stan, inv_temp, positions, np.random.default_rng(seed))
-    except (InputError, Refused):  # it is only a check, and the draws stand without it
-        return []
+    return coverage.examine(stan, inv_temp, parameters, seed)
 
 
 @dataclass(frozen=True)
@@ -202,6 +193,7 @@ class Plan:
     choice: Choice
     by_population: bool = False
     tries_own_sampler: bool = False  # a family's Gibbs or Hamiltonian one, before populations
+    is_examined: bool = False  # what its draws miss is known already
 
     def run(self) -> xr.DataTree:
         def run_on(engine: Engine) -> xr.DataTree:
@@ -284,16 +276,12 @@ class Plan:
         draws, warnings = self._draws(run)
         if self.problem.verify:
             warnings += self.problem.verify(draws.variables, draws.total, self.seed)
-            if fits.MODE not in draws.stats:
-                warnings += missed_modes(
-                    engine,
-                    self.problem,
-                    self.program,
-                    self.options,
-                    self.inv_temp,
-                    draws,
-                    self.seed,
-                )
+        if fits.MODE not in draws.stats and not self.is_examined:
+            task = self.problem, self.program, self.options, self.inv_temp, draws, self.seed
+            found = examine_draws(engine, *task)
+            if sampler == "nuts" and (fit := self._without_rounding(engine, found)) is not None:
+                return fit
+            warnings += found.warnings()
         posterior = {} if self.totals_only else self.problem.posterior(draws.variables)
         attrs = fits.describe(self.model, self.problem, self.seed) | {
             "inv_temp": self.inv_temp,
@@ -311,6 +299,23 @@ class Plan:
             pointwise=self._pointwise(posterior, draws.total.shape) if self.pointwise else None,
             problem=None if self.totals_only else self.problem,
         )
+
+    def _without_rounding(self, engine: Engine, found: coverage.Coverage) -> xr.DataTree | None:
+        """Return a fit from other coordinates, if the chains lost mass and there are such."""
+        if not found.loss or found.positions is None:
+            return None
+        task = self.problem, self.program, self.options, self.seed
+        stan = target.StanTarget(engine, *task, chosen=["iter_warmup"])
+        redrawn = coverage.redraw(
+            stan, self.inv_temp, found.positions, self.options.draws, self.seed
+        )
+        if redrawn is None:
+            return None
+        positions, stats, found = redrawn
+        warnings = (*self.problem.warnings, *found.warnings())
+        warned = dataclasses.replace(self.problem, warnings=warnings)
+        plan = dataclasses.replace(self, problem=warned, is_examined=True)
+        return plan.fit_at(engine, positions, stats, "nuts")
 
     def _draws(self, run: Callable[[Program], chains.Draws]) -> tuple[chains.Draws, list[str]]:
         draws, warnings = run(self.program), []

@@ -11,10 +11,17 @@ from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Engine, Refused
 from slt_stan.engines.source import Source
-from slt_stan.fitting import chains, funnels, prior_checks, prior_constant
+from slt_stan.fitting import (
+    chains,
+    extreme_shapes,
+    funnels,
+    prior_checks,
+    prior_constant,
+    rounded_mass,
+)
 from slt_stan.fitting.nuts import Nuts, Start
 from slt_stan.inference.labels import Labelled
-from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, Target, thinned
+from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, Target, tempered, thinned
 from slt_stan.models.batch.twin import Twin
 from slt_stan.models.protocol import Problem, Program
 from slt_stan.results import InputError, StanError
@@ -23,6 +30,7 @@ _WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scou
 _SCOUT_DEPTH = 7  # of the tree, for a scout: one chain that is sent to weigh a mode
 _TRIED_STARTS = 10
 _PROBES = 64
+_MOST_EXAMINED = 1000  # draws
 _FAR = 700.0  # the position of a value that was rounded onto its bound
 
 
@@ -156,6 +164,9 @@ class StanTarget(Target):
 
     def opened(self, positions: Array) -> "StanTarget | None":
         program = funnels.opened(self._program, self.whole, self.prior, positions)
+        some = thinned(positions, _MOST_EXAMINED)
+        for name in extreme_shapes.find_piled(self._program, self._prior_bound, some):
+            program = extreme_shapes.on_logit_scale(program, name) or program
         if program is self._program:
             return None
         other = StanTarget(self._engine, self._problem, program, self._options, self._seed)
@@ -166,6 +177,15 @@ class StanTarget(Target):
         except Refused:
             return None
         return other
+
+    def lost_mass(self, inv_temp: float, positions: Array) -> rounded_mass.Loss | None:
+        """Return the mass that these draws lack for being rounded onto a bound, if it counts."""
+        density = tempered(self, inv_temp)
+        return rounded_mass.measure(density, self.whole, self.constraints(), positions)
+
+    def require_representable(self, inv_temp: float, positions: Array) -> None:
+        if loss := self.lost_mass(inv_temp, positions):
+            raise InputError(f"{loss.cause} That loses {loss.nats:.2g} nats or more. {loss.remedy}")
 
     def funnels(self, positions: Array) -> list[str]:
         return funnels.harmful(self._program, self.whole, self.prior, positions)

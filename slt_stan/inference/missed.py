@@ -100,7 +100,7 @@ def warnings(
     target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
 ) -> list[str]:
     """Of modes that would change what is estimated from these draws, as a mere copy would not."""
-    if not (others := _searched(target, inv_temp, positions, rng)):
+    if not (others := search_modes(target, inv_temp, positions, rng)):
         return []
     own = target.points(thinned(np.concatenate(positions), 200)).total
 
@@ -118,12 +118,13 @@ def warnings(
 @np.errstate(all="ignore")
 def has_mass_elsewhere(target: Target, positions: Array, rng: np.random.Generator) -> bool:
     """Whether the posterior has a mode that counts, apart from these (chain, draw, dimension)."""
-    return log_share(_searched(target, 1.0, positions, rng)) > math.log(verdict.LIGHT_SHARE)
+    return log_share(search_modes(target, 1.0, positions, rng)) > math.log(verdict.LIGHT_SHARE)
 
 
-def _searched(
+def search_modes(
     target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
 ) -> list[Mode]:
+    """Return the modes that a narrow search finds, and that these draws never visit."""
     found = search(target, inv_temp, positions, rng, widely=False)
     return modes(target, inv_temp, positions, found, rng)
 
@@ -141,7 +142,10 @@ def _scouted(
     density far too high, and there the chain fails."""
     try:
         drawn = target.relabelled(sampler.draw(_DRAWS)[0], rng)
-    except (StanError, UnsampledPrior):
+    except (StanError, UnsampledPrior) as error:
+        # Its subclasses are faults of the machine or the engine, and say nothing about the mode.
+        if type(error) not in (StanError, UnsampledPrior):
+            raise
         return -math.inf, np.empty(0)
     found = bridge.roughly(density, drawn[None], rng)
     is_sound = np.isfinite(found.mcse) and sampler.stats["diverging"].mean() < _FAILING

@@ -29,6 +29,7 @@ def sample(target: Target, job: Job, draws: int) -> tuple[Draws, list[str]]:
     target, ensemble, _ = _ensemble(*annealed(target, job), job)
     ensemble.settle()
     x, modes = ensemble.draws(draws)
+    target.require_representable(job.stops[-1], np.concatenate(x))
     doubts = map(verdict.of_funnel, target.funnels(np.concatenate(x)))
     return (target.restored(x), {"mode": modes}), list(doubts)
 

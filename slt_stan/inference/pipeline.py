@@ -50,6 +50,7 @@ def free_energy(
     if by_gibbs and (gibbs.is_sound(by_gibbs, job) or _is_large(by_gibbs) or job.budget.left <= 0):
         return by_gibbs, None
     known = of_draws(target, 1.0, given, job.rng)[0] if given else explore(target, 1.0, job)
+    _require_representable(known)
     error = _error_allowed(job)
     if fraction and known.chains:
         tails.require_proper(known.target, np.concatenate(known.chains[1]), fraction)
@@ -81,9 +82,15 @@ def _constant(target: Target, inv_temp: float, error: float, job: Job, *, widely
     """The log constant at one temperature. Its draws serve nothing else, so they can be few."""
     job, nothing = dataclasses.replace(job, method="bridge"), Judged(0.0, 0.0)
     known = explore(target, inv_temp, job, widely)
+    _require_representable(known)
     job = dataclasses.replace(job, chain_draws=max(job.chain_draws // 3, 20))
     (found,), _ = _estimates(known, nothing, error, job)
     return nothing.less(found.judged)
+
+
+def _require_representable(known: Exploration) -> None:
+    if known.chains:
+        known.target.require_representable(known.inv_temp, np.concatenate(known.chains[1]))
 
 
 def _estimates(
@@ -116,6 +123,7 @@ def _by_populations(
 ) -> tuple[list[Candidate], Annealing]:
     """With further estimates, where tempering seems to have lost mass that the chains know of."""
     found, annealing = multimodal.by_populations(known, lower, error, job)
+    known.target.require_representable(known.inv_temp, annealing.last.position)
     if not known.chains:
         return found, annealing
     density, (sampler, x) = tempered(known.target, known.inv_temp), known.chains
@@ -165,6 +173,7 @@ def _by_chains(
     chains = bridge.Chains(target, known.inv_temp, *known.chains, room, job.rng, job.budget)
     run = bridge.constant(chains, error, job.budget, pilot, fewest, may_shorten=True)
     x, stats = chains.latest(run.draws)
+    target.require_representable(known.inv_temp, np.concatenate(x))
     diverged = known.diverged(x, stats)
     judged = verdict.of_bridge(run, known.inv_temp, target.funnels(np.concatenate(x)), diverged)
     judged = lower.less(verdict.with_missed(judged, missed.log_share(known.others)))

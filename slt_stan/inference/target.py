@@ -108,8 +108,11 @@ class Target(abc.ABC):
     def verify(self, positions: Array) -> None:  # noqa: B027
         """Raise if these first draws of the posterior show its density to be wrong."""
 
+    def require_representable(self, inv_temp: float, positions: Array) -> None:  # noqa: B027
+        """Raise if these draws lack mass that floating point cannot represent."""
+
     def opened(self, positions: Array) -> "Target | None":
-        """The same model, non-centred, if these draws show a funnel that this would remove."""
+        """The same model in other coordinates, if these draws show a funnel or a pile at a bound."""
         return None
 
     def funnels(self, positions: Array) -> list[str]:

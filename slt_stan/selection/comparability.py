@@ -114,8 +114,9 @@ def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> dict[Hashable, str]:
         return {}
     try:
         rough = {name: _rough_free_energy(fit) for name, fit in candidates.items()}
-    except SltError:  # it is only a check, and the ranking stands without it
-        return {}
+    except SltError as why:  # the ranking stands without the check, but must not seem checked
+        text = f"Whether WBIC's bias could change this order could not be checked: {why}"
+        return dict.fromkeys(candidates, text)
     wbic = {name: -float(fit.total.mean()) for name, fit in candidates.items()}
     best = min(wbic, key=wbic.__getitem__)
     margins = {name: rough[name] - rough[best] for name in candidates}

@@ -26,6 +26,7 @@ REACH = np.array([1e12, 200.0, 25.0])
 # In nats, of the estimated error, which is that of the cruder rule: for a block, and for all.
 _BLOCK_TOLERANCE, _TOTAL_TOLERANCE = 0.004, 0.15
 _NEGLIGIBLE = 10.0  # nats below the largest, from which a stretch of the prior has no mass
+_FLOOR = 300.0  # nats below the whole mass, which keeps exponentials finite
 _MOST_HALVINGS, _MOST_STRIDES = 120, 60
 _STRIDE = 0.7  # on the sinh scale, which doubles the distance
 _FIRST_PANELS = 4
@@ -93,22 +94,41 @@ class Grid:
 
         The effects in `positions` must be plausible given their data, as a posterior draw's are.
         """
+        prior_mass, joint_mass = self._integrate(self._within_reach(positions), 0)
+        return np.asarray(joint_mass - prior_mass)
+
+    def draw(self, positions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        """Return the positions with each block's one effect drawn given its data, the log prior of
+        the other coordinates, and the blocks' marginal log likelihoods."""
+        arranged = self._within_reach(positions)
+        log_prior = self._prior(arranged)[0]
+        prior_mass, joint_mass = self._integrate(arranged, 0, rng)
+        log_prior = log_prior + prior_mass.sum(axis=1)
+        return self._layout.restored(arranged), log_prior, joint_mass - prior_mass
+
+    def _within_reach(self, positions: Array) -> Array:
         arranged = self._layout.arranged(positions)
         effects = self._layout.by_block(arranged)
         np.clip(effects, -self._reach, self._reach, out=effects)
-        prior_mass, joint_mass = self._integrate(arranged, 0)
-        return np.asarray(joint_mass - prior_mass)
+        return arranged
 
-    def _integrate(self, arranged: Array, index: int) -> Array:
+    def _integrate(
+        self, arranged: Array, index: int, rng: np.random.Generator | None = None
+    ) -> Array:
         """Return the log masses over this coordinate and the later ones, as (2, row, block).
 
-        They are relative to the block's prior density at `arranged`.
+        They are relative to the block's prior density at `arranged`. With an `rng`, the coordinate
+        is replaced there by a draw given its data.
         """
         size = len(arranged) * self._layout.size * _TYPICAL_NODES
         batches = np.array_split(arranged, min(len(arranged), 1 + size // _BATCH_VALUES))
-        return np.concatenate([self._integrate_batch(batch, index) for batch in batches], axis=1)
+        return np.concatenate(
+            [self._integrate_batch(batch, index, rng) for batch in batches], axis=1
+        )
 
-    def _integrate_batch(self, arranged: Array, index: int) -> Array:
+    def _integrate_batch(
+        self, arranged: Array, index: int, rng: np.random.Generator | None
+    ) -> Array:
         axis = _Axis(index, self._layout.by_block(arranged)[..., index], self._scale[:, index])
         rows = np.arange(len(arranged))
         places, nodes, usable = self._first_panels(arranged, axis)
@@ -119,13 +139,13 @@ class Grid:
             if is_done.any():
                 done = rows[is_done]
                 self._check_prior(arranged, axis, done, places[is_done], sums.log_priors[is_done])
-                is_held = (places < usable[rows, :, :1, None]) | (
-                    places > usable[rows, :, 1:, None]
-                )
-                held_shares = (sums.shares * is_held.all(axis=3)).sum(axis=2)
-                if (held_shares[is_done] > self._tolerance).any():
-                    raise Unsuited(_REJECTED)
+                _check_usable(places[is_done], usable[done], sums.shares[is_done], self._tolerance)
                 log_masses[:, done] = sums.log_masses[:, is_done]
+                if rng:
+                    drawn = _draw_places(places, nodes, sums, axis.scale, rng)[is_done]
+                    self._layout.by_block(arranged)[done, :, index] = axis.values(done, drawn)[
+                        ..., 0
+                    ]
             if is_done.all():
                 return log_masses
             rows, places, nodes = rows[~is_done], places[~is_done], nodes[:, ~is_done]
@@ -240,6 +260,13 @@ class Grid:
             raise Unsuited(_BROKEN)
 
 
+def _check_usable(places: Array, usable: Array, shares: Array, tolerance: float) -> None:
+    """Raise if there is mass where the likelihood was held at its last value."""
+    is_held = (places < usable[..., :1, None]) | (places > usable[..., 1:, None])
+    if ((shares * is_held.all(axis=3)).sum(axis=2) > tolerance).any():
+        raise Unsuited(_REJECTED)
+
+
 def _halve(panels: Array, worst: Array, new: Array) -> Array:
     """Return the panels with the `worst` one's first half in its place, and its second at the end.
 
@@ -301,6 +328,31 @@ def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
     return _Sums(
         np.array(log_masses), np.nan_to_num(errors, nan=np.inf), masses / total, log_priors
     )
+
+
+def _draw_places(
+    places: Array, nodes: Array, sums: _Sums, scale: Array, rng: np.random.Generator
+) -> Array:
+    """Return (row, block, 1): a place by prior × likelihood, taken as log-linear between nodes."""
+    logs = sums.log_priors + nodes[2] + np.log(scale[:, None, None] * np.cosh(places))
+    logs = np.maximum(logs - sums.log_masses[1][..., None, None], -_FLOOR)
+    starts, widths, heights, gains = (
+        each.reshape(*places.shape[:2], -1)
+        for each in (places[..., :-1], np.diff(places), logs[..., :-1], np.diff(logs))
+    )
+    gains = np.where(gains == 0, np.finfo(float).eps, gains)
+    cells = heights + np.log(widths * np.expm1(gains) / gains)
+    tails = _log_tails(places, sums.log_priors + nodes[2], nodes[0]) - sums.log_masses[1][..., None]
+    masses = np.concatenate([cells, tails], axis=2)
+    chosen = (masses + rng.gumbel(size=masses.shape)).argmax(axis=2)[..., None]
+    start, width, gain = (
+        np.take_along_axis(each, chosen.clip(max=cells.shape[2] - 1), axis=2)
+        for each in (starts, widths, gains)
+    )
+    inside = start + width * np.log1p(rng.random(gain.shape) * np.expm1(gain)) / gain
+    # What lies beyond an end is indistinguishable from that end.
+    low, high = places.min(axis=(2, 3))[..., None], places.max(axis=(2, 3))[..., None]
+    return np.select([chosen < cells.shape[2], chosen == cells.shape[2]], [inside, low], high)
 
 
 def _log_tails(places: Array, logs: Array, slopes: Array) -> Array:

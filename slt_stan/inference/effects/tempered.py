@@ -21,7 +21,7 @@ from slt_stan.inference.target import Target
 _TOLERANCE = 0.01  # nats
 _PILOTS, _PILOT_DRAWS = 2, 500
 _LEARNT_SHARE = 0.75
-_WARMUP = 20
+WARMUP = 20
 
 
 class Tempered:
@@ -94,14 +94,24 @@ def sample(
     learnt = None
     for _ in range(_PILOTS):
         drawn, _, ratios = proposed(_PILOT_DRAWS, learnt)
-        if not np.isfinite(ratios).any():
-            raise Unsuited(NO_MODE)
-        weights = np.minimum(normalised(ratios), len(ratios) ** -0.5)
-        learnt = learning.learn(drawn, weights * effective_size(weights) / weights.sum(), learnt)
-    drawn, totals, ratios = proposed(shape[0] * (_WARMUP + shape[1]), learnt)
-    states = np.arange(len(drawn)).reshape(-1, shape[0])
-    for previous, current in itertools.pairwise(states):
-        is_refused = ~(ratios[previous] - ratios[current] < rng.exponential(size=shape[0]))
-        current[is_refused] = previous[is_refused]
-    kept, states = np.unique(states[_WARMUP:].T, return_inverse=True)
+        learnt = learn_proposal(drawn, ratios, learnt)
+    drawn, totals, ratios = proposed(shape[0] * (WARMUP + shape[1]), learnt)
+    kept, states = np.unique(run_chains(ratios, shape[0], rng), return_inverse=True)
     return Chains(surface.joint.positions(drawn[kept], rng), totals[kept], states.reshape(shape))
+
+
+def learn_proposal(drawn: Array, log_ratios: Array, start: Mixture | None) -> Mixture:
+    """Return a mixture that is fitted to these draws, under truncated importance weights."""
+    if not np.isfinite(log_ratios).any():
+        raise Unsuited(NO_MODE)
+    weights = np.minimum(normalised(log_ratios), len(log_ratios) ** -0.5)
+    return learning.learn(drawn, weights * effective_size(weights) / weights.sum(), start)
+
+
+def run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:
+    """Return (chain, draw): the proposal at which each chain stands, after its warm-up."""
+    states = np.arange(len(log_ratios)).reshape(-1, chains)
+    for previous, current in itertools.pairwise(states):
+        is_refused = ~(log_ratios[previous] - log_ratios[current] < rng.exponential(size=chains))
+        current[is_refused] = previous[is_refused]
+    return states[WARMUP:].T

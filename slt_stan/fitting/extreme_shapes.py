@@ -1,0 +1,258 @@
+"""Forms of the beta and gamma priors that stay exact at huge and at tiny shapes.
+
+At a huge shape Stan's density is a difference of huge terms. Its rounding noise then outweighs any
+prior, and traps a non-centred chain that leaps there in its warm-up.
+
+At a tiny shape, much of a beta variable's mass lies within 1e-16 of 1. Stan rounds such a value to
+1 and rejects it, though its logit is an ordinary number.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import logit
+
+from slt_stan.core import Array
+from slt_stan.engines import choice
+from slt_stan.engines.protocol import Bound
+from slt_stan.engines.source import Source
+from slt_stan.language import syntax
+from slt_stan.language.syntax import Expr, Stmt, binary, call, name, number
+from slt_stan.language.types import Scope, Types
+from slt_stan.models.protocol import Program
+from slt_stan.results import StanError
+from slt_stan.split import distributions, slicing
+
+# The variable then varies by 3 parts in 100,000, and the noise is about 1e-6 nats.
+_LARGEST_SHAPE = Expr("literal", "1e9")
+_BETAS = ("beta", "beta_proportion")
+_NEAR_ONE, _NEAR_ZERO = 1 - 1e-6, 1e-130  # over a third of the way, in logits, to being rounded
+_CHECKED_POINTS, _AGREEMENT = 6, 1e-6
+
+# A density's family and arguments, and their types' scope -> the expression to put in its place.
+_Change = Callable[[str, tuple[Expr, ...], Types, Scope], Expr | None]
+
+
+def cap_shapes(program: Program, parameter: str) -> Program:
+    """Return the program with a limit on how narrow this parameter's beta or gamma prior gets."""
+
+    def cap(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        if family not in (*_BETAS, "gamma", "inv_gamma") or _variable(args[0]) != parameter:
+            return None
+        amounts = _alike(args[1:], types, scope)
+        if amounts is None:
+            return None
+        first, second = amounts
+        shape = {"beta": call("fmin", first, second), "beta_proportion": second}.get(family, first)
+        factor = call(
+            "inv", call("fmax", binary(shape, "/", _LARGEST_SHAPE), Expr("literal", "1.0"))
+        )
+        first = first if family == "beta_proportion" else binary(first, ".*", factor)
+        return call(f"{family}_lpdf", args[0], first, binary(second, ".*", factor))
+
+    def capped(source: Source) -> Source:
+        return source.rewritten(_replace_densities(source.parsed(), cap))
+
+    assert program.prior
+    whole, prior = capped(program.source), capped(program.prior)
+    if choice.complaint(whole.text) or choice.complaint(prior.text):
+        return program
+    return dataclasses.replace(program, source=whole, prior=prior)
+
+
+def find_piled(program: Program, bound: Bound, positions: Array) -> list[str]:
+    """Return the beta variables that come close, in these draws, to being rounded to 0 or 1."""
+    if not program.prior:
+        return []
+    statements = syntax.walk(program.prior.parsed().block("model"))
+    densities = (density for stmt in statements for density in stmt.densities())
+    names = sorted({_variable(args[0]) for family, args in densities if family in _BETAS})
+    values = bound.outputs(positions) if names else {}
+    return [
+        each
+        for each in names
+        if each in values and ((values[each] > _NEAR_ONE) | (values[each] < _NEAR_ZERO)).any()
+    ]
+
+
+def on_logit_scale(program: Program, parameter: str) -> Program | None:
+    """Return the same model with this variable's beta density computed from its logit.
+
+    The logit's tails are exponential and very long, so it is sampled through a sinh. Returns None
+    if the program has another form, or if the two densities are found to differ.
+    """
+    program = cap_shapes(program, parameter)
+    assert program.prior
+    parsed = program.prior.parsed(), program.source.parsed()
+    statements = syntax.walk([*parsed[0].statements(), *parsed[1].statements()])
+    fresh = syntax.Namer(word for stmt in statements for word in (stmt.text, *stmt.reads()))
+    names = _find_names(parsed[0], parameter, fresh)
+    if names is None:
+        return None
+    prior, whole = (_write_on_logit_scale(each, names) for each in parsed)
+    try:
+        _measure_gap(program.source, program.source.rewritten(whole), program, names)
+        # `~` drops constants, and the prior's normalising constant is known for the old form.
+        gap = _measure_gap(program.prior, program.prior.rewritten(prior), program, names)
+    except StanError:
+        return None
+    restore = Stmt("target", "", (Expr("literal", f"{gap:.17e}"),))
+    prior = prior.with_blocks({"model": (*prior.block("model"), restore)})
+    return dataclasses.replace(
+        program,
+        source=program.source.rewritten(whole),
+        prior=program.prior.rewritten(prior),
+        original=None,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Names:
+    variable: str  # the beta variable
+    logit: str
+    sampled: str  # the old parameter: the variable itself, or its non-centred form
+    stretched: str  # the new parameter
+
+
+def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _Names | None:
+    parameters, stretched = prior.declared("parameters"), fresh(f"{variable}_stretched")
+    if variable in parameters:
+        spec = parameters[variable].type
+        if not spec or distributions.declared_range(spec) != distributions.SUPPORTS["beta"]:
+            return None
+        return _Names(variable, fresh(f"{variable}_logit"), variable, stretched)
+    # Once non-centred, it is the inv_logit of a variable that starts as a parameter.
+    derived = prior.declared("transformed parameters")
+    link = derived[variable].exprs if variable in derived else ()
+    if not link or link[0].text != "inv_logit" or link[0].args[0].text not in derived:
+        return None
+    start = derived[link[0].args[0].text].exprs
+    if not start or start[0].text not in parameters:
+        return None
+    return _Names(variable, link[0].args[0].text, start[0].text, stretched)
+
+
+def _write_on_logit_scale(program: syntax.Program, names: _Names) -> syntax.Program:
+    old = program.declared("parameters")[names.sampled]
+    assert old.type
+    plain = dataclasses.replace(old, type=old.type.unconstrained())
+    stretched, logits = name(names.stretched), name(names.logit)
+
+    def declare(text: str, *value: Expr) -> Stmt:
+        return dataclasses.replace(plain, text=text, exprs=value)
+
+    front: syntax.Body = (declare(names.sampled, call("sinh", stretched)),)
+    if names.sampled == names.variable:
+        front = (
+            declare(names.logit, call("sinh", stretched)),
+            declare(names.variable, call("inv_logit", logits)),
+        )
+
+    def from_logit(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        if family not in _BETAS or _variable(args[0]) != names.variable:
+            return None
+        alike = _alike(args, types, scope)
+        if alike is None:
+            return None
+        x = alike[0].transformed(syntax.substitute({names.variable: logits}))
+        a, b = alike[1:]
+        if family == "beta_proportion":
+            a, b = binary(a, ".*", b), binary(binary(number(1), "-", a), ".*", b)
+        # The logit's Jacobian is folded in: added apart, it would cancel all digits in the tails.
+        low = binary(a, ".*", call("log_inv_logit", x))
+        high = binary(b, ".*", call("log1m_inv_logit", x))
+        terms = binary(binary(low, "+", high), "-", call("lbeta", a, b))
+        return terms if alike == args else call("sum", terms)
+
+    program = _replace_densities(program, from_logit)
+    log_jacobian = Stmt("target", "", (call("log", call("cosh", stretched)),))
+    derived = [
+        stmt
+        for stmt in program.block("transformed parameters")
+        if not (names.logit in stmt.reads() and stmt.calls() & {"log_inv_logit", "log1m_inv_logit"})
+    ]
+    parameters = slicing.replaced(program.block("parameters"), {old: (declare(names.stretched),)})
+    return program.with_blocks(
+        {
+            "parameters": parameters,
+            "transformed parameters": (*front, *derived),
+            "model": (log_jacobian, *program.block("model")),
+        }
+    )
+
+
+def _measure_gap(old: Source, new: Source, program: Program, names: _Names) -> float:
+    """Return the constant by which the old log density exceeds the new, or raise if it is none."""
+    data = program.data_at(1.0)
+    before, after = (
+        choice.choose("stanli", s, data).engine.bind(s, data, 0, 1) for s in (old, new)
+    )
+    positions = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_POINTS, before.dimension()))
+    points = before.constrain(positions)
+    sampled = points[names.sampled]
+    stretched = np.arcsinh(logit(sampled) if names.sampled == names.variable else sampled)
+    points = {
+        names.stretched if key == names.sampled else key: stretched if key == names.sampled else own
+        for key, own in points.items()
+    }
+    log_jacobian = np.log(np.cosh(stretched)).reshape(len(positions), -1).sum(axis=1)
+    expected = before.density(positions).value + log_jacobian
+    gaps = (expected - after.density_of_points(points).value)[np.isfinite(expected)]
+    if len(gaps) < 2 or not np.ptp(gaps) < _AGREEMENT * (1 + np.abs(expected).min()):
+        raise StanError("On the logit scale it is another model.")
+    return float(gaps[0])
+
+
+def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Program:
+    """Return the program with those densities of its model block replaced that `change` takes.
+
+    A density that is replaced by one of its own family keeps its form, and so its constants.
+    """
+    types, body = Types(program, choice.complaint), program.block("model")
+    scopes, replacements = types.scopes(body), dict[Stmt, syntax.Body]()
+    for stmt in syntax.walk(body):
+
+        def of_call(node: Expr, scope: Scope = scopes[stmt]) -> Expr:
+            if node.kind != "call" or not node.text.endswith(syntax.DENSITY_SUFFIXES):
+                return node
+            family = node.text.rpartition("_")[0]
+            new = change(family, node.args, types, scope)
+            if new and new.text == f"{family}_lpdf":
+                return call(node.text, *new.args)
+            return syntax.grouped(new) if new else node
+
+        if stmt.kind == "tilde" and not stmt.bounds:
+            new = change(stmt.text, stmt.exprs, types, scopes[stmt])
+            if new and new.text == f"{stmt.text}_lpdf":
+                replacements[stmt] = (dataclasses.replace(stmt, exprs=new.args),)
+            elif new:
+                replacements[stmt] = (Stmt("target", "", (new,), origin=stmt.origin),)
+        elif stmt.kind in ("target", "assign", "declare"):
+            changed = stmt.transformed(of_call)
+            if changed.exprs != stmt.exprs:
+                replacements[stmt] = (changed,)
+    return program.with_blocks({"model": slicing.replaced(body, replacements)})
+
+
+def _alike(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ...] | None:
+    """Return the arguments as they are if all are scalars, and otherwise all as vectors."""
+    kinds = [types.of(arg, scope) for arg in args]
+    if None in kinds:
+        return None
+    containers = [arg for arg, kind in zip(args, kinds, strict=True) if kind and kind.rank]
+    if not containers:
+        return args
+    size = call("num_elements", containers[0])
+    return tuple(
+        call("to_vector", arg) if arg in containers else call("rep_vector", arg, size)
+        for arg in args
+    )
+
+
+def _variable(variate: Expr) -> str:
+    """Return the name of the variable that this is, or is a part of."""
+    variate = variate.bare()
+    if variate.kind == "index" or variate.text in ("to_vector", "to_array_1d"):
+        return _variable(variate.args[0])
+    return variate.text if variate.kind == "name" else ""
