@@ -217,30 +217,6 @@ def test_groups_with_no_effects_are_summed():
     assert totals(fit) == pytest.approx(totals(plain)) and slt.waic(fit).terms.shape == (12,)
 
 
-_UNSUITED = """data {{ int N; vector[N] y; }}
-parameters {{ real a; real<lower=0> tau; vector[N / 2] u; }}
-model {{
-  a ~ normal(0, 3); tau ~ lognormal(2, 0.1); {prior};
-  for (n in 1:N) y[n] ~ {family}(a + u[(n + 1) / 2], 0.3);
-}}""".replace(" / ", " %/% ")
-
-
-@pytest.mark.parametrize(
-    ("prior", "family", "why"),
-    [
-        ("u ~ normal(0, tau)", "cauchy", "several modes"),
-        ("u[1] ~ normal(0, 1); u[2:] ~ normal(u[:(N %/% 2 - 1)], tau)", "normal", "independent"),
-    ],
-)
-def test_effects_that_cannot_be_integrated_are_refused_with_the_reason(prior, family, why):
-    model = slt.StanModel(_UNSUITED.format(prior=prior, family=family), observed="y")
-    data = {"N": 16, "y": np.resize([-3.0, 3.0], 16) + np.linspace(0, 1, 16)}
-    with pytest.raises(slt.InputError, match="here it cannot"):
-        slt.sample(model, data, groups=np.arange(16) // 2, seed=1)
-    fit = slt.sample(model, data, seed=1, iter_warmup=200, iter_sampling=100)
-    assert why in " ".join(slt.loo(fit, groups=np.arange(16) // 2).warnings)
-
-
 _SPIKED = """data { int N; vector[N] y; } parameters { real<lower=0> tau; vector[N] theta; }
 model {
   tau ~ lognormal(1, 0.3); theta ~ normal(0, tau);

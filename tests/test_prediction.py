@@ -42,7 +42,8 @@ def test_a_group_with_its_own_parameter_is_reported():
     fit = slt.sample(model, modes.groups(12, centred=1).data, seed=1, iter_sampling=500)
     fit.attrs["model"] = "elsewhere:Groups"  # only a Stan program's can be integrated out
     for estimator in (slt.waic, slt.loo):
-        assert "parameter of its own (z)" in " ".join(estimator(fit, groups="group").warnings)
+        with pytest.raises(slt.InputError, match=r"parameter of its own \(z\)"):
+            estimator(fit, groups="group")
 
 
 @pytest.mark.parametrize("criterion", ["waic", "loo"])

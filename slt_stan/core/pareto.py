@@ -17,6 +17,8 @@ _DISTINCT_SHARE = 0.2  # of a tail's values. Metropolis chains repeat theirs, bu
 _FINITE_VARIANCE = 0.5  # the largest k with one
 # The 10 largest draws of a tail with k = 0.7 lie within a factor of 1.5 once in 1,600 samples.
 _PLATEAU_DRAWS, _PLATEAU_RATIO = 10, 1.5
+# Of S weights, the largest is about S^k times their mean. Under S^0.3 it belies a k above 0.5.
+_EVEN_POWER = 0.3
 
 
 def tail_shape(values: Array) -> float:
@@ -47,7 +49,8 @@ def smooth(log_weights: Array) -> tuple[Array, float]:
         with np.errstate(all="ignore"):
             # ArviZ takes the log likelihood, and changes its sign itself.
             smoothed, shape = array_stats.psislw(-log_weights)
-        if _is_credible(float(shape), excess):
+        is_even = weights.mean() * len(weights) ** _EVEN_POWER > 1
+        if _is_credible(float(shape), excess) and not (is_even and shape > _FINITE_VARIANCE):
             return smoothed, float(shape)
     return log_weights, _equivalent_shape(weights)
 

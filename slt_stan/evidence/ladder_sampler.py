@@ -47,7 +47,7 @@ class LadderSampler:
         self._restarts: dict[float, Sequence[Restart]] = {}
         self._retries: dict[float, Iterator[float]] = {}
         self._streams = self._spent = 0
-        self._coverage: list[Coverage] = []
+        self._coverage = Coverage()
         self._highest_delta = self._first.adapt_delta
 
     def run(self) -> FreeEnergy:
@@ -55,11 +55,13 @@ class LadderSampler:
             self._ascend()
             summed = add_up(self._rungs)
             progress.show_estimate(summed.free_energy, summed.mcse)
-            while self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed):
+            while not self._coverage.loss and (
+                self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed)
+            ):
                 summed = add_up(self._rungs)
                 progress.show_estimate(summed.free_energy, summed.mcse)
         shortfall = verdict.of_precision(summed.mcse, self._precision, "Raise max_draws")
-        unchecked = self._coverage[-1].unchecked if self._coverage else ()
+        unchecked = self._coverage.unchecked
         attrs = self._inputs.attributes(self._engine, "ladder", [*shortfall, *unchecked])
         attrs["adapt_delta"] = self._highest_delta
         return Ladder(self._rungs, attrs, summed, self._inputs.lazy_fit(1.0)).free_energy()
@@ -67,11 +69,7 @@ class LadderSampler:
     def misses_mass(self) -> bool:
         """Each rung starts where the last one ended, so it never finds a mode that comes late. Nor
         do its chains reach mass that is rounded onto a bound."""
-        return any(found.unvisited or found.loss for found in self._coverage)
-
-    def _examine(self, inv_temp: float, draws: Draws) -> None:
-        task = self._engine, self._problem, self._program, self._first, inv_temp, draws, self._seed
-        self._coverage.append(sampling.examine_draws(*task))
+        return bool(self._coverage.unvisited or self._coverage.loss)
 
     def _ascend(self) -> None:
         """Place each rung as far from the last as their overlap allows."""
@@ -84,7 +82,8 @@ class LadderSampler:
             (draws,) = self._draw([(beta, self._onward, last.inv_temp)], keep=verify is not None)
             if verify:
                 verify(draws.variables, draws.total, self._seed)
-                self._examine(1.0, draws)
+                task = self._engine, self._problem, self._program, self._first, 1.0
+                self._coverage = sampling.examine_draws(*task, draws, self._seed)
 
     def _draw_prior(self) -> None:
         program = self._program
@@ -96,8 +95,6 @@ class LadderSampler:
         (prior,) = self._draw([(start, self._first, None)], keep=keep, with_positions=is_unsure)
         prior_checks.require_sampled(self._problem, prior.variables, start)
         prior_checks.require_likelihood(prior.total)
-        if keep and not is_unsure:
-            self._examine(start, prior)
         if not is_unsure:
             return
         positions = np.concatenate(prior.stats["position"])

@@ -78,10 +78,9 @@ def redraw(
 
 
 def _examine(target: StanTarget, inv_temp: float, positions: Array, seed: int) -> Coverage:
-    if inv_temp:
-        target.calibrate(positions[0, :16])
+    target.calibrate(positions[0, :16])
     with resources.one_thread(), np.errstate(all="ignore"):
         loss = target.lost_mass(inv_temp, np.concatenate(positions))
         rng = np.random.default_rng(seed)
-        unvisited = missed.warnings(target, inv_temp, positions, rng) if inv_temp else []
+        unvisited = missed.warnings(target, inv_temp, positions, rng)
     return Coverage(tuple(unvisited), loss, (), positions)

@@ -24,6 +24,7 @@ class Case:
     centre: float  # of log t
     y: np.ndarray  # (group, observation)
     log_marginal: Callable  # (t, one group's observations) -> its log likelihood
+    nodes: int = 65  # of the rule over log t
 
     @property
     def program(self):
@@ -38,7 +39,7 @@ class Case:
 
     def criteria(self, inv_temp=1.0):
         """Return WAIC, LOO and the posterior mean of minus the log likelihood."""
-        logs = self.centre + np.linspace(-4, 4, 65)
+        logs = self.centre + np.linspace(-4, 4, self.nodes)
         rows, counts = np.unique(self.y, axis=0, return_counts=True)
         terms = np.array([[self.log_marginal(np.exp(s), row) for row in rows] for s in logs])
         log_prior = stats.norm.logpdf(logs, self.centre, 0.5)
@@ -93,6 +94,31 @@ CASES = {
         PAIRS,
         over_z(lambda t: stats.norm.logpdf(Z), _logit),
     ),
+    "step": Case(
+        _FREE,
+        "z ~ std_normal(); for (n in 1:N) y[n] ~ bernoulli(z[g[n]] > 0.5 ? 0.95 : t / (1 + t));",
+        -1,
+        PAIRS[:4],
+        lambda t, y: special.logsumexp(
+            stats.bernoulli.logpmf(y[:, None], [0.95, t / (1 + t)]).sum(axis=0),
+            b=stats.norm.cdf([-0.5, 0.5]),
+        ),
+    ),
+    "saturated": Case(
+        _FREE,
+        "z ~ std_normal(); y ~ bernoulli(inv_logit(t * z[g]));",
+        5,
+        PAIRS[:12],
+        over_z(lambda t: stats.norm.logpdf(Z), _logit),
+    ),
+    "bounded": Case(
+        "vector<lower=-1, upper=1>[J] z;",
+        "y ~ normal(t * z[g], 0.1);",
+        1,
+        _SPLIT[:, :1],
+        lambda t, y: np.log(np.ptp(stats.norm.cdf([-t, t], abs(y[0]), 0.1)) / (2 * t) + 1e-300),
+        nodes=801,
+    ),
     "cauchy": Case(
         _FREE,
         "z ~ cauchy(0, t); y ~ normal(z[g], 0.5);",
@@ -139,6 +165,20 @@ CASES = {
         -0.5,
         _SPLIT,
         over_z(_two_normals(lambda t: (-3, t), lambda t: (3, t)), _normal),
+    ),
+    "unused mode": Case(
+        _FREE,
+        _MIXED.format("0, t", "12, t") + "y ~ normal(z[g], 0.5);",
+        -0.5,
+        _SPLIT - np.resize([-3.0, 3.0], (12, 1)),
+        over_z(_two_normals(lambda t: (0, t), lambda t: (12, t)), _normal),
+    ),
+    "two sharp modes": Case(
+        _FREE,
+        "z ~ normal(0, t); y ~ normal(square(z[g]), 0.2);",
+        0.5,
+        np.linspace(2, 9, 8)[:, None],
+        over_z(lambda t: stats.norm.logpdf(Z, 0, t), lambda t, y: stats.norm.logpdf(y, Z**2, 0.2)),
     ),
     "spike": Case(
         _FREE,

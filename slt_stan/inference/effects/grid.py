@@ -23,12 +23,15 @@ MOST_EFFECTS = 2  # of a block, since each multiplies the work by about 100
 # How far a free, a positive and a bounded coordinate can go before rounding spoils the density.
 # Beyond that, a density that is a power of the distance to its bound is linear on the log scale.
 REACH = np.array([1e12, 200.0, 25.0])
-# In nats, of the estimated error, which is that of the cruder rule: for a block, and for all.
-_BLOCK_TOLERANCE, _TOTAL_TOLERANCE = 0.004, 0.15
+# In nats, of the estimated error: over all blocks, but within these limits for one. The true error
+# is far smaller where the integrand is smooth, and up to half of it at a step.
+_TOTAL_TOLERANCE, _BLOCK_TOLERANCES = 0.02, (1e-4, 0.004)
 _NEGLIGIBLE = 10.0  # nats below the largest, from which a stretch of the prior has no mass
 _FLOOR = 300.0  # nats below the whole mass, which keeps exponentials finite
-_MOST_HALVINGS, _MOST_STRIDES = 120, 60
+_MOST_HALVINGS, _MOST_STRIDES = 300, 60
 _STRIDE = 0.7  # on the sinh scale, which doubles the distance
+_LOOKOUTS = np.arange(0.6, 10, 0.6)  # places at which to look for a rise, up to 7,000 scales out
+_SHARP = 4.0  # nats: a second difference between nodes from which a peak is not resolved
 _FIRST_PANELS = 4
 _OFF_ORIGIN = 1e-3  # a spike at the origin has no slope there, but it has one just beside it
 _BATCH_VALUES = 3_000_000
@@ -87,7 +90,7 @@ class Grid:
         effects = np.clip(layout.by_block(layout.arranged(draws)), -self._reach, self._reach)
         low, high = np.quantile(effects, [0.25, 0.75], axis=0)
         self._scale = np.where(high > low, high - low, 1.0)
-        self._tolerance = min(_BLOCK_TOLERANCE, _TOTAL_TOLERANCE / len(layout.blocks))
+        self._tolerance = float(np.clip(_TOTAL_TOLERANCE / len(layout.blocks), *_BLOCK_TOLERANCES))
 
     def log_marginals(self, positions: Array) -> Array:
         """Return (position, block): the log likelihood with the block's effects integrated out.
@@ -139,7 +142,7 @@ class Grid:
             if is_done.any():
                 done = rows[is_done]
                 self._check_prior(arranged, axis, done, places[is_done], sums.log_priors[is_done])
-                _check_usable(places[is_done], usable[done], sums.shares[is_done], self._tolerance)
+                _check_usable(places[is_done], usable[done], sums.shares[is_done])
                 log_masses[:, done] = sums.log_masses[:, is_done]
                 if rng:
                     drawn = _draw_places(places, nodes, sums, axis.scale, rng)[is_done]
@@ -197,6 +200,12 @@ class Grid:
         farthest = (side * axis.centre).max(axis=1)[:, None, None]
         first = np.minimum(side * axis.places(side * farthest)[..., 0], last)
         rows = np.arange(len(arranged))
+        # Any others show as a rise, far from all of those.
+        far = np.minimum(_LOOKOUTS, last[..., None])
+        is_rising = side * self._slopes(arranged, axis, rows, side * far) > 0
+        first = np.maximum(
+            first, (is_rising * (far + _STRIDE)).max(axis=2).clip(max=last - _STRIDE)
+        )
         distance, fall = np.zeros((2, *last.shape))
         slope = side * self._slopes(arranged, axis, rows, distance[..., None])[..., 0]
         is_open = np.ones(last.shape, bool)
@@ -260,10 +269,10 @@ class Grid:
             raise Unsuited(_BROKEN)
 
 
-def _check_usable(places: Array, usable: Array, shares: Array, tolerance: float) -> None:
+def _check_usable(places: Array, usable: Array, shares: Array) -> None:
     """Raise if there is mass where the likelihood was held at its last value."""
     is_held = (places < usable[..., :1, None]) | (places > usable[..., 1:, None])
-    if ((shares * is_held.all(axis=3)).sum(axis=2) > tolerance).any():
+    if ((shares * is_held.all(axis=3)).sum(axis=2) > _BLOCK_TOLERANCES[1]).any():
         raise Unsuited(_REJECTED)
 
 
@@ -320,6 +329,8 @@ def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
         beyond = accumulate(masses, outwards=False) / total
         errors += np.abs(heights @ (_SIMPSON - _CRUDE_SIMPSON)) / (4 * total)
         errors += beyond * np.expm1(np.minimum(rise_errors, 2 * _NEGLIGIBLE))
+        hidden = (log_priors + np.log(stretch)).max(axis=3) + _hidden_peaks(middles, log_factors)
+        errors += np.exp(np.minimum(hidden - peak[..., 0], 0)) / total
         # Beyond a valley, any mass may hide behind such an error.
         is_climbing = (np.sign(middles)[..., None] * slopes > 0).any(axis=3)
         is_valley = accumulate(is_climbing.astype(float), outwards=False) > 0
@@ -328,6 +339,22 @@ def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
     return _Sums(
         np.array(log_masses), np.nan_to_num(errors, nan=np.inf), masses / total, log_priors
     )
+
+
+def _hidden_peaks(middles: Array, logs: Array) -> Array:
+    """Return (row, block, panel): how high a sharp peak between its nodes could be, or −inf.
+
+    Such a peak may leave all the nodes without mass, but one still stands above its neighbours.
+    """
+    order = np.argsort(middles, axis=2)
+    ordered = np.take_along_axis(logs, order[..., None], axis=2)
+    padded = np.pad(ordered, [(0, 0), (0, 0), (1, 1), (0, 0)], constant_values=np.inf)
+    line = np.concatenate([padded[:, :, :-2, [-2]], ordered, padded[:, :, 2:, [1]]], axis=3)
+    left, right = ordered - line[..., :-2], ordered - line[..., 2:]
+    is_peak = (left >= 0) & (right >= 0) & (left + right > _SHARP)
+    heights = np.where(is_peak, ordered + left + right, -np.inf).max(axis=3)
+    heights = np.take_along_axis(heights, np.argsort(order, axis=2), axis=2)
+    return np.asarray(np.minimum(heights, logs.max(axis=(2, 3))[..., None]))
 
 
 def _draw_places(
