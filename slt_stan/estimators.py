@@ -55,7 +55,7 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
     """WAIC = −Σᵢ log E^β[p(Xᵢ|w)] + βV. At β = 1 it is comparable to minus ArviZ's elpd_loo.
 
     groups: to predict whole groups, a label for each observation, or a data variable's name. A
-        group's own effects are integrated out.
+        group's own effects are integrated out. Where they cannot be, it raises with the cause.
     """
     view = Fit(fit)
     units = Units(view, groups)

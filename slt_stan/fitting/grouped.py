@@ -115,7 +115,7 @@ def _drawn(
 ) -> tuple[Array, Array] | None:
     """Positions and the groups' terms, each from (chain, draw) on."""
     layout = terms.find(start)
-    terms.require_no_tied_effects(layout, len(start))
+    terms.require_no_tied_effects(layout, start)
     if layout is None:
         return None
     if not 0 < layout.shared <= MOST_OUTER:

@@ -122,7 +122,7 @@ class LeavingOut:
         terms = GroupTerms(target, self._problem, self._members, self._seed)
         layout = terms.find(x[-1])
         if self._given is not None:
-            terms.require_no_tied_effects(layout, x.shape[1])
+            terms.require_no_tied_effects(layout, x[-1])
         if layout is None:
             return None
         if self._fit.inv_temp != 1:

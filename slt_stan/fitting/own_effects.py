@@ -56,17 +56,24 @@ class GroupTerms:
             raise Unsuited(f"a group has over {LARGEST_BLOCK} parameters of its own")
         return Layout.of(owners, owners < 0)
 
-    def require_no_tied_effects(self, layout: Layout | None, size: int) -> None:
+    def require_no_tied_effects(self, layout: Layout | None, position: Array) -> None:
         """Raise if the shared parameters can move together so that only one group's terms change.
 
         That is so under a sum to zero, or a non-centred random walk. The group's rows of the terms'
         Jacobian then have a leverage of 1.
         """
+        size = len(position)
         shared = layout.outer if layout else np.arange(size)
         others = np.setdiff1d(self._members, self._owning)
-        if not len(others) or not 0 < len(shared) * len(self._members) <= _MOST_FOR_RANK:
+        if not len(others) or not len(shared):
             return
+        if len(shared) * len(self._members) > _MOST_FOR_RANK:
+            if len(shared) >= len(others) - 1:
+                raise Tied("there are as many shared parameters as groups, and too many to examine")
+            return
+        # Near the origin no term is saturated, as it may be at a draw.
         point = self._rng.uniform(0.1, 0.4, size) * self._rng.choice([-1, 1], size)
+        point = point if np.isfinite(self._target.joint(point[None])[0][0]) else position
         steps = _DIFFERENCE * (shared[:, None] == np.arange(size))
         jacobian = np.nan_to_num(self._pointwise(point + steps) - self._pointwise(point - steps)).T
         for axis in (0, 1):

@@ -22,7 +22,9 @@ from slt_stan.split.cautions import LATENT
 
 
 class Units:
-    def __init__(self, fit: Fit, groups: Any, *, leaves_out: bool = False, refits: bool = False):
+    def __init__(
+        self, fit: Fit, groups: Any, *, leaves_out: bool = False, refits: bool = False
+    ) -> None:
         """`leaves_out` also integrates out effects of single observations. With `refits`, effects
         that cannot be integrated out are no error, since every unit can be refitted."""
         self._fit, self._is_integrated = fit, False
@@ -91,18 +93,22 @@ class Units:
         try:
             self._terms = self._leaving_out.integrated()
         except Unsuited as why:
-            fault = f"The {self.kind} have effects of their own, which cannot be integrated out"
-            fault += f": {why}. A loss given those effects can be many nats too low."
-            remedy = "Use slt.loo with refit=True."
-            if self._fit.inv_temp != 1:
+            is_improper, is_tempered = str(why) == IMPROPER, self._fit.inv_temp != 1
+            if is_tempered:
                 remedy = "Pass groups= to slt.sample, or use a fit at inverse temperature 1."
-            elif str(why) == IMPROPER:
-                raise InputError(f"{fault} Give that parameter a prior.") from None
-            # Reweighting is the only way to leave out one step of a latent series, short of refits.
-            is_usual = isinstance(why, Tied) and not self._is_grouped
-            if not (is_usual or (refits and self._fit.inv_temp == 1)):
-                raise InputError(f"{fault} {remedy}") from None
-            self.doubts.append(f"{fault} {remedy}")
+            else:
+                remedy = "Give it a prior." if is_improper else "Use slt.loo with refit=True."
+            text = (
+                f"Some {self.kind} have effects of their own, which cannot be integrated out: "
+                f"{why}. A loss given those effects can be many nats too low. {remedy}"
+            )
+            if refits:
+                may_go_on = not (is_tempered or is_improper)
+            else:  # ordinary LOO is the usual practice for a latent series, or a rare category
+                may_go_on = not self._is_grouped and (is_improper or isinstance(why, Tied))
+            if not may_go_on:
+                raise InputError(text) from None
+            self.doubts.append(text)
         self._is_integrated = self._terms is not None
 
     @functools.cached_property

@@ -112,7 +112,7 @@ class Target(abc.ABC):
         """Raise if these draws lack mass that floating point cannot represent."""
 
     def opened(self, positions: Array) -> "Target | None":
-        """The same model in other coordinates, if these draws show a funnel or a pile at a bound."""
+        """The same model in other coordinates, if these draws show a funnel or a pile-up."""
         return None
 
     def funnels(self, positions: Array) -> list[str]:

@@ -47,7 +47,7 @@ _RISES = (_PLACES[:, None] ** np.arange(1, 6) / np.arange(1, 6)) @ np.linalg.inv
     np.vander(_PLACES, increasing=True)
 )
 
-IMPROPER = "a group has a parameter of its own with no proper prior"
+IMPROPER = "one of them has no proper prior"
 _UNSETTLED = "the quadrature over a group's effects does not converge"
 _REJECTED = "the likelihood cannot be evaluated everywhere that a group's effects may lie"
 _BROKEN = "the prior of a group's effects has jumps, or cannot be evaluated where it has mass"
