@@ -17,6 +17,7 @@ _CASES = {
     "loop": piled.beta(unanimous(12, 3), "loop"),
     "small prior": piled.beta(np.r_[unanimous(4, 4), [[0, 1, 1, 0]] * 8], centre=-3),
     "gamma": piled.gamma([0] * 16 + [5, 9, 1, 3]),
+    "underflow": piled.gamma([0] * 20, centre=-5),
 }
 
 

@@ -15,7 +15,7 @@ from slt_stan.inference import missed
 from slt_stan.results import InputError
 
 _FEWEST_TO_SEARCH, _SEARCHED_DRAWS = 50, 200  # of each chain
-_REFUSED_LOSS = 0.1  # nats, from which a tenth of the posterior is missing
+_REFUSED_LOSS = 0.05  # nats. Chains seldom reach the wall, so the true loss is often far larger.
 _TUNINGS = 3
 
 

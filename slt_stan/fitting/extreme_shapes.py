@@ -4,7 +4,7 @@ At a huge shape Stan's density is a difference of huge terms. Its rounding noise
 prior, and traps a non-centred chain that leaps there in its warm-up.
 
 At a tiny shape, much of a beta variable's mass lies within 1e-16 of 1. Stan rounds such a value to
-1 and rejects it, though its logit is an ordinary number.
+1 and rejects it, though its logit is an ordinary number. A gamma variable underflows likewise.
 """
 
 import dataclasses
@@ -26,8 +26,9 @@ from slt_stan.split import distributions, slicing
 
 # The variable then varies by 3 parts in 100,000, and the noise is about 1e-6 nats.
 _LARGEST_SHAPE = Expr("literal", "1e9")
-_BETAS = ("beta", "beta_proportion")
+_INVERSE_LINKS = {"beta": "inv_logit", "beta_proportion": "inv_logit", "gamma": "exp"}
 _NEAR_ONE, _NEAR_ZERO = 1 - 1e-6, 1e-130  # over a third of the way, in logits, to being rounded
+_LOWEST = number(690)  # minus a logarithm: at 0 itself, a likelihood's gradient can be 0/0
 _CHECKED_POINTS, _AGREEMENT = 6, 1e-6
 
 # A density's family and arguments, and their types' scope -> the expression to put in its place.
@@ -38,7 +39,7 @@ def cap_shapes(program: Program, parameter: str) -> Program:
     """Return the program with a limit on how narrow this parameter's beta or gamma prior gets."""
 
     def cap(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
-        if family not in (*_BETAS, "gamma", "inv_gamma") or _variable(args[0]) != parameter:
+        if family not in (*_INVERSE_LINKS, "inv_gamma") or _variable(args[0]) != parameter:
             return None
         amounts = _alike(args[1:], types, scope)
         if amounts is None:
@@ -61,25 +62,25 @@ def cap_shapes(program: Program, parameter: str) -> Program:
     return dataclasses.replace(program, source=whole, prior=prior)
 
 
-def find_piled(program: Program, bound: Bound, positions: Array) -> list[str]:
-    """Return the beta variables that come close, in these draws, to being rounded to 0 or 1."""
-    if not program.prior:
-        return []
-    statements = syntax.walk(program.prior.parsed().block("model"))
-    densities = (density for stmt in statements for density in stmt.densities())
-    names = sorted({_variable(args[0]) for family, args in densities if family in _BETAS})
-    values = bound.outputs(positions) if names else {}
-    return [
-        each
-        for each in names
-        if each in values and ((values[each] > _NEAR_ONE) | (values[each] < _NEAR_ZERO)).any()
-    ]
+def find_piled(program: Program, bound: Bound, positions: Array) -> dict[str, str]:
+    """Return the beta and gamma variables that come close, in these draws, to being rounded.
+
+    Each has the name of its inverse link.
+    """
+    links = _find_links(program.prior.parsed()) if program.prior else {}
+    values = bound.outputs(positions) if links else {}
+
+    def is_piled(variable: str) -> bool:
+        is_near_one = links[variable] == "inv_logit" and (values[variable] > _NEAR_ONE).any()
+        return bool(is_near_one or (values[variable] < _NEAR_ZERO).any())
+
+    return {key: link for key, link in links.items() if key in values and is_piled(key)}
 
 
-def on_logit_scale(program: Program, parameter: str) -> Program | None:
-    """Return the same model with this variable's beta density computed from its logit.
+def on_link_scale(program: Program, parameter: str) -> Program | None:
+    """Return the same model with this variable's density computed from its logit or logarithm.
 
-    The logit's tails are exponential and very long, so it is sampled through a sinh. Returns None
+    The tails of that are exponential and very long, so it is sampled through a sinh. Returns None
     if the program has another form, or if the two densities are found to differ.
     """
     program = cap_shapes(program, parameter)
@@ -90,7 +91,7 @@ def on_logit_scale(program: Program, parameter: str) -> Program | None:
     names = _find_names(parsed[0], parameter, fresh)
     if names is None:
         return None
-    prior, whole = (_write_on_logit_scale(each, names) for each in parsed)
+    prior, whole = (_write_on_link_scale(each, names) for each in parsed)
     try:
         _measure_gap(program.source, program.source.rewritten(whole), program, names)
         # `~` drops constants, and the prior's normalising constant is known for the old form.
@@ -109,68 +110,75 @@ def on_logit_scale(program: Program, parameter: str) -> Program | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Names:
-    variable: str  # the beta variable
-    logit: str
+    variable: str  # the beta or gamma variable
+    inverse_link: str
+    linked: str  # its logit or logarithm
     sampled: str  # the old parameter: the variable itself, or its non-centred form
     stretched: str  # the new parameter
 
 
+def _find_links(prior: syntax.Program) -> dict[str, str]:
+    """Return the inverse link of each variable that has a beta or a gamma density."""
+    return {
+        _variable(args[0]): _INVERSE_LINKS[family]
+        for stmt in syntax.walk(prior.block("model"))
+        for family, args in stmt.densities()
+        if family in _INVERSE_LINKS
+    }
+
+
 def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _Names | None:
     parameters, stretched = prior.declared("parameters"), fresh(f"{variable}_stretched")
+    inverse = _find_links(prior)[variable]
     if variable in parameters:
+        support = distributions.SUPPORTS["gamma" if inverse == "exp" else "beta"]
         spec = parameters[variable].type
-        if not spec or distributions.declared_range(spec) != distributions.SUPPORTS["beta"]:
+        if not spec or distributions.declared_range(spec) != support:
             return None
-        return _Names(variable, fresh(f"{variable}_logit"), variable, stretched)
-    # Once non-centred, it is the inv_logit of a variable that starts as a parameter.
+        return _Names(variable, inverse, fresh(f"{variable}_linked"), variable, stretched)
+    # Once non-centred, it is the inverse link of a variable that starts as a parameter.
     derived = prior.declared("transformed parameters")
     link = derived[variable].exprs if variable in derived else ()
-    if not link or link[0].text != "inv_logit" or link[0].args[0].text not in derived:
+    if not link or link[0].text != inverse or link[0].args[0].text not in derived:
         return None
     start = derived[link[0].args[0].text].exprs
     if not start or start[0].text not in parameters:
         return None
-    return _Names(variable, link[0].args[0].text, start[0].text, stretched)
+    return _Names(variable, inverse, link[0].args[0].text, start[0].text, stretched)
 
 
-def _write_on_logit_scale(program: syntax.Program, names: _Names) -> syntax.Program:
+def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Program:
     old = program.declared("parameters")[names.sampled]
     assert old.type
     plain = dataclasses.replace(old, type=old.type.unconstrained())
-    stretched, logits = name(names.stretched), name(names.logit)
+    stretched, linked = name(names.stretched), name(names.linked)
 
     def declare(text: str, *value: Expr) -> Stmt:
         return dataclasses.replace(plain, text=text, exprs=value)
 
+    floored = call("fmax", linked, Expr("prefix", "-", (_LOWEST,)))
+    variable = declare(names.variable, call(names.inverse_link, floored))
     front: syntax.Body = (declare(names.sampled, call("sinh", stretched)),)
     if names.sampled == names.variable:
-        front = (
-            declare(names.logit, call("sinh", stretched)),
-            declare(names.variable, call("inv_logit", logits)),
-        )
+        front = declare(names.linked, call("sinh", stretched)), variable
 
-    def from_logit(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
-        if family not in _BETAS or _variable(args[0]) != names.variable:
+    def from_linked(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        if _INVERSE_LINKS.get(family) != names.inverse_link or _variable(args[0]) != names.variable:
             return None
         alike = _alike(args, types, scope)
         if alike is None:
             return None
-        x = alike[0].transformed(syntax.substitute({names.variable: logits}))
-        a, b = alike[1:]
-        if family == "beta_proportion":
-            a, b = binary(a, ".*", b), binary(binary(number(1), "-", a), ".*", b)
-        # The logit's Jacobian is folded in: added apart, it would cancel all digits in the tails.
-        low = binary(a, ".*", call("log_inv_logit", x))
-        high = binary(b, ".*", call("log1m_inv_logit", x))
-        terms = binary(binary(low, "+", high), "-", call("lbeta", a, b))
+        x = alike[0].transformed(syntax.substitute({names.variable: linked}))
+        terms = _log_density_of_linked(family, x, *alike[1:])
         return terms if alike == args else call("sum", terms)
 
-    program = _replace_densities(program, from_logit)
+    program = _replace_densities(program, from_linked)
     log_jacobian = Stmt("target", "", (call("log", call("cosh", stretched)),))
+    # Without the statements by which non-centring adds the link's Jacobian.
     derived = [
-        stmt
+        variable if stmt.kind == "declare" and stmt.text == names.variable else stmt
         for stmt in program.block("transformed parameters")
-        if not (names.logit in stmt.reads() and stmt.calls() & {"log_inv_logit", "log1m_inv_logit"})
+        if not (stmt.kind == "assign" and names.linked in stmt.reads())
     ]
     parameters = slicing.replaced(program.block("parameters"), {old: (declare(names.stretched),)})
     return program.with_blocks(
@@ -182,6 +190,21 @@ def _write_on_logit_scale(program: syntax.Program, names: _Names) -> syntax.Prog
     )
 
 
+def _log_density_of_linked(family: str, x: Expr, a: Expr, b: Expr) -> Expr:
+    """Return the log density of the logit or the logarithm `x`, element by element.
+
+    The link's Jacobian is folded in. Added apart, it would cancel all digits in the tails.
+    """
+    if family == "gamma":
+        power = binary(a, ".*", binary(x, "+", call("log", b)))
+        return binary(binary(power, "-", binary(b, ".*", call("exp", x))), "-", call("lgamma", a))
+    if family == "beta_proportion":
+        a, b = binary(a, ".*", b), binary(binary(number(1), "-", a), ".*", b)
+    low = binary(a, ".*", call("log_inv_logit", x))
+    high = binary(b, ".*", call("log1m_inv_logit", x))
+    return binary(binary(low, "+", high), "-", call("lbeta", a, b))
+
+
 def _measure_gap(old: Source, new: Source, program: Program, names: _Names) -> float:
     """Return the constant by which the old log density exceeds the new, or raise if it is none."""
     data = program.data_at(1.0)
@@ -191,7 +214,8 @@ def _measure_gap(old: Source, new: Source, program: Program, names: _Names) -> f
     positions = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_POINTS, before.dimension()))
     points = before.constrain(positions)
     sampled = points[names.sampled]
-    stretched = np.arcsinh(logit(sampled) if names.sampled == names.variable else sampled)
+    link = np.log if names.inverse_link == "exp" else logit
+    stretched = np.arcsinh(link(sampled) if names.sampled == names.variable else sampled)
     points = {
         names.stretched if key == names.sampled else key: stretched if key == names.sampled else own
         for key, own in points.items()
@@ -200,7 +224,7 @@ def _measure_gap(old: Source, new: Source, program: Program, names: _Names) -> f
     expected = before.density(positions).value + log_jacobian
     gaps = (expected - after.density_of_points(points).value)[np.isfinite(expected)]
     if len(gaps) < 2 or not np.ptp(gaps) < _AGREEMENT * (1 + np.abs(expected).min()):
-        raise StanError("On the logit scale it is another model.")
+        raise StanError("On the link scale it is another model.")
     return float(gaps[0])
 
 

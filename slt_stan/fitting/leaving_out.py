@@ -62,10 +62,10 @@ class LeavingOut:
         """Whether there are parameters enough for many observations to have their own."""
         if not self._problem:
             return False
-        posterior = self._fit.tree["posterior"]
+        posterior = self._fit.tree["posterior"].to_dataset()
         names = (stored_name(name) for name in self._problem.parameter_names)
-        size = sum(posterior[name][0, 0].size for name in names if name in posterior)
-        return _MOST_FOR_AN_EFFECT * size > len(self._members)
+        sizes = [math.prod(posterior[name].shape[2:]) for name in names if name in posterior]
+        return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
     def refitted(self, groups: Sequence[int]) -> list[Refitted]:
         """Each group's loss under the posterior of all the others."""

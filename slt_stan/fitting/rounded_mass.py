@@ -4,6 +4,7 @@ Stan rounds such a value onto the bound, and rejects it if the density is infini
 chains meet a wall that the model does not have.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,16 +40,27 @@ class Loss(NamedTuple):
         )
 
 
-def measure(density: LogDensity, bound: Bound, kinds: Array | None, draws: Array) -> Loss | None:
+def measure(
+    density: LogDensity,
+    draws: Array,
+    restore: Callable[[Array], Array],
+    bound: Bound,
+    kinds: Array | None,
+) -> Loss | None:
     """Return the loss that these draws imply, if it is more than `MOST_LOST`.
 
     Near a bound the density is a power, and so linear in the coordinate. Each draw in the last half
     of the way to a wall thus tells how much mass lies beyond it.
+
+    `restore` takes positions to the coordinates of the user's program, which `bound` and `kinds`
+    describe.
     """
     if kinds is None or len(kinds) != draws.shape[1]:
         return None
     draws = thinned(draws[np.isfinite(draws).all(axis=1)], _MOST_DRAWS)
-    rows, axes = np.nonzero((np.abs(draws) > _ROUNDING[0] / 2) & (kinds != FREE))
+    if not len(draws) or (kinds == FREE).all():
+        return None
+    rows, axes = np.nonzero((np.abs(restore(draws)) > _ROUNDING[0] / 2) & (kinds != FREE))
     if not len(rows):
         return None
     chosen = thinned(np.arange(len(rows)), _MOST_PROBES)
@@ -72,7 +84,10 @@ def measure(density: LogDensity, bound: Bound, kinds: Array | None, draws: Array
         is_finite = np.isfinite(at(middle)[0])
         inside, outside = np.where(is_finite, middle, inside), np.where(is_finite, outside, middle)
     walls = inside * np.abs(values)
-    is_walled &= ((_ROUNDING[0] < walls) & (walls < _ROUNDING[1])) | (walls > _UNDERFLOW)
+    at_walls = starts.copy()
+    at_walls[each, axes] = inside * values
+    places = np.abs(restore(at_walls)[each, axes])
+    is_walled &= ((_ROUNDING[0] < places) & (places < _ROUNDING[1])) | (places > _UNDERFLOW)
     with np.errstate(all="ignore"):
         height, slope = at(_CLEAR_OF_NOISE * inside)
         fall = height + slope * (1 - _CLEAR_OF_NOISE) * walls - at(np.ones(len(axes)))[0]

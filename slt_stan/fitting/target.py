@@ -86,6 +86,7 @@ class StanTarget(Target):
         self._engine, self._problem, self._options, self._seed = engine, problem, options, seed
         self._original, self._streams, self._is_verified = self, 1000, False
         self._resumed: dict[str, Array] = {}  # draws in the coordinates before these
+        self._linked: set[str] = set()  # variables that may be rounded onto a bound, to no harm
         self._of_prior: dict[int, Nuts] = {}
         # A second compile is worth it only where the whole program would give a wrong prior.
         is_wanted = program.is_cut_at_zero or engine.name != "cmdstan"
@@ -163,14 +164,21 @@ class StanTarget(Target):
         return np.array(each, int)
 
     def opened(self, positions: Array) -> "StanTarget | None":
-        program = funnels.opened(self._program, self.whole, self.prior, positions)
-        some = thinned(positions, _MOST_EXAMINED)
-        for name in extreme_shapes.find_piled(self._program, self._prior_bound, some):
-            program = extreme_shapes.on_logit_scale(program, name) or program
+        program, some = self._program, thinned(positions, _MOST_EXAMINED)
+        piled = extreme_shapes.find_piled(program, self._prior_bound, some)
+        # A gamma variable underflows only at a shape so small that non-centring does harm.
+        if "exp" not in piled.values():
+            program = funnels.opened(program, self.whole, self.prior, positions)
+        linked = set(self._linked)
+        for name in piled:
+            if changed := extreme_shapes.on_link_scale(program, name):
+                program = changed
+                linked.add(name)
         if program is self._program:
             return None
         other = StanTarget(self._engine, self._problem, program, self._options, self._seed)
         other._original, other._options = self._original, self._options
+        other._linked = linked
         other._resumed = self.whole.constrain(thinned(positions, self._options.chains))
         try:
             other.whole.dimension()
@@ -181,7 +189,9 @@ class StanTarget(Target):
     def lost_mass(self, inv_temp: float, positions: Array) -> rounded_mass.Loss | None:
         """Return the mass that these draws lack for being rounded onto a bound, if it counts."""
         density = tempered(self, inv_temp)
-        return rounded_mass.measure(density, self.whole, self.constraints(), positions)
+        original = self._original
+        kinds = original.constraints()
+        return rounded_mass.measure(density, positions, self.restored, original.whole, kinds)
 
     def require_representable(self, inv_temp: float, positions: Array) -> None:
         if loss := self.lost_mass(inv_temp, positions):
@@ -271,7 +281,8 @@ class StanTarget(Target):
         with chains.explained(self._program.explain if inv_temp else self._explain_prior):
             outputs = self._engine.run_chains(source, runs, lambda _, output: output)
         names = filter(outputs[0].variables.__contains__, self._problem.parameter_names)
-        variables = {name: np.stack([o.variables[name] for o in outputs]) for name in names}
+        watched = (name for name in names if name not in self._linked)
+        variables = {name: np.stack([o.variables[name] for o in outputs]) for name in watched}
         runaways = prior_checks.runaways(variables) if is_checked else {}
         if inv_temp and runaways and self.log_prior_constant() is not None:
             # With a proper prior, a chain is out there by right, or is trapped by rounding noise.

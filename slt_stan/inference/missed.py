@@ -16,6 +16,7 @@ _DRAWS = 400  # for each mode
 _NORMAL_ENOUGH = 0.25  # the share of a peak's own approximation that must stay effective
 _MOST_SCOUTS = 3  # chains that are sent to modes with no such approximation
 _FAILING = 0.4  # the share of such a chain's transitions that diverge
+_WIDEST_AXIS = 1500.0  # nats: the log of the range of floating point, which no mode can exceed
 _HESSIAN_ROWS = 600  # in all, though two peaks are always measured
 
 
@@ -54,6 +55,7 @@ def modes(
     weighed = [Mode(*each) for each in axis_modes.weighed(density, x, high_ends, _DRAWS, rng)]
     typical = ends.height[rows] - x.shape[1] / 2
     is_wanted = is_apart | (ends.is_peak[rows] & ((typical < low) | (typical > high)))
+    is_wanted &= ends.height[rows] > low - _WIDEST_AXIS * x.shape[1]
     if not is_wanted.any():
         return sorted(weighed, key=lambda mode: -mode.log_share)
     home, size = bridge.roughly(density, positions, rng).log_constant, x.shape[1]

@@ -56,7 +56,7 @@ _BROKEN = "the prior of a group's effects has jumps, or cannot be evaluated wher
 class _Axis(NamedTuple):
     """One coordinate of every block, as centre + scale × sinh(place)."""
 
-    index: int
+    number: int  # among the block's coordinates
     centre: Array  # (row, block)
     scale: Array  # (block,)
 
@@ -194,7 +194,7 @@ class Grid:
     def _find_end(self, arranged: Array, axis: _Axis, side: int) -> Array:
         """Return (row, block): the place on this side beyond which the prior has no mass, or
         beyond which floating point cannot follow it."""
-        reach = np.broadcast_to(side * self._reach[:, axis.index], axis.centre.shape)
+        reach = np.broadcast_to(side * self._reach[:, axis.number], axis.centre.shape)
         last = side * axis.places(reach[..., None])[..., 0]
         # A prior's further modes lie among the other blocks' effects.
         farthest = (side * axis.centre).max(axis=1)[:, None, None]
@@ -224,7 +224,7 @@ class Grid:
             rows = np.flatnonzero(is_open.any(axis=1))
             if not len(rows):
                 break
-        is_unbounded = self._reach[:, axis.index] == REACH[0]
+        is_unbounded = self._reach[:, axis.number] == REACH[0]
         if ((fall < _NEGLIGIBLE / 2) & (is_unbounded | (slope >= 0))).any():
             raise Unsuited(IMPROPER)
         return np.asarray(side * distance)
@@ -232,12 +232,12 @@ class Grid:
     def _move(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
         """Return (row, node, coordinate), from `places` as (row, block, node)."""
         points = np.repeat(arranged[rows, None], places.shape[2], axis=1)
-        self._layout.by_block(points)[..., axis.index] = axis.values(rows, places).mT
+        self._layout.by_block(points)[..., axis.number] = axis.values(rows, places).mT
         return points
 
     def _slopes(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
         value, gradient = self._prior(self._move(arranged, axis, rows, places))
-        slopes = self._layout.by_block(gradient)[..., axis.index]
+        slopes = self._layout.by_block(gradient)[..., axis.number]
         return np.asarray(np.where(np.isfinite(value)[..., None], slopes, np.nan).mT)
 
     def _evaluate(
@@ -245,9 +245,9 @@ class Grid:
     ) -> Array:
         """Return (3, row, block, node): the prior's slope, and the logs of the factors that turn
         its density into the two integrands."""
-        if axis.index + 1 < self._layout.width:
+        if axis.number + 1 < self._layout.width:
             points = self._move(arranged, axis, rows, places)
-            factors = self._integrate(np.concatenate(points), axis.index + 1)
+            factors = self._integrate(np.concatenate(points), axis.number + 1)
         else:
             points = self._move(arranged, axis, rows, places.clip(usable[..., :1], usable[..., 1:]))
             log_lik = self._log_lik(self._layout.restored(np.concatenate(points)))
@@ -265,7 +265,7 @@ class Grid:
         values = self._prior(self._move(arranged, axis, rows, np.dstack([0 * there, there])))[0]
         recovered = log_priors.max(axis=2).sum(axis=1)
         room = _MISMATCH * (np.sqrt(places.shape[1]) + recovered)
-        if not axis.index and not (np.abs(values[:, 1] - values[:, 0] - recovered) < room).all():
+        if not axis.number and not (np.abs(values[:, 1] - values[:, 0] - recovered) < room).all():
             raise Unsuited(_BROKEN)
 
 
@@ -379,7 +379,8 @@ def _draw_places(
     inside = start + width * np.log1p(rng.random(gain.shape) * np.expm1(gain)) / gain
     # What lies beyond an end is indistinguishable from that end.
     low, high = places.min(axis=(2, 3))[..., None], places.max(axis=(2, 3))[..., None]
-    return np.select([chosen < cells.shape[2], chosen == cells.shape[2]], [inside, low], high)
+    end = np.where(chosen == cells.shape[2], low, high)
+    return np.asarray(np.where(chosen < cells.shape[2], inside, end))
 
 
 def _log_tails(places: Array, logs: Array, slopes: Array) -> Array:
