@@ -26,7 +26,7 @@ def fit_of(name):
     return model, slt.sample(model, CASES[name].data, **_SHORT)
 
 
-@pytest.mark.parametrize("name", quick_or_full(CASES, ["steep", "cauchy", "beta"]))
+@pytest.mark.parametrize("name", quick_or_full(CASES, ["steep", "beta"]))
 def test_effects_that_are_far_from_normal_are_integrated_out(name):
     waic, loo, _ = CASES[name].criteria()
     assert_agrees(slt.waic(fit_of(name)[1], groups="g"), waic, mcse_below=0.2)
@@ -34,6 +34,7 @@ def test_effects_that_are_far_from_normal_are_integrated_out(name):
         assert_agrees(slt.loo(fit_of(name)[1], groups="g"), loo, mcse_below=0.2)
 
 
+@full
 def test_stored_imported_and_compared_fits_are_integrated_too(tmp_path):
     (model, fit), case = fit_of("steep"), CASES["steep"]
     fit.to_netcdf(tmp_path / "fit.nc")
@@ -46,6 +47,7 @@ def test_stored_imported_and_compared_fits_are_integrated_too(tmp_path):
     assert ((table["waic"] - case.criteria()[0]).abs() < 4 * table["waic_mcse"]).all()
 
 
+@full
 def test_plain_loo_integrates_out_a_steep_effect_on_each_observation():
     steep = CASES["steep"]
     case = own_effects.Case(**vars(steep) | {"y": steep.y[:20, :1]})
