@@ -46,7 +46,9 @@ class Case:
         weights = special.softmax(log_prior + inv_temp * terms @ counts)
         variance = weights @ (terms - weights @ terms) ** 2
         waic = variance - np.log(weights @ np.exp(terms))
-        return waic @ counts, np.log(weights @ np.exp(-terms)) @ counts, -weights @ terms @ counts
+        log_weights = special.log_softmax(log_prior + inv_temp * terms @ counts)
+        loo = special.logsumexp(log_weights[:, None] - terms, axis=0)
+        return waic @ counts, loo @ counts, -weights @ terms @ counts
 
 
 def over_z(log_prior, log_lik):

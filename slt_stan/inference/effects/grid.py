@@ -30,7 +30,8 @@ _NEGLIGIBLE = 10.0  # nats below the largest, from which a stretch of the prior 
 _FLOOR = 300.0  # nats below the whole mass, which keeps exponentials finite
 _MOST_HALVINGS, _MOST_STRIDES = 300, 60
 _STRIDE = 0.7  # on the sinh scale, which doubles the distance
-_LOOKOUTS = np.arange(0.6, 10, 0.6)  # places at which to look for a rise, up to 7,000 scales out
+# Places at which to look for a rise, each about 1.28 times as far as the last, to 3,000 scales out.
+_LOOKOUTS = np.arange(0.25, 9, 0.25)
 _SHARP = 4.0  # nats: a second difference between nodes from which a peak is not resolved
 _FIRST_PANELS = 4
 _OFF_ORIGIN = 1e-3  # a spike at the origin has no slope there, but it has one just beside it
@@ -311,9 +312,16 @@ def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
     outer_ends = accumulate(gains, outwards=True)
     log_priors = (outer_ends - np.where(middles < 0, 0, gains))[..., None] + rises
     rise_errors = np.abs(slopes @ (_SIMPSON - _CRUDE_SIMPSON)) / 4
+    # At the bottom of a valley the slope may jump, and the two rules can then agree by chance.
+    turns = np.minimum(-slopes[..., :-1], slopes[..., 1:]).max(axis=3)
+    rise_errors = np.maximum(rise_errors, turns / 4)
     # An unresolved panel's polynomial may overshoot, by far more than its slopes allow.
     ceiling = (outer_ends - gains) + np.maximum(np.sign(middles)[..., None] * slopes, 0).max(axis=3)
     log_priors = np.minimum(log_priors, ceiling[..., None] + 1)
+    # Where the prior's slope turns between two nodes, its tangents bound the peak there.
+    climbs = np.minimum(slopes[..., :-1], -slopes[..., 1:]) / 4
+    tops = np.maximum(log_priors[..., :-1], log_priors[..., 1:]) + climbs
+    prior_peaks = np.where(climbs > 1, tops, -np.inf).max(axis=3)
     log_masses, errors = [], np.zeros(widths.shape)
     for log_factors in nodes[1:]:
         logs = log_priors + log_factors
@@ -330,6 +338,7 @@ def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
         errors += np.abs(heights @ (_SIMPSON - _CRUDE_SIMPSON)) / (4 * total)
         errors += beyond * np.expm1(np.minimum(rise_errors, 2 * _NEGLIGIBLE))
         hidden = (log_priors + np.log(stretch)).max(axis=3) + _hidden_peaks(middles, log_factors)
+        hidden = np.maximum(hidden, prior_peaks + (log_factors + np.log(stretch)).max(axis=3))
         errors += np.exp(np.minimum(hidden - peak[..., 0], 0)) / total
         # Beyond a valley, any mass may hide behind such an error.
         is_climbing = (np.sign(middles)[..., None] * slopes > 0).any(axis=3)
