@@ -23,6 +23,7 @@ from slt_stan.language.types import Scope, Types
 from slt_stan.models.protocol import Program
 from slt_stan.results import StanError
 from slt_stan.split import distributions, slicing
+from slt_stan.split.variates import base_of
 
 # The variable then varies by 3 parts in 100,000, and the noise is about 1e-6 nats.
 _LARGEST_SHAPE = Expr("literal", "1e9")
@@ -39,7 +40,7 @@ def cap_shapes(program: Program, parameter: str) -> Program:
     """Return the program with a limit on how narrow this parameter's beta or gamma prior gets."""
 
     def cap(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
-        if family not in (*_INVERSE_LINKS, "inv_gamma") or _variable(args[0]) != parameter:
+        if family not in (*_INVERSE_LINKS, "inv_gamma") or base_of(args[0]) != parameter:
             return None
         amounts = _alike(args[1:], types, scope)
         if amounts is None:
@@ -120,7 +121,7 @@ class _Names:
 def _find_links(prior: syntax.Program) -> dict[str, str]:
     """Return the inverse link of each variable that has a beta or a gamma density."""
     return {
-        _variable(args[0]): _INVERSE_LINKS[family]
+        base_of(args[0]): _INVERSE_LINKS[family]
         for stmt in syntax.walk(prior.block("model"))
         for family, args in stmt.densities()
         if family in _INVERSE_LINKS
@@ -163,7 +164,7 @@ def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Progr
         front = declare(names.linked, call("sinh", stretched)), variable
 
     def from_linked(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
-        if _INVERSE_LINKS.get(family) != names.inverse_link or _variable(args[0]) != names.variable:
+        if _INVERSE_LINKS.get(family) != names.inverse_link or base_of(args[0]) != names.variable:
             return None
         alike = _alike(args, types, scope)
         if alike is None:
@@ -272,11 +273,3 @@ def _alike(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ..
         call("to_vector", arg) if arg in containers else call("rep_vector", arg, size)
         for arg in args
     )
-
-
-def _variable(variate: Expr) -> str:
-    """Return the name of the variable that this is, or is a part of."""
-    variate = variate.bare()
-    if variate.kind == "index" or variate.text in ("to_vector", "to_array_1d"):
-        return _variable(variate.args[0])
-    return variate.text if variate.kind == "name" else ""

@@ -130,7 +130,7 @@ def measured(density: LogDensity, position: Array, height: float, scale: Array) 
     hessian = (down - up) / (2 * step[:, None]) * np.outer(scale, scale)
     if not np.isfinite(hessian).all():
         return None
-    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    values, vectors = np.linalg.eigh(hessian / 2 + hessian.T / 2)
     floored = np.maximum(np.abs(values), max(0.25, 1e-14 * values[-1]))
     log_mass = height + (0.5 * np.log(2 * np.pi / floored) + np.log(scale)).sum()
     return Peak(position, height, (vectors * floored) @ vectors.T, log_mass, values[0])

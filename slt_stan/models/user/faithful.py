@@ -26,7 +26,10 @@ from slt_stan.results import InputError, StanError
 from slt_stan.split.rewrite import Tempered
 
 _WARM = 0.25  # an inverse temperature
-_PROBES, _SPARE_PROBES = 4, 32
+PROBES, _SPARE_PROBES = 4, 32
+# A fault may lie in a branch that few points take, so a program that branches on its parameters
+# is probed at many: as many as a walk of this many bytes of unrolled program allows.
+_MOST_PROBES, _PROBED_BYTES = 128, 2e7
 # With fewer data, merging repeated observations saves nothing.
 _LEAST_FOR_FAST_MATH = 200
 _DROPS_CONSTANTS = re.compile(r"~|_lup[dm]f")
@@ -52,10 +55,8 @@ def route(runner: Runner, cautious: Callable[[], Tempered]) -> Route:
             differences.append(_tried(candidate, engine, *probed))
             if not differences[-1]:
                 places, reference = probed
-                has_density = np.isfinite(reference.value)
-                return Route(
-                    candidate, {k: v[has_density] for k, v in (places.points or {}).items()}
-                )
+                few = np.flatnonzero(np.isfinite(reference.value))[:PROBES]
+                return Route(candidate, {k: v[few] for k, v in (places.points or {}).items()})
     except Misread as fault:
         differences = [str(fault)]
     except (StanError, InputError):
@@ -63,6 +64,14 @@ def route(runner: Runner, cautious: Callable[[], Tempered]) -> Route:
     return Route(
         dataclasses.replace(runner, optimiser=Optimiser("compiled", audit.blame(differences[0])))
     )
+
+
+def count_probes(runner: Runner) -> int:
+    """Return the number of points at which to compare the densities."""
+    if not runner.tempered.cautions.may_jump:
+        return PROBES
+    size = choice.interpreted_size(runner.source, runner.data())
+    return int(np.clip(_PROBED_BYTES / size, PROBES, _MOST_PROBES))
 
 
 def require(runner: Runner, places: Places, total: Array, seed: int) -> None:
@@ -87,11 +96,13 @@ def _probed(runner: Runner, engine: Engine) -> tuple[Places, Density] | None:
     """Random places, of which at least one has a density, and the user's density there."""
     bound, rng = engine.bind(runner.source, runner.data(), 0, 1), np.random.default_rng(0)
     size = engine.bind(runner.source.up_to("parameters"), runner.data(), 0, 1).dimension()
-    for count, radius in ((_PROBES, 1), (_SPARE_PROBES, 2)):
+    wanted = count_probes(runner)
+    for count, radius in ((wanted, 1), (_SPARE_PROBES, 2)):
         positions = rng.uniform(-radius, radius, (count, size))
+        positions[PROBES:] *= 2 / radius  # the further ones reach as far as Stan's own starts
         reference = find_density(runner.original, runner.data(), Places(positions))
         if np.isfinite(reference.value).any():
-            kept = np.argsort(np.isinf(reference.value), kind="stable")[:_PROBES]
+            kept = np.argsort(np.isinf(reference.value), kind="stable")[:wanted]
             return Places(positions[kept], bound.constrain(positions[kept])), audit.picked(
                 reference, kept
             )

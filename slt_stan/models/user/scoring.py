@@ -18,7 +18,6 @@ from slt_stan.models.user import checks, counting, faithful, rows, traits
 from slt_stan.models.user.hypothesis import Hypothesis
 from slt_stan.models.user.runner import Runner
 
-_POINTS = 4
 _MOST_UNUSED = 0.05  # of the observations
 
 
@@ -55,12 +54,12 @@ class Scorer:
         if not runner.can_evaluate:  # only a chain's own positions can be evaluated again
             chain = runner.short_chain(seed)
             assert chain.position is not None
-            recorded = chain.variables[runner.tempered.names.total][-_POINTS:]
-            faithful.require(runner, Places(chain.position[-_POINTS:]), recorded, seed)
+            recorded = chain.variables[runner.tempered.names.total][-faithful.PROBES :]
+            faithful.require(runner, Places(chain.position[-faithful.PROBES :]), recorded, seed)
             return passed, ()
-        chosen = np.unravel_index(np.linspace(0, total.size - 1, _POINTS).astype(int), total.shape)
-        points = runner.points({name: values[chosen] for name, values in output.items()})
-        faithful.require(runner, self._places(points, seed), total[chosen], seed)
+        probes, recorded = self._pick(output, total, faithful.count_probes(runner))
+        faithful.require(runner, self._places(probes, seed), recorded, seed)
+        points, _ = self._pick(output, total, faithful.PROBES)
         if self.hypothesis and not self.findings.points:  # else that was done before sampling
             self.hypothesis.require_faithful(runner, points)
         sees_data = runner.tempered.cautions.prior_sees_data and not runner.tempered.has_own_log_lik
@@ -125,6 +124,12 @@ class Scorer:
             return labels
         points = self.findings.points
         return labels[self.by_observation(np.arange(len(labels)), points)] if points else None
+
+    def _pick(self, output: Arrays, total: Array, count: int) -> tuple[dict[str, Array], Array]:
+        """Return the parameters and the totals of so many evenly spaced draws."""
+        places = np.unique(np.linspace(0, total.size - 1, count).astype(int))
+        chosen = np.unravel_index(places, total.shape)
+        return self.runner.points({name: v[chosen] for name, v in output.items()}), total[chosen]
 
     def _places(self, points: dict[str, Array], seed: int) -> Places:
         runner = self.runner
