@@ -1,9 +1,12 @@
+import os
+
 import matplotlib
 import pandas as pd
 import pytest
 from hypothesis import settings
 
 import slt_stan as slt
+from slt_stan import arguments
 from slt_stan.engines.cmdstan import compiler
 from slt_stan.engines.stanli.engine import Stanli
 from tests.helpers import PROGRAMS, PUBLIC_DATA
@@ -11,6 +14,21 @@ from tests.helpers import PROGRAMS, PUBLIC_DATA
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def other_seeds():
+    """OTHER_SEEDS=1, 2, … gives every sampler other draws, as another machine's rounding would."""
+    shift, checked = 1000 * int(os.environ.get("OTHER_SEEDS", 0)), arguments.seed_or_random
+
+    def shifted(seed):
+        # A seed that one call hands to another is shifted only once.
+        seed = checked(seed)
+        return seed + shift if seed < 1000 else seed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arguments, "seed_or_random", shifted)
+        yield
 
 
 @pytest.fixture(scope="session")
