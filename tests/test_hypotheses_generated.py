@@ -73,6 +73,53 @@ def test_generated_hypotheses(seed):
     )
 
 
+POOLED = """data {{ vector[20] y; }}
+    parameters {{ real mu; real<lower=0> s; real<lower=0> tau; real m; vector{}[2] u; }}
+    model {{ mu ~ normal(0, 1); s ~ exponential(1); tau ~ exponential(1); {}
+    y ~ normal(u[2], 1); }}"""
+SECOND_PRIOR = "m ~ normal(0, 1); u ~ normal(mu, tau); u[1] ~ normal(1, 0.5);"
+
+
+@pytest.mark.parametrize(
+    ("priors", "given", "mean", "variance"),
+    [
+        (SECOND_PRIOR, "tau == 0", 0.8, 0.2),
+        ("m ~ normal(mu, s); for (j in 1:2) u[j] ~ normal(m, tau);", "s == 0, tau == 0", 0, 1),
+        ("m ~ normal(u[1], 1); u ~ normal(mu, tau);", "m == 2, tau == 0", 1, 0.5),
+    ],
+)
+def test_collapsed_effects_keep_their_other_densities(priors, given, mean, variance):
+    model = slt.StanModel(POOLED.format("", priors), observed="y").given(given)
+    exact = -stats.multivariate_normal.logpdf(Y, np.full(20, mean), variance + np.eye(20))
+    assert_agrees(slt.free_energy(model, DATA, seed=1), exact, mcse_below=0.05)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        "for (j in 1:2) u[j] ~ normal(mu, tau) T[0, ];",
+        "u ~ normal(mu, tau); target += -2 * normal_lccdf(0 | mu, tau);",
+        "u ~ lognormal(mu, tau);",
+    ],
+)
+def test_a_scale_of_zero_with_no_plain_limit_is_refused(prior):
+    text = POOLED.format("<lower=0>", f"m ~ normal(0, 1); {prior}")
+    model = slt.StanModel(text, observed="y", prior=["normal_lccdf"] * ("lccdf" in prior))
+    with pytest.raises(slt.InputError, match="write it non-centred"):
+        slt.free_energy(model.given("tau == 0"), DATA)
+
+
+def drop_a_second_prior(monkeypatch):
+    moved = conditioning._Writer._with_priors_moved
+
+    def faulty(writer, *rest):
+        writer._constants = writer._gone
+        return moved(writer, *rest)
+
+    monkeypatch.setattr(conditioning._Writer, "_with_priors_moved", faulty)
+    return POOLED.format("", SECOND_PRIOR), "tau == 0"
+
+
 def collapse_everything(monkeypatch):
     monkeypatch.setattr(collapsing, "find_reach", lambda *_: [(1, None)])
     return PARTLY_POOLED, "tau == 0"
@@ -102,7 +149,14 @@ def let_an_idle_element_weigh(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "plant", [collapse_everything, lose_the_bound, add_a_bound, let_an_idle_element_weigh]
+    "plant",
+    [
+        drop_a_second_prior,
+        collapse_everything,
+        lose_the_bound,
+        add_a_bound,
+        let_an_idle_element_weigh,
+    ],
 )
 def test_a_fault_in_the_support_or_the_collapse_is_caught(plant, monkeypatch):
     text, hypothesis = plant(monkeypatch)

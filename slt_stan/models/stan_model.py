@@ -253,6 +253,8 @@ class StanModel:
             )
             if self._hypothesis and points:
                 self._hypothesis.require_faithful(runner, points)
+            elif self._hypothesis:
+                self._hypothesis.require_no_zero_scale(runner)
             count = counting.count(own_n, runner, points)
             findings = Findings(points)
             scorer = Scorer(runner, count, self._observed, bool(own_n), findings, self._hypothesis)

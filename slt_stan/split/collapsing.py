@@ -13,6 +13,11 @@ from slt_stan.split import distributions, slicing
 from slt_stan.split.hypotheses import PLAIN, Hypotheses, Part
 from slt_stan.split.variates import as_indexed, find_reach
 
+NO_DENSITY = (
+    "With a scale of zero this has no density. If it is a hierarchy, write it non-centred: as a "
+    "centre plus the scale times parameters whose prior is fixed."
+)
+
 IsFactor = Callable[[Stmt, tuple[Expr, ...]], bool]
 
 
@@ -46,12 +51,8 @@ def find_collapses(
                 if family not in distributions.LOCATION_SCALE or not _vanishes(args[-1], zeros):
                     continue
                 collapse = _describe(program, program.block(title), types, stmt, around, args)
-                if not (collapse and is_factor(stmt, args)):
-                    raise InputError(
-                        f"{stmt.origin}: `{headline(stmt)}`\nWith a scale of zero this has no "
-                        "density. If it is a hierarchy, write it non-centred: as a centre plus the "
-                        "scale times parameters whose prior is fixed."
-                    )
+                if not (collapse and is_factor(stmt, args) and _keeps_centre(stmt, args[-2])):
+                    raise InputError(f"{stmt.origin}: `{headline(stmt)}`\n{NO_DENSITY}")
                 _require_no_conflict(collapse, hypotheses)
                 collapses.append(collapse)
     return collapses
@@ -84,6 +85,15 @@ def _describe(
     replay = syntax.unconstrained(slicing.only(changed, seeds))
     idle_centre = bounds[0] if bounds else number(0)
     return Collapse(args, parameter, is_whole, Stmt("block", body=replay), idle_centre)
+
+
+def _keeps_centre(stmt: Stmt, centre: Expr) -> bool:
+    """Return whether any truncation surely includes the centre. If not, the limit is no point."""
+    for bound, sign in zip(stmt.bounds, (1, -1), strict=False):
+        ends = evaluate(bound, {}), evaluate(centre, {})
+        if bound not in (syntax.EMPTY, centre) and (None in ends or sign * (ends[1] - ends[0]) < 0):
+            return False
+    return True
 
 
 def _fill(elements: Expr, kind: Type, value: Expr) -> Expr:

@@ -31,6 +31,7 @@ class Conditioned:
     copies: dict[str, str]  # the name of each rebuilt container's copy
     ordered: dict[Part, str]  # the parameter that stands for each ordered element
     collapsed: tuple[str, ...]  # parameters of which a scale of zero holds some at their centre
+    has_plain_scales: bool  # whether no free parameter multiplies such a scale
 
 
 def conditioned(
@@ -56,6 +57,8 @@ class _Writer:
         self._collapses = collapsing.find_collapses(program, hypotheses, types, self._is_factor)
         self._values = {part: _literal(value) for part, value in hypotheses.held.items()}
         self._values |= {self._whole(c.parameter): c.centre for c in self._collapses if c.is_whole}
+        # A collapsed parameter is gone too, but is no constant: it follows its centre.
+        self._constants = {part.name for part in hypotheses.held if part.is_whole}
         self._gone = {part.name for part in self._values if part.is_whole}
         rebuilt = {part.name for part in hypotheses.parts if not part.is_whole}
         rebuilt = (rebuilt | {collapse.parameter for collapse in self._collapses}) - self._gone
@@ -94,7 +97,9 @@ class _Writer:
             }
         )
         collapsed = tuple(dict.fromkeys(collapse.parameter for collapse in self._collapses))
-        return Conditioned(program, self._copies, standing_in, collapsed)
+        in_scales = self._depends_on(*(collapse.args[-1] for collapse in self._collapses))
+        has_plain_scales = in_scales <= self._constants
+        return Conditioned(program, self._copies, standing_in, collapsed, has_plain_scales)
 
     def _with_implied_orders(self, hypotheses: Hypotheses) -> Hypotheses:
         """Return them with the bounds that a held value puts on the parameters that bound it.
@@ -284,8 +289,8 @@ class _Writer:
             if collapse and not collapse.is_whole:
                 variate = collapse.variate_in(self._copies[collapse.parameter])
                 return Stmt("tilde", "normal", (variate, collapse.idle_centre, number(1)))
-            is_held = base in self._gone - self._entangled
-            if collapse or (is_held and self._depends_on(*args, *bounds) <= self._gone):
+            is_held = base in self._constants - self._entangled
+            if collapse or (is_held and self._depends_on(*args, *bounds) <= self._constants):
                 return None
             same = Stmt("tilde", family, args, bounds=bounds)
             return same.transformed(rename) if base in moved else same

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
+from slt_stan.engines.protocol import Refused
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline, lines
 from slt_stan.language.syntax import Program, TypeSpec
@@ -21,12 +23,15 @@ from slt_stan.models.user import hypothesis_check, reading
 from slt_stan.models.user.data import shape_of
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
-from slt_stan.split import conditioning, hypotheses
+from slt_stan.split import collapsing, conditioning, hypotheses
 from slt_stan.split.rewrite import Tempered
 from slt_stan.split.roles import PRIOR
 
 if TYPE_CHECKING:
     from slt_stan.models.stan_model import StanModel
+
+_TRIED_POINTS = 8
+_ZERO_SCALE = re.compile(r"is -?0, but must be positive")  # in Stan's own words
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,21 @@ class Hypothesis:
         text = self.base.settings()["source"]
         first = dataclasses.replace(runner, tempered=self.base._tempered, users_text=text)
         hypothesis_check.require(first.original, runner, self.read, self.conditioned, points)
+
+    def require_no_zero_scale(self, runner: Runner) -> None:
+        """Raise if Stan rejects every point, some for a scale that these hypotheses make zero."""
+        data, source = runner.data(), runner.original
+        if 0 not in self.read.held.values() or not choice.is_interpreted(source, data):
+            return
+        try:
+            size = runner.interpreter.bind(source.up_to("parameters"), data, 0, 1).dimension()
+            positions = np.random.default_rng(0).uniform(-1, 1, (_TRIED_POINTS, size))
+            said = choice.rejections(source, data, positions)
+        except Refused:  # CmdStan will run it, and will give its own reason
+            return
+        reasons = list(filter(_ZERO_SCALE.search, said))
+        if reasons and all(said):
+            raise InputError(f"{runner.name}: {reasons[0].strip()}\n{collapsing.NO_DENSITY}")
 
     def require_within(self, values: Mapping[str, Any]) -> None:
         require_within(self.read.parts, self.program, values)

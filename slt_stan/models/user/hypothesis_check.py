@@ -98,63 +98,71 @@ class _Check:
         rng, declarations = np.random.default_rng(0), self.ours.declarations
         drawn = rng.uniform(-2, 2, (_RANDOM_POINTS, declarations.dimension()))
         positions = np.vstack([declarations.unconstrain(points), drawn])
-        is_idle = self._find_idle(positions[:1])
+        is_replaced = self._find_replaced(positions[:1])
+        is_idle = self._find_idle(is_replaced)
         positions[:, is_idle] = positions[0, is_idle]
         density = find_or_compile(self.ours.source, self.ours.data, Places(positions))
-        values = self._to_first(positions)
-        has_density = np.isfinite(density.value)
+        values, has_density = self._to_first(positions), np.isfinite(density.value)
         if not (self.first.allows(values) & self._are_ordered(values))[has_density].all():
             return "it allows parameters that they or the declared bounds rule out"
-        if self.written.collapsed:
-            possible = {name: own[has_density] for name, own in values.items()}
-            is_right = self._collapses_rightly(positions[has_density], possible)
-            return "" if is_right else "a scale of zero fixes elements that keep their spread"
-        if not self._has_whole_support(rng):
+        if not self.written.collapsed and not self._has_whole_support(rng):
             return "it leaves out parameters that they allow"
-        theirs = self.first.find_free_density(values).value
-        theirs = np.where(self.first.allows(values), theirs, -np.inf)
-        ours = density.value - self._find_log_jacobian(positions, is_idle)
-        ours = np.where(has_density, ours, -np.inf)
-        # The first program has no density at all where it is held at the edge of a distribution.
-        kept = np.full(len(ours), np.isfinite(theirs).any())
-        compare = Comparison.of(self.ours.source, density).at(kept)
-        if not compare.equal(ours[kept], theirs[kept], up_to_constant=True):
-            return "it has another density than the first program"
+        if self.written.collapsed and not self._collapses_rightly(positions[:1], is_replaced):
+            return "a scale of zero fixes elements that keep their spread"
         slopes = density.gradient[has_density][:, is_idle]
         if not np.allclose(slopes, slopes[:1]):
             return "the elements that they fix still weigh on the other parameters"
+        log_jacobian = self._find_log_jacobian(positions, is_idle, is_replaced)
+        if not self._has_first_density(values, density, log_jacobian):
+            return "it has another density than the first program"
         return ""
 
-    def _find_idle(self, position: Array) -> Array:
-        """Return which coordinates of our program are those of a copy's named elements."""
-        is_idle = np.zeros(position.shape[1], bool)
-        declared, first = self.ours.source.parsed().declared("parameters"), 0
-        for name, values in self.ours.declarations.constrain(position).items():
-            spec, mask = declared[name].type, self._find_named(name, values.shape[1:])
+    def _has_first_density(self, values: Arrays, density: Density, log_jacobian: Array) -> bool:
+        """Return whether our density in the declared variables is the first's, up to a factor."""
+        has_density = np.isfinite(density.value)
+        ours = np.where(has_density, density.value - log_jacobian, -np.inf)
+        if self.written.collapsed:
+            # At a tiny scale the first has a peak there. Only a plain scale keeps its width fixed.
+            theirs = self.first.find_free_density(self._with_scales(values, _TINY_SCALES[-1])).value
+            is_compared = has_density & self.written.has_plain_scales
+        else:
+            theirs = self.first.find_free_density(values).value
+            theirs = np.where(self.first.allows(values), theirs, -np.inf)
+            is_compared = np.ones(len(ours), bool)
+        # The first has no density at all where a parameter is held at the edge of its distribution.
+        is_compared &= np.isfinite(theirs).any()
+        compare = Comparison.of(self.ours.source, density).at(is_compared)
+        return compare.equal(ours[is_compared], theirs[is_compared], up_to_constant=True)
+
+    def _find_replaced(self, position: Array) -> dict[str, Array]:
+        """Return, for each copy, which of its elements the first program's parameter ignores."""
+        own, values = self.ours.declarations.constrain(position), self._to_first(position)
+        return {
+            copy: own[copy][0] != values[name][0]
+            for name, copy in self.written.copies.items()
+            if copy in own
+        }
+
+    def _find_idle(self, is_replaced: Arrays) -> Array:
+        """Return which coordinates of our program are those of such elements."""
+        declared, flags = self.ours.source.parsed().declared("parameters"), []
+        for name, values in self.ours.declarations.constrain(self.ours.find_origins(1)).items():
+            spec, mask = (
+                declared[name].type,
+                is_replaced.get(name, np.zeros(values.shape[1:], bool)),
+            )
             assert spec is not None
-            size = spec.dimension(mask.shape)
             by_position = mask.mT if spec.plain_base == "matrix" else mask
-            is_idle[first : first + size] = by_position.ravel()[:size]
-            first += size
-        return is_idle
+            flags.append(by_position.ravel()[: spec.dimension(mask.shape)])
+        return np.concatenate(flags)
 
-    def _find_named(self, copy: str, shape: tuple[int, ...]) -> Array:
-        mask = np.zeros(shape, bool)
-        for part in self.hypotheses.parts:
-            if self.written.copies.get(part.name) == copy:
-                mask[part.slices] = True
-        return mask
-
-    def _find_log_jacobian(self, positions: Array, is_idle: Array) -> Array:
+    def _find_log_jacobian(self, positions: Array, is_idle: Array, is_replaced: Arrays) -> Array:
         """Return that of the constraints on the coordinates that are not idle, up to a constant."""
         declarations = self.ours.declarations
         log_jacobian = declarations.density(positions).value
         before, after = (declarations.constrain(positions + step * is_idle) for step in (0, 1))
-        for copy in self.written.copies.values():
-            stretch = np.abs(after[copy] - before[copy])
-            log_jacobian -= np.log(stretch[:, self._find_named(copy, stretch.shape[1:])]).sum(
-                axis=1
-            )
+        for copy, mask in is_replaced.items():
+            log_jacobian -= np.log(np.abs(after[copy] - before[copy])[:, mask]).sum(axis=1)
         return log_jacobian
 
     def _to_first(self, positions: Array) -> dict[str, Array]:
@@ -175,6 +183,14 @@ class _Check:
             _select(values, part)[...] = value
         return values
 
+    def _with_scales(self, values: Arrays, scale: float) -> dict[str, Array]:
+        """Return the values with a tiny number for each zero that may be a scale."""
+        changed = {name: own.copy() for name, own in values.items()}
+        for part, value in self.hypotheses.held.items():
+            if not value and part.name not in self.written.collapsed:
+                _select(changed, part)[...] = scale
+        return changed
+
     def _are_ordered(self, values: Arrays) -> Array:
         count = len(next(iter(values.values())))
         holds = np.ones(count, bool)
@@ -194,20 +210,23 @@ class _Check:
         is_wanted = self.first.allows(values) & self._are_ordered(values)
         return bool(self.ours.allows(own)[is_wanted].all())
 
-    def _collapses_rightly(self, positions: Array, values: Arrays) -> bool:
+    def _collapses_rightly(self, position: Array, is_replaced: Arrays) -> bool:
         """Return whether the first program, at a tiny scale, pins each element that ours fixes."""
-        own, is_fixed = self.ours.declarations.constrain(positions), {}
+        values, is_fixed = self._to_first(position), {}
         for name in filter(values.__contains__, self.written.collapsed):
-            copy = self.written.copies.get(name, "")
-            is_fixed[name] = values[name] != own.get(copy, np.nan)
-            is_fixed[name] &= ~self._find_named(copy, values[name].shape[1:])
+            is_fixed[name] = np.ones(values[name].shape, bool)
+            is_fixed[name] &= is_replaced.get(self.written.copies.get(name, ""), True)
+            for part in (part for part in self.hypotheses.held if part.name == name):
+                _select(is_fixed, part)[...] = False
+        # Each moves by its own amount, since one may be the centre of another.
+        rng = np.random.default_rng(0)
+        steps = {
+            name: chosen * rng.uniform(1, 2, chosen.shape) for name, chosen in is_fixed.items()
+        }
         slopes = []
         for scale in _TINY_SCALES:
-            near = {name: each + scale * is_fixed.get(name, 0) for name, each in values.items()}
-            for part in (part for part, value in self.hypotheses.held.items() if not value):
-                if part.name not in is_fixed:
-                    _select(near, part)[...] = scale
-            slopes.append(self.first.find_slopes(near))
+            moved = {name: each + scale * steps.get(name, 0) for name, each in values.items()}
+            slopes.append(self.first.find_slopes(self._with_scales(moved, scale)))
         return all(
             (np.abs(slopes[1][name]) >= _LEAST_GROWTH * np.abs(slopes[0][name]))[chosen].all()
             for name, chosen in is_fixed.items()
