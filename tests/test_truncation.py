@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import slt_stan as slt
 from tests.generated import truncations
-from tests.helpers import assert_agrees
+from tests.helpers import NeedsCompile, assert_agrees, refusing_to_compile
 from tests.oracles.grid import Grid
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -39,3 +39,29 @@ def test_generated_truncations(seed):
     fit = found.fit.isel(chain=0)
     terms = case.terms(fit["posterior"]["r"].values)
     np.testing.assert_allclose(fit["log_likelihood"]["y"], terms, atol=1e-6)
+
+
+POSITIVE_EFFECTS = """data {{ vector[2] y; }} parameters {{ real m; vector<lower=0>[2] b; }}
+    model {{ m ~ normal(0, 1); {} y ~ normal(b, 1); }}"""
+VECTORISED = "b ~ normal(m, 1) T[0, ];"
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        "for (k in 1:2) b[k] ~ normal(m, 1) T[0, ];",
+        pytest.param(VECTORISED, marks=pytest.mark.full),
+    ],
+)
+def test_a_truncated_hierarchy(prior):
+    y, m = np.array([0.3, 1.4]), np.arange(-8, 8, 0.01)[:, None]
+    each = stats.norm.logpdf(y, m, np.sqrt(2)) + stats.norm.logcdf((y + m) / np.sqrt(2))
+    exact = Grid(stats.norm.logpdf(m), (each - stats.norm.logcdf(m)).sum(axis=1)).free_energy()
+    model = slt.StanModel(POSITIVE_EFFECTS.format(prior), observed="y")
+    assert_agrees(slt.free_energy(model, {"y": y}, seed=1), exact, mcse_below=0.03)
+
+
+def test_a_vectorised_truncation_that_the_interpreter_misreads_is_left_to_cmdstan():
+    model = slt.StanModel(POSITIVE_EFFECTS.format(VECTORISED), observed="y")
+    with refusing_to_compile(), pytest.raises(NeedsCompile):
+        slt.sample(model, {"y": [0.3, 1.4]}, seed=1)
