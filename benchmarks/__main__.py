@@ -31,8 +31,8 @@ if __name__ == "__main__":
     os.environ["SLT_STAN_QUIET"] = "1"
     for word in sys.argv[1:] or NAMES:
         name, _, part = word.partition(":")
-        if name not in NAMES:
-            sys.exit(f"Choose from {', '.join(NAMES)}.")
+        if name not in (*NAMES, "baseline"):
+            sys.exit(f"Choose from {', '.join(NAMES)}, baseline.")
         module = importlib.import_module(f"benchmarks.{name}")
         for function in [getattr(module, part)] if part else module.PARTS:
             print(f"\n## {name}:{function.__name__}\n", flush=True)
