@@ -111,12 +111,12 @@ def chosen(label, seed):
     family, truth, n, peer = CASES[label]
     models, data = {k: family(k) for k in SIZES}, truth.simulate(n, seed).data
     options = {"parallel_chains": 1, "seed": seed}
-    evidence = slt.compare(
-        {k: slt.free_energy(model, data, precision=0.1, **options) for k, model in models.items()}
-    )
+    results = {
+        k: slt.free_energy(model, data, precision=0.1, **options) for k, model in models.items()
+    }
     found = [
-        evidence.index[0],
-        evidence["wbic"].idxmin(),
+        slt.compare(results).index[0],
+        slt.compare(results, criterion="wbic").index[0],
     ]
     try:
         table = slt.select(models, data, criterion=["sbic", "wsbic"], **options)

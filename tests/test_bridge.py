@@ -306,9 +306,9 @@ def test_free_energies_are_ranked_as_such_and_wbic_warns_of_its_bias(program):
     y += 0.45 - y.mean()
     models = dict.fromkeys(["narrow", "wide_1"], program(MEAN))
     data = {name: {"N": 50, "y": y, "s": s} for name, s in zip(models, (0.1, 1000), strict=True)}
-    table = slt.compare(
-        {name: slt.free_energy(models[name], data[name], seed=1) for name in models}
-    )
+    results = {name: slt.free_energy(models[name], data[name], seed=1) for name in models}
+    assert slt.compare(results, criterion="wbic").index[-1] == "narrow"
+    table = slt.compare(results)
     gap = mean_evidence(y, 1000) - mean_evidence(y, 0.1)
     assert table.index[0] == table["wbic"].idxmax() == "narrow"
     assert {"wbic_mcse", "rlct", "rlct_mcse", "delta", "too_close"} <= set(table)

@@ -102,15 +102,13 @@ def test_chains_that_miss_it_say_so_and_the_remedy_works():
     assert_agrees(hot, NARROW.grid(1 / np.log(30)), mcse_below=0.3)
 
 
-def test_wbic_beside_a_free_energy_is_of_the_right_mode(capsys, monkeypatch):
-    monkeypatch.delenv("SLT_STAN_QUIET", raising=False)
+def test_wbic_from_a_free_energy_is_of_the_right_mode_and_sampled_only_on_request():
     case = conflict.regression(n=300, level=100)
     results = {"only": slt.free_energy(model_of(case), case.data, seed=1)}
-    assert "wbic" not in slt.compare(results, criterion="free_energy")
-    assert "again" not in capsys.readouterr().err
-    beside = slt.Estimate(*slt.compare(results).loc["only", ["wbic", "wbic_mcse"]])
-    assert 'criterion="free_energy" skips that' in capsys.readouterr().err
-    assert_agrees(beside, case.grid(1 / np.log(300)), mcse_below=0.5)
+    assert "wbic" not in slt.compare(results)
+    by_wbic = slt.compare(results, criterion="wbic").loc["only", ["wbic", "wbic_mcse"]]
+    assert_agrees(slt.Estimate(*by_wbic), case.grid(1 / np.log(300)), mcse_below=0.5)
+    assert slt.compare(results).loc["only", "wbic"] == by_wbic["wbic"]
 
 
 def test_a_missed_copy_of_a_mode_is_no_cause_for_a_warning(program):

@@ -1,4 +1,4 @@
-"""What each release stored still opens, and what was written against it still runs."""
+"""What each release stored still opens."""
 
 import dataclasses
 import json
@@ -7,12 +7,11 @@ import shutil
 import numpy as np
 import pytest
 import xarray as xr
-from scipy import stats
 
 import slt_stan as slt
-from slt_stan.cli.parser import build_parser
-from tests.helpers import ROOT, assert_agrees
-from tests.released import calls, calls_0_2, calls_0_3, family
+from slt_stan import formats
+from tests.helpers import ROOT
+from tests.released import calls, calls_0_2, calls_0_3
 
 FOLDER = ROOT / "tests" / "released"
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
@@ -20,11 +19,6 @@ FOLDER_0_2 = FOLDER / "0.2"
 NUMBERS_0_2 = json.loads((FOLDER_0_2 / "numbers.json").read_text())
 FOLDER_0_3 = FOLDER / "0.3"
 NUMBERS_0_3 = json.loads((FOLDER_0_3 / "numbers.json").read_text())
-
-
-@pytest.fixture(params=[FOLDER, FOLDER_0_2], ids=["0.1", "0.2"])
-def interface(request):
-    return json.loads((request.param / "interface.json").read_text())
 
 
 @pytest.mark.parametrize("name", ["built_in_fit", "own_fit"])
@@ -52,48 +46,21 @@ def test_a_half_finished_study_resumes(study, tmp_path):
     assert (np.abs(table["value"] - unbroken[:, 0]) <= room).all()
 
 
-def test_a_study_resumes_after_its_model_gains_a_setting_with_a_default(tmp_path):
-    grown = dataclasses.make_dataclass(
-        "ReducedRank", [("novelty", tuple, (1, 2))], bases=(slt.ReducedRank,), frozen=True
-    )
-    folder = shutil.copytree(FOLDER / "built_in_study", tmp_path / "study")
-    assert len(calls.built_in_study(folder, 2, grown)) == 4
-    with pytest.raises(slt.InputError, match="different study"):
-        calls.built_in_study(folder, 2, lambda rank, **rest: grown(rank, (3,), **rest))
+@pytest.mark.parametrize("name", calls_0_3.FAMILIES)
+def test_every_setting_has_a_value_for_files_that_lack_it(name):
+    fields = dataclasses.fields(getattr(slt, name))
+    optional = {field.name for field in fields if field.default is not dataclasses.MISSING}
+    assert formats.UNNAMED_SETTINGS[name].keys() == optional
 
 
-def test_every_released_name_takes_its_released_arguments(interface):
-    today = calls.interface()
-    for path, released in interface["names"].items():
-        now = {name: (kind, required) for name, kind, required in today[path]}
-        for place, (name, kind, required) in enumerate(released):
-            assert name in now, (path, name)
-            if kind == "POSITIONAL_OR_KEYWORD":
-                assert today[path][place][:2] == [name, kind], (path, name)
-            assert required or not now.pop(name)[1], (path, name)
-            now.pop(name, None)
-        assert not any(needed and "VAR" not in kind for kind, needed in now.values()), path
-
-
-def test_every_released_flag_remains(interface):
-    assert set(interface["flags"]) <= set(calls.flags(build_parser()))
-
-
-def test_a_family_written_against_the_released_protocol():
-    y = np.random.default_rng(0).normal(1, 1, 15)
-    estimate = slt.free_energy(family.Level(), {"y": y}, seed=1)
-    exact = -stats.multivariate_normal.logpdf(y, cov=np.eye(15) + 4)
-    assert_agrees(estimate, exact, mcse_below=0.05)
-    fit = slt.sample(family.Level(), {"y": y}, inv_temp=0.5, seed=1)
-    assert slt.waic(fit).warnings == ("A caution of the family's own.",)
-
-
-def test_a_released_family_that_samples_by_itself():
-    data, _ = slt.truths.ExpNetworkTruth().simulate(10, seed=1)
-    theirs, ours = (
-        slt.sample(model, data, **calls.SHORT) for model in (family.OwnChain(), slt.ExpNetwork())
-    )
-    assert theirs["posterior"]["a"].equals(ours["posterior"]["a"])
+def test_a_stored_fit_keeps_its_meaning_when_a_default_changes(monkeypatch):
+    with xr.open_datatree(FOLDER_0_3 / "ReducedRank.nc") as fit:
+        settings = json.loads(fit.attrs["model_settings"])
+        del settings["intercept"]
+        fit.attrs["model_settings"] = json.dumps(settings)
+        monkeypatch.setitem(slt.ReducedRank.__init__.__kwdefaults__, "intercept", False)
+        found = calls_0_3.numbers_of_family("ReducedRank", fit)
+    assert found == pytest.approx(NUMBERS_0_3["ReducedRank"])
 
 
 def test_a_stored_ladder_says_what_it_lacks():
@@ -126,15 +93,6 @@ def test_a_half_finished_study_of_a_mixture_resumes(tmp_path):
     assert table["value"][old].tolist() == unbroken[old, 0].tolist()
     room = 4 * np.hypot(table["mcse"], unbroken[:, 1])
     assert (np.abs(table["value"] - unbroken[:, 0]) <= room).all()
-
-
-def test_a_ranking_of_a_familys_free_energies_has_wbic_beside_them():
-    data = slt.truths.PoissonMixtureTruth([0.5, 0.5], [2, 7]).simulate(40, 1).data
-    results = {k: slt.free_energy(slt.PoissonMixture(k), data, seed=1) for k in (1, 2)}
-    assert "wbic" not in slt.compare(results, criterion="free_energy")
-    table = slt.compare(results)
-    assert table.loc[2, "wbic"] == results[2].ladder.wbic().value
-    assert table["wbic"].to_numpy() == pytest.approx(table["free_energy"], abs=4)
 
 
 @pytest.mark.parametrize("name", calls_0_3.FAMILIES)

@@ -10,8 +10,7 @@ from slt_stan.core import Array
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.batch.twin import BLOCK_VALUES, blocks
-from slt_stan.models.problem import Variable
-from slt_stan.models.protocol import Problem
+from slt_stan.models.problem import Problem, Variable
 
 _MOST_DRAWS, _MOST_PASSES = 2000, 6
 

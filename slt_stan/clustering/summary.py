@@ -9,7 +9,7 @@ import xarray as xr
 from slt_stan.clustering import aligning
 from slt_stan.core import Array, mcse
 from slt_stan.models.items.kind import moments
-from slt_stan.models.protocol import Problem
+from slt_stan.models.problem import Problem
 
 COMPONENT, MAXIMUM = "component", "max_likelihood"
 INTERVAL = {"5%": 0.05, "95%": 0.95}

@@ -15,7 +15,8 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.evidence.lazy import Lazy
 from slt_stan.fitting import fits, importing, sampling
-from slt_stan.models.protocol import Model, Problem, Program
+from slt_stan.models.problem import Problem, Program
+from slt_stan.models.protocol import Model
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Inputs:
         n = self.problem.n or 0
         return [wbic_inv_temp(n), 1.0] if n >= 3 else [1.0]
 
-    def lazy_fit(self, inv_temp: float, draws: int | None = None) -> Lazy[xr.DataTree]:
+    def lazy_fit(self, inv_temp: float) -> Lazy[xr.DataTree]:
         """A fit by the model's usual sampler, which is drawn when it is first asked for."""
-        given = {**self.given, "iter_sampling": draws and draws * self.options.thin}
+        given = {**self.given, "iter_sampling": None}
 
         def fit() -> xr.DataTree:
             plan = sampling.plan_for(

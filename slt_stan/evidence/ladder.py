@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 from scipy.optimize import brentq
 
-from slt_stan import storage
+from slt_stan import formats, storage
 from slt_stan.core import Array, Measured, bennett, mcse, totals
 from slt_stan.dataset import Dataset
 from slt_stan.evidence.lazy import Lazy
@@ -22,7 +22,6 @@ from slt_stan.inference import verdict
 from slt_stan.models.protocol import Model
 from slt_stan.results import NATS, Estimate, InputError
 
-FORMAT_VERSION = 2
 _STRAIGHT_WITHIN = 0.1
 
 
@@ -56,7 +55,7 @@ class FreeEnergy(Estimate):
     @property
     def method(self) -> str:
         """The method that ran: "population", "bridge", "effects" or "ladder"."""
-        return str(self.ladder.attrs.get("method", "ladder"))
+        return str(self.ladder.attrs["method"])
 
     @property
     def fit(self) -> xr.DataTree:
@@ -87,8 +86,6 @@ class Ladder:
     ) -> None:
         self._rungs = rungs if isinstance(rungs, Lazy) else Lazy[Sequence[Rung]].of(tuple(rungs))
         self.attrs, self.posterior = dict(attrs), posterior
-        # A fit at 1/log n, for a ranking, where the rungs would cost far more.
-        self.tempered: Lazy[xr.DataTree] | None = None
         self.n = int(attrs["n"]) if "n" in attrs else None
         self._summed = summed
         self.subject: tuple[Model, Dataset] | None = None  # where a ranking of sizes may need it
@@ -172,7 +169,7 @@ class Ladder:
     def line(self) -> "Line":
         """The least-squares line of E^β[nLₙ] against 1/β, whose slope is `rlct()`."""
         lowest = totals.wbic_inv_temp(self.n) if self.n and self.n >= 3 else 0.2
-        fewest = 2 if "method" in self.attrs else 3  # a ladder of format 1 keeps its own number
+        fewest = self.attrs.get("fewest_rungs_for_slope", 2)
         within = int(np.searchsorted(self._inv_temps, 0.999 * lowest))
         first = max(1, min(within, len(self.rungs) - fewest))
         if len(self.rungs) - first < 2:
@@ -213,7 +210,7 @@ class Ladder:
             )
             for number, rung in enumerate(self.rungs if self.has_rungs else ())
         }
-        attrs = self.attrs | {"format_version": FORMAT_VERSION}
+        attrs = self.attrs | {"format_version": formats.LADDER}
         tree = xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **groups})
         if self.posterior:
             tree["fit"] = self.posterior()

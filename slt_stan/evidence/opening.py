@@ -6,12 +6,12 @@ from pathlib import Path
 
 import xarray as xr
 
+from slt_stan import formats
 from slt_stan.evidence import planning
-from slt_stan.evidence.ladder import FORMAT_VERSION, Ladder, Rung
+from slt_stan.evidence.ladder import Ladder, Rung
 from slt_stan.evidence.lazy import Lazy
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import fits
-from slt_stan.inference.job import CHAIN_DRAWS
 from slt_stan.results import InputError
 
 
@@ -27,8 +27,9 @@ def open_ladder(path: str | os.PathLike[str]) -> Ladder:
         raise InputError(f"Cannot open {path} as a ladder: {error}") from error
     if not {"rung_0", "fit"} & tree.children.keys() or "format_version" not in tree.attrs:
         raise InputError(f"{path} holds no ladder. Open a saved fit with xarray.open_datatree.")
-    fits.require_format(tree.attrs, "ladder", FORMAT_VERSION)
-    attrs, rungs = {str(key): value for key, value in tree.attrs.items()}, []
+    formats.require_readable("This ladder", tree.attrs["format_version"], formats.LADDER)
+    attrs = formats.complete_ladder({str(key): value for key, value in tree.attrs.items()})
+    rungs = []
     for name, node in tree.children.items():
         if name != "fit":
             arrays = {str(key): values.values for key, values in node.data_vars.items()}
@@ -44,15 +45,8 @@ def open_ladder(path: str | os.PathLike[str]) -> Ladder:
             *view.model_and_data(), seed, {}, engine=view.engine, fraction=fraction
         )
 
-    def tempered() -> xr.DataTree:
-        inputs = again().inputs
-        return inputs.lazy_fit(inputs.stops[0], CHAIN_DRAWS)()
-
     sampled = Lazy[Sequence[Rung]](lambda: again().rough_rungs(attrs.get("rungs_by", "ladder")))
     ladder = Ladder(rungs or sampled, attrs, posterior=Lazy.of(fit))
-    is_plain = "rungs_by" in attrs and "fraction" not in attrs and attrs.get("n", 0) >= 3
-    if is_plain and fit.attrs["sampler"] != "imported":
-        ladder.tempered = Lazy(tempered)
     if attrs["model"] in FAMILY_NAMES:
         ladder.subject = fits.Fit(fit).model_and_data()
     return ladder

@@ -18,8 +18,9 @@ from slt_stan.evidence.inputs import Inputs
 from slt_stan.evidence.ladder import FreeEnergy, Rung
 from slt_stan.evidence.lazy import Lazy
 from slt_stan.fitting import chains, sampling, target
-from slt_stan.inference.job import CHAIN_DRAWS, CHEAP_DIMENSION
-from slt_stan.models.protocol import Family, Model, Problem
+from slt_stan.inference.job import CHEAP_DIMENSION
+from slt_stan.models.problem import Problem
+from slt_stan.models.protocol import Family, Model
 from slt_stan.results import InputError, UnsampledPrior
 
 METHODS = ("auto", "population", "bridge", "effects", "ladder")
@@ -198,7 +199,4 @@ class Plan:
         )
         result = running.run(inputs, engine, method, self.draws, rungs)
         result.ladder.attrs["rungs_by"] = by
-        by_rungs = by_twin and not inputs.problem.twin_with_chains
-        if self.draws is None and not (inputs.fraction or by_rungs) and len(inputs.stops) > 1:
-            result.ladder.tempered = inputs.lazy_fit(inputs.stops[0], CHAIN_DRAWS)
         return result

@@ -23,7 +23,7 @@ from slt_stan.inference.importance import resampled
 from slt_stan.inference.job import Budget, Job
 from slt_stan.inference.verdict import Judged
 from slt_stan.language.printer import headline
-from slt_stan.models.protocol import Problem
+from slt_stan.models.problem import Problem
 from slt_stan.results import InputError
 from slt_stan.split import widening
 from slt_stan.split.hypotheses import Part

@@ -20,7 +20,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Expr, Stmt, binary, call, name, number
 from slt_stan.language.types import Scope, Types
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.results import StanError
 from slt_stan.split import distributions, slicing
 from slt_stan.split.variates import base_of

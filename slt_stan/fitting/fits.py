@@ -13,17 +13,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from slt_stan import arguments
+from slt_stan import arguments, formats
 from slt_stan.core import Array, mcse
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Dataset, numeric
 from slt_stan.families import MODEL_HOMES
 from slt_stan.fitting import diagnostics, row_labels
-from slt_stan.models.protocol import BLOCK_VALUES, OBSERVATION, Model, Problem, Variable
+from slt_stan.models.batch.twin import BLOCK_VALUES
+from slt_stan.models.problem import OBSERVATION, Problem, Variable
+from slt_stan.models.protocol import Model
 from slt_stan.results import InputError
 
-FORMAT_VERSION = 1
-LOCALISED_FORMAT = 2  # so that a version which knows of no localiser refuses such a fit too
 LOCALISER = "localiser_gamma"
 # Marks a fit whose observations are groups, with their effects integrated out.
 GROUPED = "grouped_by"
@@ -75,7 +75,7 @@ def describe(model: Model, problem: Problem, seed: int) -> dict[str, Any]:
 
 
 def common_attributes() -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "versions": _versions()}
+    return {"format_version": formats.FIT, "versions": _versions()}
 
 
 @functools.cache
@@ -142,14 +142,6 @@ def with_terms(fit: xr.DataTree, terms: Array, problem: Problem) -> xr.DataTree:
     return fit
 
 
-def require_format(attrs: Mapping[Any, Any], what: str, newest: int = FORMAT_VERSION) -> None:
-    if attrs["format_version"] > newest:
-        raise InputError(
-            f"This {what} has format {attrs['format_version']}, and this slt_stan reads up to "
-            f"{newest}. Upgrade slt_stan."
-        )
-
-
 def refuse_localised(draws: object) -> None:
     if LOCALISER in getattr(draws, "attrs", ()):
         raise InputError(
@@ -184,7 +176,7 @@ class Fit:
                 "attributes. Wrap draws made elsewhere with slt.from_log_lik; open a saved fit "
                 "with xarray.open_datatree."
             )
-        require_format(tree.attrs, "fit")
+        formats.require_readable("This fit", tree.attrs["format_version"], formats.FIT)
         self.tree = tree
         self.inv_temp = float(tree.attrs["inv_temp"])
         self.n = int(tree.attrs["n"]) if "n" in tree.attrs else None
@@ -284,7 +276,8 @@ class Fit:
             if group in self.tree.children
             for name, values in self.tree[group].to_dataset().data_vars.items()
         }
-        settings = json.loads(self.tree.attrs["model_settings"])
+        stored = json.loads(self.tree.attrs["model_settings"])
+        settings = formats.complete_settings(self.tree.attrs["model"], stored)
         if isinstance(settings.get("n"), str):  # it may name a key that the program does not take
             settings["n"] = self.n
         data |= settings.pop("other_data", {})

@@ -11,7 +11,7 @@ from slt_stan.engines import choice
 from slt_stan.engines.protocol import Bound
 from slt_stan.fitting import extreme_shapes, rewrites
 from slt_stan.inference.target import LogDensity, thinned
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.split import centring
 
 _DRAWS = 2000

@@ -28,7 +28,7 @@ from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effects.rivals import SEVERAL_MODES
 from slt_stan.inference.job import Budget
-from slt_stan.models.protocol import OBSERVATION
+from slt_stan.models.problem import OBSERVATION
 from slt_stan.results import InputError
 from slt_stan.split.cautions import LATENT
 

@@ -15,7 +15,8 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.fitting import fits, foreign, rounding, sampling, stationarity
 from slt_stan.fitting.target import StanTarget, require_fit
 from slt_stan.inference.target import Points
-from slt_stan.models.protocol import Model, Problem
+from slt_stan.models.problem import Problem
+from slt_stan.models.protocol import Model
 from slt_stan.results import InputError
 
 FEWEST_DRAWS = 200

@@ -9,7 +9,7 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.inference import verdict
 from slt_stan.inference.smc import NO_START
 from slt_stan.inference.target import LogDensity
-from slt_stan.models.protocol import Arrays, Problem, Program
+from slt_stan.models.problem import Arrays, Problem, Program
 from slt_stan.models.user.counting import NO_TERMS
 from slt_stan.results import InputError, UnsampledPrior
 

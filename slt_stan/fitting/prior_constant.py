@@ -20,7 +20,7 @@ from slt_stan.engines.protocol import Bound
 from slt_stan.engines.source import Source
 from slt_stan.language.printer import text_of
 from slt_stan.language.syntax import TypeSpec
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.results import StanError
 from slt_stan.split import normalised
 from slt_stan.split.normalised import Normalised

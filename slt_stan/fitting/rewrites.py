@@ -11,7 +11,7 @@ from slt_stan.engines import audit, choice
 from slt_stan.engines.audit import Comparison, Places
 from slt_stan.engines.protocol import Bound, Density
 from slt_stan.engines.source import Source
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.models.user import reference
 from slt_stan.results import StanError
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from slt_stan.models.protocol import OBSERVATION
+from slt_stan.models.problem import OBSERVATION
 
 _LEVEL, _NAME, _KIND = "row_label_", "index_name", "index_kind"
 _DTYPE = "index_dtype"

@@ -20,7 +20,8 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.fitting import chains, coverage, fits, grouped, target, twin_chains
 from slt_stan.inference import gibbs, multimodal
 from slt_stan.inference.job import POPULATIONS, RUNG_DRAWS, Budget, Job, mode_statistics
-from slt_stan.models.protocol import Model, Problem, Program, Variable
+from slt_stan.models.problem import Problem, Program, Variable
+from slt_stan.models.protocol import Model
 from slt_stan.results import InputError, StanError
 
 # The most draws × n values that a fit stores unasked. ArviZ's loo needs them at inverse

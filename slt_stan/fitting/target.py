@@ -23,7 +23,7 @@ from slt_stan.fitting.nuts import Nuts, Start
 from slt_stan.inference.labels import Labelled
 from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, Target, tempered, thinned
 from slt_stan.models.batch.twin import Twin
-from slt_stan.models.protocol import Problem, Program
+from slt_stan.models.problem import Problem, Program
 from slt_stan.results import InputError, StanError
 
 _WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scout

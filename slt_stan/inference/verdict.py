@@ -39,7 +39,6 @@ _LARGEST_SCATTER = 0.7  # nats between populations, beyond which their mean is b
 _MOST_UNEVEN = 30  # draws for each effective one
 _APART = 4  # errors
 
-_UNVISITED = "The chains never visit a mode that holds"
 _MORE = "Raise iter_sampling and max_draws."
 _LONGER = "If there is only one mode, raise iter_warmup and iter_sampling."
 _ACROSS = 'Use method="population" or, for a large model, method="ladder".'
@@ -227,15 +226,11 @@ def with_missed(found: Judged, log_share: float) -> Judged:
 def of_unvisited(log_share: float) -> list[str]:
     """For a fit, whose chains have missed modes with this mass over their own."""
     text = (
-        f"{_UNVISITED} about {expit(log_share):.0%} of the posterior, so every estimate from these "
-        "draws may be far off. A prior that conflicts with the data is the usual cause. Pass "
-        'sampler="population", which weighs separate modes.'
+        f"The chains never visit a mode that holds about {expit(log_share):.0%} of the posterior, "
+        "so every estimate from these draws may be far off. A prior that conflicts with the data "
+        'is the usual cause. Pass sampler="population", which weighs separate modes.'
     )
     return [text] if expit(log_share) > _NOTICED_SHARE else []
-
-
-def is_unvisited(warning: str) -> bool:
-    return warning.startswith(_UNVISITED)
 
 
 def of_crossing(diverged: float) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from slt_stan import formats
 from slt_stan.core import Array, Measured, local, mcse
 from slt_stan.fitting import diagnostics, fits
 from slt_stan.inference import verdict
@@ -100,7 +101,7 @@ def _fit(
         for name, values in run.draws.variables.items()
         if name in run.site.free
     }
-    marks = {"format_version": fits.LOCALISED_FORMAT, fits.LOCALISER: run.site.gamma}
+    marks = {"format_version": formats.LOCALISED_FIT, fits.LOCALISER: run.site.gamma}
     tree = fits.assemble(
         {**attrs, **marks},
         run.draws.total,

@@ -18,7 +18,8 @@ from slt_stan.fitting import chains, fits, foreign, sampling, target
 from slt_stan.local import drawing, measuring, points, results
 from slt_stan.local.points import Point, Space
 from slt_stan.local.site import Site
-from slt_stan.models.protocol import Model, Problem, Program
+from slt_stan.models.problem import Problem, Program
+from slt_stan.models.protocol import Model
 from slt_stan.results import InputError
 
 MAX_PARAMETERS = 10_000

@@ -14,7 +14,7 @@ from slt_stan.dataset import Dataset, numeric, require_finite
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.fitting import foreign
 from slt_stan.language.printer import headline
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.results import InputError
 
 Point = dict[str, Array]

@@ -19,7 +19,7 @@ from slt_stan.language.syntax import Namer
 from slt_stan.language.tokens import tokenize
 from slt_stan.local import landscape
 from slt_stan.local.points import SHARPNESS, Point, as_draws
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 

@@ -16,7 +16,7 @@ import pandas as pd
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.models import answers, covariates, data_keys, protocol, slips, twinned, zero_weights
+from slt_stan.models import answers, covariates, data_keys, slips, twinned, zero_weights
 from slt_stan.models.answers import Answers
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.items import measurements
@@ -26,7 +26,8 @@ from slt_stan.models.items.counts import Counts
 from slt_stan.models.items.kind import Kind
 from slt_stan.models.items.measurements import LEARNED, Measurements, NoisePrior
 from slt_stan.models.memberships import Independent, Membership
-from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Variable
+from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Variable
+from slt_stan.models.settings import checked_prior, store
 from slt_stan.models.terms import digest
 from slt_stan.results import InputError
 
@@ -264,9 +265,9 @@ class Composed(twinned.Twinned):
             "answer_concentration": arguments.positive,
             "covariate_sd": arguments.positive,
             "kinds": lambda _, kinds: checked_kinds(kinds),
-            "rate_prior": lambda name, pair: protocol.checked_prior(name, pair, "median, spread"),
+            "rate_prior": lambda name, pair: checked_prior(name, pair, "median, spread"),
         }
-        protocol.store(
+        store(
             self,
             **{size.name: arguments.whole(size.name, getattr(self, size.name), 1, most)},
             **{

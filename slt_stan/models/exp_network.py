@@ -13,8 +13,11 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
-from slt_stan.models import data_keys, protocol
-from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
+from slt_stan.models import data_keys
+from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Program, Variable
+from slt_stan.models.settings import checked_array, store
+from slt_stan.models.simulation import Seed, Simulation, generator_for
+from slt_stan.models.terms import in_blocks, normal_log_density, prior_of, values_of
 from slt_stan.results import InputError
 
 MAX_UNITS = 50
@@ -35,7 +38,7 @@ class ExpNetwork:
     noise_sd: float = 1
 
     def __post_init__(self) -> None:
-        protocol.store(
+        store(
             self,
             units=arguments.whole("units", self.units, 1, MAX_UNITS),
             ordered=arguments.flag("ordered", self.ordered),
@@ -85,7 +88,7 @@ class ExpNetwork:
                 stan_data,
                 defaults={"inits": 0.1},
                 compiled=True,
-                prior=protocol.prior_of(packaged("exp_network.stan")),
+                prior=prior_of(packaged("exp_network.stan")),
             ),
             posterior=lambda output: {name: Variable(("unit",), output[name]) for name in "ab"},
             parameters=self._parameters,
@@ -111,15 +114,15 @@ class ExpNetwork:
     def _log_lik(
         self, tables: list[Table], posterior: Arrays, seed: int, new_data: Dataset | None
     ) -> Iterator[Array]:
-        x, y = protocol.values_of(new_data, *tables)
+        x, y = values_of(new_data, *tables)
 
         def log_lik_of(rows: slice) -> Array:
             with np.errstate(over="ignore", invalid="ignore"):  # new x can be far out
                 mean = _network(posterior["a"].T, posterior["b"].T, x[rows])
-                density = protocol.normal_log_density(y[rows] - mean, self.noise_sd)
+                density = normal_log_density(y[rows] - mean, self.noise_sd)
             return np.where(np.isnan(density), -np.inf, density).T
 
-        return protocol.in_blocks(len(x), posterior, log_lik_of)
+        return in_blocks(len(x), posterior, log_lik_of)
 
 
 def _network(a: Array, b: Array, x: Array) -> Array:
@@ -132,13 +135,13 @@ class ExpNetworkTruth:
     def __init__(
         self, a: Sequence[float] = (), b: Sequence[float] = (), *, noise_sd: float = 1
     ) -> None:
-        self.a, self.b = protocol.checked_array("a", a, 1), protocol.checked_array("b", b, 1)
+        self.a, self.b = checked_array("a", a, 1), checked_array("b", b, 1)
         if len(self.a) != len(self.b):
             raise InputError(f"a has {len(self.a)} units but b has {len(self.b)}.")
         self.noise_sd = arguments.positive("noise_sd", noise_sd)
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, 2, seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, 2, seed)
         x, noise = rng.normal(size=n), rng.normal(0, self.noise_sd, n)
         data = {"x": x, "y": _network(self.a, self.b, x) + noise}
-        return protocol.Simulation(data, protocol.normal_log_density(noise, self.noise_sd))
+        return Simulation(data, normal_log_density(noise, self.noise_sd))

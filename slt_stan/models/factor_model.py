@@ -15,7 +15,6 @@ from slt_stan.engines.source import packaged
 from slt_stan.models import (
     data_keys,
     factor_maximum,
-    protocol,
     redundancy,
     slips,
     twinned,
@@ -23,8 +22,10 @@ from slt_stan.models import (
 )
 from slt_stan.models.batch.factor import Factors, Prior, triangular
 from slt_stan.models.batch.patterns import Patterns, by_pattern
-from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
-from slt_stan.models.terms import digest, for_each_person
+from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Program, Variable
+from slt_stan.models.settings import PerColumn, checked_array, checked_prior, per_column, store
+from slt_stan.models.simulation import Seed, Simulation, generator_for
+from slt_stan.models.terms import digest, for_each_person, in_blocks, normal_log_density
 from slt_stan.results import InputError
 
 MAX_VARIABLES = 200
@@ -69,12 +70,12 @@ class FactorModel(twinned.Sized):
     loading_sd: float = 2.0
 
     def __post_init__(self) -> None:
-        protocol.store(
+        store(
             self,
             factors=arguments.whole("factors", self.factors, 0, MAX_VARIABLES),
             mean=arguments.flag("mean", self.mean),
-            mean_prior=protocol.checked_prior("mean_prior", self.mean_prior, "mean, sd"),
-            sd_prior=protocol.checked_prior("sd_prior", self.sd_prior, "median, spread"),
+            mean_prior=checked_prior("mean_prior", self.mean_prior, "mean, sd"),
+            sd_prior=checked_prior("sd_prior", self.sd_prior, "median, spread"),
             loading_sd=arguments.positive("loading_sd", self.loading_sd),
         )
         if self.sd_prior:
@@ -102,9 +103,9 @@ class FactorModel(twinned.Sized):
         order, ratios = _triangular_start(factor_maximum.rough_moments(patterns), self.factors)
         prior = Prior(
             int(self.mean),
-            (protocol.per_column("mean_prior", level, y) - centre) / unit,
-            protocol.per_column("mean_prior", spread, y) / unit,
-            protocol.per_column("sd_prior", median, y) / unit,
+            (per_column("mean_prior", level, y) - centre) / unit,
+            per_column("mean_prior", spread, y) / unit,
+            per_column("sd_prior", median, y) / unit,
             log_spread,
             self.loading_sd,
         ).reordered(order)
@@ -271,31 +272,31 @@ def _log_lik(
             own, level = own[:, seen] - centre[seen], (mean - centre)[:, seen]
             precision = sd[:, seen] ** -2
             total = own @ (level * precision).T - 0.5 * own**2 @ precision.T
-            total += constant + protocol.normal_log_density(level, sd[:, seen]).sum(axis=1)
+            total += constant + normal_log_density(level, sd[:, seen]).sum(axis=1)
             for direction in explained.transpose(1, 2, 0):
                 total += 0.5 * (own @ direction - (level.T * direction).sum(axis=0)) ** 2
             result[members] = total
         return result.T
 
-    return protocol.in_blocks(int(ends[-1]), posterior, log_lik_of)
+    return in_blocks(int(ends[-1]), posterior, log_lik_of)
 
 
 class FactorModelTruth:
     """y ~ N(0, L Lᵀ + noise_sd² I), with `loadings` L of shape (variables, factors)."""
 
     def __init__(self, loadings: Any, *, noise_sd: float = 1.0) -> None:
-        self.loadings = protocol.checked_array("loadings", loadings, 2)
+        self.loadings = checked_array("loadings", loadings, 2)
         self.noise_sd = arguments.positive("noise_sd", noise_sd)
 
     @property
     def size(self) -> int:
         return int(np.linalg.matrix_rank(self.loadings)) if self.loadings.size else 0
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
         width = len(self.loadings)
-        white = protocol.generator_for(n, width, seed).normal(size=(n, width))
+        white = generator_for(n, width, seed).normal(size=(n, width))
         root = np.linalg.cholesky(
             self.loadings @ self.loadings.T + self.noise_sd**2 * np.eye(width)
         )
-        density = protocol.normal_log_density(white, 1).sum(axis=1) - np.log(np.diag(root)).sum()
-        return protocol.Simulation({"y": white @ root.T}, density)
+        density = normal_log_density(white, 1).sum(axis=1) - np.log(np.diag(root)).sum()
+        return Simulation({"y": white @ root.T}, density)

@@ -7,12 +7,15 @@ import numpy as np
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.models import protocol, sequences, twinned, zero_weights
+from slt_stan.models import sequences, twinned, zero_weights
 from slt_stan.models.composed import Composed
 from slt_stan.models.items import measurements
 from slt_stan.models.items.columns import NORMAL, Kinds
 from slt_stan.models.items.measurements import NoisePrior
-from slt_stan.models.protocol import PerColumn, Problem
+from slt_stan.models.problem import Problem
+from slt_stan.models.settings import PerColumn
+from slt_stan.models.simulation import Seed, Simulation, generator_for
+from slt_stan.models.terms import normal_log_density
 from slt_stan.results import InputError
 
 MAX_STATES = 20
@@ -100,14 +103,14 @@ class HiddenMarkovTruth:
     def size(self) -> int:
         return len(self.transition)
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, self.means.size + self.transition.size, seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, self.means.size + self.transition.size, seed)
         sequence = np.arange(arguments.whole("n", n, self.sequences)) * self.sequences // n
         firsts = np.flatnonzero(np.diff(sequence, prepend=-1))
         initial = np.full(len(self.means), 1 / len(self.means))
         path = sequences.path(initial, self.transition, n, firsts, rng)
         y = measurements.emitted({"mean": self.means, "noise_sd": self.sds}, path, None, rng)
-        each = protocol.normal_log_density(y[:, None] - self.means, self.sds).sum(axis=2)
+        each = normal_log_density(y[:, None] - self.means, self.sds).sum(axis=2)
         totals, largest = np.zeros(self.sequences), each.max(axis=1)
         for k, steps in enumerate(np.split(np.exp(each - largest[:, None]), firsts[1:])):
             ahead = initial
@@ -115,4 +118,4 @@ class HiddenMarkovTruth:
                 totals[k] += np.log(total := ahead @ density)
                 ahead = ahead * density @ self.transition / total
         data = {"y": y, "sequence": sequence} if self.sequences > 1 else {"y": y}
-        return protocol.Simulation(data, totals + np.add.reduceat(largest, firsts))
+        return Simulation(data, totals + np.add.reduceat(largest, firsts))

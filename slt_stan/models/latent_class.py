@@ -9,13 +9,14 @@ from scipy import special
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.models import protocol, twinned, zero_weights
+from slt_stan.models import twinned, zero_weights
 from slt_stan.models.answers import Answers
 from slt_stan.models.composed import COVARIATE_SD, Composed
 from slt_stan.models.items.categories import answered, as_categories
 from slt_stan.models.items.columns import CATEGORICAL, Kinds
 from slt_stan.models.items.measurements import NoisePrior
-from slt_stan.models.protocol import PerColumn
+from slt_stan.models.settings import PerColumn, checked_array
+from slt_stan.models.simulation import Seed, Simulation, generator_for
 from slt_stan.results import InputError
 
 
@@ -83,7 +84,7 @@ class LatentClassTruth:
         if not isinstance(probabilities, list | tuple | np.ndarray) or not len(probabilities):
             raise InputError("probabilities must be a table, or a list of one for each item.")
         if np.ndim(probabilities[0]) < 2:
-            yes = protocol.checked_array("probabilities", probabilities, 2)
+            yes = checked_array("probabilities", probabilities, 2)
             probabilities = np.stack([1 - yes.T, yes.T], axis=2)
         self.tables = [twinned.checked_shares("probabilities", own, 2) for own in probabilities]
         if any(len(table) != len(self.weights) for table in self.tables):
@@ -96,8 +97,8 @@ class LatentClassTruth:
     def size(self) -> int:
         return len(np.unique(np.hstack(self.tables)[self.weights > 0], axis=0))
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, len(self.tables) + len(self.weights), seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, len(self.tables) + len(self.weights), seed)
         codes = answered(twinned.drawn_labels(self.weights, n, rng), self.tables, rng)
         codes[:, 1:][rng.uniform(size=codes[:, 1:].shape) < self.missing] = -1
         each = sum(
@@ -105,4 +106,4 @@ class LatentClassTruth:
             for item, table in zip(codes.T, self.tables, strict=True)
         )
         y = as_categories(codes, [table.shape[1] for table in self.tables])
-        return protocol.Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))
+        return Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))

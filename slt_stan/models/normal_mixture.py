@@ -11,12 +11,15 @@ from scipy import special, stats
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
 from slt_stan.engines.source import packaged
-from slt_stan.models import covariates, protocol, twinned, zero_weights
+from slt_stan.models import covariates, twinned, zero_weights
 from slt_stan.models.composed import COVARIATE_SD, Composed
 from slt_stan.models.items import measurements
 from slt_stan.models.items.columns import NORMAL
 from slt_stan.models.items.measurements import LEARNED, NoisePrior
-from slt_stan.models.protocol import PerColumn, Problem, Program
+from slt_stan.models.problem import Problem, Program
+from slt_stan.models.protocol import CLEAR_LEAD
+from slt_stan.models.settings import PerColumn, checked_array, per_column
+from slt_stan.models.simulation import Seed, Simulation, generator_for
 from slt_stan.results import InputError
 
 _MOST_CHECKED_COLUMNS = 20
@@ -69,7 +72,7 @@ class NormalMixture(Composed):
         (y,), stan_data = data.tables("y", gaps=True), problem.program.data
 
         def likelihood_program() -> Program:
-            known_sd = protocol.per_column("noise_sd", self.noise_sd or y.values.std(axis=0), y)
+            known_sd = per_column("noise_sd", self.noise_sd or y.values.std(axis=0), y)
             return Program(
                 packaged("normal_mixture_likelihood.stan"),
                 {name: stan_data[name] for name in ("D", "K", "n_variances")}
@@ -102,7 +105,7 @@ class NormalMixture(Composed):
             return ""
         data = zero_weights.drop(data)
         robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
-        to_beat = robust.rough_bic(data, seed) - protocol.CLEAR_LEAD
+        to_beat = robust.rough_bic(data, seed) - CLEAR_LEAD
         found = []
         if self.noise_prior != LEARNED and (self.noise_prior or self.covariance == "diagonal"):
             found += [
@@ -170,13 +173,13 @@ class NormalMixtureTruth:
     def __init__(
         self, weights: Any, means: Any, sds: Any = 1.0, *, correlations: Any = None
     ) -> None:
-        self.weights = protocol.checked_array("weights", weights, 1)
+        self.weights = checked_array("weights", weights, 1)
         if (self.weights <= 0).any() or not np.isclose(self.weights.sum(), 1):
             raise InputError(f"weights must be positive and add up to 1; got {self.weights}.")
         self.means, self.sds = measurements.checked_emissions(len(self.weights), means, sds)
         shape = (*self.means.shape, self.means.shape[1])
         given = np.eye(shape[2]) if correlations is None else correlations
-        given = protocol.checked_array("correlations", given, 3 if np.ndim(given) > 2 else 2)
+        given = checked_array("correlations", given, 3 if np.ndim(given) > 2 else 2)
         if not (
             given.shape in (shape, shape[1:])
             and np.allclose(given, given.mT)
@@ -198,8 +201,8 @@ class NormalMixtureTruth:
             )
         )
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, self.means.size, seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, self.means.size, seed)
         fitted = {"mean": self.means, "noise_sd": self.sds, "correlation": self.correlations}
         y = measurements.emitted(fitted, twinned.drawn_labels(self.weights, n, rng), None, rng)
         each = [
@@ -207,4 +210,4 @@ class NormalMixtureTruth:
             for mean, sd, correlation in zip(self.means, self.sds, self.correlations, strict=True)
         ]
         density = special.logsumexp(np.reshape(each, (-1, n)).T, axis=1, b=self.weights)
-        return protocol.Simulation({"y": y}, density)
+        return Simulation({"y": y}, density)

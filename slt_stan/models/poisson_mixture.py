@@ -8,10 +8,11 @@ from scipy import special, stats
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.models import protocol, twinned
+from slt_stan.models import twinned
 from slt_stan.models.composed import COVARIATE_SD, Composed
 from slt_stan.models.items.columns import POISSON
-from slt_stan.models.protocol import PerColumn
+from slt_stan.models.settings import PerColumn, checked_array
+from slt_stan.models.simulation import Seed, Simulation, generator_for
 from slt_stan.results import InputError
 
 
@@ -59,7 +60,7 @@ class PoissonMixtureTruth:
 
     def __init__(self, weights: Any, rates: Any, *, exposure_spread: float | None = None) -> None:
         self.weights = twinned.checked_shares("weights", weights)
-        rates = protocol.checked_array("rates", rates, 2 if np.ndim(rates) > 1 else 1)
+        rates = checked_array("rates", rates, 2 if np.ndim(rates) > 1 else 1)
         if len(rates) != len(self.weights) or (rates < 0).any():
             raise InputError("rates needs a row for each weight, and none may be negative.")
         self.rates = rates.reshape(len(rates), -1)
@@ -71,11 +72,11 @@ class PoissonMixtureTruth:
     def size(self) -> int:
         return len(np.unique(self.rates[self.weights > 0], axis=0))
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, self.rates.size, seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, self.rates.size, seed)
         exposure = rng.lognormal(0, self.exposure_spread or 0, n)
         means = exposure[:, None, None] * self.rates
         y = rng.poisson(means[np.arange(n), twinned.drawn_labels(self.weights, n, rng)])
         each = stats.poisson.logpmf(y[:, None], means).sum(axis=2)
         data = {"y": y, "exposure": exposure} if self.exposure_spread else {"y": y}
-        return protocol.Simulation(data, special.logsumexp(each, axis=1, b=self.weights))
+        return Simulation(data, special.logsumexp(each, axis=1, b=self.weights))

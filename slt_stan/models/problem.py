@@ -12,7 +12,7 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
-from slt_stan.engines.schemes import InProgram, Nuts, Scheme
+from slt_stan.engines.schemes import Nuts, Scheme
 from slt_stan.engines.source import Source
 from slt_stan.inference.job import LARGEST_DIMENSION
 from slt_stan.models.batch.latent import Latent
@@ -45,7 +45,6 @@ class Program:
     data: Mapping[str, Any]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # sampler options
     inits: Callable[[np.random.Generator], Mapping[str, Any]] | None = None
-    whole_chain: bool = False  # version 0.1's way to say scheme=InProgram()
     # The number of parameters, if the density has no jumps; their gradients then sharpen a ladder.
     smooth_dimension: int | None = None
     log_jacobian: float = 0.0  # brings the total from standardised data to the user's units
@@ -61,10 +60,6 @@ class Program:
     prior_is_guess: bool = False  # it must first be compared with `source`
     is_cut_at_zero: bool = False  # whether the data can make `source` fail at inv_temp = 0
     original: Source | None = None  # the user's own, with the same parameters, to check against
-
-    def __post_init__(self) -> None:
-        if self.whole_chain:
-            object.__setattr__(self, "scheme", InProgram())
 
     def data_at(self, inv_temp: float) -> dict[str, Any]:
         return {**self.data, self.inv_temp_name: inv_temp}

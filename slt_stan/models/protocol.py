@@ -1,4 +1,4 @@
-"""What a model must offer. A family's file finds all that it needs under this name."""
+"""What a model must offer."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -6,49 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from slt_stan.dataset import Data, Dataset
-from slt_stan.engines.source import Source, packaged
-from slt_stan.models.batch.twin import BLOCK_VALUES
-from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Program, Variable
-from slt_stan.models.settings import (
-    PerColumn,
-    checked_array,
-    checked_per_column,
-    checked_prior,
-    per_column,
-    store,
-)
-from slt_stan.models.simulation import Seed, Simulation, generator, generator_for
-from slt_stan.models.terms import in_blocks, normal_log_density, prior_of, values_of
+from slt_stan.models.problem import Problem
 from slt_stan.theory import LearningCoefficient
-
-__all__ = [
-    "BLOCK_VALUES",
-    "CLEAR_LEAD",
-    "OBSERVATION",
-    "Arrays",
-    "Family",
-    "Model",
-    "NestedModel",
-    "PerColumn",
-    "Problem",
-    "Program",
-    "Seed",
-    "Simulation",
-    "Source",
-    "Variable",
-    "checked_array",
-    "checked_per_column",
-    "checked_prior",
-    "generator",
-    "generator_for",
-    "in_blocks",
-    "normal_log_density",
-    "packaged",
-    "per_column",
-    "prior_of",
-    "store",
-    "values_of",
-]
 
 CLEAR_LEAD = 10  # nats of BIC, from which another model plainly fits better than a winner
 

@@ -15,9 +15,20 @@ from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
-from slt_stan.models import data_keys, protocol, slips, twinned
-from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Program, Variable
+from slt_stan.models import data_keys, slips, twinned
+from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Program, Variable
+from slt_stan.models.protocol import CLEAR_LEAD
 from slt_stan.models.regression import Maximum, Summary, maximum, summarize
+from slt_stan.models.settings import (
+    PerColumn,
+    checked_array,
+    checked_per_column,
+    checked_prior,
+    per_column,
+    store,
+)
+from slt_stan.models.simulation import Seed, Simulation, generator, generator_for
+from slt_stan.models.terms import in_blocks, normal_log_density, prior_of, values_of
 from slt_stan.results import InputError
 
 MAX_RANK = 200
@@ -49,20 +60,18 @@ class ReducedRank(twinned.Sized):
     noise_prior: tuple[float, PerColumn] | None = None
 
     def __post_init__(self) -> None:
-        protocol.store(
+        store(
             self,
             rank=arguments.whole("rank", self.rank, 0, MAX_RANK),
             whiten=arguments.flag("whiten", self.whiten),
             intercept=arguments.flag("intercept", self.intercept),
-            intercept_prior=protocol.checked_prior(
-                "intercept_prior", self.intercept_prior, "mean, sd"
-            ),
-            noise_prior=protocol.checked_prior("noise_prior", self.noise_prior, "shape, scale"),
+            intercept_prior=checked_prior("intercept_prior", self.intercept_prior, "mean, sd"),
+            noise_prior=checked_prior("noise_prior", self.noise_prior, "shape, scale"),
         )
         if self.noise_sd is not None:
-            protocol.store(self, noise_sd=protocol.checked_per_column("noise_sd", self.noise_sd))
+            store(self, noise_sd=checked_per_column("noise_sd", self.noise_sd))
         if self.prior_sd is not None:
-            protocol.store(self, prior_sd=arguments.positive("prior_sd", self.prior_sd))
+            store(self, prior_sd=arguments.positive("prior_sd", self.prior_sd))
         if self.noise_sd is not None and self.noise_prior:
             raise InputError("Give noise_sd or noise_prior, not both: known noise has no prior.")
         if self.intercept_prior and not self.intercept:
@@ -91,7 +100,7 @@ class ReducedRank(twinned.Sized):
                 stan_data,
                 log_jacobian=jacobian,
                 compiled=True,
-                prior=protocol.prior_of(packaged("reduced_rank.stan")),
+                prior=prior_of(packaged("reduced_rank.stan")),
             ),
             posterior=functools.partial(self._posterior, summary),
             parameters=functools.partial(self._parameters, summary),
@@ -143,7 +152,7 @@ class ReducedRank(twinned.Sized):
         if (self.whiten and not self.prior_sd) or not larger or not has_rows:
             return ""
         with contextlib.suppress(InputError):
-            if (lead := bic(self.rank) - bic(min(larger))) > protocol.CLEAR_LEAD:
+            if (lead := bic(self.rank) - bic(min(larger))) > CLEAR_LEAD:
                 return (
                     f"Rank {min(larger)} fits these data far better, by {lead:.0f} nats of BIC, "
                     "with coefficients that the prior hardly allows, as when the inputs are "
@@ -154,7 +163,7 @@ class ReducedRank(twinned.Sized):
 
     def _maximum(self, data: Dataset, seed: int) -> Maximum:
         summary, (y,) = self._summary(data), data.tables("y")
-        known = self.noise_sd and protocol.per_column("noise_sd", self.noise_sd, y) / summary.y_unit
+        known = self.noise_sd and per_column("noise_sd", self.noise_sd, y) / summary.y_unit
         return data.remember((self, seed), lambda: maximum(summary, self.rank, known, seed))
 
     def _summary(self, data: Dataset) -> Summary:
@@ -164,7 +173,7 @@ class ReducedRank(twinned.Sized):
 
     def _stan_data(self, summary: Summary, y: Table) -> dict[str, Any]:
         def scaled(name: str, value: PerColumn, power: int = 1) -> Array:
-            values: Array = protocol.per_column(name, value, y) / summary.y_unit**power
+            values: Array = per_column(name, value, y) / summary.y_unit**power
             return values
 
         level, spread = np.zeros(y.width), np.sqrt(summary.variance)
@@ -207,7 +216,7 @@ class ReducedRank(twinned.Sized):
             "root": scatter_root([x.values, y.values], centre),
             "has_intercept": int(self.intercept),
             "noise_is_known": int(self.noise_sd is not None),
-            "known_sd": protocol.per_column("noise_sd", self.noise_sd or 1.0, y),
+            "known_sd": per_column("noise_sd", self.noise_sd or 1.0, y),
         }
         size = self.rank * (x.width + y.width) + 2 * y.width
         source = packaged("reduced_rank_likelihood.stan")
@@ -247,7 +256,7 @@ class ReducedRank(twinned.Sized):
     def _log_lik(
         self, x: Table, y: Table, posterior: Arrays, seed: int, new_data: Dataset | None
     ) -> Iterator[Array]:
-        inputs, outputs = protocol.values_of(new_data, x, y)
+        inputs, outputs = values_of(new_data, x, y)
         coef = posterior["coef"]
         shape = coef.shape[:2]
         level = posterior["intercept"] if self.intercept else np.zeros(shape)
@@ -270,14 +279,14 @@ class ReducedRank(twinned.Sized):
                 result -= np.square(residual, out=residual)
             return result.T
 
-        return protocol.in_blocks(len(inputs), posterior, log_lik_of)
+        return in_blocks(len(inputs), posterior, log_lik_of)
 
 
 class ReducedRankTruth:
     """y = coef x + noise, with x ~ N(0, input_sd² I) and `coef` of shape (outputs, inputs)."""
 
     def __init__(self, coef: Any, *, noise_sd: float = 0.1, input_sd: float = 3.0) -> None:
-        self.coef = protocol.checked_array("coef", coef, 2)
+        self.coef = checked_array("coef", coef, 2)
         self.noise_sd = arguments.positive("noise_sd", noise_sd)
         self.input_sd = arguments.positive("input_sd", input_sd)
 
@@ -293,19 +302,19 @@ class ReducedRankTruth:
         rank: int,
         *,
         factor_sd: float = 0.2,
-        seed: protocol.Seed = None,
+        seed: Seed = None,
         **settings: float,
     ) -> "ReducedRankTruth":
         """The truth BA, with the entries of A and B drawn from N(0, factor_sd²)."""
         sizes = arguments.whole("inputs", inputs, 1), arguments.whole("outputs", outputs, 1)
         arguments.whole("rank", rank, 0, min(sizes))
-        rng, sd = protocol.generator(seed), arguments.positive("factor_sd", factor_sd)
+        rng, sd = generator(seed), arguments.positive("factor_sd", factor_sd)
         a = rng.normal(0, sd, (rank, inputs))
         return cls(rng.normal(0, sd, (outputs, rank)) @ a, **settings)
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, sum(self.coef.shape), seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, sum(self.coef.shape), seed)
         x = rng.normal(0, self.input_sd, (n, self.coef.shape[1]))
         noise = rng.normal(0, self.noise_sd, (n, len(self.coef)))
-        true_log_lik = protocol.normal_log_density(noise, self.noise_sd).sum(axis=1)
-        return protocol.Simulation({"x": x, "y": x @ self.coef.T + noise}, true_log_lik)
+        true_log_lik = normal_log_density(noise, self.noise_sd).sum(axis=1)
+        return Simulation({"x": x, "y": x @ self.coef.T + noise}, true_log_lik)

@@ -21,8 +21,15 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
-from slt_stan.models.problem import numbered_dims, stored_name
-from slt_stan.models.protocol import OBSERVATION, Arrays, Problem, Program, Variable
+from slt_stan.models.problem import (
+    OBSERVATION,
+    Arrays,
+    Problem,
+    Program,
+    Variable,
+    numbered_dims,
+    stored_name,
+)
 from slt_stan.models.user import checks, counting, faithful, hypothesis, new_data, reading
 from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors

@@ -13,9 +13,13 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
-from slt_stan.models import data_keys, protocol, slips, twinned
+from slt_stan.models import data_keys, slips, twinned
 from slt_stan.models.batch.network import Network
-from slt_stan.models.protocol import OBSERVATION, Arrays, PerColumn, Problem, Variable
+from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Variable
+from slt_stan.models.protocol import CLEAR_LEAD
+from slt_stan.models.settings import PerColumn, checked_array, checked_per_column, per_column, store
+from slt_stan.models.simulation import Seed, Simulation, generator_for
+from slt_stan.models.terms import in_blocks, normal_log_density, values_of
 from slt_stan.results import InputError
 
 MAX_UNITS = 50
@@ -44,15 +48,15 @@ class TanhNetwork(twinned.Twinned):
     collapse_remedy = "Give noise_sd, or use WBIC or the free energy."
 
     def __post_init__(self) -> None:
-        protocol.store(
+        store(
             self,
             units=arguments.whole("units", self.units, 0, MAX_UNITS),
             bias=arguments.flag("bias", self.bias),
         )
         if self.noise_sd is not None:
-            protocol.store(self, noise_sd=protocol.checked_per_column("noise_sd", self.noise_sd))
+            store(self, noise_sd=checked_per_column("noise_sd", self.noise_sd))
         if self.prior_sd is not None:
-            protocol.store(self, prior_sd=arguments.positive("prior_sd", self.prior_sd))
+            store(self, prior_sd=arguments.positive("prior_sd", self.prior_sd))
 
     @data_keys.reads("y", "x")
     def bind(self, data: Dataset) -> Problem:
@@ -69,7 +73,7 @@ class TanhNetwork(twinned.Twinned):
         b_sd = np.full(mapping.shape[1], sd)
         b_sd[:free_inputs] /= 1 if self.prior_sd else math.sqrt(free_inputs)
         usual = y.values.std(axis=0) / 2
-        noise = protocol.per_column("noise_sd", self.noise_sd or usual, y) / unit
+        noise = per_column("noise_sd", self.noise_sd or usual, y) / unit
         priors: dict[str, Any] = {"a": (0, sd), "b": (0, b_sd)}
         priors |= {"intercept": (0, sd)} if self.bias else {}
         priors |= {} if self.noise_sd else {"noise_sd": (np.log(noise), _SPREAD)}
@@ -148,9 +152,7 @@ class TanhNetwork(twinned.Twinned):
         if self.bias or not (self.units or self.noise_sd is None):
             return ""
         with_bias = dataclasses.replace(self, bias=True, prior_sd=None)
-        to_beat = (
-            dataclasses.replace(self, prior_sd=None).rough_bic(data, seed) - protocol.CLEAR_LEAD
-        )
+        to_beat = dataclasses.replace(self, prior_sd=None).rough_bic(data, seed) - CLEAR_LEAD
         if all(with_bias.resized(k).rough_bic(data, seed) > to_beat for k in {1, self.units}):
             return ""
         return (
@@ -168,14 +170,14 @@ class TanhNetwork(twinned.Twinned):
     def _log_lik(
         self, x: Table, y: Table, fitted: Arrays, seed: int, new_data: Dataset | None
     ) -> Iterator[Array]:
-        inputs, outputs = protocol.values_of(new_data, x, y)
+        inputs, outputs = values_of(new_data, x, y)
         sd = np.asarray(self.noise_sd) if self.noise_sd else fitted["noise_sd"][:, None]
 
         def log_lik_of(rows: slice) -> Array:
             residual = outputs[rows] - _expected(fitted, inputs[rows])
-            return np.asarray(protocol.normal_log_density(residual, sd).sum(axis=2))
+            return np.asarray(normal_log_density(residual, sd).sum(axis=2))
 
-        return protocol.in_blocks(len(inputs), fitted, log_lik_of)
+        return in_blocks(len(inputs), fitted, log_lik_of)
 
     def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
         x, y = data.tables("x", "y")
@@ -220,7 +222,7 @@ class TanhNetworkTruth:
     def __init__(
         self, a: Any = (0.0,), b: Any = (0.0,), *, noise_sd: float = 1.0, input_sd: float = 1.0
     ) -> None:
-        a, b = (protocol.checked_array(k, v, 1 + (np.ndim(v) > 1)) for k, v in (("a", a), ("b", b)))
+        a, b = (checked_array(k, v, 1 + (np.ndim(v) > 1)) for k, v in (("a", a), ("b", b)))
         if len(a) != len(b) or not a.size or not b.size:
             raise InputError("a and b must each have a row for every unit.")
         self.a, self.b = a.reshape(len(a), -1), b.reshape(len(b), -1)
@@ -231,11 +233,9 @@ class TanhNetworkTruth:
     def size(self) -> int:
         return int((self.a.any(axis=1) & self.b.any(axis=1)).sum())
 
-    def simulate(self, n: int, seed: protocol.Seed = None) -> protocol.Simulation:
-        rng = protocol.generator_for(n, sum(self.a.shape) + self.b.shape[1], seed)
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, sum(self.a.shape) + self.b.shape[1], seed)
         x = rng.normal(0, self.input_sd, (n, self.b.shape[1]))
         noise = rng.normal(0, self.noise_sd, (n, self.a.shape[1]))
-        true_log_lik = protocol.normal_log_density(noise, self.noise_sd).sum(axis=1)
-        return protocol.Simulation(
-            {"x": x, "y": np.tanh(x @ self.b.T) @ self.a + noise}, true_log_lik
-        )
+        true_log_lik = normal_log_density(noise, self.noise_sd).sum(axis=1)
+        return Simulation({"x": x, "y": np.tanh(x @ self.b.T) @ self.a + noise}, true_log_lik)

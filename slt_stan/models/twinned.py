@@ -11,12 +11,13 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines.source import packaged
-from slt_stan.models import protocol
 from slt_stan.models.batch import maxima
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.batch.network import Network
 from slt_stan.models.batch.twin import Twin
-from slt_stan.models.protocol import Arrays, Problem, Program
+from slt_stan.models.problem import Arrays, Problem, Program
+from slt_stan.models.settings import checked_array
+from slt_stan.models.terms import prior_of
 from slt_stan.results import InputError
 
 MAX_COMPONENTS = 100
@@ -111,7 +112,7 @@ def program(name: str, data: dict[str, Any], twin: Twin, log_jacobian: float = 0
         inits=start,
         smooth_dimension=twin.layout.dimension,
         log_jacobian=log_jacobian,
-        prior=protocol.prior_of(source),
+        prior=prior_of(source),
     )
 
 
@@ -128,7 +129,7 @@ def drawn_labels(weights: Array, count: int, rng: np.random.Generator) -> Array:
 
 def checked_shares(name: str, values: Any, ndim: int = 1) -> Array:
     """Probabilities that add up to 1 along the last axis."""
-    shares = protocol.checked_array(name, values, ndim)
+    shares = checked_array(name, values, ndim)
     if not shares.size or (shares < 0).any() or not np.allclose(shares.sum(axis=-1), 1):
         rows = " in each row" * (ndim > 1)
         raise InputError(f"{name} must not be negative, and must add up to 1{rows}; got {shares}.")

@@ -16,7 +16,6 @@ from slt_stan.engines import choice
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.families import FAMILY_NAMES
 from slt_stan.fitting import fits, sampling
-from slt_stan.inference import verdict
 from slt_stan.models.protocol import Model, NestedModel
 from slt_stan.results import Estimate, InputError, SltError
 from slt_stan.selection import comparability, improper, nested
@@ -40,8 +39,8 @@ def compare(
     """Rank fits, free energies or ladders of the same observations, given by name; best first.
 
     criterion: for fits "wbic" (the default), "waic" or "loo"; for free energies and ladders
-        "free_energy" or "wbic". The default is the first with WBIC beside it, for which a bridged
-        model is sampled once more; naming the criterion skips that.
+        "free_energy" or "wbic". The default is the first, with WBIC beside it if their other
+        temperatures have been sampled.
     groups: for "waic" and "loo", as they take it.
     refit: for "loo", as it takes it.
     """
@@ -67,9 +66,13 @@ def compare(
             "These fits are at different inverse temperatures, so their predictions differ in kind."
         )
     rows = {name: _row(name, source, chosen, groups, refit) for name, source in sources.items()}
-    if criterion is None and chosen == "free_energy" and all(map(_has_wbic, ladders.values())):
+    if (
+        criterion is None
+        and chosen == "free_energy"
+        and all(each.has_rungs for each in ladders.values())
+    ):
         with contextlib.suppress(InputError):  # WBIC needs n, and a rung at 1/log n
-            beside = {name: _wbic_beside(name, ladder) for name, ladder in ladders.items()}
+            beside = {name: _wbic_beside(ladder) for name, ladder in ladders.items()}
             rows = {name: row | beside[name] for name, row in rows.items()}
     bias = comparability.of_wbic(views) if chosen == "wbic" and not ladders else {}
     if not (subjects := _subjects(sources)):
@@ -298,29 +301,10 @@ def _ranked(
     return table
 
 
-def _has_wbic(ladder: Ladder) -> bool:
-    """Whether it is there, or takes one more run."""
-    by_populations = ladder.subject and ladder.attrs.get("rungs_by") == "population"
-    return bool(ladder.has_rungs or ladder.tempered or by_populations)
-
-
-def _wbic_beside(name: Hashable, ladder: Ladder) -> Row:
-    """Their warnings are left out, unless a mode is missed: the ranking does not rest on them."""
-    source: fits.Fit | Ladder = ladder
-    if not (ladder.has_rungs or (ladder.tempered and ladder.tempered.is_ready)):
-        progress.say(f'Sampling {name} again, for WBIC. criterion="free_energy" skips that.')
-    if not ladder.has_rungs and ladder.tempered:
-        source = fits.Fit(ladder.tempered())
-        if ladder.attrs["rungs_by"] == "population" and any(
-            map(verdict.is_unvisited, source.warnings)
-        ):
-            source = ladder
-    return {
-        k: dataclasses.replace(v, warnings=tuple(filter(verdict.is_unvisited, v.warnings)))
-        if isinstance(v, Estimate)
-        else v
-        for k, v in _row(name, source, "wbic").items()
-    }
+def _wbic_beside(ladder: Ladder) -> Row:
+    """Return WBIC and λ without their warnings, since the ranking does not rest on them."""
+    estimates = {"wbic": ladder.wbic(), "rlct": ladder.rlct()}
+    return {name: dataclasses.replace(each, warnings=()) for name, each in estimates.items()}
 
 
 def _row(

@@ -15,7 +15,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.models import covariates
 from slt_stan.models.composed import Composed
-from slt_stan.models.protocol import Problem
+from slt_stan.models.problem import Problem
 from slt_stan.results import InputError, format_warning, warnings_html, without_maths
 from slt_stan.selection.jobs import Routes
 from slt_stan.selection.ranking import short

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from slt_stan.models.protocol import Program
+from slt_stan.models.problem import Program
 from slt_stan.models.user.data import shape_of
 from slt_stan.results import InputError
 from slt_stan.split import hypotheses, widening

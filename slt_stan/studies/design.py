@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slt_stan.fitting.fits import Fit
-from slt_stan.models.protocol import Model, Simulation
+from slt_stan.models.protocol import Model
+from slt_stan.models.simulation import Simulation
 from slt_stan.results import Estimate, InputError, MachineError
 from slt_stan.selection import jobs
 from slt_stan.studies.quantities import FREE_ENERGY, LLC, OWN_JOBS, Quantity, has_own_job

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from slt_stan import formats
+
 PREFIX = "code:"  # version 0.1's digests have none
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop", "clear", "insert"}
@@ -25,7 +27,7 @@ def fingerprint(function: Any) -> str:
 def matches(stored: str, function: Any) -> bool:
     if stored.startswith(PREFIX):
         return stored == fingerprint(function)
-    return _ADDRESS.sub("", stored) == _ADDRESS.sub("", _first_fingerprint(function))
+    return _ADDRESS.sub("", stored) == _ADDRESS.sub("", formats.compute_first_fingerprint(function))
 
 
 def _described(thing: Any, home: str, within: tuple[int, ...]) -> Any:
@@ -95,31 +97,3 @@ def _text(function: FunctionType) -> str:
 
 def _digest(content: Any) -> str:
     return hashlib.sha256(repr(content).encode()).hexdigest()
-
-
-def _first_fingerprint(function: Any) -> str:
-    """What version 0.1 stored. It cannot tell two lambdas apart by their operators."""
-    if isinstance(function, functools.partial):
-        return _first_fingerprint(function.func) + repr((function.args, function.keywords))
-    if not inspect.isfunction(function):
-        return type(function).__qualname__
-    try:
-        # A lambda's source is its whole line, which may also hold the sizes and replicates.
-        code = inspect.getsource(function) if function.__name__ != "<lambda>" else ""
-    except OSError:
-        code = ""
-    compiled = function.__code__
-    constants = [
-        repr(value) for value in compiled.co_consts if isinstance(value, int | float | str)
-    ]
-    outer = inspect.getclosurevars(function)
-    captured = {
-        **outer.globals,
-        **outer.nonlocals,
-        **{str(k): value for k, value in enumerate(function.__defaults__ or ())},
-    }
-    plain = [
-        (key, value) for key, value in captured.items() if isinstance(value, int | float | str)
-    ]
-    parts = ["".join(code.split()) or [compiled.co_names, constants], sorted(map(repr, plain))]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()

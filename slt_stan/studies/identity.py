@@ -1,17 +1,15 @@
 """What must not change when a study is resumed."""
 
 import hashlib
-import inspect
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from slt_stan.models.protocol import Model
+from slt_stan import formats
 from slt_stan.studies import fingerprints
 from slt_stan.studies.design import PROBE, Design
-from slt_stan.studies.quantities import FREE_ENERGY
 
 _NO_EFFECT_ON_NUMBERS = ("parallel_chains", "refresh", "show_console", "timeout")
 
@@ -38,38 +36,19 @@ def of(design: Design, n: int) -> dict[str, Any]:
     return identity
 
 
-def begun_with(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The choices that a study keeps to. One that names none was begun when there were none."""
-    first = {"engine": "cmdstan"} | (
-        {"method": "ladder"} if FREE_ENERGY in stored["quantities"] else {}
-    )
-    return {name: stored["options"].get(name, value) for name, value in first.items()}
-
-
 def updated(stored: Mapping[str, Any], design: Design) -> dict[str, Any]:
     """A stored identity as this version would have written it, if it is still that of `design`."""
     models, quantities = dict(stored["models"]), dict(stored["quantities"])
     for name in models.keys() & design.models.keys():
         kind, settings = models[name]
-        models[name] = [kind, _updated_settings(settings, design.models[name])]
+        update = getattr(design.models[name], "updated_settings", dict)
+        models[name] = [kind, _as_stored(update(formats.complete_settings(kind, settings)))]
     for name in quantities.keys() & design.quantities.keys():
         measure = design.quantities[name].measure
         if quantities[name] is not True and fingerprints.matches(quantities[name], measure):
             quantities[name] = fingerprints.fingerprint(measure)
-    options = {**stored["options"], **begun_with(stored)}
+    options = {**stored["options"], **formats.find_study_choices(stored)}
     return {**stored, "models": models, "quantities": quantities, "options": options}
-
-
-def _updated_settings(stored: Mapping[str, Any], model: Model) -> Any:
-    """A setting that the model has gained since was at its default."""
-    parameters = inspect.signature(type(model)).parameters
-    defaults = {
-        name: parameters[name].default
-        for name in model.settings().keys() & parameters.keys() - stored.keys()
-        if parameters[name].default is not inspect.Parameter.empty
-    }
-    update = getattr(model, "updated_settings", dict)
-    return _as_stored(update({**defaults, **stored}))
 
 
 def _as_stored(content: Any) -> Any:

@@ -10,12 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from slt_stan import storage
+from slt_stan import formats, storage
 from slt_stan.results import InputError, MachineError
 from slt_stan.studies import identity
 from slt_stan.studies.design import Design, Job, Row
-
-FORMAT_VERSION = 1
 
 Results = dict[Job, list[Row]]
 Record = Callable[[Job, list[Row]], None]
@@ -25,7 +23,9 @@ def begun_with(folder: Path) -> dict[str, Any]:
     """The seed and the choices of the study in a folder, if it holds one."""
     header = _header(folder)
     return (
-        {"seed": header["study"]["seed"], **identity.begun_with(header["study"])} if header else {}
+        {"seed": header["study"]["seed"], **formats.find_study_choices(header["study"])}
+        if header
+        else {}
     )
 
 
@@ -77,7 +77,7 @@ def _claim(folder: Path, design: Design, size: int) -> None:
         raise InputError(
             f"{folder} holds results.jsonl but no study.json. Restore it, or use a new folder."
         )
-    wanted = {"format_version": FORMAT_VERSION, "probe_size": size, "study": today}
+    wanted = {"format_version": formats.STUDY, "probe_size": size, "study": today}
     if wanted != header:
         with _writing(folder), storage.replacing(folder / "study.json") as partial:
             partial.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
@@ -92,11 +92,7 @@ def _header(folder: Path) -> dict[str, Any] | None:
         version = header["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} does not describe a study. Use another folder.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {version}, and this slt_stan reads up to {FORMAT_VERSION}. "
-            "Upgrade slt_stan."
-        )
+    formats.require_readable(str(path), version, formats.STUDY)
     return header
 
 

@@ -1,9 +1,8 @@
-"""The calls that stored this folder's files, and the interface as a mapping.
+"""The calls that stored this folder's files.
 
 `python -m tests.released.calls FOLDER` stores them afresh; run it only at a release.
 """
 
-import inspect
 import json
 import sys
 from pathlib import Path
@@ -11,8 +10,6 @@ from pathlib import Path
 import numpy as np
 
 import slt_stan as slt
-from slt_stan.cli.parser import build_parser
-from slt_stan.models import protocol
 from tests.helpers import PROGRAMS
 from tests.oracles import conjugate
 
@@ -57,38 +54,6 @@ def numbers_of_ladder(ladder):
     return [number for e in estimates for number in (e.value, e.mcse)] + curve
 
 
-def arguments_of(thing):
-    try:
-        parameters = inspect.signature(thing).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [[p.name, p.kind.name, p.default is p.empty] for p in parameters]
-
-
-def interface():
-    """Each public name with its arguments: [name, kind, whether it is required]."""
-    found = {f"slt_stan:{name}": getattr(slt, name) for name in slt.__all__}
-    for module in (slt.experiments, slt.plots, slt.theory, slt.truths):
-        found |= {f"{module.__name__}:{name}": getattr(module, name) for name in module.__all__}
-    for name, thing in vars(protocol).items():
-        if name[0] != "_" and getattr(thing, "__module__", "").startswith("slt_stan.models"):
-            found[f"{protocol.__name__}:{name}"] = thing
-    for path, kind in list(found.items()):
-        if inspect.isclass(kind):
-            found |= {f"{path}.{name}": getattr(kind, name) for name in dir(kind) if name[0] != "_"}
-    return {path: arguments_of(thing) for path, thing in found.items()}
-
-
-def flags(parser, words=()):
-    for action in parser._actions:
-        yield from (" ".join([*words, flag]) for flag in action.option_strings)
-        if isinstance(action.choices, dict):
-            for word, inner in action.choices.items():
-                yield from flags(inner, (*words, word))
-        else:
-            yield from (" ".join([*words, action.dest, x]) for x in action.choices or ())
-
-
 def store(folder):
     data, _ = conjugate.simulate(12, seed=1)
     fits = {
@@ -107,8 +72,6 @@ def store(folder):
         study(folder / study.__name__, 1)
         numbers[study.__name__] = study(None, 2)[["value", "mcse"]].fillna(0).to_numpy().tolist()
     (folder / "numbers.json").write_text(json.dumps(numbers) + "\n")
-    names = {"names": interface(), "flags": list(flags(build_parser()))}
-    (folder / "interface.json").write_text(json.dumps(names) + "\n")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import numpy as np
 import xarray as xr
 
 import slt_stan as slt
-from slt_stan.cli.parser import build_parser
 from tests.oracles import conjugate
 from tests.released import calls
 
@@ -52,8 +51,6 @@ def store(folder):
     counts_study(folder / "counts_study", 1)
     numbers["counts_study"] = np.asarray(counts_study(None, 2)[["value", "mcse"]]).tolist()
     (folder / "numbers.json").write_text(json.dumps(numbers) + "\n")
-    names = {"names": calls.interface(), "flags": list(calls.flags(build_parser()))}
-    (folder / "interface.json").write_text(json.dumps(names) + "\n")
 
 
 if __name__ == "__main__":

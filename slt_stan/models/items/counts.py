@@ -9,10 +9,10 @@ from scipy import special
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table, place
-from slt_stan.models import protocol
 from slt_stan.models.batch.emissions import Poisson
 from slt_stan.models.items.kind import Encoded, moments
 from slt_stan.models.problem import Arrays, Variable
+from slt_stan.models.settings import per_column
 from slt_stan.results import InputError
 
 MAX_COUNT = 1e9  # beyond it, a log density loses its digits
@@ -30,8 +30,8 @@ class Counts:
         y, exposure = _read(data)
         y.require_values(in_rows=False)
         if model.rate_prior:
-            centre = np.log(protocol.per_column("rate_prior", model.rate_prior[0], y))
-            spread = protocol.per_column("rate_prior", model.rate_prior[1], y)
+            centre = np.log(per_column("rate_prior", model.rate_prior[0], y))
+            spread = per_column("rate_prior", model.rate_prior[1], y)
         else:
             centre, spread = _default_prior(y.values, exposure, weights)
         emission = Poisson(model.size, centre, spread)

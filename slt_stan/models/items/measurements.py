@@ -10,13 +10,20 @@ import numpy as np
 from slt_stan import arguments, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
-from slt_stan.models import protocol
 from slt_stan.models.batch.emissions import Emission
 from slt_stan.models.batch.gaps import WithGaps
 from slt_stan.models.batch.latent import distinct
 from slt_stan.models.batch.normal import SMALLEST_VARIANCE, Normal
 from slt_stan.models.items.kind import Encoded, moments
-from slt_stan.models.protocol import Arrays, PerColumn, Variable
+from slt_stan.models.problem import Arrays, Variable
+from slt_stan.models.settings import (
+    PerColumn,
+    checked_array,
+    checked_per_column,
+    checked_prior,
+    per_column,
+    store,
+)
 from slt_stan.results import InputError
 
 LEARNED = "learned"
@@ -27,18 +34,18 @@ NoisePrior = tuple[float, PerColumn] | str | None
 def check_settings(model: Any) -> None:
     """Of a frozen dataclass, whose fields are replaced by their checked forms."""
     arguments.one_of("variance", model.variance, ("separate", "shared", "known"))
-    protocol.store(
+    store(
         model,
-        mean_prior=protocol.checked_prior("mean_prior", model.mean_prior, "mean, sd"),
+        mean_prior=checked_prior("mean_prior", model.mean_prior, "mean, sd"),
         noise_prior=arguments.one_of("noise_prior", model.noise_prior, (LEARNED,))
         if isinstance(model.noise_prior, str)
-        else protocol.checked_prior("noise_prior", model.noise_prior, "shape, scale"),
+        else checked_prior("noise_prior", model.noise_prior, "shape, scale"),
     )
     if model.noise_sd is not None:
         if model.noise_prior:
             raise InputError("Give noise_sd or noise_prior, not both: known noise has no prior.")
-        sd = protocol.checked_per_column("noise_sd", model.noise_sd)
-        protocol.store(model, noise_sd=sd, variance="known")
+        sd = checked_per_column("noise_sd", model.noise_sd)
+        store(model, noise_sd=sd, variance="known")
     elif model.variance == "known":
         raise InputError('variance="known" needs noise_sd.')
 
@@ -88,11 +95,11 @@ class Measurements:
             n_variances={"known": 0, "shared": 1, "separate": model.size}[model.variance],
             is_full=getattr(model, "covariance", None) == "full" and y.width > 1,
             is_learned=is_learned,
-            mean_centre=(protocol.per_column("mean_prior", mean, y) - centre) / unit,
-            mean_spread=protocol.per_column("mean_prior", spread, y) / unit,
-            known_variance=(protocol.per_column("noise_sd", model.noise_sd or 1.0, y) / unit) ** 2,
+            mean_centre=(per_column("mean_prior", mean, y) - centre) / unit,
+            mean_spread=per_column("mean_prior", spread, y) / unit,
+            known_variance=(per_column("noise_sd", model.noise_sd or 1.0, y) / unit) ** 2,
             variance_shape=shape,
-            variance_scale=protocol.per_column("noise_prior", scale, y) / unit**2,
+            variance_scale=per_column("noise_prior", scale, y) / unit**2,
             least_scale=np.clip((step / unit) ** 2 / (2 * np.pi), 100 * SMALLEST_VARIANCE, 0.5),
         )
         return cls(
@@ -214,8 +221,8 @@ def emitted(fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generat
 
 def checked_emissions(count: int, means: Any, sds: Any) -> tuple[Array, Array]:
     """A truth's, as (component, column)."""
-    means = protocol.checked_array("means", means, 2 if np.ndim(means) > 1 else 1)
-    sds = protocol.checked_array("sds", sds, np.ndim(sds))
+    means = checked_array("means", means, 2 if np.ndim(means) > 1 else 1)
+    sds = checked_array("sds", sds, np.ndim(sds))
     if len(means) != count or sds.shape not in ((), means.shape) or (sds <= 0).any():
         raise InputError(
             "means needs a row for each component, and sds must be positive and match it."

@@ -11,7 +11,7 @@ from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
 from slt_stan.language.syntax import TypeSpec
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError, StanError, UnsampledPrior
 from slt_stan.split import distributions

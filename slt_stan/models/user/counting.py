@@ -15,7 +15,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.source import Source
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user import rows
 from slt_stan.models.user.data import shape_of
 from slt_stan.models.user.runner import Runner

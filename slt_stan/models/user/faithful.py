@@ -18,7 +18,7 @@ from slt_stan.engines.optimiser import LEVELS, Optimiser
 from slt_stan.engines.protocol import Density, Engine, Refused
 from slt_stan.engines.source import Source
 from slt_stan.language.syntax import SOLVERS
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user.checks import ADVICE
 from slt_stan.models.user.reference import Misread, find_compiled, find_density, try_density
 from slt_stan.models.user.runner import Runner

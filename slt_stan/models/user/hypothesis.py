@@ -17,8 +17,7 @@ from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline, lines
 from slt_stan.language.syntax import Program, TypeSpec
 from slt_stan.language.tokens import Token
-from slt_stan.models.problem import stored_name
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays, stored_name
 from slt_stan.models.user import hypothesis_check, reading
 from slt_stan.models.user.data import shape_of
 from slt_stan.models.user.runner import Runner

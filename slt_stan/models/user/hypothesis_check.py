@@ -16,7 +16,7 @@ from slt_stan.engines import audit, choice
 from slt_stan.engines.audit import Comparison, Places
 from slt_stan.engines.protocol import Bound, Density
 from slt_stan.engines.source import Source
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user.reference import find_or_compile
 from slt_stan.models.user.runner import Runner
 from slt_stan.split.conditioning import Conditioned

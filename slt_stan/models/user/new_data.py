@@ -11,7 +11,7 @@ from collections.abc import Collection
 import numpy as np
 
 from slt_stan.language import syntax
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import InputError
 

@@ -12,7 +12,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.engines.protocol import Engine
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import StanError
 from slt_stan.split.observations import Rows

@@ -19,7 +19,7 @@ from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Density, Engine
 from slt_stan.engines.source import Source
 from slt_stan.language.printer import lines, text_of
 from slt_stan.language.syntax import Origin
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.results import InputError, StanError
 from slt_stan.split import stable
 from slt_stan.split.observations import Layout

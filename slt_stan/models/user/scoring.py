@@ -13,7 +13,7 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset, row_labels
 from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Engine, Refused
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user import checks, counting, faithful, rows, traits
 from slt_stan.models.user.hypothesis import Hypothesis
 from slt_stan.models.user.runner import Runner

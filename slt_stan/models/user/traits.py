@@ -10,7 +10,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Expr, Program
-from slt_stan.models.protocol import Arrays
+from slt_stan.models.problem import Arrays
 from slt_stan.models.user.runner import Runner
 from slt_stan.results import StanError
 from slt_stan.split import widening

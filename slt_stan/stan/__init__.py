@@ -1,1 +1,0 @@
-"""Kept for families written against version 0.1, which import `compiler`."""
