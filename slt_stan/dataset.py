@@ -15,7 +15,7 @@ import xarray as xr
 
 from slt_stan import resources
 from slt_stan.core import Array
-from slt_stan.results import InputError
+from slt_stan.results import InputError, NotANumber
 
 T = TypeVar("T")
 Data = Mapping[str, Any] | str | os.PathLike[str]
@@ -201,7 +201,7 @@ def numeric(name: str, value: Any) -> Array:
     for index, cell in np.ndenumerate(cells):
         is_number = isinstance(cell, numbers.Real | np.bool_) and array.dtype.kind not in "mM"
         if not (is_number or missing[index]):
-            raise InputError(f"{place(name, value, index)} is {cell!r}, which is not a number.")
+            raise NotANumber(f"{place(name, value, index)} is {cell!r}, which is not a number.")
     return np.where(missing, np.nan, cells).astype(float, order="C")
 
 

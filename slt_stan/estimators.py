@@ -12,6 +12,7 @@ import xarray as xr
 from slt_stan import arguments
 from slt_stan.core import Array, Measured, leave_one_out, pointwise, totals
 from slt_stan.dataset import Data, Dataset, numeric, require_finite
+from slt_stan.doubts import Code, Doubt, has_code
 from slt_stan.fitting import diagnostics
 from slt_stan.fitting.fits import Fit, resolve_inv_temp
 from slt_stan.fitting.units import Units, counted, require_rows_of
@@ -63,8 +64,12 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
     sway, doubts = view.inv_temp**2 * summary.variance, []
     if abs(summary.shortfall.sum()) > _WAIC_SHORTFALL or sway.max() > _WAIC_VARIANCE:
         doubts.append(
-            "WAIC has broken down: single observations sway this posterior so much that it may be "
-            f"nats from cross-validation (most of all {units.named(sway.argmax())}). Use slt.loo."
+            Doubt(
+                Code.WAIC_BREAKS_DOWN,
+                "WAIC has broken down: single observations sway this posterior so much that it may "
+                f"be nats from cross-validation (most of all {units.named(sway.argmax())}). Use "
+                "slt.loo.",
+            )
         )
     terms = view.inv_temp * summary.variance - summary.log_predictive
     return Loss(
@@ -96,12 +101,15 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimat
         error = leave_one_out.losses(units.blocks(is_bad), units.shape, view.inv_temp).total.mcse
         for unit, (loss, faults) in zip(bad, units.refitted(bad), strict=True):
             terms[unit], error = loss.value, math.hypot(error, loss.mcse)
-            doubts += [f"Without {units.named(unit)}: {fault}" for fault in faults]
+            doubts += [fault.about(f"Without {units.named(unit)}") for fault in faults]
     elif bad:
         doubts.append(
-            f"{len(bad)} of {len(terms)} {units.kind} sway the posterior too much to be left out "
-            f"by reweighting (Pareto k up to {np.nanmax(found.pareto_k):.2f}; the first is "
-            f"{units.named(bad[0])}). {units.remedy}, or use a likelihood with heavier tails."
+            Doubt(
+                Code.INFLUENTIAL_OBSERVATIONS,
+                f"{len(bad)} of {len(terms)} {units.kind} sway the posterior too much to be left "
+                f"out by reweighting (Pareto k up to {np.nanmax(found.pareto_k):.2f}; the first is "
+                f"{units.named(bad[0])}). {units.remedy}, or use a likelihood with heavier tails.",
+            )
         )
     return Loss(
         float(terms.sum()),
@@ -163,13 +171,18 @@ def generalization_errors(fit: xr.DataTree, test_data: Data, true_log_lik: Any) 
 
     doubts = _of_truth(truth, summary.log_predictive)
     if np.ptp(view.total) and np.allclose(summary.total, view.total, rtol=1e-9, atol=1e-6):
-        doubts.append("These are the training data, so this is a training error. Give new data.")
+        doubts.append(
+            Doubt(
+                Code.MISTAKEN_INPUT,
+                "These are the training data, so this is a training error. Give new data.",
+            )
+        )
 
     def estimate(kind: str, measured: Measured, terms: Array, per_draw: Array) -> Estimate:
         remedy = "Rare, huge losses dominate it, and more draws or test data would not settle it."
         what = f"The {kind} generalisation error has"
-        heavy = diagnostics.of_tail(terms, what, remedy) or diagnostics.of_tail(
-            per_draw, what, remedy
+        heavy = diagnostics.of_tail(terms, Code.HEAVY_TAIL, what, remedy) or diagnostics.of_tail(
+            per_draw, Code.HEAVY_TAIL, what, remedy
         )
         with np.errstate(over="ignore", invalid="ignore"):
             error = math.hypot(measured.mcse, terms.std(ddof=1) / math.sqrt(len(terms)))
@@ -205,22 +218,29 @@ def rlct_of(fit: Fit, method: str = "reweight") -> Estimate:
         return _estimate(fit, totals.rlct_by_variance(fit.total, fit.inv_temp), "RLCT")
     weights = totals.reweighting(fit.total, (totals.REWEIGHT_RATIO - 1) * fit.inv_temp)
     remedy = 'Use method="variance", which needs no weights.'
-    unstable = diagnostics.of_tail(weights, "The weights behind the RLCT have", remedy)
+    unstable = diagnostics.of_tail(
+        weights, Code.UNSTABLE_WEIGHTS, "The weights behind the RLCT have", remedy
+    )
     # Weights that are light-tailed in theory can still rest on a few draws when λ is large.
     effective = weights.size / (weights**2).mean()
     if not unstable and effective < min(100, weights.size / 10):
-        unstable = [f"The RLCT rests on about {effective:.0f} reweighted draws. {remedy}"]
+        unstable = [
+            Doubt(
+                Code.UNSTABLE_WEIGHTS,
+                f"The RLCT rests on about {effective:.0f} reweighted draws. {remedy}",
+            )
+        ]
     return _estimate(fit, totals.rlct_by_reweighting(fit.total, fit.inv_temp), "RLCT", "", unstable)
 
 
 def steadiest_rlct(fit: Fit) -> Estimate:
     """By reweighting, unless the weights fail, as they do for a large λ."""
     found = rlct_of(fit)
-    return rlct_of(fit, "variance") if len(found.warnings) > len(fit.warnings) else found
+    return rlct_of(fit, "variance") if has_code(found.warnings, Code.UNSTABLE_WEIGHTS) else found
 
 
 def _estimate(
-    fit: Fit, measured: Measured, name: str, scale: str = "", more: Iterable[str] = ()
+    fit: Fit, measured: Measured, name: str, scale: str = "", more: Iterable[Doubt] = ()
 ) -> Estimate:
     return Estimate(measured.value, measured.mcse, (*fit.warnings, *more), name, scale)
 
@@ -236,16 +256,24 @@ def _summary(fit: Fit, new_data: Dataset | None = None, n: int | None = None) ->
     )
 
 
-def _of_truth(truth: Array, log_predictive: Array) -> list[str]:
+def _of_truth(truth: Array, log_predictive: Array) -> list[Doubt]:
     """Two densities cannot differ by a constant, and a fitted one does not mirror the truth."""
     gap, mirrored, spread = truth - log_predictive, truth + log_predictive, truth.std()
     if len(truth) >= _FEWEST_FOR_SLIPS and spread > 1e-9:
         if mirrored.std() < 0.2 * spread:
-            return ["true_log_lik rises where the model's falls. If it is a loss, change its sign."]
+            return [
+                Doubt(
+                    Code.MISTAKEN_INPUT,
+                    "true_log_lik rises where the model's falls. If it is a loss, change its sign.",
+                )
+            ]
         if gap.std() < min(0.2 * abs(gap.mean()), 0.2 * spread):
             return [
-                f"true_log_lik differs from the model's by a nearly constant {gap.mean():.2f}. It "
-                "must have all its constants, such as −½ log 2π, and be in the same units."
+                Doubt(
+                    Code.MISTAKEN_INPUT,
+                    f"true_log_lik differs from the model's by a nearly constant {gap.mean():.2f}. "
+                    "It must have all its constants, such as −½ log 2π, and be in the same units.",
+                )
             ]
     return []
 

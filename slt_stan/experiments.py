@@ -7,6 +7,7 @@ import pandas as pd
 
 from slt_stan import arguments
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.models.exp_network import ExpNetwork, ExpNetworkTruth
 from slt_stan.models.reduced_rank import ReducedRank, ReducedRankTruth
 from slt_stan.results import Estimate, StanError
@@ -43,7 +44,9 @@ def rank_selection(*, seed: int = 1, **options: Any) -> pd.DataFrame:
         if row.error:
             raise StanError(row.error)
         rows[row.model][row.quantity] = Estimate(
-            row.value, row.mcse, tuple(row.warnings.splitlines())
+            row.value,
+            row.mcse,
+            tuple(Doubt(Code.UNKNOWN, text) for text in row.warnings.splitlines()),
         )
     table = rank(rows, "wbic")
     # The theory needs only the shape of the data.

@@ -7,13 +7,18 @@ here, with the value that it then had, and no other module needs to know of olde
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.results import InputError
 
 FIT, LADDER, STUDY = 1, 2, 1
 LOCALISED_FIT = 2  # so that a version which knows of no localiser refuses such a fit too
+
+# The one warning stored without a code that the estimators must know, since it can become moot.
+_LATENT_WARNING = "There is a latent parameter for each observation"
 
 _OF_NORMAL_ITEMS = {
     "variance": "separate",
@@ -67,6 +72,25 @@ def require_readable(what: str, version: int, newest: int) -> None:
             f"{what} has format {version}, and this slt_stan reads up to {newest}. "
             "Upgrade slt_stan."
         )
+
+
+def encode_doubts(key: str, doubts: Sequence[Doubt]) -> dict[str, str]:
+    """Return the attributes that store these doubts: their texts under `key`, and their codes."""
+    return {key: json.dumps(doubts), f"{key}_codes": json.dumps([each.code for each in doubts])}
+
+
+def decode_doubts(key: str, attrs: Mapping[Any, Any]) -> Doubts:
+    """Return the doubts that `encode_doubts` stored, or that version 0.3 stored as text alone."""
+    texts = json.loads(attrs.get(key, "[]"))
+    stored_codes = dict(enumerate(json.loads(attrs.get(f"{key}_codes", "[]"))))
+    known_codes = {code.value: code for code in Code}
+    doubts = []
+    for place, text in enumerate(texts):
+        code = known_codes.get(stored_codes.get(place, ""), Code.UNKNOWN)
+        if code == Code.UNKNOWN and text.startswith(_LATENT_WARNING):
+            code = Code.LATENT_PARAMETERS
+        doubts.append(Doubt(code, text))
+    return tuple(doubts)
 
 
 def complete_settings(model: str, stored: Mapping[str, Any]) -> dict[str, Any]:

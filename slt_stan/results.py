@@ -1,10 +1,9 @@
 """What estimators return, and what goes wrong."""
 
-import html
-import math
-import re
-import textwrap
 from dataclasses import dataclass
+
+from slt_stan.doubts import Doubts, distinct
+from slt_stan.report import Report, Reported, Section, format_with_error
 
 NATS = "nats, summed over observations; lower is better"
 PER_OBSERVATION = "nats per observation"
@@ -18,6 +17,10 @@ class InputError(SltError, ValueError):
     """An argument, a data set or a Stan program cannot be used as it is."""
 
 
+class NotANumber(InputError):
+    """A cell of the data holds text, or something else that is no number."""
+
+
 class UnsampledPrior(InputError):
     """The prior cannot be sampled, though a method that needs no draws of it may do."""
 
@@ -26,12 +29,16 @@ class StanError(SltError, RuntimeError):
     """Stan is missing, or failed to compile or run a program."""
 
 
+class NoStart(StanError):
+    """Stan found no point with a density above zero at which to start a chain."""
+
+
 class MachineError(StanError):
     """The fault lies with this machine, not with the model or the data."""
 
 
 @dataclass(frozen=True, repr=False)
-class Estimate:
+class Estimate(Reported):
     """A number with its Monte Carlo standard error, and any reasons to distrust both.
 
     The MCSE is the sampler's error alone. It leaves out the estimator's bias and the variation
@@ -40,62 +47,33 @@ class Estimate:
 
     value: float
     mcse: float
-    warnings: tuple[str, ...] = ()
+    warnings: Doubts = ()
     name: str = "estimate"
     scale: str = ""
 
     def __float__(self) -> float:
         return self.value
 
-    def __repr__(self) -> str:
-        return "\n".join([self._headline(), *map(format_warning, self.warnings)])
-
-    def _repr_html_(self) -> str:
-        return f"<p>{html.escape(self._headline())}</p>{warnings_html(self.warnings)}"
-
-    def _headline(self) -> str:
+    def report(self) -> Report:
+        """Return one line with the number, its error and its scale, and the warnings."""
         scale = f"; {self.scale}" if self.scale else ""
-        return f"{self.name} = {with_error(self.value, self.mcse)} (MCSE{scale})"
+        line = f"{self.name} = {format_with_error(self.value, self.mcse)} (MCSE{scale})"
+        return Report([Section([line])], self.warnings)
 
 
 @dataclass(frozen=True, repr=False)
-class Errors:
+class Errors(Reported):
     """The Bayes and Gibbs errors of one fit, per observation."""
 
     bayes: Estimate
     gibbs: Estimate
 
-    def __repr__(self) -> str:
-        lines = [self.bayes._headline(), self.gibbs._headline()]
-        return "\n".join([*lines, *map(format_warning, self.warnings)])
-
     @property
-    def warnings(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.bayes.warnings + self.gibbs.warnings))
+    def warnings(self) -> Doubts:
+        """Those of either error."""
+        return distinct(self.bayes.warnings + self.gibbs.warnings)
 
-
-def with_error(value: float, error: float) -> str:
-    """Rounded to two digits of the error."""
-    digits = min(max(1 - math.floor(math.log10(error)), 0), 10) if 0 < error < math.inf else 4
-    layout = f".{digits}f" if abs(value) < 1e12 else ".2e"
-    return f"{value:{layout}} ± {error:{layout}}"
-
-
-def printable(name: object) -> str:
-    """Return a name on one line, with a space for each character that XML or TeX cannot hold."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", str(name))
-
-
-def without_maths(markup: str) -> str:
-    """Return HTML in which a notebook leaves dollar signs and backslashes as they are."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
-
-
-def format_warning(text: str) -> str:
-    return textwrap.fill(f"Warning: {text}", 96, subsequent_indent="  ")
-
-
-def warnings_html(warnings: tuple[str, ...]) -> str:
-    return "".join(
-        without_maths(f"<p><b>Warning:</b> {html.escape(text)}</p>") for text in warnings
-    )
+    def report(self) -> Report:
+        """Return a line for each error, and the warnings."""
+        lines = [self.bayes.without_warnings(), self.gibbs.without_warnings()]
+        return Report([Section(lines)], self.warnings)

@@ -19,20 +19,20 @@ from slt_stan.fitting.fits import SAMPLE_DIMS
 from slt_stan.inference.mixture import resample
 from slt_stan.models.stan_model import StanModel
 from slt_stan.models.user import hypothesis
-from slt_stan.results import Estimate, InputError, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import Estimate, InputError
 from slt_stan.selection import improper
 from slt_stan.selection.jobs import Routes
-from slt_stan.selection.ranking import Ranking, rank, short
+from slt_stan.selection.ranking import Ranking, rank
 from slt_stan.studies import executors
 
 MAX_MODELS = 1024
 _DRAWS = (4, 1000)
 _SOURCES_TRIED = 2
-_HEADING = "Bayes factors for including each term:"
 
 
 @dataclass(frozen=True, repr=False)
-class Inclusion:
+class Inclusion(Reported):
     """What `inclusion` returns: the evidence for each term, and the average over the models.
 
     terms: for each term, the log Bayes factor for including it and its probability, with MCSEs.
@@ -44,13 +44,11 @@ class Inclusion:
     models: Ranking
     draws: xr.DataTree
 
-    def __repr__(self) -> str:
-        terms = self.terms.to_string(float_format=short)
-        return f"{_HEADING}\n{terms}\n\n{self.models!r}"
-
-    def _repr_html_(self) -> str:
-        terms = self.terms.to_html(float_format=short)
-        return without_maths(f"<p>{_HEADING}</p>{terms}{self.models._repr_html_()}")
+    def report(self) -> Report:
+        """Return the terms, and then the ranking of the models."""
+        terms = Section(["Bayes factors for including each term:"], self.terms)
+        models = self.models.report()
+        return Report([terms, *models.sections], models.warnings)
 
 
 def inclusion(

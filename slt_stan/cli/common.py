@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from slt_stan.results import format_warning
+from slt_stan.report import format_warning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +48,12 @@ def given(args: Namespace, *names: str) -> dict[str, Any]:
 def warn(warnings: Iterable[str]) -> None:
     for text in warnings:
         print(format_warning(as_flags(text)), file=sys.stderr)
+
+
+def unsaid(warnings: Iterable[str], table: "pd.DataFrame") -> list[str]:
+    """Return the warnings that no row of a printed table has."""
+    said = {text for cell in table["warnings"] for text in cell.splitlines()}
+    return [text for text in warnings if text not in said]
 
 
 def print_json(content: Any) -> None:

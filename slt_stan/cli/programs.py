@@ -75,10 +75,10 @@ def fit(args: Namespace) -> int:
         split = {"likelihood": model.likelihood, "prior": model.prior, "checks": checks}
         print_json({"n": n, **numbers, **extras, "seed": seed, **split, "warnings": warnings})
     else:
-        print(model.explain(data).partition("\nWarning:")[0], *checks, f"Seed {seed}.", sep="\n")
-        print(*(repr(estimate).partition("\n")[0] for estimate in estimates.values()), sep="\n")
+        print(model.report(data).as_text(with_warnings=False), *checks, f"Seed {seed}.", sep="\n")
+        print(*(estimate.without_warnings() for estimate in estimates.values()), sep="\n")
         if table is not None:
-            print(repr(table).partition("\nWarning:")[0])
+            print(table.without_warnings())
     warn(dict.fromkeys([*warnings, *(() if table is None else table.notes())]))
     return 0
 
@@ -118,7 +118,7 @@ def inclusion(args: Namespace) -> int:
             {"terms": found.terms.reset_index().to_dict("records"), "models": models, "seed": seed}
         )
     else:
-        print(f"Seed {seed}.", repr(found).partition("\nWarning:")[0], sep="\n")
+        print(f"Seed {seed}.", found.without_warnings(), sep="\n")
     warn(table.notes())
     if args.plot:
         _save_plot(slt.plots.inclusion, found, args.plot)

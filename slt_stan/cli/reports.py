@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
 from slt_stan.cli import sizes
-from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_json, warn
+from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_json, unsaid, warn
+from slt_stan.report import Section, format_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,7 +46,8 @@ def choose_size(args: Namespace) -> int:
             reports |= {"explained": loadings.explained, "correlation": loadings.correlation}
         else:
             print(f"\n{loadings.without_warnings()}")
-        warn(more := [text for text in loadings.warnings if text not in "\n".join(warnings)])
+        more = unsaid(loadings.warnings, choice.table)
+        warn(more)
         warnings += more
     elif getattr(args, "loadings", None):
         warn([sizes.NO_LOADINGS])
@@ -64,7 +66,8 @@ def choose_size(args: Namespace) -> int:
     if "covariates" in data and choice.size > 1:
         effects = slt.covariate_effects(choice, **given(args, *SAMPLER_FLAGS, *EVIDENCE_FLAGS))
         reports |= {"odds_ratios": effects.odds_ratios, "bayes_factors": effects.bayes_factors}
-        warn(more := [text for text in effects.warnings if text not in "\n".join(warnings)])
+        more = unsaid(effects.warnings, choice.table)
+        warn(more)
         warnings += more
     if args.json:
         tables = {"table": choice.table.drop(columns="warnings")}
@@ -88,9 +91,7 @@ def _outcome(args: Namespace, cells: "pd.Series") -> Any:
 
 
 def _print(reports: dict[str, "pd.DataFrame"]) -> None:
-    from slt_stan.selection.ranking import short
-
     for name, table in reports.items():
         shown = table.head(_MOST_PAIRS) if name == "local_dependence" else table
-        layout = "{:.3f}".format if name == "classification" else short
-        print(f"\n{_TITLES[name]}\n{shown.to_string(float_format=layout, na_rep='-')}")
+        layout = "{:.3f}".format if name == "classification" else format_number
+        print(f"\n{Section([_TITLES[name]], shown, layout).as_text()}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
 from slt_stan import progress
-from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_ranking, warn
+from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_ranking, unsaid, warn
 from slt_stan.results import InputError
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def select(args: Namespace) -> int:
         found = loadings_of(args, fit) if has_loadings else slt.clusters(fit)
         if not args.json:
             print(f"\n{found.without_warnings()}")
-        warn(text for text in found.warnings if text not in "\n".join(table["warnings"]))
+        warn(unsaid(found.warnings, table))
     elif getattr(args, "loadings", None):
         warn([NO_LOADINGS])
     if destination and found:

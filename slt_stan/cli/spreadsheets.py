@@ -7,7 +7,7 @@ import pandas as pd
 
 from slt_stan import storage
 from slt_stan.cli.cells import NUMBER
-from slt_stan.results import printable
+from slt_stan.report import printable
 
 
 def write(path: Path, table: pd.DataFrame) -> None:

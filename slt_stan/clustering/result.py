@@ -1,6 +1,5 @@
 """`clusters`, and what it returns."""
 
-import html
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,15 +13,17 @@ from slt_stan.clustering import aligning, dependence, outcomes, summary
 from slt_stan.clustering.summary import COMPONENT, MAXIMUM
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Doubts
 from slt_stan.fitting import row_labels
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.composed import Composed
-from slt_stan.results import InputError, format_warning, warnings_html, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import InputError
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Clusters:
+class Clusters(Reported):
     """Components are numbered from 1, the largest first. Rows keep the data's order and labels.
 
     membership: the posterior probability that each observation came from each component.
@@ -33,7 +34,7 @@ class Clusters:
 
     membership: pd.DataFrame
     summary: pd.DataFrame
-    warnings: tuple[str, ...]
+    warnings: Doubts
     observed: pd.DataFrame = field(kw_only=True)
     model: str = field(kw_only=True)
     weights: pd.Series = field(kw_only=True)
@@ -104,31 +105,20 @@ class Clusters:
                 "latent classes and mixtures."
             )
 
-    def __repr__(self) -> str:
-        return "\n".join([self.without_warnings(), *map(format_warning, self.warnings)])
-
-    def without_warnings(self) -> str:
-        return f"{self._caption()}\n{self._means().to_string()}"
-
-    def _repr_html_(self) -> str:
-        return self.as_html() + warnings_html(self.warnings)
-
-    def as_html(self) -> str:
-        return without_maths(f"<p>{html.escape(self._caption())}</p>{self._means().to_html()}")
-
-    def _caption(self) -> str:
+    def report(self) -> Report:
+        """Return each component's posterior means, beside any maximum-likelihood values."""
         sure = self.weights.to_numpy() @ (self.membership.max(axis=1) >= 0.9).to_numpy()
-        caption = (
+        caption = [
             f"Posterior means at size {self.membership.shape[1]}. {sure:.0f} of "
             f"{self.weights.sum():.0f} observations are at least 90% sure of their component."
-        )
+        ]
         if MAXIMUM in self.summary:
-            caption += (
-                "\nIn brackets, the maximum-likelihood solution. That is the one best fit, and the "
+            caption.append(
+                "In brackets, the maximum-likelihood solution. That is the one best fit, and the "
                 "posterior averages\nover all that fit well, so they differ where the data leave "
                 "much open."
             )
-        return caption
+        return Report([Section(caption, self._means())], self.warnings)
 
     def _means(self) -> pd.DataFrame:
         cells = self.summary["mean"].map(_short)

@@ -8,6 +8,7 @@ import xarray as xr
 
 from slt_stan.clustering import aligning
 from slt_stan.core import Array, mcse
+from slt_stan.doubts import Code, Doubt
 from slt_stan.models.items.kind import moments
 from slt_stan.models.problem import Problem
 
@@ -54,7 +55,9 @@ def _entries(problem: Problem, positions: Array) -> Iterator[tuple[tuple[int, st
             yield (numbers[k], name, ", ".join(labels)), each.values[:, :, k, *place]
 
 
-def of_spread(summary: pd.DataFrame, membership: pd.DataFrame, observed: pd.DataFrame) -> list[str]:
+def of_spread(
+    summary: pd.DataFrame, membership: pd.DataFrame, observed: pd.DataFrame
+) -> list[Doubt]:
     """`membership` counts people."""
     if "noise_sd" not in summary.index.unique("parameter"):
         return []
@@ -66,8 +69,11 @@ def of_spread(summary: pd.DataFrame, membership: pd.DataFrame, observed: pd.Data
             is_own = fitted.groupby(level="of").nunique().min() == membership.shape[1]
             if is_own and ((fitted[number].to_numpy() > 1.5 * own) & (own > 0)).any():
                 return [
-                    f"The prior holds component {number} far wider than its members are, so its sd "
-                    "and the memberships are blurred. If those members are not tied values, pass "
-                    'noise_prior="learned".'
+                    Doubt(
+                        Code.UNSUITED_PRIOR,
+                        f"The prior holds component {number} far wider than its members are, so "
+                        "its sd and the memberships are blurred. If those members are not tied "
+                        'values, pass noise_prior="learned".',
+                    )
                 ]
     return []

@@ -1,15 +1,16 @@
 """The arguments of one free energy, checked before anything compiles or samples."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xarray as xr
 
+from slt_stan import formats
 from slt_stan.core import Array, Measured
 from slt_stan.core.totals import wbic_inv_temp
+from slt_stan.doubts import Doubt
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
@@ -70,7 +71,7 @@ class Inputs:
         return plan.fit_at(engine, positions, stats, sampler)
 
     def attributes(
-        self, engine: Engine, method: str, warnings: Sequence[str], found: Measured | None = None
+        self, engine: Engine, method: str, warnings: Sequence[Doubt], found: Measured | None = None
     ) -> dict[str, Any]:
         """`found` is the estimate, unless that is the sum over the rungs."""
         return {
@@ -80,6 +81,6 @@ class Inputs:
             **fits.common_attributes(),
             **fits.describe(self.model, self.problem, self.seed),
             **choice.versions(engine),
-            "warnings": json.dumps([*self.problem.evidence_warnings, *warnings]),
-            "fit_warnings": json.dumps(self.problem.warnings),
+            **formats.encode_doubts("warnings", [*self.problem.evidence_warnings, *warnings]),
+            **formats.encode_doubts("fit_warnings", self.problem.warnings),
         }

@@ -1,7 +1,6 @@
 """A free energy, its ladder, and what can be read from that."""
 
 import functools
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from scipy.optimize import brentq
 from slt_stan import formats, storage
 from slt_stan.core import Array, Measured, bennett, mcse, totals
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.evidence.lazy import Lazy
 from slt_stan.fitting import fits
 from slt_stan.inference import verdict
@@ -190,9 +190,10 @@ class Ladder:
             x, y, errors = np.r_[x, x.mean()], np.r_[y, middle.value], np.r_[errors, middle.mcse]
         misses = np.abs(y - intercept - slope * x)
         straight = bool((misses < 4 * errors + _STRAIGHT_WITHIN / 4 * abs(slope) * np.ptp(x)).all())
-        bent = (
+        bent = Doubt(
+            Code.NO_SINGLE_RLCT,
             "E^β[nLₙ] is not a straight line in 1/β, so no single λ describes this posterior yet. "
-            "See plots.ladder."
+            "See plots.ladder.",
         )
         warnings = self._asymptotic_warnings + (() if straight else (bent,))
         estimate = Estimate(slope, error, warnings, "RLCT")
@@ -251,25 +252,27 @@ class Ladder:
         return Measured(mean, mcse.standard_error(weights * (loss - mean)))
 
     @property
-    def _asymptotic_warnings(self) -> tuple[str, ...]:
+    def _asymptotic_warnings(self) -> Doubts:
         of_rungs = (
             self._faults(0.99 / math.log(max(self.n or 0, 3)))
             if "free_energy" in self.attrs
             else ()
         )
         return tuple(
-            dict.fromkeys([*self._warnings, *of_rungs, *json.loads(self.attrs["fit_warnings"])])
+            dict.fromkeys(
+                [*self._warnings, *of_rungs, *formats.decode_doubts("fit_warnings", self.attrs)]
+            )
         )
 
     @functools.cached_property
-    def _warnings(self) -> tuple[str, ...]:
-        stored = json.loads(self.attrs["warnings"])
+    def _warnings(self) -> Doubts:
+        stored = formats.decode_doubts("warnings", self.attrs)
         if "free_energy" in self.attrs:  # the method that found it has judged it
             return tuple(stored)
         gaps = verdict.of_overlaps(self._inv_temps.tolist(), self._sum.overlaps)
         return (*stored, *self._faults(0), *gaps)
 
-    def _faults(self, lowest: float) -> list[str]:
+    def _faults(self, lowest: float) -> list[Doubt]:
         """Of the rungs from this inverse temperature up."""
         made_by = self.attrs.get("adapt_delta", 0.999), self.attrs.get("method") == "population"
         doubts = {

@@ -12,6 +12,7 @@ from slt_stan import arguments
 from slt_stan.core import Measured
 from slt_stan.core.transport import transport
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Doubts
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.evidence import planning
@@ -36,7 +37,7 @@ _PRIOR_ERROR, _PRIOR_BUDGET = 0.02, 100_000
 class Moved(NamedTuple):
     shift: Measured  # of the free energy
     was_refitted: bool
-    warnings: tuple[str, ...]
+    warnings: Doubts
 
 
 class Reweighter:

@@ -1,6 +1,5 @@
 """`loadings`, and what it returns."""
 
-import html
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +9,11 @@ import pandas as pd
 from slt_stan import arguments, resources
 from slt_stan.clustering.summary import described
 from slt_stan.core import Array
+from slt_stan.doubts import Doubts
 from slt_stan.factors import rotations
 from slt_stan.fitting.fits import Fit
-from slt_stan.results import InputError, format_warning, warnings_html, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import InputError
 
 ROTATIONS = ("varimax", "promax")
 FACTOR, VARIABLE = "factor", "variable"
@@ -20,7 +21,7 @@ _MOST_DRAWS = 4000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Loadings:
+class Loadings(Reported):
     """On the scale of correlations. Factors are numbered from 1, by the variance that they explain,
     and signed so that their loadings add up to more than 0.
 
@@ -35,7 +36,7 @@ class Loadings:
     uniqueness: pd.DataFrame
     explained: pd.DataFrame
     correlation: pd.DataFrame
-    warnings: tuple[str, ...]
+    warnings: Doubts
     rotation: str = field(kw_only=True)
 
     @property
@@ -44,17 +45,8 @@ class Loadings:
         means = self.summary["mean"].to_numpy().reshape(len(self.uniqueness), -1)
         return pd.DataFrame(means, self.uniqueness.index, self.explained.index)
 
-    def __repr__(self) -> str:
-        return "\n".join([self.without_warnings(), *map(format_warning, self.warnings)])
-
-    def without_warnings(self) -> str:
-        return "\n\n".join(f"{title}\n{table.to_string()}" for title, table in self._tables())
-
-    def _repr_html_(self) -> str:
-        parts = (f"<p>{html.escape(title)}</p>{table.to_html()}" for title, table in self._tables())
-        return without_maths("".join(parts)) + warnings_html(self.warnings)
-
-    def _tables(self) -> list[tuple[str, pd.DataFrame]]:
+    def report(self) -> Report:
+        """Return the mean loadings, and the correlations of the factors if they have any."""
         means = self.matrix.assign(uniqueness=self.uniqueness["mean"]).rename_axis(None)
         total = self.explained[["mean"]].T.set_axis(["(variance explained)"])
         rotated = f", rotated by {self.rotation}" * (len(self.explained) > 1)
@@ -65,10 +57,11 @@ class Loadings:
         }
         if len(self.correlation):
             tables["The factors' correlations."] = self.correlation["mean"].unstack(0)
-        return [
-            (title, table.map(lambda value: "" if np.isnan(value) else f"{value:z.2f}"))
-            for title, table in tables.items()
+        sections = [
+            Section([caption], table.map(lambda value: "" if np.isnan(value) else f"{value:z.2f}"))
+            for caption, table in tables.items()
         ]
+        return Report(sections, self.warnings)
 
 
 def loadings(fit: Any, rotation: str = "varimax") -> Loadings:

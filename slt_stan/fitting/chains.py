@@ -81,11 +81,11 @@ def draw(
 
 
 @contextlib.contextmanager
-def explained(explain: Callable[[str], str]) -> Iterator[None]:
+def explained(explain: Callable[[StanError], str]) -> Iterator[None]:
     try:
         yield
     except StanError as error:
-        raise type(error)(explain(str(error))) from None
+        raise type(error)(explain(error)) from None
 
 
 def _chain(program: Program, request: Request, number: int, seed: int, keep: bool) -> Chain:

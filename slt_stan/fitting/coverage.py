@@ -7,6 +7,7 @@ import numpy as np
 
 from slt_stan import resources
 from slt_stan.core import Array
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Miscompiled, Refused
 from slt_stan.fitting import prior_checks
 from slt_stan.fitting.rounded_mass import Loss
@@ -20,12 +21,12 @@ _TUNINGS = 3
 
 
 class Coverage(NamedTuple):
-    unvisited: tuple[str, ...] = ()  # warnings of modes that the chains miss
+    unvisited: Doubts = ()  # warnings of modes that the chains miss
     loss: Loss | None = None
-    unchecked: tuple[str, ...] = ()  # a warning, if the search failed
+    unchecked: Doubts = ()  # a warning, if the search failed
     positions: Array | None = None  # (chain, draw, dimension), of the draws that were examined
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Doubt]:
         """Return all of them, or raise if the draws lack too much to stand for the posterior."""
         found = [*self.unvisited, *self.unchecked]
         if not self.loss:
@@ -34,7 +35,7 @@ class Coverage(NamedTuple):
         text = f"{self.loss.cause} The draws lack {share:.0%} or more of it. {self.loss.remedy}"
         if self.loss.nats > _REFUSED_LOSS:
             raise InputError(text)
-        return [*found, text]
+        return [*found, Doubt(Code.ROUNDED_ONTO_BOUND, text)]
 
 
 def examine(
@@ -53,7 +54,7 @@ def examine(
         raise
     except (InputError, Refused) as why:
         text = f"The search for modes that the chains miss could not be run: {why}"
-        return Coverage(unchecked=(text,))
+        return Coverage(unchecked=(Doubt(Code.UNCHECKED, text),))
 
 
 def redraw(

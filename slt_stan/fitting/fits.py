@@ -17,6 +17,7 @@ from slt_stan import arguments, formats
 from slt_stan.core import Array, mcse
 from slt_stan.core.totals import wbic_inv_temp
 from slt_stan.dataset import Dataset, numeric
+from slt_stan.doubts import Doubts
 from slt_stan.families import MODEL_HOMES
 from slt_stan.fitting import diagnostics, row_labels
 from slt_stan.models.batch.twin import BLOCK_VALUES
@@ -186,10 +187,10 @@ class Fit:
         self.total: Array = self._stats[TOTAL].transpose(*SAMPLE_DIMS).values
 
     @functools.cached_property
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> Doubts:
         stats = {str(name): values.values for name, values in self._stats.data_vars.items()}
         return (
-            *json.loads(self.tree.attrs.get("warnings", "[]")),
+            *formats.decode_doubts("warnings", self.tree.attrs),
             *(
                 diagnostics.of_total(self.total, across_modes="")
                 if MODE in stats
@@ -318,7 +319,7 @@ def from_log_lik(
             "axes must be (chain, draw, observation); for one chain, pass values[None]."
         )
     attrs: dict[str, Any] = {"inv_temp": resolve_inv_temp(inv_temp, n), "n": n}
-    attrs["warnings"] = json.dumps(diagnostics.of_foreign_log_lik(array, total))
+    attrs |= formats.encode_doubts("warnings", diagnostics.of_foreign_log_lik(array, total))
     if observed is not None:
         attrs["observed_hash"] = observed_hash([numeric("observed", observed)])
     pointwise = array if array.ndim == 3 else None

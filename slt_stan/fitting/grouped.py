@@ -14,6 +14,7 @@ import xarray as xr
 from slt_stan import progress, resources
 from slt_stan.core import Array
 from slt_stan.dataset import require_same_rows
+from slt_stan.doubts import Code, without_code
 from slt_stan.engines.choice import Choice
 from slt_stan.engines.protocol import Engine
 from slt_stan.fitting import fits
@@ -25,12 +26,10 @@ from slt_stan.inference import missed, verdict
 from slt_stan.inference.effects import tempered, tempered_grid
 from slt_stan.inference.effects.estimate import MOST_OUTER
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import Unsuited
-from slt_stan.inference.effects.rivals import SEVERAL_MODES
+from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
 from slt_stan.inference.job import Budget
 from slt_stan.models.problem import OBSERVATION
 from slt_stan.results import InputError
-from slt_stan.split.cautions import LATENT
 
 if TYPE_CHECKING:
     from slt_stan.fitting.sampling import Plan
@@ -86,7 +85,7 @@ def _fit(plan: "Plan", groups: Groups, inv_temp: float | str, engine: Engine) ->
         problem,
         n=count,
         coords={OBSERVATION: groups.labels},
-        warnings=tuple(text for text in problem.warnings if not text.startswith(LATENT)),
+        warnings=without_code(problem.warnings, Code.LATENT_PARAMETERS),
         traits={**problem.traits, fits.GROUPED: str(groups.labels.name)},
     )
     plan = dataclasses.replace(plan, problem=by_group, inv_temp=beta, is_examined=bool(drawn))
@@ -128,7 +127,7 @@ def _drawn(
         try:
             return _by_gauss_rule(target, terms, layout, inv_temp, start, shape, rng, budget)
         except (Unsuited, np.linalg.LinAlgError) as why:
-            if isinstance(why, Tied) or layout.width > 1 or str(why) == SEVERAL_MODES:
+            if isinstance(why, Tied | SeveralModes) or layout.width > 1:
                 raise Unsuited(str(why)) from None
         return _by_grid(target, terms, layout, inv_temp, shape, rng, budget)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from slt_stan import progress, resources
 from slt_stan.core import Array, Measured, mcse
+from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.fitting import chains, diagnostics
@@ -34,7 +35,7 @@ _REFIT = Options(iter_warmup=300, iter_sampling=500)
 
 class Refitted(NamedTuple):
     loss: Measured
-    doubts: list[str]
+    doubts: list[Doubt]
 
 
 class LeavingOut:
@@ -164,7 +165,9 @@ class LeavingOut:
         predictive = log_mean(each[:, group])
         shares = np.exp(each[:, group] - predictive).reshape(draws.total.shape)
         remedy = "That group is far from what the others predict."
-        doubts = diagnostics.of_tail(shares, "The predictive densities have", remedy)
+        doubts = diagnostics.of_tail(
+            shares, Code.HEAVY_TAIL, "The predictive densities have", remedy
+        )
         doubts += diagnostics.of_transitions(
             draws.stats, _REFIT.adapt_delta, verdict.MAX_DIVERGENCES
         )

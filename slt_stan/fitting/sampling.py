@@ -1,7 +1,6 @@
 """Model + data + inverse temperature -> fit."""
 
 import dataclasses
-import json
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -11,9 +10,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from slt_stan import arguments, progress, resources
+from slt_stan import arguments, formats, progress, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.choice import Choice, interpreter_fault, versions
 from slt_stan.engines.options import NUTS_ONLY, Options
 from slt_stan.engines.protocol import Engine
@@ -290,7 +290,7 @@ class Plan:
             "adapt_delta": self.options.adapt_delta,
             "program": self.program.source.name,
             **versions(engine),
-            "warnings": json.dumps([*self.problem.warnings, *warnings]),
+            **formats.encode_doubts("warnings", [*self.problem.warnings, *warnings]),
         }
         return fits.assemble(
             attrs,
@@ -318,7 +318,7 @@ class Plan:
         plan = dataclasses.replace(self, problem=warned, is_examined=True)
         return plan.fit_at(engine, positions, stats, "nuts")
 
-    def _draws(self, run: Callable[[Program], chains.Draws]) -> tuple[chains.Draws, list[str]]:
+    def _draws(self, run: Callable[[Program], chains.Draws]) -> tuple[chains.Draws, list[Doubt]]:
         draws, warnings = run(self.program), []
         if np.isnan(draws.total).any() and self.program.without_extras:
             # An error anywhere in generated quantities blanks the whole block, our total included.
@@ -326,9 +326,12 @@ class Plan:
             for name in self.program.extras:
                 draws.variables.pop(name, None)
             warnings.append(
-                "The program's generated quantities failed at some draws, so the fit leaves them "
-                "out. No estimate depends on them. Guard them against extreme parameters to keep "
-                "them."
+                Doubt(
+                    Code.GENERATED_QUANTITIES_FAILED,
+                    "The program's generated quantities failed at some draws, so the fit leaves "
+                    "them out. No estimate depends on them. Guard them against extreme parameters "
+                    "to keep them.",
+                )
             )
         if not np.isfinite(draws.total).all():
             raise StanError(

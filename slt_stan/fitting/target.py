@@ -332,9 +332,9 @@ class StanTarget(Target):
                 values = self._prior_bound.constrain(np.vstack([position, far[0]]))
                 raise prior_checks.improper(self._problem.parameter_names, values)
 
-    def _explain_prior(self, message: str) -> str:
+    def _explain_prior(self, error: StanError) -> str:
         is_whole = self._prior == self._program.source
-        return (self._program.explain if is_whole else self._program.explain_prior)(message)
+        return (self._program.explain if is_whole else self._program.explain_prior)(error)
 
     def _bind(self, source: Source, inv_temp: float) -> Bound:
         return self._engine.bind(

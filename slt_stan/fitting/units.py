@@ -10,15 +10,14 @@ import pandas as pd
 from slt_stan import progress
 from slt_stan.core import Array
 from slt_stan.dataset import require_same_rows
+from slt_stan.doubts import Code, Doubt, Doubts, without_code
 from slt_stan.fitting import groups as grouping
 from slt_stan.fitting import row_labels
 from slt_stan.fitting.fits import GROUPED, Fit
 from slt_stan.fitting.leaving_out import LeavingOut, Refitted
 from slt_stan.fitting.own_effects import Tied
-from slt_stan.inference.effects.grid import IMPROPER
-from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.marginal import ImproperEffect, Unsuited
 from slt_stan.results import InputError
-from slt_stan.split.cautions import LATENT
 
 
 class Units:
@@ -33,7 +32,7 @@ class Units:
         self._labels = row_labels.of_fit(fit.tree)
         self._is_grouped = groups is not None or GROUPED in fit.tree.attrs
         # Why the terms may be conditional on the units' own effects.
-        self.doubts: list[str] = []
+        self.doubts: list[Doubt] = []
         if groups is not None:
             require_rows_of(fit, "groups", groups)
             self._groups = members, self._labels = grouping.of_fit(fit, groups)
@@ -76,9 +75,10 @@ class Units:
             )
         return self._leaving_out.refitted(units)
 
-    def fit_warnings(self, *, leaves_out: bool = False) -> list[str]:
+    def fit_warnings(self, *, leaves_out: bool = False) -> Doubts:
         is_moot = leaves_out or self._is_integrated
-        return [text for text in self._fit.warnings if not (is_moot and text.startswith(LATENT))]
+        doubts = self._fit.warnings
+        return without_code(doubts, Code.LATENT_PARAMETERS) if is_moot else doubts
 
     def named(self, unit: Any) -> str:
         is_sequence = self._fit.tree.attrs.get("model") == "HiddenMarkov" and not self._groups
@@ -93,7 +93,7 @@ class Units:
         try:
             self._terms = self._leaving_out.integrated()
         except Unsuited as why:
-            is_improper, is_tempered = str(why) == IMPROPER, self._fit.inv_temp != 1
+            is_improper, is_tempered = isinstance(why, ImproperEffect), self._fit.inv_temp != 1
             if is_tempered:
                 remedy = "Pass groups= to slt.sample, or use a fit at inverse temperature 1."
             else:
@@ -108,7 +108,7 @@ class Units:
                 may_go_on = not self._is_grouped and (is_improper or isinstance(why, Tied))
             if not may_go_on:
                 raise InputError(text) from None
-            self.doubts.append(text)
+            self.doubts.append(Doubt(Code.OWN_EFFECTS, text))
         self._is_integrated = self._terms is not None
 
     @functools.cached_property

@@ -6,5 +6,4 @@ total: the log likelihood of all the data.
 climb: a run of L-BFGS. It ends at a top, or peak; peaks with no valley between them are one mode.
 population: one independent run of sequential Monte Carlo. A rung is one of its temperatures.
 wall: an edge beyond which the density is zero, and which no declared bound accounts for.
-doubt: the text of a warning.
 """

@@ -13,7 +13,7 @@ from slt_stan.inference.job import CHEAP_DIMENSION, Job
 from slt_stan.inference.search import Found, search
 from slt_stan.inference.smc import Annealing, anneal
 from slt_stan.inference.target import Sampler, Target, tempered, thinned
-from slt_stan.results import InputError, StanError, UnsampledPrior
+from slt_stan.results import InputError, NoStart, UnsampledPrior
 
 _MOST_PILOTS = 4
 _LIGHT = math.log(verdict.LIGHT_SHARE)
@@ -51,9 +51,9 @@ def explore(target: Target, inv_temp: float, job: Job, widely: bool = True) -> E
             return _by_annealing(target, inv_temp, job)
     try:
         return _by_pilot(target, inv_temp, sampler, job, widely)
-    except StanError as error:
+    except NoStart:
         # Chains start at random, which fails where the likelihood is zero on most of the prior.
-        if may_anneal and "Initialization" in str(error):
+        if may_anneal:
             with contextlib.suppress(InputError):
                 return _by_annealing(target, inv_temp, job)
         raise

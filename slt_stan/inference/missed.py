@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.doubts import Doubt
 from slt_stan.inference import axis_modes, bridge, peaks, verdict
 from slt_stan.inference.mixture import effective_size, log_mean, normalised, resample
 from slt_stan.inference.search import Found, search
@@ -100,7 +101,7 @@ def modes(
 @np.errstate(all="ignore")
 def warnings(
     target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
-) -> list[str]:
+) -> list[Doubt]:
     """Of modes that would change what is estimated from these draws, as a mere copy would not."""
     if not (others := search_modes(target, inv_temp, positions, rng)):
         return []

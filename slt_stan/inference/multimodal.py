@@ -7,6 +7,7 @@ import numpy as np
 
 from slt_stan.core import bennett
 from slt_stan.core.bridge import Bridged
+from slt_stan.doubts import Doubt
 from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.ensemble import BATCH, Ensemble
 from slt_stan.inference.exploration import Exploration, explore
@@ -24,7 +25,7 @@ _NO_BRIDGE = verdict.Run(Bridged(0.0, math.inf, math.inf, 0.0, 0.0), 0, 1.0)
 
 
 @np.errstate(all="ignore")
-def sample(target: Target, job: Job, draws: int) -> tuple[Draws, list[str]]:
+def sample(target: Target, job: Job, draws: int) -> tuple[Draws, list[Doubt]]:
     """Draws at the job's last temperature, with every mode's right weight, and their doubts."""
     target, ensemble, _ = _ensemble(*annealed(target, job), job)
     ensemble.settle()

@@ -12,6 +12,7 @@ from scipy.special import expit
 
 from slt_stan.core import Array, bennett, mcse
 from slt_stan.core.bridge import Bridged
+from slt_stan.doubts import Code, Doubt, Doubts, has_code
 
 # R-hat: of a fit's log likelihood; of a bridge's run; of a pilot, which is short; and beyond which
 # more draws do not help.
@@ -57,7 +58,7 @@ class Judged(NamedTuple):
 
     value: float
     mcse: float
-    doubts: tuple[str, ...] = ()
+    doubts: Doubts = ()
 
     def less(self, other: "Judged") -> "Judged":
         error = math.hypot(self.mcse, other.mcse)
@@ -67,7 +68,7 @@ class Judged(NamedTuple):
         error = math.hypot(share * self.mcse, (1 - share) * earlier.mcse)
         return Judged(share * self.value + (1 - share) * earlier.value, error, self.doubts)
 
-    def doubted(self, *doubts: str) -> "Judged":
+    def doubted(self, *doubts: Doubt) -> "Judged":
         return self._replace(doubts=self.doubts + doubts)
 
 
@@ -80,35 +81,46 @@ def of_bridge(
         doubts.append(_disagreeing(run.r_hat, f"{_ACROSS} {_LONGER}"))
     if is_poor(found):
         doubts.append(
-            f"The draws and their fitted proposal overlap poorly (it covers {found.covered:.0%}, "
-            f"with Pareto k {found.pareto_k:.2f}), so the estimate may be off by more than its "
-            'MCSE. Use more draws, or method="ladder".'
+            Doubt(
+                Code.POOR_OVERLAP,
+                "The draws and their fitted proposal overlap poorly (it covers "
+                f"{found.covered:.0%}, with Pareto k {found.pareto_k:.2f}), so the estimate may be "
+                'off by more than its MCSE. Use more draws, or method="ladder".',
+            )
         )
     if modes > MOST_MODES:
         doubts.append(
-            f"There are at least {modes} modes, and the proposal may lack some. Order the "
-            'components, or use method="ladder".'
+            Doubt(
+                Code.MANY_MODES,
+                f"There are at least {modes} modes, and the proposal may lack some. Order the "
+                'components, or use method="ladder".',
+            )
         )
     if diverged > MAX_DIVERGENCES:
         doubts.append(_diverging(diverged, 0.0))
-    where = {1.0: "", 0.0: "For the prior's constant, which cannot be read from the program: "}
-    prefix = where.get(inv_temp, f"At the fraction {inv_temp:g}: ")
-    return Judged(found.log_constant, found.mcse, tuple(prefix + doubt for doubt in doubts))
+    if inv_temp == 0:
+        subject = "For the prior's constant, which cannot be read from the program"
+        doubts = [doubt.about(subject) for doubt in doubts]
+    elif inv_temp != 1:
+        doubts = [doubt.about(f"At the fraction {inv_temp:g}") for doubt in doubts]
+    return Judged(found.log_constant, found.mcse, tuple(doubts))
 
 
-def _disagreeing(r_hat: float, remedy: str) -> str:
-    return (
+def _disagreeing(r_hat: float, remedy: str) -> Doubt:
+    return Doubt(
+        Code.CHAINS_DISAGREE,
         f"The chains disagree (R-hat {r_hat:.2f}), so they may cover only some modes or "
-        f"labellings, in the wrong proportions. {remedy}"
+        f"labellings, in the wrong proportions. {remedy}",
     )
 
 
-def _diverging(share: float, adapt_delta: float) -> str:
+def _diverging(share: float, adapt_delta: float) -> Doubt:
     remedy = "Raise adapt_delta to 0.99, or" if adapt_delta < 0.99 else "The steps are small, so"
-    return (
+    return Doubt(
+        Code.DIVERGENCES,
         f"{share:.1%} of NUTS transitions diverged, which can bias the estimate by more than its "
         f"MCSE. {remedy} reparameterise: declare every bound, and write a hierarchical prior in "
-        "its non-centred form."
+        "its non-centred form.",
     )
 
 
@@ -119,7 +131,7 @@ def needs_smaller_steps(diverging: Array, halvings: int) -> bool:
 
 def of_modes(found: Judged) -> bool:
     """Whether its doubts say that the chains do not cross between modes."""
-    return any(_ACROSS in doubt for doubt in found.doubts)
+    return has_code(found.doubts, Code.CHAINS_DISAGREE, Code.UNVISITED_MODE)
 
 
 def is_poor(found: Bridged) -> bool:
@@ -138,55 +150,68 @@ def of_populations(
     doubts = [*map(of_funnel, funnels), *of_overlaps(inv_temps, summed.overlaps)]
     if (r_hat := mcse.r_hat(totals[-1])) > PILOT_R_HAT or misses.std() > _LARGEST_SCATTER:
         doubts.append(
-            f"Independent populations disagree: by {np.ptp(misses):.1f} nats on the free energy, "
-            f"and with R-hat {r_hat:.2f} on the log likelihood. The estimate may be off by more "
-            f"than its MCSE. {_MORE}"
+            Doubt(
+                Code.POPULATIONS_DISAGREE,
+                f"Independent populations disagree: by {np.ptp(misses):.1f} nats on the free "
+                f"energy, and with R-hat {r_hat:.2f} on the log likelihood. The estimate may be "
+                f"off by more than its MCSE. {_MORE}",
+            )
         )
     return Judged(summed.free_energy, summed.mcse, tuple(doubts))
 
 
-def of_overlaps(inv_temps: Sequence[float], overlaps: Array) -> list[str]:
+def of_overlaps(inv_temps: Sequence[float], overlaps: Array) -> list[Doubt]:
     worst = int(overlaps.argmin())
-    text = (
+    doubt = Doubt(
+        Code.POOR_OVERLAP,
         f"The rungs at inverse temperatures {inv_temps[worst]:.3g} and {inv_temps[worst + 1]:.3g} "
         f"overlap poorly ({overlaps[worst]:.2g}), so the estimate may be off by more than its "
-        "MCSE. Raise max_rungs and iter_sampling, or narrow the prior."
+        "MCSE. Raise max_rungs and iter_sampling, or narrow the prior.",
     )
-    return [text] if overlaps[worst] < MIN_OVERLAP else []
+    return [doubt] if overlaps[worst] < MIN_OVERLAP else []
 
 
-def of_ladder(doubts: Mapping[float, Sequence[str]], rungs: int) -> list[str]:
+def of_ladder(doubts: Mapping[float, Sequence[Doubt]], rungs: int) -> list[Doubt]:
     """One warning from the doubts of all rungs, by inverse temperature. It quotes the worst."""
     if not doubts:
         return []
     worst = max(doubts, key=lambda inv_temp: (len(doubts[inv_temp]), inv_temp))
     return [
-        f"{len(doubts)} of {rungs} rungs are in doubt. At inverse temperature {worst:.3g}: "
-        + " ".join(doubts[worst])
+        Doubt(
+            Code.UNSOUND_RUNGS,
+            f"{len(doubts)} of {rungs} rungs are in doubt. At inverse temperature {worst:.3g}: "
+            + " ".join(doubts[worst]),
+        )
     ]
 
 
 def of_rung(
     ranks: Array, stats: Mapping[str, Array], adapt_delta: float, is_population: bool
-) -> list[str]:
+) -> list[Doubt]:
     """Of one rung's chains, from the ranks of their log likelihoods."""
     doubts, remedy = [], _MORE if is_population else f'Use method="population". {_LONGER}'
     if (r_hat := mcse.r_hat(ranks)) > MAX_R_HAT:
         doubts.append(_disagreeing(r_hat, remedy))
     elif (effective := min(mcse.effective_size(ranks), ranks.size)) < _MIN_RUNG_DRAWS:
-        doubts.append(f"Only {effective:.0f} draws are effective, too few for an MCSE. {_MORE}")
+        doubts.append(
+            Doubt(
+                Code.FEW_DRAWS,
+                f"Only {effective:.0f} draws are effective, too few for an MCSE. {_MORE}",
+            )
+        )
     if (diverged := float(np.mean(stats.get("diverging", 0)))) > RETUNED_DIVERGENCES:
         doubts.append(_diverging(diverged, adapt_delta))
     return doubts + of_tree_depth(stats)
 
 
-def of_tree_depth(stats: Mapping[str, Array]) -> list[str]:
+def of_tree_depth(stats: Mapping[str, Array]) -> list[Doubt]:
     share = np.mean(stats.get("reached_max_treedepth", 0))
-    text = (
+    doubt = Doubt(
+        Code.TREE_DEPTH,
         f"{share:.0%} of NUTS transitions stopped at the tree-depth limit, so the chains move "
-        "slowly and may miss part of the posterior. Raise max_treedepth."
+        "slowly and may miss part of the posterior. Raise max_treedepth.",
     )
-    return [text] if share > _MAX_SATURATED_SHARE else []
+    return [doubt] if share > _MAX_SATURATED_SHARE else []
 
 
 def of_prior(
@@ -216,39 +241,43 @@ def with_missed(found: Judged, log_share: float) -> Judged:
     """A log constant, with the mass of the modes that its chains never visit."""
     gain = float(np.logaddexp(0, log_share))
     whole = Judged(found.value + gain, math.hypot(found.mcse, min(gain / 3, 0.1)), found.doubts)
-    doubt = (
+    doubt = Doubt(
+        Code.UNVISITED_MODE,
         f"There is a mode or a labelling that these draws never visit. The estimate includes the "
-        f"{gain:.1f} nats that it was roughly found to be worth, and there may be more. {_ACROSS}"
+        f"{gain:.1f} nats that it was roughly found to be worth, and there may be more. {_ACROSS}",
     )
     return whole.doubted(doubt) if gain > LIGHT_SHARE else whole
 
 
-def of_unvisited(log_share: float) -> list[str]:
+def of_unvisited(log_share: float) -> list[Doubt]:
     """For a fit, whose chains have missed modes with this mass over their own."""
-    text = (
+    doubt = Doubt(
+        Code.UNVISITED_MODE,
         f"The chains never visit a mode that holds about {expit(log_share):.0%} of the posterior, "
         "so every estimate from these draws may be far off. A prior that conflicts with the data "
-        'is the usual cause. Pass sampler="population", which weighs separate modes.'
+        'is the usual cause. Pass sampler="population", which weighs separate modes.',
     )
-    return [text] if expit(log_share) > _NOTICED_SHARE else []
+    return [doubt] if expit(log_share) > _NOTICED_SHARE else []
 
 
-def of_crossing(diverged: float) -> list[str]:
+def of_crossing(diverged: float) -> list[Doubt]:
     """For an estimate across modes, where this share of NUTS transitions diverged."""
-    text = (
+    doubt = Doubt(
+        Code.DIVERGENCES,
         f"{diverged:.0%} of a pilot's NUTS transitions diverged. Populations lose mass in such a "
         "posterior too, with no sign of their own, so the estimate may be some tenths of a nat too "
-        "high. Reparameterise: drop redundant parameters, and put the priors on the data's scale."
+        "high. Reparameterise: drop redundant parameters, and put the priors on the data's scale.",
     )
-    return [text] if diverged > _PILOT_DIVERGENCES else []
+    return [doubt] if diverged > _PILOT_DIVERGENCES else []
 
 
-def of_funnel(parameter: str) -> str:
-    return (
+def of_funnel(parameter: str) -> Doubt:
+    return Doubt(
+        Code.FUNNEL,
         f"The data allow the elements of {parameter} to have almost no spread, and the sampler "
         "cannot enter the neck of that funnel, so a free energy may be off by some tenths of a "
         f"nat. Write {parameter} non-centred: as a centre plus a scale times parameters whose "
-        "prior is fixed."
+        "prior is fixed.",
     )
 
 
@@ -279,18 +308,21 @@ def settled(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]
     return best, shown
 
 
-def _disagreement(shown: Judged, other: Judged) -> str:
-    return (
+def _disagreement(shown: Judged, other: Judged) -> Doubt:
+    return Doubt(
+        Code.ESTIMATES_DISAGREE,
         f"Two estimates disagree: {shown.value:.2f} ± {shown.mcse:.2f}, which is shown, and "
-        f"{other.value:.2f} ± {other.mcse:.2f}. A mode may be missing from one of them. {_MORE}"
+        f"{other.value:.2f} ± {other.mcse:.2f}. A mode may be missing from one of them. {_MORE}",
     )
 
 
-def of_precision(error: float, precision: float, remedy: str) -> list[str]:
-    text = (
-        f"The MCSE is {error:.2g}, short of the {precision:g} asked for. {remedy}, or ask for less."
+def of_precision(error: float, precision: float, remedy: str) -> list[Doubt]:
+    doubt = Doubt(
+        Code.IMPRECISE,
+        f"The MCSE is {error:.2g}, short of the {precision:g} asked for. {remedy}, or ask for "
+        "less.",
     )
-    return [text] if error > precision else []
+    return [doubt] if error > precision else []
 
 
 def are_failing(weights: Array, is_rough: Array) -> bool:

@@ -9,6 +9,7 @@ import xarray as xr
 
 from slt_stan import formats
 from slt_stan.core import Array, Measured, local, mcse
+from slt_stan.doubts import Code, Doubt
 from slt_stan.fitting import diagnostics, fits
 from slt_stan.inference import verdict
 from slt_stan.local.drawing import Run
@@ -42,7 +43,7 @@ def measured(run: Run, problem: Problem, attrs: Mapping[str, Any]) -> LocalCoeff
         "at": json.dumps({name: values.tolist() for name, values in point.items()}),
         "llc": value.value,
         "llc_mcse": value.mcse,
-        "warnings": json.dumps(warnings),
+        **formats.encode_doubts("warnings", warnings),
     }
     return LocalCoefficient(
         *value,
@@ -58,31 +59,42 @@ def measured(run: Run, problem: Problem, attrs: Mapping[str, Any]) -> LocalCoeff
 
 def _of_the_point(
     site: Site, positions: Array, excess: Array, value: Measured, drift: Measured
-) -> list[str]:
+) -> list[Doubt]:
     found = site.survey(positions)
     if found.share_beyond:
         return [
-            f"The chains left this point's basin: about {found.share_beyond:.0%} of the draws lie "
-            "around other minima of the loss, so the number is not this point's. Raise gamma."
+            Doubt(
+                Code.LEFT_BASIN,
+                f"The chains left this point's basin: about {found.share_beyond:.0%} of the draws "
+                "lie around other minima of the loss, so the number is not this point's. Raise "
+                "gamma.",
+            )
         ]
     drop = site.inv_temp * (np.nanmax(site.log_liks(found.downhill)) - site.log_lik)
     drop = max(drop, -excess.min())
     above_minimum = value.value + drop
     if drop > _TELLING_SHARE * above_minimum and drop > 1e-3:
         return [
-            f"This point is no local minimum of the loss, which is {drop / site.inv_temp:.3g} nats "
-            f'lower nearby. That takes {drop:.3g} off the coefficient. Pass at="maximum" with '
-            "start= this point, to measure the nearest minimum."
+            Doubt(
+                Code.NO_MINIMUM,
+                f"This point is no local minimum of the loss, which is {drop / site.inv_temp:.3g} "
+                f'nats lower nearby. That takes {drop:.3g} off the coefficient. Pass at="maximum" '
+                "with start= this point, to measure the nearest minimum.",
+            )
         ]
     if -drift.value - 2 * drift.mcse >= _TELLING_SHARE * above_minimum or above_minimum < 1e-9:
         return [
-            "The localiser, not the likelihood, holds the draws, so the number depends on gamma "
-            "and is too low. Lower gamma; a list of values shows where the number levels off."
+            Doubt(
+                Code.STRONG_LOCALISER,
+                "The localiser, not the likelihood, holds the draws, so the number depends on "
+                "gamma and is too low. Lower gamma; a list of values shows where the number levels "
+                "off.",
+            )
         ]
     return []
 
 
-def _of_the_transitions(stats: Mapping[str, Array], pull: Array, adapt_delta: float) -> list[str]:
+def _of_the_transitions(stats: Mapping[str, Array], pull: Array, adapt_delta: float) -> list[Doubt]:
     """Trajectories lengthen with n, and one that is cut short is slower but not biased. So the
     tree-depth limit is named only if the chains fail to cross the loss's flat directions. The
     distance from the point shows that, where the log likelihood may not."""

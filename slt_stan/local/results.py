@@ -1,6 +1,5 @@
 """What `llc` returns: one coefficient, or a table of them."""
 
-import html
 import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from slt_stan.core import Array
-from slt_stan.results import Estimate, format_warning, warnings_html, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import Estimate
 
 _LEVEL = 0.1  # the share by which the values on a plateau may differ
 _WIDE = 10  # the least ratio of its ends
@@ -35,20 +35,13 @@ class LocalCoefficient(Estimate):
     fit: xr.DataTree = field(kw_only=True, compare=False)
 
 
-class LocalTable(pd.DataFrame):  # type: ignore[misc]
+class LocalTable(Reported, pd.DataFrame):  # type: ignore[misc]
     """A DataFrame that prints where its plateaus are above, and its warnings in full below."""
 
-    def __repr__(self) -> str:
-        return "\n".join([self.without_warnings(), *map(format_warning, self.notes())])
-
-    def _repr_html_(self) -> str:
-        heading = "".join(f"<p>{html.escape(line)}</p>" for line in self._conclusions())
-        table = self._numbers().to_html(float_format="{:.4g}".format, index=False)
-        return without_maths(f"{heading}{table}{warnings_html(self.notes())}")
-
-    def without_warnings(self) -> str:
-        table = self._numbers().to_string(float_format="{:.4g}".format, index=False)
-        return "\n".join([*self._conclusions(), table])
+    def report(self) -> Report:
+        """Return the plateaus, the numbers, and each warning once."""
+        section = Section(self._conclusions(), self._numbers(), "{:.4g}".format, shows_index=False)
+        return Report([section], self.notes())
 
     def notes(self) -> tuple[str, ...]:
         places: dict[str, list[str]] = {}

@@ -22,6 +22,7 @@ from slt_stan.dataset import (
     column_labels,
     is_spreadsheet_error,
 )
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.models import slips
 from slt_stan.results import InputError
 
@@ -68,10 +69,10 @@ class Answers:
             [_coded(frame.iloc[:, k], own) for k, own in zip(order, self.levels, strict=True)]
         )
 
-    def doubts(self) -> tuple[str, ...]:
+    def doubts(self) -> Doubts:
         return (*self._of_codes(), *self._of_copies())
 
-    def of_patterns(self) -> tuple[str, ...]:
+    def of_patterns(self) -> Doubts:
         """People repeat each other's answers, as they share birthdays; a table's rows never do."""
         codes = self.codes.values
         possible = math.prod(map(len, self.levels))
@@ -81,12 +82,15 @@ class Answers:
         if chance > _RARE / 10 or pd.DataFrame(codes).duplicated().any():
             return ()
         return (
-            f"No two of the {len(codes)} rows are alike, though only {possible} patterns are "
-            "possible, so this seems to be a frequency table. Each row counts as one person: "
-            "give the counts as 'weights' (on the command line, --weights).",
+            Doubt(
+                Code.FREQUENCY_TABLE,
+                f"No two of the {len(codes)} rows are alike, though only {possible} patterns are "
+                "possible, so this seems to be a frequency table. Each row counts as one person: "
+                "give the counts as 'weights' (on the command line, --weights).",
+            ),
         )
 
-    def _of_copies(self) -> tuple[str, ...]:
+    def _of_copies(self) -> Doubts:
         """A recoded copy divides the people exactly as its original does."""
         firsts: dict[bytes, int] = {}
         for k, item in enumerate(self.codes.values.T):
@@ -94,21 +98,28 @@ class Answers:
             is_telling = len(item) - np.bincount(division).max() >= _FEWEST_FOR_COPIES
             if is_telling and (first := firsts.setdefault(division.tobytes(), k)) != k:
                 return (
-                    f"{self.codes.describe(k)} is fixed by {self.codes.columns[first]!r}. If it is "
-                    "a recoded copy, leave it out, since classes would be found to explain it.",
+                    Doubt(
+                        Code.REDUNDANT_COLUMN,
+                        f"{self.codes.describe(k)} is fixed by {self.codes.columns[first]!r}. If "
+                        "it is a recoded copy, leave it out, since classes would be found to "
+                        "explain it.",
+                    ),
                 )
         return ()
 
-    def _of_codes(self) -> tuple[str, ...]:
+    def _of_codes(self) -> Doubts:
         """Survey files often mark a gap with a number."""
         codes = {k: code for k, own in enumerate(self.levels) if (code := _code_for_missing(own))}
         if not codes:
             return ()
         return (
-            f"{slips.columns_named(self.codes, list(codes))} has the answer "
-            f"{next(iter(codes.values()))}, far from its others. If that stands for a missing "
-            "answer, leave those cells empty (on the command line, --missing). If not, give that "
-            "answer a name in words.",
+            Doubt(
+                Code.MISSING_VALUE_CODE,
+                f"{slips.columns_named(self.codes, list(codes))} has the answer "
+                f"{next(iter(codes.values()))}, far from its others. If that stands for a missing "
+                "answer, leave those cells empty (on the command line, --missing). If not, give "
+                "that answer a name in words.",
+            ),
         )
 
     def stored(self) -> Array:

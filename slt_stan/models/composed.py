@@ -16,6 +16,7 @@ import pandas as pd
 from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Doubt, Doubts
 from slt_stan.models import answers, covariates, data_keys, slips, twinned, zero_weights
 from slt_stan.models.answers import Answers
 from slt_stan.models.batch.latent import Latent
@@ -287,8 +288,8 @@ class Composed(twinned.Twinned):
                 )
 
 
-def _doubts(parts: dict[str, Dataset]) -> tuple[str, ...]:
-    found: list[str] = []
+def _doubts(parts: dict[str, Dataset]) -> Doubts:
+    found: list[Doubt] = []
     for kind, part in parts.items():
         if kind == CATEGORICAL:
             is_raw = len(parts) == 1 and "weights" not in part
@@ -296,7 +297,7 @@ def _doubts(parts: dict[str, Dataset]) -> tuple[str, ...]:
             found += part.remember("doubts", answered.doubts)
             found += part.remember("table", answered.of_patterns) if is_raw else ()
         else:
-            found += slips.of_measurements(part)["warnings"]
+            found += slips.of_measurements(part)
     return tuple(found)
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, row_labels
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.models import zero_weights
 from slt_stan.models.problem import OBSERVATION, Arrays, Problem
 from slt_stan.results import InputError
@@ -102,7 +103,7 @@ def _require_one_role(data: Dataset, known: Sequence[str]) -> None:
                     )
 
 
-def _of_frequencies(data: Dataset, known: Sequence[str]) -> tuple[str, ...]:
+def _of_frequencies(data: Dataset, known: Sequence[str]) -> Doubts:
     """In a frequency table, no two rows have the same answers."""
     y = data[known[0]]
     if "weights" in data or "weights" not in known or not isinstance(y, pd.DataFrame):
@@ -115,8 +116,12 @@ def _of_frequencies(data: Dataset, known: Sequence[str]) -> tuple[str, ...]:
         )
         if is_named and is_coarse and not rest.duplicated().any():
             return (
-                f"y looks like a frequency table, and its column {name!r} was taken as an item. If "
-                "that counts the people in each row, move it to the data key 'weights'.",
+                Doubt(
+                    Code.FREQUENCY_TABLE,
+                    f"y looks like a frequency table, and its column {name!r} was taken as an "
+                    "item. If that counts the people in each row, move it to the data key "
+                    "'weights'.",
+                ),
             )
     return ()
 
@@ -166,18 +171,21 @@ def _is_weights(word: str, value: Any) -> bool:
     return bool(numbers.min() >= 0 and (is_scaled or re.search(_OF_SURVEYS, word)))
 
 
-def _of_unread(model: Any, keys: list[Any], known: Sequence[str]) -> tuple[str, ...]:
+def _of_unread(model: Any, keys: list[Any], known: Sequence[str]) -> Doubts:
     if not keys:
         return ()
     name, more = type(model).__name__, f" and {len(keys) - 8} more" * (len(keys) > 8)
     settings = [key for key in keys if key in model.settings()]
     return (
-        f"{name} reads only {', '.join(map(repr, known))}, so the data's "
-        f"{', '.join(map(repr, keys[:8]))}{more} had no effect. "
-        + (
-            f"Give {settings[0]} as a keyword of {name}."
-            if settings
-            else "If that is as meant, leave out such keys."
+        Doubt(
+            Code.UNREAD_KEY,
+            f"{name} reads only {', '.join(map(repr, known))}, so the data's "
+            f"{', '.join(map(repr, keys[:8]))}{more} had no effect. "
+            + (
+                f"Give {settings[0]} as a keyword of {name}."
+                if settings
+                else "If that is as meant, leave out such keys."
+            ),
         ),
     )
 

@@ -162,7 +162,8 @@ class FactorModel(twinned.Sized):
             values_per_draw=width * (2 * self.factors + 4),
             used=digest(weights),
             by_observation=functools.partial(for_each_person, weights),
-            **doubts,
+            warnings=doubts,
+            evidence_warnings=doubts,
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:

@@ -10,6 +10,7 @@ from scipy import special, stats
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.source import packaged
 from slt_stan.models import covariates, twinned, zero_weights
 from slt_stan.models.composed import COVARIATE_SD, Composed
@@ -100,25 +101,32 @@ class NormalMixture(Composed):
     def _noise_prior(self) -> NoisePrior:
         return self.noise_prior or (LEARNED if self.covariance == "full" else None)
 
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
         if self.variance == "known":
-            return ""
+            return []
         data = zero_weights.drop(data)
         robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
         to_beat = robust.rough_bic(data, seed) - CLEAR_LEAD
         found = []
         if self.noise_prior != LEARNED and (self.noise_prior or self.covariance == "diagonal"):
             found += [
-                f"Size {size} fits these data far better, with components that are narrower than "
-                "the prior on their variances allows, as when clusters lie far apart or a value is "
-                'wild. Pass noise_prior="learned".'
+                Doubt(
+                    Code.UNSUITED_PRIOR,
+                    f"Size {size} fits these data far better, with components that are narrower "
+                    "than the prior on their variances allows, as when clusters lie far apart or a "
+                    'value is wild. Pass noise_prior="learned".',
+                )
                 for size in sorted(larger)[:2]
                 if robust.resized(size).rough_bic(data, seed) < to_beat
             ][:1]
             if self.size > 1 and self.rough_bic(data, seed) < to_beat:
                 found.append(
-                    "Some components sit on tied values, where a density gains without limit, so "
-                    'there may be too many. Pass noise_prior="learned", which allows for rounding.'
+                    Doubt(
+                        Code.UNSUITED_PRIOR,
+                        "Some components sit on tied values, where a density gains without limit, "
+                        'so there may be too many. Pass noise_prior="learned", which allows for '
+                        "rounding.",
+                    )
                 )
         width = data.tables("y", gaps=True)[0].width
         if self.covariance == "diagonal" and self.size > 1 and 1 < width <= _MOST_CHECKED_COLUMNS:
@@ -130,12 +138,15 @@ class NormalMixture(Composed):
                     break
                 if tilted.resized(size).rough_bic(data, seed) < to_beat:
                     found.append(
-                        "The columns are correlated within the clusters, and diagonal components "
-                        f"must split them to follow that: with full covariances, size {size} fits "
-                        'far better. Pass covariance="full".'
+                        Doubt(
+                            Code.UNSUITED_FORM,
+                            "The columns are correlated within the clusters, and diagonal "
+                            "components must split them to follow that: with full covariances, "
+                            f'size {size} fits far better. Pass covariance="full".',
+                        )
                     )
                     break
-        return "\n".join(found)
+        return found
 
 
 def _has_full_rank(data: Dataset) -> bool:

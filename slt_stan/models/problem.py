@@ -10,6 +10,7 @@ import numpy as np
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Doubts
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.schemes import Nuts, Scheme
@@ -17,6 +18,7 @@ from slt_stan.engines.source import Source
 from slt_stan.inference.job import LARGEST_DIMENSION
 from slt_stan.models.batch.latent import Latent
 from slt_stan.models.batch.twin import Twin
+from slt_stan.results import StanError
 
 OBSERVATION = "observation"
 SAMPLERS = ("auto", "nuts", "population")
@@ -52,11 +54,11 @@ class Program:
     total_name: str = "total_log_lik"
     without_extras: Mapping[str, Any] = field(default_factory=dict)  # data that trim the output
     extras: tuple[str, ...] = ()  # the variables that mean nothing once it is trimmed
-    explain: Callable[[str], str] = str  # rewords Stan's errors for the user
+    explain: Callable[[StanError], str] = str  # rewords Stan's errors for the user
     scheme: Scheme = field(default_factory=Nuts)
     compiled: bool = False  # whether engine="auto" means CmdStan
     prior: Source | None = None  # the prior alone, on the same data
-    explain_prior: Callable[[str], str] = str
+    explain_prior: Callable[[StanError], str] = str
     prior_is_guess: bool = False  # it must first be compared with `source`
     is_cut_at_zero: bool = False  # whether the data can make `source` fail at inv_temp = 0
     original: Source | None = None  # the user's own, with the same parameters, to check against
@@ -129,12 +131,12 @@ class Caveats:
     why_no_n: str = ""
     why_no_log_lik: str = ""
     why_no_evidence: str = ""
-    warnings: tuple[str, ...] = ()
-    evidence_warnings: tuple[str, ...] = ()
+    warnings: Doubts = ()
+    evidence_warnings: Doubts = ()
     n_terms: int | None = None  # of log_lik, where that is not n
     resolved_settings: Mapping[str, Any] = field(default_factory=dict)  # that only a fit stores
     # (the program's output, its totals, the seed) -> warnings. Raises if the tempering is unsound.
-    verify: Callable[[Arrays, Array, int], tuple[str, ...]] | None = None
+    verify: Callable[[Arrays, Array, int], Doubts] | None = None
     parameter_names: tuple[str, ...] = ()  # to watch for an improper prior
     _: KW_ONLY
     used: str = ""  # a digest of how often each observed value is scored, where that is known

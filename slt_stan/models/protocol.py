@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Doubt
 from slt_stan.models.problem import Problem
 from slt_stan.theory import LearningCoefficient
 
@@ -48,5 +49,5 @@ class Family(NestedModel, Protocol):
     def is_saturated(self, data: Dataset) -> bool:
         """Whether no larger size could fit these data better."""
 
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
         """Given that this size won: why its prior or its form may have misled, and the remedy."""

@@ -13,6 +13,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
+from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
 from slt_stan.models import data_keys, slips, twinned
@@ -107,7 +108,8 @@ class ReducedRank(twinned.Sized):
             likelihood_program=functools.partial(self._likelihood_program, summary, x, y),
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=self.rank * (x.width + y.width) + (x.width + 2) * y.width,
-            **slips.of_measurements(data),
+            warnings=slips.of_measurements(data),
+            evidence_warnings=slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
@@ -139,7 +141,7 @@ class ReducedRank(twinned.Sized):
     def is_saturated(self, data: Dataset) -> bool:
         return self.rank >= min(self._summary(data).input_rank, data.tables("y")[0].width)
 
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
         summary = self._summary(data)
 
         def bic(rank: int) -> float:
@@ -150,16 +152,19 @@ class ReducedRank(twinned.Sized):
         # With few rows for each coefficient, BIC is no witness.
         has_rows = summary.n > 2 * (summary.input_rank + len(summary.y_unit))
         if (self.whiten and not self.prior_sd) or not larger or not has_rows:
-            return ""
+            return []
         with contextlib.suppress(InputError):
             if (lead := bic(self.rank) - bic(min(larger))) > CLEAR_LEAD:
-                return (
-                    f"Rank {min(larger)} fits these data far better, by {lead:.0f} nats of BIC, "
-                    "with coefficients that the prior hardly allows, as when the inputs are "
-                    "strongly correlated. Pass whiten=True"
-                    + (", and no prior_sd." if self.prior_sd else ".")
-                )
-        return ""
+                return [
+                    Doubt(
+                        Code.UNSUITED_PRIOR,
+                        f"Rank {min(larger)} fits these data far better, by {lead:.0f} nats of "
+                        "BIC, with coefficients that the prior hardly allows, as when the inputs "
+                        "are strongly correlated. Pass whiten=True"
+                        + (", and no prior_sd." if self.prior_sd else "."),
+                    )
+                ]
+        return []
 
     def _maximum(self, data: Dataset, seed: int) -> Maximum:
         summary, (y,) = self._summary(data), data.tables("y")

@@ -1,13 +1,14 @@
 """Detect numbers in a table that are no measurements: missing-value codes, row numbers, totals."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.models import redundancy
 
 CODES_FOR_MISSING = (-9999, -999, -99, -9, -8, 9, 97, 98, 99, 999, 9999)
@@ -27,21 +28,29 @@ class Summaries(NamedTuple):
     is_sure: bool  # whether each is both a statistic and labelled unlike the observations
 
 
-def of_measurements(data: Dataset, *, has_factors: bool = False) -> dict[str, Any]:
-    """The warnings about `y`, as keywords of a `Problem`."""
+def of_measurements(data: Dataset, *, has_factors: bool = False) -> Doubts:
+    """Return the signs that `y` holds something other than measurements."""
     (y,), is_table = data.tables("y", gaps=True), "weights" in data
     found = data.remember("slips", lambda: _found(y, is_table))
     if not (data := complete_rows(data)):
-        return {"warnings": found, "evidence_warnings": found}
+        return found
     redundancy.require_no_matrix(data)
     if relation := redundancy.relation(data):
-        found += (f"{relation}. The model counts it as further evidence, so leave it out.",)
+        found += (
+            Doubt(
+                Code.REDUNDANT_COLUMN,
+                f"{relation}. The model counts it as further evidence, so leave it out.",
+            ),
+        )
     elif has_factors and (relation := redundancy.near_relation(data)):
         found += (
-            f"{relation}. If it was computed from other columns, leave it out, since it would get "
-            "a factor of its own.",
+            Doubt(
+                Code.REDUNDANT_COLUMN,
+                f"{relation}. If it was computed from other columns, leave it out, since it would "
+                "get a factor of its own.",
+            ),
         )
-    return {"warnings": found, "evidence_warnings": found}
+    return found
 
 
 def columns_named(table: Table, columns: Sequence[int]) -> str:
@@ -62,25 +71,37 @@ def complete_rows(data: Dataset) -> Dataset:
     return data.remember("complete rows", taken)
 
 
-def _found(y: Table, is_table: bool) -> tuple[str, ...]:
+def _found(y: Table, is_table: bool) -> Doubts:
     """The rows of a frequency table are in order, and so look like row numbers and summaries."""
     found, names = [], {} if is_table else summaries(y.values).names
     for row, name in [item for item in names.items() if item[1]][:1]:
         found.append(
-            f"{y.name}, row {row} (counting from 0) is the {name} of other rows. If it is no "
-            "observation, remove it and any other summaries."
+            Doubt(
+                Code.SUMMARY_ROW,
+                f"{y.name}, row {row} (counting from 0) is the {name} of other rows. If it is no "
+                "observation, remove it and any other summaries.",
+            )
         )
     if len(y.values) < _FEWEST_ROWS:
         return tuple(found)
     codes = {k: code for k, own in enumerate(y.values.T) if (code := _code(own[~np.isnan(own)]))}
     if codes:
         found.append(
-            f"{columns_named(y, list(codes))} holds {next(iter(codes.values()))}, far from its "
-            "other values. If that stands for a missing value, make it a gap or remove those rows."
+            Doubt(
+                Code.MISSING_VALUE_CODE,
+                f"{columns_named(y, list(codes))} holds {next(iter(codes.values()))}, far from its "
+                "other values. If that stands for a missing value, make it a gap or remove those "
+                "rows.",
+            )
         )
     counting = y.values[:_FEWEST_ROWS] == y.values[0] + np.arange(_FEWEST_ROWS)[:, None]
     if not is_table and (numbered := np.flatnonzero(counting.all(axis=0)).tolist()):
-        found.append(f"{columns_named(y, numbered)} counts the rows. If it is an id, leave it out.")
+        found.append(
+            Doubt(
+                Code.REDUNDANT_COLUMN,
+                f"{columns_named(y, numbered)} counts the rows. If it is an id, leave it out.",
+            )
+        )
     return tuple(found)
 
 

@@ -35,6 +35,7 @@ from slt_stan.models.user import data as user_data
 from slt_stan.models.user.reading import Selectors
 from slt_stan.models.user.runner import Runner
 from slt_stan.models.user.scoring import Findings, Scorer
+from slt_stan.report import Report, Section
 from slt_stan.results import InputError
 from slt_stan.split import omission
 from slt_stan.split.cautions import Cautions
@@ -198,6 +199,12 @@ class StanModel:
     def explain(self, data: Data | None = None) -> str:
         """Text that shows which statements are likelihood and which prior, with any warnings. With
         data, it also gives n and the reason for it."""
+        report = self.report(data)
+        warnings = [f"Warning: {doubt}" for doubt in report.warnings]
+        return "\n".join([report.as_text(with_warnings=False), *warnings])
+
+    def report(self, data: Data | None = None) -> Report:
+        """Return what `explain` shows, with the warnings apart."""
         lines = []
         for title, statements in (
             ("Likelihood", self._tempered.likelihood),
@@ -221,7 +228,7 @@ class StanModel:
             lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
         if why:
             lines.append(f"No pointwise terms, so no WAIC. {why}")
-        return "\n".join(lines + [f"Warning: {text}" for text in warnings])
+        return Report([Section(lines)], warnings)
 
     def check(
         self, data: Data, *, against_original: bool = True, seed: int = 0, engine: str = "auto"
@@ -290,7 +297,7 @@ class StanModel:
             for name, values in runner.values.items()
             if isinstance(values, np.ndarray) and values.dtype.kind in "if"
         }
-        is_empty = reason == counting.NO_TERMS
+        is_empty = count.is_empty
         why_no_terms = (
             (is_empty and reason)
             or count.why_no_terms

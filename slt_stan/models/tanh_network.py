@@ -13,6 +13,7 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
+from slt_stan.doubts import Code, Doubt
 from slt_stan.models import data_keys, slips, twinned
 from slt_stan.models.batch.network import Network
 from slt_stan.models.problem import OBSERVATION, Arrays, Problem, Variable
@@ -132,7 +133,8 @@ class TanhNetwork(twinned.Twinned):
             parameters=parameters,
             log_lik=functools.partial(self._log_lik, x, y),
             values_per_draw=twin.layout.dimension,
-            **slips.of_measurements(data),
+            warnings=slips.of_measurements(data),
+            evidence_warnings=slips.of_measurements(data),
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
@@ -148,17 +150,20 @@ class TanhNetwork(twinned.Twinned):
     def n_parameters(self, data: Dataset) -> int:
         return int(2 * self.learning_coefficient(data, self.units).value)
 
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
         if self.bias or not (self.units or self.noise_sd is None):
-            return ""
+            return []
         with_bias = dataclasses.replace(self, bias=True, prior_sd=None)
         to_beat = dataclasses.replace(self, prior_sd=None).rough_bic(data, seed) - CLEAR_LEAD
         if all(with_bias.resized(k).rough_bic(data, seed) > to_beat for k in {1, self.units}):
-            return ""
-        return (
-            "These data are not odd about x = 0, as a network without biases must be: one with "
-            "them fits far better. Pass bias=True."
-        )
+            return []
+        return [
+            Doubt(
+                Code.UNSUITED_FORM,
+                "These data are not odd about x = 0, as a network without biases must be: one with "
+                "them fits far better. Pass bias=True.",
+            )
+        ]
 
     def _input_map(self, data: Dataset) -> Array:
         """From the inputs and a 1 to what the program's units see."""

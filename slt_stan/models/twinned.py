@@ -10,6 +10,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Doubt
 from slt_stan.engines.source import packaged
 from slt_stan.models.batch import maxima
 from slt_stan.models.batch.latent import Latent
@@ -45,8 +46,8 @@ class Sized:
         """Tell whether the search behind `maximum_log_lik` converged, and met its best again."""
         return True
 
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> str:
-        return ""
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
+        return []
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-from slt_stan.results import printable
+from slt_stan.report import printable
 
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _GUARD = "\N{ZERO WIDTH SPACE}"

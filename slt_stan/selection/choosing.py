@@ -20,7 +20,7 @@ from slt_stan.models.protocol import Model, NestedModel
 from slt_stan.results import Estimate, InputError, SltError
 from slt_stan.selection import comparability, improper, nested
 from slt_stan.selection.jobs import Job, Routes
-from slt_stan.selection.ranking import Ranking, Row, rank
+from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row, rank
 from slt_stan.selection.wsbic import wsbic
 
 PREDICTIVE: dict[str, Callable[..., Estimate]] = {"waic": estimators.waic, "loo": estimators.loo}
@@ -184,7 +184,7 @@ def select(
                 cells |= {(name, which): row for name, row in found.items()}
                 doubts.append(doubt)
             if not jobs:
-                doubts.append({k: "\n".join(p.warnings) for k, p in problems.items() if p.warnings})
+                doubts.append({name: each.warnings for name, each in problems.items()})
         choice.prepare(job.choice for job in jobs.values())
         kept: dict[Hashable, Any] = {}
         with progress.bar("Fitting", len(jobs)) as advance:
@@ -289,7 +289,7 @@ def _ranked(
     rows: Mapping[Hashable, Row],
     criterion: str,
     attrs: comparability.Attributes,
-    *doubts: Mapping[Hashable, str],
+    *doubts: DoubtsByModel,
 ) -> Ranking:
     of_priors = comparability.of_priors(attrs) if criterion == "free_energy" else {}
     table = rank(rows, criterion, comparability.of_observations(attrs), of_priors, *doubts)

@@ -10,11 +10,13 @@ import numpy as np
 
 from slt_stan import resources
 from slt_stan.core import totals
+from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.options import Options
 from slt_stan.fitting import fits, importing, target
 from slt_stan.inference import bridge
 from slt_stan.inference.target import tempered
 from slt_stan.results import InputError, SltError
+from slt_stan.selection.ranking import DoubtsByModel
 
 Attributes = Mapping[Any, Mapping[Any, Any]]
 
@@ -55,22 +57,29 @@ def require_same_improper(attrs: Attributes) -> None:
         )
 
 
-def of_observations(attrs: Attributes) -> dict[Hashable, str]:
+def of_observations(attrs: Attributes) -> DoubtsByModel:
     kinds = {name: found["is_discrete"] for name, found in attrs.items() if "is_discrete" in found}
     doubts = []
     if len(set(kinds.values())) > 1:
         discrete = ", ".join(str(name) for name, is_discrete in kinds.items() if is_discrete)
         doubts.append(
-            f"The likelihood of {discrete} is a probability of whole numbers, and the others' is a "
-            "density, which changes with the unit. They compare only if that density is nearly "
-            "flat from one whole number to the next. Otherwise integrate it over each step."
+            Doubt(
+                Code.UNLIKE_OBSERVATIONS,
+                f"The likelihood of {discrete} is a probability of whole numbers, and the others' "
+                "is a density, which changes with the unit. They compare only if that density is "
+                "nearly flat from one whole number to the next. Otherwise integrate it over each "
+                "step.",
+            )
         )
     used = {found["used"] for found in attrs.values() if "used" in found}
     if len(used) > 1:
         doubts.append(
-            "These likelihoods leave out different observations, as different lags do, or weigh "
-            "them differently, and the one that scores less gains by it. Give all the same "
-            "observations and weights."
+            Doubt(
+                Code.UNLIKE_OBSERVATIONS,
+                "These likelihoods leave out different observations, as different lags do, or "
+                "weigh them differently, and the one that scores less gains by it. Give all the "
+                "same observations and weights.",
+            )
         )
     censored = {name: found["censored"] for name, found in attrs.items() if "censored" in found}
     parts = [text.split(":") for text in censored.values()]
@@ -80,14 +89,17 @@ def of_observations(attrs: Attributes) -> dict[Hashable, str]:
     ):
         listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
         doubts.append(
-            f"These likelihoods censor different observations, or on different sides "
-            f"({listing}). They then describe different data, and this ranking means nothing. "
-            "Censor the same ones in all."
+            Doubt(
+                Code.UNLIKE_OBSERVATIONS,
+                f"These likelihoods censor different observations, or on different sides "
+                f"({listing}). They then describe different data, and this ranking means nothing. "
+                "Censor the same ones in all.",
+            )
         )
-    return dict.fromkeys(attrs, "\n".join(doubts)) if doubts else {}
+    return dict.fromkeys(attrs, doubts)
 
 
-def of_priors(attrs: Attributes) -> dict[Hashable, str]:
+def of_priors(attrs: Attributes) -> DoubtsByModel:
     """A Bayes factor also measures any difference between the priors of what the models share."""
     priors = {name: json.loads(found.get("priors", "{}")) for name, found in attrs.items()}
     unlike: dict[str, dict[Hashable, str]] = {}
@@ -101,22 +113,26 @@ def of_priors(attrs: Attributes) -> dict[Hashable, str]:
         f"{key} has " + " and ".join(f"{text} in {name}" for name, text in own.items())
         for key, own in unlike.items()
     )
-    note = (
+    note = Doubt(
+        Code.UNLIKE_PRIORS,
         f"The models' shared parameters have different priors, which the Bayes factor measures "
-        f"too: {listing}. Unless that is what you test, give them the same."
+        f"too: {listing}. Unless that is what you test, give them the same.",
     )
-    return {name: note for own in unlike.values() for name in own}
+    return {name: [note] for own in unlike.values() for name in own}
 
 
-def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> dict[Hashable, str]:
+def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> DoubtsByModel:
     """WBIC hardly charges for a wide prior. Its own draws tell roughly what the free energy is."""
     if len(candidates) < 2 or not all(map(can_be_checked, candidates.values())):
         return {}
     try:
         rough = {name: _rough_free_energy(fit) for name, fit in candidates.items()}
     except SltError as why:  # the ranking stands without the check, but must not seem checked
-        text = f"Whether WBIC's bias could change this order could not be checked: {why}"
-        return dict.fromkeys(candidates, text)
+        doubt = Doubt(
+            Code.UNCHECKED,
+            f"Whether WBIC's bias could change this order could not be checked: {why}",
+        )
+        return dict.fromkeys(candidates, (doubt,))
     wbic = {name: -float(fit.total.mean()) for name, fit in candidates.items()}
     best = min(wbic, key=wbic.__getitem__)
     margins = {name: rough[name] - rough[best] for name in candidates}
@@ -126,13 +142,14 @@ def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> dict[Hashable, str]:
     if not rivals:
         return {}
     rival = min(rivals, key=margins.__getitem__)
-    text = (
+    doubt = Doubt(
+        Code.WBIC_BIAS,
         f"WBIC's bias could well change this order. It charges little for a wide prior, and lies "
         f"roughly {rough[best] - wbic[best]:.0f} nats below the free energy of {best}, and "
         f"{rough[rival] - wbic[rival]:.0f} below that of {rival}. "
-        'Ranking with criterion="free_energy" settles it.'
+        'Ranking with criterion="free_energy" settles it.',
     )
-    return dict.fromkeys([best, rival], text)
+    return dict.fromkeys([best, rival], (doubt,))
 
 
 def can_be_checked(fit: fits.Fit) -> bool:

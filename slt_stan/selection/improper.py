@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slt_stan import formats
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.fitting import fits, sampling
 from slt_stan.models.problem import stored_name
@@ -41,13 +43,16 @@ class Window(NamedTuple):
         """A free energy then says that it means nothing by itself."""
         if not (self.names and isinstance(result, FreeEnergy)):
             return result
-        note = (
+        note = Doubt(
+            Code.IMPROPER_PRIOR,
             f"The prior of {', '.join(self.names)} is improper, so this is no free energy. Only "
-            "its difference from those of the same call means anything."
+            "its difference from those of the same call means anything.",
         )
         attrs = result.ladder.attrs
         attrs["improper"] = json.dumps(dict(zip(self.names, self.hypotheses, strict=True)))
-        attrs["warnings"] = json.dumps([*json.loads(attrs["warnings"]), note])
+        attrs |= formats.encode_doubts(
+            "warnings", [*formats.decode_doubts("warnings", attrs), note]
+        )
         return dataclasses.replace(
             result, warnings=(*result.warnings, note), name="relative free energy"
         )

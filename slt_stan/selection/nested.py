@@ -8,18 +8,20 @@ from scipy.special import softmax
 
 from slt_stan import progress, theory
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.models.normal_mixture import NormalMixture
 from slt_stan.models.protocol import Family, Model, NestedModel
 from slt_stan.models.twinned import Sized
 from slt_stan.results import InputError
 from slt_stan.selection import size_prior
-from slt_stan.selection.ranking import Ranking, Row
+from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row
 
 Rlct = Callable[[int, int], float]  # of a model and a truth, by their places among the sizes
-UNSETTLED = (
+UNSETTLED = Doubt(
+    Code.UNSETTLED_MAXIMUM,
     "The maximum likelihood is not settled: independent searches end at different values, and this "
     "is the best of them. A criterion that rests on it may be too high, and may change with the "
-    "seed. The free energy needs no maximum."
+    "seed. The free energy needs no maximum.",
 )
 
 
@@ -62,7 +64,7 @@ class Maxima:
     def coefficient(self, model: int, truth: int) -> theory.LearningCoefficient:
         return self.models[model].learning_coefficient(self.data, self.models[truth].size)
 
-    def sbic(self) -> tuple[dict[Hashable, Row], dict[Hashable, str]]:
+    def sbic(self) -> tuple[dict[Hashable, Row], DoubtsByModel]:
         values = theory.sbic(self.log_liks, self.coefficient, self.n).tolist()
         rows: dict[Hashable, Row] = {
             name: {"sbic": value, "bic": count / 2 * math.log(self.n) - best, "max_log_lik": best}
@@ -72,15 +74,15 @@ class Maxima:
         }
         return rows, self.doubts("sBIC", values, lambda i, j: float(self.coefficient(i, j)))
 
-    def doubts(self, label: str, values: Sequence[float], rlct: Rlct) -> dict[Hashable, str]:
+    def doubts(self, label: str, values: Sequence[float], rlct: Rlct) -> DoubtsByModel:
         """Return each model's reasons to distrust these values of the criterion `label`."""
-        found = self._out_of_range(label, values, rlct)
+        found = dict(self._out_of_range(label, values, rlct))
         for name, model in zip(self.names, self.models, strict=True):
             if not is_settled(model, self.data, self.seed):
-                found[name] = f"{UNSETTLED}\n{found.get(name, '')}".strip()
+                found[name] = [UNSETTLED, *found.get(name, ())]
         return found
 
-    def _out_of_range(self, label: str, values: Sequence[float], rlct: Rlct) -> dict[Hashable, str]:
+    def _out_of_range(self, label: str, values: Sequence[float], rlct: Rlct) -> DoubtsByModel:
         """It keeps λ log n and drops what noise alone gains, about half a nat a parameter. Where
         that is the larger, a spare size wins by rights."""
         best, log_n = min(range(len(values)), key=values.__getitem__), math.log(self.n)
@@ -90,11 +92,15 @@ class Maxima:
             gain = self.log_liks[best] - self.log_liks[smaller]
             if charge < more / 2 and gain < more * min(2, log_n / 2):
                 return {
-                    self.names[best]: f"{label} is outside its range here. It charges size "
-                    f"{self.models[best].size} only {charge:.1f} nats for {more} more parameters "
-                    f"than size {self.models[smaller].size} has, and those gain about "
-                    f"{more / 2:.1f} from noise alone. Use "
-                    'criterion="free_energy".'
+                    self.names[best]: [
+                        Doubt(
+                            Code.SBIC_OUT_OF_RANGE,
+                            f"{label} is outside its range here. It charges size "
+                            f"{self.models[best].size} only {charge:.1f} nats for {more} more "
+                            f"parameters than size {self.models[smaller].size} has, and those gain "
+                            f'about {more / 2:.1f} from noise alone. Use criterion="free_energy".',
+                        )
+                    ]
                 }
         return {}
 
@@ -105,7 +111,7 @@ def doubts(
     rows: Mapping[Hashable, Row],
     criterion: str,
     seed: int,
-) -> dict[Hashable, str]:
+) -> DoubtsByModel:
     """About the winner, which by the free energy is the most probable size."""
     if not (sizes := family(models)) or len(sizes) < 2:
         return {}
@@ -116,10 +122,15 @@ def doubts(
     if not isinstance(winner := models[best], Family):
         return {}
     larger = [size for size in values if size > winner.size]
-    found = [winner.conflict(data, larger, seed)]
+    found = winner.conflict(data, larger, seed)
     if not larger and not winner.is_saturated(data):
-        found.append("The largest size tried is the best, so a larger one may be better. Try it.")
-    return {best: "\n".join(filter(None, found))} if any(found) else {}
+        found.append(
+            Doubt(
+                Code.LARGEST_SIZE,
+                "The largest size tried is the best, so a larger one may be better. Try it.",
+            )
+        )
+    return {best: found}
 
 
 def best_known(model: NestedModel, data: Dataset, true_size: int) -> theory.LearningCoefficient:

@@ -1,6 +1,5 @@
 """What covariates say of the classes: odds ratios, and a Bayes factor for each."""
 
-import html
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +11,20 @@ from slt_stan import arguments, clustering, progress
 from slt_stan.clustering import aligning
 from slt_stan.clustering.summary import COMPONENT, INTERVAL, error_of
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Doubts
 from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.models import covariates
 from slt_stan.models.composed import Composed
 from slt_stan.models.problem import Problem
-from slt_stan.results import InputError, format_warning, warnings_html, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import InputError
 from slt_stan.selection.jobs import Routes
-from slt_stan.selection.ranking import short
 
 _OF_FACTORS = "Log Bayes factors for each covariate, given the others. Above 0 favours an effect."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class CovariateEffects:
+class CovariateEffects(Reported):
     """What `covariate_effects` returns: how strongly each covariate predicts the components.
 
     odds_ratios: for each term and component, by how much one unit multiplies the odds of that
@@ -35,23 +35,13 @@ class CovariateEffects:
     odds_ratios: pd.DataFrame
     bayes_factors: pd.DataFrame
     reference: int
-    warnings: tuple[str, ...]
+    warnings: Doubts
 
-    def __repr__(self) -> str:
-        return "\n".join([self.without_warnings(), *map(format_warning, self.warnings)])
-
-    def without_warnings(self) -> str:
-        parts = (f"{title}\n{table.to_string(float_format=short)}" for title, table in self._parts)
-        return "\n\n".join(parts)
-
-    def _repr_html_(self) -> str:
-        parts = (f"<p>{html.escape(k)}</p>{v.to_html(float_format=short)}" for k, v in self._parts)
-        return without_maths("".join(parts)) + warnings_html(self.warnings)
-
-    @property
-    def _parts(self) -> list[tuple[str, pd.DataFrame]]:
-        title = f"Odds ratios against component {self.reference}, for one unit of each term."
-        return [(title, self.odds_ratios), (_OF_FACTORS, self.bayes_factors)]
+    def report(self) -> Report:
+        """Return the odds ratios, and then the Bayes factors."""
+        caption = f"Odds ratios against component {self.reference}, for one unit of each term."
+        sections = Section([caption], self.odds_ratios), Section([_OF_FACTORS], self.bayes_factors)
+        return Report(sections, self.warnings)
 
 
 def covariate_effects(
@@ -92,8 +82,8 @@ def covariate_effects(
         for place, own in enumerate(seeds):
             less = routes.evidence(model, _without(data, place), own).run()
             rows.append((less.value - whole.value, math.hypot(less.mcse, whole.mcse)))
-            doubts = (text for text in less.warnings if text not in whole.warnings)
-            warnings += (f"Without {columns[place]!r}: {text}" for text in doubts)
+            doubts = (doubt for doubt in less.warnings if doubt not in whole.warnings)
+            warnings += (doubt.about(f"Without {columns[place]!r}") for doubt in doubts)
             advance(1)
     index, names = (
         pd.Index(columns, name="covariate"),

@@ -2,12 +2,10 @@
 
 import math
 import numbers
-import re
-from collections.abc import Iterator
 
 import pandas as pd
 
-from slt_stan.results import printable, with_error
+from slt_stan.report import Section, format_with_error
 
 LABELS = {
     "wbic": "WBIC",
@@ -30,19 +28,6 @@ _HEADINGS = LABELS | {
     "entropy": "Entropy",
     "smallest_class": "Smallest class",
 }
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    "[": "{[}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-}
 
 
 def bayes_factor(table: pd.DataFrame) -> str:
@@ -54,42 +39,23 @@ def bayes_factor(table: pd.DataFrame) -> str:
     return f"{kind} of {best} over {second}: {middle} (Monte Carlo range {low} to {high})."
 
 
-def markdown(table: pd.DataFrame) -> str:
-    def escaped(cell: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|#$&~])", r"\\\1", cell)
-
-    heading, *rows = ([escaped(cell) for cell in row] for row in _rows(table))
-    rule = ["---", *["---:"] * (len(heading) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, rule, *rows))
-
-
-def latex(table: pd.DataFrame) -> str:
-    """It needs the booktabs package."""
-    cells = list(_rows(table))
-    heading, *rows = (" & ".join(map(_as_latex, row)) + r" \\" for row in cells)
-    columns = "l" + "r" * (len(cells[0]) - 1)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule", *rows]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
-
-
-def _as_latex(cell: str) -> str:
-    """Return the cell escaped, and with its hyphens and quotes kept from joining into others."""
-    return re.sub(r"([-',])(?=\1)", r"\1{}", cell.translate(str.maketrans(_LATEX)))
-
-
-def _rows(table: pd.DataFrame) -> Iterator[list[str]]:
+def for_publication(table: pd.DataFrame) -> Section:
+    """Return the columns that a paper shows, under their usual headings, as rounded text."""
     columns = [
         c for c in table if c in _HEADINGS and (c != "delta" or "log_bayes_factor" not in table)
     ]
     headings = dict(_HEADINGS)
     if fraction := table.attrs.get("fraction"):
         headings["free_energy"] = f"Fractional free energy (b = {fraction:g})"
-    yield ["Size" if "parameters" in table else "Model", *(headings[column] for column in columns)]
+    is_of_sizes = "parameters" in table
+    rows = []
     for name, row in table.iterrows():
         cells = {c: _cell(row[c], row.get(f"{c}_mcse", 0)) for c in columns}
-        if "parameters" in table:  # a table of sizes, in which far fewer digits matter
+        if is_of_sizes:  # where far fewer digits matter
             cells["probability"] = f"{row['probability']:.3f}"
-        yield [" ".join(printable(name).split()), *cells.values()]
+        rows.append([str(name), *cells.values()])
+    heading = ["Size" if is_of_sizes else "Model", *(headings[column] for column in columns)]
+    return Section([], pd.DataFrame(rows, columns=heading))
 
 
 def _cell(value: float, error: float) -> str:
@@ -97,7 +63,7 @@ def _cell(value: float, error: float) -> str:
         return "" if math.isnan(value) else str(value)
     if 0 < error < 1e-5:  # as for a probability that is 0 or 1 for every purpose
         return "< 0.0001" if 0 <= value < 5e-5 else f"{value:.4f}"
-    return with_error(value, error) if error else f"{value + 0:.2f}" if value else "0"
+    return format_with_error(value, error) if error else f"{value + 0:.2f}" if value else "0"
 
 
 def _exponential(log: float) -> str:

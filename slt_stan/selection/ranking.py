@@ -1,16 +1,17 @@
 """The table that `compare` and `select` return."""
 
-import html
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from slt_stan.doubts import Code, Doubt
 from slt_stan.estimators import Loss
-from slt_stan.results import NATS, Estimate, format_warning, warnings_html, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import NATS, Estimate
 from slt_stan.selection import publishing, size_prior
 from slt_stan.selection.publishing import LABELS
 
@@ -18,60 +19,54 @@ CLOSE_CALL = 3  # standard errors
 CLOSE_IN_DATA = 2  # standard errors over the observations
 
 Row = dict[str, Estimate | float]
+DoubtsByModel = Mapping[Hashable, Sequence[Doubt]]
 
 
-class Ranking(pd.DataFrame):  # type: ignore[misc]
+class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
     """A DataFrame that prints its scale above, and its warnings in full below."""
 
-    def __repr__(self) -> str:
-        return "\n".join([self.without_warnings(), *map(format_warning, self.notes())])
-
-    def without_warnings(self) -> str:
+    def report(self) -> Report:
+        """Return the caption, the numbers, and each warning once."""
         numbers = self._numbers().rename_axis(index=None, columns=self.index.name)
-        return f"{self._caption()}\n{numbers.to_string(float_format=short, na_rep='-')}"
-
-    def _repr_html_(self) -> str:
-        return self.as_html() + warnings_html(self.notes())
-
-    def as_html(self) -> str:
-        table = self._numbers().to_html(float_format=short, na_rep="")
-        return without_maths(f"<p>{html.escape(self._caption())}</p>{table}")
+        return Report([Section(self._caption(), numbers)], self.notes())
 
     def to_markdown(self, *args: Any, **options: Any) -> Any:
-        """Rounded to its errors. With any argument it is pandas' own."""
-        return (
-            super().to_markdown(*args, **options) if args or options else publishing.markdown(self)
-        )
+        """Return a table that is rounded to its errors. With any argument it is pandas' own."""
+        if args or options:
+            return super().to_markdown(*args, **options)
+        return publishing.for_publication(self).as_markdown()
 
     def to_latex(self, *args: Any, **options: Any) -> Any:
-        """Rounded to its errors. With any argument it is pandas' own."""
-        return super().to_latex(*args, **options) if args or options else publishing.latex(self)
+        """Return a table that is rounded to its errors. With any argument it is pandas' own."""
+        if args or options:
+            return super().to_latex(*args, **options)
+        return publishing.for_publication(self).as_latex()
 
     def _numbers(self) -> pd.DataFrame:
         return self.drop(columns=["warnings", "too_close", "assumed_true_size"], errors="ignore")
 
-    def _caption(self) -> str:
-        caption = f"{LABELS.get(self.attrs.get('criterion'), 'Criterion')} in {NATS}."
-        if fraction := self.attrs.get("fraction"):
-            caption = f"Fractional free energy (b = {fraction:g}) in {NATS}."
-        if names := self.attrs.get("improper"):
-            caption = (
-                f"The models share an improper prior on {', '.join(names)}, so they have Bayes "
-                "factors but no free energies.\nThat holds only if it means the same in each."
-            )
+    def _caption(self) -> list[str]:
+        lines = [f"{LABELS.get(self.attrs.get('criterion'), 'Criterion')} in {NATS}."]
+        if "fraction" in self.attrs:
+            lines = [f"Fractional free energy (b = {self.attrs['fraction']:g}) in {NATS}."]
+        if "improper" in self.attrs:
+            lines = [
+                f"The models share an improper prior on {', '.join(self.attrs['improper'])}, so "
+                "they have Bayes factors but no free energies.",
+                "That holds only if it means the same in each.",
+            ]
         if "size_probability" in self and len(self) > 1:
-            caption += f"\n{advice(self)}"
+            lines.append(advice(self))
         elif "log_bayes_factor" in self and len(self) > 1:
-            caption += f"\n{publishing.bayes_factor(self)}"
+            lines.append(publishing.bayes_factor(self))
         if "assumed_true_size" in self and len(self):
-            caption += (
-                f"\nrlct_theory assumes that size {self['assumed_true_size'].iloc[0]} is true"
-            )
-            bounds = self.attrs.get("rlct_is_bound")
-            caption += ", and is an upper bound for larger sizes." if bounds else "."
-        return caption
+            size, is_bound = self["assumed_true_size"].iloc[0], self.attrs.get("rlct_is_bound")
+            bound = ", and is an upper bound for larger sizes" if is_bound else ""
+            lines.append(f"rlct_theory assumes that size {size} is true{bound}.")
+        return lines
 
     def notes(self) -> tuple[str, ...]:
+        """Return each warning once, after the names of the models that have it."""
         holders: dict[str, list[str]] = {}
         for name, cell in self.get("warnings", {}).items():
             for text in cell.splitlines():
@@ -108,19 +103,19 @@ def advice(table: pd.DataFrame) -> str:
 def rank(
     rows: Mapping[Hashable, Mapping[str, Estimate | float]],
     criterion: str,
-    *doubts: Mapping[Hashable, str],
+    *doubts: DoubtsByModel,
 ) -> Ranking:
     """Each row maps column names to estimates or plain numbers. The best row comes first."""
     records = []
     for name, row in rows.items():
         record: dict[str, Any] = {}
-        warnings: list[str] = []
+        warnings: list[Doubt] = []
         for column, entry in row.items():
             record[column] = float(entry)
             if isinstance(entry, Estimate):
                 record[f"{column}_mcse"] = entry.mcse
                 warnings += entry.warnings
-        warnings += [doubt[name] for doubt in doubts if name in doubt]
+        warnings += [doubt for by_model in doubts for doubt in by_model.get(name, ())]
         records.append(record | {"warnings": list(dict.fromkeys(warnings))})
     names = pd.Index(list(rows), name="model", tupleize_cols=False)
     table = pd.DataFrame(records, index=names).sort_values(criterion, kind="stable")
@@ -153,15 +148,17 @@ def rank(
     close &= close.sum() > 1
     tied = ", ".join(map(str, table.index[close]))
     remedy = {"free_energy": "Lower precision", "wsbic": "Use the free energy"}
-    note = (
+    note = Doubt(
+        Code.CLOSE_CALL,
         f"Too close to call: {tied} are within {CLOSE_CALL} standard errors of the best, so "
         f"another seed could change the order. {remedy.get(criterion, 'Raise iter_sampling')} to "
-        "separate them."
+        "separate them.",
     )
     if in_data.sum() > 1:
-        note = (
+        note = Doubt(
+            Code.CLOSE_CALL,
             f"Too close to call: {tied} are within {CLOSE_IN_DATA} standard errors (delta_se) of "
-            "the best, so other data could change the order. More draws would not help."
+            "the best, so other data could change the order. More draws would not help.",
         )
     texts = table.pop("warnings")
     table["too_close"] = close
@@ -171,7 +168,3 @@ def rank(
     ranking = Ranking(table)
     ranking.attrs["criterion"] = criterion
     return ranking
-
-
-def short(value: float) -> str:
-    return f"{value:.2f}" if value == 0 or 0.095 <= abs(value) < math.inf else f"{value:.2g}"

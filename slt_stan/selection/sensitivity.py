@@ -1,6 +1,5 @@
 """How free energies and Bayes factors move with the priors."""
 
-import html
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -12,35 +11,27 @@ from slt_stan import arguments, progress, resources
 from slt_stan.core import Measured
 from slt_stan.evidence.ladder import FreeEnergy, Ladder
 from slt_stan.evidence.reweighting import Moved, Reweighter
-from slt_stan.results import InputError, format_warning, warnings_html, without_maths
+from slt_stan.report import Report, Reported, Section
+from slt_stan.results import InputError
 from slt_stan.selection import comparability
 from slt_stan.selection import priors as matching
-from slt_stan.selection.ranking import short
 
 _UNMOVED = Moved(Measured(0.0, 0.0), False, ())
 
 
-class Sensitivity(pd.DataFrame):  # type: ignore[misc]
+class Sensitivity(Reported, pd.DataFrame):  # type: ignore[misc]
     """A DataFrame that prints its conclusion above, and its warnings in full below."""
 
-    def __repr__(self) -> str:
-        table = self._numbers().to_string(float_format=short, index=False)
-        return "\n".join([self.conclusion(), table, *map(format_warning, self.notes())])
-
-    def _repr_html_(self) -> str:
-        table = self._numbers().to_html(float_format=short, index=False)
-        return without_maths(
-            f"<p>{html.escape(self.conclusion())}</p>{table}{warnings_html(self.notes())}"
-        )
+    def report(self) -> Report:
+        """Return the conclusion, the numbers, and each warning once."""
+        numbers = pd.DataFrame(self).drop(columns=["warnings", "free_energy_mcse", "is_scale"])
+        return Report([Section([self.conclusion()], numbers, shows_index=False)], self.notes())
 
     def conclusion(self) -> str:
         return str(self.attrs.get("conclusion", ""))
 
     def notes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(line for cell in self["warnings"] for line in cell.splitlines()))
-
-    def _numbers(self) -> pd.DataFrame:
-        return pd.DataFrame(self).drop(columns=["warnings", "free_energy_mcse", "is_scale"])
 
 
 def prior_sensitivity(

@@ -15,6 +15,7 @@ from scipy.special import softmax
 from slt_stan import arguments, clustering, progress
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.evidence.ladder import FreeEnergy
 from slt_stan.fitting import sampling
 from slt_stan.models import restarts
@@ -25,7 +26,8 @@ from slt_stan.models.protocol import CLEAR_LEAD, Family, NestedModel
 from slt_stan.models.reduced_rank import ReducedRank
 from slt_stan.models.tanh_network import TanhNetwork
 from slt_stan.models.twinned import Twinned
-from slt_stan.results import InputError, format_warning, warnings_html
+from slt_stan.report import Report, Reported
+from slt_stan.results import InputError
 from slt_stan.selection import nested, size_prior
 from slt_stan.selection.jobs import Routes
 from slt_stan.selection.ranking import CLOSE_CALL, Ranking, advice
@@ -44,7 +46,7 @@ _REMARKS = {
 class SizeTable(Ranking):
     """A row for each size, from the smallest up."""
 
-    def _caption(self) -> str:
+    def _caption(self) -> list[str]:
         of_maximum = [name for name in ("log_lik", "entropy", "smallest_class") if name in self]
         lines = [
             advice(self),
@@ -54,7 +56,7 @@ class SizeTable(Ranking):
         for key, remark in _REMARKS.items():
             if sizes := [str(size) for size in self.attrs.get(key, ()) if size in self.index]:
                 lines.append(f"At size {', '.join(sizes)}, {remark}.")
-        return "\n".join(lines)
+        return lines
 
     def _numbers(self) -> pd.DataFrame:
         chances = ["probability", "probability_mcse"]
@@ -64,7 +66,7 @@ class SizeTable(Ranking):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class SizeChoice:
+class SizeChoice(Reported):
     """What `choose_size` found.
 
     size: the most probable one.
@@ -88,21 +90,15 @@ class SizeChoice:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        said = "\n".join(self.table["warnings"])
+        """Those of the table, and any more that the clusters have."""
+        said = {text for cell in self.table["warnings"] for text in cell.splitlines()}
         of_clusters = self.clusters.warnings if self.clusters else ()
-        return (*self.table.notes(), *(text for text in of_clusters if text not in said))
+        return (*self.table.notes(), *(doubt for doubt in of_clusters if doubt not in said))
 
-    def __repr__(self) -> str:
-        return "\n".join([self.without_warnings(), *map(format_warning, self.warnings)])
-
-    def without_warnings(self) -> str:
-        return "\n\n".join(part.without_warnings() for part in self._parts())
-
-    def _repr_html_(self) -> str:
-        return "".join(part.as_html() for part in self._parts()) + warnings_html(self.warnings)
-
-    def _parts(self) -> list[Any]:
-        return [self.table, self.clusters] if self.clusters else [self.table]
+    def report(self) -> Report:
+        """Return the table of sizes, and then any clusters of the chosen one."""
+        of_clusters = self.clusters.report().sections if self.clusters else ()
+        return Report([*self.table.report().sections, *of_clusters], self.warnings)
 
 
 def choose_size(
@@ -156,9 +152,9 @@ def choose_size(
         _mark_maxima(table, models, dataset, seed)
         size = int(table["probability"].idxmax())
         values = {k: {"free_energy": found.value} for k, found in results.items()}
-        doubt = nested.doubts(models, dataset, values, "free_energy", seed)  # type: ignore[arg-type]
-    for text in filter(None, [doubt.get(size), _of_close_call(table, energies)]):
-        _add_warning(table, size, text)
+        doubts = nested.doubts(models, dataset, values, "free_energy", seed)  # type: ignore[arg-type]
+    for doubt in [*doubts.get(size, ()), *_of_close_call(table, energies)]:
+        _add_warning(table, size, doubt)
     table.attrs["seed"] = seed
     best, has_components = models[size], "entropy" in table
     has_maximum = has_components and math.isfinite(table.loc[size, "smallest_class"])
@@ -265,8 +261,8 @@ def _mark_maxima(
             _add_warning(table, size, nested.UNSETTLED)
 
 
-def _add_warning(table: SizeTable, size: int, text: str) -> None:
-    table.loc[size, "warnings"] = f"{table.loc[size, 'warnings']}\n{text}".strip()
+def _add_warning(table: SizeTable, size: int, doubt: Doubt) -> None:
+    table.loc[size, "warnings"] = f"{table.loc[size, 'warnings']}\n{doubt}".strip()
 
 
 def _table(
@@ -286,12 +282,15 @@ def _table(
     return table
 
 
-def _of_close_call(table: pd.DataFrame, energies: Array) -> str:
+def _of_close_call(table: pd.DataFrame, energies: Array) -> list[Doubt]:
     two = np.argsort(energies)[:2]
     error = np.linalg.norm(table["free_energy_mcse"].iloc[two])
     if len(two) < 2 or np.ptp(energies[two]) > CLOSE_CALL * error:
-        return ""
-    return (
-        f"Sizes {' and '.join(map(str, table.index[two]))} are about equally probable, so another "
-        "seed could choose the other. Report both."
-    )
+        return []
+    return [
+        Doubt(
+            Code.CLOSE_CALL,
+            f"Sizes {' and '.join(map(str, table.index[two]))} are about equally probable, so "
+            "another seed could choose the other. Report both.",
+        )
+    ]

@@ -9,18 +9,19 @@ import numpy as np
 from slt_stan import estimators, progress, theory
 from slt_stan.core import Array, mcse
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Doubt, Doubts
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.protocol import Family
 from slt_stan.results import NATS, Estimate, InputError
 from slt_stan.selection.jobs import Routes
 from slt_stan.selection.nested import Maxima
-from slt_stan.selection.ranking import Row
+from slt_stan.selection.ranking import DoubtsByModel, Row
 
 REPLICAS = 4  # data sets from each smaller model; their scatter gives the MCSE
 _NEGLIGIBLE = 0.01  # nats
 
 
-def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], dict[Hashable, str]]:
+def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], DoubtsByModel]:
     models = [model for model in maxima.models if isinstance(model, Family)]
     if len(models) < len(maxima.models):
         raise InputError("WsBIC needs a family that can simulate from its fit, with `replica`.")
@@ -37,7 +38,7 @@ def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], dict[Has
         return bool(np.abs(values(changed) - values(highest)).max() > _NEGLIGIBLE)
 
     pairs = [(i, j) for j, i in itertools.combinations(range(len(half)), 2) if matters(i, j)]
-    found, warnings = np.tile(highest, (REPLICAS, 1, 1)), [list[str]() for _ in models]
+    found, warnings = np.tile(highest, (REPLICAS, 1, 1)), [list[Doubt]() for _ in models]
     largest = models[-1].bind(maxima.data)
     if largest.has_small_twin and not largest.twin_with_chains and routes.may_use_populations:
         routes = dataclasses.replace(routes, shared={**routes.shared, "sampler": "population"})
@@ -67,6 +68,6 @@ def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], dict[Has
     return rows, maxima.doubts("WsBIC", values(mean).tolist(), lambda i, j: rlct[i, j])
 
 
-def _shared(doubts: list[str]) -> tuple[str, ...]:
+def _shared(doubts: list[Doubt]) -> Doubts:
     """One poor fit shows in the scatter. Several may be wrong alike."""
-    return (f"In the fits behind λ: {doubts[0]}",) if len(doubts) >= REPLICAS else ()
+    return (doubts[0].about("In the fits behind λ"),) if len(doubts) >= REPLICAS else ()

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.language import syntax
 from slt_stan.language.printer import headline, show
 from slt_stan.language.syntax import Body, Expr, Program, Stmt
@@ -13,13 +14,11 @@ from slt_stan.split.flow import Effect, Flow
 from slt_stan.split.propriety import Improper, improper_parameters
 from slt_stan.split.roles import Split
 
-LATENT = "There is a latent parameter for each observation"
-
 
 @dataclass(frozen=True)
 class Cautions:
-    of_any_fit: tuple[str, ...]
-    of_evidence: tuple[str, ...]
+    of_any_fit: Doubts
+    of_evidence: Doubts
     why_no_evidence: str
     prior_sees_data: bool
     may_jump: bool
@@ -38,9 +37,12 @@ class Cautions:
                         bound,
                     )
                     notes.append(
-                        f"The prior of {name} is uniform with {show(source[0])} as its {key} end, "
-                        "so it is built from the observed data, and is taken as it stands. Compare "
-                        "this model only with others that share that prior."
+                        Doubt(
+                            Code.PRIOR_FROM_DATA,
+                            f"The prior of {name} is uniform with {show(source[0])} as its {key} "
+                            "end, so it is built from the observed data, and is taken as it "
+                            "stands. Compare this model only with others that share that prior.",
+                        )
                     )
         return dataclasses.replace(
             self,
@@ -50,10 +52,12 @@ class Cautions:
         )
 
     def with_latent(self, names: Sequence[str]) -> "Cautions":
-        warning = (
-            f"{LATENT} ({', '.join(names)}). WBIC and the RLCT assume a fixed number of "
-            "parameters, and WAIC scores only these same observations. Pass groups= to slt.sample, "
-            "which integrates it out. slt.loo and the free energy need no such step."
+        warning = Doubt(
+            Code.LATENT_PARAMETERS,
+            f"There is a latent parameter for each observation ({', '.join(names)}). WBIC and the "
+            "RLCT assume a fixed number of parameters, and WAIC scores only these same "
+            "observations. Pass groups= to slt.sample, which integrates it out. slt.loo and the "
+            "free energy need no such step.",
         )
         return dataclasses.replace(self, of_any_fit=self.of_any_fit + (warning,) * bool(names))
 
@@ -62,9 +66,10 @@ class Cautions:
             return self
         start = f"The prior of {', '.join(map(str, found))} is improper"
         each = "each" if len(found) > 1 else "it"
-        warning = (
+        warning = Doubt(
+            Code.IMPROPER_PRIOR,
             f"{start}. The marginal likelihood that WBIC approximates does not exist, so do not "
-            f"compare models by it. Give {each} a proper prior."
+            f"compare models by it. Give {each} a proper prior.",
         )
         refusal = (
             f"{start}, so there is no marginal likelihood. Give {each} a proper prior or finite "
@@ -97,8 +102,12 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
         is_plain = value.has(Trait.LIKELIHOOD) and not value.has(Trait.OF_TRANSFORM)
         if is_plain and value.has(Trait.POOLED):
             general.append(
-                f"The likelihood at {stmt.origin} uses a summary of the observed data, which acts "
-                "as a prior built from them. Pass that number as separate data if this is meant."
+                Doubt(
+                    Code.PRIOR_FROM_DATA,
+                    f"The likelihood at {stmt.origin} uses a summary of the observed data, which "
+                    "acts as a prior built from them. Pass that number as separate data if this is "
+                    "meant.",
+                )
             )
             break
     why_no_evidence = ""
@@ -159,7 +168,7 @@ def _latent(
     ]
 
 
-def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body, types: Types) -> list[str]:
+def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body, types: Types) -> list[Doubt]:
     has_jacobian = any(
         not effects[stmt].value.has(Trait.DENSITY) or _adds_plain_term(stmt) for stmt in likelihood
     )
@@ -171,9 +180,12 @@ def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body, types: Type
                 " or, if it is smooth, add its Jacobian (for log y, `target += -sum(log(y));`)"
             )
             return [
-                f"The likelihood at {stmt.origin} (`{headline(stmt)}`) is written for a transform "
-                f"of {names}. Compare it only with models of that same "
-                f"transform{'' if is_discrete else jacobian}."
+                Doubt(
+                    Code.TRANSFORMED_RESPONSE,
+                    f"The likelihood at {stmt.origin} (`{headline(stmt)}`) is written for a "
+                    f"transform of {names}. Compare it only with models of that same "
+                    f"transform{'' if is_discrete else jacobian}.",
+                )
             ]
     return []
 

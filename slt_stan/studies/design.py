@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slt_stan.doubts import Doubts
 from slt_stan.fitting.fits import Fit
 from slt_stan.models.protocol import Model
 from slt_stan.models.simulation import Simulation
@@ -117,7 +118,7 @@ class Design:
         return rows
 
 
-def _measured(quantity: Quantity, beta: float, result: Any, of_fit: tuple[str, ...]) -> list[Row]:
+def _measured(quantity: Quantity, beta: float, result: Any, of_fit: Doubts) -> list[Row]:
     rows = []
     for name, value in (
         result if isinstance(result, Mapping) else {quantity.columns[0]: result}

@@ -11,7 +11,7 @@ from slt_stan.core import Array
 from slt_stan.engines.chain_pool import ITERATION, OnLine
 from slt_stan.engines.cmdstan import files, toolchain
 from slt_stan.engines.processes import Workspace
-from slt_stan.results import MachineError, StanError
+from slt_stan.results import MachineError, NoStart, StanError
 
 _KILLED = (-2, -9, -15, -25)  # interrupted, killed, terminated, over a file-size limit
 _REJECTED_POINT = "Error during log_prob calculation"
@@ -48,7 +48,8 @@ def call(
         )
     failed = code and _REJECTED_POINT not in console
     if failed and shutil.disk_usage(work.folder).free > 65536:
-        raise StanError(f"Stan stopped with exit code {code}:\n{complaints(console)}")
+        kind = NoStart if "Initialization" in console else StanError
+        raise kind(f"Stan stopped with exit code {code}:\n{complaints(console)}")
     with expecting_whole_output(work, console):
         header, table, comments = files.read_table(output_file)
         if failed or (arguments[0] == "sample" and not any("Elapsed" in c for c in comments)):

@@ -10,7 +10,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language import syntax
 from slt_stan.language.printer import BLOCK_ORDER, text_of
 from slt_stan.language.syntax import Body, Program, Stmt
-from slt_stan.results import StanError
+from slt_stan.results import NoStart, StanError
 
 # What Stan itself would say of the program or its data. All else is put down to the interpreter.
 _USERS = re.compile(
@@ -45,7 +45,8 @@ def translated(message: str, source: Source, fails: Callable[[Source], str]) -> 
     origin = statements[found].origin if found < len(statements) else None
     place = f" (in 'model.stan', line {origin.line}, column 0 to column 0)" if origin else ""
     said = said.replace("initialization failed", "Initialization failed")
-    return StanError(f"Stan stopped{place}:\n  {said}")
+    kind = NoStart if "Initialization failed" in said else StanError
+    return kind(f"Stan stopped{place}:\n  {said}")
 
 
 def _gist(message: str) -> str:

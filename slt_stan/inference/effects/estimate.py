@@ -16,7 +16,7 @@ from slt_stan.inference.effects import layout as layouts
 from slt_stan.inference.effects import marginal as marginals
 from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import Marginal, Unsuited
+from slt_stan.inference.effects.marginal import Marginal, SeveralModes, Unsuited
 from slt_stan.inference.job import Draws, Job
 from slt_stan.inference.mixture import log_mean, normalised, resample
 from slt_stan.inference.target import FREE, Target, thinned
@@ -53,7 +53,7 @@ def prepared(target: Target, job: Job, draws: Array | None) -> Integrated:
     if not layout.separates(target.joint, thinned(x, 24), job.rng):
         raise Unsuited("its groups are not independent, given the other parameters")
     if rivals.has_another_mode(target, surface_at, marginal, proposal, x, job.rng):
-        raise Unsuited(rivals.SEVERAL_MODES)
+        raise SeveralModes("its posterior has several modes")
     some = thinned(x, 32)
     target.verify(some[np.argsort(-target.joint(some)[0])[: len(some) // 2]])
     return Integrated(lambda error: _run(marginal, proposal, error, fewest, job), x)

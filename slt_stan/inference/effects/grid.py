@@ -16,7 +16,7 @@ from scipy.special import logsumexp
 
 from slt_stan.core import Array
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.marginal import ImproperEffect, Unsuited
 from slt_stan.inference.target import LogDensity
 
 MOST_EFFECTS = 2  # of a block, since each multiplies the work by about 100
@@ -48,7 +48,6 @@ _RISES = (_PLACES[:, None] ** np.arange(1, 6) / np.arange(1, 6)) @ np.linalg.inv
     np.vander(_PLACES, increasing=True)
 )
 
-IMPROPER = "one of them has no proper prior"
 _UNSETTLED = "the quadrature over a group's effects does not converge"
 _REJECTED = "the likelihood cannot be evaluated everywhere that a group's effects may lie"
 _BROKEN = "the prior of a group's effects has jumps, or cannot be evaluated where it has mass"
@@ -227,7 +226,7 @@ class Grid:
                 break
         is_unbounded = self._reach[:, axis.number] == REACH[0]
         if ((fall < _NEGLIGIBLE / 2) & (is_unbounded | (slope >= 0))).any():
-            raise Unsuited(IMPROPER)
+            raise ImproperEffect("one of them has no proper prior")
         return np.asarray(side * distance)
 
     def _move(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:

@@ -27,6 +27,14 @@ class Unsuited(Exception):
     """The effects cannot be integrated out of this density. The message says why."""
 
 
+class SeveralModes(Unsuited):
+    """The posterior has a second mode, which a proposal around the first would miss."""
+
+
+class ImproperEffect(Unsuited):
+    """An effect has no proper prior to be integrated over."""
+
+
 class Weighed(NamedTuple):
     log_density: Array  # unbiased on the scale of the density itself
     is_rough: Array  # where a block's integral failed, and Laplace's value stands in

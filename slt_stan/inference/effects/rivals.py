@@ -21,7 +21,6 @@ from slt_stan.inference.target import FREE, POSITIVE, LogDensity, Target, centre
 _MOST_PEAKS = 3
 _FAR = 4.0  # in the logarithm of every scale at once
 _DIP = 1.0  # nats, from which a valley counts
-SEVERAL_MODES = "its posterior has several modes"
 
 
 class _Marginal(outer.Surface, Protocol):

@@ -13,7 +13,7 @@ from slt_stan.core import Array
 from slt_stan.inference import learning
 from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import NO_MODE, Marginal, Unsuited
+from slt_stan.inference.effects.marginal import NO_MODE, Marginal, SeveralModes, Unsuited
 from slt_stan.inference.job import Budget
 from slt_stan.inference.mixture import Mixture, effective_size, normalised, resample
 from slt_stan.inference.target import Target
@@ -73,7 +73,7 @@ def sample(
     x = surface.joint.settle(typical, _TOLERANCE, rng)
     surface.prior.settle(typical, _TOLERANCE, rng)
     if rivals.has_another_mode(target, surface_at, surface, profiles, x, rng):
-        raise Unsuited(rivals.SEVERAL_MODES)
+        raise SeveralModes("its posterior has several modes")
 
     def proposed(count: int, learnt: Mixture | None) -> tuple[Array, Array, Array]:
         drawn = profiles.draw(count, rng)

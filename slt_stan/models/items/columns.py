@@ -10,7 +10,7 @@ from slt_stan import arguments
 from slt_stan.dataset import Dataset, Table, column_labels
 from slt_stan.families import KINDS
 from slt_stan.models import answers, covariates
-from slt_stan.results import InputError
+from slt_stan.results import InputError, NotANumber
 
 CATEGORICAL, NORMAL, POISSON = KINDS
 
@@ -52,10 +52,8 @@ class Columns:
         if kinds is None and usual != CATEGORICAL:
             try:
                 names = data.tables("y", gaps=True)[0].columns
-            except InputError as error:
-                if "not a number" in str(error):
-                    error.args = (f"{error} {_OF_WORDS}",)
-                raise
+            except NotANumber as error:
+                raise NotANumber(f"{error} {_OF_WORDS}") from None
         else:
             frame = answers.frame_of(data)
             names = column_labels("y", frame, frame.shape[1])

@@ -12,6 +12,7 @@ import numpy as np
 from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines import choice
 from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.source import Source
@@ -45,15 +46,19 @@ class Count:
     sizes: tuple[int, ...] = ()  # the number of terms in each group of observed variables
     owners: Array | None = None  # each term's row, where that was measured to find n
     row_count: int = 0  # of the rows that those number
+    is_empty: bool = False  # whether the likelihood has no terms with these data
 
     @property
-    def doubts(self) -> tuple[str, ...]:
+    def doubts(self) -> Doubts:
         if self.weights is None or np.ptp(self.weights) or self.weights[0] >= 1:
             return ()
         return (
-            f"The whole likelihood is raised to the power {self.weights[0]:.3g}. If that is your "
-            "own inverse temperature, it is applied on top of ours: remove it, or name it with "
-            "inv_temp= and log_lik=.",
+            Doubt(
+                Code.TEMPERED_TWICE,
+                f"The whole likelihood is raised to the power {self.weights[0]:.3g}. If that is "
+                "your own inverse temperature, it is applied on top of ours: remove it, or name it "
+                "with inv_temp= and log_lik=.",
+            ),
         )
 
     @property
@@ -109,14 +114,14 @@ def count(given: tuple[int, str] | None, runner: Runner, points: Arrays | None) 
     reading, sizes = runner.tempered.pointwise.observed, _sizes(runner)
     inferred = dataclasses.replace(_read(runner, reading, sum(sizes)), sizes=sizes)
     why_no_terms = reading.layout.why_no_terms
-    if points and inferred.reason != NO_TERMS:
+    if points and not inferred.is_empty:
         with contextlib.suppress(StanError):  # the interpreter cannot run it
             if copied := _of_copies(runner, points):
                 inferred, why_no_terms = copied, ""
             elif inferred.n and not reading.layout.is_plain and not (why_no_terms and given):
                 measure = _without_unused_rows if why_no_terms else _without_zero_terms
                 inferred = measure(inferred, runner, points)
-    if given is None or inferred.reason == NO_TERMS:
+    if given is None or inferred.is_empty:
         return dataclasses.replace(inferred, why_no_terms=why_no_terms or inferred.why_no_terms)
     n, reason = given
     repeats = inferred.repeats if n == inferred.n else None
@@ -181,7 +186,7 @@ def _without_unused_rows(read: Count, runner: Runner, points: Arrays) -> Count:
 def _using(read: Count, repeats: Array) -> Count:
     reason = f"the likelihood uses that many of the {len(repeats)} observations."
     if not repeats.any():
-        return Count(None, NO_TERMS, sizes=read.sizes)
+        return Count(None, NO_TERMS, is_empty=True, sizes=read.sizes)
     return Count(int(repeats.sum()), reason, repeats, sizes=read.sizes)
 
 
@@ -229,11 +234,11 @@ def _read(runner: Runner, reading: Reading, slots: int) -> Count:
     )
     whole = Count(slots, f"the number of {things}.", is_each_once=True)
     if (tally := _tally(runner, census)) is None:
-        return whole if slots else Count(None, NO_TERMS)
+        return whole if slots else Count(None, NO_TERMS, is_empty=True)
     (most, least, plain), untraced = tally[:-1].reshape(3, -1), tally[-1]
     uses = np.where((most == 0) & np.isinf(least), plain, most)
     if not uses.any() and not untraced and np.isinf(least).all():
-        return Count(None, NO_TERMS)
+        return Count(None, NO_TERMS, is_empty=True)
     if len(uses) != slots:  # the program's own log_lik has other observations than its data have
         return whole
     if untraced:

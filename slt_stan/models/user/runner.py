@@ -20,7 +20,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language.printer import lines, text_of
 from slt_stan.language.syntax import Origin
 from slt_stan.models.problem import Arrays
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, NoStart, StanError
 from slt_stan.split import stable
 from slt_stan.split.observations import Layout
 from slt_stan.split.rewrite import Tempered
@@ -91,8 +91,8 @@ class Runner:
         switches = {names.keep_log_lik: int(log_lik), names.keep_generated: int(generated)}
         return {**self.values, names.inv_temp: inv_temp, **switches}
 
-    def explain(self, message: str, source: Source | None = None) -> str:
-        """Stan's message, in terms of the user's own file."""
+    def explain(self, error: StanError, source: Source | None = None) -> str:
+        """Return Stan's message in terms of the user's own file."""
         origins: Sequence[Origin | None] = ()
         if source in (None, self.source):
             origins = self.tempered.origins
@@ -102,8 +102,8 @@ class Runner:
         def located(match: re.Match[str]) -> str:
             return f"in {(origins and origins[int(match[1]) - 1]) or self.name}"
 
-        message = _LOCATION.sub(located, message).replace("model_model_namespace::", "")
-        if "Initialization" in message:
+        message = _LOCATION.sub(located, str(error)).replace("model_model_namespace::", "")
+        if isinstance(error, NoStart):
             message += (
                 f"\nStan found no starting point for {self.name} with a density above zero. "
                 "Declare each parameter's bounds, check that the data lie where the likelihood "
@@ -181,4 +181,4 @@ class Runner:
         try:
             return choice.choose(self.engine, source, data).run(job)
         except StanError as error:
-            raise type(error)(self.explain(str(error), source)) from None
+            raise type(error)(self.explain(error, source)) from None

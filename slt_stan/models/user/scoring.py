@@ -11,6 +11,7 @@ import pandas as pd
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, row_labels
+from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.models.problem import Arrays
@@ -26,7 +27,7 @@ class Findings:
     """What has been measured on this data set, and need not be again."""
 
     points: Arrays | None = None  # random parameters that have a density
-    warnings: dict[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)  # by route
+    warnings: dict[tuple[str, str], Doubts] = field(default_factory=dict)  # by route
     owners: rows.Owners | None = None
     traits: dict[str, str] | None = None
 
@@ -40,14 +41,14 @@ class Scorer:
     findings: Findings
     hypothesis: Hypothesis | None = None
 
-    def verify(self, output: Arrays, total: Array, seed: int) -> tuple[str, ...]:
+    def verify(self, output: Arrays, total: Array, seed: int) -> Doubts:
         """Returns warnings, and raises if the run cannot stand. The draws may have any shape."""
         route = self.runner.engine, self.runner.optimiser.level
         if route not in self.findings.warnings:
             self.findings.warnings[route] = self.checked(output, total, seed)[1]
         return self.findings.warnings[route]
 
-    def checked(self, output: Arrays, total: Array, seed: int) -> tuple[list[str], tuple[str, ...]]:
+    def checked(self, output: Arrays, total: Array, seed: int) -> tuple[list[str], Doubts]:
         """The checks that passed, and warnings."""
         runner = self.runner
         passed = ["The density is linear in the inverse temperature, with the total as its slope."]
@@ -142,20 +143,27 @@ class Scorer:
         found = runner.on_engine(runner.source, runner.data(), positions)
         return Places(found if found is not None and np.isfinite(found).all() else None, points)
 
-    def _doubts(self, points: Arrays, seed: int) -> tuple[str, ...]:
+    def _doubts(self, points: Arrays, seed: int) -> Doubts:
         count, doubts = self.count, []
         unused = int((self.runner.log_lik(points, seed) == 0).all(axis=0).sum())
         is_read = not self.is_n_given and count.repeats is None
         if count.n and is_read and unused > _MOST_UNUSED * count.n:
             doubts.append(
-                f"{unused} of the {count.n} observations have no likelihood term of their own, so "
-                f"n may be too large and the pointwise terms too coarse for WAIC. {counting.PASS_N}"
+                Doubt(
+                    Code.UNMATCHED_TERMS,
+                    f"{unused} of the {count.n} observations have no likelihood term of their own, "
+                    "so n may be too large and the pointwise terms too coarse for WAIC. "
+                    f"{counting.PASS_N}",
+                )
             )
         if self._owners(points).is_lost.any():
             doubts.append(
-                "The program rearranges the observations, and which row each term belongs to "
-                "could not be measured. Totals are right, but groups= and delta_se are not. "
-                "Put the rows in order before you pass them."
+                Doubt(
+                    Code.UNMATCHED_TERMS,
+                    "The program rearranges the observations, and which row each term belongs to "
+                    "could not be measured. Totals are right, but groups= and delta_se are not. "
+                    "Put the rows in order before you pass them.",
+                )
             )
         return tuple(doubts)
 
