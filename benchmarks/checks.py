@@ -13,7 +13,7 @@ from benchmarks import corpus
 from benchmarks.common import header, processor_seconds, row
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice, columns
-from slt_stan.models.user import counting, faithful, scoring
+from slt_stan.program import counting, faithful, scoring
 
 LARGEST_BYTES = 1e7
 SAMPLED = 40

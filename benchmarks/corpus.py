@@ -17,7 +17,7 @@ from slt_stan.engines.cmdstan import toolchain
 from slt_stan.engines.protocol import Refused
 from slt_stan.language import syntax
 from slt_stan.language.parser import parse
-from slt_stan.models.user import reading
+from slt_stan.program import reading
 from slt_stan.split.flow import Flow
 from tests.cases import CASES
 from tests.helpers import PROGRAMS, NeedsCompile, refusing_to_compile

@@ -48,7 +48,7 @@ def _floor(model, data, seed):
 
 
 def _free_energy(model, data, seed):
-    fraction = max(model.bind(Dataset(data)).n or 100, 4) ** -0.5
+    fraction = max(model.bind(Dataset(data)).observations.n or 100, 4) ** -0.5
     try:
         found, options = slt.free_energy(model, data, seed=seed, parallel_chains=1), {}
     except slt.InputError as error:
@@ -86,7 +86,7 @@ def _child(job, path, seed, pipe):
 
 def _limited(job, path, seed, seconds):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.corpus_evidence", "slt_stan.evidence.planning"])
+    context.set_forkserver_preload(["benchmarks.corpus_evidence", "slt_stan.evidence"])
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_child, args=(job, path, seed, theirs))
     child.start()

@@ -7,7 +7,7 @@ import numpy as np
 import slt_stan as slt
 from benchmarks.common import costed, header, is_wanted, public_data, row
 from slt_stan.dataset import Dataset
-from slt_stan.models.batch import factor
+from slt_stan.families.densities import factor
 from tests.oracles import factor as oracle
 
 ONE = {"parallel_chains": 1}
@@ -45,7 +45,7 @@ def spare():
             values, errors, warned, seconds = np.transpose(
                 [(found.value, found.mcse, bool(found.warnings), cost) for found, cost in runs]
             )
-            dimension = model.bind(Dataset(data)).twin.layout.dimension
+            dimension = model.bind(Dataset(data)).density.layout.dimension
             row(
                 label,
                 dimension,

@@ -14,10 +14,11 @@ from benchmarks.common import header, in_parallel, is_wanted, row
 from benchmarks.modes import free_energy, tabulate
 from slt_stan import resources, theory, truths
 from slt_stan.dataset import Dataset
-from slt_stan.inference import pipeline
-from slt_stan.inference.job import Budget, Job
+from slt_stan.families.densities.latent import Mixture
+from slt_stan.inference import constants, verdict
+from slt_stan.inference.effort import Budget, Effort
+from slt_stan.inference.exploration import explore
 from slt_stan.inference.labels import Labelled
-from slt_stan.models.batch.latent import Mixture
 from tests.oracles import families, items, spare_unit
 
 HALVES = [0.5, 0.5]
@@ -56,7 +57,7 @@ def scatter():
         results = in_parallel(functools.partial(free_energy, model, data), seeds)
         values, errors, warned, _ = np.array(results).T
         long = slt.free_energy(model, data, seed=1000, precision=0.015, max_draws=2_000_000)
-        size, spread = model.bind(Dataset(data)).twin.layout.dimension, values.std(ddof=1)
+        size, spread = model.bind(Dataset(data)).density.layout.dimension, values.std(ddof=1)
         row(
             label,
             size,
@@ -71,13 +72,17 @@ def scatter():
 def _excess(case, n):
     """F less the truth's own loss, when each outcome occurs exactly as often as it should."""
     model, outcomes, chances, _ = case
-    twin = model.bind(Dataset({"y": outcomes})).twin
+    twin = model.bind(Dataset({"y": outcomes})).density
     rows = dataclasses.replace(twin.rows, counts=n * chances)
     twin = Mixture(model.size, twin.emission, rows, model.concentration)
     with resources.one_thread():
         # Sweeps allocate whole people, and these counts are not whole.
-        job = Job(np.random.default_rng(1), Budget(10**6), "population", precision=0.03)
-        found = pipeline.free_energy(Labelled(twin, twin.layout.dimension), job)[0].judged
+        effort = Effort(np.random.default_rng(1), Budget(10**6), precision=0.03)
+        explored = explore(Labelled(twin, twin.layout.dimension), 1.0, effort)
+        estimates, _ = constants.by_populations(
+            constants.prepare_ratio(explored, 0, effort), effort
+        )
+    found = verdict.settled([estimate.judged for estimate in estimates], effort.precision)[1]
     return found.value + n * chances @ np.log(chances), found.mcse
 
 

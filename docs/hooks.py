@@ -11,11 +11,11 @@ import slt_stan as slt
 ROOT = Path(__file__).parent.parent
 OUTSIDE = ("CHANGELOG.md", "LICENSE", "notebooks/*.ipynb", ".github/workflows/*.yml")
 RESULTS = (
-    "evidence.ladder.FreeEnergy",
-    "evidence.ladder.Ladder",
+    "free_energies.result.FreeEnergy",
+    "free_energies.ladder.Ladder",
     "selection.ranking.Ranking",
     "estimators.Loss",
-    "averaging.inclusion.Inclusion",
+    "selection.inclusion.Inclusion",
     "selection.sizing.SizeChoice",
     "clustering.result.Clusters",
     "selection.predictors.CovariateEffects",

@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from slt_stan.families import MODEL_HOMES
+from slt_stan.catalogue import MODEL_HOMES
 
 if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan import experiments as experiments
     from slt_stan import plots as plots
     from slt_stan import theory as theory
     from slt_stan import truths as truths
-    from slt_stan.averaging.inclusion import inclusion as inclusion
     from slt_stan.clustering import clusters as clusters
+    from slt_stan.draws.fits import from_log_lik as from_log_lik
     from slt_stan.estimators import functional_variance as functional_variance
     from slt_stan.estimators import generalization_errors as generalization_errors
     from slt_stan.estimators import loo as loo
@@ -20,27 +20,27 @@ if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan.estimators import training_errors as training_errors
     from slt_stan.estimators import waic as waic
     from slt_stan.estimators import wbic as wbic
-    from slt_stan.evidence.opening import open_ladder as open_ladder
-    from slt_stan.evidence.planning import free_energy as free_energy
+    from slt_stan.evidence import free_energy as free_energy
+    from slt_stan.evidence import open_ladder as open_ladder
     from slt_stan.factors.result import loadings as loadings
-    from slt_stan.fitting.fits import from_log_lik as from_log_lik
-    from slt_stan.fitting.importing import from_draws as from_draws
-    from slt_stan.fitting.sampling import sample as sample
+    from slt_stan.families.exp_network import ExpNetwork as ExpNetwork
+    from slt_stan.families.factor_model import FactorModel as FactorModel
+    from slt_stan.families.hidden_markov import HiddenMarkov as HiddenMarkov
+    from slt_stan.families.latent_class import LatentClass as LatentClass
+    from slt_stan.families.normal_mixture import NormalMixture as NormalMixture
+    from slt_stan.families.poisson_mixture import PoissonMixture as PoissonMixture
+    from slt_stan.families.reduced_rank import ReducedRank as ReducedRank
+    from slt_stan.families.tanh_network import TanhNetwork as TanhNetwork
     from slt_stan.local.planning import llc as llc
-    from slt_stan.models.exp_network import ExpNetwork as ExpNetwork
-    from slt_stan.models.factor_model import FactorModel as FactorModel
-    from slt_stan.models.hidden_markov import HiddenMarkov as HiddenMarkov
-    from slt_stan.models.latent_class import LatentClass as LatentClass
-    from slt_stan.models.normal_mixture import NormalMixture as NormalMixture
-    from slt_stan.models.poisson_mixture import PoissonMixture as PoissonMixture
-    from slt_stan.models.reduced_rank import ReducedRank as ReducedRank
-    from slt_stan.models.stan_model import StanModel as StanModel
-    from slt_stan.models.tanh_network import TanhNetwork as TanhNetwork
+    from slt_stan.program.stan_model import StanModel as StanModel
     from slt_stan.results import Estimate as Estimate
     from slt_stan.results import InputError as InputError
     from slt_stan.results import StanError as StanError
+    from slt_stan.sampling import from_draws as from_draws
+    from slt_stan.sampling import sample as sample
     from slt_stan.selection.choosing import compare as compare
     from slt_stan.selection.choosing import select as select
+    from slt_stan.selection.inclusion import inclusion as inclusion
     from slt_stan.selection.predictors import covariate_effects as covariate_effects
     from slt_stan.selection.sensitivity import prior_sensitivity as prior_sensitivity
     from slt_stan.selection.sizing import choose_size as choose_size
@@ -49,7 +49,7 @@ if TYPE_CHECKING:  # for editors and type checkers
 
 # Names load on first use, so that `slt-stan --help` does not wait for pandas and ArviZ.
 _HOMES = {
-    "averaging.inclusion": ("inclusion",),
+    "selection.inclusion": ("inclusion",),
     "clustering": ("clusters",),
     "estimators": (
         "functional_variance",
@@ -61,14 +61,12 @@ _HOMES = {
         "waic",
         "wbic",
     ),
-    "evidence.planning": ("free_energy",),
-    "evidence.opening": ("open_ladder",),
+    "evidence": ("free_energy", "open_ladder"),
     "factors.result": ("loadings",),
-    "fitting.fits": ("from_log_lik",),
-    "fitting.importing": ("from_draws",),
+    "draws.fits": ("from_log_lik",),
     "local.planning": ("llc",),
     "results": ("Estimate", "InputError", "StanError"),
-    "fitting.sampling": ("sample",),
+    "sampling": ("from_draws", "sample"),
     "selection.choosing": ("compare", "select"),
     "selection.predictors": ("covariate_effects",),
     "selection.sensitivity": ("prior_sensitivity",),

@@ -13,9 +13,9 @@ from slt_stan import arguments
 from slt_stan.core import Array, Measured, leave_one_out, pointwise, totals
 from slt_stan.dataset import Data, Dataset, numeric, require_finite
 from slt_stan.doubts import Code, Doubt, has_code
-from slt_stan.fitting import diagnostics
-from slt_stan.fitting.fits import Fit, resolve_inv_temp
-from slt_stan.fitting.units import Units, counted, require_rows_of
+from slt_stan.draws import diagnostics
+from slt_stan.draws.fits import Fit, resolve_inv_temp
+from slt_stan.groups.units import Units, counted, require_rows_of
 from slt_stan.inference import verdict
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 

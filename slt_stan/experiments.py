@@ -8,8 +8,8 @@ import pandas as pd
 from slt_stan import arguments
 from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, Doubt
-from slt_stan.models.exp_network import ExpNetwork, ExpNetworkTruth
-from slt_stan.models.reduced_rank import ReducedRank, ReducedRankTruth
+from slt_stan.families.exp_network import ExpNetwork, ExpNetworkTruth
+from slt_stan.families.reduced_rank import ReducedRank, ReducedRankTruth
 from slt_stan.results import Estimate, StanError
 from slt_stan.selection.nested import add_theory
 from slt_stan.selection.ranking import rank

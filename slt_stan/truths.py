@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from slt_stan.families import FAMILIES, MODEL_HOMES
+from slt_stan.catalogue import FAMILIES, MODEL_HOMES
 
 __all__ = sorted(f"{family.name}Truth" for family in FAMILIES)
 

@@ -15,7 +15,6 @@ from slt_stan.dataset import Dataset
 from slt_stan.engines.cmdstan import compiler, toolchain
 from slt_stan.engines.options import Options
 from slt_stan.engines.source import Source
-from slt_stan.fitting.target import StanTarget
 from slt_stan.inference.bridge import roughly
 from tests.cases import X, Y
 from tests.helpers import PROGRAMS, assert_agrees
@@ -165,10 +164,8 @@ def test_a_large_model_is_bridged(centred):
 )
 def test_the_priors_constant_is_read_only_where_it_is_right(program, parameters, model, is_known):
     text = f"data {{ real y; }} parameters {{ {parameters} }} model {{ {model} y ~ normal(0, 1); }}"
-    problem = program(text).bind(Dataset({"y": 1}))
-    target = StanTarget(
-        problem.program.choose("stanli").engine, problem, problem.program, Options(), 1
-    )
+    posterior = program(text).bind(Dataset({"y": 1}))
+    target = posterior.make_stan_target(posterior.program.choose("stanli").engine, Options(), 1)
     exact = target.log_prior_constant()
     assert (exact is not None) == is_known
     if is_known:

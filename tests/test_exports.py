@@ -16,7 +16,7 @@ import slt_stan as slt
 from slt_stan.cli import main
 from slt_stan.cli.table_file import read_columns
 from slt_stan.dataset import Dataset
-from slt_stan.models import slips
+from slt_stan.families import slips
 
 HEADER = ["ResponseId", "StartDate", "Q1", "Q2", "Q3"]
 ITEMS = HEADER[2:]
@@ -163,8 +163,8 @@ def test_such_exports_in_python():
         frame = pd.DataFrame(rows, columns=HEADER)[ITEMS]
         return slt.LatentClass(1).bind(Dataset({"y": frame}))
 
-    problem = bound([*PEOPLE, ["", "", "#NULL!", "#N/A", "no"]])
-    assert problem.coords["answer"] == bound(PEOPLE).coords["answer"]
+    posterior = bound([*PEOPLE, ["", "", "#NULL!", "#N/A", "no"]])
+    assert posterior.observations.coords["answer"] == bound(PEOPLE).coords["answer"]
     for rows, complaint in [
         ([QUESTIONS, IMPORT_IDS, *PEOPLE], "rows 0, 1 have no answer in common"),
         ([*PEOPLE, HEADER, *PEOPLE, HEADER, *PEOPLE], "rows 8, 17 have the columns' names"),
@@ -245,7 +245,7 @@ def test_summaries_are_known_by_their_values(tmp_path, capsys, monkeypatch, fram
     bare = [row[1:] for row in rows]
     with pytest.raises(slt.InputError, match=r"is the (sum|mean|count) of other rows"):
         read_columns(saved(path, [["a", "b"], *bare]), "ab")
-    assert "of other rows" in slt.NormalMixture(1).bind(Dataset({"y": bare})).warnings[0]
+    assert "of other rows" in slt.NormalMixture(1).bind(Dataset({"y": bare})).doubts[0]
 
 
 def test_observations_are_not_taken_for_summaries():
@@ -293,7 +293,7 @@ def test_boxes_that_were_not_shown_or_not_used(tmp_path, capsys):
 def test_sas_codes_for_a_gap(tmp_path):
     (path := tmp_path / "t.csv").write_text("a,b\n1,._\n.Z,2\n2,._\n1,1\n2,._\n")
     assert cells(read_columns(path, "ab", texts="ab"))[:3] == [[1, ""], ["", 2], [2, ""]]
-    assert "'.Z'" in slt.LatentClass(1).bind(Dataset({"y": pd.read_csv(path)})).warnings[0]
+    assert "'.Z'" in slt.LatentClass(1).bind(Dataset({"y": pd.read_csv(path)})).doubts[0]
 
 
 def test_a_merged_cell_counts_for_each_person_that_it_spans(tmp_path):

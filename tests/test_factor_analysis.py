@@ -11,7 +11,8 @@ import slt_stan as slt
 from slt_stan.cli import main
 from slt_stan.dataset import Dataset
 from slt_stan.factors import rotations
-from slt_stan.models.batch import factor, hamiltonian
+from slt_stan.families.densities import factor
+from slt_stan.inference import hamiltonian
 from tests.helpers import assert_agrees
 from tests.oracles import factor as oracle
 
@@ -51,7 +52,7 @@ def test_every_order_of_the_variables_has_the_same_posterior(seed):
     rng = np.random.default_rng(seed)
     y = oracle.simulated(rng.normal(size=(5, 2)), 30, seed)
     model = slt.FactorModel(seed, mean=seed != 2, sd_prior=([1, 2, 3, 4, 5], 0.5))
-    twin = model.bind(Dataset({"y": y})).twin
+    twin = model.bind(Dataset({"y": y})).density
     x = twin.starts(1, rng)
     expected, steps = twin.prior(x)[0] + 0.7 * twin.likelihood(x)[0], 1e-6 * np.eye(x.size)
     differences = []
@@ -111,22 +112,22 @@ def test_chains_give_it_with_or_without_a_guide(with_chains, monkeypatch, allowe
 @pytest.mark.parametrize("seed", range(4))
 def test_stan_numpy_and_each_persons_term_agree_with_scipy(seed):
     (data, people), rng = with_weights(seed, width=4), np.random.default_rng(seed)
-    problem = slt.FactorModel(seed, mean=seed != 1).bind(Dataset(data))
-    program, twin = problem.program, problem.twin
+    posterior = slt.FactorModel(seed, mean=seed != 1).bind(Dataset(data))
+    program, twin = posterior.program, posterior.density
     stan = program.choose("stanli").engine.bind(program.source, program.data_at(0.4), 1, 1)
     x = rng.normal(0, 0.7, (3, twin.layout.dimension))
     (total, slope), outputs = twin.likelihood(x), stan.outputs(x)
     assert stan.density(x)[1] == pytest.approx(twin.prior(x)[1] + 0.4 * slope, abs=1e-8)
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(total)
-    fitted = problem.posterior({name: values[None] for name, values in outputs.items()})
+    fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
     common = fitted.get("loadings", np.zeros((3, 4, 0)))
     covariance = common @ common.mT + np.eye(4) * fitted["noise_sd"][:, None] ** 2
     mean = fitted.get("mean", np.zeros((3, 4)))
     terms = np.column_stack([oracle.log_lik(row[None], mean, covariance) for row in people])
-    assert (problem.n, terms.sum(axis=1)) == (len(people), pytest.approx(total))
+    assert (posterior.observations.n, terms.sum(axis=1)) == (len(people), pytest.approx(total))
     for new_data in (None, Dataset(data), Dataset({"y": people})):
-        assert np.hstack(list(problem.log_lik(fitted, 0, new_data))) == pytest.approx(terms)
+        assert np.hstack(list(posterior.compute_terms(fitted, 0, new_data))) == pytest.approx(terms)
 
 
 def test_the_maximum_with_gaps_is_that_of_a_general_optimiser():

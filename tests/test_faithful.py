@@ -13,9 +13,8 @@ import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.stanli import workers
-from slt_stan.fitting import rewrites
 from slt_stan.language import printer, syntax
-from slt_stan.models.user import faithful
+from slt_stan.program import faithful, rewrites
 from slt_stan.split import centring, localiser, prior, terms, widening
 from tests.cases import PAIRS, X, Y
 from tests.helpers import assert_agrees, totals

@@ -84,8 +84,8 @@ def test_the_ladder_agrees_on_both_engines(make):
 
 @each_model
 def test_a_twin_has_its_stan_programs_density_and_gradient(model, truth):
-    problem = bound(model, truth)
-    program, twin = problem.program, problem.twin
+    posterior = bound(model, truth)
+    program, twin = posterior.program, posterior.density
     stan = program.choose("stanli").engine.bind(program.source, program.data_at(0.4), 1, 1)
     x = np.random.default_rng(1).normal(0, 0.7, (20, twin.layout.dimension))
     (value, gradient), prior, likelihood = stan.density(x), twin.prior(x), twin.likelihood(x)
@@ -93,17 +93,17 @@ def test_a_twin_has_its_stan_programs_density_and_gradient(model, truth):
     assert gradient == pytest.approx(prior[1] + 0.4 * likelihood[1], abs=1e-8)
     outputs = stan.outputs(x)
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(likelihood[0])
-    fitted = problem.posterior({name: values[None] for name, values in outputs.items()})
+    fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
-    assert twin.layout.unconstrained(problem.parameters(fitted)) == pytest.approx(x)
-    terms = np.hstack(list(problem.log_lik(fitted, 0, None)))
+    assert twin.layout.unconstrained(posterior.to_parameters(fitted)) == pytest.approx(x)
+    terms = np.hstack(list(posterior.compute_terms(fitted, 0, None)))
     assert terms.sum(axis=1) == pytest.approx(likelihood[0])
 
 
 @each_model
 def test_a_twins_draws_are_of_its_prior_with_or_without_a_labelling(model, truth):
     """Under its own density, a score has mean 0, and its product with the position has mean −1."""
-    twin, rng = bound(model, truth).twin, np.random.default_rng(1)
+    twin, rng = bound(model, truth).density, np.random.default_rng(1)
     plain = Labelled(twin, twin.layout.dimension)
     for target in (plain, plain.fitted(twin.draw(400, rng))):
         (x,) = target.prior_draws(1, 4000, rng)
@@ -115,7 +115,7 @@ def test_a_twins_draws_are_of_its_prior_with_or_without_a_labelling(model, truth
 @settings(max_examples=15)
 @given(st.integers(0, 10**6), st.sampled_from([0, 5, 7, 8]))
 def test_a_labelling_only_shares_the_prior_out_among_the_copies(seed, which):
-    twin, rng = bound(*MODELS[which]).twin, np.random.default_rng(seed)
+    twin, rng = bound(*MODELS[which]).density, np.random.default_rng(seed)
     x, count = twin.draw(1, rng), MODELS[which][0].size
     target = Labelled(twin, x.shape[1]).fitted(twin.draw(100, rng))
     orders = np.array(list(itertools.permutations(range(count))))
@@ -167,7 +167,7 @@ def test_answers_mean_the_same_however_they_are_written():
     text = codes.map(lambda code: "abc"[int(code)] + "x " if code == code else "")
     x = np.random.default_rng(1).normal(size=(3, 13))
     forms = (codes, codes.to_numpy() + 1, codes.astype("Int64"), text, text.to_numpy().tolist())
-    found = [slt.LatentClass(2).bind(Dataset({"y": y})).twin.likelihood(x)[0] for y in forms]
+    found = [slt.LatentClass(2).bind(Dataset({"y": y})).density.likelihood(x)[0] for y in forms]
     assert np.array(found) == pytest.approx(np.tile(found[0], (5, 1)))
 
 
@@ -179,9 +179,9 @@ def test_the_work_of_latent_classes_does_not_grow_with_n():
 
 def test_a_number_that_may_stand_for_a_gap_is_pointed_out():
     y = pd.DataFrame({"a": [1, 2, 3, 99], "b": [7, 8, 9, 9]})
-    (warning,) = slt.LatentClass(2).bind(Dataset({"y": y})).warnings
+    (warning,) = slt.LatentClass(2).bind(Dataset({"y": y})).doubts
     assert "'a' has the answer 99" in warning
-    assert slt.LatentClass(2).bind(Dataset({"y": y[["b"]]})).warnings == ()
+    assert slt.LatentClass(2).bind(Dataset({"y": y[["b"]]})).doubts == ()
 
 
 def test_one_sequence_has_no_pointwise_criteria(no_compile):

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slt_stan as slt
+from slt_stan.catalogue import FAMILY_NAMES
 from slt_stan.dataset import Dataset
-from slt_stan.families import FAMILY_NAMES
-from slt_stan.fitting import row_labels
+from slt_stan.draws import row_labels
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -42,7 +42,7 @@ def test_no_family_ignores_a_key(name):
     assert bound(name).warnings == ()
     harmless = bound(name, N=40, id=PER_ROW, shares=[0.4, 0.6], w=np.ones(40))
     assert "'N', 'id', 'shares', 'w' had no effect" in harmless.warnings[0]
-    assert harmless.evidence_warnings == harmless.warnings
+    assert harmless.evidence_doubts == harmless.warnings
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_data_that_other_models_share_still_run_and_say_what_was_unread():
     assert "'x' had no effect" in table["warnings"][0]
     assert "as a keyword of NormalMixture" in bound("NormalMixture", noise_sd=1).warnings[0]
     frame = pd.DataFrame({"y": Y[:, 0], "weight": 60 + PER_ROW})
-    assert "'weight' had no effect" in slt.NormalMixture(1).bind(Dataset(frame)).warnings[0]
+    assert "'weight' had no effect" in slt.NormalMixture(1).bind(Dataset(frame)).doubts[0]
 
 
 def test_after_dropna_each_person_keeps_their_class(tmp_path):
@@ -171,30 +171,30 @@ def test_redundant_columns_and_matrices_get_no_factor(y, complaint):
 def test_items_that_merely_correlate_are_taken(seed, n, width, noise):
     rng = np.random.default_rng(seed)
     y = rng.normal(size=(n, 1)) + rng.normal(0, noise, (n, width))
-    assert slt.FactorModel(1).bind(Dataset({"y": y.round(3)})).warnings == ()
+    assert slt.FactorModel(1).bind(Dataset({"y": y.round(3)})).doubts == ()
 
 
 def test_a_rounded_score_is_pointed_out_and_close_measurements_are_not():
     score = (4.3 * (ITEMS["a"] + ITEMS["c"])).round()
-    (text,) = slt.FactorModel(1).bind(Dataset({"y": ITEMS.assign(e=score)})).warnings
+    (text,) = slt.FactorModel(1).bind(Dataset({"y": ITEMS.assign(e=score)})).doubts
     assert "explained by 'a', 'c'" in text
     rng = np.random.default_rng(1)
     body = 160 + 9 * (rng.normal(size=(200, 1)) + rng.normal(0, 0.23, (200, 5)))
     rare = rng.normal(size=(200, 1)) + rng.normal(0, 0.3, (200, 5)) > 1.5
     for y in (body.round(), np.c_[body, rng.normal(size=(200, 3))], rare):
-        assert slt.FactorModel(1).bind(Dataset({"y": y})).warnings == ()
+        assert slt.FactorModel(1).bind(Dataset({"y": y})).doubts == ()
 
 
 def test_other_families_point_out_a_copy():
     y = pd.concat([ITEMS.assign(e=6 - ITEMS["b"])] * 2)
     for family in (slt.LatentClass, slt.NormalMixture, slt.HiddenMarkov):
-        assert "'e' is fixed by 'b'" in family(2).bind(Dataset({"y": y})).warnings[0]
+        assert "'e' is fixed by 'b'" in family(2).bind(Dataset({"y": y})).doubts[0]
 
 
 def test_a_frequency_table_without_its_counts_is_pointed_out():
     people = pd.DataFrame(np.random.default_rng(1).integers(2, size=(200, 4)))
-    assert slt.LatentClass(2).bind(Dataset({"y": people})).warnings == ()
-    (text,) = slt.LatentClass(2).bind(Dataset({"y": people.drop_duplicates()})).warnings
+    assert slt.LatentClass(2).bind(Dataset({"y": people})).doubts == ()
+    (text,) = slt.LatentClass(2).bind(Dataset({"y": people.drop_duplicates()})).doubts
     assert "frequency table" in text
 
 

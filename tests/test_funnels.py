@@ -7,7 +7,7 @@ from scipy import special, stats
 import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
-from slt_stan.fitting import funnels
+from slt_stan.program import funnels
 from tests.helpers import assert_agrees
 
 pytestmark = pytest.mark.usefixtures("interpreted")

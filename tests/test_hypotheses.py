@@ -10,8 +10,8 @@ import xarray as xr
 from scipy import integrate, special, stats
 
 import slt_stan as slt
-from slt_stan.averaging import weighing
 from slt_stan.cli import main
+from slt_stan.selection import weighing
 from slt_stan.split import conditioning
 from tests.helpers import assert_agrees
 

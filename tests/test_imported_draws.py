@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import signal, stats
 
 import slt_stan as slt
+from slt_stan.draws import foreign, rounding, stationarity
 from slt_stan.engines import columns
-from slt_stan.fitting import foreign, rounding, stationarity
 from tests.helpers import assert_agrees
 
 pytestmark = pytest.mark.usefixtures("interpreted")

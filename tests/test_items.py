@@ -60,8 +60,8 @@ def test_one_class_has_a_closed_form_and_exact_draws():
 
 @each_case
 def test_the_twin_has_the_stan_programs_density_and_gradient(name):
-    problem = bound(name)
-    program, twin = problem.program, problem.twin
+    posterior = bound(name)
+    program, twin = posterior.program, posterior.density
     stan = program.choose("stanli").engine.bind(program.source, program.data_at(0.4), 1, 1)
     x = np.random.default_rng(1).normal(0, 0.7, (5, twin.layout.dimension))
     (value, gradient), prior, likelihood = stan.density(x), twin.prior(x), twin.likelihood(x)
@@ -70,16 +70,18 @@ def test_the_twin_has_the_stan_programs_density_and_gradient(name):
     outputs = stan.outputs(x)
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(likelihood[0])
     assert twin.log_lik(x) == pytest.approx(likelihood[0])
-    fitted = problem.posterior({name: values[None] for name, values in outputs.items()})
+    fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
-    assert stan.unconstrain(problem.parameters(fitted)) == pytest.approx(x)
-    assert np.hstack(list(problem.log_lik(fitted, 0, None))).sum(1) == pytest.approx(likelihood[0])
+    assert stan.unconstrain(posterior.to_parameters(fitted)) == pytest.approx(x)
+    assert np.hstack(list(posterior.compute_terms(fitted, 0, None))).sum(1) == pytest.approx(
+        likelihood[0]
+    )
 
 
 @each_case
 def test_sweeps_alone_reach_the_posterior(name):
     """Under its own density, a score has mean 0, and its product with the position has mean −1."""
-    twin, rng = bound(name).twin, np.random.default_rng(1)
+    twin, rng = bound(name).density, np.random.default_rng(1)
     x, sums = twin.draw(150, rng), 0
     for step in range(-40, 40):
         x = twin.sweep(x, rng)
@@ -92,7 +94,7 @@ def test_sweeps_alone_reach_the_posterior(name):
 @settings(max_examples=10)
 @given(st.integers(0, 10**6))
 def test_sticks_are_a_change_of_variables(seed):
-    twin, rng = _SPARSE.bind(Dataset({"y": GIVEN})).twin, np.random.default_rng(seed)
+    twin, rng = _SPARSE.bind(Dataset({"y": GIVEN})).density, np.random.default_rng(seed)
     size = twin.layout.dimension
     sticks, x = Sticks(twin.simplexes(), twin.draw(5, rng)), rng.normal(0, 1.5, (1, size))
     y, log_slope = sticks.forward(x)
@@ -110,35 +112,35 @@ def test_weights_are_repeated_rows_even_for_the_default_priors(weights):
     rows = np.repeat(np.arange(7), weights)
     repeated = {key: pd.DataFrame(v).iloc[rows] for key, v in data.items() if key != "weights"}
     ours, theirs = (model.bind(Dataset(d)) for d in (data | {"weights": weights}, repeated))
-    x = np.random.default_rng(1).normal(size=(3, ours.twin.layout.dimension))
+    x = np.random.default_rng(1).normal(size=(3, ours.density.layout.dimension))
     assert ours.n == theirs.n
-    assert ours.twin.prior(x)[0] == pytest.approx(theirs.twin.prior(x)[0])
-    assert ours.twin.log_lik(x) == pytest.approx(theirs.twin.log_lik(x))
+    assert ours.density.prior(x)[0] == pytest.approx(theirs.density.prior(x)[0])
+    assert ours.density.log_lik(x) == pytest.approx(theirs.density.log_lik(x))
 
 
 @each_case
 def test_new_rows_get_the_memberships_that_they_had_when_fitted(name):
-    problem, data = bound(name), dict(CASES[name][1])
+    posterior, data = bound(name), dict(CASES[name][1])
     rows = [5, 6] if name == "states" else [4, 2]
     new = {key: pd.DataFrame(value).iloc[rows] for key, value in data.items()}
     if isinstance(data["y"], pd.DataFrame):
         new["y"] = new["y"].iloc[:, ::-1]
-    x = np.random.default_rng(1).normal(size=(2, problem.twin.layout.dimension))
+    x = np.random.default_rng(1).normal(size=(2, posterior.density.layout.dimension))
     old, again = (
         twin.memberships(x)[..., twin.rows.of_observation]
-        for twin in (problem.twin, problem.twin_for(Dataset(new)))
+        for twin in (posterior.density, posterior.make_density_of(Dataset(new)))
     )
     assert again == pytest.approx(old[..., rows])
 
 
 @each_case
 def test_a_replica_has_everyone_with_their_own_gaps(name):
-    (model, data), problem, rng = CASES[name], bound(name), np.random.default_rng(1)
-    values = problem.twin.layout.constrained(np.zeros((1, problem.twin.layout.dimension)))
-    fitted = problem.posterior({key: value[None] for key, value in values.items()})
+    (model, data), posterior, rng = CASES[name], bound(name), np.random.default_rng(1)
+    values = posterior.density.layout.constrained(np.zeros((1, posterior.density.layout.dimension)))
+    fitted = posterior.to_variables({key: value[None] for key, value in values.items()})
     made = model._simulated({k: v.values[0, 0] for k, v in fitted.items()}, Dataset(data), rng)
-    assert model.bind(Dataset(made)).n == problem.n
-    gaps = problem.twin.rows.weights @ np.isnan(problem.observed["y"].values)
+    assert model.bind(Dataset(made)).observations.n == posterior.observations.n
+    gaps = posterior.density.rows.weights @ np.isnan(posterior.observations.observed["y"].values)
     assert made["y"].isna().sum().tolist() == gaps.tolist()
 
 

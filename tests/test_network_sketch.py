@@ -7,13 +7,13 @@ from scipy.special import logsumexp
 
 import slt_stan as slt
 from slt_stan.dataset import Dataset
+from slt_stan.families.densities import sketch
 from slt_stan.inference.labels import Labelled
-from slt_stan.models.batch import sketch
 from tests.helpers import assert_agrees
 
 
 def guided(model, data):
-    twin = model.bind(Dataset(data)).twin
+    twin = model.bind(Dataset(data)).density
     with np.errstate(all="ignore"):
         target, tops = Labelled(twin, twin.layout.dimension).own_peaks(1, np.random.default_rng(1))
     return twin, target.model, tops[0]

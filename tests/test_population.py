@@ -8,8 +8,9 @@ from matplotlib import pyplot
 from scipy import special, stats
 
 import slt_stan as slt
-from slt_stan.inference import peaks, pipeline, proposals, verdict
-from slt_stan.inference.job import Budget, Job
+from slt_stan.inference import constants, peaks, proposals, verdict
+from slt_stan.inference.effort import Budget, Effort
+from slt_stan.inference.exploration import explore
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import Target
 from tests.helpers import PROGRAMS, assert_agrees, python
@@ -152,7 +153,10 @@ class Normal(Target):
 
 
 def judged(target):
-    return pipeline.free_energy(target, Job(np.random.default_rng(1), Budget(10**6)))[0].judged
+    effort = Effort(np.random.default_rng(1), Budget(10**6))
+    ratio = constants.prepare_ratio(explore(target, 1.0, effort), 0.0, effort)
+    estimates, _ = constants.by_populations(ratio, effort)
+    return verdict.settled([estimate.judged for estimate in estimates], effort.precision)[1]
 
 
 def test_the_two_estimates_check_each_other():

@@ -11,7 +11,7 @@ from scipy import special, stats
 import slt_stan as slt
 from slt_stan.core import quadrature
 from slt_stan.dataset import Dataset
-from slt_stan.fitting import prior_constant
+from slt_stan.posterior import prior_constant
 from slt_stan.split import terms
 from tests.helpers import assert_agrees
 

@@ -28,8 +28,8 @@ def data_of(n):
 
 
 def terms_at(model, data, m=0.3):
-    problem = model.bind(Dataset(data))
-    return np.hstack(list(problem.log_lik({"m": np.array([m, m + 0.1])}, 0, None)))[0]
+    posterior = model.bind(Dataset(data))
+    return np.hstack(list(posterior.compute_terms({"m": np.array([m, m + 0.1])}, 0, None)))[0]
 
 
 def standardised(d):
@@ -77,7 +77,7 @@ def plain(d):
 def test_terms_come_in_the_order_of_the_rows(program, model, derived, expected, n):
     found, data = program(source(model, derived), "k" if "k[o]" in derived else "y"), data_of(n)
     if expected is None:
-        assert found.bind(Dataset(data)).log_lik is None
+        assert found.bind(Dataset(data)).why_no_terms
     else:
         np.testing.assert_allclose(terms_at(found, data), expected(data))
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import slt_stan as slt
-from slt_stan.fitting import foreign
+from slt_stan.draws import foreign
 from tests.helpers import assert_agrees
 from tests.test_hypotheses import DATA, SAMPLE, Y, exact, jzs, regression, t_test
 

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from scipy import special, stats
 
 import slt_stan as slt
-from slt_stan.fitting import prior_checks
+from slt_stan.posterior import prior_checks
 from tests.helpers import assert_agrees
 from tests.oracles import conjugate
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 )
 def test_redrawing_the_units_keeps_the_tempered_posterior(settings):
     truth = slt.truths.TanhNetworkTruth([[2, 1], [-1, 0]], [[1, 0], [1, 2]], noise_sd=0.5)
-    twin = slt.TanhNetwork(2, **settings).bind(Dataset(truth.simulate(6, 1).data)).twin
+    twin = slt.TanhNetwork(2, **settings).bind(Dataset(truth.simulate(6, 1).data)).density
     rng, inv_temp = np.random.default_rng(1), 0.3
     prior = twin.draw(300_000, rng)
     before = rng.choice(prior, 3000, p=softmax(inv_temp * twin.likelihood(prior)[0]))

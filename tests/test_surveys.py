@@ -88,7 +88,7 @@ FAMILIES = (
 
 def doubts(family, y):
     inputs = {"x": np.sin(np.arange(len(y)))} if family in FAMILIES[-2:] else {}
-    return family(1).bind(Dataset({"y": y, **inputs})).evidence_warnings
+    return family(1).bind(Dataset({"y": y, **inputs})).evidence_doubts
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -116,8 +116,8 @@ def test_a_code_among_words_and_a_row_number_are_pointed_out_under_any_criterion
 
 
 def test_the_words_of_a_scale_keep_their_order():
-    problem = slt.LatentClass(1).bind(Dataset({"y": {"q": WORDS[SCORES[:, 0] - 1]}}))
-    assert problem.coords["answer"] == [f"q: {word}" for word in WORDS]
+    posterior = slt.LatentClass(1).bind(Dataset({"y": {"q": WORDS[SCORES[:, 0] - 1]}}))
+    assert posterior.observations.coords["answer"] == [f"q: {word}" for word in WORDS]
 
 
 def test_declared_codes_are_gaps_and_all_gaps_in_numbers_are_listed(tmp_path):

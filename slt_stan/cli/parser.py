@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from slt_stan.families import EXTRAS, FAMILIES
+from slt_stan.catalogue import EXTRAS, FAMILIES
 
 MAX_SIZE = 200
 _CRITERIA = ("wbic", "waic", "loo", "free-energy")

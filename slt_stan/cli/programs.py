@@ -49,7 +49,7 @@ def fit(args: Namespace) -> int:
     if given(args, *EVIDENCE_FLAGS) and not wants_evidence:
         raise InputError("--method, --precision and --max-draws need --free-energy.")
     data, seed = Dataset(args.data), seed_or_random(args.seed)
-    n, options = model.bind(data).n, given(args, "sampler", *SAMPLER_FLAGS)
+    n, options = model.bind(data).observations.n, given(args, "sampler", *SAMPLER_FLAGS)
     estimates: dict[str, Estimate] = {}
     extras: dict[str, Any] = {}
     if wants_evidence:  # first, since it may refuse the model

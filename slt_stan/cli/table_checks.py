@@ -14,7 +14,7 @@ import pandas as pd
 from slt_stan.cli.cells import is_number
 from slt_stan.cli.records import Header, Row, key
 from slt_stan.core import Array
-from slt_stan.models import slips
+from slt_stan.families import slips
 from slt_stan.results import InputError
 
 _SUMMARY = re.compile(

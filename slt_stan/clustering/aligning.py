@@ -6,11 +6,13 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from slt_stan import resources
-from slt_stan.core import Array
-from slt_stan.fitting.fits import Fit
-from slt_stan.models.batch.latent import Latent
-from slt_stan.models.batch.twin import BLOCK_VALUES, blocks
-from slt_stan.models.problem import Problem, Variable
+from slt_stan.core import BLOCK_VALUES, Array
+from slt_stan.draws.fits import Fit
+from slt_stan.families.composed import ClassesPosterior
+from slt_stan.families.densities.base import blocks
+from slt_stan.families.densities.latent import Latent
+from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.observations import Variable
 
 _MOST_DRAWS, _MOST_PASSES = 2000, 6
 
@@ -29,12 +31,11 @@ class Aligned:
         return np.asarray(total.T[twin.rows.of_observation] / len(flat))
 
 
-def aligned(fit: Fit, problem: Problem) -> tuple[Aligned, Array]:
+def aligned(fit: Fit, posterior: Posterior) -> tuple[Aligned, Array]:
     """Also the mean membership, as (component, distinct row)."""
-    twin, stride = twin_of(problem), -(-fit.total.size // _MOST_DRAWS)
+    twin, stride = twin_of(posterior), -(-fit.total.size // _MOST_DRAWS)
     some = Fit(fit.tree.isel(draw=slice(None, None, stride), missing_dims="ignore"))
-    assert problem.parameters
-    positions = twin.layout.unconstrained(problem.parameters(some.variables()))
+    positions = twin.layout.unconstrained(posterior.to_parameters(some.variables()))
     with resources.one_thread():
         order, membership = _orders(twin, positions, int(some.total.argmax()))
     return Aligned(
@@ -48,16 +49,18 @@ def labelled_like(twin: Latent, position: Array, membership: Array) -> Array:
     return np.asarray(twin.relabelled(position[None], linear_sum_assignment(-overlap)[1][None])[0])
 
 
-def variables(problem: Problem, positions: Array) -> dict[str, Variable]:
+def variables(posterior: Posterior, positions: Array) -> dict[str, Variable]:
     """The fit's variables at these (chain, draw, dimension)."""
-    values = twin_of(problem).layout.constrained(np.concatenate(positions))
+    values = twin_of(posterior).layout.constrained(np.concatenate(positions))
     lead = positions.shape[:2]
-    return problem.posterior({name: v.reshape(*lead, *v.shape[1:]) for name, v in values.items()})
+    return posterior.to_variables(
+        {name: v.reshape(*lead, *v.shape[1:]) for name, v in values.items()}
+    )
 
 
-def twin_of(problem: Problem) -> Latent:
-    assert isinstance(problem.twin, Latent)
-    return problem.twin
+def twin_of(posterior: Posterior) -> Latent:
+    assert isinstance(posterior, ClassesPosterior)
+    return posterior.density
 
 
 def _orders(twin: Latent, positions: Array, best: int) -> tuple[Array, Array]:

@@ -11,11 +11,11 @@ from slt_stan.clustering import aligning
 from slt_stan.core import Array, local_dependence
 from slt_stan.core.local_dependence import People, Statistic
 from slt_stan.dataset import Dataset
-from slt_stan.models import zero_weights
-from slt_stan.models.composed import Composed
-from slt_stan.models.items.categories import Categories
-from slt_stan.models.items.measurements import Measurements
-from slt_stan.models.memberships import Independent
+from slt_stan.families import zero_weights
+from slt_stan.families.composed import Composed
+from slt_stan.families.items.categories import Categories
+from slt_stan.families.items.measurements import Measurements
+from slt_stan.families.memberships import Independent
 from slt_stan.results import InputError
 
 MAX_ITEMS = 100

@@ -22,8 +22,8 @@ def table(
 ) -> pd.DataFrame:
     """Each draw of the classes gives means and their sampling covariance, which Rubin's rule joins.
     The outcome never feeds back into the classes."""
-    twin = aligning.twin_of(problem := draws.fit.problem())
-    fitted = {*items, *problem.coords.get("covariate_column", ())}
+    twin = aligning.twin_of(posterior := draws.fit.posterior())
+    fitted = {*items, *posterior.observations.coords.get("covariate_column", ())}
     stride = -(-draws.positions[..., 0].size // _MOST_DRAWS)
     positions, parts = draws.positions[:, ::stride], {}
     for name, column in _for_rows(values, weights.index).items():

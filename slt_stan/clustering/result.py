@@ -14,10 +14,9 @@ from slt_stan.clustering.summary import COMPONENT, MAXIMUM
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.doubts import Doubts
-from slt_stan.fitting import row_labels
-from slt_stan.fitting.fits import Fit
-from slt_stan.models.batch.latent import Latent
-from slt_stan.models.composed import Composed
+from slt_stan.draws import row_labels
+from slt_stan.draws.fits import Fit
+from slt_stan.families.composed import ClassesPosterior
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
 
@@ -71,9 +70,9 @@ class Clusters(Reported):
 
         The components stay as they are, so the fitted rows get `membership` again.
         """
-        new, twin_for = Dataset.of(data), self._draws.fit.problem().twin_for
-        assert twin_for is not None
-        membership = self._draws.membership(twin_for(new))
+        new, posterior = Dataset.of(data), self._draws.fit.posterior()
+        assert isinstance(posterior, ClassesPosterior)
+        membership = self._draws.membership(posterior.make_density_of(new))
         rows = dataset.row_labels(pd.DataFrame(y) if isinstance(y := new["y"], Mapping) else y)
         return pd.DataFrame(membership, rows, self.membership.columns)
 
@@ -159,24 +158,23 @@ def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
             f"This fit is at inverse temperature {view.inv_temp:.3g}, where the components are "
             "blurred. Use slt.sample(model, data), or the result of slt.free_energy."
         )
-    problem = view.problem()
-    if not isinstance(twin := problem.twin, Latent) or not problem.parameters:
+    posterior = view.posterior()
+    if not isinstance(posterior, ClassesPosterior):
         raise InputError(
             "clusters takes a fit of NormalMixture, PoissonMixture, LatentClass or HiddenMarkov; "
             f"this is of a {view.tree.attrs['model']}."
         )
-    draws, membership = aligning.aligned(view, problem)
+    twin = posterior.density
+    draws, membership = aligning.aligned(view, posterior)
     if maximum is not None:
         maximum = aligning.labelled_like(twin, maximum, membership)
-    parameters = summary.of_parameters(problem, draws.positions, maximum)
+    parameters = summary.of_parameters(posterior, draws.positions, maximum)
     numbers = pd.RangeIndex(1, twin.components + 1, name=COMPONENT)
     (observed,) = view.tree["observed_data"].to_dataset().data_vars.values()
     rows = row_labels.of_fit(view.tree)
     weights, by_row = twin.rows.weights, membership.T[twin.rows.of_observation]
     if not weights.all():  # those rows had no part in the fit, and are scored as new ones
-        model, data = view.model_and_data()
-        assert isinstance(model, Composed)
-        by_row[weights == 0] = draws.membership(model.twin_of_dropped(data))
+        by_row[weights == 0] = draws.membership(posterior.model.twin_of_dropped(posterior.data))
     table = pd.DataFrame(by_row, rows, numbers)
     y = observed.to_pandas().set_axis(table.index)
     return Clusters(

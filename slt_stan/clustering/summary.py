@@ -9,16 +9,16 @@ import xarray as xr
 from slt_stan.clustering import aligning
 from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code, Doubt
-from slt_stan.models.items.kind import moments
-from slt_stan.models.problem import Problem
+from slt_stan.families.items.kind import moments
+from slt_stan.posterior.base import Posterior
 
 COMPONENT, MAXIMUM = "component", "max_likelihood"
 INTERVAL = {"5%": 0.05, "95%": 0.95}
 
 
-def of_parameters(problem: Problem, positions: Array, maximum: Array | None) -> pd.DataFrame:
-    rows = {key: described(entry) for key, entry in _entries(problem, positions)}
-    for key, entry in () if maximum is None else _entries(problem, maximum[None, None]):
+def of_parameters(posterior: Posterior, positions: Array, maximum: Array | None) -> pd.DataFrame:
+    rows = {key: described(entry) for key, entry in _entries(posterior, positions)}
+    for key, entry in () if maximum is None else _entries(posterior, maximum[None, None]):
         rows[key][MAXIMUM] = entry.item()
     index = pd.MultiIndex.from_tuples(rows, names=[COMPONENT, "parameter", "of"])
     table = pd.DataFrame(list(rows.values()), index)
@@ -36,11 +36,13 @@ def described(draws: Array) -> dict[str, float]:
     return {"mean": draws.mean(), "mcse": error_of(draws), "sd": draws.std(), **interval}
 
 
-def _entries(problem: Problem, positions: Array) -> Iterator[tuple[tuple[int, str, str], Array]]:
+def _entries(
+    posterior: Posterior, positions: Array
+) -> Iterator[tuple[tuple[int, str, str], Array]]:
     """Each parameter's (component, name, label), and its (chain, draw)."""
-    numbers = range(1, aligning.twin_of(problem).components + 1)
-    coords = {**problem.coords, "next_component": [f"to {k}" for k in numbers]}
-    for name, (dims, values) in aligning.variables(problem, positions).items():
+    numbers = range(1, aligning.twin_of(posterior).components + 1)
+    coords = {**posterior.observations.coords, "next_component": [f"to {k}" for k in numbers]}
+    for name, (dims, values) in aligning.variables(posterior, positions).items():
         if name == "variance_scale":
             continue
         each = xr.DataArray(values, dims=("chain", "draw", *dims))

@@ -13,6 +13,8 @@ Array = np.ndarray[Any, np.dtype[Any]]
 # Rows of positions -> their log densities, and the gradients. Where it is zero: −inf, and 0.
 LogDensity = Callable[[Array], tuple[Array, Array]]
 
+BLOCK_VALUES = 1_000_000  # the most numbers to work on at once, so that memory stays bounded
+
 
 class Measured(NamedTuple):
     value: float

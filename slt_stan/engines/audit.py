@@ -74,7 +74,7 @@ def picked(density: Density, chosen: Array) -> Density:
 
 def fail(engine: Engine, source: Source, difference: str) -> StanError:
     """The error that starts a job again by a safer route, or ends it if none is left."""
-    if not choice.optimises(engine):
+    if choice.is_compiled(engine):
         return our_fault(source.name, difference)
     source.optimiser.lower(blame(difference))
     return Miscompiled(source.optimiser.why_lowered)

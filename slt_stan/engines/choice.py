@@ -82,9 +82,12 @@ def frugal_interpreter() -> Engine:
     return Stanli(is_frugal=True)
 
 
-def optimises(engine: Engine) -> bool:
-    """Whether a wrong density could be this engine's doing."""
-    return engine is not _COMPILER
+def is_compiled(engine: Engine) -> bool:
+    """Tell whether each new program costs it a compile, and each batch of points a process.
+
+    Such an engine runs a program as it is written, so a wrong density is never its doing.
+    """
+    return engine is _COMPILER
 
 
 def verbatim_density(source: Source, data: Mapping[str, Any], positions: Array) -> Density:

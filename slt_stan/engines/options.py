@@ -54,7 +54,8 @@ class Options:
     timeout: float | None = None
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "Options":
+    def require_known(cls, given: Mapping[str, Any]) -> None:
+        """Raise if a keyword is none of these options."""
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in given if name not in known]:
             hint = " The inverse temperature is inv_temp." * (unknown[0] in ("beta", "temperature"))
@@ -62,6 +63,11 @@ class Options:
                 f"Unknown option {unknown[0]!r}.{hint} The sampler's options are "
                 f"{', '.join(known)}."
             )
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> "Options":
+        """Return the options that these keywords give, with the defaults for any that are None."""
+        cls.require_known(given)
         options = cls(**{name: value for name, value in given.items() if value is not None})
         arguments.whole("chains", options.chains, 1, MAX_CHAINS)
         arguments.whole("parallel_chains", options.parallel, 1)

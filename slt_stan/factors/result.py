@@ -10,8 +10,8 @@ from slt_stan import arguments, resources
 from slt_stan.clustering.summary import described
 from slt_stan.core import Array
 from slt_stan.doubts import Doubts
+from slt_stan.draws.fits import Fit
 from slt_stan.factors import rotations
-from slt_stan.fitting.fits import Fit
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
 

@@ -1,4 +1,4 @@
-"""Sampling across modes and the free energy, on any NumPy density. `pipeline` has the steps.
+"""Sampling across modes and the free energy, on any NumPy density. `constants` has the steps.
 
 Words that these modules share:
 position: a row of unconstrained coordinates. Its score is the log density's gradient there.

@@ -12,7 +12,7 @@ import numpy as np
 from slt_stan.core import Array, mcse
 from slt_stan.core.bridge import Bridged, bridge
 from slt_stan.inference import learning, proposals, skewed, verdict
-from slt_stan.inference.job import Budget
+from slt_stan.inference.effort import Budget
 from slt_stan.inference.target import LogDensity, Sampler, Target, tempered, thinned
 from slt_stan.inference.verdict import Run
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from slt_stan.core import Array, mcse
 from slt_stan.inference import balance, peaks, proposals
-from slt_stan.inference.job import Budget
+from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture, log_sum, resample
 from slt_stan.inference.moves import Kernel, Mover
 from slt_stan.inference.target import LogDensity, Points, Target, tempered

@@ -9,7 +9,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.inference import bridge, missed, peaks, verdict
-from slt_stan.inference.job import CHEAP_DIMENSION, Job
+from slt_stan.inference.effort import CHEAP_DIMENSION, Effort
 from slt_stan.inference.search import Found, search
 from slt_stan.inference.smc import Annealing, anneal
 from slt_stan.inference.target import Sampler, Target, tempered, thinned
@@ -37,43 +37,52 @@ class Exploration:
         )
 
 
-def explore(target: Target, inv_temp: float, job: Job, widely: bool = True) -> Exploration:
-    """`widely` also searches from all over the prior. A target with no sampler, or one whose chains
-    cannot start, is explored by annealing."""
-    sampler, may_anneal = target.sampler(inv_temp), job.method != "bridge"
+def explore(
+    target: Target, inv_temp: float, effort: Effort, *, widely: bool = True, may_anneal: bool = True
+) -> Exploration:
+    """Return a pilot of the target at this temperature, with the modes that it misses.
+
+    `widely` also searches from all over the prior. A target with no sampler is explored by
+    annealing, and so, if it `may_anneal`, is one whose chains stall or cannot start.
+    """
+    sampler = target.sampler(inv_temp)
     if not sampler:
-        own = target.own_peaks(inv_temp, job.rng)
+        own = target.own_peaks(inv_temp, effort.rng)
         return (
-            Exploration(own[0], inv_temp, own[1]) if own else _by_annealing(target, inv_temp, job)
+            Exploration(own[0], inv_temp, own[1])
+            if own
+            else _by_annealing(target, inv_temp, effort)
         )
     if may_anneal and 0 < target.rough_dimension() <= CHEAP_DIMENSION:
         with contextlib.suppress(UnsampledPrior):
-            return _by_annealing(target, inv_temp, job)
+            return _by_annealing(target, inv_temp, effort)
     try:
-        return _by_pilot(target, inv_temp, sampler, job, widely)
+        return _by_pilot(target, inv_temp, sampler, effort, widely)
     except NoStart:
         # Chains start at random, which fails where the likelihood is zero on most of the prior.
         if may_anneal:
             with contextlib.suppress(InputError):
-                return _by_annealing(target, inv_temp, job)
+                return _by_annealing(target, inv_temp, effort)
         raise
 
 
 def _by_pilot(
-    target: Target, inv_temp: float, sampler: Sampler, job: Job, widely: bool
+    target: Target, inv_temp: float, sampler: Sampler, effort: Effort, widely: bool
 ) -> Exploration:
     """Until the chains are where the mass is, in coordinates that suit them."""
     found = None
     for pilots_left in reversed(range(_MOST_PILOTS)):
-        x, starts = sampler.draw(max(job.chain_draws // 5, 20)), None
-        job.budget.spend(x[..., 0].size)
+        x, starts = sampler.draw(max(effort.chain_draws // 5, 20)), None
+        effort.budget.spend(x[..., 0].size)
         if opened := pilots_left and target.opened(np.concatenate(x)):
             target, found = opened, None
         else:
-            known, found, starts = of_draws(target, inv_temp, (sampler, x), job.rng, widely, found)
+            known, found, starts = of_draws(
+                target, inv_temp, (sampler, x), effort.rng, widely, found
+            )
             if starts is None or not pilots_left:
                 break
-            starts = starts[job.rng.integers(len(starts), size=len(x))]
+            starts = starts[effort.rng.integers(len(starts), size=len(x))]
         sampler = target.sampler(inv_temp, starts) or sampler
     return known
 
@@ -111,12 +120,12 @@ def of_draws(
     )
 
 
-def _by_annealing(target: Target, inv_temp: float, job: Job) -> Exploration:
-    annealing = anneal(target, np.empty(0), job, job.rung_draws)
+def _by_annealing(target: Target, inv_temp: float, effort: Effort) -> Exploration:
+    annealing = anneal(target, np.empty(0), effort, effort.rung_draws)
     target.verify(thinned(x := annealing.last.position, 8))
     if opened := target.opened(x):
-        return _by_annealing(opened, inv_temp, job)
-    x = x.reshape(job.populations, -1, x.shape[1])
-    found = search(target, inv_temp, x, job.rng, widely=True)
-    is_whole = missed.log_share(missed.modes(target, inv_temp, x, found, job.rng)) < _LIGHT
+        return _by_annealing(opened, inv_temp, effort)
+    x = x.reshape(effort.populations, -1, x.shape[1])
+    found = search(target, inv_temp, x, effort.rng, widely=True)
+    is_whole = missed.log_share(missed.modes(target, inv_temp, x, found, effort.rng)) < _LIGHT
     return Exploration(target, inv_temp, found.ends.tops, annealing=annealing if is_whole else None)

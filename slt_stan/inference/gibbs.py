@@ -13,7 +13,7 @@ import numpy as np
 
 from slt_stan.core import Array, mcse
 from slt_stan.inference import balance, bridge, learning, peaks, splitting, verdict
-from slt_stan.inference.job import CHAIN_DRAWS, Budget, Candidate, Draws, Job, mode_statistics
+from slt_stan.inference.effort import CHAIN_DRAWS, Budget, Candidate, Draws, Effort, mode_statistics
 from slt_stan.inference.labels import Exchangeable, Labelled
 from slt_stan.inference.mixture import log_sum, resample
 from slt_stan.inference.sticks import Simplex, Sticks
@@ -43,15 +43,20 @@ class HasGibbsSweep(Exchangeable, Protocol):
     def exact_free_energy(self) -> float | None: ...
 
 
-def estimate(target: Target, job: Job, shape: tuple[int, int] | None = None) -> Candidate | None:
-    """The free energy, if the target has a Gibbs sampler. Its draws have this `shape`."""
-    if not (isinstance(target, Labelled) and isinstance(model := target.model, HasGibbsSweep)):
-        return None
-    if target.dimension > _LARGEST_DIMENSION:
-        return None
-    shape = shape or (job.populations, -(-_FIT_DRAWS // job.populations))
+def why_not(target: Target) -> str:
+    """Return why this target cannot be sampled by Gibbs sweeps, or nothing if it can."""
+    if not (isinstance(target, Labelled) and isinstance(target.model, HasGibbsSweep)):
+        return "the model has no Gibbs sampler"
+    return "there are too many parameters" if target.dimension > _LARGEST_DIMENSION else ""
+
+
+def estimate(target: Target, effort: Effort, shape: tuple[int, int] | None = None) -> Candidate:
+    """Return the free energy of a target that has a Gibbs sampler. Its draws have this `shape`."""
+    assert isinstance(target, Labelled) and isinstance(target.model, HasGibbsSweep)
+    model = target.model
+    shape = shape or (effort.populations, -(-_FIT_DRAWS // effort.populations))
     if (exact := model.exact_free_energy()) is not None:
-        rng, count = job.rng, math.prod(shape)
+        rng, count = effort.rng, math.prod(shape)
         probes = model.sweep(model.draw(2, rng), rng)
 
         def independent() -> Draws:
@@ -59,17 +64,17 @@ def estimate(target: Target, job: Job, shape: tuple[int, int] | None = None) -> 
             return x.reshape(*shape, -1), mode_statistics(np.ones(shape, int))
 
         return Candidate(verdict.Judged(exact, 0.0), independent, "gibbs", "exact", 0.0, probes)
-    chains = Chains(model, job)
-    fewest = _BATCH * job.chain_draws // CHAIN_DRAWS
-    run = bridge.constant(chains, job.precision, job.budget, _BATCH, fewest)
+    chains = Chains(model, effort)
+    fewest = _BATCH * effort.chain_draws // CHAIN_DRAWS
+    run = bridge.constant(chains, effort.precision, effort.budget, _BATCH, fewest)
     judged = verdict.Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])
 
 
-def is_sound(found: Candidate, job: Job) -> bool:
-    return not found.judged.doubts and found.judged.mcse <= job.precision
+def is_sound(found: Candidate, effort: Effort) -> bool:
+    return not found.judged.doubts and found.judged.mcse <= effort.precision
 
 
 class _State(NamedTuple):
@@ -82,18 +87,20 @@ class _State(NamedTuple):
 class Chains:
     """A `bridge.Bridgeable`."""
 
-    def __init__(self, model: HasGibbsSweep, job: Job) -> None:
-        self._model, self._rng, self.budget = model, job.rng, job.budget
+    def __init__(self, model: HasGibbsSweep, effort: Effort) -> None:
+        self._model, self._rng, self.budget = model, effort.rng, effort.budget
         # Those from the prior find where components are empty, which no climb does.
-        x = np.vstack([model.starts(_CHAINS * 3 // 4, job.rng), model.draw(_CHAINS // 4, job.rng)])
-        path = [x := model.sweep(x, job.rng) for _ in range(2 * _BURN_IN)]
+        x = np.vstack(
+            [model.starts(_CHAINS * 3 // 4, effort.rng), model.draw(_CHAINS // 4, effort.rng)]
+        )
+        path = [x := model.sweep(x, effort.rng) for _ in range(2 * _BURN_IN)]
         heights = model.prior(x)[0] + model.log_lik(x)
         best = np.argsort(-heights)[: np.isfinite(heights).sum()]
         first = np.stack(path[_BURN_IN:], axis=1)[np.resize(best, _CHAINS)]
         self._target = Labelled(model, x.shape[1]).fitted(np.concatenate(first))
         self._recent, self.ends, self._heights = [first], first[:, -1], list[Array]()
         self._sweeps = 1
-        most = _MOST_BATCHES * _BATCH * max(1, (Job.precision / job.precision) ** 2)
+        most = _MOST_BATCHES * _BATCH * max(1, (Effort.precision / effort.precision) ** 2)
         self.room = min(most, bridge.MOST_VALUES / x.shape[1])
         self.refit()
         self.own(_BATCH)

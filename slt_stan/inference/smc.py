@@ -12,7 +12,7 @@ import numpy as np
 
 from slt_stan.core import Array, bennett
 from slt_stan.inference import learning, peaks
-from slt_stan.inference.job import Job
+from slt_stan.inference.effort import Effort
 from slt_stan.inference.mixture import Mixture, effective_size, normalised, resample
 from slt_stan.inference.moves import Kernel, Mover
 from slt_stan.inference.target import Points, Target, centre_and_scale, tempered
@@ -34,12 +34,12 @@ class Annealing(NamedTuple):
     last: Points
 
 
-def anneal(target: Target, tops: Array, job: Job, size: int) -> Annealing:
-    """From the prior to the job's last temperature, with `size` draws for each population and rung.
+def anneal(target: Target, tops: Array, effort: Effort, size: int) -> Annealing:
+    """From the prior to the last temperature, with `size` draws for each population and rung.
     Points may jump to `tops`, which are peaks at that temperature."""
-    populations, stops, budget = job.populations, job.stops, job.budget
+    populations, stops, budget = effort.populations, effort.stops, effort.budget
     for factor in (1, 8, 64):
-        first = target.prior_draws(populations, size * factor, job.rng)
+        first = target.prior_draws(populations, size * factor, effort.rng)
         points = target.points(np.concatenate(first))
         budget.spend(len(points.total))
         totals = [points.total.reshape(populations, -1)]
@@ -49,10 +49,10 @@ def anneal(target: Target, tops: Array, job: Job, size: int) -> Annealing:
         raise UnsampledPrior(NO_START)
     prior, inv_temps = centre_and_scale(points.position), [0.0]
     found = peaks.distinct(tempered(target, stops[-1]), tops, prior[1]) if len(tops) else []
-    stepper = _Stepper(target, job, size)
+    stepper = _Stepper(target, effort, size)
     while (last := inv_temps[-1]) < stops[-1]:
         beta = bennett.next_inv_temp(points.total, last, stops)
-        beta = stops[-1] if len(inv_temps) + 1 >= job.max_rungs or budget.left < 0 else beta
+        beta = stops[-1] if len(inv_temps) + 1 >= effort.max_rungs or budget.left < 0 else beta
         at_peaks = [peaks.as_mixture(found, beta / stops[-1], *prior)] if found else []
         points = stepper.advance(points, beta - last, beta, at_peaks)
         inv_temps.append(beta)
@@ -63,14 +63,14 @@ def anneal(target: Target, tops: Array, job: Job, size: int) -> Annealing:
 class _Stepper:
     """Moves the points to the next temperature, and keeps its mixtures and step size for later."""
 
-    def __init__(self, target: Target, job: Job, size: int) -> None:
+    def __init__(self, target: Target, effort: Effort, size: int) -> None:
         self._count, self._size, self._rng, self._budget = (
-            job.populations,
+            effort.populations,
             size,
-            job.rng,
-            job.budget,
+            effort.rng,
+            effort.budget,
         )
-        self._mover = Mover(target.points, target.guide().points, job.rng)
+        self._mover = Mover(target.points, target.guide().points, effort.rng)
         self._learnt: list[Mixture | None] = [None, None]
 
     def advance(

@@ -1,6 +1,6 @@
 """Whether a free energy can be trusted: every threshold and every warning, for every method.
 
-A fit's own warnings are worded in `fitting.diagnostics`, with thresholds from here.
+A fit's own warnings are worded in `draws.diagnostics`, with thresholds from here.
 """
 
 import math

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.draws import diagnostics
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import chains, diagnostics
 from slt_stan.inference import verdict
 from slt_stan.local import tuning
 from slt_stan.local.site import Site
+from slt_stan.posterior import chains
 
 _ROUNDS = 3  # of tuning, which share the warm-up with Stan's own
 _SCOUTING_DEPTH = 8

@@ -10,19 +10,19 @@ import xarray as xr
 from slt_stan import formats
 from slt_stan.core import Array, Measured, local, mcse
 from slt_stan.doubts import Code, Doubt
-from slt_stan.fitting import diagnostics, fits
+from slt_stan.draws import diagnostics, fits
 from slt_stan.inference import verdict
 from slt_stan.local.drawing import Run
 from slt_stan.local.results import LocalCoefficient
 from slt_stan.local.site import Site
-from slt_stan.models.problem import Problem, Variable, numbered_dims, stored_name
+from slt_stan.posterior.observations import Observations, Variable, numbered_dims, stored_name
 from slt_stan.results import Estimate
 
 # A fault is named once it accounts for this share of λ.
 _TELLING_SHARE = 0.25
 
 
-def measured(run: Run, problem: Problem, attrs: Mapping[str, Any]) -> LocalCoefficient:
+def measured(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> LocalCoefficient:
     site, draws, stats = run.site, run.draws, dict(run.draws.stats)
     position, score = stats.pop("position"), stats.pop("score")
     excess = site.inv_temp * (site.log_lik - draws.total)
@@ -53,7 +53,7 @@ def measured(run: Run, problem: Problem, attrs: Mapping[str, Any]) -> LocalCoeff
         drift=Estimate(*drift, warnings, "its change with log gamma"),
         gamma=site.gamma,
         at=point,
-        fit=_fit(run, stats, problem, {**attrs, **noted}),
+        fit=_fit(run, stats, observations, {**attrs, **noted}),
     )
 
 
@@ -106,7 +106,7 @@ def _of_the_transitions(stats: Mapping[str, Array], pull: Array, adapt_delta: fl
 
 
 def _fit(
-    run: Run, stats: Mapping[str, Array], problem: Problem, attrs: Mapping[str, Any]
+    run: Run, stats: Mapping[str, Array], observations: Observations, attrs: Mapping[str, Any]
 ) -> xr.DataTree:
     variables = {
         stored_name(name): Variable(numbered_dims(name, values.ndim - 2), values)
@@ -120,7 +120,7 @@ def _fit(
         stats=stats,
         posterior=variables,
         pointwise=None,
-        problem=problem,
+        observations=observations,
     )
     tree["posterior"].attrs[fits.LOCALISER] = run.site.gamma  # it may be passed on alone
     return tree

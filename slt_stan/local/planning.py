@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from slt_stan import arguments, progress, resources
+from slt_stan import arguments, progress, resources, router
 from slt_stan.dataset import Data
+from slt_stan.draws import fits, foreign
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
-from slt_stan.fitting import chains, fits, foreign, sampling, target
 from slt_stan.local import drawing, measuring, points, results
 from slt_stan.local.points import Point, Space
 from slt_stan.local.site import Site
-from slt_stan.models.problem import Problem, Program
-from slt_stan.models.protocol import Model
+from slt_stan.posterior import chains
+from slt_stan.posterior.base import Model, Posterior, bind
+from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
+from slt_stan.settings import Settings
 
 MAX_PARAMETERS = 10_000
 MAX_RUNS = 10_000
@@ -57,28 +59,27 @@ def llc(
     One coefficient also has `.slope`, the form β² Var[nLₙ]; `.at`; and `.fit`, its draws.
     """
     with progress.shown(show_progress):
+        Options.require_known(options)
+        settings = Settings.of(options | {"engine": engine}, seed).replace(inv_temp=inv_temp)
         where = {"at": at, "gamma": gamma, "only": only, "start": start}
-        return plan(model, data, seed, options, inv_temp=inv_temp, engine=engine, **where).run()
+        return prepare(bind(model, data), settings, **where).run()
 
 
-def plan(
-    model: Model,
-    data: Data,
-    seed: int | None,
-    options: Mapping[str, Any],
+def prepare(
+    posterior: Posterior,
+    settings: Settings,
     *,
     at: Any,
     gamma: Any,
     only: Any = None,
     start: Any = None,
-    inv_temp: float | str = "wbic",
-    engine: str = "auto",
-) -> "Plan":
-    problem = sampling.bind(model, data)
-    program = (
-        problem.likelihood_program() if problem.likelihood_program else problem.density_program
-    )
-    if why := target.why_unfit(program) or problem.why_no_fraction:
+) -> "LocalTask":
+    """Check all that can be checked before a compile, and return what there is to measure."""
+    options, observations = settings.chain_options, posterior.observations
+    own_program = posterior.make_likelihood_program()
+    program = own_program or posterior.program
+    why = program.why_no_target or posterior.why_no_likelihood
+    if why:
         raise InputError(f"llc cannot be used for {program.source.name}: {why.rstrip('.')}.")
     if taken := [name for name in _OWN_CHOICES if options.get(name) is not None]:
         raise InputError(
@@ -86,7 +87,7 @@ def plan(
             "A higher adapt_delta gives smaller steps."
         )
     program = dataclasses.replace(program.trimmed, defaults=_DEFAULTS, inits=None)
-    checked = chains.options_for(program, options)
+    checked = program.complete_options(options)
     gammas = [arguments.positive("gamma", each) for each in np.array(gamma, object).ravel()]
     places, is_path, climbs = _places(at, start)
     if not 0 < len(places) * len(gammas) <= MAX_RUNS:
@@ -94,15 +95,13 @@ def plan(
             f"There are {len(places)} points and {len(gammas)} gammas. Give at least one of each, "
             f"and at most {MAX_RUNS} pairs."
         )
-    return Plan(
-        model,
-        data,
-        problem,
+    return LocalTask(
+        posterior,
+        settings,
         program,
+        own_program is not None,
         checked,
-        fits.resolve_inv_temp(inv_temp, problem.n, problem.why_no_n),
-        arguments.seed_or_random(seed),
-        engine,
+        fits.resolve_inv_temp(settings.inv_temp, observations.n, observations.why_no_n),
         places,
         climbs,
         list(dict.fromkeys(gammas)),
@@ -135,15 +134,15 @@ def _places(at: Any, start: Any) -> tuple[dict[Hashable, Any], bool, bool]:
 
 
 @dataclass(frozen=True)
-class Plan:
-    model: Model
-    data: Data
-    problem: Problem
-    program: Program
+class LocalTask:
+    """The points and the gammas of one call, with the program that measures them."""
+
+    posterior: Posterior
+    settings: Settings
+    program: TemperedProgram
+    takes_variables: bool  # whether the program's parameters are a fit's own variables
     options: Options
     inv_temp: float
-    seed: int
-    engine: str
     places: Mapping[Hashable, Any]
     climbs: bool
     gammas: Sequence[float]
@@ -153,7 +152,7 @@ class Plan:
     @property
     def choice(self) -> choice.Choice:
         """For densities, which take CmdStan a process for each batch."""
-        return choice.choose(self.engine, self.program.source, self.program.data_at(1.0))
+        return choice.choose(self.settings.engine, self.program.source, self.program.data_at(1.0))
 
     def run(self) -> Any:
         return self.choice.run(self._run_on)
@@ -174,7 +173,7 @@ class Plan:
                 rows.append(results.row(name, each, -centres[name].log_lik))
                 advance(1)
         made = results.table(rows)
-        made.attrs["seed"] = self.seed
+        made.attrs["seed"] = self.settings.seed
         return made
 
     def _coefficients(
@@ -189,19 +188,19 @@ class Plan:
             f"A local coefficient of {size} parameters",
             "Lower iter_sampling, raise thin, or free fewer parameters with only=.",
         )
-        attrs = fits.describe(self.model, self.problem, self.seed) | {"sampler": "nuts"}
+        attrs = fits.describe(self.posterior, self.settings.seed) | {"sampler": "nuts"}
         for first in range(0, len(jobs), step):
             batch = jobs[first : first + step]
             sites = [dataclasses.replace(centres[name], gamma=gamma) for name, gamma in batch]
 
             def measure(engine: Engine, sites: list[Site] = sites, first: int = first) -> Any:
-                runs = drawing.sample(engine, sites, self.options, self.seed, first)
+                runs = drawing.sample(engine, sites, self.options, self.settings.seed, first)
                 for run in runs:
                     run.site.require_faithful(engine, run.cloud[0])
                 noted = attrs | choice.versions(engine)
-                return [measuring.measured(run, self.problem, noted) for run in runs]
+                return [measuring.measured(run, self.posterior.observations, noted) for run in runs]
 
-            engine = "cmdstan" if sites[0].engine.name == "cmdstan" else self.engine
+            engine = "cmdstan" if choice.is_compiled(sites[0].engine) else self.settings.engine
             with resources.one_thread(), np.errstate(all="ignore"):
                 found = sites[0].program.choose(engine, self.options).run(measure)
             yield from zip((name for name, _ in batch), found, strict=True)
@@ -244,10 +243,11 @@ class Plan:
     def _best_draw(self, space: Space, fit: Any) -> Point:
         if fit is None:
             pilot = _PILOT | {"parallel_chains": self.options.parallel}
-            fit = sampling.plan(
-                self.model, self.data, 1.0, self.seed, False, pilot, engine=self.engine
-            ).run()
+            settings = self.settings.replace(
+                sampler="auto", chain_options=pilot, inv_temp=1.0, pointwise=False
+            )
+            fit = router.route_fit(self.posterior, settings).run()
         draws = {name: np.concatenate(v) for name, v in foreign.read(fit).variables.items()}
-        if not self.problem.likelihood_program and self.problem.parameters:
-            draws = self.problem.parameters(draws)
+        if not self.takes_variables:
+            draws = self.posterior.to_parameters(draws)
         return space.most_likely(draws)

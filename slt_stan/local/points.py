@@ -11,10 +11,10 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, numeric, require_finite
+from slt_stan.draws import foreign
 from slt_stan.engines.protocol import Bound, Engine
-from slt_stan.fitting import foreign
 from slt_stan.language.printer import headline
-from slt_stan.models.problem import Program
+from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 Point = dict[str, Array]
@@ -29,7 +29,7 @@ _NUDGES = (0, 1e-11, 1e-8)  # a point on a bound has no position, so it moves th
 class Space:
     """A program's parameters, as they are declared."""
 
-    program: Program
+    program: TemperedProgram
     engine: Engine
 
     @functools.cached_property

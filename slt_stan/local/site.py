@@ -13,13 +13,13 @@ from slt_stan.engines import audit, choice
 from slt_stan.engines.audit import Comparison
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.source import Source
-from slt_stan.fitting import rewrites
 from slt_stan.inference.target import LogDensity
 from slt_stan.language.syntax import Namer
 from slt_stan.language.tokens import tokenize
 from slt_stan.local import landscape
 from slt_stan.local.points import SHARPNESS, Point, as_draws
-from slt_stan.models.problem import Program
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.program import rewrites
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 
@@ -29,7 +29,7 @@ _COLLAPSE = 20  # in the log of the distance to a bound
 
 @dataclass(frozen=True)
 class Site:
-    tempered: Program
+    tempered: TemperedProgram
     engine: Engine  # evaluates the density; the chains may run on another
     free: tuple[str, ...]
     point: Point
@@ -38,7 +38,7 @@ class Site:
     gamma: float = 0.0
 
     @functools.cached_property
-    def program(self) -> Program:
+    def program(self) -> TemperedProgram:
         source, data = self.tempered.source.with_text(self._written[0].text), self._data(self.gamma)
         return dataclasses.replace(
             self.tempered, source=source, data=data, prior=None, original=None, is_cut_at_zero=False

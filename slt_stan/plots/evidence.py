@@ -11,8 +11,9 @@ import xarray as xr
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from slt_stan.evidence.ladder import FreeEnergy, Ladder
-from slt_stan.fitting.fits import MODE, Fit
+from slt_stan.draws.fits import MODE, Fit
+from slt_stan.free_energies.ladder import Ladder
+from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.plots import text
 from slt_stan.plots.common import STYLES, markers, panels_of
 from slt_stan.results import InputError

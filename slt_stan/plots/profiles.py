@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from slt_stan.models.items.kind import moments
+from slt_stan.families.items.kind import moments
 from slt_stan.plots import text
 from slt_stan.plots.common import shortened, size_of_labels
 from slt_stan.plots.fitted import Fitted, Styles

@@ -10,18 +10,20 @@ from typing import Any, Literal, overload
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, estimators, progress
+from slt_stan import arguments, estimators, progress, router
+from slt_stan.catalogue import FAMILY_NAMES
 from slt_stan.dataset import Data, Dataset
+from slt_stan.draws import fits
 from slt_stan.engines import choice
-from slt_stan.evidence.ladder import FreeEnergy, Ladder
-from slt_stan.families import FAMILY_NAMES
-from slt_stan.fitting import fits, sampling
-from slt_stan.models.protocol import Model, NestedModel
+from slt_stan.families.protocol import NestedModel
+from slt_stan.free_energies.ladder import Ladder
+from slt_stan.free_energies.result import FreeEnergy
+from slt_stan.posterior.base import Model, Posterior, bind
 from slt_stan.results import Estimate, InputError, SltError
 from slt_stan.selection import comparability, improper, nested
-from slt_stan.selection.jobs import Job, Routes
 from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row, rank
 from slt_stan.selection.wsbic import wsbic
+from slt_stan.settings import Settings
 
 PREDICTIVE: dict[str, Callable[..., Estimate]] = {"waic": estimators.waic, "loo": estimators.loo}
 OF_MAXIMA = ("sbic", "wsbic")
@@ -130,67 +132,61 @@ def select(
     criteria = list(dict.fromkeys([criterion] if isinstance(criterion, str) else criterion))
     for name in criteria or [""]:
         arguments.one_of("criterion", name, CRITERIA)
-    datasets, seed = _for_each(models, data), arguments.seed_or_random(seed)
-    dataset, groups = next(iter(datasets.values())), options.pop("groups", None)
+    datasets, groups = _for_each(models, data), options.pop("groups", None)
+    dataset, refit = next(iter(datasets.values())), options.pop("refit", False)
     is_shared = all(each is dataset for each in datasets.values())
-    _require_use_of(groups, refit := options.pop("refit", False), criteria)
-    if set(criteria) & set(OF_MAXIMA) and not is_shared:
+    _require_use_of(groups, refit, criteria)
+    of_maxima = [which for which in criteria if which in OF_MAXIMA]
+    if of_maxima and not is_shared:
         raise InputError("sBIC is for nested models of one data set. Give just one.")
-    with progress.shown(options.pop("show_progress", True)):
-        problems = {}
-        for name, model in models.items():
-            with _about(name, models):
-                problems[name] = sampling.bind(model, datasets[name])
-        described = {
-            name: fits.describe(models[name], problem, seed) for name, problem in problems.items()
-        }
-        comparability.require_same_observations(described, needs_n=criteria != ["free_energy"])
-        # Independent streams, so that the errors of two models' estimates add in squares.
-        seeds = dict(
-            zip(
-                models,
-                np.random.SeedSequence(seed).generate_state(len(models)).tolist(),
-                strict=True,
-            )
+    show_progress = options.pop("show_progress", True)
+    if criteria == of_maxima and (return_fits or (options and criteria == ["sbic"])):
+        raise InputError(
+            "sBIC samples nothing, so it takes no sampler options. Neither it nor WsBIC has fits "
+            "to return."
         )
-        given = dict(options)
-        inv_temp = given.pop("inv_temp", None)
-        routes = Routes.of(given, has_evidence="free_energy" in criteria)
+    inv_temp = options.pop("inv_temp", None)
+    settings = Settings.of(options, seed, for_free_energy="free_energy" in criteria)
+    seed = settings.seed
+    with progress.shown(show_progress):
+        posteriors = _bind_all(models, datasets)
+        described = {name: fits.describe(each, seed) for name, each in posteriors.items()}
+        comparability.require_same_observations(described, needs_n=criteria != ["free_energy"])
         window = improper.Window()
-        if "free_energy" in criteria and not given.get("fraction"):
-            window = improper.window(models, datasets, seed, routes)
-            models = window.bounded(models)
+        if "free_energy" in criteria and not settings.fraction:
+            window = improper.window(posteriors, settings)
+        if window.names:
+            posteriors = _bind_all(window.bounded(models), datasets)
         # A user's own priors may be wide, and the check of WBIC's bias needs their parameters.
-        checks_bias = criteria[0] == "wbic" and "free_energy" not in criteria
-        checks_bias &= len(models) > 1 and all(problem.verify for problem in problems.values())
+        checks_bias = criteria[0] == "wbic" and "free_energy" not in criteria and len(models) > 1
+        checks_bias &= not any(posterior.is_vetted for posterior in posteriors.values())
         keep = return_fits or checks_bias
-        jobs = {}
+        # Independent streams, so that the errors of two models' estimates add in squares.
+        seeds = np.random.SeedSequence(seed).generate_state(len(models)).tolist()
+        routes = {}
         for which in (which for which in criteria if which not in OF_MAXIMA):
-            for name, model in models.items():
+            for (name, posterior), own_seed in zip(posteriors.items(), seeds, strict=True):
                 with _about(name, models):
-                    task = model, datasets[name], which, seeds[name], routes, inv_temp, keep, groups
-                    jobs[name, which] = _job(*task)
-        if not jobs and (return_fits or (options and criteria == ["sbic"])):
-            raise InputError(
-                "sBIC samples nothing, so it takes no sampler options. Neither it nor WsBIC has "
-                "fits to return."
-            )
+                    own = settings.replace(seed=own_seed)
+                    routes[name, which] = _route(posterior, own, which, inv_temp, groups, keep)
         cells: dict[tuple[Hashable, str], Row] = {}
-        doubts = []
-        if of_maxima := [which for which in criteria if which in OF_MAXIMA]:
+        doubts: list[DoubtsByModel] = []
+        if of_maxima:
             maxima = nested.Maxima(models, dataset, seed)
             for which in of_maxima:
-                found, doubt = maxima.sbic() if which == "sbic" else wsbic(maxima, routes)
-                cells |= {(name, which): row for name, row in found.items()}
-                doubts.append(doubt)
-            if not jobs:
-                doubts.append({name: each.warnings for name, each in problems.items()})
-        choice.prepare(job.choice for job in jobs.values())
+                by_model, of_criterion = (
+                    maxima.sbic() if which == "sbic" else wsbic(maxima, settings)
+                )
+                cells |= {(name, which): row for name, row in by_model.items()}
+                doubts.append(of_criterion)
+            if not routes:
+                doubts.append({name: each.doubts for name, each in posteriors.items()})
+        choice.prepare(route.choice for route in routes.values())
         kept: dict[Hashable, Any] = {}
-        with progress.bar("Fitting", len(jobs)) as advance:
-            for (name, which), job in jobs.items():
+        with progress.bar("Fitting", len(routes)) as advance:
+            for (name, which), route in routes.items():
                 with _about(name, models):
-                    result = job.run()
+                    result = route.run()
                 cells[name, which] = _row(name, _opened(result), which, groups, refit)
                 if keep:
                     kept.setdefault(name, window.marked(result))
@@ -198,10 +194,9 @@ def select(
     rows = {
         name: {k: v for which in criteria for k, v in cells[name, which].items()} for name in models
     }
-    if criteria[0] == "free_energy" and given.get("fraction"):
-        described = {
-            name: known | {"fraction": given["fraction"]} for name, known in described.items()
-        }
+    if criteria[0] == "free_energy" and settings.fraction:
+        fraction = {"fraction": settings.fraction}
+        described = {name: attrs | fraction for name, attrs in described.items()}
     bias = (
         comparability.of_wbic({k: fits.Fit(fit) for k, fit in kept.items()}) if checks_bias else {}
     )
@@ -226,29 +221,38 @@ def _about(name: Hashable, models: Mapping[Any, Model]) -> Iterator[None]:
         raise
 
 
-def _job(
-    model: Model,
-    data: Dataset,
+def _bind_all(models: Mapping[Any, Model], datasets: Mapping[Any, Dataset]) -> dict[Any, Posterior]:
+    posteriors = {}
+    for name, model in models.items():
+        with _about(name, models):
+            posteriors[name] = bind(model, datasets[name])
+    return posteriors
+
+
+def _route(
+    posterior: Posterior,
+    settings: Settings,
     criterion: str,
-    seed: int,
-    routes: Routes,
     inv_temp: float | str | None,
-    keep: bool,
     groups: Any,
-) -> Job:
+    is_kept: bool,
+) -> router.Route[Any]:
+    """Return the route to the fit or the free energy that one criterion needs of one model."""
     if criterion == "free_energy":
         if inv_temp is not None:
             raise InputError("The free energy spans all temperatures. Leave out inv_temp.")
-        return routes.evidence(model, data, seed)
-    if criterion == "wbic" and inv_temp not in (None, "wbic"):
+        return router.route_free_energy(posterior, settings)
+    if criterion in PREDICTIVE:
+        posterior.require_terms()
+        return router.route_fit(
+            posterior, settings.replace(inv_temp=1.0 if inv_temp is None else inv_temp)
+        )
+    if inv_temp not in (None, "wbic"):
         raise InputError("WBIC sets its own inverse temperature, 1/log n. Leave out inv_temp.")
-    if criterion == "wbic" and groups is not None:
-        return routes.wbic_by_group(model, data, seed, groups)
-    inv_temp = "wbic" if criterion == "wbic" else 1.0 if inv_temp is None else inv_temp
-    plan = routes.fit(model, data, seed, inv_temp, totals_suffice=criterion == "wbic" and not keep)
-    if criterion in PREDICTIVE and plan.problem.log_lik is None:
-        raise InputError(plan.problem.why_no_log_lik)
-    return plan
+    totals_only = not (is_kept or settings.pointwise)
+    return router.route_fit(
+        posterior, settings.replace(inv_temp="wbic", groups=groups, totals_only=totals_only)
+    )
 
 
 def _opened(result: object) -> fits.Fit | Ladder:
@@ -336,18 +340,17 @@ def _subjects(sources: Mapping[Any, fits.Fit | Ladder]) -> dict[Any, tuple[Model
     if len(kinds) > 1 or not kinds <= FAMILY_NAMES:
         return {}
     try:
-        found = {
-            name: source.subject if isinstance(source, Ladder) else source.model_and_data()
+        known = {
+            name: (source.free_energy() if isinstance(source, Ladder) else source).model_and_data()
             for name, source in sources.items()
         }
     except InputError:
         return {}
-    known = {name: subject for name, subject in found.items() if subject}
     inputs = {
         fits.observed_hash([np.asarray(data["x"], float)] if "x" in data else [])
         for _, data in known.values()
     }
-    return known if len(known) == len(found) and len(inputs) == 1 else {}
+    return known if len(inputs) == 1 else {}
 
 
 def _require_named(things: object, what: str) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from slt_stan import resources
 from slt_stan.core import totals
 from slt_stan.doubts import Code, Doubt
+from slt_stan.draws import fits, importing
 from slt_stan.engines.options import Options
-from slt_stan.fitting import fits, importing, target
 from slt_stan.inference import bridge
 from slt_stan.inference.target import tempered
 from slt_stan.results import InputError, SltError
@@ -163,18 +163,16 @@ def _rough_free_energy(fit: fits.Fit) -> float:
 
     NaN where it cannot be told.
     """
-    problem, beta = fit.problem(), fit.inv_temp
-    program = problem.density_program
-    if problem.why_no_evidence or target.why_unfit(program):
+    posterior, beta = fit.posterior(), fit.inv_temp
+    if posterior.why_no_evidence or posterior.program.why_no_target:
         return math.nan
-    density = target.StanTarget(program.choose("stanli").engine, problem, program, Options(), 0)
-    if (
-        prior := density.log_prior_constant()
-    ) is None or density.whole.dimension() > _MOST_PARAMETERS:
+    density = posterior.make_stan_target(posterior.program.choose("stanli").engine, Options(), 0)
+    prior = density.log_prior_constant()
+    if prior is None or density.whole.dimension() > _MOST_PARAMETERS:
         return math.nan
     stride = -(-fit.total.size // _CHECKED_DRAWS)
     some = fits.Fit(fit.tree.isel(draw=slice(None, None, stride), missing_dims="ignore"))
-    positions = importing.positions_of(problem, density, some.variables())
+    positions = importing.positions_of(posterior, density, some.variables())
     density.calibrate(positions[:16])
     with resources.one_thread():
         by_chain = positions.reshape(*some.total.shape, -1)

@@ -4,24 +4,23 @@ Its arbitrary constant cancels. So the same very wide bounds are put on it in ev
 leave each posterior whole, and make each free energy finite, up to one constant for all.
 """
 
-import dataclasses
 import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slt_stan import formats
-from slt_stan.dataset import Dataset
+from slt_stan import router
 from slt_stan.doubts import Code, Doubt
-from slt_stan.evidence.ladder import FreeEnergy
-from slt_stan.fitting import fits, sampling
-from slt_stan.models.problem import stored_name
-from slt_stan.models.stan_model import StanModel
-from slt_stan.models.user import flat_priors
+from slt_stan.draws import fits
+from slt_stan.free_energies.result import FreeEnergy
+from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.observations import stored_name
+from slt_stan.program import flat_priors
+from slt_stan.program.posterior import ProgramPosterior
 from slt_stan.results import InputError
-from slt_stan.selection.jobs import Routes
 from slt_stan.selection.ranking import Ranking
+from slt_stan.settings import Settings
 
 _PILOT = {"chains": 2, "iter_warmup": 300, "iter_sampling": 200}
 # Times the range of the pilots' draws. A Cauchy tail then loses less than 0.001 of its mass.
@@ -33,11 +32,8 @@ class Window(NamedTuple):
     hypotheses: tuple[str, ...] = ()
 
     def bounded(self, models: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        return (
-            {k: model.given(*self.hypotheses) for k, model in models.items()}
-            if self.names
-            else models
-        )
+        """Return the models with their improper priors confined to these bounds."""
+        return {name: model.given(*self.hypotheses) for name, model in models.items()}
 
     def marked(self, result: Any) -> Any:
         """A free energy then says that it means nothing by itself."""
@@ -48,14 +44,8 @@ class Window(NamedTuple):
             f"The prior of {', '.join(self.names)} is improper, so this is no free energy. Only "
             "its difference from those of the same call means anything.",
         )
-        attrs = result.ladder.attrs
-        attrs["improper"] = json.dumps(dict(zip(self.names, self.hypotheses, strict=True)))
-        attrs |= formats.encode_doubts(
-            "warnings", [*formats.decode_doubts("warnings", attrs), note]
-        )
-        return dataclasses.replace(
-            result, warnings=(*result.warnings, note), name="relative free energy"
-        )
+        bounds = dict(zip(self.names, self.hypotheses, strict=True))
+        return result.with_doubt(note, improper=json.dumps(bounds))
 
 
 def without_free_energies(table: Ranking, names: Collection[str]) -> None:
@@ -65,13 +55,12 @@ def without_free_energies(table: Ranking, names: Collection[str]) -> None:
         table.attrs["improper"] = list(names)
 
 
-def window(
-    models: Mapping[Any, Any], data: Mapping[Any, Dataset], seed: int, routes: Routes
-) -> Window:
-    """Empty unless the models have improper priors, and all have the same."""
-    if len(models) < 2 or not all(isinstance(model, StanModel) for model in models.values()):
+def window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
+    """Return the bounds for an improper prior that all the models share. Otherwise it is empty."""
+    programs = {k: each for k, each in posteriors.items() if isinstance(each, ProgramPosterior)}
+    if len(posteriors) < 2 or len(programs) < len(posteriors):
         return Window()
-    priors = {name: flat_priors.of(model, data[name]) for name, model in models.items()}
+    priors = {name: flat_priors.of(each.model, each.data) for name, each in programs.items()}
     if not all(priors.values()):
         return Window()
     (first, shared), *others = priors.items()
@@ -82,12 +71,10 @@ def window(
                 f"{different[0]}, so there is no Bayes factor. Give it a proper prior, or pass "
                 "fraction=0.1 or the like."
             )
-    pilots = [
-        sampling.plan(
-            model, data[name], 1.0, seed, False, _PILOT, engine=routes.shared["engine"]
-        ).run()
-        for name, model in models.items()
-    ]
+    short = Settings(
+        seed=settings.seed, engine=settings.engine, chain_options=_PILOT, pointwise=False
+    )
+    pilots = [router.route_fit(posterior, short).run() for posterior in posteriors.values()]
     bounds = []
     for part, prior in shared.items():
         draws = np.concatenate(

@@ -9,9 +9,10 @@ from scipy.special import softmax
 from slt_stan import progress, theory
 from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, Doubt
-from slt_stan.models.normal_mixture import NormalMixture
-from slt_stan.models.protocol import Family, Model, NestedModel
-from slt_stan.models.twinned import Sized
+from slt_stan.families.base import Sized
+from slt_stan.families.normal_mixture import NormalMixture
+from slt_stan.families.protocol import Family, NestedModel
+from slt_stan.posterior.base import Model
 from slt_stan.results import InputError
 from slt_stan.selection import size_prior
 from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row
@@ -52,7 +53,7 @@ class Maxima:
                 "use slt.theory.sbic."
             )
         self.names, self.models = list(sizes), list(sizes.values())
-        self.data, self.seed, self.n = data, seed, self.models[0].bind(data).n or 0
+        self.data, self.seed, self.n = data, seed, self.models[0].bind(data).observations.n or 0
         self.parameters = [model.n_parameters(data) for model in self.models]
         self.log_liks: list[float] = []
         with progress.bar("Maximising", len(sizes)) as advance:

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, clustering, progress
+from slt_stan import arguments, clustering, progress, router
+from slt_stan.catalogue import FAMILY_NAMES
 from slt_stan.clustering import aligning
 from slt_stan.clustering.summary import COMPONENT, INTERVAL, error_of
 from slt_stan.dataset import Dataset
 from slt_stan.doubts import Doubts
-from slt_stan.evidence.ladder import FreeEnergy
-from slt_stan.models import covariates
-from slt_stan.models.composed import Composed
-from slt_stan.models.problem import Problem
+from slt_stan.families import covariates
+from slt_stan.families.composed import Composed
+from slt_stan.free_energies.result import FreeEnergy
+from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
-from slt_stan.selection.jobs import Routes
+from slt_stan.settings import Settings
 
 _OF_FACTORS = "Log Bayes factors for each covariate, given the others. Above 0 favours an effect."
 
@@ -56,17 +57,15 @@ def covariate_effects(
     options: those of `free_energy`, such as precision.
     """
     whole = result.results[result.size] if hasattr(result, "results") else result
-    if (
-        not (isinstance(whole, FreeEnergy) and whole.ladder.subject)
-        or "fraction" in whole.ladder.attrs
-    ):
+    is_of_family = isinstance(whole, FreeEnergy) and whole.attrs["model"] in FAMILY_NAMES
+    if not is_of_family or "fraction" in whole.attrs:
         raise InputError(
             "covariate_effects takes the result of slt.free_energy or slt.choose_size, for a "
             f"built-in family and with no fraction; got {type(result).__name__}."
         )
-    model, data = whole.ladder.subject
-    problem = model.bind(data)
-    if not isinstance(model, Composed) or covariates.KEY not in problem.covariates:
+    model, data = whole.model_and_data()
+    posterior = model.bind(data)
+    if not isinstance(model, Composed) or covariates.KEY not in posterior.observations.covariates:
         raise InputError("This model was fitted with no 'covariates' in its data.")
     if model.size == 1:
         raise InputError("With one component, there is nothing for covariates to predict.")
@@ -74,13 +73,15 @@ def covariate_effects(
     if options.get("fraction") or options.get("fit") is not None:
         raise InputError("covariate_effects samples for itself, and takes no fraction or fit.")
     seed = options.pop("seed", None)
-    seed = arguments.seed_or_random(int(whole.ladder.attrs["seed"]) if seed is None else seed)
-    routes, columns = Routes.of(options, has_evidence=True), problem.coords["covariate_column"]
+    seed = int(whole.attrs["seed"]) if seed is None else seed
+    settings = Settings.of(options, seed, for_free_energy=True)
+    columns = posterior.observations.coords["covariate_column"]
     rows, warnings = [], list(whole.warnings)
     with progress.shown(show_progress), progress.bar("Fitting", len(columns)) as advance:
-        seeds = np.random.SeedSequence(seed).generate_state(len(columns)).tolist()
+        seeds = np.random.SeedSequence(settings.seed).generate_state(len(columns)).tolist()
         for place, own in enumerate(seeds):
-            less = routes.evidence(model, _without(data, place), own).run()
+            without = model.bind(_without(data, place))
+            less = router.route_free_energy(without, settings.replace(seed=own)).run()
             rows.append((less.value - whole.value, math.hypot(less.mcse, whole.mcse)))
             doubts = (doubt for doubt in less.warnings if doubt not in whole.warnings)
             warnings += (doubt.about(f"Without {columns[place]!r}") for doubt in doubts)
@@ -89,7 +90,7 @@ def covariate_effects(
         pd.Index(columns, name="covariate"),
         ["log_bayes_factor", "log_bayes_factor_mcse"],
     )
-    odds_ratios = _odds_ratios(whole, problem, reference)
+    odds_ratios = _odds_ratios(whole, posterior, reference)
     return CovariateEffects(
         odds_ratios, pd.DataFrame(rows, index, names), reference, tuple(warnings)
     )
@@ -105,11 +106,11 @@ def _without(data: Dataset, place: int) -> Dataset:
     return Dataset(rest, is_stored=data.is_stored)
 
 
-def _odds_ratios(whole: FreeEnergy, problem: Problem, reference: int) -> pd.DataFrame:
+def _odds_ratios(whole: FreeEnergy, posterior: Posterior, reference: int) -> pd.DataFrame:
     positions = clustering.clusters(whole)._draws.positions
-    coefficient, rows = aligning.variables(problem, positions)["coefficient"].values, {}
+    coefficient, rows = aligning.variables(posterior, positions)["coefficient"].values, {}
     logs = coefficient - coefficient[:, :, reference - 1 : reference]
-    for place, term in enumerate(problem.coords["covariate"]):
+    for place, term in enumerate(posterior.observations.coords["covariate"]):
         for k in np.delete(np.arange(logs.shape[2]), reference - 1).tolist():
             own = logs[:, :, k, place]
             with np.errstate(over="ignore"):

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from slt_stan.models.problem import Program
-from slt_stan.models.user.data import shape_of
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.program.data import shape_of
 from slt_stan.results import InputError
 from slt_stan.split import hypotheses, widening
 from slt_stan.split.conditioning import COPY_SUFFIX
@@ -22,7 +22,7 @@ class _Found(NamedTuple):
     distribution: str
 
 
-def every(programs: Mapping[Hashable, Program]) -> tuple[dict[Hashable, Change], list[str]]:
+def every(programs: Mapping[Hashable, TemperedProgram]) -> tuple[dict[Hashable, Change], list[str]]:
     """The changes, by label; and each prior that is left as it is, with the reason."""
     groups, left = list[list[_Found]](), list[str]()
     for model, program in programs.items():
@@ -64,7 +64,7 @@ def _are_one(one: _Found, other: _Found) -> bool:
     return is_shared and one.distribution == other.distribution and all(a == b for a, b in elements)
 
 
-def chosen(programs: Mapping[Hashable, Program], given: Any) -> dict[Hashable, Change]:
+def chosen(programs: Mapping[Hashable, TemperedProgram], given: Any) -> dict[Hashable, Change]:
     changes: dict[Hashable, Change] = {}
     for label, texts in hypotheses.named(given, "priors").items():
         for text in texts:
@@ -82,7 +82,7 @@ def chosen(programs: Mapping[Hashable, Program], given: Any) -> dict[Hashable, C
     return changes
 
 
-def _of_part(program: Program, text: str) -> dict[Density, Part | None]:
+def _of_part(program: TemperedProgram, text: str) -> dict[Density, Part | None]:
     if not program.prior:
         return {}
     prior, found = program.prior.parsed(), dict[Density, Part | None]()

@@ -9,12 +9,13 @@ import pandas as pd
 
 from slt_stan import arguments, progress, resources
 from slt_stan.core import Measured
-from slt_stan.evidence.ladder import FreeEnergy, Ladder
-from slt_stan.evidence.reweighting import Moved, Reweighter
+from slt_stan.free_energies.ladder import Ladder
+from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
 from slt_stan.selection import comparability
 from slt_stan.selection import priors as matching
+from slt_stan.selection.reweighting import Moved, Reweighter
 
 _UNMOVED = Moved(Measured(0.0, 0.0), False, ())
 
@@ -56,9 +57,7 @@ def prior_sensitivity(
             "results must be what slt.free_energy returned, or several by name. select gives "
             'them beside its table, with criterion="free_energy" and return_fits=True.'
         )
-    comparability.require_same_observations(
-        {k: r.ladder.attrs for k, r in found.items()}, needs_n=False
-    )
+    comparability.require_same_observations({k: r.attrs for k, r in found.items()}, needs_n=False)
     factors = [arguments.positive("Each scale", scale) for scale in np.ravel(scales).tolist()]
     values = {key: np.ravel(given).tolist() for key, given in (data or {}).items()}
     moves: dict[tuple[Hashable, float, bool], dict[Hashable, Moved]] = {}

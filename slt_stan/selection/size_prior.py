@@ -8,12 +8,12 @@ import numpy as np
 from scipy.special import softmax
 
 from slt_stan.core import Array
-from slt_stan.models.hidden_markov import HiddenMarkov
-from slt_stan.models.latent_class import LatentClass
-from slt_stan.models.normal_mixture import NormalMixture
-from slt_stan.models.poisson_mixture import PoissonMixture
-from slt_stan.models.protocol import NestedModel
-from slt_stan.models.tanh_network import TanhNetwork
+from slt_stan.families.hidden_markov import HiddenMarkov
+from slt_stan.families.latent_class import LatentClass
+from slt_stan.families.normal_mixture import NormalMixture
+from slt_stan.families.poisson_mixture import PoissonMixture
+from slt_stan.families.protocol import NestedModel
+from slt_stan.families.tanh_network import TanhNetwork
 
 
 class SizePrior(NamedTuple):

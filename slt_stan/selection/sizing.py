@@ -12,25 +12,24 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from slt_stan import arguments, clustering, progress
+from slt_stan import arguments, clustering, progress, router
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.doubts import Code, Doubt
-from slt_stan.evidence.ladder import FreeEnergy
-from slt_stan.fitting import sampling
-from slt_stan.models import restarts
-from slt_stan.models.batch.latent import Latent
-from slt_stan.models.latent_class import LatentClass
-from slt_stan.models.normal_mixture import NormalMixture
-from slt_stan.models.protocol import CLEAR_LEAD, Family, NestedModel
-from slt_stan.models.reduced_rank import ReducedRank
-from slt_stan.models.tanh_network import TanhNetwork
-from slt_stan.models.twinned import Twinned
+from slt_stan.families import restarts
+from slt_stan.families.composed import ClassesPosterior
+from slt_stan.families.latent_class import LatentClass
+from slt_stan.families.normal_mixture import NormalMixture
+from slt_stan.families.protocol import CLEAR_LEAD, Family, NestedModel
+from slt_stan.families.reduced_rank import ReducedRank
+from slt_stan.families.tanh_network import TanhNetwork
+from slt_stan.free_energies.result import FreeEnergy
+from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
 from slt_stan.results import InputError
 from slt_stan.selection import nested, size_prior
-from slt_stan.selection.jobs import Routes
 from slt_stan.selection.ranking import CLOSE_CALL, Ranking, advice
+from slt_stan.settings import Settings
 
 LARGEST_UNASKED = 10
 _NEGLIGIBLE = 0.01  # a posterior probability
@@ -133,14 +132,14 @@ def choose_size(
     rows: list[dict[str, float]] = []
     wanted = _growing(smallest, dataset) if sizes is None else _listed(smallest, sizes, dataset)
     with progress.shown(show_progress), progress.bar("Fitting", unit="sizes") as advance:
-        for model in wanted:
-            routes = Routes.of({"precision": precision} | options, has_evidence=True)
+        for model, posterior in wanted:
             # A stream for each size, so that their errors are independent.
             own = int(np.random.SeedSequence([seed, model.size]).generate_state(1)[0])
+            asked = Settings.of({"precision": precision} | options, own, for_free_energy=True)
             models[model.size] = model
-            results[model.size] = routes.evidence(model, dataset, own).run()
+            results[model.size] = router.route_free_energy(posterior, asked).run()
             of_smaller = np.nanmax([-math.inf, *(row["log_lik"] for row in rows)])
-            rows.append(_at_maximum(model, dataset, seed, of_smaller))
+            rows.append(_at_maximum(model, posterior, seed, of_smaller))
             advance(1)
             energies = prior.energies({size: found.value for size, found in results.items()})
             if sizes is None and is_enough(energies):
@@ -200,38 +199,40 @@ def _smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, di
     return model, {name: value for name, value in keywords.items() if name not in own}
 
 
-def _growing(model: NestedModel, data: Dataset) -> Iterator[NestedModel]:
-    yield model
+def _growing(model: NestedModel, data: Dataset) -> Iterator[tuple[NestedModel, Posterior]]:
+    """Yield this size and each larger one with its posterior, until one cannot be fitted."""
+    yield model, model.bind(data)
     while model.size < LARGEST_UNASKED:
         if isinstance(model, Family) and model.is_saturated(data):
             return
         try:
-            (model := model.resized(model.size + 1)).bind(data)
+            model = model.resized(model.size + 1)
+            posterior = model.bind(data)
         except InputError as error:  # the data are sound, as a smaller size took them
             progress.say(f"Size {model.size} is not tried. {error}")
             return
-        yield model
+        yield model, posterior
 
 
-def _listed(smallest: NestedModel, sizes: Any, data: Dataset) -> list[NestedModel]:
-    """All are checked before any is fitted."""
+def _listed(
+    smallest: NestedModel, sizes: Any, data: Dataset
+) -> list[tuple[NestedModel, Posterior]]:
+    """Return these sizes with their posteriors, so that all are checked before any is fitted."""
     if isinstance(sizes, str) or not isinstance(sizes, Iterable):
         raise InputError(f"sizes must list the sizes to try, as range(1, 7) does; got {sizes!r}.")
     models = {model.size: model for model in map(smallest.resized, sizes)}
     if not models:
         raise InputError("sizes is empty. Leave it out, or list the sizes to try.")
-    for model in models.values():
-        sampling.bind(model, data)
-    return [models[size] for size in sorted(models)]
+    return [(models[size], models[size].bind(data)) for size in sorted(models)]
 
 
 def _at_maximum(
-    model: NestedModel, data: Dataset, seed: int, of_smaller: float
+    model: NestedModel, posterior: Posterior, seed: int, of_smaller: float
 ) -> dict[str, float]:
     """Return the columns that need a maximum. `of_smaller` is the best of the smaller sizes."""
-    problem, count = model.bind(data), model.n_parameters(data)
+    data, count = posterior.data, model.n_parameters(posterior.data)
     row = {"log_lik": math.nan, "parameters": count, "bic": math.nan}
-    if isinstance(problem.twin, Latent):
+    if isinstance(posterior, ClassesPosterior):
         row |= {"entropy": math.nan, "smallest_class": math.nan}
     try:
         row["log_lik"] = model.maximum_log_lik(data, seed)
@@ -239,11 +240,12 @@ def _at_maximum(
         return row
     if row["log_lik"] < of_smaller - restarts.SAME:
         row["log_lik"] = of_smaller  # that fit is in this model too, with a component to spare
-    elif isinstance(twin := problem.twin, Latent) and isinstance(model, Twinned):
-        membership = twin.memberships(model.maximum(data, seed).position[None])[0].T
+    elif isinstance(posterior, ClassesPosterior):
+        twin, maximum = posterior.density, posterior.model.maximum(data, seed)
+        membership = twin.memberships(maximum.position[None])[0].T
         row["entropy"] = clustering.relative_entropy(membership, twin.rows.counts)
         row["smallest_class"] = np.average(membership, 0, twin.rows.counts).min()
-    row["bic"] = count * math.log(problem.n or 1) - 2 * row["log_lik"]
+    row["bic"] = count * math.log(posterior.observations.n or 1) - 2 * row["log_lik"]
     return row
 
 

@@ -1,27 +1,26 @@
 """WsBIC (Imai 2019): sBIC with each λ estimated on data simulated from the fitted smaller model."""
 
-import dataclasses
 import itertools
 from collections.abc import Hashable
 
 import numpy as np
 
-from slt_stan import estimators, progress, theory
+from slt_stan import estimators, progress, router, theory
 from slt_stan.core import Array, mcse
 from slt_stan.dataset import Dataset
 from slt_stan.doubts import Doubt, Doubts
-from slt_stan.fitting.fits import Fit
-from slt_stan.models.protocol import Family
+from slt_stan.draws.fits import Fit
+from slt_stan.families.protocol import Family
 from slt_stan.results import NATS, Estimate, InputError
-from slt_stan.selection.jobs import Routes
 from slt_stan.selection.nested import Maxima
 from slt_stan.selection.ranking import DoubtsByModel, Row
+from slt_stan.settings import Settings
 
 REPLICAS = 4  # data sets from each smaller model; their scatter gives the MCSE
 _NEGLIGIBLE = 0.01  # nats
 
 
-def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], DoubtsByModel]:
+def wsbic(maxima: Maxima, settings: Settings) -> tuple[dict[Hashable, Row], DoubtsByModel]:
     models = [model for model in maxima.models if isinstance(model, Family)]
     if len(models) < len(maxima.models):
         raise InputError("WsBIC needs a family that can simulate from its fit, with `replica`.")
@@ -39,18 +38,17 @@ def wsbic(maxima: Maxima, routes: Routes) -> tuple[dict[Hashable, Row], DoubtsBy
 
     pairs = [(i, j) for j, i in itertools.combinations(range(len(half)), 2) if matters(i, j)]
     found, warnings = np.tile(highest, (REPLICAS, 1, 1)), [list[Doubt]() for _ in models]
-    largest = models[-1].bind(maxima.data)
-    if largest.has_small_twin and not largest.twin_with_chains and routes.may_use_populations:
-        routes = dataclasses.replace(routes, shared={**routes.shared, "sampler": "population"})
-    routes = dataclasses.replace(
-        routes, of_chains={"chains": 4, "iter_sampling": 1000, **routes.of_chains}
-    )
+    samplers = models[-1].bind(maxima.data).samplers
+    if "population" in samplers and "hmc" not in samplers and settings.leaves_sampler_open:
+        settings = settings.replace(sampler="population")
+    settings = settings.with_chain_defaults(chains=4, iter_sampling=1000)
+    settings = settings.replace(inv_temp="wbic", totals_only=not settings.pointwise)
     with progress.bar("Estimating λ", REPLICAS * len(pairs)) as advance:
         for replica, (i, j) in itertools.product(range(REPLICAS), pairs):
             rng = np.random.default_rng([maxima.seed, replica, j])
             data = Dataset.of(models[j].replica(maxima.data, maxima.seed, rng))
             seed = int(rng.integers(2**31)) + i
-            fit = Fit(routes.fit(models[i], data, seed, "wbic", totals_suffice=True).run())
+            fit = Fit(router.route_fit(models[i].bind(data), settings.replace(seed=seed)).run())
             found[replica, i, j] = estimators.steadiest_rlct(fit).value
             warnings[i] += fit.warnings[:1]
             advance(1)

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slt_stan import arguments, router
 from slt_stan.doubts import Doubts
-from slt_stan.fitting.fits import Fit
-from slt_stan.models.protocol import Model
-from slt_stan.models.simulation import Simulation
+from slt_stan.draws.fits import Fit
+from slt_stan.engines.options import Options
+from slt_stan.families.simulation import Simulation
+from slt_stan.local import planning as local
+from slt_stan.local.points import is_values
+from slt_stan.posterior.base import Model, bind
 from slt_stan.results import Estimate, InputError, MachineError
-from slt_stan.selection import jobs
+from slt_stan.settings import Settings
 from slt_stan.studies.quantities import FREE_ENERGY, LLC, OWN_JOBS, Quantity, has_own_job
 
 _TRAINING, _TEST, _FIT, PROBE = range(4)
@@ -64,32 +68,47 @@ class Design:
             and (inv_temp == "wbic" or not quantity.only_at_wbic)
         ]
 
-    def prepare(self, job: Job, simulated: Simulation) -> jobs.Job:
+    def prepare(self, job: Job, simulated: Simulation) -> router.Route[Any] | local.LocalTask:
+        """Return a job with its arguments checked, ready to compile and run."""
         words = [zlib.crc32(str(part).encode()) for part in (job.model, job.inv_temp)]
         seed = int(
             np.random.SeedSequence([self.seed, _FIT, job.n, job.replicate, *words]).generate_state(
                 1
             )[0]
         )
-        model, routes = self.models[job.model], self.routes()
+        posterior = bind(self.models[job.model], simulated.data)
+        settings, where = self.split_options()
+        settings = settings.replace(seed=seed)
         if job.inv_temp == FREE_ENERGY:
-            return routes.evidence(model, simulated.data, seed)
+            return router.route_free_energy(posterior, settings)
         if job.inv_temp == LLC:
-            return routes.local(model, simulated.data, seed, job.model)
-        wanted = self.wanted_at(job.inv_temp)
-        return routes.fit(
-            model,
-            simulated.data,
-            seed,
-            job.inv_temp,
-            totals_suffice=all(quantity.totals_suffice for quantity in wanted),
-            # Built-in estimators read the terms in blocks; a user's function may want them stored.
-            pointwise=False if all(quantity.is_builtin for quantity in wanted) else None,
+            for key in where.keys() & {"at", "start"}:
+                if local.is_named(where[key]):  # a point for each model, under its name
+                    where[key] = {str(k): point for k, point in where[key].items()}.get(
+                        job.model, {}
+                    )
+            return local.prepare(posterior, settings.replace(inv_temp="wbic"), **where)
+        wanted, pointwise = self.wanted_at(job.inv_temp), settings.pointwise
+        # Built-in estimators read the terms in blocks; a user's function may want them stored.
+        if pointwise is None and all(quantity.is_builtin for quantity in wanted):
+            pointwise = False
+        totals_only = all(quantity.totals_suffice for quantity in wanted) and not pointwise
+        settings = settings.replace(
+            inv_temp=job.inv_temp, pointwise=pointwise, totals_only=totals_only
         )
+        return router.route_fit(posterior, settings)
 
-    def routes(self) -> jobs.Routes:
-        has_evidence, has_local = (bool(self.wanted_at(kind)) for kind in OWN_JOBS)
-        return jobs.Routes.of(self.options, has_evidence=has_evidence, has_local=has_local)
+    def split_options(self) -> tuple[Settings, dict[str, Any]]:
+        """Return the checked settings, and the options that say where `llc` is to measure."""
+        options, where = dict(self.options), {}
+        if self.wanted_at(LLC):
+            where = {name: options.pop(name) for name in local.LOCAL_OPTIONS if name in options}
+            _require_one_place(where)
+        settings = Settings.of(
+            options, self.seed, for_free_energy=bool(self.wanted_at(FREE_ENERGY))
+        )
+        Options.checked(settings.chain_options)  # or else every fit would fail, one by one
+        return settings, where
 
     def perform(self, job: Job) -> list[Row]:
         """A fault of the model or the data becomes a row. One of the machine stops the study."""
@@ -100,7 +119,7 @@ class Design:
             simulated = self.simulate(job.n, job.replicate)
             prepared = self.prepare(job, simulated)
             fit: Any = prepared.run()
-            beta = getattr(prepared, "inv_temp", beta)
+            beta = (prepared.task if isinstance(prepared, router.Route) else prepared).inv_temp
         except Exception as error:
             return [row for quantity in wanted for row in _failed(quantity, beta, error)]
         rows = []
@@ -116,6 +135,17 @@ class Design:
             except Exception as error:
                 rows += _failed(quantity, beta, error)
         return rows
+
+
+def _require_one_place(where: Mapping[str, Any]) -> None:
+    at = where.get("at")
+    point = where.get("start", {}) if isinstance(at, str) and at == "maximum" else at
+    if "gamma" not in where or not (isinstance(point, Mapping) and is_values(point)):
+        raise InputError(
+            'The quantity "llc" needs gamma=, and at= as "maximum" or the parameters\' values by '
+            "name. For several models, give those values under each model's name."
+        )
+    arguments.positive("In a study, gamma", where["gamma"])
 
 
 def _measured(quantity: Quantity, beta: float, result: Any, of_fit: Doubts) -> list[Row]:

@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from slt_stan import arguments, estimators
-from slt_stan.models.simulation import Simulation
+from slt_stan.families.simulation import Simulation
 from slt_stan.results import Errors, InputError
 
 Measurement = Callable[[xr.DataTree, Simulation], Any]

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, progress
+from slt_stan import arguments, executors, progress
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.processes import exit_on_sigterm
-from slt_stan.fitting import sampling
-from slt_stan.models.protocol import Model, NestedModel
+from slt_stan.families.protocol import NestedModel
+from slt_stan.posterior.base import Model, require_model
 from slt_stan.results import InputError
 from slt_stan.selection.nested import best_known
-from slt_stan.studies import executors, store
+from slt_stan.studies import store
 from slt_stan.studies.design import Design, Job, Row
 from slt_stan.studies.quantities import FREE_ENERGY, OWN_JOBS, Wanted, resolve
 
@@ -75,7 +75,7 @@ def study(
     if not counts:
         raise InputError("sizes is empty.")
     for model in named.values():
-        sampling.require_model(model)
+        require_model(model)
         if len(counts) > 1 and isinstance(model.settings().get("n"), int):
             raise InputError(
                 f"{model!r} has a fixed n, but the sizes vary. Leave n out, or name a data "
@@ -97,7 +97,7 @@ def study(
         seed=arguments.seed_or_random(begun.get("seed") if seed is None else seed),
         options=options,
     )
-    design.routes()
+    design.split_options()
     jobs = _jobs(design, counts, arguments.whole("replicates", replicates, 1))
     with contextlib.ExitStack() as stack:
         stack.enter_context(progress.shown(show_progress))

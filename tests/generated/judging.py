@@ -8,8 +8,8 @@ from slt_stan.dataset import Dataset
 from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Refused
 from slt_stan.engines.source import Source
-from slt_stan.fitting import prior_constant
-from slt_stan.models.user import reference
+from slt_stan.posterior import prior_constant
+from slt_stan.program import reference
 from tests.generated import procedures
 from tests.helpers import NeedsCompile
 
@@ -40,10 +40,10 @@ def log_prior(case, draws):
 
 def require_exact_densities(case, model):
     """n, each term, the tempered density and the normalised prior, at random parameters."""
-    problem = model.bind(Dataset(case.data))
-    program, close = problem.program, {"rtol": 1e-8, "atol": 1e-7}
-    assert problem.n == case.model.n
-    assert not [text for text in problem.warnings if "latent" not in text]
+    posterior = model.bind(Dataset(case.data))
+    program, close = posterior.program, {"rtol": 1e-8, "atol": 1e-7}
+    assert posterior.observations.n == case.model.n
+    assert not [text for text in posterior.doubts if "latent" not in text]
 
     def bound(source, inv_temp):
         return program.choose("stanli").engine.bind(source, program.data_at(inv_temp), 0, 1)
@@ -53,7 +53,9 @@ def require_exact_densities(case, model):
     positions = np.random.default_rng(case.seed).uniform(-1, 1, (5, cold.dimension()))
     draws = cold.outputs(positions)
     exact = case.model.terms(draws)
-    np.testing.assert_allclose(np.hstack(list(problem.log_lik(draws, 0, None))), exact, **close)
+    np.testing.assert_allclose(
+        np.hstack(list(posterior.compute_terms(draws, 0, None))), exact, **close
+    )
     total, alone = exact.sum(axis=1), prior.density(positions).value
     np.testing.assert_allclose(draws[program.total_name], total, **close)
     np.testing.assert_allclose(warm.density(positions).value - alone, 0.3 * total, **close)

@@ -14,7 +14,7 @@ from slt_stan.core import Array
 from slt_stan.inference import peaks
 from slt_stan.inference.effects import outer
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.job import CHEAP_DIMENSION
+from slt_stan.inference.effort import CHEAP_DIMENSION
 from slt_stan.inference.search import WIDEST_SEARCH, search
 from slt_stan.inference.target import FREE, POSITIVE, LogDensity, Target, centre_and_scale
 

@@ -14,7 +14,7 @@ from slt_stan.inference import learning
 from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import NO_MODE, Marginal, SeveralModes, Unsuited
-from slt_stan.inference.job import Budget
+from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture, effective_size, normalised, resample
 from slt_stan.inference.target import Target
 

@@ -12,7 +12,7 @@ from slt_stan.inference import learning
 from slt_stan.inference.effects import tempered
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
-from slt_stan.inference.job import Budget
+from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture
 
 _PILOTS, _PILOT_DRAWS = 3, 300

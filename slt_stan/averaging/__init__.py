@@ -1,1 +1,0 @@
-"""Weigh the models that leave out some of one program's terms, and average over them."""

@@ -1,1 +1,0 @@
-"""The `free_energy` call: its arguments, the choice of method, the result and its file."""

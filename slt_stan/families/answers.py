@@ -1,0 +1,312 @@
+"""Answers to categorical items, given as whole numbers, text or pandas categories."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from slt_stan import resources
+from slt_stan.core import Array
+from slt_stan.dataset import (
+    GAP_MARKS,
+    MAX_COLUMNS,
+    SAS_GAP_MARKS,
+    Dataset,
+    Table,
+    as_frame,
+    column_labels,
+    is_spreadsheet_error,
+)
+from slt_stan.doubts import Code, Doubt, Doubts
+from slt_stan.families import slips
+from slt_stan.results import InputError
+
+MAX_LEVELS = 50
+# A fit stores text as its place among the item's levels, and those levels under this name.
+LEVELS = "y_levels"
+# The key of y with its rows of weight 0, whose answers count as possible ones.
+EVERY_ROW = "y_every_row"
+_FEWEST_FOR_LONE = 20  # rows, from which an answer that nobody else gave stands out
+_RARE = 0.03  # a chance
+_FEWEST_FOR_COPIES = 25  # of an item's rarer answers; with fewer, two may agree by chance
+_SCALES = (  # whose words are kept in order; others go by the alphabet
+    "strongly disagree, disagree, somewhat disagree, slightly disagree, neither, neutral, "
+    "undecided, neither agree nor disagree, slightly agree, somewhat agree, agree, strongly agree",
+    "never, almost never, rarely, seldom, occasionally, sometimes, often, very often, usually, "
+    "almost always, always",
+    "very dissatisfied, dissatisfied, neutral, satisfied, very satisfied",
+    "none, very low, low, mild, medium, moderate, high, severe, very high",
+)
+
+Level = int | str
+
+
+@dataclass(frozen=True)
+class Answers:
+    codes: Table  # each answer's place among its item's levels; −1 where it is missing
+    levels: list[list[Level]]
+
+    @classmethod
+    def of(cls, data: Dataset) -> "Answers":
+        return data.remember("answers", lambda: cls._read(data))
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(own) for own in self.levels]
+
+    def like(self, new_data: Dataset) -> Array:
+        """The codes of new answers to the same items."""
+        frame = frame_of(new_data)
+        columns = column_labels("y", frame, frame.shape[1])
+        places = Table("y", np.arange(len(columns), dtype=float)[None], columns)
+        order = places.ordered_like(self.codes)[0].astype(int)
+        return np.column_stack(
+            [_coded(frame.iloc[:, k], own) for k, own in zip(order, self.levels, strict=True)]
+        )
+
+    def doubts(self) -> Doubts:
+        return (*self._of_codes(), *self._of_copies())
+
+    def of_patterns(self) -> Doubts:
+        """People repeat each other's answers, as they share birthdays; a table's rows never do."""
+        codes = self.codes.values
+        possible = math.prod(map(len, self.levels))
+        if (codes < 0).any() or not len(codes) <= possible < len(codes) ** 2:
+            return ()
+        chance = np.prod(1 - np.arange(len(codes)) / possible)  # the most that any model gives
+        if chance > _RARE / 10 or pd.DataFrame(codes).duplicated().any():
+            return ()
+        return (
+            Doubt(
+                Code.FREQUENCY_TABLE,
+                f"No two of the {len(codes)} rows are alike, though only {possible} patterns are "
+                "possible, so this seems to be a frequency table. Each row counts as one person: "
+                "give the counts as 'weights' (on the command line, --weights).",
+            ),
+        )
+
+    def _of_copies(self) -> Doubts:
+        """A recoded copy divides the people exactly as its original does."""
+        firsts: dict[bytes, int] = {}
+        for k, item in enumerate(self.codes.values.T):
+            division = pd.factorize(item)[0].astype(np.int8)
+            is_telling = len(item) - np.bincount(division).max() >= _FEWEST_FOR_COPIES
+            if is_telling and (first := firsts.setdefault(division.tobytes(), k)) != k:
+                return (
+                    Doubt(
+                        Code.REDUNDANT_COLUMN,
+                        f"{self.codes.describe(k)} is fixed by {self.codes.columns[first]!r}. If "
+                        "it is a recoded copy, leave it out, since classes would be found to "
+                        "explain it.",
+                    ),
+                )
+        return ()
+
+    def _of_codes(self) -> Doubts:
+        """Survey files often mark a gap with a number."""
+        codes = {k: code for k, own in enumerate(self.levels) if (code := _code_for_missing(own))}
+        if not codes:
+            return ()
+        return (
+            Doubt(
+                Code.MISSING_VALUE_CODE,
+                f"{slips.columns_named(self.codes, list(codes))} has the answer "
+                f"{next(iter(codes.values()))}, far from its others. If that stands for a missing "
+                "answer, leave those cells empty (on the command line, --missing). If not, give "
+                "that answer a name in words.",
+            ),
+        )
+
+    def stored(self) -> Array:
+        """Whole numbers stand for themselves, so that other models of them can be compared."""
+        return np.column_stack(
+            [
+                np.array([*_stored(own), np.nan])[codes]
+                for codes, own in zip(self.codes.values.T, self.levels, strict=True)
+            ]
+        )
+
+    def codes_of_stored(self, stored: Array) -> Array:
+        """Return the inverse of `stored`. An answer that is not among the levels is missing."""
+        pairs = zip(stored.T, self.levels, strict=True)
+        return np.column_stack([pd.Index(_stored(own)).get_indexer(item) for item, own in pairs])
+
+    @classmethod
+    def _read(cls, data: Dataset) -> "Answers":
+        frame = frame_of(data)
+        items = [item for _, item in frame.items()]
+        every_row = data[EVERY_ROW][frame.columns] if EVERY_ROW in data else frame
+        levels = data[LEVELS] if LEVELS in data else [_levels(own) for _, own in every_row.items()]
+        known = map(_stored, levels) if LEVELS in data else levels
+        codes = np.column_stack([_coded(item, own) for item, own in zip(items, known, strict=True)])
+        table = Table("y", codes, column_labels("y", frame, len(items)))
+        if LEVELS not in data and (is_odd := _headings(codes, levels)).any():
+            raise InputError(
+                f"y, {rows_named(frame, is_odd)} no answer in common with any other row, and so "
+                "may hold the questions or their units. Remove such rows."
+            )
+        if LEVELS not in data and (is_odd := _repeated_headers(table, levels)).any():
+            raise InputError(
+                f"y, {rows_named(frame, is_odd)} the columns' names for answers, as where exports "
+                "were joined. Remove such rows."
+            )
+        return cls(table, levels)
+
+
+def rows_named(frame: pd.DataFrame, is_named: Array) -> str:
+    first, *more = map(str, frame.index[is_named][:10])
+    rest = f" and {is_named.sum() - 10} more" if is_named.sum() > 10 else ""
+    return f"rows {', '.join([first, *more])}{rest} have" if more else f"row {first} has"
+
+
+def _headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
+    """Rows whose every answer is a text that nobody else gave."""
+    is_lone = np.zeros(codes.shape, bool)
+    for k, (item, own) in enumerate(zip(codes.T, levels, strict=True)):
+        is_text = np.array([False, *(isinstance(level, str) for level in own)])
+        is_lone[:, k] = (is_text & (np.bincount(item + 1, minlength=len(is_text)) == 1))[item + 1]
+    lone = is_lone.sum(axis=1)
+    is_odd: Array = (lone == (codes >= 0).sum(axis=1)) & (lone > 1)
+    if len(codes) >= _FEWEST_FOR_LONE:
+        return is_odd
+    # Among few people, the others show how often an answer is lone by chance.
+    rates = (is_lone[~is_odd].sum(axis=0) + 1) / ((~is_odd).sum() + 1)
+    chance = np.where(is_lone, rates, 1).prod(axis=1)
+    is_leading = np.logical_and.accumulate(is_odd)
+    return np.asarray(is_odd & (chance * np.where(is_leading, 1, len(codes)) < _RARE))
+
+
+def _repeated_headers(codes: Table, levels: Sequence[Sequence[Level]]) -> Array:
+    """Rows that give most items' names as answers, where no other row gives any of them."""
+    is_name = np.column_stack(
+        [
+            np.array([*(_is_name(level, name) for level in own), False])[item]
+            for item, own, name in zip(codes.values.T, levels, codes.columns, strict=True)
+        ]
+    )
+    is_header: Array = is_name.sum(axis=1) > max(codes.width / 2, 1)
+    return is_header & ~is_name[~is_header].any()
+
+
+def _is_name(level: Level, column: object) -> bool:
+    text = str(level).lstrip("\ufeff").casefold()
+    return not text.isdigit() and text == str(column).strip().casefold()
+
+
+def _code_for_missing(levels: Sequence[Level]) -> Level | None:
+    """One that is far from an item's other numbers, the only number among its words, or SAS's."""
+    dotted = [level for level in levels if str(level).startswith(".")]
+    if 0 < len(dotted) < len(levels) and all(str(v).lower() in SAS_GAP_MARKS for v in dotted):
+        return repr(dotted[0])
+    numerals = [str(level) for level in levels if re.fullmatch(r"-?[0-9]{1,9}", str(level))]
+    if len(numerals) == len(levels) and isinstance(levels[0], str):
+        return None  # they were made text on purpose
+    whole = set(map(int, numerals))
+    others = whole.difference(slips.CODES_FOR_MISSING)
+    for code in sorted(whole - others):
+        is_far = all(abs(level - code) > 3 for level in others)
+        if is_far and len(levels) > len(whole - others):
+            return code
+    return None
+
+
+def _stored(levels: Sequence[Level]) -> Sequence[Level]:
+    return range(len(levels)) if any(isinstance(level, str) for level in levels) else levels
+
+
+def frame_of(data: Dataset) -> pd.DataFrame:
+    if "y" not in data:
+        raise InputError(f"data has no 'y'; it has {list(data)[:20]}.")
+    y = data["y"]
+    if isinstance(y, list | tuple) and len({np.size(row) for row in y}) > 1:
+        raise InputError("y is ragged: its rows have different lengths. Give None for a gap.")
+    frame = as_frame(y)
+    if frame.empty or frame.shape[1] > MAX_COLUMNS:
+        raise InputError(
+            f"y must be a table, with a row for each person and from 1 to {MAX_COLUMNS} columns of "
+            "answers."
+        )
+    resources.require_memory(4 * frame.size, "y", "Use fewer rows.")
+    return frame
+
+
+def _level(value: Any, item: pd.Series) -> Level | None:
+    if isinstance(value, str):
+        if is_spreadsheet_error(value):
+            raise InputError(
+                f"y, column {item.name!r} holds {value!r}, which is a spreadsheet's error and no "
+                "answer. Mend it, or make it a gap with frame.replace."
+            )
+        return None if value.strip().casefold() in ("", *GAP_MARKS) else value.strip()
+    if isinstance(value, numbers.Real | np.bool_) and float(value).is_integer():
+        return int(float(value))
+    raise InputError(
+        f"y, column {item.name!r} holds {value!r}, and an answer must be a whole number or text. "
+        'If it is a measurement, say so, as in kinds={"age": "normal"}.'
+    )
+
+
+def _levels(item: pd.Series) -> list[Level]:
+    is_declared = isinstance(item.dtype, pd.CategoricalDtype)
+    seen = item.cat.categories if is_declared else item.dropna().unique()
+    if len(seen) > MAX_LEVELS:
+        raise InputError(
+            f"y, column {item.name!r} has {len(seen)} different answers, and the limit is "
+            f"{MAX_LEVELS}. Leave it out if it names the people, merge some answers, or name it in "
+            "kinds as a measurement or a count."
+        )
+    found = (_level(value, item) for value in _plain(seen, is_declared))
+    levels = list(dict.fromkeys(level for level in found if level is not None))
+    if len(levels) == 1 and (_coded(item, levels) < 0).any():
+        raise InputError(
+            f"y, column {item.name!r} holds only {levels[0]!r} and blanks. If a blank means no, as "
+            "in a tick box, pass --tick-boxes on the command line, or in Python give "
+            "column.notna(). If not, it cannot tell classes apart: leave it out."
+        )
+    if len(levels) < 2:
+        raise InputError(
+            f"y, column {item.name!r} has fewer than two different answers, so it cannot tell "
+            "classes apart. Leave it out."
+        )
+    spellings: dict[str, Level] = {}
+    for level in () if is_declared else levels:
+        if (other := spellings.setdefault(str(level).casefold(), level)) != level:
+            raise InputError(
+                f"y, column {item.name!r} has both {other!r} and {level!r}. Write them alike or, "
+                "if they are different answers, make the column a pandas category."
+            )
+    return levels if is_declared else _in_order(levels)
+
+
+def _in_order(levels: list[Level]) -> list[Level]:
+    scales = (scale.split(", ") for scale in _SCALES)
+    words = max(scales, key=lambda own: sum(str(level).casefold() in own for level in levels))
+    place = {word: k for k, word in enumerate(words)}
+    return sorted(
+        levels, key=lambda v: (isinstance(v, str), place.get(str(v).casefold(), len(place)), v)
+    )
+
+
+def _plain(values: Any, is_declared: bool) -> list[Any]:
+    """A declared category may be anything, such as the intervals that pandas.cut makes."""
+    if is_declared and not all(isinstance(v, numbers.Real) and v % 1 == 0 for v in values):
+        return [str(value) for value in values]
+    return list(values)
+
+
+def _coded(item: pd.Series, levels: Sequence[Level]) -> Array:
+    codes, seen = item.factorize()
+    is_text = isinstance(item.dtype, pd.CategoricalDtype) and isinstance(levels[0], str)
+    places = {None: -1} | {level: place for place, level in enumerate(levels)}
+    found = [_level(str(value) if is_text else value, item) for value in seen]
+    if unknown := [level for level in found if level not in places]:
+        raise InputError(
+            f"y, column {item.name!r} has the answer {unknown[0]!r}, which the fitted data lack. "
+            "Fit to a pandas category that lists every possible answer."
+        )
+    return np.asarray(np.array([*map(places.get, found), -1], np.int16)[codes])

@@ -1,0 +1,178 @@
+"""What the built-in families share: binding, sizes and, given a NumPy density, maxima."""
+
+import abc
+import dataclasses
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Doubt
+from slt_stan.engines.source import packaged
+from slt_stan.families import data_keys
+from slt_stan.families.densities import maxima
+from slt_stan.families.densities.base import NumpyDensity
+from slt_stan.families.densities.latent import Latent
+from slt_stan.families.densities.network import Network
+from slt_stan.families.posterior import FamilyPosterior
+from slt_stan.families.settings import checked_array
+from slt_stan.families.terms import prior_of
+from slt_stan.posterior.observations import Arrays
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.results import InputError
+
+MAX_COMPONENTS = 100
+MAX_PARAMETERS = 2000
+
+
+# The posteriors that are in use, so that a size's free energy and its maximum share one.
+_BOUND: "weakref.WeakValueDictionary[tuple[BuiltIn, int], FamilyPosterior]"
+_BOUND = weakref.WeakValueDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltIn(abc.ABC):
+    """A family, whose fields are its settings."""
+
+    @property
+    @abc.abstractmethod
+    def data_keys(self) -> tuple[str, ...]:
+        """The keys of the data that it reads. The first is "y", which is observed."""
+
+    @abc.abstractmethod
+    def _bind(self, data: Dataset) -> FamilyPosterior:
+        """Check the data under `data_keys`, and return the posterior."""
+
+    def bind(self, data: Dataset) -> FamilyPosterior:
+        """Check the data, and return the posterior. Keys that it does not read are doubted."""
+        posterior = _BOUND.get((self, id(data)))
+        if posterior is None:
+            posterior = self._bind(data)
+            doubts = (*posterior.doubts, *data_keys.check(self, data))
+            coords = {**posterior.observations.coords, **data_keys.find_row_labels(self, data)}
+            posterior = _BOUND[self, id(data)] = dataclasses.replace(
+                posterior,
+                data=data,
+                observations=dataclasses.replace(posterior.observations, coords=coords),
+                doubts=doubts,
+                evidence_doubts=doubts,
+            )
+        return posterior
+
+    def settings(self) -> dict[str, Any]:
+        """Return the keywords from which the class builds this model again."""
+        return dataclasses.asdict(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sized(BuiltIn):
+    """A nested family whose first field is its size."""
+
+    @property
+    def size(self) -> int:
+        return int(getattr(self, dataclasses.fields(self)[0].name))
+
+    def resized(self, size: int) -> Self:
+        return dataclasses.replace(self, **{dataclasses.fields(self)[0].name: size})
+
+    def is_saturated(self, data: Dataset) -> bool:
+        return False
+
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        """Tell whether the search behind `maximum_log_lik` converged, and met its best again."""
+        return True
+
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimisedFamily(Sized):
+    """A family whose maximum likelihood is found by optimising its NumPy density."""
+
+    collapse_remedy: ClassVar[str] = "Use a smaller size, or WBIC or the free energy."
+
+    @abc.abstractmethod
+    def n_parameters(self, data: Dataset) -> int: ...
+
+    @abc.abstractmethod
+    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
+        """From one value of each of a fit's variables."""
+
+    def maximum_log_lik(self, data: Dataset, seed: int) -> float:
+        return self.maximum(data, seed).log_lik
+
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        return self.maximum(data, seed).is_settled
+
+    def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
+        posterior, position = self.bind(data), self.maximum(data, seed).position
+        assert posterior.density is not None
+        values = posterior.density.layout.constrained(position[None])
+        variables = posterior.to_variables({name: value[None] for name, value in values.items()})
+        return self._simulated({name: v.values[0, 0] for name, v in variables.items()}, data, rng)
+
+    def rough_bic(self, data: Dataset, seed: int) -> float:
+        """At the posterior's peak, which unlike the likelihood's always exists."""
+        posterior = self.bind(data)
+        assert posterior.density is not None
+        best = maxima.of_posterior(posterior.density, seed).log_lik
+        return self.n_parameters(data) / 2 * math.log(posterior.observations.n or 1) - best
+
+    def maximum(self, data: Dataset, seed: int) -> maxima.Maximum:
+        def search() -> maxima.Maximum | None:
+            twin = self.bind(data).density
+            assert isinstance(twin, Latent | Network)
+            return maxima.of_likelihood(twin, seed)
+
+        if (found := data.remember((self, seed), search)) is None:
+            raise InputError(
+                f"At size {self.size}, every maximum-likelihood fit collapses onto tied or lone "
+                f"values, so BIC and sBIC do not exist. {self.collapse_remedy}"
+            )
+        return found
+
+
+def make_program(
+    name: str, data: dict[str, Any], twin: NumpyDensity, log_jacobian: float = 0.0
+) -> TemperedProgram:
+    """Return a program of stan_models/, with the starts that its NumPy density suggests."""
+
+    def start(rng: np.random.Generator) -> dict[str, Any]:
+        """Each chain has its own, so that they can find different modes."""
+        values = twin.layout.constrained(twin.starts(1, rng))
+        return {name: value[0] for name, value in values.items()}
+
+    return TemperedProgram(
+        source := packaged(name),
+        data,
+        defaults={"iter_sampling": 2500, "adapt_delta": 0.95},
+        inits=start,
+        smooth_dimension=twin.layout.dimension,
+        log_jacobian=log_jacobian,
+        prior=prior_of(source),
+    )
+
+
+def require_size(count: int, remedy: str) -> None:
+    if count > MAX_PARAMETERS:
+        raise InputError(
+            f"This model has {count} parameters, and the limit is {MAX_PARAMETERS}. {remedy}"
+        )
+
+
+def drawn_labels(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    return rng.choice(len(weights), count, p=weights / weights.sum())
+
+
+def checked_shares(name: str, values: Any, ndim: int = 1) -> Array:
+    """Probabilities that add up to 1 along the last axis."""
+    shares = checked_array(name, values, ndim)
+    if not shares.size or (shares < 0).any() or not np.allclose(shares.sum(axis=-1), 1):
+        rows = " in each row" * (ndim > 1)
+        raise InputError(f"{name} must not be negative, and must add up to 1{rows}; got {shares}.")
+    return shares

@@ -1,0 +1,222 @@
+"""Emission distributions: an observation's density within one component.
+
+Each log density is linear in some features of the observation, of which the first is 1. So a matrix
+product gives all the densities, and the gradient needs only each component's sums of the features.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy.special import gammaln
+
+from slt_stan.core import Array
+from slt_stan.families.densities import priors
+from slt_stan.families.densities.layout import Field, Raw
+
+# From the sums of the features, as (point, component, feature), to the gradient.
+Backward = Callable[[Array], Raw]
+
+# Added to each expected count in EM. It keeps the logs finite, so that a probability can return
+# from the edge, and costs about as many nats for each parameter that stays there.
+TRACE = 1e-7
+
+
+class Emission(Protocol):
+    @property
+    def fields(self) -> Sequence[Field]: ...
+
+    @property
+    def n_features(self) -> int: ...
+
+    def prior(self, raw: Raw) -> tuple[Array, Raw]: ...
+
+    def draw(self, count: int, rng: np.random.Generator) -> Raw:
+        """From the prior."""
+
+    def slopes(self, raw: Raw) -> tuple[Array, Backward]:
+        """The log density's coefficient for each feature, as (point, component, feature)."""
+
+    def m_step(self, sums: Array) -> Raw:
+        """Return a rough fit to the sums, held well off the edges, from which to start."""
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        """Return EM's exact maximising step, given the sums that are expected at `raw`."""
+
+    def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
+        """A Markov step of the posterior, given the sums of each component's own members."""
+
+
+class Joint:
+    """Parts that are independent within a component. Their features stand side by side."""
+
+    def __init__(self, parts: Sequence[Emission]) -> None:
+        self.parts = tuple(parts)
+        self.fields = [field for part in parts for field in part.fields]
+        edges = np.cumsum([0, *(part.n_features for part in parts)]).tolist()
+        self._spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    def each(self, sums: Array) -> Iterator[tuple[Emission, Array]]:
+        """The parts, with their own sums."""
+        return zip(self.parts, (sums[..., span] for span in self._spans), strict=True)
+
+    def prior(self, raw: Raw) -> tuple[Array, Raw]:
+        values, gradients = zip(*(part.prior(raw) for part in self.parts), strict=True)
+        return np.sum(values, axis=0), _merged(gradients)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Raw:
+        return _merged(part.draw(count, rng) for part in self.parts)
+
+    def slopes(self, raw: Raw) -> tuple[Array, Backward]:
+        slopes, backwards = zip(*(part.slopes(raw) for part in self.parts), strict=True)
+
+        def backward(sums: Array) -> Raw:
+            pairs = zip(backwards, self._spans, strict=True)
+            return _merged(own(sums[..., span]) for own, span in pairs)
+
+        return np.concatenate(slopes, axis=2), backward
+
+    def m_step(self, sums: Array) -> Raw:
+        return _merged(part.m_step(own) for part, own in self.each(sums))
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        return _merged(part.maximise(raw, own) for part, own in self.each(sums))
+
+    def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
+        return _merged(part.gibbs_step(raw, own, rng) for part, own in self.each(sums))
+
+
+def _merged(parts: Iterable[Raw]) -> Raw:
+    return {name: values for part in parts for name, values in part.items()}
+
+
+@dataclass(frozen=True)
+class Poisson:
+    """The features are 1, each count's exposure, and the counts. A gap has neither."""
+
+    components: int
+    centre: Array  # of the normal prior on each column's log rate
+    spread: Array
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        return [Field("rate", (self.components, len(self.centre)), "positive", 1)]
+
+    @property
+    def n_features(self) -> int:
+        return 1 + 2 * len(self.centre)
+
+    def prior(self, raw: Raw) -> tuple[Array, Raw]:
+        value, gradient = priors.normal(raw["rate"], self.centre, self.spread)
+        return value, {"rate": gradient}
+
+    def draw(self, count: int, rng: np.random.Generator) -> Raw:
+        return {"rate": rng.normal(self.centre, self.spread, (count, *self.fields[0].shape))}
+
+    def slopes(self, raw: Raw) -> tuple[Array, Backward]:
+        rate = np.exp(raw["rate"])
+        slopes = np.concatenate([np.zeros_like(rate[..., :1]), -rate, raw["rate"]], axis=2)
+
+        def backward(sums: Array) -> Raw:
+            exposure, total = np.split(sums[..., 1:], 2, axis=2)
+            return {"rate": total - exposure * rate}
+
+        return slopes, backward
+
+    def m_step(self, sums: Array) -> Raw:
+        exposure, total = np.split(sums[..., 1:] + 0.01, 2, axis=2)
+        return {"rate": np.log(total / exposure)}
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        exposure, total = np.split(sums[..., 1:], 2, axis=2)
+        rate = np.log((total + TRACE) / exposure)
+        return {"rate": np.where(exposure > 0, rate, raw["rate"])}
+
+    def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
+        exposure, total = np.split(sums[..., 1:], 2, axis=2)
+
+        def log_density(u: Array) -> Array:
+            z = (u - self.centre) / self.spread
+            return np.asarray(total * u - exposure * np.exp(u) - 0.5 * z**2)
+
+        return {
+            "rate": priors.grid_gibbs_step(
+                log_density, raw["rate"], (total + self.spread**-2) ** -0.5, rng
+            )
+        }
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """The features are 1, and a flag for each answer to each item. A missing answer sets none."""
+
+    components: int
+    member: Array  # (answer, item): 1 where the answer is one of the item's
+    concentration: float
+
+    @functools.cached_property
+    def is_free(self) -> Array:
+        """Each item's first answer has the logit 0."""
+        return np.asarray((self.member.cumsum(axis=0) * self.member).sum(axis=1) > 1)
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        answers, items = self.member.shape
+        return [Field("log_odds", (self.components, answers - items), "real", 1)]
+
+    @property
+    def n_features(self) -> int:
+        return 1 + len(self.member)
+
+    def log_probabilities(self, log_odds: Array) -> Array:
+        whole = np.zeros((len(log_odds) * self.components, len(self.member)))
+        whole[:, self.is_free] = log_odds.reshape(len(whole), log_odds.shape[-1])
+        whole -= np.log(np.exp(np.minimum(whole, 700)) @ self.member) @ self.member.T
+        whole[(whole > 0).any(axis=1)] = np.nan  # beyond floating point, for Stan too
+        return whole.reshape(len(log_odds), self.components, len(self.member))
+
+    def prior(self, raw: Raw) -> tuple[Array, Raw]:
+        log_p, levels = self.log_probabilities(raw["log_odds"]), self.member.sum(axis=0)
+        alpha = self.concentration
+        constant = self.components * (gammaln(alpha * levels) - levels * gammaln(alpha)).sum()
+        gradient = alpha * (1 - np.exp(log_p) * (self.member @ levels))
+        return alpha * priors.summed(log_p) + constant, {"log_odds": gradient[..., self.is_free]}
+
+    def draw(self, count: int, rng: np.random.Generator) -> Raw:
+        shape = (count, self.components, len(self.member))
+        return self.of_logs(priors.log_gamma_draws(self.concentration, shape, rng))
+
+    def slopes(self, raw: Raw) -> tuple[Array, Backward]:
+        log_p = self.log_probabilities(raw["log_odds"])
+
+        def backward(sums: Array) -> Raw:
+            given = sums[..., 1:].reshape(-1, len(self.member))
+            asked = given @ self.member @ self.member.T
+            gradient = sums[..., 1:] - np.exp(log_p) * asked.reshape(log_p.shape)
+            return {"log_odds": gradient[..., self.is_free]}
+
+        return np.concatenate([np.zeros_like(log_p[..., :1]), log_p], axis=2), backward
+
+    def m_step(self, sums: Array) -> Raw:
+        return self.of_logs(np.log(sums[..., 1:] + 0.05))
+
+    def maximise(self, raw: Raw, sums: Array) -> Raw:
+        return self.of_logs(np.log(sums[..., 1:] + TRACE))
+
+    def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
+        shapes = sums[..., 1:] + self.concentration
+        return self.of_logs(priors.log_gamma_draws(shapes, shapes.shape, rng))
+
+    def log_evidence(self, sums: Array) -> float:
+        """Of one component that holds everyone."""
+        alpha, whole = self.concentration, self.concentration * self.member.sum(axis=0)
+        of_items = gammaln(whole) - gammaln(whole + sums[1:] @ self.member)
+        return float((gammaln(alpha + sums[1:]) - gammaln(alpha)).sum() + of_items.sum())
+
+    def of_logs(self, logs: Array) -> Raw:
+        """From the logs of numbers in proportion to the probabilities."""
+        first = logs[..., ~self.is_free] @ self.member.T
+        return {"log_odds": (logs - first)[..., self.is_free]}

@@ -1,0 +1,134 @@
+"""Memberships from which EM can start, as (component, row): fresh ones, and changes to a fit's."""
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.families.densities.latent import Rows
+
+_LLOYD_STEPS = 5  # of k-means, which EM takes further
+_FEWEST_GATHERED = 3  # rows; fewer give a component no spread to start from
+_PLACES_COMPARED = 12  # for a tight spot; one with 5% of the rows is then hit every other time
+_MOST_MOVED = 0.7  # the share of the rows that a move may shake or leave out
+
+
+def draw_fresh(rows: Rows, components: int, rng: np.random.Generator) -> Array:
+    """Return the groups around random rows, or those of k-means, or groups made by lot."""
+    kind = int(rng.integers(4))
+    if kind == 0:
+        return rng.dirichlet(np.ones(components), len(rows.counts)).T
+    return _cluster(rows.places, rows.counts, components, kind > 1, rng)
+
+
+def draw_change(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Return a fit's memberships after one random move.
+
+    Those that put a component elsewhere are the split and merge of Ueda and others (2000, Neural
+    Computation 12).
+    """
+    moves = (_shake, _thin, _hand_over, _split_another, _split_another, _found_anew, _found_anew)
+    return moves[rng.integers(len(moves))](rows, membership, rng)
+
+
+def _shake(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Give some rows their memberships by lot."""
+    is_shaken = rng.random(len(rows.counts)) < rng.uniform(0, _MOST_MOVED)
+    return np.where(
+        is_shaken, rng.dirichlet(np.ones(len(membership)), len(is_shaken)).T, membership
+    )
+
+
+def _thin(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Leave some rows out. With many columns, each row otherwise holds its component to itself."""
+    return np.asarray(membership * (rng.random(len(rows.counts)) > rng.uniform(0, _MOST_MOVED)))
+
+
+def _hand_over(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Give part of one component to another."""
+    giver, taker = rng.choice(len(membership), 2, replace=False)
+    return _transfer(rows, membership, giver, taker, rng)
+
+
+def _split_another(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Empty one component, and give it part of another."""
+    giver, taker = rng.choice(len(membership), 2, replace=False)
+    return _transfer(rows, _empty(membership, taker), giver, taker, rng)
+
+
+def _found_anew(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Empty one component, and give it some rows that lie together."""
+    taker = int(rng.integers(len(membership)))
+    changed = _empty(membership, taker)
+    gathered = _gather(rows, changed, rng)
+    changed[:, gathered] = 0
+    changed[taker, gathered] = 1
+    return changed
+
+
+def _empty(membership: Array, component: int) -> Array:
+    changed = membership + np.finfo(float).tiny
+    changed[component] = 0
+    return np.asarray(changed / changed.sum(axis=0))
+
+
+def _transfer(
+    rows: Rows, membership: Array, giver: int, taker: int, rng: np.random.Generator
+) -> Array:
+    changed = membership.copy()
+    part = membership[giver] * _split(rows, membership[giver], rng)
+    changed[giver] -= part
+    changed[taker] += part
+    return changed
+
+
+def _cluster(
+    places: Array, people: Array, count: int, is_k_means: bool, rng: np.random.Generator
+) -> Array:
+    """Give each row to the nearest of some centres, which k-means also spreads and moves."""
+    distances, nearest = np.empty((count, len(places))), np.ones(len(places))
+    for k in range(count):
+        centre = places[_draw_row(people * (nearest if is_k_means else nearest > 0), rng)]
+        distances[k] = _distances(places, centre)
+        nearest = distances[: k + 1].min(axis=0)
+    for _ in range(_LLOYD_STEPS if is_k_means else 0):
+        members = (distances == distances.min(axis=0)) * people + np.finfo(float).tiny
+        centres = members @ places / members.sum(axis=1, keepdims=True)
+        distances = (centres**2).sum(axis=1, keepdims=True) - 2 * centres @ places.T
+    joins = distances == distances.min(axis=0)
+    return np.asarray(joins / joins.sum(axis=0))
+
+
+def _split(rows: Rows, shares: Array, rng: np.random.Generator) -> Array:
+    """Return each row's share in one part of a component: one side of it, or its core."""
+    people = shares * rows.counts + np.finfo(float).tiny
+    kind = int(rng.integers(4))
+    if kind > 0:
+        return np.asarray(_cluster(rows.places, people, 2, kind > 1, rng)[0])
+    distances = _distances(rows.places, np.average(rows.places, axis=0, weights=people))
+    return np.asarray(distances < distances[_draw_row(people, rng)])
+
+
+def _gather(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Return the rows around one: any one, one far from its component, or one in a tight spot."""
+    places, count = rows.places, len(rows.counts)
+    most = max(count / len(membership), _FEWEST_GATHERED)
+    size = min(round(_FEWEST_GATHERED * (most / _FEWEST_GATHERED) ** rng.random()), count)
+    kind, odds = rng.integers(3), rows.counts
+    if kind == 0:
+        people = membership * rows.counts + np.finfo(float).tiny
+        centres = people @ places / people.sum(axis=1, keepdims=True)
+        odds = odds * _distances(places, membership.T @ centres) ** 2
+    tried = _PLACES_COMPARED if kind == 1 else 1
+    around = [_distances(places, places[_draw_row(odds, rng)]) for _ in range(tried)]
+    tightest = min(around, key=lambda distances: np.partition(distances, size - 1)[size - 1])
+    return np.argpartition(tightest, size - 1)[:size]
+
+
+def _distances(places: Array, centre: Array) -> Array:
+    """Return each row's squared distance."""
+    offsets = places - centre
+    return np.asarray(np.vecdot(offsets, offsets))
+
+
+def _draw_row(odds: Array, rng: np.random.Generator) -> int:
+    edges = np.cumsum(odds + np.finfo(float).tiny)
+    return int(np.searchsorted(edges, rng.random() * edges[-1]))

@@ -1,0 +1,149 @@
+"""A one-layer network of exponential units."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from slt_stan import arguments
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset
+from slt_stan.engines.schemes import InProgram
+from slt_stan.engines.source import packaged
+from slt_stan.families.base import BuiltIn
+from slt_stan.families.posterior import FamilyPosterior
+from slt_stan.families.settings import checked_array, store
+from slt_stan.families.simulation import Seed, Simulation, generator_for
+from slt_stan.families.terms import in_blocks, normal_log_density, prior_of, values_of
+from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.results import InputError
+
+MAX_UNITS = 50
+MAX_EXPONENT = 300  # the square of exp(bound · x) must stay a finite double
+
+
+@dataclass(frozen=True)
+class ExpNetwork(BuiltIn):
+    """y ~ N(Σₖ aₖ (exp(bₖ x) − 1), noise_sd²), with a and b uniform on (−bound, bound).
+
+    The data are `x` (n) and `y` (n). b is always increasing; with `ordered`, so is a.
+    """
+
+    units: int = 2
+    _: KW_ONLY
+    ordered: bool = True
+    bound: float = 10
+    noise_sd: float = 1
+
+    def __post_init__(self) -> None:
+        store(
+            self,
+            units=arguments.whole("units", self.units, 1, MAX_UNITS),
+            ordered=arguments.flag("ordered", self.ordered),
+            bound=arguments.positive("bound", self.bound),
+            noise_sd=arguments.positive("noise_sd", self.noise_sd),
+        )
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        return ("y", "x")
+
+    def _bind(self, data: Dataset) -> "ExpNetworkPosterior":
+        tables = data.tables("x", "y")
+        for table in tables:
+            if table.width != 1:
+                raise InputError(f"ExpNetwork takes one column as {table.name}; got {table.width}.")
+        tables[1].require_variation()
+        x, y = (table.values[:, 0] for table in tables)
+        if self.bound * np.abs(x).max() > MAX_EXPONENT:
+            raise InputError(
+                f"x reaches {np.abs(x).max():g}, so exp(b x) overflows for b near "
+                f"bound={self.bound:g}. Rescale x or lower bound until their product is below "
+                f"{MAX_EXPONENT}."
+            )
+        stan_data = {
+            "n": len(x),
+            "H": self.units,
+            "x": x,
+            "y": y,
+            "bound": self.bound,
+            "noise_sd": self.noise_sd,
+            "a_is_ordered": int(self.ordered),
+        }
+        source = packaged("exp_network.stan")
+        return ExpNetworkPosterior(
+            model=self,
+            data=data,
+            observations=Observations(
+                n=len(x),
+                observed={"y": Variable((OBSERVATION,), y)},
+                covariates={"x": Variable((OBSERVATION,), x)},
+            ),
+            program=TemperedProgram(
+                source, stan_data, defaults={"inits": 0.1}, compiled=True, prior=prior_of(source)
+            ),
+            own_sampler=TemperedProgram(
+                packaged("exp_network_metropolis.stan"),
+                stan_data,
+                defaults={"iter_warmup": 1000, "iter_sampling": 8000},
+                scheme=InProgram(),
+            ),
+            values_per_draw=2 * self.units,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ExpNetworkPosterior(FamilyPosterior):
+    """Its program orders a vector by making the gaps between its elements a simplex."""
+
+    model: ExpNetwork
+
+    def to_variables(self, output: Arrays) -> dict[str, Variable]:
+        return {name: Variable(("unit",), output[name]) for name in "ab"}
+
+    def to_parameters(self, variables: Arrays) -> dict[str, Array]:
+        def gaps(values: Array) -> Array:
+            return np.diff((values / self.model.bound + 1) / 2, prepend=0, append=1)
+
+        a, b = variables["a"], variables["b"]
+        if self.model.ordered:
+            return {"a_gaps": gaps(a), "b_gaps": gaps(b)}
+        return {"a_gaps": np.ones((len(a), 1)), "a_free": a, "b_gaps": gaps(b)}
+
+    def make_likelihood_program(self) -> TemperedProgram:
+        source, dimension = packaged("exp_network_likelihood.stan"), 2 * self.model.units
+        return TemperedProgram(source, self.program.data, compiled=True, smooth_dimension=dimension)
+
+    def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
+        x, y = values_of(new_data, *self.data.tables("x", "y"))
+
+        def log_lik_of(rows: slice) -> Array:
+            with np.errstate(over="ignore", invalid="ignore"):  # new x can be far out
+                mean = _network(variables["a"].T, variables["b"].T, x[rows])
+                density = normal_log_density(y[rows] - mean, self.model.noise_sd)
+            return np.where(np.isnan(density), -np.inf, density).T
+
+        return in_blocks(len(x), variables, log_lik_of)
+
+
+def _network(a: Array, b: Array, x: Array) -> Array:
+    return sum((a_k * np.expm1(b_k * x) for a_k, b_k in zip(a, b, strict=True)), np.zeros_like(x))
+
+
+class ExpNetworkTruth:
+    """y = Σₖ aₖ (exp(bₖ x) − 1) + noise, with x ~ N(0, 1). With no units, y is noise alone."""
+
+    def __init__(
+        self, a: Sequence[float] = (), b: Sequence[float] = (), *, noise_sd: float = 1
+    ) -> None:
+        self.a, self.b = checked_array("a", a, 1), checked_array("b", b, 1)
+        if len(self.a) != len(self.b):
+            raise InputError(f"a has {len(self.a)} units but b has {len(self.b)}.")
+        self.noise_sd = arguments.positive("noise_sd", noise_sd)
+
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, 2, seed)
+        x, noise = rng.normal(size=n), rng.normal(0, self.noise_sd, n)
+        data = {"x": x, "y": _network(self.a, self.b, x) + noise}
+        return Simulation(data, normal_log_density(noise, self.noise_sd))

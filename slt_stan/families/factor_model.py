@@ -1,0 +1,324 @@
+"""Factor analysis, with the factors integrated out."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from slt_stan import arguments, resources, theory
+from slt_stan.core import Array
+from slt_stan.dataset import Data, Dataset, Table
+from slt_stan.engines.source import packaged
+from slt_stan.families import factor_maximum, redundancy, slips, zero_weights
+from slt_stan.families.base import MAX_PARAMETERS, Sized, make_program
+from slt_stan.families.densities.factor import Factors, Prior, triangular
+from slt_stan.families.densities.patterns import Patterns, by_pattern
+from slt_stan.families.posterior import FamilyPosterior
+from slt_stan.families.settings import PerColumn, checked_array, checked_prior, per_column, store
+from slt_stan.families.simulation import Seed, Simulation, generator_for
+from slt_stan.families.terms import digest, in_blocks, normal_log_density
+from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.results import InputError
+
+MAX_VARIABLES = 200
+MAX_PATTERNS = 10_000  # of missing values, each of which costs as much as all the whole rows
+_KEPT_PATTERNS = 16  # whose matrices serve again, from one block of rows to the next
+
+
+class _Standardised(NamedTuple):
+    y: Table
+    weights: Array
+    centre: Array
+    unit: Array
+    patterns: Patterns  # of (y − centre) / unit
+
+    @property
+    def n(self) -> int:
+        return int(self.weights.sum())
+
+    @property
+    def log_jacobian(self) -> float:
+        return -float(self.patterns.answered @ np.log(self.unit))
+
+
+@dataclass(frozen=True)
+class FactorModel(Sized):
+    """y ~ N(mean, L Lᵀ + diag(noise_sd²)), where the loadings L have `factors` columns.
+
+    The data are `y` (n, p), whose missing values are integrated out, and optionally `weights`,
+    the number of people in each row. `slt.loadings` rotates and standardises a fit's loadings.
+
+    mean: whether to fit a mean; without one, it is zero.
+    mean_prior: (mean, sd) of a normal prior on each variable's mean.
+    sd_prior: (median, sd of the log) of a log-normal prior on each variable's total sd.
+    loading_sd: of a normal prior on each loading, as a multiple of its variable's noise sd.
+    """
+
+    factors: int
+    _: KW_ONLY
+    mean: bool = True
+    mean_prior: tuple[PerColumn, PerColumn] | None = None
+    sd_prior: tuple[PerColumn, float] | None = None
+    loading_sd: float = 2.0
+
+    def __post_init__(self) -> None:
+        store(
+            self,
+            factors=arguments.whole("factors", self.factors, 0, MAX_VARIABLES),
+            mean=arguments.flag("mean", self.mean),
+            mean_prior=checked_prior("mean_prior", self.mean_prior, "mean, sd"),
+            sd_prior=checked_prior("sd_prior", self.sd_prior, "median, spread"),
+            loading_sd=arguments.positive("loading_sd", self.loading_sd),
+        )
+        if self.sd_prior:
+            arguments.positive("The spread of sd_prior", self.sd_prior[1])
+        if self.mean_prior and not self.mean:
+            raise InputError("mean_prior needs mean=True.")
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        return ("y", "weights")
+
+    def _bind(self, data: Dataset) -> "FactorPosterior":
+        people = zero_weights.drop(data)
+        posterior = self._bind_people(people)
+        if people is data:
+            return posterior
+        y = zero_weights.as_numbers(zero_weights.cells(data, "y"))
+        return zero_weights.restore(posterior, data, {"y": y})
+
+    def _bind_people(self, data: Dataset) -> "FactorPosterior":
+        y, weights, centre, unit, patterns = standardised = self._standardised(data)
+        width, jacobian = y.width, standardised.log_jacobian
+        doubts, whole = slips.of_measurements(data, has_factors=True), slips.complete_rows(data)
+        if whole and not data.is_stored and (relation := redundancy.relation(whole)):
+            raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
+        level, spread = self.mean_prior or (centre, unit)
+        median, log_spread = self.sd_prior or (unit, 1.0)
+        order, ratios = _triangular_start(factor_maximum.rough_moments(patterns), self.factors)
+        prior = Prior(
+            int(self.mean),
+            (per_column("mean_prior", level, y) - centre) / unit,
+            per_column("mean_prior", spread, y) / unit,
+            per_column("sd_prior", median, y) / unit,
+            log_spread,
+            self.loading_sd,
+        ).reordered(order)
+        twin = Factors(patterns.reordered(order), prior, ratios, jacobian)
+        stan_data = {"K": self.factors} | patterns.reordered(order).as_stan_data() | prior._asdict()
+        is_weighted = bool((weights != 1).any())
+        return FactorPosterior(
+            model=self,
+            data=data,
+            observations=Observations(
+                n=standardised.n,
+                observed={"y": Variable((OBSERVATION, "column"), y.values)},
+                covariates={"weights": Variable((OBSERVATION,), weights)} if is_weighted else {},
+                coords={"column": y.columns},
+                used=digest(weights),
+            ),
+            program=make_program("factor_model.stan", stan_data, twin, jacobian),
+            density=twin,
+            is_density_usable=twin.layout.dimension <= MAX_PARAMETERS,
+            # NUTS diverges where spare factors' ridges meet, and is slow with many patterns.
+            prefers_populations=self.factors > 1 or not patterns.seen.all(),
+            values_per_draw=width * (2 * self.factors + 4),
+            row_weights=weights,
+            doubts=doubts,
+            standardised=standardised,
+            order=order,
+        )
+
+    def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
+        width = zero_weights.drop(data).tables("y", gaps=True)[0].width
+        return theory.factor_analysis(width, self.factors, true_size, mean=self.mean)
+
+    def n_parameters(self, data: Dataset) -> int:
+        return int(2 * self.learning_coefficient(data, self.factors).value)
+
+    def maximum_log_lik(self, data: Dataset, seed: int) -> float:
+        return self._maximum(data, seed).log_lik + self._standardised(data).log_jacobian
+
+    def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
+        return self._maximum(data, seed).is_settled
+
+    def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
+        """With one row for each person, and the same gaps."""
+        y, weights, centre, unit, _ = self._standardised(data)
+        resources.require_memory(
+            4 * weights.sum() * y.width, "A simulation of everyone", "Use fewer people."
+        )
+        best, is_gap = self._maximum(data, seed), np.isnan(y.values).repeat(weights.astype(int), 0)
+        drawn = rng.multivariate_normal(best.mean, best.covariance, len(is_gap), method="eigh")
+        return {"y": np.where(is_gap, np.nan, centre + drawn * unit)}
+
+    def is_saturated(self, data: Dataset) -> bool:
+        """At Ledermann's bound, it has as many parameters as a whole covariance matrix."""
+        width = zero_weights.drop(data).tables("y", gaps=True)[0].width
+        return (width - self.factors) ** 2 <= width + self.factors
+
+    def _maximum(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
+        patterns = self._standardised(data).patterns
+        return data.remember(
+            (self, seed), lambda: factor_maximum.found(patterns, self.factors, self.mean, seed)
+        )
+
+    def _standardised(self, data: Dataset) -> _Standardised:
+        data = zero_weights.drop(data)
+        (y,) = data.tables("y", gaps=True)
+        if y.width > MAX_VARIABLES:
+            raise InputError(f"y has {y.width} columns; FactorModel takes at most {MAX_VARIABLES}.")
+        if self.factors >= y.width:
+            raise InputError(
+                f"{self.factors} factors are too many for the {y.width} column(s) of y: "
+                f"{y.width - 1} already fit any covariance."
+            )
+
+        def summarize() -> _Standardised:
+            weights = data.weights(len(y.values))
+            y.require_values()
+            y.require_variation()
+            count = sum(1 for _ in by_pattern(y.values, weights > 0))
+            if count > MAX_PATTERNS:
+                raise InputError(
+                    f"y has {count} patterns of missing values, and FactorModel takes at most "
+                    f"{MAX_PATTERNS}. Leave out the columns with the most gaps, or use fewer rows."
+                )
+            patterns = Patterns.of(y.values, weights)
+            centre = patterns.mean() * self.mean
+            unit = np.linalg.norm(patterns.rescaled(centre).rows, axis=0)
+            unit /= np.sqrt(patterns.answered)
+            return _Standardised(y, weights, centre, unit, patterns.rescaled(centre, unit))
+
+        return data.remember((FactorModel, self.mean), summarize)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FactorPosterior(FamilyPosterior):
+    """Its program has the standardised columns in another `order`, and triangular loadings."""
+
+    model: FactorModel
+    density: Factors
+    standardised: _Standardised
+    order: Array
+
+    def to_variables(self, output: Arrays) -> dict[str, Variable]:
+        centre, unit = self.standardised.centre, self.standardised.unit
+        back, shape = np.argsort(self.order), output["total_sd"].shape
+        ratios = np.zeros((*shape, 0))  # of each loading to its noise sd
+        if self.model.factors:
+            parts = (np.concatenate(output[name]) for name in ("pivot", "below"))
+            ratios = self.density.ratios(*parts).reshape(*shape, -1)[:, :, back]
+        noise = output["total_sd"][..., back] * unit / np.sqrt(1 + (ratios**2).sum(axis=3))
+        variables = {"noise_sd": Variable(("column",), noise)}
+        if self.model.mean:
+            variables["mean"] = Variable(("column",), centre + output["location"][..., back] * unit)
+        if self.model.factors:
+            variables["loadings"] = Variable(("column", "factor"), ratios * noise[..., None])
+        return variables
+
+    def to_parameters(self, variables: Arrays) -> dict[str, Array]:
+        centre, unit, noise = (
+            self.standardised.centre,
+            self.standardised.unit,
+            variables["noise_sd"],
+        )
+        ratios = variables.get("loadings", np.empty((*noise.shape, 0))) / noise[..., None]
+        total_sd = noise / unit * np.sqrt(1 + (ratios**2).sum(axis=2))
+        location = noise[:, :0]
+        if self.model.mean:
+            location = ((variables["mean"] - centre) / unit)[:, self.order]
+        return {
+            "location": location,
+            "total_sd": total_sd[:, self.order],
+            **self.density.of_ratios(triangular(ratios[:, self.order])),
+        }
+
+    def make_likelihood_program(self) -> TemperedProgram:
+        model, (y, _, centre, unit, patterns) = self.model, self.standardised
+        data = {"K": model.factors, "has_mean": int(model.mean), "centre": centre}
+        return TemperedProgram(
+            packaged("factor_model_likelihood.stan"),
+            data | patterns.rescaled(unit=1 / unit).as_stan_data(),
+            smooth_dimension=y.width * (2 + model.factors),
+        )
+
+    def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
+        return _log_lik(self.standardised.y, self.standardised.weights, variables, new_data)
+
+
+def _triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
+    """An order of the variables that puts strong pivots first, and rough loadings in that order.
+
+    The prior is the same in any order. A pivot near zero would split the posterior into modes.
+    """
+    if not factors:
+        return np.arange(len(correlation)), np.zeros((len(correlation), 0))
+    noise = np.clip(1 / np.diag(np.linalg.inv(correlation + 1e-3 * np.eye(len(correlation)))), 0, 1)
+    values, vectors = np.linalg.eigh(correlation / np.sqrt(np.outer(noise, noise)))
+    ratios = vectors[:, -factors:] * np.sqrt(np.maximum(values[-factors:] - 1, 0.01))
+    _, upper, order = scipy.linalg.qr(ratios.T, pivoting=True)
+    return order, upper.T * np.where(np.diag(upper) < 0, -1, 1)
+
+
+def _log_lik(
+    y: Table, weights: Array, posterior: Arrays, new_data: Dataset | None
+) -> Iterator[Array]:
+    """A term for each person."""
+    values = y.values
+    if new_data is not None:
+        values = new_data.tables("y", gaps=True)[0].ordered_like(y)
+        weights = new_data.weights(len(values))
+    sd, ends = posterior["noise_sd"], weights.cumsum()
+    mean = posterior.get("mean", np.zeros_like(sd))
+    ratios = posterior.get("loadings", np.zeros((*sd.shape, 0))) / sd[..., np.newaxis]
+    centre = mean.mean(axis=0)  # about which the squares are expanded
+
+    @functools.lru_cache(maxsize=_KEPT_PATTERNS)
+    def terms_of(key: bytes) -> tuple[Array, Array]:
+        """Woodbury's identity keeps the cost at p × factors for each draw, not p²."""
+        own = ratios[:, (seen := np.frombuffer(key, bool))]
+        root = np.linalg.cholesky(np.eye(own.shape[2]) + own.mT @ own)
+        explained = np.linalg.inv(root) @ (own / sd[:, seen, np.newaxis]).mT
+        return -np.log(np.diagonal(root, axis1=1, axis2=2)).sum(axis=1), explained
+
+    def log_lik_of(people: slice) -> Array:
+        rows = np.searchsorted(ends, np.arange(people.start, min(people.stop, ends[-1])), "right")
+        block, result = values[rows], np.empty((len(rows), len(sd)))
+        for seen, members in by_pattern(block, np.ones(len(rows), bool)):
+            (constant, explained), own = terms_of(seen.tobytes()), block[members]
+            own, level = own[:, seen] - centre[seen], (mean - centre)[:, seen]
+            precision = sd[:, seen] ** -2
+            total = own @ (level * precision).T - 0.5 * own**2 @ precision.T
+            total += constant + normal_log_density(level, sd[:, seen]).sum(axis=1)
+            for direction in explained.transpose(1, 2, 0):
+                total += 0.5 * (own @ direction - (level.T * direction).sum(axis=0)) ** 2
+            result[members] = total
+        return result.T
+
+    return in_blocks(int(ends[-1]), posterior, log_lik_of)
+
+
+class FactorModelTruth:
+    """y ~ N(0, L Lᵀ + noise_sd² I), with `loadings` L of shape (variables, factors)."""
+
+    def __init__(self, loadings: Any, *, noise_sd: float = 1.0) -> None:
+        self.loadings = checked_array("loadings", loadings, 2)
+        self.noise_sd = arguments.positive("noise_sd", noise_sd)
+
+    @property
+    def size(self) -> int:
+        return int(np.linalg.matrix_rank(self.loadings)) if self.loadings.size else 0
+
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        width = len(self.loadings)
+        white = generator_for(n, width, seed).normal(size=(n, width))
+        root = np.linalg.cholesky(
+            self.loadings @ self.loadings.T + self.noise_sd**2 * np.eye(width)
+        )
+        density = normal_log_density(white, 1).sum(axis=1) - np.log(np.diag(root)).sum()
+        return Simulation({"y": white @ root.T}, density)

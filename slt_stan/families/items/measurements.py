@@ -1,0 +1,230 @@
+"""Normal items."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from slt_stan import arguments, resources
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset, Table
+from slt_stan.families.densities.emissions import Emission
+from slt_stan.families.densities.gaps import WithGaps
+from slt_stan.families.densities.latent import distinct
+from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
+from slt_stan.families.items.kind import Encoded, moments
+from slt_stan.families.settings import (
+    PerColumn,
+    checked_array,
+    checked_per_column,
+    checked_prior,
+    per_column,
+    store,
+)
+from slt_stan.posterior.observations import Arrays, Variable
+from slt_stan.results import InputError
+
+LEARNED = "learned"
+MAX_GAP_FEATURES = 5000  # with full covariances: of all the patterns of gaps together
+NoisePrior = tuple[float, PerColumn] | str | None
+
+
+def check_settings(model: Any) -> None:
+    """Of a frozen dataclass, whose fields are replaced by their checked forms."""
+    arguments.one_of("variance", model.variance, ("separate", "shared", "known"))
+    store(
+        model,
+        mean_prior=checked_prior("mean_prior", model.mean_prior, "mean, sd"),
+        noise_prior=arguments.one_of("noise_prior", model.noise_prior, (LEARNED,))
+        if isinstance(model.noise_prior, str)
+        else checked_prior("noise_prior", model.noise_prior, "shape, scale"),
+    )
+    if model.noise_sd is not None:
+        if model.noise_prior:
+            raise InputError("Give noise_sd or noise_prior, not both: known noise has no prior.")
+        sd = checked_per_column("noise_sd", model.noise_sd)
+        store(model, noise_sd=sd, variance="known")
+    elif model.variance == "known":
+        raise InputError('variance="known" needs noise_sd.')
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """The program works on standardised columns. This carries values there and back."""
+
+    y: Table
+    centre: Array
+    unit: Array
+    _: KW_ONLY
+    normal: Normal
+    variance: str
+    known_sd: PerColumn | None
+    dim: str
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        data: Dataset,
+        weights: Array,
+        noise_prior: NoisePrior,
+        dim: str,
+        is_alone: bool,
+    ) -> "Measurements":
+        (y,) = data.tables("y", gaps=True)
+        y.require_values(in_rows=False)
+        y.require_variation()
+        unlike = data.remember("distinct rows", lambda: len(distinct(y.values, weights)[0]))
+        if is_alone and unlike < model.size:
+            raise InputError(
+                f"y has only {unlike} distinct values, too few for {model.size} components."
+            )
+        centre, unit = moments(y.values, weights)
+        mean, spread = model.mean_prior or (centre, 2 * unit)
+        is_learned = noise_prior == LEARNED and model.variance != "known"
+        default = 1.0, (1.0 if is_learned else 0.05) * unit**2
+        shape, scale = noise_prior if isinstance(noise_prior, tuple) else default
+        # With a variance of step²/2π, a component on tied values gains nothing by their rounding.
+        step = data.remember(
+            "steps", lambda: np.array([np.nanmin(np.diff(np.unique(c))) for c in y.values.T])
+        )
+        normal = Normal(
+            components=model.size,
+            n_variances={"known": 0, "shared": 1, "separate": model.size}[model.variance],
+            is_full=getattr(model, "covariance", None) == "full" and y.width > 1,
+            is_learned=is_learned,
+            mean_centre=(per_column("mean_prior", mean, y) - centre) / unit,
+            mean_spread=per_column("mean_prior", spread, y) / unit,
+            known_variance=(per_column("noise_sd", model.noise_sd or 1.0, y) / unit) ** 2,
+            variance_shape=shape,
+            variance_scale=per_column("noise_prior", scale, y) / unit**2,
+            least_scale=np.clip((step / unit) ** 2 / (2 * np.pi), 100 * SMALLEST_VARIANCE, 0.5),
+        )
+        return cls(
+            y,
+            centre,
+            unit,
+            normal=normal,
+            variance=model.variance,
+            known_sd=model.noise_sd,
+            dim=dim,
+        )
+
+    @property
+    def observed(self) -> Array:
+        return self.y.values
+
+    @property
+    def coords(self) -> dict[str, Sequence[Any]]:
+        return {self.dim: self.y.columns, "other_column": self.y.columns}
+
+    def values(self, new_data: Dataset | None) -> Array:
+        if new_data is None:
+            return self.y.values
+        return new_data.tables("y", gaps=True)[0].ordered_like(self.y)
+
+    def read_stored(self, stored: Array, exposure: Array) -> Array:
+        return stored
+
+    def encoded(self, values: Array) -> Encoded:
+        standard, is_gap, normal = (values - self.centre) / self.unit, np.isnan(values), self.normal
+        filled, log_jacobian = np.nan_to_num(standard), ~is_gap @ -np.log(self.unit)
+        stan_data = dataclasses.asdict(normal) | {"D": self.y.width, "y": filled.T}
+        stan_data |= {"is_measured": 1.0 - is_gap.T}
+        stan_data |= {name: int(stan_data[name]) for name in ("is_full", "is_learned")}
+        del stan_data["components"]
+        emission: Emission = normal
+        if normal.is_full:
+            patterns, counts, group = distinct(is_gap, np.ones(len(values)))
+            stan_data |= {"G": len(patterns), "by_group": np.argsort(group, kind="stable") + 1}
+            stan_data["group_start"] = np.cumsum([1, *counts]).astype(int)
+        if normal.is_full and is_gap.any():
+            emission = with_gaps = WithGaps(normal, patterns)
+            _require_few_patterns(with_gaps, len(values))
+            features = with_gaps.features(standard, group)
+        else:
+            features = normal.features(standard)
+        return Encoded(emission, features, filled, log_jacobian, stan_data, log_jacobian)
+
+    def emitted(
+        self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator
+    ) -> Array:
+        drawn = emitted(fitted, labels, self.known_sd, rng)
+        return np.where(np.isnan(self.y.values[rows]), np.nan, drawn)
+
+    def variables(self, output: Arrays) -> dict[str, Variable]:
+        normal = self.normal
+        dims: tuple[str, ...] = ("component", self.dim)
+        found = {"mean": Variable(dims, self.centre + self.unit * output["location"])}
+        if self.variance == "known":
+            return found
+        own = np.s_[:, :, 0] if self.variance == "shared" else np.s_[:]
+        dims = dims[self.variance == "shared" :]
+        raw = {"noise_variance": np.log(output["noise_variance"][own])}
+        variance = np.exp(normal.log_variance(raw))
+        if normal.is_full:
+            root = normal.root(raw | {"tilt": output["tilt"][own]})
+            inverse = np.linalg.inv(root)
+            covariance = inverse.mT @ inverse
+            variance = np.diagonal(covariance, axis1=-2, axis2=-1)
+            correlation = covariance / np.sqrt(variance[..., None] * variance[..., None, :])
+            found["correlation"] = Variable((*dims, "other_column"), correlation)
+        found["noise_sd"] = Variable(dims, self.unit * np.sqrt(variance))
+        if normal.is_learned:
+            span = normal.variance_scale / normal.least_scale
+            scale = normal.least_scale * span ** output["scale_place"] * self.unit**2
+            found["variance_scale"] = Variable((self.dim,), scale)
+        return found
+
+    def parameters(self, fitted: Arrays) -> dict[str, Array]:
+        normal, count = self.normal, len(fitted["mean"])
+        shape = (count, normal.n_variances, self.y.width)
+        sd = (fitted["noise_sd"] / self.unit).reshape(shape) if shape[1] else np.empty(shape)
+        found = {"location": (fitted["mean"] - self.centre) / self.unit, "noise_variance": sd**2}
+        if normal.is_full:
+            correlation = fitted["correlation"].reshape(*shape, -1)
+            raw = normal.of_covariance(correlation * sd[..., None] * sd[..., None, :])
+            found |= {"noise_variance": np.exp(raw["noise_variance"]), "tilt": raw["tilt"]}
+        found["scale_place"] = np.empty((count, 0))
+        if normal.is_learned:
+            excess = found["noise_variance"] - normal.least_scale
+            found["noise_variance"] = np.maximum(excess, 1e-14 * normal.least_scale)
+            log_scale = np.log(fitted["variance_scale"] / self.unit**2 / normal.least_scale)
+            found["scale_place"] = log_scale / np.log(normal.variance_scale / normal.least_scale)
+        return found
+
+
+def _require_few_patterns(emission: WithGaps, rows: int) -> None:
+    if emission.n_features > MAX_GAP_FEATURES:
+        raise InputError(
+            f"y has {len(emission.is_gap)} patterns of gaps, and with full covariances of so many "
+            f"columns the limit is {MAX_GAP_FEATURES // emission.normal.n_features}. Use "
+            'covariance="diagonal", or leave out the columns that have the most gaps.'
+        )
+    remedy = 'Use covariance="diagonal".'
+    resources.require_memory(4 * rows * emission.n_features, "These patterns of gaps", remedy)
+
+
+def emitted(fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generator) -> Array:
+    """An observation from each of these components."""
+    mean = fitted["mean"][labels]
+    noise = rng.standard_normal(mean.shape)
+    if "correlation" in fitted:
+        shape = (*fitted["mean"].shape, mean.shape[1])
+        for k, root in enumerate(np.broadcast_to(np.linalg.cholesky(fitted["correlation"]), shape)):
+            noise[labels == k] @= root.T
+    sd = np.broadcast_to(fitted.get("noise_sd", known_sd), fitted["mean"].shape)
+    return np.asarray(mean + sd[labels] * noise)
+
+
+def checked_emissions(count: int, means: Any, sds: Any) -> tuple[Array, Array]:
+    """A truth's, as (component, column)."""
+    means = checked_array("means", means, 2 if np.ndim(means) > 1 else 1)
+    sds = checked_array("sds", sds, np.ndim(sds))
+    if len(means) != count or sds.shape not in ((), means.shape) or (sds <= 0).any():
+        raise InputError(
+            "means needs a row for each component, and sds must be positive and match it."
+        )
+    return means.reshape(count, -1), np.broadcast_to(sds, means.shape).reshape(count, -1)

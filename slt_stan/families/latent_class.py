@@ -1,0 +1,110 @@
+"""Latent classes behind categorical or mixed items."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from slt_stan import arguments, theory
+from slt_stan.dataset import Dataset
+from slt_stan.families import zero_weights
+from slt_stan.families.answers import Answers
+from slt_stan.families.base import checked_shares, drawn_labels
+from slt_stan.families.composed import COVARIATE_SD, Composed
+from slt_stan.families.items.categories import answered, as_categories
+from slt_stan.families.items.columns import CATEGORICAL, Kinds
+from slt_stan.families.items.measurements import NoisePrior
+from slt_stan.families.settings import PerColumn, checked_array
+from slt_stan.families.simulation import Seed, Simulation, generator_for
+from slt_stan.results import InputError
+
+
+@dataclass(frozen=True)
+class LatentClass(Composed):
+    """Each person belongs to one of `classes`, within which the items are independent.
+
+    The data are `y` (n, items): whole numbers, text or pandas categories. A missing answer is taken
+    to be missing at random, and is integrated out. `weights` (n) count the people in each row,
+    and `covariates` predict their classes.
+
+    concentration: of the symmetric Dirichlet prior on the classes' weights.
+    answer_concentration: of that on the probabilities of an item's answers, in each class.
+    kinds: columns that are not categorical, as in {"age": "normal", "visits": "poisson"}.
+    covariate_sd: of the normal prior on a log odds ratio, for one sd of a covariate.
+    variance, noise_sd, mean_prior, noise_prior: of the normal items, as for `HiddenMarkov`.
+    rate_prior: of the Poisson items, as for `PoissonMixture`.
+    """
+
+    classes: int
+    _: KW_ONLY
+    concentration: float = 1.0
+    answer_concentration: float = 1.0
+    kinds: Kinds = None
+    covariate_sd: float = COVARIATE_SD
+    variance: str = "separate"
+    noise_sd: PerColumn | None = None
+    mean_prior: tuple[PerColumn, PerColumn] | None = None
+    noise_prior: NoisePrior = None
+    rate_prior: tuple[PerColumn, PerColumn] | None = None
+
+    usual_kind = CATEGORICAL
+    collapse_remedy = 'Use fewer classes, variance="shared", or WBIC or the free energy.'
+
+    def __post_init__(self) -> None:
+        self._check_settings()
+
+    def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
+        if not self._is_plain(data):
+            return super().learning_coefficient(data, true_size)
+        return theory.latent_class(
+            Answers.of(zero_weights.drop(data)).sizes,
+            self.classes,
+            true_size,
+            concentration=self.concentration,
+        )
+
+    def is_saturated(self, data: Dataset) -> bool:
+        if not self._is_plain(data):
+            return False
+        sizes = Answers.of(zero_weights.drop(data)).sizes
+        return self.n_parameters(data) >= math.prod(sizes) - 1 and len(sizes) < 4
+
+
+class LatentClassTruth:
+    """A latent class model to simulate from, whose classes have these `weights`.
+
+    probabilities: (classes, items), of answering 1 and not 0. For items with more answers, a list
+        that holds a (classes, answers) table for each item.
+    missing: the chance that an answer is missing. Everyone answers the first item.
+    """
+
+    def __init__(self, weights: Any, probabilities: Any, *, missing: float = 0.0) -> None:
+        self.weights = checked_shares("weights", weights)
+        if not isinstance(probabilities, list | tuple | np.ndarray) or not len(probabilities):
+            raise InputError("probabilities must be a table, or a list of one for each item.")
+        if np.ndim(probabilities[0]) < 2:
+            yes = checked_array("probabilities", probabilities, 2)
+            probabilities = np.stack([1 - yes.T, yes.T], axis=2)
+        self.tables = [checked_shares("probabilities", own, 2) for own in probabilities]
+        if any(len(table) != len(self.weights) for table in self.tables):
+            raise InputError("probabilities needs a row for each weight.")
+        if not 0 <= arguments.finite("missing", missing) < 1:
+            raise InputError(f"missing must be at least 0 and below 1; got {missing}.")
+        self.missing = float(missing)
+
+    @property
+    def size(self) -> int:
+        return len(np.unique(np.hstack(self.tables)[self.weights > 0], axis=0))
+
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, len(self.tables) + len(self.weights), seed)
+        codes = answered(drawn_labels(self.weights, n, rng), self.tables, rng)
+        codes[:, 1:][rng.uniform(size=codes[:, 1:].shape) < self.missing] = -1
+        each = sum(
+            special.xlogy(item[:, None] >= 0, table.T[item])
+            for item, table in zip(codes.T, self.tables, strict=True)
+        )
+        y = as_categories(codes, [table.shape[1] for table in self.tables])
+        return Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))

@@ -1,0 +1,232 @@
+"""How a row comes to be in a class, and the twin and Stan data that join that to the items."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import helmert
+
+from slt_stan import resources
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset, place
+from slt_stan.families import answers, covariates, zero_weights
+from slt_stan.families.densities.emissions import Joint
+from slt_stan.families.densities.latent import Latent, Mixture, Rows, distinct
+from slt_stan.families.densities.logit import Coefficients, Logit
+from slt_stan.families.items.kind import Encoded, Kind
+from slt_stan.posterior.observations import OBSERVATION, Arrays, Variable
+from slt_stan.results import InputError
+
+
+class Joined(NamedTuple):
+    twin: Latent
+    stan_data: dict[str, Any]
+    log_jacobian: float
+
+
+@dataclass(frozen=True)
+class Membership(abc.ABC):
+    model: Any
+    weights: Array
+
+    @property
+    def coords(self) -> dict[str, Sequence[Any]]:
+        return {}
+
+    @property
+    def sequence_count(self) -> int | None:
+        """The number of sequences, if those are the independent units in place of the rows."""
+        return None
+
+    @abc.abstractmethod
+    def count(self, observed: Array, data: Dataset) -> int:
+        """n, once the rows are known to be sound."""
+
+    @abc.abstractmethod
+    def joined(
+        self, items: Sequence[Kind], values: Sequence[Array], new_data: Dataset | None
+    ) -> Joined:
+        """With each item's values: those of the fitted data, or of `new_data`."""
+
+    @abc.abstractmethod
+    def variables(self, twin: Latent, output: Arrays) -> dict[str, Variable]: ...
+
+    @abc.abstractmethod
+    def parameters(self, fitted: Arrays) -> dict[str, Array]: ...
+
+    @abc.abstractmethod
+    def stored(self) -> tuple[dict[str, Variable], dict[str, Any]]:
+        """Its data, as a fit keeps them: the arrays, and the rest."""
+
+    @abc.abstractmethod
+    def store_dropped(self, data: Dataset) -> dict[str, Array]:
+        """Return the arrays of `stored` for the rows of weight 0."""
+
+    @abc.abstractmethod
+    def of_dropped(self, data: Dataset) -> "Membership":
+        """Return the membership of the rows of weight 0, as if each stood for one person."""
+
+    @abc.abstractmethod
+    def drawn(
+        self, fitted: Arrays, rng: np.random.Generator
+    ) -> tuple[Array, Array, dict[str, Any]]:
+        """Each person's row of the data, a class for each, and the data that go with them."""
+
+    def _parts(
+        self, encoded: Sequence[Encoded], counts: Array, of_observation: Array, weights: Array
+    ) -> tuple[Joint, Rows, dict[str, Any], float]:
+        """What a twin is made of; the Stan data; and the log Jacobian."""
+        emissions, features, places, constants, stan, jacobians = zip(*encoded, strict=True)
+        zeros, size = np.zeros(len(counts)), self.model.size
+        rows = Rows(
+            np.hstack(features),
+            np.hstack(places),
+            counts,
+            sum(constants, zeros),
+            of_observation,
+            weights,
+        )
+        stan_data = _absent(len(counts)) | {k: v for own in stan for k, v in own.items()}
+        stan_data |= {"R": len(counts), "K": size, "repeats": counts, "contrasts": helmert(size).T}
+        stan_data["concentration"] = self.model.concentration
+        return Joint(emissions), rows, stan_data, float(sum(jacobians, zeros) @ counts)
+
+
+@dataclass(frozen=True)
+class Independent(Membership):
+    """Each person's class is drawn by itself."""
+
+    covariates: covariates.Covariates | None
+
+    @property
+    def coords(self) -> dict[str, Sequence[Any]]:
+        if not (given := self.covariates):
+            return {}
+        return {
+            "covariate": [name for _, name in given.terms],
+            "covariate_column": given.table.columns,
+        }
+
+    def count(self, observed: Array, data: Dataset) -> int:
+        if (is_blank := np.asarray(np.isnan(observed).all(axis=1))).any():
+            if observed.shape[1] == 1 == np.ndim(data["y"]):
+                where = place("y", data["y"], (int(is_blank.argmax()),))
+                fault = f"{where} is missing" + f" (and {is_blank.sum() - 1} more)" * bool(
+                    is_blank.sum() > 1
+                )
+            else:
+                fault = (
+                    f"y, {answers.rows_named(answers.frame_of(data), is_blank)} no answer at all"
+                )
+            raise InputError(f"{fault}. Remove such rows, since they would count towards n.")
+        return int(self.weights.sum())
+
+    def joined(
+        self, items: Sequence[Kind], values: Sequence[Array], new_data: Dataset | None
+    ) -> Joined:
+        n, size, given = len(values[0]), self.model.size, self.covariates
+        weights = self.weights if new_data is None else new_data.weights(n)
+        values = [*values, given.standardised(new_data, n) if given else np.empty((n, 0))]
+        rows, counts, of_observation = distinct(np.hstack(values), weights)
+        *parts, x = np.split(rows, np.cumsum([own.shape[1] for own in values])[:-1], axis=1)
+        encoded = [item.encoded(own) for item, own in zip(items, parts, strict=True)]
+        if given:
+            # A log odds ratio is the difference of two coefficients.
+            emission = Coefficients(size, x.shape[1], self.model.covariate_sd / math.sqrt(2))
+            stan_data = {"P": x.shape[1], "covariates": x.T, "contrast_sd": emission.sd}
+            encoded.append(Encoded(emission, np.c_[np.ones(len(x)), x], x[:, :0], 0.0, stan_data))
+        joint, own, stan_data, jacobian = self._parts(encoded, counts, of_observation, weights)
+        twin = (Logit if given else Mixture)(size, joint, own, self.model.concentration)
+        return Joined(twin, stan_data, jacobian)
+
+    def variables(self, twin: Latent, output: Arrays) -> dict[str, Variable]:
+        weight = output["weight"]
+        if not self.covariates:
+            return {"weight": Variable(("component",), weight)}
+        assert isinstance(twin, Logit)
+        none = np.empty((*weight.shape[:2], 0, len(self.covariates.centre)))  # for one class
+        coefficient = helmert(self.model.size).T @ output.get("contrast", none)
+        shares = twin.mean_shares(np.concatenate(weight), np.concatenate(coefficient))
+        return {
+            "weight": Variable(("component",), shares.reshape(weight.shape)),
+            "weight_at_means": Variable(("component",), weight),
+            "coefficient": Variable(
+                ("component", "covariate"), coefficient @ self.covariates.scaling.T
+            ),
+        }
+
+    def parameters(self, fitted: Arrays) -> dict[str, Array]:
+        if not self.covariates:
+            return {"weight": fitted["weight"]}
+        scaled = fitted["coefficient"] @ np.linalg.inv(self.covariates.scaling).T
+        contrast = helmert(self.model.size) @ scaled
+        return {"weight": fitted["weight_at_means"], "contrast": contrast}
+
+    def stored(self) -> tuple[dict[str, Variable], dict[str, Any]]:
+        if not (given := self.covariates):
+            return {}, {}
+        values = Variable((OBSERVATION, "covariate_column"), given.table.values)
+        return {covariates.KEY: values}, {covariates.LEVELS: given.levels}
+
+    def store_dropped(self, data: Dataset) -> dict[str, Array]:
+        if not self.covariates:
+            return {}
+        cells = zero_weights.cells(data, covariates.KEY)
+        values = zero_weights.as_numbers(cells)
+        for column, levels in enumerate(self.covariates.levels):
+            if levels and covariates.LEVELS not in data:
+                values[:, column] = zero_weights.as_codes(cells.iloc[:, column], levels)
+        return {covariates.KEY: values}
+
+    def of_dropped(self, data: Dataset) -> "Independent":
+        given = self.covariates
+        if given:
+            table = dataclasses.replace(
+                given.table, values=self.store_dropped(data)[covariates.KEY]
+            )
+            given = dataclasses.replace(given, table=table)
+        return Independent(self.model, np.ones(zero_weights.find(data).sum()), given)
+
+    def log_odds(self, fitted: Arrays) -> Array:
+        """(row, class), at one value of each of a fit's variables."""
+        logs = np.log(np.maximum(fitted.get("weight_at_means", fitted["weight"]), 1e-300))
+        if not (given := self.covariates):
+            return np.broadcast_to(logs, (len(self.weights), len(logs)))
+        return np.asarray(logs + given.centred(None, 0) @ fitted["coefficient"].T)
+
+    def drawn(
+        self, fitted: Arrays, rng: np.random.Generator
+    ) -> tuple[Array, Array, dict[str, Any]]:
+        resources.require_memory(
+            8 * self.weights.sum() * self.model.size,
+            "A simulation of everyone",
+            "Use fewer people.",
+        )
+        rows = np.repeat(np.arange(len(self.weights)), self.weights.astype(int))
+        logs = self.log_odds(fitted)[rows]
+        labels = (logs + rng.gumbel(size=logs.shape)).argmax(axis=1)
+        if not (given := self.covariates):
+            return rows, labels, {}
+        values = pd.DataFrame(given.table.values[rows], columns=given.table.columns)
+        return rows, labels, {covariates.KEY: values, covariates.LEVELS: given.levels}
+
+
+def _absent(rows: int) -> dict[str, Any]:
+    """The Stan data of the parts that a model lacks."""
+    sizes = ("is_chain", "P", "J", "A", "D", "n_variances", "is_learned", "is_full", "G", "C")
+    tables = ("covariates", "given", "y", "is_measured", "counts", "exposure")
+    vectors = ("mean_centre", "mean_spread", "known_variance", "variance_scale", "least_scale")
+    return {
+        **dict.fromkeys(sizes, 0),
+        **dict.fromkeys(tables, np.empty((0, rows))),
+        **dict.fromkeys((*vectors, "rate_centre", "rate_spread"), np.empty(0)),
+        **dict.fromkeys(("is_first", "later", "by_group"), np.empty(0, int)),
+        **dict.fromkeys(("contrast_sd", "answer_concentration", "variance_shape"), 1.0),
+        "member": np.empty((0, 0)),
+        "group_start": np.ones(1, int),
+    }

@@ -1,0 +1,226 @@
+"""Mixtures of normal distributions."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from slt_stan import arguments, theory
+from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, Doubt
+from slt_stan.engines.source import packaged
+from slt_stan.families import covariates, zero_weights
+from slt_stan.families.base import drawn_labels, require_size
+from slt_stan.families.composed import COVARIATE_SD, ClassesPosterior, Composed
+from slt_stan.families.items import measurements
+from slt_stan.families.items.columns import NORMAL
+from slt_stan.families.items.measurements import LEARNED, NoisePrior
+from slt_stan.families.protocol import CLEAR_LEAD
+from slt_stan.families.settings import PerColumn, checked_array, per_column
+from slt_stan.families.simulation import Seed, Simulation, generator_for
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.results import InputError
+
+_MOST_CHECKED_COLUMNS = 20
+
+
+@dataclass(frozen=True)
+class NormalMixture(Composed):
+    """A mixture of `components` normal distributions.
+
+    The data are `y`, (n) or (n, D). A missing value is integrated out. `weights` (n) count people,
+    and `covariates` predict their components.
+
+    covariance: "diagonal", or "full" for columns that are correlated within a component.
+    variance: "separate" for each component, or "shared" by all.
+    noise_sd: makes the variance known; one number, or one for each column.
+    concentration: of the symmetric Dirichlet prior on the weights.
+    mean_prior: (mean, sd) of a normal prior on each component's mean.
+    noise_prior: (shape, scale) of an inverse-gamma prior on each unknown variance, or "learned" to
+        take that scale from the components themselves. With full covariances that is the default.
+    covariate_sd: of the normal prior on a log odds ratio, for one sd of a covariate.
+    """
+
+    components: int
+    _: KW_ONLY
+    covariance: str = "diagonal"
+    variance: str = "separate"
+    noise_sd: PerColumn | None = None
+    concentration: float = 1.0
+    mean_prior: tuple[PerColumn, PerColumn] | None = None
+    noise_prior: NoisePrior = None
+    covariate_sd: float = COVARIATE_SD
+
+    usual_kind = NORMAL
+    collapse_remedy = 'Use fewer components, variance="shared", or WBIC or the free energy.'
+
+    def __post_init__(self) -> None:
+        self._check_settings()
+        arguments.one_of("covariance", self.covariance, ("diagonal", "full"))
+        if self.covariance == "full" and self.variance == "known":
+            raise InputError('noise_sd makes the covariance diagonal. Leave out covariance="full".')
+
+    def _require_size(self, data: Dataset) -> None:
+        if self.covariance == "full" and data.tables("y", gaps=True)[0].width > 1:
+            remedy = 'Use fewer columns or components, or covariance="diagonal".'
+            require_size(self.n_parameters(data), remedy)
+            _require_full_rank(data)
+
+    def _bind(self, data: Dataset) -> ClassesPosterior:
+        posterior = super()._bind(data)
+        is_learned, is_full = posterior.program.data["is_learned"], self.covariance == "full"
+        prefers_populations = bool(is_learned or is_full or not self._is_simple(posterior))
+        return dataclasses.replace(posterior, prefers_populations=prefers_populations)
+
+    def make_likelihood_program(self, posterior: ClassesPosterior) -> TemperedProgram | None:
+        if not self._is_simple(posterior):
+            return None
+        (y,) = zero_weights.drop(posterior.data).tables("y", gaps=True)
+        known_sd = per_column("noise_sd", self.noise_sd or y.values.std(axis=0), y)
+        sizes = {name: posterior.program.data[name] for name in ("D", "K", "n_variances")}
+        return TemperedProgram(
+            packaged("normal_mixture_likelihood.stan"),
+            sizes | {"n": len(y.values), "y": y.values, "known_sd": known_sd},
+            smooth_dimension=self.n_parameters(posterior.data),
+        )
+
+    def _is_simple(self, posterior: ClassesPosterior) -> bool:
+        """Tell whether it has no correlations, and its data no weights, covariates or gaps."""
+        people = zero_weights.drop(posterior.data)
+        has_gaps = np.isnan(people.tables("y", gaps=True)[0].values).any()
+        has_more = (self._weights(people) != 1).any() or covariates.KEY in people or has_gaps
+        return not (posterior.program.data["is_full"] or has_more)
+
+    def learning_coefficient(
+        self, data: Dataset, true_size: int, *, sharp: bool = False
+    ) -> theory.LearningCoefficient:
+        return self._bound(data, true_size, sharp)
+
+    @property
+    def _noise_prior(self) -> NoisePrior:
+        return self.noise_prior or (LEARNED if self.covariance == "full" else None)
+
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
+        if self.variance == "known":
+            return []
+        data = zero_weights.drop(data)
+        robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
+        to_beat = robust.rough_bic(data, seed) - CLEAR_LEAD
+        found = []
+        if self.noise_prior != LEARNED and (self.noise_prior or self.covariance == "diagonal"):
+            found += [
+                Doubt(
+                    Code.UNSUITED_PRIOR,
+                    f"Size {size} fits these data far better, with components that are narrower "
+                    "than the prior on their variances allows, as when clusters lie far apart or a "
+                    'value is wild. Pass noise_prior="learned".',
+                )
+                for size in sorted(larger)[:2]
+                if robust.resized(size).rough_bic(data, seed) < to_beat
+            ][:1]
+            if self.size > 1 and self.rough_bic(data, seed) < to_beat:
+                found.append(
+                    Doubt(
+                        Code.UNSUITED_PRIOR,
+                        "Some components sit on tied values, where a density gains without limit, "
+                        'so there may be too many. Pass noise_prior="learned", which allows for '
+                        "rounding.",
+                    )
+                )
+        width = data.tables("y", gaps=True)[0].width
+        if self.covariance == "diagonal" and self.size > 1 and 1 < width <= _MOST_CHECKED_COLUMNS:
+            tilted = dataclasses.replace(robust, covariance="full")
+            for size in range(1, self.size) if _has_full_rank(data) else ():
+                try:
+                    tilted.resized(size).bind(data)
+                except InputError:  # too many parameters, or patterns of gaps
+                    break
+                if tilted.resized(size).rough_bic(data, seed) < to_beat:
+                    found.append(
+                        Doubt(
+                            Code.UNSUITED_FORM,
+                            "The columns are correlated within the clusters, and diagonal "
+                            "components must split them to follow that: with full covariances, "
+                            f'size {size} fits far better. Pass covariance="full".',
+                        )
+                    )
+                    break
+        return found
+
+
+def _has_full_rank(data: Dataset) -> bool:
+    """Among the people who have every value, or if those are too few to tell."""
+    (y,) = data.tables("y", gaps=True)
+    y.require_values(in_rows=False)
+    y.require_variation()
+    whole = y.values[~np.isnan(y.values).any(axis=1)]
+    if len(whole) < len(y.values) > y.width and (
+        len(whole) <= 2 * y.width or not np.ptp(whole, axis=0).all()
+    ):
+        return True
+    return data.remember(
+        "full rank",
+        lambda: len(whole) > 1 and bool(np.linalg.eigvalsh(np.corrcoef(whole.T))[0] > 1e-10),
+    )
+
+
+def _require_full_rank(data: Dataset) -> None:
+    if not _has_full_rank(data):
+        raise InputError(
+            "A column of y is fixed by the others, as a total is, or the columns outnumber the "
+            "rows. No full covariance fits that: leave the redundant columns out."
+        )
+
+
+class NormalMixtureTruth:
+    """A normal mixture to simulate from, whose components have these `weights`.
+
+    means: (components) or (components, D).
+    sds: one number, or an array shaped like the means.
+    correlations: a (D, D) matrix, or one for each component. By default there are none.
+    """
+
+    def __init__(
+        self, weights: Any, means: Any, sds: Any = 1.0, *, correlations: Any = None
+    ) -> None:
+        self.weights = checked_array("weights", weights, 1)
+        if (self.weights <= 0).any() or not np.isclose(self.weights.sum(), 1):
+            raise InputError(f"weights must be positive and add up to 1; got {self.weights}.")
+        self.means, self.sds = measurements.checked_emissions(len(self.weights), means, sds)
+        shape = (*self.means.shape, self.means.shape[1])
+        given = np.eye(shape[2]) if correlations is None else correlations
+        given = checked_array("correlations", given, 3 if np.ndim(given) > 2 else 2)
+        if not (
+            given.shape in (shape, shape[1:])
+            and np.allclose(given, given.mT)
+            and np.allclose(np.diagonal(given, axis1=-2, axis2=-1), 1)
+            and np.linalg.eigvalsh(given).min() > 0
+        ):
+            raise InputError(
+                f"correlations must have the shape {shape[1:]} or {shape}, and be symmetric and "
+                "positive definite, with ones on the diagonal."
+            )
+        self.correlations = np.broadcast_to(given, shape)
+
+    @property
+    def size(self) -> int:
+        return len(
+            np.unique(
+                np.hstack([self.means, self.sds, self.correlations.reshape(len(self.sds), -1)]),
+                axis=0,
+            )
+        )
+
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, self.means.size, seed)
+        fitted = {"mean": self.means, "noise_sd": self.sds, "correlation": self.correlations}
+        y = measurements.emitted(fitted, drawn_labels(self.weights, n, rng), None, rng)
+        each = [
+            stats.multivariate_normal.logpdf((y - mean) / sd, cov=correlation) - np.log(sd).sum()
+            for mean, sd, correlation in zip(self.means, self.sds, self.correlations, strict=True)
+        ]
+        density = special.logsumexp(np.reshape(each, (-1, n)).T, axis=1, b=self.weights)
+        return Simulation({"y": y}, density)

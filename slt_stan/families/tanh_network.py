@@ -1,0 +1,274 @@
+"""The three-layer network of Watanabe's books."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from slt_stan import arguments, theory
+from slt_stan.core import Array
+from slt_stan.core.moments import scatter_root
+from slt_stan.dataset import Data, Dataset, Table
+from slt_stan.doubts import Code, Doubt
+from slt_stan.families import slips
+from slt_stan.families.base import OptimisedFamily, make_program, require_size
+from slt_stan.families.densities.network import Network
+from slt_stan.families.posterior import FamilyPosterior
+from slt_stan.families.protocol import CLEAR_LEAD
+from slt_stan.families.settings import (
+    PerColumn,
+    checked_array,
+    checked_per_column,
+    per_column,
+    store,
+)
+from slt_stan.families.simulation import Seed, Simulation, generator_for
+from slt_stan.families.terms import in_blocks, normal_log_density, values_of
+from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
+from slt_stan.results import InputError
+
+MAX_UNITS = 50
+_SPREAD = 2.0  # of each default prior, in the units that the program works in
+
+
+@dataclass(frozen=True)
+class TanhNetwork(OptimisedFamily):
+    """y = Σₖ aₖ tanh(bₖ·x) + normal noise, over `units` hidden units.
+
+    The data are `x`, (n) or (n, M), and `y`, (n) or (n, N).
+
+    bias: whether each unit has a bias, and each output an intercept. Without them the network is
+        zero at x = 0 and odd about it, which real data seldom are.
+    noise_sd: known, as one number or one for each output. By default it is unknown.
+    prior_sd: of every weight and bias, in the data's units. By default the prior is set on
+        whitened inputs and standardised outputs.
+    """
+
+    units: int
+    _: KW_ONLY
+    bias: bool = False
+    noise_sd: PerColumn | None = None
+    prior_sd: float | None = None
+
+    collapse_remedy = "Give noise_sd, or use WBIC or the free energy."
+
+    def __post_init__(self) -> None:
+        store(
+            self,
+            units=arguments.whole("units", self.units, 0, MAX_UNITS),
+            bias=arguments.flag("bias", self.bias),
+        )
+        if self.noise_sd is not None:
+            store(self, noise_sd=checked_per_column("noise_sd", self.noise_sd))
+        if self.prior_sd is not None:
+            store(self, prior_sd=arguments.positive("prior_sd", self.prior_sd))
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        return ("y", "x")
+
+    def _bind(self, data: Dataset) -> "TanhNetworkPosterior":
+        x, y = data.tables("x", "y")
+        y.require_variation()
+        require_size(self.n_parameters(data), "Use fewer inputs, outputs or units.")
+        if not (self.units or self.bias or self.noise_sd is None):
+            raise InputError("With no units, no bias and known noise there is nothing to fit.")
+        mapping, n = self._input_map(data), len(y.values)
+        centre = y.values.mean(axis=0) * (self.bias and not self.prior_sd)
+        unit = np.sqrt(((y.values - centre) ** 2).mean(axis=0))
+        unit = np.ones(y.width) if self.prior_sd else unit
+        sd, free_inputs = self.prior_sd or _SPREAD, mapping.shape[1] - self.bias
+        b_sd = np.full(mapping.shape[1], sd)
+        b_sd[:free_inputs] /= 1 if self.prior_sd else math.sqrt(free_inputs)
+        usual = y.values.std(axis=0) / 2
+        noise = per_column("noise_sd", self.noise_sd or usual, y) / unit
+        priors: dict[str, Any] = {"a": (0, sd), "b": (0, b_sd)}
+        priors |= {"intercept": (0, sd)} if self.bias else {}
+        priors |= {} if self.noise_sd else {"noise_sd": (np.log(noise), _SPREAD)}
+        inputs, outputs = _with_ones(x.values) @ mapping, (y.values - centre) / unit
+        jacobian = -n * float(np.log(unit).sum())
+        twin = Network(self.units, inputs, outputs, priors, noise, jacobian)
+        stan_data = {
+            "n": n,
+            "M": len(b_sd),
+            "N": y.width,
+            "H": self.units,
+            "x": inputs,
+            "y": outputs,
+            "a_sd": np.full(y.width, sd),
+            "b_sd": b_sd,
+            "has_intercept": int(self.bias),
+            "intercept_sd": sd,
+            "noise_is_known": int(self.noise_sd is not None),
+            "noise_median": noise,
+            "noise_spread": _SPREAD,
+        }
+        return TanhNetworkPosterior(
+            model=self,
+            data=data,
+            observations=Observations(
+                n=n,
+                observed={"y": Variable((OBSERVATION, "output"), y.values)},
+                covariates={"x": Variable((OBSERVATION, "input"), x.values)},
+                coords={"input": x.columns, "output": y.columns},
+            ),
+            program=make_program("tanh_network.stan", stan_data, twin, jacobian),
+            density=twin,
+            prefers_populations=True,
+            values_per_draw=twin.layout.dimension,
+            doubts=slips.of_measurements(data),
+            input_map=mapping,
+            y_centre=centre,
+            y_unit=unit,
+        )
+
+    def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
+        return theory.three_layer_network(
+            self._input_map(data).shape[1] - self.bias,
+            data.tables("y")[0].width,
+            self.units,
+            true_size,
+            bias=self.bias,
+            unknown_noise=self.noise_sd is None,
+        )
+
+    def n_parameters(self, data: Dataset) -> int:
+        return int(2 * self.learning_coefficient(data, self.units).value)
+
+    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
+        if self.bias or not (self.units or self.noise_sd is None):
+            return []
+        with_bias = dataclasses.replace(self, bias=True, prior_sd=None)
+        to_beat = dataclasses.replace(self, prior_sd=None).rough_bic(data, seed) - CLEAR_LEAD
+        if all(with_bias.resized(k).rough_bic(data, seed) > to_beat for k in {1, self.units}):
+            return []
+        return [
+            Doubt(
+                Code.UNSUITED_FORM,
+                "These data are not odd about x = 0, as a network without biases must be: one with "
+                "them fits far better. Pass bias=True.",
+            )
+        ]
+
+    def _input_map(self, data: Dataset) -> Array:
+        """From the inputs and a 1 to what the program's units see."""
+        (x,) = data.tables("x")
+        if self.prior_sd:
+            return np.eye(x.width + 1)[:, : x.width + self.bias]
+        return data.remember((TanhNetwork, self.bias), lambda: _whitening(x, self.bias))
+
+    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
+        x, y = data.tables("x", "y")
+        mean = _expected({name: value[None] for name, value in fitted.items()}, x.values)[0]
+        sd = self.noise_sd or fitted["noise_sd"]
+        return {"x": x.values, "y": rng.normal(mean, sd, y.values.shape)}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TanhNetworkPosterior(FamilyPosterior):
+    """Its program sees the inputs through `input_map`, and the outputs standardised."""
+
+    model: TanhNetwork
+    density: Network
+    input_map: Array
+    y_centre: Array
+    y_unit: Array
+
+    def to_variables(self, output: Arrays) -> dict[str, Variable]:
+        model, unit, variables = self.model, self.y_unit, {}
+        if model.units:
+            b = output["b"] @ self.input_map.T
+            variables["a"] = Variable(("unit", "output"), output["a"] * unit)
+            variables["b"] = Variable(("unit", "input"), b[..., :-1])
+            if model.bias:
+                variables["bias"] = Variable(("unit",), b[..., -1])
+        if model.bias:
+            intercept = self.y_centre + output["intercept"] * unit
+            variables["intercept"] = Variable(("output",), intercept)
+        if model.noise_sd is None:
+            variables["noise_sd"] = Variable(("output",), output["noise_sd"] * unit)
+        return variables
+
+    def to_parameters(self, variables: Arrays) -> dict[str, Array]:
+        model, unit, count = self.model, self.y_unit, len(next(iter(variables.values())))
+        fields = self.density.layout.fields
+        parameters = {field.name: np.empty((count, *field.shape)) for field in fields}
+        if model.units:
+            bias = variables["bias"] if model.bias else np.zeros((count, model.units))
+            b = np.concatenate([variables["b"], bias[..., None]], axis=2)
+            parameters["a"] = variables["a"] / unit
+            parameters["b"] = b @ np.linalg.pinv(self.input_map, rtol=0).T
+        if model.bias:
+            parameters["intercept"] = (variables["intercept"] - self.y_centre) / unit
+        if model.noise_sd is None:
+            parameters["noise_sd"] = variables["noise_sd"] / unit
+        return parameters
+
+    def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
+        inputs, outputs = values_of(new_data, *self.data.tables("x", "y"))
+        known_sd = self.model.noise_sd
+        sd = np.asarray(known_sd) if known_sd else variables["noise_sd"][:, None]
+
+        def log_lik_of(rows: slice) -> Array:
+            residual = outputs[rows] - _expected(variables, inputs[rows])
+            return np.asarray(normal_log_density(residual, sd).sum(axis=2))
+
+        return in_blocks(len(inputs), variables, log_lik_of)
+
+
+def _with_ones(x: Array) -> Array:
+    return np.pad(x, ((0, 0), (0, 1)), constant_values=1)
+
+
+def _whitening(x: Table, has_bias: bool) -> Array:
+    centre = np.where(x.constant_columns(), x.values[0], x.values.mean(axis=0)) * has_bias
+    root = scatter_root([x.values], centre) / math.sqrt(len(x.values))
+    spread = np.linalg.norm(root, axis=0)
+    _, sizes, directions = np.linalg.svd(root / np.where(spread, spread, 1))
+    if not (kept := sizes > 1e-10).any():
+        raise InputError("x is constant, so no unit has anything to respond to.")
+    white = (directions[kept] / sizes[kept, None] / np.where(spread, spread, 1)).T
+    mapping = np.vstack([white, -centre @ white])
+    return np.column_stack([mapping, np.eye(len(mapping))[-1]]) if has_bias else mapping
+
+
+def _expected(fitted: Arrays, x: Array) -> Array:
+    """(draw, observation, output)"""
+    count = len(next(iter(fitted.values())))
+    expected = np.zeros((count, len(x), 1)) + fitted.get("intercept", np.zeros((1, 1)))[:, None]
+    for k in range(fitted["a"].shape[1] if "a" in fitted else 0):
+        hidden = fitted["b"][:, k] @ x.T + (fitted["bias"][:, k, None] if "bias" in fitted else 0)
+        expected = expected + np.tanh(hidden)[..., None] * fitted["a"][:, None, k]
+    return np.asarray(expected)
+
+
+class TanhNetworkTruth:
+    """y = Σₖ aₖ tanh(bₖ·x) + noise, with x ~ N(0, input_sd² I).
+
+    `a` is (units) or (units, outputs), and `b` is (units) or (units, inputs). By default the truth
+    is noise alone.
+    """
+
+    def __init__(
+        self, a: Any = (0.0,), b: Any = (0.0,), *, noise_sd: float = 1.0, input_sd: float = 1.0
+    ) -> None:
+        a, b = (checked_array(k, v, 1 + (np.ndim(v) > 1)) for k, v in (("a", a), ("b", b)))
+        if len(a) != len(b) or not a.size or not b.size:
+            raise InputError("a and b must each have a row for every unit.")
+        self.a, self.b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+        self.noise_sd = arguments.positive("noise_sd", noise_sd)
+        self.input_sd = arguments.positive("input_sd", input_sd)
+
+    @property
+    def size(self) -> int:
+        return int((self.a.any(axis=1) & self.b.any(axis=1)).sum())
+
+    def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        rng = generator_for(n, sum(self.a.shape) + self.b.shape[1], seed)
+        x = rng.normal(0, self.input_sd, (n, self.b.shape[1]))
+        noise = rng.normal(0, self.noise_sd, (n, self.a.shape[1]))
+        true_log_lik = normal_log_density(noise, self.noise_sd).sum(axis=1)
+        return Simulation({"x": x, "y": np.tanh(x @ self.b.T) @ self.a + noise}, true_log_lik)

@@ -1,0 +1,47 @@
+"""What the families' priors and pointwise log likelihoods share."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from slt_stan.core import BLOCK_VALUES, Array
+from slt_stan.dataset import Dataset, Table
+from slt_stan.engines.source import Source
+from slt_stan.posterior.observations import Arrays
+from slt_stan.split import slicing
+
+
+@functools.cache
+def prior_of(source: Source) -> Source:
+    """Of a program whose model block uses inv_temp for the likelihood alone."""
+    program = source.without("generated quantities").parsed()
+    model = tuple(stmt for stmt in program.block("model") if "inv_temp" not in stmt.reads())
+    derived = slicing.only(program.block("transformed parameters"), [], slicing.reads(model))
+    return source.rewritten(
+        program.with_blocks({"transformed parameters": derived, "model": model})
+    )
+
+
+def in_blocks(n: int, posterior: Arrays, log_lik_of: Callable[[slice], Array]) -> Iterator[Array]:
+    rows = max(1, BLOCK_VALUES // len(next(iter(posterior.values()))))
+    return (log_lik_of(slice(first, first + rows)) for first in range(0, n, rows))
+
+
+def values_of(new_data: Dataset | None, *fitted: Table) -> list[Array]:
+    """The tables' values, or those of the same variables and columns in new data."""
+    if new_data is None:
+        return [table.values for table in fitted]
+    new = new_data.tables(*(table.name for table in fitted))
+    return [table.ordered_like(old) for table, old in zip(new, fitted, strict=True)]
+
+
+def digest(weights: Array) -> str:
+    """Return `Observations.used` for rows with frequency weights."""
+    return hashlib.sha256(weights.tobytes()).hexdigest() if (weights != 1).any() else ""
+
+
+def normal_log_density(residual: Array, sd: Array | float) -> Array:
+    density: Array = -0.5 * (residual / sd) ** 2 - np.log(np.sqrt(2 * np.pi) * sd)
+    return density

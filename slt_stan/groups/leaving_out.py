@@ -1,0 +1,182 @@
+"""A fit's terms for groups that are left out: by integrating out their effects, or by refits."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from slt_stan import progress, resources
+from slt_stan.core import Array, Measured, mcse
+from slt_stan.doubts import Code, Doubt
+from slt_stan.draws import diagnostics
+from slt_stan.draws.fits import Fit
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.groups.own_effects import GroupTerms, Tied
+from slt_stan.inference import verdict
+from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.mixture import log_mean
+from slt_stan.posterior import chains
+from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.observations import stored_name
+from slt_stan.posterior.target import StanTarget
+from slt_stan.results import InputError, StanError
+
+T = TypeVar("T")
+
+_FEWEST_DRAWS, _MOST_THINNING = 4000, 4  # fewer draws make Pareto k too noisy
+_MOST_FOR_AN_EFFECT = 5  # observations
+_AT_BOUND = 30.0  # a logit that is still apart from 0 and 1
+_REFIT = Options(iter_warmup=300, iter_sampling=500)
+
+
+class Refitted(NamedTuple):
+    loss: Measured
+    doubts: list[Doubt]
+
+
+class LeavingOut:
+    def __init__(self, fit: Fit, members: Array | None) -> None:
+        """With no `members`, each observation is a group."""
+        self._fit, self._given, self._seed = fit, members, int(fit.tree.attrs.get("seed", 0))
+        self._layout: Layout | None = None
+
+    @property
+    def can_be_measured(self) -> bool:
+        """Whether the fit has a program in which to look for the groups' own effects."""
+        return self._posterior is not None
+
+    def integrated(self) -> Array | None:
+        """Return (chain, draw, group) at thinned draws, or None if no group has its own effects.
+
+        Raises `Unsuited` if they have some that cannot be integrated out.
+        """
+        try:
+            return self._run(self._integrated) if self._posterior else None
+        except Refused as why:
+            raise Tied(f"the program could not be evaluated ({why})") from None
+
+    def could_have_effects(self) -> bool:
+        """Whether there are parameters enough for many observations to have their own."""
+        if not self._posterior:
+            return False
+        draws = self._fit.tree["posterior"].to_dataset()
+        names = map(stored_name, self._posterior.program.source.parsed().declared("parameters"))
+        sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
+        return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
+
+    def refitted(self, groups: Sequence[int]) -> list[Refitted]:
+        """Each group's loss under the posterior of all the others."""
+        if not self._posterior:
+            raise InputError(
+                "refit=True needs the fit of a Stan program of your own, with its posterior and "
+                "data. For another model, fit it again without each group that is named."
+            )
+        found = []
+        with progress.bar("Refitting", len(groups), unit="fits") as advance:
+            for group in groups:
+                found.append(self._run(functools.partial(self._refitted, group)))
+                advance(1)
+        return found
+
+    @property
+    def _members(self) -> Array:
+        assert self._posterior
+        return (
+            np.arange(self._posterior.observations.term_count)
+            if self._given is None
+            else self._given
+        )
+
+    @functools.cached_property
+    def _posterior(self) -> Posterior | None:
+        tree = self._fit.tree
+        if tree.attrs.get("model") != "StanModel":
+            return None
+        if not {"posterior", "observed_data"} <= tree.children.keys():
+            return None
+        posterior = self._fit.posterior()
+        return None if posterior.why_no_terms or posterior.program.why_no_target else posterior
+
+    def _run(self, job: Callable[[Engine, StanTarget, Array], T]) -> T:
+        """On the interpreter where it can be, since Newton's method takes many small batches."""
+        posterior = self._posterior
+        assert posterior
+        shape = self._fit.total.shape
+        step = max(1, min(_MOST_THINNING, math.prod(shape) // _FEWEST_DRAWS))
+        rows = np.arange(math.prod(shape)).reshape(shape)[:, ::step]
+        points = {
+            k: v[rows.ravel()] for k, v in posterior.to_parameters(self._fit.variables()).items()
+        }
+
+        def on(engine: Engine) -> T:
+            target = posterior.make_stan_target(engine, Options(), self._seed)
+            positions = target.whole.unconstrain(points).reshape(*rows.shape, -1)
+            # A draw that was rounded onto its bound has no finite position.
+            positions = np.where(np.isinf(positions), np.sign(positions) * _AT_BOUND, positions)
+            with resources.one_thread(), np.errstate(all="ignore"):
+                target.verify(np.concatenate(positions))
+                return job(engine, target, positions)
+
+        return posterior.program.choose("auto").run(on)
+
+    def _integrated(self, engine: Engine, target: StanTarget, positions: Array) -> Array | None:
+        assert self._posterior
+        x = np.concatenate(positions)
+        terms = GroupTerms(target, self._posterior, self._members, self._seed)
+        layout = terms.find(x[-1])
+        if self._given is not None:
+            terms.require_no_tied_effects(layout, x[-1])
+        if layout is None:
+            return None
+        if self._fit.inv_temp != 1:
+            raise Tied("this fit tempers the likelihood given the effects, not the marginal one")
+        terms.prepare(layout, x)
+        integrated = terms.integrated(x, to_reweigh=True)
+        self._layout = layout
+        return integrated.reshape(*positions.shape[:2], -1)
+
+    def _refitted(
+        self, group: int, engine: Engine, target: StanTarget, positions: Array
+    ) -> Refitted:
+        posterior, x = self._posterior, np.concatenate(positions)
+        assert posterior
+        program = posterior.leave_out(self._members == group, target.whole.constrain(x[[0, -1]]))
+        terms, few = GroupTerms(target, posterior, self._members, self._seed), x[:: len(x) // 4]
+        bound = engine.bind(program.source, program.data_at(1.0), self._seed, 1)
+        gaps = target.joint(few)[0] - bound.density(few).value - terms.given_effects(few)[:, group]
+        if not np.ptp(gaps) < 1e-5:
+            raise StanError(f"{program.source.name} cannot be refitted without some observations.")
+        starts = target.whole.constrain(x[:: len(x) // _REFIT.chains][: _REFIT.chains])
+        inits = [{k: v[chain] for k, v in starts.items()} for chain in range(_REFIT.chains)]
+        request = chains.Request(
+            self._fit.inv_temp,
+            dataclasses.replace(_REFIT, inits=inits),
+            10 * (group + 1),
+            keep_gradients=True,
+        )
+        (draws,) = chains.draw(engine, program, [request], self._seed, keep_variables=False)
+        full_draws, x = x, np.concatenate(draws.stats["position"])
+        # The group's effects are now drawn from their prior, so the mean of its likelihood is the
+        # marginal one either way. Integrating only lowers the variance, which is measured below.
+        each = terms.given_effects(x)
+        if self._layout:
+            with contextlib.suppress(Unsuited):
+                terms.find(full_draws[-1])
+                terms.prepare(self._layout, x)
+                each = terms.integrated(x)
+        predictive = log_mean(each[:, group])
+        shares = np.exp(each[:, group] - predictive).reshape(draws.total.shape)
+        remedy = "That group is far from what the others predict."
+        doubts = diagnostics.of_tail(
+            shares, Code.HEAVY_TAIL, "The predictive densities have", remedy
+        )
+        doubts += diagnostics.of_transitions(
+            draws.stats, _REFIT.adapt_delta, verdict.MAX_DIVERGENCES
+        )
+        return Refitted(Measured(-predictive, mcse.standard_error(shares)), doubts)

@@ -1,0 +1,128 @@
+"""What WAIC and LOO add up over: a fit's observations, or groups of them."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from slt_stan import progress
+from slt_stan.core import Array
+from slt_stan.dataset import require_same_rows
+from slt_stan.doubts import Code, Doubt, Doubts, without_code
+from slt_stan.draws import row_labels
+from slt_stan.draws.fits import GROUPED, Fit
+from slt_stan.groups import grouping
+from slt_stan.groups.leaving_out import LeavingOut, Refitted
+from slt_stan.groups.own_effects import Tied
+from slt_stan.inference.effects.marginal import ImproperEffect, Unsuited
+from slt_stan.results import InputError
+
+
+class Units:
+    def __init__(
+        self, fit: Fit, groups: Any, *, leaves_out: bool = False, refits: bool = False
+    ) -> None:
+        """`leaves_out` also integrates out effects of single observations. With `refits`, effects
+        that cannot be integrated out are no error, since every unit can be refitted."""
+        self._fit, self._is_integrated = fit, False
+        self._terms: Array | None = None  # (chain, draw, unit), unless they are the fit's own
+        self._groups: grouping.Groups | None = None
+        self._labels = row_labels.of_fit(fit.tree)
+        self._is_grouped = groups is not None or GROUPED in fit.tree.attrs
+        # Why the terms may be conditional on the units' own effects.
+        self.doubts: list[Doubt] = []
+        if groups is not None:
+            require_rows_of(fit, "groups", groups)
+            self._groups = members, self._labels = grouping.of_fit(fit, groups)
+            self._integrate(refits)
+            if not self._is_integrated:
+                summed = grouping.summed(self.blocks(), members, fit.total.size)
+                self._terms = summed.reshape(*fit.total.shape, -1)
+            if not self._leaving_out.can_be_measured:
+                grouping.require_no_own_parameters(fit, len(self._labels))
+        elif leaves_out and not self._is_grouped and self._leaving_out.could_have_effects():
+            self._integrate(refits)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self._fit.total if self._terms is None else self._terms)[:2]
+
+    @property
+    def kind(self) -> str:
+        return "groups" if self._is_grouped else "observations"
+
+    @property
+    def remedy(self) -> str:
+        is_own = self._fit.tree.attrs.get("model") == "StanModel"
+        can_refit = is_own and GROUPED not in self._fit.tree.attrs
+        return "Pass refit=True" if can_refit else "Refit without each of them"
+
+    def blocks(self, is_ignored: Array | None = None) -> Iterator[Array]:
+        """Of (chain × draw, some units). Those that are ignored are 0."""
+        fit, first = self._fit, 0
+        own = None if self._terms is None else [np.concatenate(self._terms)]
+        for block in own or counted(fit.log_lik_blocks(), fit.n):
+            columns, first = slice(first, first + block.shape[1]), first + block.shape[1]
+            yield block if is_ignored is None else np.where(is_ignored[columns], 0, block)
+
+    def refitted(self, units: Sequence[int]) -> list[Refitted]:
+        if GROUPED in self._fit.tree.attrs:
+            raise InputError(
+                "refit=True needs an ordinary fit. Leave groups= out of slt.sample, and give it "
+                "to slt.loo."
+            )
+        return self._leaving_out.refitted(units)
+
+    def fit_warnings(self, *, leaves_out: bool = False) -> Doubts:
+        is_moot = leaves_out or self._is_integrated
+        doubts = self._fit.warnings
+        return without_code(doubts, Code.LATENT_PARAMETERS) if is_moot else doubts
+
+    def named(self, unit: Any) -> str:
+        is_sequence = self._fit.tree.attrs.get("model") == "HiddenMarkov" and not self._groups
+        if self._labels is None or is_sequence:
+            return f"number {unit}, counting from 0"
+        return f"{'group' if self._is_grouped else 'row'} {self._labels[unit]}"
+
+    def table(self, **columns: Array) -> pd.DataFrame | None:
+        return pd.DataFrame(columns, self._labels) if self._is_grouped else None
+
+    def _integrate(self, refits: bool) -> None:
+        try:
+            self._terms = self._leaving_out.integrated()
+        except Unsuited as why:
+            is_improper, is_tempered = isinstance(why, ImproperEffect), self._fit.inv_temp != 1
+            if is_tempered:
+                remedy = "Pass groups= to slt.sample, or use a fit at inverse temperature 1."
+            else:
+                remedy = "Give it a prior." if is_improper else "Use slt.loo with refit=True."
+            text = (
+                f"Some {self.kind} have effects of their own, which cannot be integrated out: "
+                f"{why}. A loss given those effects can be many nats too low. {remedy}"
+            )
+            if refits:
+                may_go_on = not (is_tempered or is_improper)
+            else:  # ordinary LOO is the usual practice for a latent series, or a rare category
+                may_go_on = not self._is_grouped and (is_improper or isinstance(why, Tied))
+            if not may_go_on:
+                raise InputError(text) from None
+            self.doubts.append(Doubt(Code.OWN_EFFECTS, text))
+        self._is_integrated = self._terms is not None
+
+    @functools.cached_property
+    def _leaving_out(self) -> LeavingOut:
+        return LeavingOut(self._fit, self._groups.members if self._groups else None)
+
+
+def require_rows_of(fit: Fit, name: str, values: Any) -> None:
+    if (rows := row_labels.of_fit(fit.tree)) is not None and GROUPED not in fit.tree.attrs:
+        require_same_rows("The fit's data", pd.DataFrame(index=rows), name, values)
+
+
+def counted(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:
+    with progress.bar("Log likelihoods", n) as advance:
+        for block in blocks:
+            yield block
+            advance(block.shape[1])

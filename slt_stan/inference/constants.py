@@ -1,0 +1,182 @@
+"""The free energy as a ratio of two normalising constants, F = log Z(β₀) − log Z(1).
+
+β₀ is 0 or a fraction. Each constant that is not known exactly starts from an `exploration`: a pilot
+of the target's own chains, and a search for the modes that they miss. The functions here then
+estimate it in different ways, and `methods.free_energy` says when each is used.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.inference import bridge, missed, multimodal, tails, verdict
+from slt_stan.inference.effects import estimate as effects
+from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Effort
+from slt_stan.inference.exploration import Exploration, explore
+from slt_stan.inference.smc import Annealing
+from slt_stan.inference.target import Target, tempered, thinned
+from slt_stan.inference.verdict import Judged
+
+_FLAT_WITHIN = 1e-9  # nats, between the log likelihoods of draws that differ only by rounding
+
+
+class Ratio(NamedTuple):
+    """What is known before the upper constant is estimated."""
+
+    upper: Exploration
+    lower: Judged  # the log of the lower constant
+    allowed_error: float  # of the upper one
+
+
+def prepare_ratio(posterior: Exploration, fraction: float, effort: Effort) -> Ratio:
+    """Estimate the lower constant, and return what the posterior's is to be set against."""
+    _require_representable(posterior)
+    target, error = posterior.target, _allow_error(effort)
+    if fraction and posterior.chains:
+        tails.require_proper(target, np.concatenate(posterior.chains[1]), fraction)
+        lower = _estimate_constant(target, fraction, error, effort, widely=len(posterior.tops) > 1)
+    else:
+        lower = prior_constant(target, error, effort)
+    return Ratio(posterior, lower, _allow_error(effort, lower))
+
+
+@np.errstate(all="ignore")
+def prior_constant(target: Target, error: float, effort: Effort) -> Judged:
+    """Return the log of the prior's integral: exactly if it is known, and else to this error."""
+    exact = target.log_prior_constant()
+    if exact is None:
+        return _estimate_constant(target, 0.0, error, effort, widely=False)
+    return Judged(exact, 0.0)
+
+
+def needs_crossing(explored: Exploration, *, at_any_size: bool = False) -> bool:
+    """Tell whether the pilot's chains cannot give the constant, and populations can.
+
+    That is so with several modes. It is also so under a constant likelihood, as of a point null,
+    where the populations' sum is exact.
+    """
+    if not explored.chains:
+        return True
+    if explored.tops.shape[1] > LARGEST_DIMENSION and not at_any_size:
+        return False
+    if explored.has_modes or explored.inv_temp != 1:
+        return explored.has_modes
+    some = thinned(np.concatenate(explored.chains[1]), 20)
+    return bool(np.ptp(explored.target.points(some).total) < _FLAT_WITHIN)
+
+
+def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candidate:
+    """Return a bridge from the pilot's own chains, which make new draws only if they `may_draw`."""
+    explored, lower, error = ratio
+    assert explored.chains
+    target, fewest = explored.target, len(explored.chains[1]) * effort.chain_draws
+    room, pilot = (MOST_GROWTH * fewest, max(fewest // 6, 80)) if may_draw else (fewest, 0)
+    inv_temp, budget = explored.inv_temp, effort.budget
+    chains = bridge.Chains(target, inv_temp, *explored.chains, room, effort.rng, budget)
+    run = bridge.constant(chains, error, budget, pilot, fewest, may_shorten=True)
+    x, stats = chains.latest(run.draws)
+    target.require_representable(inv_temp, np.concatenate(x))
+    diverged = explored.diverged(x, stats)
+    judged = verdict.of_bridge(run, inv_temp, target.funnels(np.concatenate(x)), diverged)
+    judged = lower.less(verdict.with_missed(judged, missed.log_share(explored.others)))
+    chains.leave_budget()
+
+    def draws() -> tuple[Array, dict[str, Array]]:
+        """Return the run's draws, and more of the same chains if it was short."""
+        if may_draw and run.draws < fewest:
+            chains.own(fewest - run.draws)
+        x, stats = chains.latest(max(run.draws, fewest))
+        stats |= {} if explored.has_modes else {"mode": np.ones(x.shape[:2], int)}
+        return target.restored(x), stats
+
+    return Candidate(judged, draws, "nuts", "bridge", run.bridged.pareto_k)
+
+
+def by_ensemble(ratio: Ratio, effort: Effort) -> Candidate:
+    """Return a bridge from chains that cross between the known modes by jumping."""
+    lower = _with_doubt_of_crossing(ratio)
+    return multimodal.by_ensemble(ratio.upper, None, lower, ratio.allowed_error, effort)
+
+
+def by_populations(
+    ratio: Ratio, effort: Effort, bridged: Sequence[Candidate] = ()
+) -> tuple[list[Candidate], Annealing]:
+    """Return the estimates of sequential Monte Carlo, in order of preference, and its rungs.
+
+    There are further ones where tempering seems to have lost mass that the pilot's chains know of.
+    `bridged` holds any estimate that those chains have given.
+    """
+    explored, lower, error = ratio = ratio._replace(lower=_with_doubt_of_crossing(ratio))
+    estimates, annealing = multimodal.by_populations(explored, lower, error, effort)
+    explored.target.require_representable(explored.inv_temp, annealing.last.position)
+    if not explored.chains:
+        return estimates, annealing
+    density, (sampler, x) = tempered(explored.target, explored.inv_temp), explored.chains
+    rough = bridge.roughly(density, x, effort.rng)
+    of_chains = bridged[0].judged if bridged else lower.less(Judged(rough.log_constant, rough.mcse))
+    if verdict.may_be_below(of_chains, estimates[0].judged):
+        estimates.insert(0, multimodal.by_ensemble(explored, None, lower, error, effort))
+    others = explored.others
+    is_lost = missed.measured_gain(others) and multimodal.lacks_a_mode(explored, annealing)
+    if is_lost and not bridged:
+        # Such a mode may be too thin for the ensemble. Its share adds to chains that keep out.
+        alone = ratio._replace(upper=dataclasses.replace(explored, others=[]))
+        home = by_chains(alone, effort).judged
+        left_out = missed.unvisited(density, others, np.concatenate(sampler.draw(20)))
+        gain = None if home.doubts else missed.measured_gain(left_out)
+        if gain:
+            estimates.append(estimates[0]._replace(judged=home.less(gain)))
+    return estimates, annealing
+
+
+def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Candidate:
+    """Return a mixed model's free energy with its effects integrated out, or raise `Unsuited`.
+
+    Any `draws` of the posterior show where to start. Unless it `insists`, it also raises where
+    NUTS would be cheaper.
+    """
+    # It has a stream of its own, so that a failed attempt changes no other estimate.
+    effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
+    log_constant, x = effects.prepared(target, effort, draws, insists=insists)
+    opened = target.opened(x) if target.log_prior_constant() is None else None
+    lower = prior_constant(opened or target, _allow_error(effort), effort)
+    upper = log_constant(_allow_error(effort, lower))
+    posterior = functools.partial(effects.posterior, target, x, effort.chains, effort.chain_draws)
+    return Candidate(lower.less(upper), posterior, "nuts", "effects")
+
+
+def _allow_error(effort: Effort, lower: Judged | None = None) -> float:
+    """Return one constant's error: half of the variance, and any that the `lower` one has left."""
+    half = effort.precision / math.sqrt(2)
+    return math.sqrt(max(effort.precision**2 - lower.mcse**2, half**2)) if lower else half
+
+
+def _estimate_constant(
+    target: Target, inv_temp: float, error: float, effort: Effort, *, widely: bool
+) -> Judged:
+    """Return the log constant at one temperature. Its draws serve nothing else, so are few."""
+    explored = explore(target, inv_temp, effort, widely=widely, may_anneal=False)
+    _require_representable(explored)
+    effort = dataclasses.replace(effort, chain_draws=max(effort.chain_draws // 3, 20))
+    nothing = Judged(0.0, 0.0)
+    estimate = by_ensemble if needs_crossing(explored) else by_chains
+    return nothing.less(estimate(Ratio(explored, nothing, error), effort).judged)
+
+
+def _require_representable(explored: Exploration) -> None:
+    if explored.chains:
+        explored.target.require_representable(explored.inv_temp, np.concatenate(explored.chains[1]))
+
+
+def _with_doubt_of_crossing(ratio: Ratio) -> Judged:
+    """Return the lower constant, doubted if the pilot diverged where other chains must now go."""
+    chains = ratio.upper.chains
+    if not chains:
+        return ratio.lower
+    diverged = ratio.upper.diverged(chains[1], chains[0].stats)
+    return ratio.lower.doubted(*verdict.of_crossing(diverged))

@@ -1,0 +1,268 @@
+"""Hamiltonian Monte Carlo on a NumPy density, with all its chains in one array and a dense metric.
+
+It suits many correlated parameters, on which NUTS would spend most of its time learning the
+correlations. The chains take their steps in several systems of coordinates by turns, since a ridge
+that is bent or cut in one may be straight in another.
+"""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.inference import bridge, learning, peaks, verdict
+from slt_stan.inference.effort import LARGEST_DIMENSION, Candidate, Draws, Effort
+from slt_stan.inference.exploration import explore
+from slt_stan.inference.labels import Exchangeable, Labelled
+from slt_stan.inference.target import LogDensity, Target
+
+CHAINS = 16
+_PILOT_CHAINS = 4  # a pilot has as many draws as so many chains of NUTS would make
+_NEAR_THE_TOP = 5  # nats, within which the end of a climb starts a chain
+_MOST_THINNING = 8
+_WINDOWS = (9, 18, 30)  # of the warm-up, in iterations; the metrics are fitted after each
+_SETTLING = 18  # iterations, in which the steps adapt to the last metrics
+_ACCEPTANCE = 0.8
+_MOST_LEAPFROGS, _MOST_HALVINGS = 40, 2
+_GUIDE_ERROR = 0.6  # nats: the sd of a guide's error, beyond which it costs more than it saves
+_DIVERGENT = 1000  # nats of energy error, as in Stan
+
+
+class Coordinates(NamedTuple):
+    """The same distribution in other coordinates, with the maps from the usual ones and back."""
+
+    density: LogDensity
+    forward: Callable[[Array], Array]
+    back: Callable[[Array], Array]
+
+
+def tops(system: Coordinates, starts: Array) -> Array:
+    """As many positions, at the highest peaks that climbs from these reach."""
+    ends = peaks.climb(system.density, system.forward(starts), np.ones(starts.shape[1]), level=0.01)
+    is_high = ends.height > ends.height[0] - _NEAR_THE_TOP
+    return np.resize(system.back(ends.position[is_high]), starts.shape)
+
+
+class Hamiltonian:
+    """An `inference.target.Sampler`, with a chain from each start."""
+
+    def __init__(
+        self, systems: Sequence[Coordinates], starts: Array, rng: np.random.Generator
+    ) -> None:
+        self._kernels = [_Kernel(system, rng) for system in systems]
+        self._rng = rng
+        self._halvings, self._iteration, self._thin = 0, 0, 1
+        self._is_warm = self._has_drawn = False
+        self._excess: Callable[[Array], Array] = lambda x: np.zeros(len(x))
+        self._place(starts)
+        self.stats: dict[str, Array] = {}
+
+    def corrected(self, excess: Callable[[Array], Array]) -> bool:
+        """Take the systems' density for a guide, to which the true one adds `excess`. That is then
+        evaluated once a path. Whether the guide is close enough."""
+        self._warm_up()
+        self._excess = excess
+        return bool(excess(self._x).std() < _GUIDE_ERROR)
+
+    def moved(self, starts: Array) -> "Hamiltonian":
+        """Other chains, which need no warm-up if these ones' steps are taken there too."""
+        other = copy.copy(self)
+        other._kernels = list(map(copy.copy, self._kernels))
+        other._place(starts)
+        errors = other._run(2 * len(self._kernels), adapts=False)[1]
+        other._is_warm = _acceptance(errors[:, -len(self._kernels) :]) > _ACCEPTANCE / 2
+        return other
+
+    def draw(self, count: int) -> Array:
+        """The first draws are a pilot. They, and all later ones, are thinned until they mix."""
+        if not self._is_warm:
+            self._warm_up()
+        each = math.ceil(count / self._copies)
+        x, errors = self._run(each, adapts=False)
+        while not self._has_drawn and self._thin < _MOST_THINNING:
+            if bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT:
+                break
+            pairs = zip((x, errors), self._run(each, adapts=False), strict=True)
+            x, errors = (np.hstack(pair)[:, 1::2] for pair in pairs)
+            self._thin *= 2
+        self._has_drawn = True
+        self.stats = {"diverging": errors.reshape(self._count, -1)[:, :count] > _DIVERGENT}
+        return x.reshape(self._count, -1, x.shape[2])[:, :count]
+
+    def tune(self, has_walls: bool) -> bool:
+        is_rough = verdict.needs_smaller_steps(self.stats["diverging"], self._halvings)
+        if has_walls or not is_rough or self._halvings == _MOST_HALVINGS:
+            return False
+        self._halvings += 1
+        for kernel in self._kernels:
+            kernel.step /= 2
+        return True
+
+    def _place(self, starts: Array) -> None:
+        """A few chains cost as much as many, so each is made of copies laid end to end."""
+        self._count, self._copies = len(starts), math.ceil(CHAINS / len(starts))
+        self._x = starts.repeat(self._copies, axis=0)
+
+    def _warm_up(self) -> None:
+        """Twice as many chains share it."""
+        self._x, thin, self._thin = np.tile(self._x, (2, 1)), self._thin, 1
+        for kernel in self._kernels:
+            kernel.fit_to_peak(self._x[0])
+        for count in _WINDOWS:
+            x = np.concatenate(self._run(count, adapts=True)[0][:, count // 4 :])
+            for kernel in self._kernels if len(x) > 1.5 * x.shape[1] else ():
+                kernel.fit_to_draws(x)
+        self._x = self._x[: len(self._x) // 2]
+        self._run(_SETTLING, adapts=True)
+        self._is_warm, self._thin = True, thin
+
+    def _run(self, count: int, *, adapts: bool) -> tuple[Array, Array]:
+        """The positions, and the energy errors of the transitions to them."""
+        (chains, dimension), turns = self._x.shape, len(self._kernels)
+        x, errors = np.empty((chains, count, dimension)), np.empty((chains, count))
+        excess = self._excess(self._x)
+        for k in np.arange(count).repeat(self._thin):
+            kernel = self._kernels[self._iteration % turns]
+            ends, errors[:, k] = kernel.proposal(self._x)
+            gain = (at_ends := self._excess(ends)) - excess
+            taken = self._rng.exponential(size=chains) > errors[:, k] - gain
+            self._x, excess = (
+                np.where(taken[:, None], ends, self._x),
+                np.where(taken, at_ends, excess),
+            )
+            x[:, k], self._iteration = self._x, self._iteration + 1
+            if adapts:
+                rate = _acceptance(errors[:, k])
+                kernel.step *= math.exp(2 * (rate - _ACCEPTANCE) / math.sqrt(k / turns + 2))
+        return x, errors
+
+
+def _acceptance(errors: Array) -> float:
+    return float(np.exp(-np.maximum(errors, 0)).mean())
+
+
+class _Kernel:
+    def __init__(self, system: Coordinates, rng: np.random.Generator) -> None:
+        self._system, self._rng = system, rng
+        self._root: Array = np.empty(0)  # of the inverse metric
+        self.step, self._path = 0.25, math.pi / 2
+
+    def fit_to_peak(self, position: Array) -> None:
+        x, unit = self._system.forward(position[None])[0], np.ones(len(position))
+        peak = peaks.measured(self._system.density, x, 0.0, unit)
+        self._root = peaks.as_mixture([peak], 1, unit, unit).root[0] if peak else np.diag(unit)
+
+    def fit_to_draws(self, positions: Array) -> None:
+        x = self._system.forward(positions)
+        (self._root,) = learning.by_scores(x, self._system.density(x)[1]).root
+        # A quarter of a period along the widest axis, allowing for the noise in finding that.
+        widest = np.linalg.norm(np.linalg.solve(self._root, (x - x.mean(axis=0)).T), 2)
+        self._path = math.pi / 2 * max(widest / (math.sqrt(len(x)) + math.sqrt(x.shape[1])), 1)
+
+    def proposal(self, positions: Array) -> tuple[Array, Array]:
+        """The ends of a path from each, and its energy error."""
+        rng, root, shape = self._rng, self._root, (len(positions), 1)
+        leapfrogs = min(math.ceil(rng.uniform(0.6, 1.4) * self._path / self.step), _MOST_LEAPFROGS)
+        # Some short steps let a chain out of a neck that the usual ones cannot leave.
+        is_short = rng.uniform(size=shape) < 0.1
+        step = self.step * np.where(is_short, 0.25, rng.uniform(0.7, 1.2, shape))
+        height, score = self._system.density(x := self._system.forward(positions))
+        momentum, force = rng.standard_normal(size=np.shape(x)), score @ root
+        energy = 0.5 * np.vecdot(momentum, momentum) - height
+        for _ in range(leapfrogs):
+            momentum += step / 2 * force
+            height, score = self._system.density(x := x + (step * momentum) @ root.T)
+            force = score @ root
+            momentum += step / 2 * force
+        error = np.nan_to_num(0.5 * np.vecdot(momentum, momentum) - height - energy, nan=np.inf)
+        is_sound, ends = error <= _DIVERGENT, positions.copy()
+        ends[is_sound] = self._system.back(x[is_sound])
+        return ends, error
+
+
+@runtime_checkable
+class HasCoordinates(Exchangeable, Protocol):
+    """A model that suits these chains."""
+
+    def coordinates(self, inv_temp: float) -> list[Coordinates]:
+        """Return the systems of coordinates in which the chains take turns to move."""
+
+
+class HamiltonianTarget(Labelled):
+    """A model with these chains as its sampler. It has no labels to switch."""
+
+    model: HasCoordinates
+
+    def __init__(self, model: HasCoordinates, dimension: int, rng: np.random.Generator) -> None:
+        super().__init__(model, dimension)
+        self._rng = rng
+        self._first: dict[float, Hamiltonian] = {}  # at each temperature
+
+    def sampler(self, inv_temp: float, starts: Array | None = None) -> Hamiltonian:
+        if starts is not None and inv_temp in self._first:
+            return self._first[inv_temp].moved(starts)
+        systems = self.model.coordinates(inv_temp)
+        if starts is None:
+            starts = tops(systems[0], self.model.starts(CHAINS, self._rng))
+        guided = self._make_guided(inv_temp, starts)
+        self._first[inv_temp] = guided or Hamiltonian(systems, starts, self._rng)
+        return self._first[inv_temp]
+
+    def _make_guided(self, inv_temp: float, starts: Array) -> Hamiltonian | None:
+        """Return chains that a cheap approximation steers, if there is a close enough one."""
+        guide = self.model.near(starts[0], starts, self._rng).guide
+        if not isinstance(guide, HasCoordinates):
+            return None
+
+        def excess(x: Array) -> Array:
+            return np.asarray(inv_temp * (self.model.likelihood(x)[0] - guide.likelihood(x)[0]))
+
+        chains = Hamiltonian(guide.coordinates(inv_temp), starts, self._rng)
+        return chains if chains.corrected(excess) else None
+
+
+def share_draws(draws: int) -> int:
+    """Return each chain's share of so many draws."""
+    return math.ceil(draws / CHAINS)
+
+
+def sample(target: Target, effort: Effort, chains: int, draws: int) -> Draws | None:
+    """Return draws at the last temperature, laid end to end as so many chains.
+
+    Returns None if there are modes for populations to weigh.
+    """
+    pilot = dataclasses.replace(effort, chain_draws=share_draws(_PILOT_CHAINS * effort.chain_draws))
+    explored = explore(target, effort.stops[-1], pilot)
+    if explored.has_modes and explored.tops.shape[1] <= LARGEST_DIMENSION:
+        return None
+    assert explored.chains
+    sampler = explored.chains[0]
+    sampler.tune(False)
+    x = sampler.draw(share_draws(chains * draws))
+
+    def regroup(values: Array) -> Array:
+        return np.concatenate(values)[: chains * draws].reshape(chains, draws, *values.shape[2:])
+
+    stats = {**sampler.stats} | ({} if explored.has_modes else {"mode": np.ones(x.shape[:2], int)})
+    return _hide_rare_divergences((regroup(x), {k: regroup(v) for k, v in stats.items()}))
+
+
+def relabel_sampler(bridged: Candidate) -> Candidate:
+    """Return a bridge from these chains under their own name. A bridge takes any for NUTS's."""
+    draws = bridged.draws
+    assert draws
+    return bridged._replace(sampler="hmc", draws=lambda: _hide_rare_divergences(draws()))
+
+
+def _hide_rare_divergences(draws: Draws) -> Draws:
+    """Return the draws with their divergences marked only if those are enough to doubt a run.
+
+    A path of fixed length can overshoot where NUTS would turn back, and its rejection is harmless.
+    """
+    positions, stats = draws
+    is_common = stats["diverging"].mean() > verdict.MAX_DIVERGENCES
+    return positions, {**stats, "diverging": stats["diverging"] & is_common}

@@ -1,0 +1,183 @@
+"""A fit whose observations are groups: the likelihood that is tempered is the marginal one."""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from slt_stan import progress, resources
+from slt_stan.core import Array
+from slt_stan.dataset import require_same_rows
+from slt_stan.doubts import Code, without_code
+from slt_stan.draws import fits
+from slt_stan.groups import grouping
+from slt_stan.groups.grouping import Groups
+from slt_stan.groups.own_effects import GroupTerms, Tied, variables_at
+from slt_stan.inference import missed, verdict
+from slt_stan.inference.effects import tempered, tempered_grid
+from slt_stan.inference.effects.estimate import MOST_OUTER
+from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
+from slt_stan.inference.effort import Budget
+from slt_stan.methods.fitting import StanChains
+from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.task import Task
+from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.observations import OBSERVATION
+from slt_stan.posterior.target import StanTarget
+from slt_stan.results import InputError
+from slt_stan.settings import Settings
+
+_MOST_APART = 0.05  # nats, besides what the random frames explain
+_PILOT_DRAWS = 100  # of each chain of NUTS
+DRAWS = 2000  # of each chain
+_STREAM = 13  # with the seed, it starts this method's random numbers
+
+
+def require_suited(posterior: Posterior, settings: Settings) -> None:
+    """Raise if the groups of these settings cannot be the observations of this posterior."""
+    if posterior.is_vetted or settings.sampler == "population":
+        raise InputError('groups= needs a Stan program of your own, and sampler="auto".')
+    posterior.require_terms()
+    posterior.program.require_target("groups=")
+    rows = posterior.observations.coords.get(OBSERVATION)
+    if rows is not None:
+        require_same_rows("The data", pd.DataFrame(index=pd.Index(rows)), "groups", settings.groups)
+    grouping.named(settings.groups, posterior.observations.covariates)
+
+
+class ByGroups:
+    """Chains of the shared parameters, with each group's own effects integrated out."""
+
+    name = "groups"
+
+    def why_not(self, task: Task, earlier: Sequence[xr.DataTree]) -> str:
+        return ""
+
+    def run(self, task: Task, earlier: Sequence[xr.DataTree]) -> Outcome[xr.DataTree]:
+        posterior, settings, options = task.posterior, task.settings, task.options
+        target, rng = task.make_stan_target(), np.random.default_rng([settings.seed, _STREAM])
+        near_zero = (8, target.whole.dimension())
+        starts = np.vstack([*target.starts(rng), rng.uniform(-0.4, 0.4, near_zero)])
+        start = starts[target.joint(starts)[0].argmax()]
+        groups = grouping.by_observation(
+            grouping.named(settings.groups, posterior.observations.covariates),
+            posterior,
+            variables_at(target, np.array([start, start / 2])),
+        )
+        count, shape = len(groups.labels), (options.chains, options.iter_sampling)
+        beta = fits.resolve_inv_temp(settings.inv_temp, count, "That is the number of groups.")
+        values = 3 * math.prod(shape) * count
+        resources.require_memory(values, f"{count} groups", "Lower iter_sampling.")
+        terms = GroupTerms(target, posterior, groups.members, settings.seed)
+        try:
+            with resources.one_thread(), np.errstate(all="ignore"):
+                drawn = _drawn(target, terms, beta, start, shape, rng)
+        except Unsuited as why:
+            raise InputError(
+                f"groups= integrates out each group's own effects, and here it cannot: {why}. "
+                "Leave groups= out, and compare models by the free energy."
+            ) from None
+        task = dataclasses.replace(task, posterior=_regroup(posterior, groups), inv_temp=beta)
+        fit, by_group = _fit_drawn(task, *drawn) if drawn else _fit_without_effects(task, groups)
+        return Outcome([fits.with_terms(fit, by_group, task.posterior.observations)])
+
+
+def _regroup(posterior: Posterior, groups: Groups) -> Posterior:
+    """Return the posterior with the groups as the observations that its fit records."""
+    observations = dataclasses.replace(
+        posterior.observations,
+        n=len(groups.labels),
+        coords={OBSERVATION: groups.labels},
+        traits={**posterior.observations.traits, fits.GROUPED: str(groups.labels.name)},
+    )
+    doubts = without_code(posterior.doubts, Code.LATENT_PARAMETERS)
+    return dataclasses.replace(posterior, observations=observations, doubts=doubts)
+
+
+def _fit_drawn(task: Task, positions: Array, terms: Array) -> tuple[xr.DataTree, Array]:
+    positions, terms = positions[:, :: task.options.thin], terms[:, :: task.options.thin]
+    stats = {"diverging": np.zeros(terms.shape[:2], bool)}
+    return task.fit_at(positions, stats, "metropolis", doubts=()), terms
+
+
+def _fit_without_effects(task: Task, groups: Groups) -> tuple[xr.DataTree, Array]:
+    """Return an ordinary fit and its terms' sums, for groups with no parameter of their own."""
+    (fit,) = StanChains().run(task, ()).results
+    view = fits.Fit(fit)
+    blocks = task.posterior.compute_terms(view.variables(), task.settings.seed)
+    sums = grouping.summed(blocks, groups.members, view.total.size)
+    return fit, sums.reshape(*view.total.shape, -1)
+
+
+def _drawn(
+    target: StanTarget,
+    terms: GroupTerms,
+    inv_temp: float,
+    start: Array,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+) -> tuple[Array, Array] | None:
+    """Positions and the groups' terms, each from (chain, draw) on."""
+    layout = terms.find(start)
+    terms.require_no_tied_effects(layout, start)
+    if layout is None:
+        return None
+    if not 0 < layout.shared <= MOST_OUTER:
+        raise Unsuited(
+            f"they share {layout.shared} parameters, and there must be 1 to {MOST_OUTER}. The "
+            "effects of a second, crossed factor count as shared"
+        )
+    with progress.bar("Sampling", unit="draws") as advance:
+        budget = Budget(sys.maxsize, lambda draws, _: advance(draws))
+        try:
+            return _by_gauss_rule(target, terms, layout, inv_temp, start, shape, rng, budget)
+        except (Unsuited, np.linalg.LinAlgError) as why:
+            if isinstance(why, Tied | SeveralModes) or layout.width > 1:
+                raise Unsuited(str(why)) from None
+        return _by_grid(target, terms, layout, inv_temp, shape, rng, budget)
+
+
+def _by_grid(
+    target: StanTarget,
+    terms: GroupTerms,
+    layout: Layout,
+    inv_temp: float,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+    budget: Budget,
+) -> tuple[Array, Array]:
+    pilot = target.sampler(1.0).draw(_PILOT_DRAWS)
+    # The proposal starts from every mode that counts, whether or not the pilot visits it.
+    others = missed.search_modes(target, 1.0, pilot, rng)
+    heavy = [mode.draws for mode in others if mode.log_share > math.log(verdict.LIGHT_SHARE)]
+    posterior = np.vstack([*pilot, *heavy])
+    terms.prepare(layout, posterior)
+    draw = functools.partial(terms.draw_effects, rng=rng)
+    return tempered_grid.sample(draw, layout, inv_temp, posterior, shape, rng, budget)
+
+
+def _by_gauss_rule(
+    target: StanTarget,
+    terms: GroupTerms,
+    layout: Layout,
+    inv_temp: float,
+    start: Array,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+    budget: Budget,
+) -> tuple[Array, Array]:
+    x, totals, states = tempered.sample(target, layout, inv_temp, start, shape, rng, budget)
+    target.verify(x)
+    terms.prepare(layout, x)
+    each = terms.integrated(x)
+    # The chains saw only the density, and the terms come from the pointwise log likelihood.
+    gaps = each.sum(axis=1) - totals
+    if not np.median(np.abs(gaps - np.median(gaps))) < _MOST_APART + 2 * math.sqrt(terms.noise):
+        raise Unsuited("their terms do not add up to the likelihood that was sampled")
+    return x[states], each[states]

@@ -1,0 +1,87 @@
+"""What a user's chains may miss although they agree: other modes, and mass lost to rounding."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from slt_stan import resources
+from slt_stan.core import Array
+from slt_stan.doubts import Code, Doubt, Doubts
+from slt_stan.engines.protocol import Miscompiled, Refused
+from slt_stan.inference import missed
+from slt_stan.posterior import prior_checks
+from slt_stan.posterior.rounded_mass import Loss
+from slt_stan.posterior.target import StanTarget
+from slt_stan.results import InputError
+
+_FEWEST_TO_SEARCH, _SEARCHED_DRAWS = 50, 200  # of each chain
+_REFUSED_LOSS = 0.05  # nats. Chains seldom reach the wall, so the true loss is often far larger.
+_TUNINGS = 3
+
+
+class Coverage(NamedTuple):
+    unvisited: Doubts = ()  # warnings of modes that the chains miss
+    loss: Loss | None = None
+    unchecked: Doubts = ()  # a warning, if the search failed
+    positions: Array | None = None  # (chain, draw, dimension), of the draws that were examined
+
+    def warnings(self) -> list[Doubt]:
+        """Return all of them, or raise if the draws lack too much to stand for the posterior."""
+        found = [*self.unvisited, *self.unchecked]
+        if not self.loss:
+            return found
+        share = -np.expm1(-self.loss.nats)
+        text = f"{self.loss.cause} The draws lack {share:.0%} or more of it. {self.loss.remedy}"
+        if self.loss.nats > _REFUSED_LOSS:
+            raise InputError(text)
+        return [*found, Doubt(Code.ROUNDED_ONTO_BOUND, text)]
+
+
+def examine(
+    target: StanTarget, inv_temp: float, parameters: Mapping[str, Array], seed: int
+) -> Coverage:
+    """Return what these draws miss. Each of the `parameters` starts with (chain, draw)."""
+    chains, length = next((v.shape[:2] for v in parameters.values()), (0, 0))
+    if length < _FEWEST_TO_SEARCH:  # the fit warns of so few draws in any case
+        return Coverage()
+    rows = slice(None, None, -(-length // _SEARCHED_DRAWS))
+    some = {name: np.concatenate(values[:, rows]) for name, values in parameters.items()}
+    try:
+        by_chain = np.split(target.whole.unconstrain(some), chains)
+        return _examine(target, inv_temp, np.array(prior_checks.require_positions(by_chain)), seed)
+    except Miscompiled:
+        raise
+    except (InputError, Refused) as why:
+        text = f"The search for modes that the chains miss could not be run: {why}"
+        return Coverage(unchecked=(Doubt(Code.UNCHECKED, text),))
+
+
+def redraw(
+    target: StanTarget, inv_temp: float, positions: Array, draws: int, seed: int
+) -> tuple[Array, Mapping[str, Array], Coverage] | None:
+    """Return new chains in coordinates that lose no mass, with their statistics and coverage.
+
+    The positions are in the coordinates of `target`. Returns None if it has no others.
+    """
+    with np.errstate(all="ignore"):
+        opened = target.opened(np.concatenate(positions))
+    if opened is None:
+        return None
+    sampler = opened.sampler(inv_temp)
+    for _ in range(_TUNINGS):
+        sampler.draw(_SEARCHED_DRAWS)
+        if not sampler.tune(has_walls=False):
+            break
+    drawn = sampler.draw(draws)
+    some = drawn[:, :: -(-draws // _SEARCHED_DRAWS)]
+    return opened.restored(drawn), sampler.stats, _examine(opened, inv_temp, some, seed)
+
+
+def _examine(target: StanTarget, inv_temp: float, positions: Array, seed: int) -> Coverage:
+    target.calibrate(positions[0, :16])
+    with resources.one_thread(), np.errstate(all="ignore"):
+        loss = target.measure_lost_mass(inv_temp, np.concatenate(positions))
+        rng = np.random.default_rng(seed)
+        unvisited = missed.warnings(target, inv_temp, positions, rng)
+    return Coverage(tuple(unvisited), loss, (), positions)

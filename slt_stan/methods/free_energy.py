@@ -1,0 +1,159 @@
+"""The methods for the free energy, in the order in which the router tries them.
+
+Each says when it applies. The mathematics is in `inference`, and for the ladder in `ladder`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slt_stan import progress
+from slt_stan.free_energies.rungs import rungs_of
+from slt_stan.inference import constants, gibbs, hamiltonian, tails, verdict
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Candidate
+from slt_stan.methods.ladder import LadderSampler
+from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.workspace import Workspace
+from slt_stan.results import InputError, UnsampledPrior
+
+Estimates = Sequence[Candidate]
+
+_TAIL_DRAWS = 50  # of each chain, from which the tails are followed outwards
+
+
+class Ladder:
+    """The program's own chains at many temperatures. It is slow, but needs no density."""
+
+    name = "ladder"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.settings.method == "ladder" or (work.settings.fit is None and work.why_no_target):
+            return ""
+        return "the density can be evaluated, so other methods are faster"
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        fraction = work.settings.fraction
+        if fraction and not work.task.posterior.is_vetted and not work.why_no_target:
+            stan = work.task.make_stan_target()
+            tails.require_proper(
+                stan, np.concatenate(stan.sampler(1.0).draw(_TAIL_DRAWS)), fraction
+            )
+        ladder = LadderSampler(work.task, work.effort)
+        judged = ladder.run()
+        if ladder.misses_mass():
+            progress.say("The ladder's chains miss part of the mass, so another method takes over.")
+            return Outcome([], "its chains miss part of the mass")
+        work.rungs = ladder.rungs
+        return Outcome([Candidate(judged, None, "", "ladder")])
+
+
+class Effects:
+    """A mixed model's effects are integrated out, and the few other parameters are sampled."""
+
+    name = "effects"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        return "it takes no fraction" if work.settings.fraction else ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        insists = work.settings.method == "effects"
+        draws = np.concatenate(work.imported_chains[1]) if work.imported_chains else None
+        try:
+            return Outcome([constants.by_effects(work.target, work.effort, draws, insists=insists)])
+        except (Unsuited, np.linalg.LinAlgError) as why:
+            if insists:
+                raise InputError(
+                    f'The effects of this model cannot be integrated out: {why}. Use method="auto".'
+                ) from None
+            return Outcome([], f"the effects cannot be integrated out: {why}")
+
+
+class Gibbs:
+    """A bridge from the Gibbs sampler of a family with classes."""
+
+    name = "gibbs"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if not work.may_anneal:
+            return "it takes no fraction, and no draws from elsewhere"
+        return gibbs.why_not(work.target)
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        estimate = gibbs.estimate(work.target, work.effort)
+        assert estimate.probes is not None
+        work.task.posterior.check_fastest_target(work.task.engine, estimate.probes)
+        is_all_there_is = (
+            estimate.probes.shape[1] > LARGEST_DIMENSION or work.effort.budget.left <= 0
+        )
+        if is_all_there_is or gibbs.is_sound(estimate, work.effort):
+            return Outcome([estimate])
+        return Outcome([estimate], "its estimate is doubtful or imprecise")
+
+
+class Bridge:
+    """Bridge sampling from the pilot's own chains, or from the user's draws."""
+
+    name = "bridge"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.imported:
+            return ""
+        at_any_size = work.settings.method == "population"
+        if constants.needs_crossing(work.ratio.upper, at_any_size=at_any_size):
+            return "there are several modes, or no chains to bridge from"
+        return ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        estimate = constants.by_chains(work.ratio, work.effort, may_draw=not work.imported)
+        if isinstance(work.target, hamiltonian.HamiltonianTarget):
+            probes = work.target.model.starts(2, work.effort.rng)
+            work.task.posterior.check_fastest_target(work.task.engine, probes)
+            estimate = hamiltonian.relabel_sampler(estimate)
+        if work.settings.method == "population":
+            return Outcome([estimate], "populations were asked for")
+        # Populations lose a heavy tail with no sign of it, so they settle no other doubt.
+        is_affordable = (
+            work.ratio.upper.tops.shape[1] <= CHEAP_DIMENSION and work.effort.budget.left > 0
+        )
+        if verdict.of_modes(estimate.judged) and is_affordable:
+            return Outcome([estimate], "its chains may not cross between modes")
+        return Outcome([estimate])
+
+
+class Populations:
+    """Sequential Monte Carlo from the prior, which gives separate modes their right weights."""
+
+    name = "population"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        return "" if work.may_anneal else "it takes no fraction, and no draws from elsewhere"
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        try:
+            estimates, annealing = constants.by_populations(
+                work.ratio, work.effort, _of_pilot_chains(earlier)
+            )
+        except UnsampledPrior:
+            if work.settings.method == "population" or not work.ratio.upper.chains:
+                raise
+            return Outcome([], "the prior cannot be sampled")
+        work.task.posterior.check_fastest_target(work.task.engine, annealing.last.position)
+        work.rungs = rungs_of(annealing)
+        return Outcome(estimates)
+
+
+class Ensemble:
+    """A bridge from chains that jump between the modes that the search has found."""
+
+    name = "ensemble"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        return "the pilot's chains have given an estimate" if _of_pilot_chains(earlier) else ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        return Outcome([constants.by_ensemble(work.ratio, work.effort)])
+
+
+def _of_pilot_chains(estimates: Estimates) -> list[Candidate]:
+    return [estimate for estimate in estimates if estimate.sampler != Gibbs.name]

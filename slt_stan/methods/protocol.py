@@ -1,0 +1,28 @@
+"""What a method offers to the router."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+Work = TypeVar("Work", contravariant=True)
+Result = TypeVar("Result")
+
+
+class Outcome(NamedTuple, Generic[Result]):
+    """What a method found. With a `shortfall`, which says why, the next method is tried too."""
+
+    results: Sequence[Result]
+    shortfall: str = ""
+
+
+class Method(Protocol[Work, Result]):
+    """One way to a fit or to a free energy."""
+
+    @property
+    def name(self) -> str:
+        """Its name in the record of what was tried."""
+
+    def why_not(self, work: Work, earlier: Sequence[Result]) -> str:
+        """Return why it does not apply, or nothing if it does. `earlier` methods found those."""
+
+    def run(self, work: Work, earlier: Sequence[Result]) -> Outcome[Result]:
+        """Return its results, which may be none if only trying shows it to be unsuited."""

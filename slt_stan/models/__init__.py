@@ -1,1 +1,0 @@
-"""The Model protocol, one file for each built-in family, and users' own programs."""

@@ -1,0 +1,1 @@
+"""A model bound to its data, and its tempered Stan program as a target for the samplers."""

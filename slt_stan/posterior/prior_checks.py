@@ -1,0 +1,70 @@
+"""Make sure that draws at inverse temperature 0 stand for the whole prior, and for nothing else."""
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines.protocol import Engine
+from slt_stan.inference import verdict
+from slt_stan.inference.smc import NO_START
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.results import InputError, UnsampledPrior
+
+NO_TERMS = (
+    "With these data the likelihood has no terms, so there is nothing to score. Look for a switch "
+    "such as prior_only=1, or a count of zero."
+)
+_MOST_BLANK = 0.05  # of the draws
+
+
+def require_positions(chains: list[Array]) -> list[Array]:
+    """A draw that was rounded onto a bound has no position. Another takes its place, in the array.
+
+    Stan also blanks a draw that passed its checks with gradients and fails them without.
+    """
+    is_lost = np.asarray(~(np.abs(chains) < 1e100).all(axis=2))
+    if (blank := np.isnan(chains).any(axis=2).mean()) > _MOST_BLANK or is_lost.all(axis=1).any():
+        raise UnsampledPrior(
+            f"Stan could not write down {blank or is_lost.mean():.0%} of its draws, because a "
+            "transformed parameter breaks its bounds there by rounding, as an ODE's solution near "
+            "zero does. Take the bounds off that declaration."
+        )
+    for chain, lost in zip(chains, is_lost, strict=True):
+        chain[lost] = chain[lost.argmin()]
+    return chains
+
+
+def require_likelihood(total: Array) -> None:
+    if not total.any():
+        raise InputError(
+            f"{NO_TERMS} Or else the model fits the data perfectly, as when a predictor separates "
+            "the outcomes, and its coefficients need proper priors."
+        )
+    if not np.isfinite(total).any(axis=-1).all():
+        raise UnsampledPrior(NO_START)
+
+
+def guess_holds(engine: Engine, program: TemperedProgram, positions: Array, total: Array) -> bool:
+    """Whether the prior program has the gradients that the whole one has at temperature 0."""
+    assert program.prior is not None
+    best = positions[np.argsort(-np.nan_to_num(total, nan=-np.inf))[:8]]
+    ours, theirs, posterior = (
+        engine.bind(source, program.data_at(beta), 0, 1).density(best)
+        for source, beta in ((program.prior, 0.0), (program.source, 0.0), (program.source, 1.0))
+    )
+    # The whole program finds the prior as a difference, which loses digits.
+    room = 1e-6 * (1 + np.abs(posterior.gradient).max(axis=1, keepdims=True))
+    is_close = np.abs(ours.gradient - theirs.gradient) <= room
+    return bool(is_close[np.isfinite(theirs.value)].all())
+
+
+def require_no_wall(engine: Engine, program: TemperedProgram, positions: Array) -> None:
+    """For a program whose prior cannot be had apart: a little beyond the draws, it must go on."""
+    centre = np.median(positions, axis=0)
+    beyond = centre + 1.3 * (positions - centre)
+    density = engine.bind(program.source, program.data_at(0.0), 0, 1).density(beyond)
+    if np.isinf(density.value).mean() > verdict.WALLED_SHARE:
+        raise InputError(
+            f"{program.source.name} fails on a part of the prior even at inverse temperature 0, as "
+            "it does where the data are impossible. The free energy needs that part's mass. Write "
+            "prior and likelihood as separate statements, and declare the prior's own bounds."
+        )

@@ -1,0 +1,226 @@
+"""A tempered Stan program as a target for `inference`, with NUTS as its sampler."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines import choice
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Engine
+from slt_stan.engines.source import Source
+from slt_stan.inference.target import Target, thinned
+from slt_stan.posterior import chains, prior_checks, prior_constant
+from slt_stan.posterior.nuts import Nuts, Start
+from slt_stan.posterior.rounded_mass import Loss
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.results import StanError
+
+_WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scout
+_SCOUT_DEPTH = 7  # of the tree, for a scout: one chain that is sent to weigh a mode
+_TRIED_STARTS = 10  # for each chain
+_FIRST_STREAM = 1000  # of random numbers, clear of those that a plain fit takes
+_CALIBRATING_DRAWS = 200
+_MOST_RESTARTS = 2
+
+
+class StanTarget(Target):
+    """The density of a program that is known to be sound. `ProgramTarget` also checks a user's."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        program: TemperedProgram,
+        options: Options,
+        seed: int,
+        chosen: Collection[str] = (),
+    ) -> None:
+        """`chosen` names the options that the user gave."""
+        if "iter_warmup" not in chosen:
+            options = dataclasses.replace(options, iter_warmup=_WARMUP)
+        self._engine, self.options, self._seed = engine, options, seed
+        self._original = self  # the target from before any change of coordinates
+        self._streams = _FIRST_STREAM
+        self._resumed: dict[str, Array] = {}  # draws in the coordinates before these
+        self._prior_samplers: dict[int, Nuts] = {}  # by their number of chains
+        # A second compile is worth it only where the whole program would give a wrong prior.
+        wants_prior = program.is_cut_at_zero or not choice.is_compiled(engine)
+        self._program = program.trimmed
+        self._prior = (wants_prior and program.prior) or program.source
+        self._offset: float | None = None  # the constants that `~` drops from the likelihood
+        self.whole = self._bind(program.source, 1.0)
+        self._prior_bound = self._bind(self._prior, 0.0)
+
+    def prior(self, positions: Array) -> tuple[Array, Array]:
+        with chains.explained(self._explain_prior):
+            return _with_finite_gradient(*self._prior_bound.density(positions))
+
+    def joint(self, positions: Array) -> tuple[Array, Array]:
+        with chains.explained(self._program.explain):
+            value, gradient = _with_finite_gradient(*self.whole.density(positions))
+        return value + (self._offset or 0.0), gradient
+
+    def log_prior_constant(self) -> float | None:
+        return self._original._exact_constant  # a change of variables keeps it
+
+    def starts(self, rng: np.random.Generator) -> list[Array]:
+        """Return the user's inits as positions, with what they leave out drawn at random."""
+        starts = []
+        for inits in map(self.options.inits_of, range(self.options.chains)):
+            if isinstance(inits, dict):
+                drawn = self.whole.constrain(rng.uniform(-2, 2, (1, self.whole.dimension())))
+                for name in drawn.keys() & inits.keys():
+                    drawn[name] = np.reshape(inits[name], drawn[name].shape)
+                starts.append(self.whole.unconstrain(drawn))
+        return starts
+
+    def sampler(self, inv_temp: float, starts: Array | None = None) -> Nuts:
+        options = self.options
+        is_scout = starts is not None and len(starts) < options.chains
+        if is_scout:
+            options = dataclasses.replace(options, max_treedepth=_SCOUT_DEPTH)
+        if is_scout or not inv_temp:
+            options = dataclasses.replace(options, iter_warmup=_SHORT_WARMUP, thin=1)
+        has_inits = self._resumed or self._program.inits or options.inits is not None
+        if starts is None and not has_inits:
+            starts = self._pick_starts(inv_temp)
+        each = [Start()] * options.chains if starts is None else list(map(Start, starts))
+        return Nuts(functools.partial(self._run, inv_temp, not is_scout), options, each)
+
+    def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
+        if chains not in self._prior_samplers:
+            options = dataclasses.replace(self.options, iter_warmup=_SHORT_WARMUP, thin=1)
+            run = functools.partial(self._run, 0.0, True)
+            self._prior_samplers[chains] = Nuts(run, options, [Start()] * chains)
+        return self._prior_samplers[chains].draw(draws)
+
+    def has_quick_gradients(self) -> bool:
+        """Each batch of a compiled program starts a process."""
+        return not self.rough_dimension() and not choice.is_compiled(self._engine)
+
+    def opened(self, positions: Array) -> "StanTarget | None":
+        return None
+
+    def measure_lost_mass(self, inv_temp: float, positions: Array) -> Loss | None:
+        """Return the mass that these draws lack for being rounded onto a bound, if it counts."""
+        return None
+
+    def verify(self, positions: Array) -> None:
+        if self._offset is None:
+            self.calibrate(thinned(positions, _CALIBRATING_DRAWS))
+
+    def calibrate(self, positions: Array) -> None:
+        """Make `joint` − `prior` the log likelihood with all its constants, judging by these."""
+        heights = self.joint(positions)[0]
+        best = np.argsort(-heights)[: min(8, int(np.isfinite(heights).sum()))]
+        if not len(best):
+            self._offset = self._offset or 0.0
+            return
+        with chains.explained(self._program.explain):
+            recorded = self.whole.outputs(positions[best])[self._program.total_name]
+        total = recorded + self._program.log_jacobian
+        prior_checks.require_likelihood(total)
+        missing = total - (heights[best] - self.prior(positions[best])[0])
+        is_constant = np.abs(missing - missing[0]) <= 1e-5 + 1e-9 * np.abs(total)
+        has_guessed_prior = self._program.prior_is_guess and self._prior != self._program.source
+        if has_guessed_prior and not is_constant.all():
+            self._program = dataclasses.replace(self._program, prior=None)
+            self._prior = self._program.source
+            self._prior_bound = self._bind(self._prior, 0.0)
+            return self.calibrate(positions)
+        self._offset = (self._offset or 0.0) + float(missing[0])
+
+    def _pick_starts(self, inv_temp: float) -> Array | None:
+        """Return the best of a few random starts for each chain. A bad one can cost the most."""
+        rng = np.random.default_rng([self._seed, self._original._streams])
+        drawn = rng.uniform(-2, 2, (self.options.chains, _TRIED_STARTS, self.whole.dimension()))
+        density = self.joint if inv_temp else self.prior
+        heights = density(np.concatenate(drawn))[0].reshape(len(drawn), -1)
+        is_possible = np.isfinite(heights).any(axis=1).all()
+        return drawn[np.arange(len(drawn)), heights.argmax(axis=1)] if is_possible else None
+
+    def _run(
+        self,
+        inv_temp: float,
+        is_checked: bool,
+        options: Options,
+        starts: Sequence[Start],
+        restarts: int = _MOST_RESTARTS,
+    ) -> list[ChainOutput]:
+        """Run a chain from each start: of the prior alone, at an inverse temperature of 0."""
+        source = self._program.source if inv_temp else self._prior
+        is_first = is_checked and starts[0].step_size is None
+        if is_first and not inv_temp:
+            self._require_no_flat_axis()
+        runs = [self._plan_chain(inv_temp, options, k, start) for k, start in enumerate(starts)]
+        with chains.explained(self._program.explain if inv_temp else self._explain_prior):
+            outputs = self._engine.run_chains(source, runs, lambda _, output: output)
+        if is_checked:
+            new_starts = self._check_chains(inv_temp, outputs, is_first and restarts > 0)
+            if new_starts:
+                return self._run(inv_temp, is_checked, options, new_starts, restarts - 1)
+        by_chain = prior_checks.require_positions([np.asarray(each.position) for each in outputs])
+        if not is_first:
+            return outputs
+        positions = np.concatenate(by_chain)
+        if self._offset is None:
+            self.calibrate(thinned(positions, _CALIBRATING_DRAWS))
+            if not inv_temp and self._prior != source:  # the guess at the prior was wrong
+                return self._run(inv_temp, is_checked, options, starts)
+        if inv_temp:
+            self.verify(positions[np.argsort(-self.joint(positions)[0])[: len(positions) // 2]])
+        elif self._program.is_cut_at_zero and not self._program.prior:
+            prior_checks.require_no_wall(self._engine, self._program, positions)
+        return outputs
+
+    def _plan_chain(self, inv_temp: float, options: Options, place: int, start: Start) -> Chain:
+        """Return the request for one chain, on a random stream of its own."""
+        self._original._streams += 1
+        number, stream = place % options.chains, self._original._streams
+        inits = options.inits_of(number)
+        if start.position is not None:
+            inits = {name: v[0] for name, v in self.whole.constrain(start.position[None]).items()}
+        elif self._resumed and inv_temp:
+            inits = {name: v[place % len(v)] for name, v in self._resumed.items()}
+        elif inits is None and self._program.inits:
+            inits = self._program.inits(np.random.default_rng([self._seed, stream]))
+        metric = options.inv_metric_of(number) if start.inv_metric is None else start.inv_metric
+        return Chain(
+            self._program.data_at(inv_temp),
+            self._seed,
+            stream,
+            options,
+            inits=inits,
+            step_size=start.step_size or options.step_size_of(number),
+            inv_metric=metric,
+            keep_gradients=True,
+        )
+
+    def _check_chains(
+        self, inv_temp: float, outputs: Sequence[ChainOutput], may_restart: bool
+    ) -> list[Start]:
+        """Raise if chains have gone astray, or return starts from which to run them again."""
+        return []
+
+    def _require_no_flat_axis(self) -> None:
+        """Raise if the prior is flat along a coordinate."""
+
+    @functools.cached_property
+    def _exact_constant(self) -> float | None:
+        return prior_constant.read(self._program, self.prior)
+
+    def _explain_prior(self, error: StanError) -> str:
+        is_whole = self._prior == self._program.source
+        return (self._program.explain if is_whole else self._program.explain_prior)(error)
+
+    def _bind(self, source: Source, inv_temp: float) -> Bound:
+        data = self._program.data_at(inv_temp)
+        return self._engine.bind(source, data, self._seed, self.options.parallel)
+
+
+def _with_finite_gradient(value: Array, gradient: Array) -> tuple[Array, Array]:
+    if not np.isfinite(gradient).all():
+        gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
+    return value, gradient

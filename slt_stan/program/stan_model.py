@@ -1,0 +1,275 @@
+"""Any Stan program, tempered without editing it."""
+
+import dataclasses
+import hashlib
+import os
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slt_stan import arguments
+from slt_stan.dataset import Data, Dataset
+from slt_stan.engines import choice
+from slt_stan.engines.protocol import Engine
+from slt_stan.language.parser import parse
+from slt_stan.language.printer import headline
+from slt_stan.language.tokens import Token, tokenize
+from slt_stan.program import counting, faithful, hypothesis, reading
+from slt_stan.program import data as user_data
+from slt_stan.program.posterior import ProgramPosterior, find_cautions
+from slt_stan.program.reading import Selectors
+from slt_stan.program.runner import Runner
+from slt_stan.program.scoring import Findings, Scorer
+from slt_stan.report import Report, Section
+from slt_stan.results import InputError
+from slt_stan.split.rewrite import Tempered, temper
+
+
+class StanModel:
+    """A user's Stan program. Its model block is split into prior and likelihood by following what
+    depends on the observed variables; `explain` shows the result. The file is never changed.
+
+    path: of the .stan file; or the program itself, as text.
+    observed: the name, or names, of the data variables that the likelihood is a density of.
+    n: the number of observations: a number, a data variable's name or a function of the data.
+        By default it is inferred.
+    likelihood, prior: statements whose role you decide, by line number or by a piece of their text.
+    log_lik: the program's own variable of pointwise log likelihoods, to use in place of the split.
+    inv_temp: for a program that is tempered already, its data variable for that. Needs log_lik.
+    include_paths: where to look for `#include`, besides the program's own folder.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        observed: str | Sequence[str],
+        n: counting.GivenN = None,
+        likelihood: Selectors = (),
+        prior: Selectors = (),
+        log_lik: str | None = None,
+        inv_temp: str | None = None,
+        include_paths: Sequence[str | os.PathLike[str]] = (),
+    ) -> None:
+        names = [observed] if isinstance(observed, str) else observed
+        if (
+            not isinstance(names, list | tuple)
+            or not names
+            or not all(isinstance(x, str) for x in names)
+        ):
+            raise InputError('observed must name data variables, as in observed="y".')
+        if inv_temp is not None and not (isinstance(inv_temp, str) and log_lik):
+            raise InputError(
+                "Here inv_temp names the data variable of a program that is tempered already, and "
+                "needs log_lik. To choose a temperature, pass inv_temp to slt.sample."
+            )
+        if log_lik and (likelihood or prior):
+            raise InputError("log_lik replaces the split, so leave out likelihood= and prior=.")
+        if not isinstance(path, str | os.PathLike):
+            raise InputError("StanModel takes the path of a .stan file, or a program as text.")
+        text = path if isinstance(path, str) and re.search(r"\n|\{.*;.*\}", path) else ""
+        file = Path("model.stan" if text else path).expanduser()
+        folders = [include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths
+        source, tokens = reading.read(
+            file, [Path(folder).expanduser().absolute() for folder in folders], text
+        )
+        roles = reading.roles_by_line(tokens, file.name, likelihood=likelihood, prior=prior)
+        settings = {
+            "name": file.name,
+            "source": source,
+            "observed": list(dict.fromkeys(names)),
+            "roles": roles,
+        }
+        self._build(tokens, True, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
+        if choice.complaint(self.tempered_source):
+            self._tempered = self._temper(is_cautious=True)
+        if said := choice.complaint(self.tempered_source):
+            raise InputError(
+                f"{file.name} could not be tempered: stanc rejects the rewrite. Temper it by hand "
+                f"and pass inv_temp= and log_lik=. stanc said:\n{said}"
+            )
+
+    @staticmethod
+    def updated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored settings, with the program laid out as this version lays it out."""
+        name = settings["name"]
+        source, tokens = reading.canonical(parse(list(tokenize(settings["source"], name))), name)
+        moved = {token.origin.line: token.origin.canonical_line for token in reversed(tokens)}
+        roles = {moved[int(line)]: role for line, role in settings["roles"].items()}
+        return {**settings, "source": source, "roles": roles}
+
+    @classmethod
+    def from_settings(cls, **settings: Any) -> "StanModel":
+        """The model that a fit describes; it needs no file."""
+        model = cls.__new__(cls)
+        tokens = reading.restore(settings["source"], settings["name"], settings.pop("lines", None))
+        try:
+            model._build(tokens, True, **settings)
+        except InputError:  # an earlier version, which doubted less, made the fit
+            model._build(tokens, False, **settings)
+        return model
+
+    def _build(self, tokens: list[Token], is_wary: bool, **settings: Any) -> None:
+        self._tokens, self._is_wary = tokens, is_wary
+        self._settings = settings
+        self._name: str = settings["name"]
+        self._observed: list[str] = settings["observed"]
+        self._n = settings["n"]
+        if not (self._n is None or isinstance(self._n, str) or callable(self._n)):
+            self._n = arguments.whole("n", self._n, 1)
+        self._tempered = self._temper()
+        self._hypothesis: hypothesis.Hypothesis | None = None
+        self._last: tuple[bytes, Scorer] | None = None
+
+    def _temper(self, *, with_placeholder: bool = False, is_cautious: bool = False) -> Tempered:
+        return temper(
+            self._tokens,
+            self._observed,
+            choice.complaint,
+            forced={int(line): role for line, role in self._settings["roles"].items()},
+            log_lik=self._settings["log_lik"],
+            inv_temp=self._settings["inv_temp"],
+            is_wary=self._is_wary,
+            with_placeholder=with_placeholder,
+            is_cautious=is_cautious,
+        )
+
+    def __repr__(self) -> str:
+        return f"StanModel({self._name!r}, observed={self._observed})"
+
+    @property
+    def tempered_source(self) -> str:
+        """The program that runs. It adds the data inv_temp, keep_log_lik and keep_generated."""
+        return self._tempered.text
+
+    @property
+    def likelihood(self) -> list[str]:
+        """The statements taken as likelihood."""
+        return [headline(stmt) for stmt in self._tempered.likelihood]
+
+    @property
+    def prior(self) -> list[str]:
+        """The statements taken as prior."""
+        return [headline(stmt) for stmt in self._tempered.prior]
+
+    def given(self, *hypotheses: str) -> "StanModel":
+        """This model under hypotheses such as "b[2] == 0", "tau == 0" or "0 < b[1] < b[2]".
+
+        Its prior is this one's, conditional on them and renormalised. It is a model like any other.
+        """
+        earlier = self._hypothesis
+        base = earlier.base if earlier else self
+        texts = (*(earlier.texts if earlier else ()), *hypotheses)
+        if not texts:
+            return self
+        made, tokens, settings = hypothesis.written(base, base._tempered, texts)
+        model = type(self).__new__(type(self))
+        model._build(tokens, base._is_wary, **base._settings | settings)
+        model._hypothesis = made
+        if said := choice.complaint(model.tempered_source):
+            raise InputError(f"{model._name} cannot be written. stanc said:\n{said}")
+        return model
+
+    def settings(self) -> dict[str, Any]:
+        return {**self._settings, "n": None if callable(self._n) else self._n}
+
+    def explain(self, data: Data | None = None) -> str:
+        """Text that shows which statements are likelihood and which prior, with any warnings. With
+        data, it also gives n and the reason for it."""
+        report = self.report(data)
+        warnings = [f"Warning: {doubt}" for doubt in report.warnings]
+        return "\n".join([report.as_text(with_warnings=False), *warnings])
+
+    def report(self, data: Data | None = None) -> Report:
+        """Return what `explain` shows, with the warnings apart."""
+        lines = []
+        for title, statements in (
+            ("Likelihood", self._tempered.likelihood),
+            ("Prior", self._tempered.prior),
+        ):
+            lines.append(f"{title}:" if statements else f"{title}: no statements")
+            lines += [f"  {stmt.origin}: {headline(stmt)}" for stmt in statements]
+        if self._hypothesis:
+            lines.append(self._hypothesis.note)
+        if own := self._settings["log_lik"]:
+            lines.append(f"The tempered term is the sum of {own}.")
+        cautions, layout = self._tempered.cautions, self._tempered.pointwise.observed.layout
+        # Without the data, neither the entries of a matrix nor copies can be counted.
+        is_by_row = all(depth <= 1 for _, depth in layout.groups)
+        warnings = cautions.with_latent(cautions.latent * is_by_row).of_any_fit
+        why = "" if self._tempered.pointwise.copies else layout.why_no_terms
+        if data is not None:
+            scorer = self._scorer(Dataset.of(data))
+            count, why = scorer.count, layout.why_no_terms and scorer.count.why_no_terms
+            warnings = (*find_cautions(scorer.runner, count.n).of_any_fit, *count.doubts)
+            lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
+        if why:
+            lines.append(f"No pointwise terms, so no WAIC. {why}")
+        return Report([Section(lines)], warnings)
+
+    def check(
+        self, data: Data, *, against_original: bool = True, seed: int = 0, engine: str = "auto"
+    ) -> list[str]:
+        """Run now the checks that a first fit would make, at a few posterior draws.
+
+        Returns those that passed, and raises if one fails. The comparison with your own program is
+        always made, and is listed if `against_original`.
+        """
+        posterior = self.bind(Dataset.of(data))
+        scorer, chosen = posterior.scorer, posterior.program.choose(engine)
+
+        def checked(running: Engine) -> list[str]:
+            own = scorer.on(chosen.request_after(running))
+            output = own.runner.short_chain(seed).variables
+            return own.checked(output, output[own.runner.tempered.names.total], seed)[0]
+
+        original = "At inverse temperature 1 it has the original's density and gradients."
+        return chosen.run(checked) + [original] * against_original
+
+    def bind(self, data: Dataset) -> ProgramPosterior:
+        """Check the data and our rewrite of the program, and return the posterior."""
+        scorer = self._scorer(data)
+        stored: dict[str, Any] = {"n": scorer.count.n} if callable(self._n) else {}
+        stored["lines"] = reading.list_origins(self._tokens)
+        return ProgramPosterior.of(self, data, scorer, stored)
+
+    def _scorer(self, data: Dataset) -> Scorer:
+        """The last data set's is kept, since one call may bind them several times."""
+        values = self.read_data(data)
+        own_n = counting.given(self._n, data, values)
+        key = hashlib.sha256(pickle.dumps((values, own_n))).digest()
+        if not (last := self._last) or last[0] != key:
+            is_empty = user_data.parameter_count(self._tempered.original, values) == 0
+            tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
+            runner, points = faithful.route(
+                Runner(self._name, tempered, values, self._settings["source"]),
+                lambda: self._temper(with_placeholder=is_empty, is_cautious=True),
+            )
+            if self._hypothesis and points:
+                self._hypothesis.require_faithful(runner, points)
+            elif self._hypothesis:
+                self._hypothesis.require_no_zero_scale(runner)
+            count = counting.count(own_n, runner, points)
+            findings = Findings(points)
+            scorer = Scorer(runner, count, self._observed, bool(own_n), findings, self._hypothesis)
+            last = self._last = key, scorer
+        # A run may lower its optimiser, and the next must not depend on that.
+        optimiser = dataclasses.replace(last[1].runner.optimiser)
+        fresh = dataclasses.replace(last[1].runner, values=values, optimiser=optimiser)
+        return dataclasses.replace(last[1], runner=fresh)
+
+    def read_data(self, data: Dataset) -> dict[str, Any]:
+        """Return the checked values of the variables that the data block declares."""
+        values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
+        if self._hypothesis:
+            self._hypothesis.require_within(values)
+        for name in self._observed:
+            if not isinstance(values[name], np.ndarray):
+                raise InputError(
+                    f"The observed variable {name} must hold real numbers or integers."
+                )
+        return values

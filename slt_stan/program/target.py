@@ -1,0 +1,147 @@
+"""A user's program as a target: checked as it is sampled, and reparameterised where that helps."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.engines.options import Options
+from slt_stan.engines.protocol import ChainOutput, Engine, Refused
+from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, tempered, thinned
+from slt_stan.posterior import rounded_mass
+from slt_stan.posterior.nuts import Start
+from slt_stan.posterior.target import StanTarget
+from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.program import extreme_shapes, funnels, runaways
+from slt_stan.results import InputError
+
+if TYPE_CHECKING:
+    from slt_stan.program.posterior import ProgramPosterior
+
+_PROBED_AXES = 64
+_MOST_EXAMINED = 1000  # draws
+_VERIFIED_DRAWS = 8
+_FAR = 700.0  # the position of a value that was rounded onto its bound
+
+
+class ProgramTarget(StanTarget):
+    """The density of a user's program, or of the same model in other coordinates."""
+
+    def __init__(
+        self,
+        posterior: "ProgramPosterior",
+        engine: Engine,
+        program: TemperedProgram,
+        options: Options,
+        seed: int,
+        chosen: Collection[str] = (),
+    ) -> None:
+        super().__init__(engine, program, options, seed, chosen)
+        self._posterior, self._is_verified = posterior, False
+        self._linked: set[str] = set()  # variables that may be rounded onto a bound, to no harm
+
+    def rough_dimension(self) -> int:
+        return self.whole.dimension() if self._program.smooth_dimension is None else 0
+
+    def constraints(self) -> Array:
+        values = self.whole.constrain(np.full((1, self.whole.dimension()), 0.1))
+        kinds = []
+        for name, declaration in self._program.source.parsed().declared("parameters").items():
+            spec = declaration.type
+            assert spec is not None
+            bounds = len({"lower", "upper"} & dict(spec.constraints).keys())
+            kind = (FREE, POSITIVE, CONSTRAINED)[bounds if spec.base == spec.plain_base else 2]
+            kinds += [kind] * spec.dimension(values[name].shape[1:] if name in values else (0,))
+        return np.array(kinds, int)
+
+    def opened(self, positions: Array) -> "ProgramTarget | None":
+        program, some = self._program, thinned(positions, _MOST_EXAMINED)
+        piled = extreme_shapes.find_piled(program, self._prior_bound, some)
+        # A gamma variable underflows only at a shape so small that non-centring does harm.
+        if "exp" not in piled.values():
+            program = funnels.opened(program, self.whole, self.prior, positions)
+        linked = set(self._linked)
+        for name in piled:
+            changed = extreme_shapes.on_link_scale(program, name)
+            if changed:
+                program = changed
+                linked.add(name)
+        if program is self._program:
+            return None
+        other = ProgramTarget(self._posterior, self._engine, program, self.options, self._seed)
+        other._original, other.options, other._linked = self._original, self.options, linked
+        other._resumed = self.whole.constrain(thinned(positions, self.options.chains))
+        try:
+            other.whole.dimension()
+        except Refused:
+            return None
+        return other
+
+    def restored(self, positions: Array) -> Array:
+        original = self._original
+        if original is self:
+            return positions
+        values = self._prior_bound.outputs(positions.reshape(-1, positions.shape[-1]))
+        names = original._program.source.parsed().declared("parameters")
+        restored = original.whole.unconstrain({k: values[k] for k in names if k in values})
+        restored = np.nan_to_num(restored, nan=np.nan, posinf=_FAR, neginf=-_FAR)
+        return restored.reshape(positions.shape)
+
+    def funnels(self, positions: Array) -> list[str]:
+        return funnels.harmful(self._program, self.whole, self.prior, positions)
+
+    def measure_lost_mass(self, inv_temp: float, positions: Array) -> rounded_mass.Loss | None:
+        density, original = tempered(self, inv_temp), self._original
+        kinds = original.constraints()
+        return rounded_mass.measure(density, positions, self.restored, original.whole, kinds)
+
+    def require_representable(self, inv_temp: float, positions: Array) -> None:
+        loss = self.measure_lost_mass(inv_temp, positions)
+        if loss:
+            raise InputError(f"{loss.cause} That loses {loss.nats:.2g} nats or more. {loss.remedy}")
+
+    def verify(self, positions: Array) -> None:
+        """Check the tempering, once, at a few of these posterior draws."""
+        super().verify(positions)
+        if self._original is self and not self._is_verified:
+            output = self.whole.outputs(thinned(positions, _VERIFIED_DRAWS))
+            self._posterior.check_draws(output, output[self._program.total_name], self._seed)
+            self._is_verified = True
+
+    def _check_chains(
+        self, inv_temp: float, outputs: Sequence[ChainOutput], may_restart: bool
+    ) -> list[Start]:
+        watched = {
+            name: np.stack([output.variables[name] for output in outputs])
+            for name in self._posterior.parameter_names
+            if name in outputs[0].variables and name not in self._linked
+        }
+        far_out = runaways.find(watched)
+        if not (inv_temp and far_out and self.log_prior_constant() is not None):
+            self._posterior.check_reach(watched, inv_temp)
+            return []
+        # With a proper prior, a chain is out there by right, or is trapped by rounding noise.
+        ends = np.array([np.asarray(output.position)[-1] for output in outputs])
+        is_trapped = np.any([*far_out.values()], axis=0) & runaways.is_noise(self.joint, ends)
+        if not is_trapped.any():
+            return []
+        if is_trapped.all() or not may_restart:
+            raise runaways.trapped(next(iter(far_out)))
+        ends[is_trapped] = ends[is_trapped.argmin()]
+        return [Start(end) for end in ends]
+
+    def _require_no_flat_axis(self) -> None:
+        """A short run along such an axis does not get far enough to be seen running away."""
+        position = np.linspace(0.1, 0.3, self._prior_bound.dimension())
+        (height,), (slope,) = self.prior(position[None])
+        if not np.isfinite(height):
+            return
+        # A slope of 1 is the Jacobian of a parameter with one bound, and no prior.
+        for axis in np.flatnonzero((slope == 0) | (slope == 1))[:_PROBED_AXES].tolist():
+            far = np.tile(position, (2, 1))
+            far[:, axis] = [600, 650] if slope[axis] else [-1e100, 1e100]
+            if (self.prior(far)[0] >= height).any():
+                far[0, axis] = position[axis] + 1
+                values = self._prior_bound.constrain(np.vstack([position, far[0]]))
+                raise runaways.improper(self._posterior.parameter_names, values)
