@@ -218,8 +218,7 @@ def _estimate_free_energy(task: Task) -> FreeEnergy:
     with resources.one_thread(), np.errstate(all="ignore"), _open_bar(task) as advance:
         work = Workspace(task, _choose_explorer(task), advance)
         estimates, record = _try_in_order(_FREE_ENERGY_METHODS[settings.method], work)
-    # One from the Gibbs sampler has company only if it fell short, and is then preferred last.
-    estimates.sort(key=lambda estimate: estimate.sampler == free_energy.Gibbs.name)
+    estimates.sort(key=lambda estimate: estimate.is_fallback)
     best, judged = verdict.settled([each.judged for each in estimates], settings.precision)
     shown = estimates[best]
     attrs = {

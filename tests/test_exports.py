@@ -164,7 +164,7 @@ def test_such_exports_in_python():
         return slt.LatentClass(1).bind(Dataset({"y": frame}))
 
     posterior = bound([*PEOPLE, ["", "", "#NULL!", "#N/A", "no"]])
-    assert posterior.observations.coords["answer"] == bound(PEOPLE).coords["answer"]
+    assert posterior.observations.coords["answer"] == bound(PEOPLE).observations.coords["answer"]
     for rows, complaint in [
         ([QUESTIONS, IMPORT_IDS, *PEOPLE], "rows 0, 1 have no answer in common"),
         ([*PEOPLE, HEADER, *PEOPLE, HEADER, *PEOPLE], "rows 8, 17 have the columns' names"),

@@ -36,13 +36,13 @@ def test_no_family_ignores_a_key(name):
             bound(name, **{key: PER_ROW})
     for key, value in {"weights": np.full(40, 2), "covariates": PER_ROW}.items():
         try:
-            assert key in bound(name, **{key: value}).covariates
+            assert key in bound(name, **{key: value}).observations.covariates
         except slt.InputError as error:
             assert f"does not read the data key '{key}'" in str(error)
-    assert bound(name).warnings == ()
+    assert bound(name).doubts == ()
     harmless = bound(name, N=40, id=PER_ROW, shares=[0.4, 0.6], w=np.ones(40))
-    assert "'N', 'id', 'shares', 'w' had no effect" in harmless.warnings[0]
-    assert harmless.evidence_doubts == harmless.warnings
+    assert "'N', 'id', 'shares', 'w' had no effect" in harmless.doubts[0]
+    assert harmless.evidence_doubts == harmless.doubts
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_weights_are_told_from_measurements():
         with pytest.raises(slt.InputError, match="Sampling weights cannot"):
             bound("LatentClass", **{key: value})
     for key in ("birth_weight", "bwt", "wt_kg", "growth"):
-        assert "had no effect" in bound("LatentClass", **{key: PER_ROW}).warnings[0]
+        assert "had no effect" in bound("LatentClass", **{key: PER_ROW}).doubts[0]
 
 
 def test_data_that_other_models_share_still_run_and_say_what_was_unread():
     table = slt.select({0: slt.FactorModel(0)}, {"y": Y, "x": PER_ROW}, criterion="sbic")
     assert "'x' had no effect" in table["warnings"][0]
-    assert "as a keyword of NormalMixture" in bound("NormalMixture", noise_sd=1).warnings[0]
+    assert "as a keyword of NormalMixture" in bound("NormalMixture", noise_sd=1).doubts[0]
     frame = pd.DataFrame({"y": Y[:, 0], "weight": 60 + PER_ROW})
     assert "'weight' had no effect" in slt.NormalMixture(1).bind(Dataset(frame)).doubts[0]
 

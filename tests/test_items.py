@@ -113,7 +113,7 @@ def test_weights_are_repeated_rows_even_for_the_default_priors(weights):
     repeated = {key: pd.DataFrame(v).iloc[rows] for key, v in data.items() if key != "weights"}
     ours, theirs = (model.bind(Dataset(d)) for d in (data | {"weights": weights}, repeated))
     x = np.random.default_rng(1).normal(size=(3, ours.density.layout.dimension))
-    assert ours.n == theirs.n
+    assert ours.observations.n == theirs.observations.n
     assert ours.density.prior(x)[0] == pytest.approx(theirs.density.prior(x)[0])
     assert ours.density.log_lik(x) == pytest.approx(theirs.density.log_lik(x))
 

@@ -82,6 +82,13 @@ def test_two_values_that_lie_close_by_chance_make_no_cluster():
         assert gain.max() < 4
 
 
+def test_two_outliers_that_line_up_in_one_column_make_no_spike():
+    rng = np.random.default_rng(3)
+    y = rng.standard_t(3, (150, 3)) + 3 * rng.integers(0, 2, (150, 1))
+    maxima = [by_sbic(slt.NormalMixture(4), {"y": y}, seed)["max_log_lik"] for seed in (2, 3)]
+    assert np.ptp(maxima) < 0.1
+
+
 def test_a_small_cluster_that_stands_apart_is_real(public_data):
     """Two of the galaxies make the fifth component, as in scikit-learn's best fit."""
     y = public_data("galaxies").to_numpy() / 1000

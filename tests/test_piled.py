@@ -5,7 +5,7 @@ import pytest
 from arviz_stats.base import array_stats
 
 import slt_stan as slt
-from tests.helpers import assert_agrees
+from tests.helpers import assert_agrees, refusing_to_compile
 from tests.oracles import piled
 from tests.oracles.piled import unanimous
 
@@ -53,3 +53,10 @@ def test_a_density_that_cannot_be_rewritten_is_refused_with_the_cause(call):
     exact = piled.beta(unanimous(12, 4), "by hand")
     with pytest.raises(slt.InputError, match="u lies closer to a bound than double precision"):
         call(slt.StanModel(exact.program, observed="y"), exact.data, seed=1)
+
+
+def test_draws_that_are_rounded_at_a_bound_need_no_compile():
+    exact = _CASES["beta"]
+    model = slt.StanModel(exact.program, observed="y")
+    with refusing_to_compile():
+        assert model.check(exact.data)

@@ -42,7 +42,7 @@ def test_a_variance_prior_that_merges_clusters_is_named_and_its_remedy_works(y):
 
 def test_rounding_makes_no_clusters_under_the_learned_prior():
     data = Dataset({"y": np.random.default_rng(1).normal(3, 1, 200).round()})
-    assert "tied values" in slt.NormalMixture(4).conflict(data, [], 1)
+    assert "tied values" in slt.NormalMixture(4).conflict(data, [], 1)[0]
     table = slt.select(sizes(slt.NormalMixture, (1, 4), noise_prior="learned"), data, **ROUGH)
     assert table.index[0] == 1
     assert table.notes() == ()
@@ -101,8 +101,10 @@ def test_a_size_that_barely_leads_is_not_the_one_advised():
 
 def test_a_network_that_needs_biases_is_told_so():
     data, _ = truths.TanhNetworkTruth([1], [1], noise_sd=0.2).simulate(60, seed=1)
-    assert slt.TanhNetwork(1).conflict(Dataset(data), [2], 1) == ""
-    assert "bias=True" in slt.TanhNetwork(1).conflict(Dataset(data | {"y": data["y"] + 3}), [2], 1)
+    assert slt.TanhNetwork(1).conflict(Dataset(data), [2], 1) == []
+    assert (
+        "bias=True" in slt.TanhNetwork(1).conflict(Dataset(data | {"y": data["y"] + 3}), [2], 1)[0]
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -65,3 +65,17 @@ def test_a_vectorised_truncation_that_the_interpreter_misreads_is_left_to_cmdsta
     model = slt.StanModel(POSITIVE_EFFECTS.format(VECTORISED), observed="y")
     with refusing_to_compile(), pytest.raises(NeedsCompile):
         slt.sample(model, {"y": [0.3, 1.4]}, seed=1)
+
+
+@pytest.mark.parametrize("seed", [2, pytest.param(3, marks=pytest.mark.full)])
+def test_a_thin_ridge_that_smaller_steps_hide(seed):
+    model = slt.StanModel(
+        """data { vector[6] y; } parameters { real m; real<lower=0> b; }
+        model { m ~ normal(0, 1); b ~ normal(m, 0.02) T[0, ]; y ~ normal(b, 1); }""",
+        observed="y",
+    )
+    y, m = np.array([-1, -0.5, 0, 0.2, -0.8, -0.3]), np.arange(-8, 8, 0.002)[:, None]
+    b = stats.truncnorm.ppf((np.arange(20) + 0.5) / 20, -m / 0.02, np.inf, m, 0.02)
+    each = special.logsumexp(stats.norm.logpdf(y, b[..., None]).sum(axis=2), axis=1, b=1 / 20)
+    exact = Grid(stats.norm.logpdf(m), each).free_energy()
+    assert_agrees(slt.free_energy(model, {"y": y}, seed=seed), exact, 0.002, mcse_below=0.05)

@@ -1,6 +1,7 @@
 """Names stay text in every figure, workbook and table."""
 
 import io
+import zipfile
 from xml.etree import ElementTree
 
 import matplotlib
@@ -83,7 +84,7 @@ def test_names_in_latex_and_markdown():
 
 
 def test_ids_and_their_heading_stay_text_in_a_workbook(tmp_path):
-    ids = ["#N/A", "#REF!", "#DIV/0!", "=1+1", "a\x07b", "c\uffffd", "007"]
+    ids = ["#N/A", "#REF!", "#DIV/0!", "=1+1", "a\x07b", "c\uffffd", "007", "_x000D_"]
     frame = pd.DataFrame({"#NAME?": np.resize(ids, 30), "y": np.arange(30) % 5 + 9 * (Y[:, 0] > 2)})
     frame.to_csv(source := tmp_path / "in.csv", index=False)
     flags = ["--y", "y", "--id", "#NAME?", "--sizes", "2", "--criterion", "sbic", "--seed", "1"]
@@ -91,4 +92,6 @@ def test_ids_and_their_heading_stay_text_in_a_workbook(tmp_path):
     assert main(["select", "poisson-mixture", str(source), *flags]) == 0
     cells = openpyxl.load_workbook(tmp_path / "out.xlsx").active["B"]
     assert {cell.data_type for cell in cells} == {"s"}
+    with zipfile.ZipFile(tmp_path / "out.xlsx") as archive:
+        assert any(b"_x005F_x000D_" in archive.read(name) for name in archive.namelist())
     assert [cell.value for cell in cells[:8]] == ["#NAME?", *ids[:3], "'=1+1", "a b", "c d", "007"]

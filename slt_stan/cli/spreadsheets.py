@@ -25,6 +25,8 @@ def _write_workbook(path: Path, table: pd.DataFrame) -> None:
         table.to_excel(writer)
         for row in writer.book.active.iter_rows():
             for cell in row:
+                if isinstance(cell.value, str):  # Excel would read _x000D_ as a character's code
+                    cell.value = re.sub(r"_(?=x[0-9A-Fa-f]{4}_)", "_x005F_", cell.value)
                 if cell.data_type == "e":  # openpyxl took a text such as #N/A for an error
                     cell.data_type = "s"
                     cell.quotePrefix = True  # so that it stays text when the cell is edited

@@ -31,6 +31,7 @@ class Ratio(NamedTuple):
     upper: Exploration
     lower: Judged  # the log of the lower constant
     allowed_error: float  # of the upper one
+    has_diverged: bool = False  # whether the pilot often did, before its steps were made smaller
 
 
 def prepare_ratio(posterior: Exploration, fraction: float, effort: Effort) -> Ratio:
@@ -42,7 +43,8 @@ def prepare_ratio(posterior: Exploration, fraction: float, effort: Effort) -> Ra
         lower = _estimate_constant(target, fraction, error, effort, widely=len(posterior.tops) > 1)
     else:
         lower = prior_constant(target, error, effort)
-    return Ratio(posterior, lower, _allow_error(effort, lower))
+    has_diverged = posterior.diverged_in_pilot() > verdict.PILOT_DIVERGENCES
+    return Ratio(posterior, lower, _allow_error(effort, lower), has_diverged)
 
 
 @np.errstate(all="ignore")
@@ -72,7 +74,7 @@ def needs_crossing(explored: Exploration, *, at_any_size: bool = False) -> bool:
 
 def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candidate:
     """Return a bridge from the pilot's own chains, which make new draws only if they `may_draw`."""
-    explored, lower, error = ratio
+    explored, lower, error, _ = ratio
     assert explored.chains
     target, fewest = explored.target, len(explored.chains[1]) * effort.chain_draws
     room, pilot = (MOST_GROWTH * fewest, max(fewest // 6, 80)) if may_draw else (fewest, 0)
@@ -111,11 +113,15 @@ def by_populations(
     There are further ones where tempering seems to have lost mass that the pilot's chains know of.
     `bridged` holds any estimate that those chains have given.
     """
-    explored, lower, error = ratio = ratio._replace(lower=_with_doubt_of_crossing(ratio))
+    ratio = ratio._replace(lower=_with_doubt_of_crossing(ratio))
+    explored, lower, error, has_diverged = ratio
     estimates, annealing = multimodal.by_populations(explored, lower, error, effort)
     explored.target.require_representable(explored.inv_temp, annealing.last.position)
     if not explored.chains:
         return estimates, annealing
+    if has_diverged and not estimates[0].judged.doubts:
+        # NUTS may then miss part of the prior too, and a sum that starts from its draws is too low.
+        estimates = estimates[:1]
     density, (sampler, x) = tempered(explored.target, explored.inv_temp), explored.chains
     rough = bridge.roughly(density, x, effort.rng)
     of_chains = bridged[0].judged if bridged else lower.less(Judged(rough.log_constant, rough.mcse))
@@ -175,8 +181,4 @@ def _require_representable(explored: Exploration) -> None:
 
 def _with_doubt_of_crossing(ratio: Ratio) -> Judged:
     """Return the lower constant, doubted if the pilot diverged where other chains must now go."""
-    chains = ratio.upper.chains
-    if not chains:
-        return ratio.lower
-    diverged = ratio.upper.diverged(chains[1], chains[0].stats)
-    return ratio.lower.doubted(*verdict.of_crossing(diverged))
+    return ratio.lower.doubted(*verdict.of_crossing(ratio.upper.diverged_in_pilot()))

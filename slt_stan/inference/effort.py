@@ -55,6 +55,7 @@ class Candidate(NamedTuple):
     estimator: str = "bridge"  # or "rungs", "effects", "exact" or "ladder"
     pareto_k: float = 0.0
     probes: Array | None = None  # a few positions, at which the density can be checked
+    is_fallback: bool = False  # whether a later method's estimate is to be preferred
 
 
 def mode_statistics(mode: Array) -> dict[str, Array]:

@@ -29,6 +29,10 @@ class Exploration:
     others: list[missed.Mode] = field(default_factory=list)  # that the chains miss
     annealing: Annealing | None = None  # one that missed nothing
 
+    def diverged_in_pilot(self) -> float:
+        """Return the share of its chains' latest transitions that diverged, or 0 with no chains."""
+        return self.diverged(self.chains[1], self.chains[0].stats) if self.chains else 0.0
+
     def diverged(self, positions: Array, stats: Mapping[str, Array]) -> float:
         """The share of these draws of its chains that did, unless they meet a wall."""
         share = float(np.mean(stats.get("diverging", 0)))

@@ -25,7 +25,7 @@ MOST_MODES = 6  # that hold mass, beyond which a proposal may well lack others
 # still do are a warning. Funnels, which lose the most mass for each, have a check of their own. A
 # rung does not get that check, so it is held to the first.
 RETUNED_DIVERGENCES, MAX_DIVERGENCES = 0.002, 0.01
-_PILOT_DIVERGENCES = 0.05  # before any step is made smaller
+PILOT_DIVERGENCES = 0.05  # before any step is made smaller
 WALLED_SHARE = 0.005  # of points just beyond the draws, at zero density. A wall biases nothing.
 _MIN_COVERED = 0.15  # of the mass, that the proposal's draws must reach
 _MAX_SATURATED_SHARE = 0.05  # of transitions, that stop at the tree-depth limit
@@ -268,7 +268,7 @@ def of_crossing(diverged: float) -> list[Doubt]:
         "posterior too, with no sign of their own, so the estimate may be some tenths of a nat too "
         "high. Reparameterise: drop redundant parameters, and put the priors on the data's scale.",
     )
-    return [doubt] if diverged > _PILOT_DIVERGENCES else []
+    return [doubt] if diverged > PILOT_DIVERGENCES else []
 
 
 def of_funnel(parameter: str) -> Doubt:

@@ -88,7 +88,9 @@ class Gibbs:
         )
         if is_all_there_is or gibbs.is_sound(estimate, work.effort):
             return Outcome([estimate])
-        return Outcome([estimate], "its estimate is doubtful or imprecise")
+        return Outcome(
+            [estimate._replace(is_fallback=True)], "its estimate is doubtful or imprecise"
+        )
 
 
 class Bridge:
@@ -112,12 +114,15 @@ class Bridge:
             estimate = hamiltonian.relabel_sampler(estimate)
         if work.settings.method == "population":
             return Outcome([estimate], "populations were asked for")
-        # Populations lose a heavy tail with no sign of it, so they settle no other doubt.
-        is_affordable = (
-            work.ratio.upper.tops.shape[1] <= CHEAP_DIMENSION and work.effort.budget.left > 0
-        )
-        if verdict.of_modes(estimate.judged) and is_affordable:
+        if work.ratio.upper.tops.shape[1] > CHEAP_DIMENSION or work.effort.budget.left <= 0:
+            return Outcome([estimate])
+        # Populations lose a heavy tail with no sign of it, so they settle only these two doubts.
+        if verdict.of_modes(estimate.judged):
             return Outcome([estimate], "its chains may not cross between modes")
+        # Smaller steps also end the divergences of chains that no longer go where those arose.
+        if work.ratio.has_diverged:
+            fallback = estimate._replace(is_fallback=True)
+            return Outcome([fallback], "its pilot diverged, so its chains may miss a narrow region")
         return Outcome([estimate])
 
 

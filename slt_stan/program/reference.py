@@ -30,7 +30,9 @@ class Misread(Refused):
     """The interpreter gives this program a wrong density, even with its optimiser off."""
 
 
-def find_density(source: Source, data: Mapping[str, Any], places: Places) -> Density:
+def find_density(
+    source: Source, data: Mapping[str, Any], places: Places, *, checks_gradient: bool = True
+) -> Density:
     """Return the density at the places. Raises Refused where the interpreter cannot give it."""
     positions = places.positions
     if positions is None:
@@ -38,7 +40,7 @@ def find_density(source: Source, data: Mapping[str, Any], places: Places) -> Den
     walked = _walk(source, data, positions)
     direction = np.random.default_rng(0).normal(size=positions.shape)
     direction /= np.linalg.norm(direction, axis=1, keepdims=True)
-    steps = [0, *_STEPS, *-_STEPS]
+    steps = [0, *_STEPS, *-_STEPS] if checks_gradient else [0]
     with_neighbours = np.vstack([positions + step * direction for step in steps])
     failures, rejected_everywhere = list[Refused](), None
     # Loops that are kept and loops that are unrolled each go wrong in ways of their own.
@@ -53,7 +55,7 @@ def find_density(source: Source, data: Mapping[str, Any], places: Places) -> Den
         density = Density(values[0], gradients[: len(positions)])
         if walked is not None and not _agrees_with_walk(source, density, walked):
             failures.insert(0, Misread("its density differs from a plain walk of the program"))
-        elif _has_wrong_slope(density, direction, *np.split(values[1:], 2)):
+        elif checks_gradient and _has_wrong_slope(density, direction, *np.split(values[1:], 2)):
             failures.insert(0, Misread("its gradient differs from finite differences"))
         elif np.isfinite(density.value).any():
             return density
@@ -65,9 +67,13 @@ def find_density(source: Source, data: Mapping[str, Any], places: Places) -> Den
 
 
 def try_density(source: Source, data: Mapping[str, Any], places: Places) -> Density | None:
-    """Return the density at the places, or None where the interpreter cannot give it."""
+    """Return the density at the places, or None where the interpreter cannot give it.
+
+    The places may be draws. Those can lie so near a bound that rounding makes the density a
+    staircase, so finite differences are left to the random points at which a route is chosen.
+    """
     try:
-        return find_density(source, data, places)
+        return find_density(source, data, places, checks_gradient=False)
     except Refused:
         return None
 

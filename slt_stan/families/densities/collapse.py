@@ -50,13 +50,17 @@ def is_spurious(twin: Latent, position: Array) -> bool:
     root = normal.root(raw)[0]
     inverse = np.linalg.inv(root)
     pooled = np.average(inverse.mT @ inverse, axis=0, weights=people.sum(axis=1))
-    narrowest = 1 / np.linalg.eigvalsh(root.mT @ pooled @ root)[:, -1]
+    widths = 1 / np.linalg.eigvalsh(root.mT @ pooled @ root)  # over the pooled variance
+    narrowest, widest = widths[:, -1], widths[:, 0]
     # The best of the n^d planes through d observations gains about d log n, and the component's
     # other parameters up to a nat each. Two more log n cover the spread of that.
     own_parameters = twin.layout.parts(position[None]).shape[2]
     in_a_plane = _points_in_a_plane(normal)
     by_chance = (in_a_plane + 2) * math.log(people.sum()) + own_parameters
     for component in np.flatnonzero(narrowest < _NARROW):
+        has_fewest = people[component].sum() < in_a_plane + 2 - _SHARED_AWAY
+        if has_fewest and narrowest[component] < _NARROW * widest[component]:
+            return True  # outliers that line up: its width is one chance gap between them
         changed = {name: values.copy() for name, values in raw.items()}
         for name, values in normal.nearest(pooled).items():
             changed[name][0, component] = values
