@@ -9,15 +9,19 @@ from slt_stan.results import InputError, SltError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 2 for bad input, 1 for other failures and 130 when interrupted."""
+    """Run a command, and return its exit code.
+
+    That is 2 for bad input, 1 for other failures and 130 when interrupted.
+    """
     args = build_parser().parse_args(argv)
     try:
         # Imported late, so that --help and usage errors answer at once.
         from slt_stan import progress
         from slt_stan.cli import commands
 
+        command = getattr(commands, args.command.replace("-", "_"))
         with progress.shown(not args.quiet):
-            code: int = getattr(commands, args.command.replace("-", "_"))(args)
+            code: int = command(args)
         return code
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
-from slt_stan.cli.common import SAMPLER_FLAGS, given, print_json, print_ranking, warn
+from slt_stan.cli.common import SAMPLER_FLAGS, pick_given, print_json, print_ranking, warn
 from slt_stan.cli.programs import compare as compare
 from slt_stan.cli.programs import fit as fit
 from slt_stan.cli.programs import inclusion as inclusion
@@ -19,32 +19,39 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SHORT_CHAINS = {"chains": 2, "iter_warmup": 500, "iter_sampling": 1500}
+_CLEAR_SIGN = 3  # standard errors from zero, beyond which a mean's sign is stated
 
 
 def doctor(args: Namespace) -> int:
+    """Print what was found on this machine, and return 1 if anything needs a fix."""
     from slt_stan.cli.doctor import examine
 
     findings = examine()
     if args.json:
         print_json([finding._asdict() for finding in findings])
     else:
-        for subject, found, fix in findings:
-            print(
-                f"{'FIX' if fix else 'ok':4}{subject + ':':10}{found}"
-                + (f"\n{'':14}{fix}" if fix else "")
-            )
+        for finding in findings:
+            status = "FIX" if finding.fix else "ok"
+            print(f"{status:4}{finding.subject + ':':10}{finding.found}")
+            if finding.fix:
+                print(f"{'':14}{finding.fix}")
     return int(any(finding.fix for finding in findings))
 
 
 def reproduce(args: Namespace) -> int:
+    """Run one of Watanabe's experiments, and return the exit code."""
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
-    options = {"seed": 1, **given(args, "seed", *SAMPLER_FLAGS)}
-    (_reproduce_wbic if args.experiment == "wbic" else _reproduce_training_error)(args, options)
+    options = {"seed": 1, **pick_given(args, "seed", *SAMPLER_FLAGS)}
+    if args.experiment == "wbic":
+        _reproduce_wbic(args, options)
+    else:
+        _reproduce_training_error(args, options)
     return 0
 
 
 def _reproduce_wbic(args: Namespace, options: dict[str, Any]) -> None:
+    """Print the choice of a rank by WBIC, and write its table and figure if asked."""
     table = slt.experiments.rank_selection(**options)
     title = "Choosing the rank by WBIC: 6 inputs, 6 outputs, n = 500, true rank 3."
     print_ranking(args, table, title, "rank")
@@ -55,7 +62,7 @@ def _reproduce_wbic(args: Namespace, options: dict[str, Any]) -> None:
         )
     if args.out:
         table.sort_index().to_csv(args.out / "wbic.csv", index_label="rank")
-        _save(
+        _save_figure(
             args.out / "wbic.png",
             lambda axes: (
                 slt.plots.criterion(table, ax=axes[0]),
@@ -65,6 +72,7 @@ def _reproduce_wbic(args: Namespace, options: dict[str, Any]) -> None:
 
 
 def _reproduce_training_error(args: Namespace, options: dict[str, Any]) -> None:
+    """Print the mean training errors, and write their tables and figures if asked."""
     import pandas as pd
 
     if args.larger < 0:
@@ -93,16 +101,17 @@ def _reproduce_training_error(args: Namespace, options: dict[str, Any]) -> None:
         everything.to_csv(args.out / "training_error.csv", index=False)
         summary.to_csv(args.out / "training_error_summary.csv", index=False)
         means = everything.assign(model=everything["run"] + " run")
-        _save(
+        _save_figure(
             args.out / "training_error_means.png", lambda axes: slt.plots.errors(means, axes=axes)
         )
-        _save(
+        _save_figure(
             args.out / "training_error_each.png",
             lambda axes: slt.plots.errors(runs["classic"], kind="each", axes=axes),
         )
 
 
 def _print_training_errors(summary: "pd.DataFrame", replicates: dict[str, int]) -> None:
+    """Print the mean errors at each n, and then the sign of each mean over all n."""
     cells = summary.assign(
         text=[
             f"{mean:+.4f} ± {se:.4f}"
@@ -118,20 +127,18 @@ def _print_training_errors(summary: "pd.DataFrame", replicates: dict[str, int]) 
     table = cells.pivot_table("text", "n", "column", aggfunc="last", sort=False)
     print(table.rename_axis(columns="n", index=None).to_string())
     for row in summary[summary["n"] == "all"].itertuples():
-        verdict = (
-            "has no clear sign"
-            if not abs(row.mean) > 3 * row.se
-            else "is negative"
-            if row.mean < 0
-            else "is positive"
-        )
+        if abs(row.mean) > _CLEAR_SIGN * row.se:
+            verdict = "is negative" if row.mean < 0 else "is positive"
+        else:
+            verdict = "has no clear sign"
         print(
             f"Over {row.count} data sets, mean {row.quantity[0].upper()}t {verdict} "
             f"({row.mean / row.se:+.1f} standard errors)."
         )
 
 
-def _save(path: Path, draw: Callable[[Any], object]) -> None:
+def _save_figure(path: Path, draw: Callable[[Any], object]) -> None:
+    """Save a figure of two panels, on whose axes `draw` draws."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.8), layout="constrained")

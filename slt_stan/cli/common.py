@@ -33,43 +33,51 @@ _BARE = re.compile(
 
 
 def as_flags(message: str) -> str:
-    """With a remedy's Python keywords as the command takes them."""
+    """Return the message with a remedy's Python keywords as the command takes them."""
     for pattern in (_KEYWORD, _BARE):
-        message = pattern.sub(
-            lambda found: f"--{' '.join(filter(None, found.groups()))}".replace("_", "-"), message
-        )
+        message = pattern.sub(_write_flag, message)
     return message
 
 
-def given(args: Namespace, *names: str) -> dict[str, Any]:
+def _write_flag(keyword: re.Match[str]) -> str:
+    """Return a matched keyword, and any value that it has, as a flag."""
+    words = " ".join(filter(None, keyword.groups()))
+    return f"--{words}".replace("_", "-")
+
+
+def pick_given(args: Namespace, *names: str) -> dict[str, Any]:
+    """Return those of the named arguments that have a value, by name."""
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
 def warn(warnings: Iterable[str]) -> None:
+    """Print each warning on standard error, with its remedy in flags."""
     for text in warnings:
         print(format_warning(as_flags(text)), file=sys.stderr)
 
 
-def unsaid(warnings: Iterable[str], table: "pd.DataFrame") -> list[str]:
+def drop_printed(warnings: Iterable[str], table: "pd.DataFrame") -> list[str]:
     """Return the warnings that no row of a printed table has."""
-    said = {text for cell in table["warnings"] for text in cell.splitlines()}
-    return [text for text in warnings if text not in said]
+    printed = {text for cell in table["warnings"] for text in cell.splitlines()}
+    return [text for text in warnings if text not in printed]
 
 
 def print_json(content: Any) -> None:
-    # JSON has no NaN or infinity; they become null.
-    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=2))
+    """Print the content as JSON, which has no NaN or infinity: they become null."""
+    finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))
 
 
-def json_rows(table: "pd.DataFrame") -> list[dict[str, Any]]:
-    """Each with its warnings as a list."""
+def to_json_rows(table: "pd.DataFrame") -> list[dict[str, Any]]:
+    """Return the table's rows, each with its warnings as a list."""
     return [row | {"warnings": row["warnings"].splitlines()} for row in table.to_dict("records")]
 
 
 def print_ranking(args: Namespace, table: "pd.DataFrame", title: str, unit: str) -> None:
+    """Print a ranking as JSON or under its title, and then its warnings. `unit` names its rows."""
     if args.json:
         print_json(
-            json_rows(table.rename_axis("model" if unit == "model" else "size").reset_index())
+            to_json_rows(table.rename_axis("model" if unit == "model" else "size").reset_index())
         )
     else:
         table.index.name = unit

@@ -13,31 +13,36 @@ from slt_stan.results import StanError
 
 
 class Finding(NamedTuple):
+    """What was found of one subject, and how to fix it."""
+
     subject: str
     found: str
     fix: str = ""  # empty when all is well
 
 
 def examine() -> list[Finding]:
-    """Look, without downloading or compiling anything."""
+    """Return the findings, without downloading or compiling anything."""
     packages = ("slt-stan", "cmdstanpy", "arviz-base", "arviz-stats")
     return [
         Finding("Python", platform.python_version()),
         Finding("packages", ", ".join(f"{name} {metadata.version(name)}" for name in packages)),
         Finding("cores", str(resources.cores())),
-        _cache(),
-        _interpreter(),
-        *_cmdstan(),
+        _examine_cache(),
+        _examine_interpreter(),
+        *_examine_cmdstan(),
     ]
 
 
-def _interpreter() -> Finding:
-    if fault := choice.interpreter_fault():
+def _examine_interpreter() -> Finding:
+    """Return the interpreter's version, or why it cannot be used."""
+    fault = choice.interpreter_fault()
+    if fault:
         return Finding("stanli", f"not usable, so CmdStan compiles every program: {fault}")
     return Finding("stanli", metadata.version("stanli"))
 
 
-def _cache() -> Finding:
+def _examine_cache() -> Finding:
+    """Return where the cache is and what it holds, or that it cannot be written to."""
     folder = toolchain.cache_folder()
     nearest = next(place for place in (folder, *folder.parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -48,7 +53,8 @@ def _cache() -> Finding:
     return Finding("cache", f"{folder} ({compiled} compiled programs, {free:.0f} GB free)")
 
 
-def _cmdstan() -> list[Finding]:
+def _examine_cmdstan() -> list[Finding]:
+    """Return what was found of CmdStan, and of the tools that it compiles with."""
     try:
         cmdstan = toolchain.find()
     except StanError as error:

@@ -6,11 +6,17 @@ from pathlib import Path
 
 from slt_stan.catalogue import EXTRAS, FAMILIES
 
-MAX_SIZE = 200
+MAX_SIZE = 200  # the largest that --sizes takes
 _CRITERIA = ("wbic", "waic", "loo", "free-energy")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _build_shared_flags() -> tuple[
+    argparse.ArgumentParser, argparse.ArgumentParser, argparse.ArgumentParser
+]:
+    """Return parents for any command, one that samples, and one that finds a free energy.
+
+    Each includes the one before it.
+    """
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--json", action="store_true", help="print only JSON on standard output")
     common.add_argument("--quiet", action="store_true", help="show no progress")
@@ -45,7 +51,12 @@ def build_parser() -> argparse.ArgumentParser:
     evidence.add_argument(
         "--fraction", type=float, metavar="B", help="the fractional free energy, for flat priors"
     )
+    return common, sampling, evidence
 
+
+def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of `slt-stan` and all its commands."""
+    common, sampling, evidence = _build_shared_flags()
     parser = argparse.ArgumentParser(
         prog="slt-stan",
         description="Bayes factors, numbers of clusters, WBIC and the RLCT, by Stan.",
@@ -87,6 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_reproduce(parser: argparse.ArgumentParser, sampling: argparse.ArgumentParser) -> None:
+    """Add the experiments of `reproduce`, with their flags."""
     experiments = parser.add_subparsers(dest="experiment", required=True)
     wbic = experiments.add_parser("wbic", parents=[sampling], help="choosing a rank by WBIC")
     errors = experiments.add_parser(
@@ -111,22 +123,25 @@ def _add_reproduce(parser: argparse.ArgumentParser, sampling: argparse.ArgumentP
 def _add_select(
     parser: argparse.ArgumentParser, evidence: argparse.ArgumentParser, chooses: bool = False
 ) -> None:
+    """Add a subcommand for each family to `select` or, if `chooses`, to `choose-size`."""
     families = parser.add_subparsers(dest="family", required=True)
     for listed in FAMILIES:
-        if (command := listed.command) is None:
+        command = listed.command
+        if command is None:
             continue
         family = families.add_parser(command.name, parents=[evidence], help=command.help)
         if command.has_inputs:
             family.add_argument(
                 "--x", nargs="+", required=True, metavar="COL", help="input columns"
             )
-        own = [family.add_argument(flag, **keywords) for flag, keywords in command.flags.items()]
+        actions = [family.add_argument(flag, **kwargs) for flag, kwargs in command.flags.items()]
+        settings = [action.dest for action in actions]
         if chooses:  # so that choose_size's own defaults hold
-            family.set_defaults(**dict.fromkeys(action.dest for action in own))
-        family.set_defaults(listed=listed, settings=[action.dest for action in own])
+            family.set_defaults(**dict.fromkeys(settings))
+        family.set_defaults(listed=listed, settings=settings)
         family.add_argument("file", type=Path, metavar="FILE", help="a CSV or .xlsx file")
         family.add_argument("--y", nargs="+", required=True, metavar="COL", help="observed columns")
-        family.add_argument("--sizes", type=_sizes, help="such as 0-3 or 1,2,5")
+        family.add_argument("--sizes", type=_parse_sizes, help="such as 0-3 or 1,2,5")
         if not chooses:
             family.add_argument(
                 "--criterion",
@@ -146,42 +161,58 @@ def _add_select(
                 help="the items in which a blank means no; with no names, all of them",
             )
         if command.has_components:
-            family.add_argument(
-                "--clusters",
-                type=Path,
-                metavar="FILE",
-                help="describe the chosen size's components, and write each row's membership to "
-                "this .csv or .xlsx file",
-            )
-            family.add_argument(
-                "--id", nargs="+", default=[], metavar="COL", help="columns to copy into that file"
-            )
+            _add_clusters(family)
         if listed.name == "FactorModel":
-            family.add_argument(
-                "--loadings",
-                type=Path,
-                metavar="FILE",
-                help="write the chosen size's loadings, with intervals, to this .csv or .xlsx file",
-            )
-            family.add_argument(
-                "--rotation", choices=["varimax", "promax"], help="of those (default varimax)"
-            )
+            _add_loadings(family)
         family.add_argument(
             "--plot",
             type=Path,
             metavar="FILE.png",
             help="draw the ranking, and any components or loadings",
         )
-        family.add_argument(
-            "--missing", nargs="+", default=[], metavar="CODE", help="what marks a gap, such as -99"
-        )
-        family.add_argument(
-            "--decimal", choices=[".", ","], help="the decimal mark, where the file leaves doubt"
-        )
-        family.add_argument("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
+        _add_file_format(family)
+
+
+def _add_clusters(family: argparse.ArgumentParser) -> None:
+    """Add the flags that write each row's membership to a file."""
+    family.add_argument(
+        "--clusters",
+        type=Path,
+        metavar="FILE",
+        help="describe the chosen size's components, and write each row's membership to "
+        "this .csv or .xlsx file",
+    )
+    family.add_argument(
+        "--id", nargs="+", default=[], metavar="COL", help="columns to copy into that file"
+    )
+
+
+def _add_loadings(family: argparse.ArgumentParser) -> None:
+    """Add the flags that rotate a factor model's loadings and write them to a file."""
+    family.add_argument(
+        "--loadings",
+        type=Path,
+        metavar="FILE",
+        help="write the chosen size's loadings, with intervals, to this .csv or .xlsx file",
+    )
+    family.add_argument(
+        "--rotation", choices=["varimax", "promax"], help="of those (default varimax)"
+    )
+
+
+def _add_file_format(family: argparse.ArgumentParser) -> None:
+    """Add the flags that say how the table's file is written."""
+    family.add_argument(
+        "--missing", nargs="+", default=[], metavar="CODE", help="what marks a gap, such as -99"
+    )
+    family.add_argument(
+        "--decimal", choices=[".", ","], help="the decimal mark, where the file leaves doubt"
+    )
+    family.add_argument("--encoding", help="of a CSV file that is not UTF-8, such as cp1252")
 
 
 def _add_reports(parser: argparse.ArgumentParser, is_series: bool) -> None:
+    """Add the flags for what `choose-size` can report of the chosen components."""
     parser.add_argument(
         "--predict",
         nargs=2,
@@ -206,6 +237,7 @@ def _add_reports(parser: argparse.ArgumentParser, is_series: bool) -> None:
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `compare`."""
     parser.add_argument("programs", nargs="+", type=Path, metavar="FILE.stan")
     parser.add_argument(
         "--data",
@@ -234,6 +266,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_observations(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that name a program's observations, and where its includes are."""
     parser.add_argument(
         "--include-paths",
         nargs="+",
@@ -252,12 +285,13 @@ def _add_observations(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--n",
-        type=_number_or_text,
+        type=_parse_number_or_text,
         help="the number of observations, or the data variable that holds it",
     )
 
 
 def _add_program(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of a command that takes one Stan program and its data."""
     parser.add_argument("program", type=Path, metavar="FILE.stan")
     parser.add_argument("--data", type=Path, required=True, metavar="FILE.json")
     _add_observations(parser)
@@ -267,7 +301,7 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
             nargs="+",
             action="extend",
             default=[],
-            type=_number_or_text,
+            type=_parse_number_or_text,
             metavar="LINE",
             help=f"statements to take as {role}, by line or by a piece of text",
         )
@@ -287,6 +321,7 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_inclusion(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `inclusion`."""
     _add_program(parser)
     parser.add_argument(
         "--terms",
@@ -300,6 +335,7 @@ def _add_inclusion(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_llc(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `llc`."""
     _add_program(parser)
     parser.add_argument(
         "--at",
@@ -327,6 +363,7 @@ def _add_llc(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `fit`."""
     _add_program(parser)
     parser.add_argument(
         "--draws",
@@ -359,7 +396,8 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _sizes(text: str) -> list[int]:
+def _parse_sizes(text: str) -> list[int]:
+    """Return the sizes in a text such as 0-3 or 1,2,5, in rising order."""
     sizes: set[int] = set()
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)
@@ -371,5 +409,6 @@ def _sizes(text: str) -> list[int]:
     return sorted(sizes)
 
 
-def _number_or_text(text: str) -> int | str:
+def _parse_number_or_text(text: str) -> int | str:
+    """Return the text as an integer if it is one, and else as it is."""
     return int(text) if re.fullmatch(r"-?[0-9]+", text) else text

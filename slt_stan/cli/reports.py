@@ -1,11 +1,19 @@
 """`slt-stan choose-size`: the most probable size, and what a paper reports of its components."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
 from slt_stan.cli import sizes
-from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_json, unsaid, warn
+from slt_stan.cli.common import (
+    EVIDENCE_FLAGS,
+    SAMPLER_FLAGS,
+    drop_printed,
+    pick_given,
+    print_json,
+    warn,
+)
 from slt_stan.report import Section, format_number
 
 if TYPE_CHECKING:
@@ -22,64 +30,78 @@ _TITLES = {
 
 
 def choose_size(args: Namespace) -> int:
-    destination, ids = getattr(args, "clusters", None), getattr(args, "id", [])
+    """Print the most probable size and the reports that are asked for. Return the exit code."""
+    destination = getattr(args, "clusters", None)
+    ids = getattr(args, "id", [])
     new_file, new_destination = getattr(args, "predict", None) or (None, None)
     outcomes = getattr(args, "outcome", [])
     sizes.require_writable(args, new_file, new_destination)
     # Outcomes are read as they are written, like ids, so that they decide no row's fate.
     data, kept = sizes.read(Namespace(**vars(args) | {"id": [*ids, *outcomes]}))
-    values = kept[outcomes].apply(lambda cells: _outcome(args, cells)) if outcomes else None
+    values = kept[outcomes].apply(lambda cells: _read_outcome(args, cells)) if outcomes else None
     if new_file:
         new, new_ids = sizes.read(Namespace(**vars(args) | {"file": new_file, "weights": None}))
-    options = given(args, *args.settings, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+
+    options = pick_given(args, *args.settings, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
     choice = slt.choose_size(getattr(slt, args.listed.name), data, args.sizes, **options)
-    seed, found = choice.table.attrs["seed"], choice.clusters
+    seed = choice.table.attrs["seed"]
+    clusters = choice.clusters
     if not args.json:
-        print(f"{args.file.name}: {sizes.described(data)}, seed {seed}.")
+        print(f"{args.file.name}: {sizes.describe(data)}, seed {seed}.")
         print(choice.without_warnings())
     warn(choice.warnings)
-    warnings, reports, loadings = list(choice.warnings), {}, None
+    warnings = list(choice.warnings)
+
+    reports = {}
+    loadings = None
     if "loadings" in args and choice.size:
-        loadings = sizes.loadings_of(args, choice.results[choice.size])
+        loadings = sizes.find_and_write_loadings(args, choice.results[choice.size])
         if args.json:
             reports = {"loadings": loadings.summary, "uniqueness": loadings.uniqueness}
             reports |= {"explained": loadings.explained, "correlation": loadings.correlation}
         else:
             print(f"\n{loadings.without_warnings()}")
-        more = unsaid(loadings.warnings, choice.table)
-        warn(more)
-        warnings += more
+        warnings += _warn_of_more(loadings.warnings, choice.table)
     elif getattr(args, "loadings", None):
         warn([sizes.NO_LOADINGS])
     if args.plot:
-        sizes.draw(args.plot, choice.table, found or loadings)
-    if found:
+        sizes.draw(args.plot, choice.table, clusters or loadings)
+    if clusters:
         if destination:
-            sizes.write_memberships(destination, found.membership, kept[ids])
+            sizes.write_memberships(destination, clusters.membership, kept[ids])
         if new_destination:
-            sizes.write_memberships(new_destination, found.predict(new), new_ids)
-        reports["classification"] = found.classification
+            sizes.write_memberships(new_destination, clusters.predict(new), new_ids)
+        reports["classification"] = clusters.classification
         if outcomes:
-            reports["outcome"] = found.outcome(values)
+            reports["outcome"] = clusters.outcome(values)
         if getattr(args, "local_dependence", False):
-            reports["local_dependence"] = found.local_dependence()
+            reports["local_dependence"] = clusters.local_dependence()
     if "covariates" in data and choice.size > 1:
-        effects = slt.covariate_effects(choice, **given(args, *SAMPLER_FLAGS, *EVIDENCE_FLAGS))
+        effects = slt.covariate_effects(choice, **pick_given(args, *SAMPLER_FLAGS, *EVIDENCE_FLAGS))
         reports |= {"odds_ratios": effects.odds_ratios, "bayes_factors": effects.bayes_factors}
-        more = unsaid(effects.warnings, choice.table)
-        warn(more)
-        warnings += more
+        warnings += _warn_of_more(effects.warnings, choice.table)
+
     if args.json:
         tables = {"table": choice.table.drop(columns="warnings")}
-        tables |= ({"summary": found.summary} if found else {}) | reports
+        if clusters:
+            tables["summary"] = clusters.summary
+        tables |= reports
         records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
         print_json({"size": choice.size, "seed": seed, **records, "warnings": warnings})
     else:
-        _print(reports)
+        _print_reports(reports)
     return 0
 
 
-def _outcome(args: Namespace, cells: "pd.Series") -> Any:
+def _warn_of_more(warnings: Iterable[str], table: "pd.DataFrame") -> list[str]:
+    """Print and return the warnings that no row of the table has."""
+    more = drop_printed(warnings, table)
+    warn(more)
+    return more
+
+
+def _read_outcome(args: Namespace, cells: "pd.Series") -> Any:
+    """Return an outcome's cells as numbers if they are numbers, and else as words."""
     from slt_stan.cli.cells import Numbers, numbers_or_words, without
 
     numbers = Numbers(args.file, ";", args.decimal)  # as strict about 1.234 as with semicolons
@@ -90,7 +112,8 @@ def _outcome(args: Namespace, cells: "pd.Series") -> Any:
     return values
 
 
-def _print(reports: dict[str, "pd.DataFrame"]) -> None:
+def _print_reports(reports: dict[str, "pd.DataFrame"]) -> None:
+    """Print each table under its title."""
     for name, table in reports.items():
         shown = table.head(_MOST_PAIRS) if name == "local_dependence" else table
         layout = "{:.3f}".format if name == "classification" else format_number

@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
 from slt_stan import progress
-from slt_stan.cli.common import EVIDENCE_FLAGS, SAMPLER_FLAGS, given, print_ranking, unsaid, warn
+from slt_stan.cli.common import (
+    EVIDENCE_FLAGS,
+    SAMPLER_FLAGS,
+    drop_printed,
+    pick_given,
+    print_ranking,
+    warn,
+)
 from slt_stan.results import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_DEFAULT_SIZES = 10
+_MOST_DEFAULT_SIZES = 10  # beyond the first, when --sizes is not given
 NO_LOADINGS = "The chosen model has no factors, so no loadings were written."
 _BY_WBIC = (
     "This ranks by WBIC, which often takes too many clusters. To count them, run "
@@ -21,77 +28,87 @@ _BY_WBIC = (
 
 
 def select(args: Namespace) -> int:
+    """Print a ranking of a family's sizes, write what is asked for, and return the exit code."""
     from slt_stan.selection.ranking import advised
 
-    command, destination = args.listed.command, getattr(args, "clusters", None)
+    command = args.listed.command
+    destination = getattr(args, "clusters", None)
     require_writable(args)
     data, ids = read(args)
     sizes = command.sizes(len(getattr(args, "x", [])), len(args.y))[: _MOST_DEFAULT_SIZES + 1]
-    family, settings = getattr(slt, args.listed.name), given(args, *args.settings)
+    family = getattr(slt, args.listed.name)
+    settings = pick_given(args, *args.settings)
     models = {size: family(size, **settings) for size in args.sizes or sizes}
     criteria = [name.replace("-", "_") for name in args.criterion or [command.criterion]]
-    options = given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+    options = pick_given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
     table = slt.select(models, data, criterion=criteria, **options)
     seed = table.attrs["seed"]
-    title = f"{args.file.name}: {described(data)}, seed {seed}."
+    title = f"{args.file.name}: {describe(data)}, seed {seed}."
     print_ranking(args, table, title, command.unit)
     if command.has_components and not args.criterion and criteria == ["wbic"]:
         warn([_BY_WBIC.format(command.name)])
-    found: Any = None
+    structure: Any = None
     best = models[advised(table)]
     has_loadings = (
         "loadings" in args and best.size and (args.plot or args.loadings or args.rotation)
     )
     if destination or has_loadings or (args.plot and command.has_components):
-        fit = slt.sample(best, data, seed=seed, pointwise=False, **given(args, "engine"))
-        found = loadings_of(args, fit) if has_loadings else slt.clusters(fit)
+        fit = slt.sample(best, data, seed=seed, pointwise=False, **pick_given(args, "engine"))
+        structure = find_and_write_loadings(args, fit) if has_loadings else slt.clusters(fit)
         if not args.json:
-            print(f"\n{found.without_warnings()}")
-        warn(unsaid(found.warnings, table))
+            print(f"\n{structure.without_warnings()}")
+        warn(drop_printed(structure.warnings, table))
     elif getattr(args, "loadings", None):
         warn([NO_LOADINGS])
-    if destination and found:
-        write_memberships(destination, found.membership, ids)
+    if destination and structure:
+        write_memberships(destination, structure.membership, ids)
     if args.plot:
-        draw(args.plot, table, found)
+        draw(args.plot, table, structure)
     return 0
 
 
-def described(data: dict[str, Any]) -> str:
+def describe(data: dict[str, Any]) -> str:
+    """Return how many observations there are and, if they are weighted, in how many rows."""
     if "weights" in data:
         return f"{data['weights'].sum():.0f} observations in {len(data['y'])} rows"
     return f"{len(data['y'])} observations"
 
 
 def read(args: Namespace) -> tuple[dict[str, Any], "pd.DataFrame"]:
-    """The data, and the columns that name their rows."""
+    """Return the data in the file, and the columns that name their rows."""
     from slt_stan.cli.table_file import read_columns
 
-    command, inputs, ids = args.listed.command, getattr(args, "x", []), getattr(args, "id", [])
+    command = args.listed.command
+    inputs, ids = getattr(args, "x", []), getattr(args, "id", [])
     extras = {key: names for key in command.extras if (names := getattr(args, key))}
-    covariates, kinds = extras.get("covariates", []), _kinds(args)
+    covariates = extras.get("covariates", [])
+    kinds = _read_kinds(args)
     single = {key: name for key, name in extras.items() if key != "covariates"}
     answers = [name for name in args.y if kinds[name] == "categorical"]
-    boxes = [name for name in _boxes(args) if name in answers]
+    boxes = [name for name in _read_tick_boxes(args) if name in answers]
+    sequence = [single["sequence"]] if "sequence" in single else []
     frame = read_columns(
         args.file,
         [*inputs, *args.y, *single.values(), *covariates],
         args.decimal,
         args.encoding,
-        [*answers, *[single.get("sequence", "")] * ("sequence" in single)],
+        [*answers, *sequence],
         ids,
         args.missing,
         boxes,
-        items=args.y * command.has_gaps,
+        items=list(args.y) if command.has_gaps else [],
         either=covariates,
         weights=single.get("weights"),
         is_series="sequence" in command.extras,
     )
-    data = {"y": frame[args.y]} | ({"x": frame[inputs]} if inputs else {})
+    data = {"y": frame[args.y]}
+    if inputs:
+        data["x"] = frame[inputs]
     return data | {key: frame[names] for key, names in extras.items()}, frame[ids]
 
 
-def _kinds(args: Namespace) -> dict[str, str]:
+def _read_kinds(args: Namespace) -> dict[str, str]:
+    """Return the kind of each column of --y, or raise if --kinds or --exposure does not suit."""
     named: dict[str, str] = {}
     for name, kind in getattr(args, "kinds", None) or ():
         if name not in args.y:
@@ -103,10 +120,12 @@ def _kinds(args: Namespace) -> dict[str, str]:
     return dict.fromkeys(args.y, args.listed.command.usual_kind) | named
 
 
-def _boxes(args: Namespace) -> list[str]:
+def _read_tick_boxes(args: Namespace) -> list[str]:
+    """Return the items that are tick boxes, in which a blank means no."""
     from slt_stan.cli.records import key
 
-    if (named := getattr(args, "tick_boxes", None)) is None:
+    named = getattr(args, "tick_boxes", None)
+    if named is None:
         return []
     for name in named:
         if key(name) not in map(key, args.y):
@@ -117,8 +136,9 @@ def _boxes(args: Namespace) -> list[str]:
 def require_writable(
     args: Namespace, new_file: Path | None = None, predictions: Path | None = None
 ) -> None:
-    """Before anything is fitted."""
-    tables, memberships = (".csv", ".xlsx"), getattr(args, "clusters", None)
+    """Raise, before anything is fitted, if an output is ill named or would overwrite an input."""
+    tables = (".csv", ".xlsx")
+    memberships = getattr(args, "clusters", None)
     if getattr(args, "id", []) and not (memberships or predictions):
         raise InputError("--id names the rows of the --clusters file. Give that too.")
     taken = [source.resolve() for source in (args.file, new_file) if source]
@@ -141,6 +161,7 @@ def require_writable(
 
 
 def write_memberships(path: Path, membership: "pd.DataFrame", ids: "pd.DataFrame") -> None:
+    """Write each row's ids, likeliest component and memberships to a spreadsheet."""
     import pandas as pd
 
     from slt_stan.cli import spreadsheets
@@ -151,31 +172,34 @@ def write_memberships(path: Path, membership: "pd.DataFrame", ids: "pd.DataFrame
     progress.say(f"Wrote {path}. Its column 'line' is the row's number in a spreadsheet.")
 
 
-def loadings_of(args: Namespace, fit: Any) -> Any:
-    """They are also written, if that was asked for."""
+def find_and_write_loadings(args: Namespace, fit: Any) -> Any:
+    """Return the fit's loadings, and write them to a file if that was asked for."""
     from slt_stan.cli import spreadsheets
 
-    found = slt.loadings(fit, **given(args, "rotation"))
+    loadings = slt.loadings(fit, **pick_given(args, "rotation"))
     if args.loadings:
-        spreadsheets.write(args.loadings, found.summary.round(4).reset_index("factor"))
+        spreadsheets.write(args.loadings, loadings.summary.round(4).reset_index("factor"))
         progress.say(f"Wrote {args.loadings}.")
-    return found
+    return loadings
 
 
-def draw(path: Path, table: "pd.DataFrame", found: Any) -> None:
-    """`found` is clusters, loadings or nothing. Above those, one size makes no ranking."""
+def draw(path: Path, table: "pd.DataFrame", structure: Any) -> None:
+    """Save a figure of the ranking, above that of `structure`: clusters, loadings or None.
+
+    Above clusters or loadings, a ranking of one size is left out.
+    """
     from matplotlib.figure import Figure
 
     from slt_stan.clustering import Clusters
     from slt_stan.plots import components, factors
 
     panels: list[tuple[Any, Any, tuple[float, float]]] = []
-    if len(table) > 1 or not found:
+    if len(table) > 1 or not structure:
         panels.append((slt.plots.criterion, table, (5, 3.3)))
-    if isinstance(found, Clusters):
-        panels.append((components.clusters, found, components.size_of(found)))
-    elif found:
-        panels.append((factors.loadings, found, factors.size_of(found)))
+    if isinstance(structure, Clusters):
+        panels.append((components.clusters, structure, components.choose_figure_size(structure)))
+    elif structure:
+        panels.append((factors.loadings, structure, factors.choose_figure_size(structure)))
     widths, heights = zip(*(size for _, _, size in panels), strict=True)
     figure = Figure(figsize=(max(widths), sum(heights)), layout="constrained")
     parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)

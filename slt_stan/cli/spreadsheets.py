@@ -21,6 +21,7 @@ def write(path: Path, table: pd.DataFrame) -> None:
 
 
 def _write_workbook(path: Path, table: pd.DataFrame) -> None:
+    """Write the table as a workbook, in which every text reads back as it was."""
     with path.open("wb") as file, pd.ExcelWriter(file, engine="openpyxl") as writer:
         table.to_excel(writer)
         for row in writer.book.active.iter_rows():
@@ -34,7 +35,9 @@ def _write_workbook(path: Path, table: pd.DataFrame) -> None:
 
 def _defuse_all(table: pd.DataFrame) -> pd.DataFrame:
     """Return the table with every text made safe: in its cells, its index and its headings."""
-    cells = table.apply(lambda own: own if own.dtype.kind in "biuf" else own.map(_defuse))
+    cells = table.apply(
+        lambda column: column if column.dtype.kind in "biuf" else column.map(_defuse)
+    )
     return cells.rename(index=_defuse, columns=_defuse)
 
 

@@ -18,7 +18,8 @@ from slt_stan.families.items.measurements import Measurements
 from slt_stan.families.memberships import Independent
 from slt_stan.results import InputError
 
-MAX_ITEMS = 100
+MAX_ITEMS = 100  # every pair of them is tested
+_SIMULATED_PER_PERSON = 10  # simulated people for each real one, within the limits below
 _FEWEST_SIMULATED, _MOST_SIMULATED = 20_000, 100_000
 
 
@@ -26,28 +27,30 @@ class _Item(NamedTuple):
     """One column of the data, at the posterior mean of its parameters."""
 
     kind: str
-    values: Array  # NaN in a gap; an answer is its place among the item's answers
+    values: Array  # NaN where missing; an answer is its place among the item's answers
     parameters: Array  # (class, any): the answers' probabilities; the mean and sd; or the rate
 
-    def drawn(self, classes: Array, exposure: Array, rng: np.random.Generator) -> Array:
-        own = self.parameters[classes]
+    def draw(self, classes: Array, exposure: Array, rng: np.random.Generator) -> Array:
+        """Return a simulated value for each person, given their class and exposure."""
+        parameters = self.parameters[classes]
         if self.kind == "normal":
-            return np.asarray(rng.normal(*own.T))
+            return np.asarray(rng.normal(*parameters.T))
         if self.kind == "poisson":
-            return np.asarray(rng.poisson(own[:, 0] * exposure))
-        return _chosen(own, rng)
+            return np.asarray(rng.poisson(parameters[:, 0] * exposure))
+        return _draw_categories(parameters, rng)
 
     def log_density(self, y: Array, exposure: Array) -> Array:
-        """(row, class), short of what all classes share."""
-        own = self.parameters.T
+        """Return the log density as (row, class), without the terms that all classes share."""
         if self.kind == "normal":
-            return np.asarray(-0.5 * ((y[:, None] - own[0]) / own[1]) ** 2 - np.log(own[1]))
+            mean, sd = self.parameters.T
+            return np.asarray(-0.5 * ((y[:, None] - mean) / sd) ** 2 - np.log(sd))
         if self.kind == "poisson":
-            return np.asarray(y[:, None] * np.log(own[0]) - exposure[:, None] * own[0])
-        return np.asarray(np.log(own)[y.astype(int)])
+            rate = self.parameters.T[0]
+            return np.asarray(y[:, None] * np.log(rate) - exposure[:, None] * rate)
+        return np.asarray(np.log(self.parameters.T)[y.astype(int)])
 
-    def statistics(self, y: Array, exposure: Array) -> list[Array]:
-        """Those whose means are fitted, on a scale near 1. The first is paired."""
+    def compute_statistics(self, y: Array, exposure: Array) -> list[Array]:
+        """Return the statistics whose means are fitted, on a scale near 1. The first is paired."""
         if self.kind == "categorical":
             return [y[:, None] == np.arange(1, self.parameters.shape[1])]
         if self.kind == "poisson":
@@ -56,8 +59,10 @@ class _Item(NamedTuple):
         return [standard, standard**2]
 
 
-def table(draws: aligning.Aligned, columns: pd.Index) -> pd.DataFrame:
-    if not 2 <= (width := len(columns)) <= MAX_ITEMS:
+def make_table(draws: aligning.Aligned, columns: pd.Index) -> pd.DataFrame:
+    """Return a test of local independence for each pair of items, the most suspect first."""
+    width = len(columns)
+    if not 2 <= width <= MAX_ITEMS:
         raise InputError(
             f"This check takes from 2 to {MAX_ITEMS} items, and the data have {width}."
         )
@@ -70,15 +75,33 @@ def table(draws: aligning.Aligned, columns: pd.Index) -> pd.DataFrame:
             "correlations are in the summary."
         )
     assert isinstance(model, Composed)
-    items, membership = _items(model, data, fitted), model.membership(data)
+    rng = np.random.default_rng(int(draws.fit.tree.attrs["seed"]))
+    real, simulated = _make_real_and_simulated(model, data, fitted, rng)
+    with resources.one_thread():
+        tests = dict(local_dependence.pair_tests(real, simulated))
+    names = [tuple(columns[list(pair)]) for pair in tests]
+    table = pd.DataFrame(tests.values(), pd.MultiIndex.from_tuples(names, names=["item", "other"]))
+    table["p_adjusted"] = local_dependence.holm(table["p_value"].to_numpy())
+    return table.sort_values(["p_value", "statistic"], ascending=[True, False])
+
+
+def _make_real_and_simulated(
+    model: Composed, data: Dataset, fitted: dict[str, Array], rng: np.random.Generator
+) -> tuple[People, People]:
+    """Return the real people, and people simulated from the model at the `fitted` parameters."""
+    items = _make_items(model, data, fitted)
+    membership = model.membership(data)
     assert isinstance(membership, Independent)
     weights = membership.weights
     exposure = np.ravel(zero_weights.drop(data).get("exposure", np.ones(len(weights))))
-    given, log_shares = membership.covariates, membership.log_odds(fitted)
+    log_shares = membership.log_odds(fitted)
+    given = membership.covariates
     covariates = given.standardised(None, 0) if given else np.empty((len(weights), 0))
 
-    def people(rows: Array, counts: Array, y: list[Array]) -> People:
-        logs, paired, others = log_shares[rows], [], []
+    def make_people(rows: Array, counts: Array, y: list[Array]) -> People:
+        """Return people like those in `rows`, who have these values of each item."""
+        logs = log_shares[rows]
+        paired, others = [], []
         for item, values in zip(items, y, strict=True):
             is_seen = ~np.isnan(item.values[rows])
             values = np.where(is_seen, values, 0)
@@ -86,50 +109,46 @@ def table(draws: aligning.Aligned, columns: pd.Index) -> pd.DataFrame:
             scale = is_seen * (exposure[rows] if item.kind == "poisson" else 1.0)
             first, *more = (
                 Statistic(is_seen[:, None] * each.astype(float), scale)
-                for each in item.statistics(values, exposure[rows])
+                for each in item.compute_statistics(values, exposure[rows])
             )
             paired.append(first)
             others += more
         others.append(Statistic(covariates[rows], np.ones(len(rows))))
         return People(softmax(logs, axis=1), counts, paired, others)
 
-    count = int(np.clip(10 * weights.sum(), _FEWEST_SIMULATED, _MOST_SIMULATED))
+    count = int(np.clip(_SIMULATED_PER_PERSON * weights.sum(), _FEWEST_SIMULATED, _MOST_SIMULATED))
     held = 4 * (count + len(weights)) * sum(item.parameters.size for item in items)
     resources.require_memory(held, "This check", "Use fewer items, answers or classes.")
-    # The simulated people take the gaps, exposures and covariates of real ones.
-    rng = np.random.default_rng(int(draws.fit.tree.attrs["seed"]))
+    # The simulated people take the missing values, exposures and covariates of real ones.
     rows = rng.choice(len(weights), count, p=weights / weights.sum())
-    classes = _chosen(softmax(log_shares[rows], axis=1), rng)
-    made = people(rows, np.ones(count), [i.drawn(classes, exposure[rows], rng) for i in items])
-    real = people(np.arange(len(weights)), weights, [item.values for item in items])
-    with resources.one_thread():
-        tests = dict(local_dependence.pair_tests(real, made))
-    names = [tuple(columns[list(pair)]) for pair in tests]
-    found = pd.DataFrame(tests.values(), pd.MultiIndex.from_tuples(names, names=["item", "other"]))
-    found["p_adjusted"] = local_dependence.holm(found["p_value"].to_numpy())
-    return found.sort_values(["p_value", "statistic"], ascending=[True, False])
+    classes = _draw_categories(softmax(log_shares[rows], axis=1), rng)
+    simulated_values = [item.draw(classes, exposure[rows], rng) for item in items]
+    simulated = make_people(rows, np.ones(count), simulated_values)
+    real = make_people(np.arange(len(weights)), weights, [item.values for item in items])
+    return real, simulated
 
 
-def _items(model: Composed, data: Dataset, fitted: dict[str, Array]) -> list[_Item]:
-    """In the order of the data's columns."""
-    found = {}
-    for kind, own in model.items(data).items():
-        y = own.observed.T
-        if isinstance(own, Categories):
-            y = np.where(own.answers.codes.values < 0, np.nan, own.answers.codes.values).T
-            each = np.split(fitted["probability"], np.cumsum(own.answers.sizes)[:-1], axis=1)
-        elif isinstance(own, Measurements):
-            sd = np.asarray(fitted.get("noise_sd", own.known_sd))
+def _make_items(model: Composed, data: Dataset, fitted: dict[str, Array]) -> list[_Item]:
+    """Return the items at the `fitted` parameters, in the order of the data's columns."""
+    by_place = {}
+    for kind, of_kind in model.items(data).items():
+        y = of_kind.observed.T
+        if isinstance(of_kind, Categories):
+            y = np.where(of_kind.answers.codes.values < 0, np.nan, of_kind.answers.codes.values).T
+            each = np.split(fitted["probability"], np.cumsum(of_kind.answers.sizes)[:-1], axis=1)
+        elif isinstance(of_kind, Measurements):
+            sd = np.asarray(fitted.get("noise_sd", of_kind.known_sd))
             each = list(np.stack(np.broadcast_arrays(fitted["mean"], sd)).T)
         else:
             each = list(fitted["rate"].T[..., None])
         for place, values, parameters in zip(
             model.columns(data).places[kind], y, each, strict=True
         ):
-            found[place] = _Item(kind, values, parameters)
-    return [found[place] for place in sorted(found)]
+            by_place[place] = _Item(kind, values, parameters)
+    return [by_place[place] for place in sorted(by_place)]
 
 
-def _chosen(probabilities: Array, rng: np.random.Generator) -> Array:
+def _draw_categories(probabilities: Array, rng: np.random.Generator) -> Array:
+    """Return a category for each row of `probabilities`, which is (row, category)."""
     marks = rng.uniform(size=(len(probabilities), 1))
     return np.asarray((marks > probabilities.cumsum(axis=1)[:, :-1]).sum(axis=1))

@@ -1,5 +1,6 @@
 """Each class's mean of variables that had no part in finding the classes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,47 +13,56 @@ from slt_stan.clustering import aligning, summary
 from slt_stan.core import Array, outcomes
 from slt_stan.results import InputError
 
-MAX_LEVELS = 50
-_MOST_DRAWS = 600
+MAX_LEVELS = 50  # different answers of an outcome that is not numeric
+_MOST_DRAWS = 600  # over all chains; the aligned draws are thinned to about this many
 _FEWEST_PEOPLE = 2  # in a class, for any scatter to be seen
 
 
-def table(
+def make_table(
     draws: aligning.Aligned, values: Any, weights: pd.Series, items: pd.Index
 ) -> pd.DataFrame:
-    """Each draw of the classes gives means and their sampling covariance, which Rubin's rule joins.
-    The outcome never feeds back into the classes."""
-    twin = aligning.twin_of(posterior := draws.fit.posterior())
+    """Return each class's mean of each outcome, with its uncertainty.
+
+    Each draw of the classes gives means and their sampling covariance, which Rubin's rule joins.
+    The outcome never feeds back into the classes.
+    """
+    posterior = draws.fit.posterior()
+    density = aligning.get_density(posterior)
     fitted = {*items, *posterior.observations.coords.get("covariate_column", ())}
-    stride = -(-draws.positions[..., 0].size // _MOST_DRAWS)
-    positions, parts = draws.positions[:, ::stride], {}
-    for name, column in _for_rows(values, weights.index).items():
+    stride = math.ceil(draws.positions[..., 0].size / _MOST_DRAWS)
+    positions = draws.positions[:, ::stride]
+    parts = {}
+    for name, column in _match_rows(values, weights.index).items():
         if isinstance(name, str) and name in fitted:
             raise InputError(
                 f"{name!r} had a part in finding the classes, so it is no outcome. For its mean in "
                 "each class, average it with that class's memberships as weights."
             )
         is_seen = column.notna().to_numpy() & (weights.to_numpy() > 0)
-        labels, y = _as_numbers(name, column[is_seen])
-        rows, counts = twin.rows.of_observation[is_seen], weights.to_numpy()[is_seen]
+        labels, y = _encode(name, column[is_seen])
+        rows = density.rows.of_observation[is_seen]
+        counts = weights.to_numpy()[is_seen]
 
-        def memberships(rows: Array = rows) -> Iterator[Array]:
-            return (twin.memberships(x[None])[0].T[rows] for x in np.concatenate(positions))
+        def iter_memberships(rows: Array = rows) -> Iterator[Array]:
+            """Yield each draw's memberships, as (observation, class)."""
+            return (density.memberships(x[None])[0].T[rows] for x in np.concatenate(positions))
 
         with resources.one_thread():
-            _require_people(name, np.median([counts @ each for each in memberships()], axis=0))
-            found = [outcomes.class_means(each, y, counts) for each in memberships()]
-        means, covariances = map(np.array, zip(*found, strict=True))
+            people = np.median([counts @ each for each in iter_memberships()], axis=0)
+            _require_people(name, people)
+            by_draw = [outcomes.class_means(each, y, counts) for each in iter_memberships()]
+        means, covariances = map(np.array, zip(*by_draw, strict=True))
         for k, label in enumerate(labels):
             by_chain = means[:, k].reshape(*positions.shape[:2], -1)
-            parts[label] = _joined(by_chain, covariances[:, k].mean(axis=0))
+            parts[label] = _pool_draws(by_chain, covariances[:, k].mean(axis=0))
     return pd.concat(parts, names=["outcome", summary.COMPONENT])
 
 
-def _joined(means: Array, within: Array) -> pd.DataFrame:
-    """From (chain, draw, class), and the mean sampling covariance."""
+def _pool_draws(means: Array, within: Array) -> pd.DataFrame:
+    """Return a row for each class, from means (chain, draw, class) and their mean covariance."""
     flat = np.concatenate(means)
-    mean, covariance = flat.mean(axis=0), within + np.atleast_2d(np.cov(flat.T))
+    mean = flat.mean(axis=0)
+    covariance = within + np.atleast_2d(np.cov(flat.T))
     sd = np.sqrt(np.diag(covariance))
     columns = {
         "mean": mean,
@@ -64,7 +74,8 @@ def _joined(means: Array, within: Array) -> pd.DataFrame:
     return pd.DataFrame(columns, range(1, len(mean) + 1))
 
 
-def _for_rows(values: Any, rows: pd.Index) -> pd.DataFrame:
+def _match_rows(values: Any, rows: pd.Index) -> pd.DataFrame:
+    """Return the outcomes as a table whose rows are the fitted `rows`, in their order."""
     if isinstance(values, pd.Series):
         values = values.to_frame("outcome" if values.name is None else values.name)
     elif not isinstance(values, pd.DataFrame | Mapping) and np.ndim(values) == 1:
@@ -92,12 +103,17 @@ def _for_rows(values: Any, rows: pd.Index) -> pd.DataFrame:
     return frame
 
 
-def _as_numbers(name: Any, column: pd.Series) -> tuple[list[str], Array]:
-    """Words and categories become a flag for each answer, whose mean is that answer's share."""
-    if (count := column.nunique()) < 2:
+def _encode(name: Any, column: pd.Series) -> tuple[list[str], Array]:
+    """Return the outcome's names, and its values as (row, name).
+
+    Words and categories become a flag for each answer, whose mean is that answer's share.
+    """
+    count = column.nunique()
+    if count < 2:
         raise InputError(f"The outcome {name!r} has fewer than two different values.")
     if column.dtype.kind in "biuf":
-        if not np.isfinite(y := column.to_numpy(float)).all():
+        y = column.to_numpy(float)
+        if not np.isfinite(y).all():
             raise InputError(f"The outcome {name!r} has an infinite value.")
         return [str(name)], y[:, None]
     if count > MAX_LEVELS:
@@ -110,6 +126,7 @@ def _as_numbers(name: Any, column: pd.Series) -> tuple[list[str], Array]:
 
 
 def _require_people(name: Any, people: Array) -> None:
+    """Raise if any class has too few people whose outcome is known."""
     if people.min() < _FEWEST_PEOPLE:
         raise InputError(
             f"Component {people.argmin() + 1} has only about {people.min():.1f} observations whose "

@@ -20,6 +20,10 @@ from slt_stan.families.composed import ClassesPosterior
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
 
+_SURE = 0.9  # the least membership at which the report counts an observation as sure
+_ZERO_RATIO = 100  # a maximum under the posterior sd divided by this is printed as 0
+_FIXED_FROM, _FIXED_BELOW = 0.995, 1e9  # the sizes of number that are printed with two decimals
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Clusters(Reported):
@@ -61,7 +65,8 @@ class Clusters(Reported):
         """A row for each label: its observations' mean probability of each component, and `n`."""
         is_labelled = self.labels.to_numpy() == self.membership.columns.to_numpy()[:, None]
         people = is_labelled * self.weights.to_numpy()
-        labels, n = self.membership.columns.rename("label"), people.sum(axis=1)
+        labels = self.membership.columns.rename("label")
+        n = people.sum(axis=1)
         table = pd.DataFrame(people @ self.membership.to_numpy(), labels, self.membership.columns)
         return table.div(n, axis=0).assign(n=n.astype(int))
 
@@ -70,10 +75,12 @@ class Clusters(Reported):
 
         The components stay as they are, so the fitted rows get `membership` again.
         """
-        new, posterior = Dataset.of(data), self._draws.fit.posterior()
+        new = Dataset.of(data)
+        posterior = self._draws.fit.posterior()
         assert isinstance(posterior, ClassesPosterior)
-        membership = self._draws.membership(posterior.make_density_of(new))
-        rows = dataset.row_labels(pd.DataFrame(y) if isinstance(y := new["y"], Mapping) else y)
+        membership = self._draws.average_membership(posterior.make_density_of(new))
+        y = new["y"]
+        rows = dataset.row_labels(pd.DataFrame(y) if isinstance(y, Mapping) else y)
         return pd.DataFrame(membership, rows, self.membership.columns)
 
     def outcome(self, values: Any) -> pd.DataFrame:
@@ -86,7 +93,7 @@ class Clusters(Reported):
             For words or categories, the means are the shares of each answer.
         """
         self._require_independent_rows("outcome")
-        return outcomes.table(self._draws, values, self.weights, self.observed.columns)
+        return outcomes.make_table(self._draws, values, self.weights, self.observed.columns)
 
     def local_dependence(self) -> pd.DataFrame:
         """A test for each pair of items, of whether they are related within the components.
@@ -95,9 +102,10 @@ class Clusters(Reported):
         allows for the number of pairs.
         """
         self._require_independent_rows("local_dependence")
-        return dependence.table(self._draws, self.observed.columns)
+        return dependence.make_table(self._draws, self.observed.columns)
 
     def _require_independent_rows(self, name: str) -> None:
+        """Raise if the rows are the steps of a series, which the method `name` cannot take."""
         if self.model == "HiddenMarkov":
             raise InputError(
                 f"{name} needs independent rows, and the steps of a series are not. It is for "
@@ -106,7 +114,7 @@ class Clusters(Reported):
 
     def report(self) -> Report:
         """Return each component's posterior means, beside any maximum-likelihood values."""
-        sure = self.weights.to_numpy() @ (self.membership.max(axis=1) >= 0.9).to_numpy()
+        sure = self.weights.to_numpy() @ (self.membership.max(axis=1) >= _SURE).to_numpy()
         caption = [
             f"Posterior means at size {self.membership.shape[1]}. {sure:.0f} of "
             f"{self.weights.sum():.0f} observations are at least 90% sure of their component."
@@ -117,27 +125,30 @@ class Clusters(Reported):
                 "posterior averages\nover all that fit well, so they differ where the data leave "
                 "much open."
             )
-        return Report([Section(caption, self._means())], self.warnings)
+        return Report([Section(caption, self._format_means())], self.warnings)
 
-    def _means(self) -> pd.DataFrame:
-        cells = self.summary["mean"].map(_short)
+    def _format_means(self) -> pd.DataFrame:
+        """Return the means as text, with a row for each parameter and a column per component."""
+        cells = self.summary["mean"].map(_format_briefly)
         if MAXIMUM in self.summary:
-            # A maximum on the edge is 0 but for where the climb stopped.
-            on_edge = self.summary[MAXIMUM].abs() < self.summary["sd"] / 100
-            cells += " (" + self.summary[MAXIMUM].map(_short).mask(on_edge, "0") + ")"
+            # A maximum on the boundary is 0 but for where the optimiser stopped.
+            on_boundary = self.summary[MAXIMUM].abs() < self.summary["sd"] / _ZERO_RATIO
+            cells += " (" + self.summary[MAXIMUM].map(_format_briefly).mask(on_boundary, "0") + ")"
         order = cells.index.droplevel(COMPONENT).unique()
         return cells.unstack(COMPONENT).loc[order].rename_axis([None, None])
 
 
 def relative_entropy(membership: Array, counts: Array) -> float:
-    """Of (row, component). One component has none."""
-    if (size := membership.shape[1]) == 1:
+    """Return the relative entropy of memberships (row, component), or NaN for one component."""
+    size = membership.shape[1]
+    if size == 1:
         return np.nan
     return float(1 - np.average(entr(membership).sum(axis=1), weights=counts) / np.log(size))
 
 
-def _short(value: float) -> str:
-    return f"{value:.2f}" if 0.995 <= abs(value) < 1e9 else f"{value:#.2g}"
+def _format_briefly(value: float) -> str:
+    """Return the value with two decimals or, if it is small or huge, two significant digits."""
+    return f"{value:.2f}" if _FIXED_FROM <= abs(value) < _FIXED_BELOW else f"{value:#.2g}"
 
 
 def clusters(fit: Any) -> Clusters:
@@ -151,7 +162,10 @@ def clusters(fit: Any) -> Clusters:
 
 
 def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
-    """`maximum` is the position of the maximum likelihood, with its labels in any order."""
+    """Return a fit's clusters, with any maximum-likelihood values beside the posterior's.
+
+    `maximum` is the position of the maximum likelihood, with its labels in any order.
+    """
     view = Fit(fit)
     if view.inv_temp != 1:
         raise InputError(
@@ -164,23 +178,27 @@ def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
             "clusters takes a fit of NormalMixture, PoissonMixture, LatentClass or HiddenMarkov; "
             f"this is of a {view.tree.attrs['model']}."
         )
-    twin = posterior.density
-    draws, membership = aligning.aligned(view, posterior)
+    density = posterior.density
+    draws, membership = aligning.align(view, posterior)
     if maximum is not None:
-        maximum = aligning.labelled_like(twin, maximum, membership)
-    parameters = summary.of_parameters(posterior, draws.positions, maximum)
-    numbers = pd.RangeIndex(1, twin.components + 1, name=COMPONENT)
+        maximum = aligning.match_labels(density, maximum, membership)
+    parameters = summary.summarise_parameters(posterior, draws.positions, maximum)
+    numbers = pd.RangeIndex(1, density.components + 1, name=COMPONENT)
     (observed,) = view.tree["observed_data"].to_dataset().data_vars.values()
     rows = row_labels.of_fit(view.tree)
-    weights, by_row = twin.rows.weights, membership.T[twin.rows.of_observation]
+    weights = density.rows.weights
+    by_row = membership.T[density.rows.of_observation]
     if not weights.all():  # those rows had no part in the fit, and are scored as new ones
-        by_row[weights == 0] = draws.membership(posterior.model.twin_of_dropped(posterior.data))
+        by_row[weights == 0] = draws.average_membership(
+            posterior.model.twin_of_dropped(posterior.data)
+        )
     table = pd.DataFrame(by_row, rows, numbers)
     y = observed.to_pandas().set_axis(table.index)
+    of_spread = summary.find_spread_doubts(parameters, table * weights[:, None], y)
     return Clusters(
         table,
         parameters,
-        (*view.warnings, *summary.of_spread(parameters, table * weights[:, None], y)),
+        (*view.warnings, *of_spread),
         observed=y,
         model=view.tree.attrs["model"],
         weights=pd.Series(weights, table.index),

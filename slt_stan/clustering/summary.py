@@ -14,33 +14,39 @@ from slt_stan.posterior.base import Posterior
 
 COMPONENT, MAXIMUM = "component", "max_likelihood"
 INTERVAL = {"5%": 0.05, "95%": 0.95}
+_FEWEST_MEMBERS = 10  # seen in every column, for a component's spread to be judged
+_TOO_WIDE = 1.5  # a fitted sd is doubted if its 5% quantile is over this many times the members' sd
 
 
-def of_parameters(posterior: Posterior, positions: Array, maximum: Array | None) -> pd.DataFrame:
-    rows = {key: described(entry) for key, entry in _entries(posterior, positions)}
-    for key, entry in () if maximum is None else _entries(posterior, maximum[None, None]):
-        rows[key][MAXIMUM] = entry.item()
+def summarise_parameters(
+    posterior: Posterior, positions: Array, maximum: Array | None
+) -> pd.DataFrame:
+    """Return a row for each component's parameters, with their values at any `maximum`."""
+    rows = {key: describe(entry) for key, entry in _iter_entries(posterior, positions)}
+    if maximum is not None:
+        for key, entry in _iter_entries(posterior, maximum[None, None]):
+            rows[key][MAXIMUM] = entry.item()
     index = pd.MultiIndex.from_tuples(rows, names=[COMPONENT, "parameter", "of"])
     table = pd.DataFrame(list(rows.values()), index)
     return table.sort_index(level=COMPONENT, sort_remaining=False, kind="stable")
 
 
 def error_of(draws: Array) -> float:
-    """The MCSE of the mean of (chain, draw)."""
+    """Return the MCSE of the mean of `draws`, which are (chain, draw)."""
     return max(mcse.standard_error(draws), mcse.between_chains(draws))
 
 
-def described(draws: Array) -> dict[str, float]:
-    """Of (chain, draw)."""
+def describe(draws: Array) -> dict[str, float]:
+    """Return the mean, its MCSE, the sd and the interval of `draws`, which are (chain, draw)."""
     interval = dict(zip(INTERVAL, np.quantile(draws, list(INTERVAL.values())), strict=True))
     return {"mean": draws.mean(), "mcse": error_of(draws), "sd": draws.std(), **interval}
 
 
-def _entries(
+def _iter_entries(
     posterior: Posterior, positions: Array
 ) -> Iterator[tuple[tuple[int, str, str], Array]]:
-    """Each parameter's (component, name, label), and its (chain, draw)."""
-    numbers = range(1, aligning.twin_of(posterior).components + 1)
+    """Yield each parameter's (component, name, label), and its values as (chain, draw)."""
+    numbers = range(1, aligning.get_density(posterior).components + 1)
     coords = {**posterior.observations.coords, "next_component": [f"to {k}" for k in numbers]}
     for name, (dims, values) in aligning.variables(posterior, positions).items():
         if name == "variance_scale":
@@ -57,19 +63,23 @@ def _entries(
             yield (numbers[k], name, ", ".join(labels)), each.values[:, :, k, *place]
 
 
-def of_spread(
+def find_spread_doubts(
     summary: pd.DataFrame, membership: pd.DataFrame, observed: pd.DataFrame
 ) -> list[Doubt]:
-    """`membership` counts people."""
+    """Return one doubt if the prior holds a component far wider than its members, and else none.
+
+    `membership` counts people.
+    """
     if "noise_sd" not in summary.index.unique("parameter"):
         return []
-    fitted = summary.xs("noise_sd", level="parameter")["5%"]
-    y = observed.rename(columns=str)[fitted[1].index].to_numpy()
+    lowest_sd = summary.xs("noise_sd", level="parameter")["5%"]
+    y = observed.rename(columns=str)[lowest_sd[1].index].to_numpy()
     for number, shares in membership.items():
-        if (shares.to_numpy() @ ~np.isnan(y)).min() >= 10:
-            own = moments(y, shares.to_numpy())[1]
-            is_own = fitted.groupby(level="of").nunique().min() == membership.shape[1]
-            if is_own and ((fitted[number].to_numpy() > 1.5 * own) & (own > 0)).any():
+        if (shares.to_numpy() @ ~np.isnan(y)).min() >= _FEWEST_MEMBERS:
+            members_sd = moments(y, shares.to_numpy())[1]
+            are_separate = lowest_sd.groupby(level="of").nunique().min() == membership.shape[1]
+            is_too_wide = lowest_sd[number].to_numpy() > _TOO_WIDE * members_sd
+            if are_separate and (is_too_wide & (members_sd > 0)).any():
                 return [
                     Doubt(
                         Code.UNSUITED_PRIOR,

@@ -1,5 +1,6 @@
 """`loadings`, and what it returns."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from slt_stan import arguments, resources
-from slt_stan.clustering.summary import described
+from slt_stan.clustering.summary import describe
 from slt_stan.core import Array
 from slt_stan.doubts import Doubts
 from slt_stan.draws.fits import Fit
@@ -17,7 +18,7 @@ from slt_stan.results import InputError
 
 ROTATIONS = ("varimax", "promax")
 FACTOR, VARIABLE = "factor", "variable"
-_MOST_DRAWS = 4000
+_MOST_DRAWS = 4000  # over all chains; a longer fit is thinned to about this many
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,7 +50,7 @@ class Loadings(Reported):
         """Return the mean loadings, and the correlations of the factors if they have any."""
         means = self.matrix.assign(uniqueness=self.uniqueness["mean"]).rename_axis(None)
         total = self.explained[["mean"]].T.set_axis(["(variance explained)"])
-        rotated = f", rotated by {self.rotation}" * (len(self.explained) > 1)
+        rotated = f", rotated by {self.rotation}" if len(self.explained) > 1 else ""
         widest = (self.summary["95%"] - self.summary["5%"]).max()
         tables = {
             f"Posterior means of the standardised loadings{rotated}. The widest 90% interval "
@@ -72,40 +73,42 @@ def loadings(fit: Any, rotation: str = "varimax") -> Loadings:
     fit: a posterior of `FactorModel` from `sample`, or a result of `free_energy`.
     rotation: "varimax" keeps the factors uncorrelated; "promax" lets them correlate.
     """
-    rotation, view = (
-        arguments.one_of("rotation", rotation, ROTATIONS),
-        Fit(getattr(fit, "fit", fit)),
-    )
-    draws, names = _standardised(view)
-    (chains, _, width, count), flat = draws.shape, np.concatenate(draws)
+    rotation = arguments.one_of("rotation", rotation, ROTATIONS)
+    view = Fit(getattr(fit, "fit", fit))
+    draws, names = _standardise(view)
+    chains, _, width, count = draws.shape
+    flat = np.concatenate(draws)
     with resources.one_thread():
-        pattern, correlation = _rotated(flat, rotation)
+        pattern, correlation = _rotate(flat, rotation)
     explained = (pattern @ correlation * pattern).sum(axis=1) / width
     order = np.argsort(-explained.mean(axis=0))
     sign = np.copysign(1, pattern.sum(axis=(0, 1)))
     pattern = (pattern * sign)[..., order]
     correlation = (correlation * sign * sign[:, None])[:, order][..., order]
 
-    def table(values: Array, index: pd.Index) -> pd.DataFrame:
+    def summarise(values: Array, index: pd.Index) -> pd.DataFrame:
+        """Return a row of statistics for each entry of `values`, which start with the draw."""
         each = values.reshape(chains, len(flat) // chains, len(index)).transpose(2, 0, 1)
-        return pd.DataFrame(map(described, each), index, ["mean", "mcse", "sd", "5%", "95%"])
+        return pd.DataFrame(map(describe, each), index, ["mean", "mcse", "sd", "5%", "95%"])
 
-    variables, factors = pd.Index(names, name=VARIABLE), pd.RangeIndex(1, count + 1, name=FACTOR)
-    first, second = np.triu_indices(count * (rotation == "promax"), 1)
+    variables = pd.Index(names, name=VARIABLE)
+    factors = pd.RangeIndex(1, count + 1, name=FACTOR)
+    first, second = np.triu_indices(count if rotation == "promax" else 0, 1)
     pairs = pd.MultiIndex.from_arrays([first + 1, second + 1], names=[FACTOR, "other"])
     return Loadings(
-        table(pattern, pd.MultiIndex.from_product([variables, factors])),
-        table(1 - (flat**2).sum(axis=2), variables),
-        table(explained[:, order], factors),
-        table(correlation[:, first, second], pairs),
+        summarise(pattern, pd.MultiIndex.from_product([variables, factors])),
+        summarise(1 - (flat**2).sum(axis=2), variables),
+        summarise(explained[:, order], factors),
+        summarise(correlation[:, first, second], pairs),
         view.warnings,
         rotation=rotation,
     )
 
 
-def _standardised(view: Fit) -> tuple[Array, Array]:
-    """As (chain, draw, variable, factor), with the variables' names."""
-    if (model := view.tree.attrs.get("model", "model made elsewhere")) != "FactorModel":
+def _standardise(view: Fit) -> tuple[Array, Array]:
+    """Return standardised loadings (chain, draw, variable, factor), and the variables' names."""
+    model = view.tree.attrs.get("model", "model made elsewhere")
+    if model != "FactorModel":
         raise InputError(f"loadings takes a fit of FactorModel; this is of a {model}.")
     if view.inv_temp != 1:
         raise InputError(
@@ -115,19 +118,23 @@ def _standardised(view: Fit) -> tuple[Array, Array]:
     posterior = view.tree["posterior"].to_dataset()
     if "loadings" not in posterior:
         raise InputError("This model has no factors, and so no loadings.")
-    posterior = posterior.isel(draw=slice(None, None, -(-view.total.size // _MOST_DRAWS)))
+    stride = math.ceil(view.total.size / _MOST_DRAWS)
+    posterior = posterior.isel(draw=slice(None, None, stride))
     sd = np.sqrt((posterior["loadings"] ** 2).sum(FACTOR) + posterior["noise_sd"] ** 2)
     draws = (posterior["loadings"] / sd).transpose("chain", "draw", "column", FACTOR)
     return draws.values, draws["column"].values
 
 
-def _rotated(draws: Array, rotation: str) -> tuple[Array, Array]:
-    """With one labelling for all, and the factors' correlations. Each draw's varimax starts beside
-    that of the mean common covariance, which no rotation changes."""
+def _rotate(draws: Array, rotation: str) -> tuple[Array, Array]:
+    """Return the rotated loadings, with one labelling for all draws, and the factors' correlations.
+
+    Each draw's varimax starts beside that of the mean common covariance, which no rotation changes.
+    """
     count = draws.shape[2]
     values, vectors = np.linalg.eigh(np.tensordot(draws, draws, ([0, 2], [0, 2])) / len(draws))
-    aim = rotations.best_varimax(vectors[:, -count:] * np.sqrt(values[-count:]))
-    found = rotations.labelled_like(rotations.varimax(rotations.procrustes(draws, aim)), aim)
+    target = rotations.best_varimax(vectors[:, -count:] * np.sqrt(values[-count:]))
+    starts = rotations.procrustes(draws, target)
+    orthogonal = rotations.labelled_like(rotations.varimax(starts), target)
     if rotation == "promax":
-        return rotations.promax(found)
-    return found, np.broadcast_to(np.eye(count), (len(draws), count, count))
+        return rotations.promax(orthogonal)
+    return orthogonal, np.broadcast_to(np.eye(count), (len(draws), count, count))

@@ -20,10 +20,14 @@ from slt_stan.results import Estimate
 
 # A fault is named once it accounts for this share of λ.
 _TELLING_SHARE = 0.25
+_LEAST_DROP = 1e-3  # of the tempered loss near the point; a smaller one is never named
+_ZERO_COEFFICIENT = 1e-9  # below this, only the localiser holds the draws
 
 
-def measured(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> LocalCoefficient:
-    site, draws, stats = run.site, run.draws, dict(run.draws.stats)
+def measure(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> LocalCoefficient:
+    """Return the local learning coefficient from one run's draws, with its doubts."""
+    site, draws = run.site, run.draws
+    stats = dict(draws.stats)
     position, score = stats.pop("position"), stats.pop("score")
     excess = site.inv_temp * (site.log_lik - draws.total)
     pull = site.pull(draws.variables)
@@ -32,12 +36,12 @@ def measured(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> 
         controlled = local.controlled(plain, position, score)
     value, slope, drift = local.means(plain, controlled)
     warnings = (
-        *_of_the_point(site, run.cloud[0], excess, value, drift),
+        *_find_point_doubts(site, run.cloud[0], excess, value, drift),
         *diagnostics.of_total(draws.total, across_modes=""),
-        *_of_the_transitions(stats, pull, run.adapt_delta),
+        *_find_transition_doubts(stats, pull, run.adapt_delta),
     )
     point = {name: values for name, values in site.point.items() if values.size}
-    noted = {
+    local_attrs = {
         "inv_temp": site.inv_temp,
         "adapt_delta": run.adapt_delta,
         "at": json.dumps({name: values.tolist() for name, values in point.items()}),
@@ -53,27 +57,28 @@ def measured(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> 
         drift=Estimate(*drift, warnings, "its change with log gamma"),
         gamma=site.gamma,
         at=point,
-        fit=_fit(run, stats, observations, {**attrs, **noted}),
+        fit=_assemble_fit(run, stats, observations, {**attrs, **local_attrs}),
     )
 
 
-def _of_the_point(
+def _find_point_doubts(
     site: Site, positions: Array, excess: Array, value: Measured, drift: Measured
 ) -> list[Doubt]:
-    found = site.survey(positions)
-    if found.share_beyond:
+    """Return one doubt if the number is not that of a minimum at this point, and else none."""
+    survey = site.survey(positions)
+    if survey.share_beyond:
         return [
             Doubt(
                 Code.LEFT_BASIN,
-                f"The chains left this point's basin: about {found.share_beyond:.0%} of the draws "
+                f"The chains left this point's basin: about {survey.share_beyond:.0%} of the draws "
                 "lie around other minima of the loss, so the number is not this point's. Raise "
                 "gamma.",
             )
         ]
-    drop = site.inv_temp * (np.nanmax(site.log_liks(found.downhill)) - site.log_lik)
+    drop = site.inv_temp * (np.nanmax(site.log_liks(survey.downhill)) - site.log_lik)
     drop = max(drop, -excess.min())
     above_minimum = value.value + drop
-    if drop > _TELLING_SHARE * above_minimum and drop > 1e-3:
+    if drop > _TELLING_SHARE * above_minimum and drop > _LEAST_DROP:
         return [
             Doubt(
                 Code.NO_MINIMUM,
@@ -82,7 +87,8 @@ def _of_the_point(
                 "with start= this point, to measure the nearest minimum.",
             )
         ]
-    if -drift.value - 2 * drift.mcse >= _TELLING_SHARE * above_minimum or above_minimum < 1e-9:
+    depends_on_gamma = -drift.value - 2 * drift.mcse >= _TELLING_SHARE * above_minimum
+    if depends_on_gamma or above_minimum < _ZERO_COEFFICIENT:
         return [
             Doubt(
                 Code.STRONG_LOCALISER,
@@ -94,10 +100,15 @@ def _of_the_point(
     return []
 
 
-def _of_the_transitions(stats: Mapping[str, Array], pull: Array, adapt_delta: float) -> list[Doubt]:
-    """Trajectories lengthen with n, and one that is cut short is slower but not biased. So the
+def _find_transition_doubts(
+    stats: Mapping[str, Array], pull: Array, adapt_delta: float
+) -> list[Doubt]:
+    """Return the doubts that the sampler's divergences and tree depths raise.
+
+    Trajectories lengthen with n, and one that is cut short is slower but not biased. So the
     tree-depth limit is named only if the chains fail to cross the loss's flat directions. The
-    distance from the point shows that, where the log likelihood may not."""
+    distance from the point shows that, where the log likelihood may not.
+    """
     has_mixed = (
         mcse.r_hat(pull) <= verdict.FIT_R_HAT and mcse.effective_size(pull) >= verdict.MIN_FIT_DRAWS
     )
@@ -105,9 +116,10 @@ def _of_the_transitions(stats: Mapping[str, Array], pull: Array, adapt_delta: fl
     return diagnostics.of_transitions(judged, adapt_delta, verdict.RETUNED_DIVERGENCES)
 
 
-def _fit(
+def _assemble_fit(
     run: Run, stats: Mapping[str, Array], observations: Observations, attrs: Mapping[str, Any]
 ) -> xr.DataTree:
+    """Return the run's draws of the free parameters, as a fit that is marked as localised."""
     variables = {
         stored_name(name): Variable(numbered_dims(name, values.ndim - 2), values)
         for name, values in run.draws.variables.items()

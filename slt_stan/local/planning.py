@@ -24,11 +24,11 @@ from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 from slt_stan.settings import Settings
 
-MAX_PARAMETERS = 10_000
-MAX_RUNS = 10_000
+MAX_PARAMETERS = 10_000  # that are free
+MAX_RUNS = 10_000  # pairs of a point and a gamma, in one call
 LOCAL_OPTIONS = ("at", "gamma", "only", "start")
 _DEFAULTS = {"iter_warmup": 500, "iter_sampling": 2000, "max_treedepth": 12}
-_OWN_CHOICES = ("inits", "metric", "inv_metric", "step_size", "adapt_engaged")
+_RESERVED_OPTIONS = ("inits", "metric", "inv_metric", "step_size", "adapt_engaged")
 _PILOT = {"chains": 4, "iter_warmup": 300, "iter_sampling": 100}
 
 
@@ -75,13 +75,15 @@ def prepare(
     start: Any = None,
 ) -> "LocalTask":
     """Check all that can be checked before a compile, and return what there is to measure."""
-    options, observations = settings.chain_options, posterior.observations
-    own_program = posterior.make_likelihood_program()
-    program = own_program or posterior.program
+    options = settings.chain_options
+    observations = posterior.observations
+    likelihood_program = posterior.make_likelihood_program()
+    program = likelihood_program or posterior.program
     why = program.why_no_target or posterior.why_no_likelihood
     if why:
         raise InputError(f"llc cannot be used for {program.source.name}: {why.rstrip('.')}.")
-    if taken := [name for name in _OWN_CHOICES if options.get(name) is not None]:
+    taken = [name for name in _RESERVED_OPTIONS if options.get(name) is not None]
+    if taken:
         raise InputError(
             f"llc starts its chains at the point and tunes them itself, so leave out {taken[0]}. "
             "A higher adapt_delta gives smaller steps."
@@ -89,7 +91,7 @@ def prepare(
     program = dataclasses.replace(program.trimmed, defaults=_DEFAULTS, inits=None)
     checked = program.complete_options(options)
     gammas = [arguments.positive("gamma", each) for each in np.array(gamma, object).ravel()]
-    places, is_path, climbs = _places(at, start)
+    places, is_path, seeks_maximum = _read_places(at, start)
     if not 0 < len(places) * len(gammas) <= MAX_RUNS:
         raise InputError(
             f"There are {len(places)} points and {len(gammas)} gammas. Give at least one of each, "
@@ -99,11 +101,11 @@ def prepare(
         posterior,
         settings,
         program,
-        own_program is not None,
+        likelihood_program is not None,
         checked,
         fits.resolve_inv_temp(settings.inv_temp, observations.n, observations.why_no_n),
         places,
-        climbs,
+        seeks_maximum,
         list(dict.fromkeys(gammas)),
         only,
         is_table=is_path or np.ndim(gamma) > 0,
@@ -111,21 +113,23 @@ def prepare(
 
 
 def is_named(given: object) -> bool:
-    """Several points, each under a name."""
+    """Tell whether `given` is several points, each under a name."""
     return isinstance(given, Mapping) and bool(given) and all(map(points.is_values, given.values()))
 
 
-def _places(at: Any, start: Any) -> tuple[dict[Hashable, Any], bool, bool]:
-    """The points or starts by name; whether they are a path; whether to climb from them."""
-    climbs = isinstance(at, str) and at == "maximum"
-    if start is not None and not climbs:
+def _read_places(at: Any, start: Any) -> tuple[dict[Hashable, Any], bool, bool]:
+    """Return the points or starts by name, whether they are a path, and whether to optimise."""
+    seeks_maximum = isinstance(at, str) and at == "maximum"
+    if start is not None and not seeks_maximum:
         raise InputError('start is where at="maximum" begins its search. Leave one of them out.')
-    given = start if climbs else at
+    given = start if seeks_maximum else at
     if isinstance(given, list | tuple) and all(map(points.is_values, given)):
-        return dict(enumerate(given)), True, climbs
+        return dict(enumerate(given)), True, seeks_maximum
     if points.is_values(given):
-        return (dict(given), True, climbs) if is_named(given) else ({0: given}, False, climbs)
-    if not (given is None and climbs) and not foreign.is_draws(given):
+        if is_named(given):
+            return dict(given), True, seeks_maximum
+        return {0: given}, False, seeks_maximum
+    if not (given is None and seeks_maximum) and not foreign.is_draws(given):
         raise InputError(
             'at must be the parameters\' values by name, a list of such points, "maximum", or a '
             f"fit; got {arguments.brief(given)}."
@@ -144,41 +148,44 @@ class LocalTask:
     options: Options
     inv_temp: float
     places: Mapping[Hashable, Any]
-    climbs: bool
+    seeks_maximum: bool
     gammas: Sequence[float]
     only: Any
     is_table: bool
 
     @property
     def choice(self) -> choice.Choice:
-        """For densities, which take CmdStan a process for each batch."""
+        """The choice of engine for densities, which take CmdStan a process for each batch."""
         return choice.choose(self.settings.engine, self.program.source, self.program.data_at(1.0))
 
     def run(self) -> Any:
+        """Return the one coefficient, or the table of them."""
         return self.choice.run(self._run_on)
 
     def _run_on(self, engine: Engine) -> Any:
+        """Return what `run` does, with this engine for the densities."""
         with (
             resources.one_thread(),
             np.errstate(all="ignore"),
             chains.explained(self.program.explain),
         ):
-            centres = self._centres(Space(self.program, engine))
-        found = self._coefficients(centres)
+            centres = self._find_centres(Space(self.program, engine))
+        coefficients = self._iter_coefficients(centres)
         if not self.is_table:
-            return next(found)[1]
+            return next(coefficients)[1]
         with progress.bar("Local coefficients", len(centres) * len(self.gammas)) as advance:
             rows = []
-            for name, each in found:
-                rows.append(results.row(name, each, -centres[name].log_lik))
+            for name, each in coefficients:
+                rows.append(results.make_row(name, each, -centres[name].log_lik))
                 advance(1)
-        made = results.table(rows)
-        made.attrs["seed"] = self.settings.seed
-        return made
+        table = results.make_table(rows)
+        table.attrs["seed"] = self.settings.seed
+        return table
 
-    def _coefficients(
+    def _iter_coefficients(
         self, centres: Mapping[Hashable, Site]
     ) -> Iterator[tuple[Hashable, results.LocalCoefficient]]:
+        """Yield the point's name and the coefficient, for each pair of a point and a gamma."""
         jobs = list(itertools.product(centres, self.gammas))
         size = max(len(centre.position) for centre in centres.values())
         # Enough chains at once to keep every core busy, and no more draws in memory than those.
@@ -194,41 +201,48 @@ class LocalTask:
             sites = [dataclasses.replace(centres[name], gamma=gamma) for name, gamma in batch]
 
             def measure(engine: Engine, sites: list[Site] = sites, first: int = first) -> Any:
+                """Sample around each site of a batch, and return their coefficients."""
                 runs = drawing.sample(engine, sites, self.options, self.settings.seed, first)
                 for run in runs:
                     run.site.require_faithful(engine, run.cloud[0])
-                noted = attrs | choice.versions(engine)
-                return [measuring.measured(run, self.posterior.observations, noted) for run in runs]
+                all_attrs = attrs | choice.versions(engine)
+                return [
+                    measuring.measure(run, self.posterior.observations, all_attrs) for run in runs
+                ]
 
             engine = "cmdstan" if choice.is_compiled(sites[0].engine) else self.settings.engine
             with resources.one_thread(), np.errstate(all="ignore"):
-                found = sites[0].program.choose(engine, self.options).run(measure)
-            yield from zip((name for name, _ in batch), found, strict=True)
+                coefficients = sites[0].program.choose(engine, self.options).run(measure)
+            yield from zip((name for name, _ in batch), coefficients, strict=True)
 
-    def _centres(self, space: Space) -> dict[Hashable, Site]:
-        """Every point is checked before any is sampled."""
-        free = self._free(space.shapes)
+    def _find_centres(self, space: Space) -> dict[Hashable, Site]:
+        """Return a site for each point, by name. Every point is checked before any is sampled."""
+        free = self._choose_free(space.shapes)
 
-        def site(point: Point, label: str) -> Site:
-            inner = space.inside(point, label)
+        def make_site(point: Point, label: str) -> Site:
+            """Return the site at this point, which errors call `label`."""
+            inner = space.move_inside(point, label)
             return Site(self.program, space.engine, free, point, inner, self.inv_temp)
 
         centres = {}
         for name, given in self.places.items():
-            label = "start" if self.climbs else "at"
-            label += f"[{name!r}]" if len(self.places) > 1 else ""
-            values = given if points.is_values(given) else self._best_draw(space, given)
-            centres[name] = site(space.checked(values, label), label)
+            label = "start" if self.seeks_maximum else "at"
+            if len(self.places) > 1:
+                label += f"[{name!r}]"
+            values = given if points.is_values(given) else self._find_best_draw(space, given)
+            centres[name] = make_site(space.read_point(values, label), label)
             first = centres[name].position
             centres[name].require_faithful(space.engine, first + np.outer([0, 0.01, -0.01], 1))
             centres[name].require_possible(label)
-        if self.climbs:
+        if self.seeks_maximum:
             return {
-                k: site(each.at_nearest_maximum(), "The maximum") for k, each in centres.items()
+                k: make_site(each.at_nearest_maximum(), "The maximum")
+                for k, each in centres.items()
             }
         return centres
 
-    def _free(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, ...]:
+    def _choose_free(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, ...]:
+        """Return the names of the parameters to free, in the order of their declarations."""
         present = tuple(name for name, shape in shapes.items() if math.prod(shape))
         wanted = present if self.only is None else np.array(self.only, object).ravel()
         chosen = {arguments.one_of("Each name in only", name, present) for name in wanted}
@@ -240,7 +254,8 @@ class LocalTask:
             )
         return tuple(name for name in present if name in chosen)
 
-    def _best_draw(self, space: Space, fit: Any) -> Point:
+    def _find_best_draw(self, space: Space, fit: Any) -> Point:
+        """Return the likeliest draw of `fit` or, if there is none, of a short pilot fit."""
         if fit is None:
             pilot = _PILOT | {"parallel_chains": self.options.parallel}
             settings = self.settings.replace(
@@ -250,4 +265,4 @@ class LocalTask:
         draws = {name: np.concatenate(v) for name, v in foreign.read(fit).variables.items()}
         if not self.takes_variables:
             draws = self.posterior.to_parameters(draws)
-        return space.most_likely(draws)
+        return space.find_most_likely(draws)

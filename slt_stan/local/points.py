@@ -21,7 +21,7 @@ Point = dict[str, Array]
 
 # Stan's density includes the prior and the Jacobian. Beside this power they count for nothing.
 SHARPNESS = 1e9
-_CANDIDATES = 400
+_CANDIDATES = 400  # the most draws among which the likeliest is sought
 _NUDGES = (0, 1e-11, 1e-8)  # a point on a bound has no position, so it moves this far inwards
 
 
@@ -34,18 +34,21 @@ class Space:
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each parameter's shape, by name."""
         declared = self.program.source.parsed().declared("parameters")
-        bound = self._first(len(declared))
-        found = bound.constrain(np.zeros((1, bound.dimension())))
+        bound = self._bind_first(len(declared))
+        values = bound.constrain(np.zeros((1, bound.dimension())))
         return {
-            name: found[name].shape[1:] if name in found else (0,) * len(stmt.type.shape)
+            name: values[name].shape[1:] if name in values else (0,) * len(stmt.type.shape)
             for name, stmt in declared.items()
             if stmt.type
         }
 
-    def checked(self, given: Any, label: str) -> Point:
+    def read_point(self, given: Any, label: str) -> Point:
+        """Return the point that `given` holds, or raise an error that calls it `label`."""
         values = Dataset(given) if isinstance(given, str | os.PathLike) else given
-        shapes, parsed = self.shapes, self.program.source.parsed()
+        shapes = self.shapes
+        parsed = self.program.source.parsed()
         present = [name for name, shape in shapes.items() if math.prod(shape)]
         derived = parsed.declared("transformed parameters", "generated quantities")
         for name in values:
@@ -54,21 +57,22 @@ class Space:
                     f"{label} names {name!r}, which is not among this model's parameters: "
                     f"{', '.join(present)}."
                 )
-        if missing := [name for name in present if name not in values]:
+        missing = [name for name in present if name not in values]
+        if missing:
             raise InputError(
                 f"{label} has no value for {', '.join(missing)}. Give one for every parameter."
             )
         return {
-            name: self._array(name, values[name], shape, label)
+            name: self._read_array(name, values[name], shape, label)
             if name in present
             else np.empty(shape)
             for name, shape in shapes.items()
         }
 
-    def inside(self, point: Point, label: str) -> Point:
-        """The point, moved by a hair where it lies on a bound."""
+    def move_inside(self, point: Point, label: str) -> Point:
+        """Return the point, moved by a hair where it lies on a bound."""
         declared = self.program.source.parsed().declared("parameters")
-        if np.isfinite(self._first(len(point)).unconstrain(as_draws(point))).all():
+        if np.isfinite(self._bind_first(len(point)).unconstrain(as_draws(point))).all():
             return point
         inner: Point = {}
         position = np.empty((1, 0))
@@ -76,12 +80,13 @@ class Space:
             inner[name] = value
             if not value.size:
                 continue
-            bound = self._first(count)
+            bound = self._bind_first(count)
             padded = np.pad(position, ((0, 0), (0, bound.dimension() - position.shape[1])))
             middle = bound.constrain(padded)[name][0]
             for share in _NUDGES:
                 inner[name] = value + share * (middle - value)
-                if np.isfinite(position := bound.unconstrain(as_draws(inner))).all():
+                position = bound.unconstrain(as_draws(inner))
+                if np.isfinite(position).all():
                     break
             else:
                 shown = np.array2string(value, threshold=12, precision=6, separator=", ")
@@ -91,21 +96,26 @@ class Space:
                 )
         return inner
 
-    def most_likely(self, draws: Mapping[str, Array]) -> Point:
-        """Of some of the draws."""
-        self.checked({k: v[0] for k, v in draws.items() if k in self.shapes}, "The fit")
-        some = {
+    def find_most_likely(self, draws: Mapping[str, Array]) -> Point:
+        """Return the draw with the highest likelihood, among some that are evenly spaced."""
+        self.read_point({k: v[0] for k, v in draws.items() if k in self.shapes}, "The fit")
+        candidates = {
             name: draws[name][:: math.ceil(len(draws[name]) / _CANDIDATES)].reshape(-1, *shape)
             for name, shape in self.shapes.items()
             if math.prod(shape)
         }
         declared = self.program.source.parsed().declared("parameters")
-        some = {k: foreign.restored(v, spec) for k, v in some.items() if (spec := declared[k].type)}
+        candidates = {
+            k: foreign.restored(v, spec)
+            for k, v in candidates.items()
+            if (spec := declared[k].type)
+        }
         bound = self.engine.bind(self.program.source, self.program.data_at(SHARPNESS), 0, 1)
-        best = bound.density_of_points(some).value.argmax()
-        return {name: values[best] for name, values in some.items()}
+        best = bound.density_of_points(candidates).value.argmax()
+        return {name: values[best] for name, values in candidates.items()}
 
-    def _array(self, name: str, given: Any, shape: tuple[int, ...], label: str) -> Array:
+    def _read_array(self, name: str, given: Any, shape: tuple[int, ...], label: str) -> Array:
+        """Return one parameter's value in its declared shape, or raise if it does not suit."""
         array = numeric(f"{label}[{name!r}]", given)
         require_finite(f"{label}[{name!r}]", given, array)
         if np.squeeze(array).shape != tuple(size for size in shape if size != 1):
@@ -115,7 +125,8 @@ class Space:
         with np.errstate(all="ignore"):
             return foreign.restored(array.reshape(shape), spec)
 
-    def _first(self, count: int) -> Bound:
+    def _bind_first(self, count: int) -> Bound:
+        """Return a bound program that declares only the first `count` parameters."""
         source = self.program.source.up_to("parameters")
         parsed = source.parsed()
         kept = tuple(parsed.declared("parameters").values())
@@ -125,11 +136,12 @@ class Space:
 
 
 def as_draws(point: Mapping[str, Array]) -> Point:
+    """Return the point as a single draw, without its empty parameters."""
     return {name: np.asarray(value)[None] for name, value in point.items() if np.size(value)}
 
 
 def is_values(given: object) -> bool:
-    """Values for the parameters, as opposed to draws of them."""
+    """Tell whether `given` is values for the parameters, as opposed to draws of them."""
     if isinstance(given, str | os.PathLike):
         return os.fspath(given).lower().endswith(".json")
     return isinstance(given, Mapping) and not foreign.is_draws(given)

@@ -40,68 +40,81 @@ class LocalTable(Reported, pd.DataFrame):  # type: ignore[misc]
 
     def report(self) -> Report:
         """Return the plateaus, the numbers, and each warning once."""
-        section = Section(self._conclusions(), self._numbers(), "{:.4g}".format, shows_index=False)
+        section = Section(
+            self._describe_plateaus(), self._select_numbers(), "{:.4g}".format, shows_index=False
+        )
         return Report([section], self.notes())
 
     def notes(self) -> tuple[str, ...]:
+        """Return each warning once, with the points and gammas that have it."""
         places: dict[str, list[str]] = {}
         for row in self.itertuples():
-            place = f"point {row.point}, " * (self["point"].nunique() > 1) + f"gamma {row.gamma:g}"
+            place = f"gamma {row.gamma:g}"
+            if self["point"].nunique() > 1:
+                place = f"point {row.point}, {place}"
             for text in row.warnings.splitlines():
                 places.setdefault(text, []).append(place)
         return tuple(f"At {'; '.join(where)}: {text}" for text, where in places.items())
 
-    def _conclusions(self) -> list[str]:
+    def _describe_plateaus(self) -> list[str]:
+        """Return a line for each point that says where its plateau is, given several gammas."""
         if self["gamma"].nunique() < 2:
             return []
         lines = []
         for point, rows in self.groupby("point", sort=False):
             level = rows[rows["on_plateau"]]
-            found = (
+            line = (
                 f"Plateau from gamma {level['gamma'].min():g} to {level['gamma'].max():g}, "
                 f"where λ is {level['llc'].min():.3g} to {level['llc'].max():.3g}."
                 if len(level)
                 else f"No plateau: λ is level over no {_WIDE}-fold range of these gammas."
             )
-            lines.append(f"Point {point}. " * (self["point"].nunique() > 1) + found)
+            lines.append(f"Point {point}. {line}" if self["point"].nunique() > 1 else line)
         return lines
 
-    def _numbers(self) -> pd.DataFrame:
-        single = {"point": ["point"], "gamma": ["on_plateau"]}
-        dull = [name for key, names in single.items() if self[key].nunique() < 2 for name in names]
-        return pd.DataFrame(self).drop(columns=["warnings", *dull])
+    def _select_numbers(self) -> pd.DataFrame:
+        """Return the table without its warnings, or the columns that would say nothing."""
+        hidden = ["warnings"]
+        if self["point"].nunique() < 2:
+            hidden.append("point")
+        if self["gamma"].nunique() < 2:
+            hidden.append("on_plateau")
+        return pd.DataFrame(self).drop(columns=hidden)
 
 
-def row(point: Hashable, found: LocalCoefficient, loss: float) -> dict[str, Any]:
+def make_row(point: Hashable, coefficient: LocalCoefficient, loss: float) -> dict[str, Any]:
+    """Return the table's row for one coefficient, at a point with this loss."""
     return {
         "point": point,
-        "gamma": found.gamma,
+        "gamma": coefficient.gamma,
         "loss": loss,
-        "llc": found.value,
-        "llc_mcse": found.mcse,
-        "slope": found.slope.value,
-        "slope_mcse": found.slope.mcse,
+        "llc": coefficient.value,
+        "llc_mcse": coefficient.mcse,
+        "slope": coefficient.slope.value,
+        "slope_mcse": coefficient.slope.mcse,
         "on_plateau": False,
-        "warnings": "\n".join(found.warnings),
+        "warnings": "\n".join(coefficient.warnings),
     }
 
 
-def table(rows: Iterable[dict[str, Any]]) -> LocalTable:
-    made = LocalTable(rows)
-    for _, of_point in made.groupby("point", sort=False):
-        made.loc[_plateau(of_point.sort_values("gamma")), "on_plateau"] = True
-    return made
+def make_table(rows: Iterable[dict[str, Any]]) -> LocalTable:
+    """Return the rows as a table, with each point's plateau marked."""
+    table = LocalTable(rows)
+    for _, of_point in table.groupby("point", sort=False):
+        table.loc[_find_plateau(of_point.sort_values("gamma")), "on_plateau"] = True
+    return table
 
 
-def _plateau(rows: pd.DataFrame) -> list[Hashable]:
-    """The widest run of rows that have no warning and agree."""
+def _find_plateau(rows: pd.DataFrame) -> list[Hashable]:
+    """Return the labels of the widest run of rows that have no warning and agree."""
     best: list[Hashable] = []
     widest = _WIDE * (1 - 1e-9)
     value, error, gamma = (rows[name].to_numpy() for name in ("llc", "llc_mcse", "gamma"))
     is_sound = (rows["warnings"] == "").to_numpy()
     for first, last in itertools.combinations(range(len(rows)), 2):
-        run, width = slice(first, last + 1), gamma[last] / gamma[first]
-        gap = np.max((value - 2 * error)[run]) - np.min((value + 2 * error)[run])
-        if width > widest and is_sound[run].all() and gap <= _LEVEL * value[run].max():
+        run = slice(first, last + 1)
+        width = gamma[last] / gamma[first]
+        spread = np.max((value - 2 * error)[run]) - np.min((value + 2 * error)[run])
+        if width > widest and is_sound[run].all() and spread <= _LEVEL * value[run].max():
             best, widest = list(rows.index[run]), width
     return best

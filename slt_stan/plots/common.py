@@ -9,7 +9,9 @@ from matplotlib.axes import Axes
 
 from slt_stan.results import InputError
 
-LINE, _MOST_HEIGHT = 0.19, 40  # inches
+LINE = 0.19  # the height of a labelled line, in inches
+_MOST_HEIGHT = 40  # of a figure, in inches
+LONGEST_NAME = 45  # characters, beyond which a name is cut short
 STYLES: list[dict[str, Any]] = [
     {"color": "#14487f", "marker": "o", "linestyle": "-"},
     {"color": "#d9822b", "marker": "s", "linestyle": "--", "markerfacecolor": "white"},
@@ -18,35 +20,40 @@ STYLES: list[dict[str, Any]] = [
 ]
 
 
-def markers(style: dict[str, Any], **more: Any) -> dict[str, Any]:
+def drop_line(style: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """Return the style with no line between its markers, and with `more` settings."""
     return {**style, "linestyle": "none", **more}
 
 
-def panels_of(given: Sequence[Axes] | None, count: int) -> list[Axes]:
+def prepare_panels(given: Sequence[Axes] | None, count: int) -> list[Axes]:
+    """Return the `count` axes that were given, or as many new ones side by side."""
     if given is None:
-        _, made = pyplot.subplots(
+        _, grid = pyplot.subplots(
             1, count, figsize=(5 * count, 3.8), layout="constrained", squeeze=False
         )
-        return list(made[0])
+        return list(grid[0])
     axes = list(np.ravel(np.array(given, dtype=object)))
     if len(axes) != count:
         raise InputError(f"This figure needs {count} axes; got {len(axes)}.")
     return axes
 
 
-def panel_of(given: Axes | None) -> Axes:
-    return panels_of(None if given is None else [given], 1)[0]
+def prepare_panel(given: Axes | None) -> Axes:
+    """Return the axes that were given, or new ones."""
+    return prepare_panels(None if given is None else [given], 1)[0]
 
 
-def height_for(lines: int) -> float:
-    """In inches, of a figure with a label on each line."""
+def choose_height(lines: int) -> float:
+    """Return the height in inches of a figure with a label on each line."""
     return float(np.clip(0.9 + LINE * lines, 3.8, _MOST_HEIGHT))
 
 
-def size_of_labels(lines: int) -> float:
+def choose_font_size(lines: int) -> float:
+    """Return the font size at which so many labelled lines fit in a figure."""
     return min(9, 55 * _MOST_HEIGHT / lines)
 
 
-def shortened(name: Any) -> str:
+def shorten(name: Any) -> str:
+    """Return the name on one line, cut short if it is long."""
     text = " ".join(str(name).split())
-    return text if len(text) <= 45 else f"{text[:44]}…"
+    return text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME - 1]}…"

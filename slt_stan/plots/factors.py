@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 
 from slt_stan.factors.result import Loadings
 from slt_stan.plots import text
-from slt_stan.plots.common import LINE, STYLES, height_for, shortened, size_of_labels
+from slt_stan.plots.common import LINE, STYLES, choose_font_size, choose_height, shorten
 from slt_stan.results import InputError
 
 _SALIENT = 0.3  # the customary least loading that is interpreted
@@ -20,11 +20,12 @@ def loadings(result: Loadings, *, ax: Axes | None = None) -> Axes:
     """
     if not isinstance(result, Loadings):
         raise InputError("Expected what slt.loadings returns.")
-    ax = ax or pyplot.subplots(figsize=size_of(result), layout="constrained")[1]
+    ax = ax or pyplot.subplots(figsize=choose_figure_size(result), layout="constrained")[1]
     shape = result.matrix.shape
     mean, low, high = (result.summary[k].to_numpy().reshape(shape) for k in ("mean", "5%", "95%"))
     main = np.abs(mean).argmax(axis=1)
-    rows, places = np.lexsort([-np.abs(mean).max(axis=1), main]), np.arange(len(mean))
+    rows = np.lexsort([-np.abs(mean).max(axis=1), main])
+    places = np.arange(len(mean))
     strip = _STRIP * max(1, np.abs([low, high]).max())  # an oblique loading can exceed 1
     centres = strip * np.arange(shape[1])
     for k, centre in enumerate(centres):
@@ -37,8 +38,8 @@ def loadings(result: Loadings, *, ax: Axes | None = None) -> Axes:
         ax.axvline(centre + strip / 2, color="0.85", linewidth=0.8)
     for edge in np.flatnonzero(np.diff(main[rows])):
         ax.axhline(edge + 0.5, color="0.85", linewidth=0.8, zorder=0)
-    names = [shortened(name) for name in result.matrix.index[rows]]
-    text.name_ticks(ax.yaxis, places, names, fontsize=size_of_labels(len(names)))
+    names = [shorten(name) for name in result.matrix.index[rows]]
+    text.name_ticks(ax.yaxis, places, names, fontsize=choose_font_size(len(names)))
     ax.tick_params(axis="y", length=0)
     ticks = (centres[:, None] + [-0.6, 0, 0.6]).ravel()
     ax.set_xticks(ticks, ["−0.6", "0", "0.6"] * shape[1], fontsize=8)
@@ -46,14 +47,14 @@ def loadings(result: Loadings, *, ax: Axes | None = None) -> Axes:
     above = ax.secondary_xaxis("top")
     above.set_xticks(centres, titles, fontsize=9)
     above.tick_params(length=0)
-    rotated = f" ({result.rotation})" * (shape[1] > 1)
+    rotated = f" ({result.rotation})" if shape[1] > 1 else ""
     ax.set_xlabel(f"standardised loading{rotated}, with 90% interval")
     ax.set(xlim=(-strip / 2, centres[-1] + strip / 2), ylim=(len(names) - 0.4, -0.6))
     return ax
 
 
-def size_of(result: Loadings) -> tuple[float, float]:
-    """In inches."""
+def choose_figure_size(result: Loadings) -> tuple[float, float]:
+    """Return the width and height in inches that suit the figure of these loadings."""
     variables, factors = result.matrix.shape
-    longest = max(len(shortened(name)) for name in result.matrix.index)
-    return min(max(5, 0.6 + longest * LINE / 3 + 1.3 * factors), 30), height_for(variables + 2)
+    longest = max(len(shorten(name)) for name in result.matrix.index)
+    return min(max(5, 0.6 + longest * LINE / 3 + 1.3 * factors), 30), choose_height(variables + 2)

@@ -14,13 +14,14 @@ Styles = dict[int, dict[str, Any]]  # of each component
 
 
 class Fitted:
-    """Its values are those of the result's table, so that a figure agrees with it.
+    """A result of `clusters` without its rows of weight 0, read column by column.
 
-    Rows of weight 0 are left out.
+    Its values are those of the result's table, so that a figure agrees with it.
     """
 
     def __init__(self, result: Clusters) -> None:
-        self._tree, self._is_shown = result._draws.fit.tree, result.weights.to_numpy() > 0
+        self._tree = result._draws.fit.tree
+        self._is_shown = result.weights.to_numpy() > 0
         self.result = dataclasses.replace(
             result,
             membership=result.membership[self._is_shown],
@@ -30,36 +31,40 @@ class Fitted:
         self.weights = self.result.weights.to_numpy()
         self._rows = dict(iter(result.summary.groupby(level=["parameter", "of"], sort=False)))
 
-    def table(self, parameter: str, *of: Any) -> pd.DataFrame | None:
-        """A row for each component, if the model has that parameter."""
+    def get_table(self, parameter: str, *of: Any) -> pd.DataFrame | None:
+        """Return a row for each component, or None if the model has no such parameter."""
         return self._rows.get((parameter, ", ".join(map(str, of))))
 
-    def level(self, column: Any) -> pd.DataFrame:
-        """The mean of a measurement, or the rate of a count."""
-        found = self.table("rate" if self.is_count(column) else "mean", column)
-        assert found is not None
-        return found
+    def get_level(self, column: Any) -> pd.DataFrame:
+        """Return each component's row for the mean of a measurement, or the rate of a count."""
+        rows = self.get_table("rate" if self.is_count(column) else "mean", column)
+        assert rows is not None
+        return rows
 
     def is_count(self, column: Any) -> bool:
-        return self.table("rate", column) is not None
+        """Tell whether the column is a count, which has a rate."""
+        return self.get_table("rate", column) is not None
 
-    def sd(self, column: Any) -> Array:
-        """Of a measurement, in each component."""
-        if (found := self.table("noise_sd", column)) is not None:
-            return np.asarray(found["mean"])
+    def get_sd(self, column: Any) -> Array:
+        """Return a measurement's sd in each component, whether fitted or known."""
+        rows = self.get_table("noise_sd", column)
+        if rows is not None:
+            return np.asarray(rows["mean"])
         known = json.loads(self._tree.attrs["model_settings"])["noise_sd"]
         measured = [of for parameter, of in self._rows if parameter == "mean"]
-        own = np.broadcast_to(known, len(measured))[measured.index(str(column))]
-        return np.full(len(self.result.shares), own)
+        sd = np.broadcast_to(known, len(measured))[measured.index(str(column))]
+        return np.full(len(self.result.shares), sd)
 
-    def correlation(self, first: Any, second: Any) -> Array:
+    def get_correlation(self, first: Any, second: Any) -> Array:
+        """Return the correlation of two columns in each component, or zeros if none is fitted."""
         for pair in ((first, second), (second, first)):
-            if (found := self.table("correlation", *pair)) is not None:
-                return np.asarray(found["mean"])
+            rows = self.get_table("correlation", *pair)
+            if rows is not None:
+                return np.asarray(rows["mean"])
         return np.zeros(len(self.result.shares))
 
-    def answers(self, column: Any) -> list[str]:
-        """A categorical item's, in the order of their codes; otherwise none."""
+    def get_answers(self, column: Any) -> list[str]:
+        """Return a categorical item's answers in the order of their codes, and otherwise none."""
         longer = [
             f"{name}: " for name in self.result.observed if f"{name}".startswith(f"{column}: ")
         ]
@@ -71,16 +76,15 @@ class Fitted:
             and not of.startswith(tuple(longer))
         ]
 
-    def given(self, name: str, otherwise: float) -> Array:
-        """A further value of each row, such as its exposure."""
+    def get_given(self, name: str, otherwise: float) -> Array:
+        """Return a further value of each row, such as its exposure, or `otherwise` for each."""
         constants: Any = self._tree.children.get("constant_data", {})
-        return (
-            np.asarray(constants[name])[self._is_shown]
-            if name in constants
-            else np.full(len(self.weights), otherwise)
-        )
+        if name in constants:
+            return np.asarray(constants[name])[self._is_shown]
+        return np.full(len(self.weights), otherwise)
 
-    def label(self, column: Any) -> str:
+    def get_label(self, column: Any) -> str:
+        """Return the column's name for an axis."""
         if isinstance(column, str):
             return column
         return "y" if list(self.result.observed) == [0] else f"y, column {column}"

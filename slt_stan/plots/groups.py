@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 
 from slt_stan.estimators import Loss
 from slt_stan.plots import text
-from slt_stan.plots.common import STYLES, markers, panel_of
+from slt_stan.plots.common import STYLES, drop_line, prepare_panel
 from slt_stan.results import InputError
 
-_MOST_LABELS, _NAMED_AT_EACH_END = 40, 3
+_MOST_LABELS = 40  # with more groups than this, only those at the ends are named
+_NAMED_AT_EACH_END = 3
 
 
 def differences(losses: Mapping[Any, Loss], ax: Axes | None = None) -> Axes:
@@ -24,16 +25,20 @@ def differences(losses: Mapping[Any, Loss], ax: Axes | None = None) -> Axes:
     if not is_pair or not all(isinstance(loss, Loss) for loss in losses.values()):
         raise InputError('Give two results of slt.loo or slt.waic, as {"a": one, "b": other}.')
     first, second = losses
-    ours, theirs = (
+    first_losses, second_losses = (
         pd.Series(loss.terms) if loss.by_group is None else loss.by_group["loss"]
         for loss in losses.values()
     )
-    if len(ours) != len(theirs) or not ours.index.isin(theirs.index).all():
+    if (
+        len(first_losses) != len(second_losses)
+        or not first_losses.index.isin(second_losses.index).all()
+    ):
         raise InputError("The two results are not for the same groups or observations.")
-    gains = (theirs - ours).sort_values()
-    ax, places = panel_of(ax), np.arange(len(gains))
+    gains = (second_losses - first_losses).sort_values()
+    ax = prepare_panel(ax)
+    places = np.arange(len(gains))
     ax.axhline(0, color="grey", linewidth=0.8)
-    ax.plot(places, gains, **markers(STYLES[0], markersize=4))
+    ax.plot(places, gains, **drop_line(STYLES[0], markersize=4))
     if len(gains) <= _MOST_LABELS:
         text.name_ticks(ax.xaxis, places, gains.index, rotation=90, fontsize="x-small")
     else:

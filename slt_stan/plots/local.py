@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from slt_stan.plots import text
-from slt_stan.plots.common import STYLES, panel_of
+from slt_stan.plots.common import STYLES, prepare_panel
 from slt_stan.results import InputError
 
 
@@ -15,7 +15,7 @@ def llc(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     it has more points than γs. A red cross marks a value that has a warning."""
     if "on_plateau" not in getattr(table, "columns", ()):
         raise InputError("Expected a table from slt.llc, with a list of gammas or of points.")
-    ax = panel_of(ax)
+    ax = prepare_panel(ax)
     names = list(dict.fromkeys(table["point"]))
     is_path = len(names) > table["gamma"].nunique()
     places = table["point" if is_path else "gamma"]
@@ -25,14 +25,21 @@ def llc(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     shown = pd.DataFrame(table).assign(place=places).sort_values("place")
     series = shown.groupby("gamma" if is_path else "point", sort=False)
     for (key, rows), style in zip(series, itertools.cycle(STYLES)):
-        label = f"γ = {key:g}" if is_path else text.entry(key) if len(names) > 1 else "estimate"
+        if is_path:
+            label = f"γ = {key:g}"
+        elif len(names) > 1:
+            label = text.entry(key)
+        else:
+            label = "estimate"
         ax.errorbar(
             rows["place"], rows["llc"], 2 * rows["llc_mcse"], capsize=3, label=label, **style
         )
-        if not is_path and len(level := rows[rows["on_plateau"]]):
+        if not is_path and rows["on_plateau"].any():
+            level = rows[rows["on_plateau"]]
             band = {"color": style["color"], "alpha": 0.2, "linewidth": 16, "zorder": 0}
             ax.plot(level["place"], level["llc"], solid_capstyle="round", **band)
-    if len(doubted := shown[shown["warnings"] != ""]):
+    doubted = shown[shown["warnings"] != ""]
+    if len(doubted):
         ax.plot(doubted["place"], doubted["llc"], "rx", markersize=12, label="has a warning")
     if not is_path:
         ax.set_xscale("log")

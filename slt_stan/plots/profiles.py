@@ -8,66 +8,72 @@ from matplotlib.axes import Axes
 
 from slt_stan.families.items.kind import moments
 from slt_stan.plots import text
-from slt_stan.plots.common import shortened, size_of_labels
+from slt_stan.plots.common import LONGEST_NAME, choose_font_size, shorten
 from slt_stan.plots.fitted import Fitted, Styles
 from slt_stan.results import InputError
 
 _BETWEEN = 3  # lines, for the axis between two panels
+_LONGEST_ANSWER = 25  # characters, of one that shares a line with its item's name
 
 
 class _Line(NamedTuple):
+    """One labelled line of a panel."""
+
     label: str
     table: pd.DataFrame | None  # with a row for each component; a heading has none
-    begins: bool = True  # an item
+    begins_item: bool = True
 
 
 def draw(fitted: Fitted, columns: list[Any], styles: Styles, ax: Axes) -> None:
-    """With both kinds of column, the levels get a second panel, in the lower part of `ax`."""
-    answers, levels = _answers(fitted, columns), _levels(fitted, columns)
+    """Draw the profiles. Given both kinds of column, the levels get a panel below the answers."""
+    answers, levels = _make_answer_lines(fitted, columns), _make_level_lines(fitted, columns)
     lower = _split(ax, len(answers), len(levels)) if answers and levels else ax
     if answers:
-        _panel(answers, styles, ax)
+        _draw_panel(answers, styles, ax)
         ax.set(xlim=(0, 1), xlabel="probability, with 90% interval")
     if levels:
-        _panel(levels, styles, lower)
+        _draw_panel(levels, styles, lower)
         lower.axvline(0, color="0.5", linewidth=0.6, zorder=0)
         lower.set_xlabel("mean, in sds from everyone's, with 90% interval")
 
 
 def count_lines(fitted: Fitted, columns: list[Any]) -> int:
-    answers, levels = len(_answers(fitted, columns)), len(_levels(fitted, columns))
-    return answers + levels + _BETWEEN * bool(answers and levels)
+    """Return how many lines high the figure of these columns is."""
+    answers = len(_make_answer_lines(fitted, columns))
+    levels = len(_make_level_lines(fitted, columns))
+    return answers + levels + (_BETWEEN if answers and levels else 0)
 
 
-def _answers(fitted: Fitted, columns: list[Any]) -> list[_Line]:
-    """Of two answers, only the second is shown."""
+def _make_answer_lines(fitted: Fitted, columns: list[Any]) -> list[_Line]:
+    """Return the lines of the categorical items. Of two answers, only the second is shown."""
     lines = []
     for item in columns:
-        own = [(a, fitted.table("probability", f"{item}: {a}")) for a in fitted.answers(item)]
-        if len(own) == 2:
-            lines.append(_Line(f"{shortened(item)}: {own[1][0][:25]}", own[1][1]))
-        elif own:
-            lines += [
-                _Line(shortened(item), None),
-                *(_Line(a[:45], rows, False) for a, rows in own),
-            ]
+        answers = fitted.get_answers(item)
+        tables = [fitted.get_table("probability", f"{item}: {answer}") for answer in answers]
+        if len(answers) == 2:
+            lines.append(_Line(f"{shorten(item)}: {answers[1][:_LONGEST_ANSWER]}", tables[1]))
+        elif answers:
+            lines.append(_Line(shorten(item), None))
+            for answer, table in zip(answers, tables, strict=True):
+                lines.append(_Line(answer[:LONGEST_NAME], table, begins_item=False))
     return lines
 
 
-def _levels(fitted: Fitted, columns: list[Any]) -> list[_Line]:
-    """Each on its own column's scale, whose mean and sd its label gives."""
+def _make_level_lines(fitted: Fitted, columns: list[Any]) -> list[_Line]:
+    """Return a line for each numeric column, standardised by the mean and sd in its label."""
     lines = []
-    for column in (name for name in columns if not fitted.answers(name)):
+    for column in (name for name in columns if not fitted.get_answers(name)):
         y = fitted.result.observed[[column]].to_numpy(float)
         if fitted.is_count(column):
-            y = y / fitted.given("exposure", 1)[:, None]
+            y = y / fitted.get_given("exposure", 1)[:, None]
         (mean,), (sd,) = moments(y, fitted.weights)
-        label = f"{shortened(fitted.label(column))} ({mean:.4g}, sd {sd:.3g})"
-        lines.append(_Line(label, (fitted.level(column) - mean) / (sd or 1)))
+        label = f"{shorten(fitted.get_label(column))} ({mean:.4g}, sd {sd:.3g})"
+        lines.append(_Line(label, (fitted.get_level(column) - mean) / (sd or 1)))
     return lines
 
 
-def _panel(lines: list[_Line], styles: Styles, ax: Axes) -> None:
+def _draw_panel(lines: list[_Line], styles: Styles, ax: Axes) -> None:
+    """Draw each component's mean and 90% interval on each line."""
     places = np.array([place for place, line in enumerate(lines) if line.table is not None])
     values = np.array([rows[["5%", "mean", "95%"]] for _, rows, _ in lines if rows is not None])
     has_headings = len(places) < len(lines)
@@ -80,9 +86,9 @@ def _panel(lines: list[_Line], styles: Styles, ax: Axes) -> None:
         if not has_headings:
             ax.plot(mean, places + offset, color=style["color"], linewidth=0.8, alpha=0.35)
     labels = [line.label for line in lines]
-    text.name_ticks(ax.yaxis, range(len(lines)), labels, fontsize=size_of_labels(len(lines)))
+    text.name_ticks(ax.yaxis, range(len(lines)), labels, fontsize=choose_font_size(len(lines)))
     for place, label in enumerate(ax.get_yticklabels()):
-        if lines[place].begins and has_headings:
+        if lines[place].begins_item and has_headings:
             label.set_fontweight("bold")
             ax.axhline(place - 0.5, color="0.85", linewidth=0.8)
     ax.tick_params(axis="y", length=0)
@@ -90,7 +96,9 @@ def _panel(lines: list[_Line], styles: Styles, ax: Axes) -> None:
 
 
 def _split(ax: Axes, above: int, below: int) -> Axes:
-    if (place := ax.get_subplotspec()) is None:
+    """Shrink `ax` to the upper of two panels with so many lines, and return the lower."""
+    place = ax.get_subplotspec()
+    if place is None:
         raise InputError(
             "Answers and numbers need two panels. Give axes from pyplot.subplots, or only one kind "
             "in columns=."

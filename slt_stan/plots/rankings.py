@@ -10,13 +10,15 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from slt_stan.plots import text
-from slt_stan.plots.common import STYLES, markers, panel_of
-from slt_stan.plots.studies import mean_rlct
+from slt_stan.plots.common import STYLES, drop_line, prepare_panel
+from slt_stan.plots.studies import draw_mean_rlct
 from slt_stan.results import InputError
 from slt_stan.selection.publishing import LABELS
 from slt_stan.selection.ranking import advised, size_probabilities
 
-_LINEAR_WITHIN = 20  # nats
+_LINEAR_WITHIN = 20  # nats from the best model; beyond, the axis may be logarithmic
+_COMPRESSED_BEYOND = 3 * _LINEAR_WITHIN  # it is, if any model lies further off than this
+_FAR_EXPONENT = 10  # of a Bayes factor; an axis that reaches it labels it in place of 5
 
 
 def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
@@ -32,8 +34,8 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     if not present:
         raise InputError("Expected a table from slt.select or slt.compare.")
     present.sort(key=lambda name: name != table.attrs.get("criterion"))
-    ax = panel_of(ax)
-    ordered, places = _by_size(table, ax)
+    ax = prepare_panel(ax)
+    ordered, places = _arrange_by_size(table, ax)
     excess = ordered[present] - ordered[present].min()
     if "bic" in excess:
         excess["bic"] /= table.attrs.get("bic_scale", 1)
@@ -44,41 +46,47 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     if table.attrs.get("criterion") == "free_energy" and "sizes" in table.attrs:
         taken = ordered.index.get_loc(advised(table))
         label = "the most probable size"
-        ring = markers(STYLES[1], marker="o", markersize=12, markerfacecolor="none")
+        ring = drop_line(STYLES[1], marker="o", markersize=12, markerfacecolor="none")
         ax.plot(places[taken], excess["free_energy"].iloc[taken], label=label, **ring)
-    if (probability := size_probabilities(table)) is not None:
+    probability = size_probabilities(table)
+    if probability is not None:
         above = ax.secondary_xaxis("top")
         above.set_xticks(places, [f"{p:.2f}" for p in probability[ordered.index]], fontsize=9)
         above.set_xlabel(f"probability, under a {table.attrs['size_prior']} prior", fontsize=9)
-    high = excess.max().max()
-    if high > 3 * _LINEAR_WITHIN:
+    _scale_excess_axis(ax, excess.max().max())
+    ax.legend(frameon=False)
+    return ax
+
+
+def _scale_excess_axis(ax: Axes, high: float) -> None:
+    """Scale and label the y axis, for models up to `high` nats above the best."""
+    if high > _COMPRESSED_BEYOND:
         ax.set_yscale("symlog", linthresh=_LINEAR_WITHIN, linscale=2)
         decades = 10.0 ** np.arange(2, math.log10(high) + 1)
         ax.set_yticks([*range(0, _LINEAR_WITHIN + 1, 5), *decades])
         ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
         ax.set_ylim(-2, 2 * high)
         ax.axhline(_LINEAR_WITHIN, color="0.85", linewidth=0.8, zorder=0)
-    scale = f"\n(log scale above {_LINEAR_WITHIN})" * (ax.get_yscale() == "symlog")
+    scale = f"\n(log scale above {_LINEAR_WITHIN})" if ax.get_yscale() == "symlog" else ""
     ax.set_ylabel(f"nats above the best model{scale}")
-    ax.legend(frameon=False)
-    return ax
 
 
 def inclusion(result: Any, *, ax: Axes | None = None) -> Axes:
     """Each term's Bayes factor from `slt.inclusion`, with ±2 MCSE. Beyond 100 either way, the axis
     is compressed, so that a decisive term does not flatten the others."""
-    if not isinstance(terms := getattr(result, "terms", None), pd.DataFrame):
+    terms = getattr(result, "terms", None)
+    if not isinstance(terms, pd.DataFrame):
         raise InputError("Expected what slt.inclusion returned.")
-    ax = panel_of(ax)
+    ax = prepare_panel(ax)
     terms = terms.dropna(subset="log_bayes_factor")
     logs, errors = (terms[k] / math.log(10) for k in ("log_bayes_factor", "log_bayes_factor_mcse"))
     places = np.arange(len(terms))
     ax.hlines(places, 0, logs, color="0.8", zorder=0)
-    ax.errorbar(logs, places, xerr=2 * errors, capsize=3, **markers(STYLES[0]))
+    ax.errorbar(logs, places, xerr=2 * errors, capsize=3, **drop_line(STYLES[0]))
     ax.axvline(0, color="0.4", linewidth=1)
     ax.set_xscale("symlog", linthresh=2, linscale=2)
     low, high = min(1.3 * logs.min(), -1.3), max(1.3 * logs.max(), 1.3)
-    shown = sorted([0, *_exponents(high), *(-k for k in _exponents(-low))])
+    shown = sorted([0, *_choose_exponents(high), *(-k for k in _choose_exponents(-low))])
     ax.set_xticks(shown, [f"{10.0**k:g}" if abs(k) <= 2 else f"$10^{{{k}}}$" for k in shown])
     text.name_ticks(ax.yaxis, places, terms.index)
     ax.set(xlim=(low, high), ylim=(len(terms) - 0.5, -0.5), xlabel="Bayes factor for inclusion")
@@ -86,9 +94,10 @@ def inclusion(result: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _exponents(largest: float) -> list[int]:
-    """Those of 10 to label on one side. The labels of 10⁵ and 10¹⁰ would touch."""
-    return [k for k in (1, 2, 5 if largest < 10 else 10, 100, 1000) if k <= largest]
+def _choose_exponents(largest: float) -> list[int]:
+    """Return the exponents of 10 to label on one side. The labels of 10⁵ and 10¹⁰ would touch."""
+    middle = 5 if largest < _FAR_EXPONENT else _FAR_EXPONENT
+    return [k for k in (1, 2, middle, 100, 1000) if k <= largest]
 
 
 def rlct(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
@@ -98,12 +107,12 @@ def rlct(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         setting in which its models differ.
     """
     if "replicate" in getattr(table, "columns", ()):
-        return mean_rlct(table, ax)
+        return draw_mean_rlct(table, ax)
     if "rlct" not in getattr(table, "columns", ()):
         raise InputError('Expected a ranking with criterion="wbic", or a table from slt.study.')
-    ax = panel_of(ax)
-    ordered, places = _by_size(table, ax)
-    estimate = markers(STYLES[0], markersize=4, zorder=3)
+    ax = prepare_panel(ax)
+    ordered, places = _arrange_by_size(table, ax)
+    estimate = drop_line(STYLES[0], markersize=4, zorder=3)
     ax.errorbar(
         places,
         ordered["rlct"],
@@ -116,7 +125,8 @@ def rlct(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         kind = "upper bound" if table.attrs.get("rlct_is_bound") else "theory"
         label = f"{kind}, if size {table['assumed_true_size'].iloc[0]} is true"
         ax.plot(places, ordered["rlct_theory"], markersize=8, label=label, **STYLES[1])
-    if half := table.attrs.get("half_parameters"):
+    half = table.attrs.get("half_parameters")
+    if half:
         ax.plot(
             places,
             [half[name] for name in ordered.index],
@@ -128,8 +138,11 @@ def rlct(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _by_size(table: pd.DataFrame, ax: Axes) -> tuple[pd.DataFrame, list[float]]:
-    """The rows in order of size, and where to draw them. Models with no size go by name."""
+def _arrange_by_size(table: pd.DataFrame, ax: Axes) -> tuple[pd.DataFrame, list[float]]:
+    """Label the x axis, and return the rows in order of size and where to draw them.
+
+    Models with no size go by name.
+    """
     sizes = table.attrs.get("sizes")
     if sizes is None and pd.api.types.is_numeric_dtype(table.index):
         sizes = {name: name for name in table.index}

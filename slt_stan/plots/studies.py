@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from slt_stan import arguments
 from slt_stan.plots import text
-from slt_stan.plots.common import STYLES, markers, panel_of, panels_of
+from slt_stan.plots.common import STYLES, drop_line, prepare_panel, prepare_panels
 from slt_stan.results import InputError
 from slt_stan.studies.summary import summarize
 
@@ -25,7 +25,7 @@ def errors(
     arguments.one_of("kind", kind, ("mean", "each"))
     summary = summarize(table)
     quantities = list(summary["quantity"].unique())
-    panels = panels_of(axes, len(quantities))
+    panels = prepare_panels(axes, len(quantities))
     # At "wbic" the temperature changes with n, and is still one series.
     varies = summary.groupby(["model", "n", "quantity"]).size().max() > 1
     for ax, quantity in zip(panels, quantities, strict=True):
@@ -53,30 +53,32 @@ def errors(
                     label=label,
                     markersize=4,
                     alpha=0.5,
-                    **markers(style),
+                    **drop_line(style),
                 )
         ax.axhline(0, color="red", linewidth=1)
         ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
         is_error = quantity.startswith(("bayes_", "gibbs_"))
         name = quantity.replace("_", " ").capitalize() + " error" if is_error else quantity
         ax.set_xlabel("number of observations n")
-        text.label(ax, y=name + " (nats per observation)" * is_error)
+        text.label(ax, y=f"{name} (nats per observation)" if is_error else name)
         ax.set_title("mean ± standard error" if kind == "mean" else "each data set", fontsize=10)
         if series.ngroups > 1:
             text.legend(ax)
     return panels
 
 
-def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
+def draw_mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
+    """Draw a study's mean λ against the setting that its models vary or, for one model, n."""
     summary = summarize(table)
     present = [name for name in ("rlct", "rlct_variance") if name in set(summary["quantity"])]
     if not present:
         raise InputError('This study did not measure λ. Give it quantities="rlct".')
-    ax = panel_of(ax)
+    ax = prepare_panel(ax)
     names = list(summary["model"].unique())
     if len(names) == 1 and summary["n"].nunique() > 1:
-        return _against_n(summary[summary["quantity"] == present[0]], table.attrs, ax)
-    setting, places = table.attrs.get("varied") or ("model", {k: at for at, k in enumerate(names)})
+        return _draw_against_n(summary[summary["quantity"] == present[0]], table.attrs, ax)
+    in_turn = {name: place for place, name in enumerate(names)}
+    setting, places = table.attrs.get("varied") or ("model", in_turn)
     names.sort(key=lambda name: places[name])
     if setting == "model":
         text.name_ticks(ax.xaxis, range(len(names)), names)
@@ -85,16 +87,17 @@ def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
     rows = summary[summary["quantity"] == present[0]]
     varies = rows.groupby(["model", "n"]).size().max() > 1
     series = rows.groupby(["n", "inv_temp"] if varies else ["n"])
-    for (key, own), style in zip(series, itertools.cycle([STYLES[0], *STYLES[2:]])):
+    for (key, group), style in zip(series, itertools.cycle([STYLES[0], *STYLES[2:]])):
         label = f"n = {key[0]:,}" + (f", β = {key[1]:.3g}" if varies else "") + ": mean ± 2 SE"
-        at = [places[name] for name in own["model"]]
-        ax.errorbar(at, own["mean"], 2 * own["se"], capsize=3, label=label, **markers(style))
+        at = [places[name] for name in group["model"]]
+        ax.errorbar(at, group["mean"], 2 * group["se"], capsize=3, label=label, **drop_line(style))
     kind = "theory's upper bound" if table.attrs.get("rlct_is_bound") else "theory"
     for key, label, style in (
         ("rlct_theory", kind, STYLES[1]),
         ("half_parameters", "half the parameters (BIC)", STYLES[3]),
     ):
-        if known := table.attrs.get(key):
+        known = table.attrs.get(key)
+        if known:
             line: dict[str, Any] = style | {"marker": "" if len(names) > 1 else "_"}
             ax.plot([places[k] for k in names], [known[k] for k in names], label=label, **line)
     text.label(ax, x=setting)
@@ -103,12 +106,13 @@ def mean_rlct(table: pd.DataFrame, ax: Axes | None) -> Axes:
     return ax
 
 
-def _against_n(rows: pd.DataFrame, attrs: dict[str, Any], ax: Axes) -> Axes:
+def _draw_against_n(rows: pd.DataFrame, attrs: dict[str, Any], ax: Axes) -> Axes:
+    """Draw one model's mean λ against n, beside any theory, and return the axes."""
     varies = rows["n"].duplicated().any()
     series = rows.sort_values("n").groupby("inv_temp" if varies else "model")
-    for (key, own), style in zip(series, itertools.cycle([STYLES[0], *STYLES[2:]])):
+    for (key, group), style in zip(series, itertools.cycle([STYLES[0], *STYLES[2:]])):
         label = (f"β = {key:.3g}: " if varies else "") + "mean ± 2 SE"
-        ax.errorbar(own["n"], own["mean"], 2 * own["se"], capsize=3, label=label, **style)
+        ax.errorbar(group["n"], group["mean"], 2 * group["se"], capsize=3, label=label, **style)
     for value in attrs.get("rlct_theory", {}).values():
         label = "theory's upper bound" if attrs.get("rlct_is_bound") else "theory"
         ax.axhline(value, color=STYLES[1]["color"], linestyle="--", label=label)
