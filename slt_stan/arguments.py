@@ -7,9 +7,11 @@ import secrets
 from slt_stan.results import InputError
 
 MAX_SEED = 2**32 - 1
+_LONGEST_QUOTE = 80  # characters of a value that a message shows
 
 
 def whole(name: str, value: object, minimum: int, maximum: float = math.inf) -> int:
+    """Return `value` as an int, and raise unless it is a whole number within the limits."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
@@ -21,6 +23,7 @@ def whole(name: str, value: object, minimum: int, maximum: float = math.inf) -> 
 
 
 def positive(name: str, value: object) -> float:
+    """Return `value` as a float, and raise unless it is positive and finite."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
@@ -31,24 +34,28 @@ def positive(name: str, value: object) -> float:
 
 
 def finite(name: str, value: object) -> float:
+    """Return `value` as a float, and raise unless it is a finite number."""
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number; got {brief(value)}.")
     return float(value)
 
 
 def flag(name: str, value: object) -> bool:
+    """Return `value` as a bool, and raise unless it equals True or False."""
     if getattr(value, "ndim", 0) or value not in (True, False):
         raise InputError(f"{name} must be True or False; got {brief(value)}.")
     return bool(value)
 
 
 def brief(value: object) -> str:
-    """For a message: a value that prints at length is named by its type."""
+    """Return `value` as text for a message. One that prints at length is named by its type."""
     text = repr(value)
-    return text if len(text) <= 80 and "\n" not in text else f"a {type(value).__name__}"
+    is_short = len(text) <= _LONGEST_QUOTE and "\n" not in text
+    return text if is_short else f"a {type(value).__name__}"
 
 
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
+    """Return `value`, and raise unless it is one of the choices."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(
             f"{name} must be one of {', '.join(map(repr, choices))}; got {brief(value)}."
@@ -57,6 +64,7 @@ def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
 
 
 def seed_or_random(seed: object) -> int:
+    """Return the checked seed, or a random one for None."""
     if isinstance(seed, float) and seed.is_integer():  # as R passes a number
         seed = int(seed)
     return secrets.randbelow(MAX_SEED) if seed is None else whole("seed", seed, 0, MAX_SEED)

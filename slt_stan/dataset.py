@@ -22,7 +22,8 @@ Data = Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_COLUMNS = 2000
 MAX_PEOPLE = 10**9  # the sum of the weights, beyond which a log likelihood loses its digits
-# How SPSS, spreadsheets in several languages, and pandas write a gap as text; in lower case.
+_MAX_MAGNITUDE = 1e100  # of a value in a table
+# How SPSS, spreadsheets in several languages, and pandas write a missing value; in lower case.
 GAP_MARKS = ("#null!", "#n/a", "#n/a n/a", "#na", "#nv", "#n/d", "#n/b", "<na>")
 SAS_GAP_MARKS = (".", *(f".{letter}" for letter in "_abcdefghijklmnopqrstuvwxyz"))  # and Stata's
 _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/ ]*[!?]|#{3,}|#getting_data|err:\d{3}")
@@ -30,7 +31,7 @@ _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/ ]*[!?]|#{3,}|#getting_data
 
 @dataclass(frozen=True)
 class Table:
-    """Finite numbers, one row for each observation. Where gaps are allowed, they are NaN."""
+    """Finite numbers, one row for each observation. Missing values, where allowed, are NaN."""
 
     name: str
     values: Array
@@ -38,30 +39,38 @@ class Table:
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return len(self.columns)
 
     def describe(self, column: int) -> str:
+        """Return the words by which a message names this column."""
         unnamed_and_alone = self.columns == (0,)
         return self.name if unnamed_and_alone else f"{self.name}, column {self.columns[column]!r}"
 
     def constant_columns(self) -> Array:
+        """Return, for each column, whether its observed values are all the same."""
         constant: Array = np.nanmax(self.values, axis=0) == np.nanmin(self.values, axis=0)
         return constant
 
     def require_values(self, *, in_rows: bool = True) -> None:
-        """In every row and every column, of a table with gaps that is to be fitted."""
-        is_gap = np.isnan(self.values)
-        for column in np.flatnonzero(is_gap.all(axis=0)).tolist():
-            raise InputError(f"{self.describe(column)} has no value at all. Leave it out.")
-        if in_rows and len(rows := np.flatnonzero(is_gap.all(axis=1))):
-            others = f" (and {len(rows) - 1} more)" * (len(rows) > 1)
+        """Raise if a column has no observed value or, with `in_rows`, if a row has none."""
+        is_missing = np.isnan(self.values)
+        columns = np.flatnonzero(is_missing.all(axis=0)).tolist()
+        if columns:
+            raise InputError(f"{self.describe(columns[0])} has no value at all. Leave it out.")
+        rows = np.flatnonzero(is_missing.all(axis=1))
+        if in_rows and len(rows):
+            others = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
             raise InputError(
                 f"{self.name}, row {rows[0]} (counting from 0) is missing{others}, with no value "
                 "at all. Remove such rows, since they would count towards n."
             )
 
     def require_variation(self) -> None:
-        for column in np.flatnonzero(self.constant_columns()).tolist():
+        """Raise if a column is constant."""
+        constant = np.flatnonzero(self.constant_columns()).tolist()
+        if constant:
+            column = constant[0]
             value = np.nanmax(self.values[:, column])
             raise InputError(
                 f"{self.describe(column)} is constant (every value is {value:g}), "
@@ -69,7 +78,7 @@ class Table:
             )
 
     def ordered_like(self, other: "Table") -> Array:
-        """The values, with the columns of `other`: by name where both have names."""
+        """Return the values in the column order of `other`, by name where both have names."""
         if isinstance(self.columns[0], str) and isinstance(other.columns[0], str):
             if set(self.columns) == set(other.columns):
                 return self.values[:, [self.columns.index(name) for name in other.columns]]
@@ -82,9 +91,12 @@ class Table:
 
 
 class Dataset(Mapping[str, Any]):
+    """The user's variables by name, with a cache of what has been computed from them."""
+
     def __init__(self, data: Data, *, is_stored: bool = False) -> None:
-        """is_stored: whether they come from a fit, which must open whatever is refused today."""
-        self.is_stored, self.is_frame = is_stored, isinstance(data, pd.DataFrame)
+        """Read the data. If `is_stored`, they are a fit's, and must open even if refused today."""
+        self.is_stored = is_stored
+        self.is_frame = isinstance(data, pd.DataFrame)
         if isinstance(data, str | os.PathLike):
             data = _read_json(Path(data).expanduser())
         if not isinstance(data, Mapping | pd.DataFrame):
@@ -97,6 +109,7 @@ class Dataset(Mapping[str, Any]):
 
     @classmethod
     def of(cls, data: Data) -> "Dataset":
+        """Return `data` as a Dataset. One that already is keeps its cache."""
         return data if isinstance(data, Dataset) else cls(data)
 
     def __getitem__(self, name: str) -> Any:
@@ -109,20 +122,23 @@ class Dataset(Mapping[str, Any]):
         return len(self._values)
 
     def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Compute something about these data once, for all the models that ask."""
+        """Return `compute()`, which is called once for all the models that ask by this key."""
         if key not in self._remembered:
             self._remembered[key] = compute()
         value: T = self._remembered[key]
         return value
 
     def tables(self, *names: str, gaps: bool = False) -> list[Table]:
-        """The named variables as tables with the same rows. The first may have `gaps`."""
+        """Return the named variables as tables with the same rows.
+
+        With `gaps`, the first may have missing values.
+        """
         for name in names:
             if name not in self:
-                hint = f" Name the columns to use, as in {{{name!r}: frame[columns]}}."
-                raise InputError(
-                    f"data has no {name!r}; it has {list(self)[:20]}." + hint * self.is_frame
-                )
+                message = f"data has no {name!r}; it has {list(self)[:20]}."
+                if self.is_frame:
+                    message += f" Name the columns to use, as in {{{name!r}: frame[columns]}}."
+                raise InputError(message)
         tables = [self._table(name, gaps and name == names[0]) for name in names]
         for table in tables[1:]:
             if len(table.values) != len(tables[0].values):
@@ -134,7 +150,7 @@ class Dataset(Mapping[str, Any]):
         return tables
 
     def beside_y(self, name: str, n: int) -> Table:
-        """A variable that goes with the n rows of y, which need not hold numbers itself."""
+        """Return a variable that goes with the n rows of y. y itself need not hold numbers."""
         table = self._table(name, False)
         if len(table.values) != n:
             raise InputError(
@@ -145,14 +161,16 @@ class Dataset(Mapping[str, Any]):
         return table
 
     def weights(self, n: int) -> Array:
-        """How many people each of the n rows of y stands for."""
+        """Return how many people each of the n rows of y stands for."""
         if "weights" not in self:
             return np.ones(n)
         table = self.beside_y("weights", n)
         if table.width > 1:
             raise InputError("weights must have one value for each row of y.")
         counts = table.values[:, 0]
-        for row in np.flatnonzero((counts < 0) | (counts != np.round(counts)))[:1].tolist():
+        bad_rows = np.flatnonzero((counts < 0) | (counts != np.round(counts)))
+        if len(bad_rows):
+            row = int(bad_rows[0])
             where = place("weights", self["weights"], (row, 0)[: np.ndim(self["weights"])])
             raise InputError(
                 f"{where} is {counts[row]:.10g}, and weights must count people: 0, 1, 2 and so "
@@ -169,17 +187,18 @@ class Dataset(Mapping[str, Any]):
         return counts
 
     def _table(self, name: str, gaps: bool) -> Table:
+        """Return one variable as a table, which is checked only once."""
         return self.remember(("table", name, gaps), lambda: as_table(name, self[name], gaps))
 
 
 def is_spreadsheet_error(text: str) -> bool:
-    """Such as #REF! or #DIV/0!, in any language."""
+    """Tell whether the text is an error such as #REF! or #DIV/0!, in any language."""
     text = text.strip().casefold()
     return text not in GAP_MARKS and bool(_SPREADSHEET_ERROR.fullmatch(text))
 
 
 def numeric(name: str, value: Any) -> Array:
-    """A float copy of `value`. Missing entries become NaN; other non-numbers are refused."""
+    """Return a float copy of `value`. Missing entries become NaN; other non-numbers raise."""
     if isinstance(value, np.ma.MaskedArray):
         value = np.where(np.ma.getmaskarray(value), np.nan, value.data)
     if isinstance(value, pd.DataFrame) and all(kind.kind in "biuf" for kind in value.dtypes):
@@ -206,6 +225,7 @@ def numeric(name: str, value: Any) -> Array:
 
 
 def require_finite(name: str, value: Any, array: Array, *, allow_infinite: bool = False) -> None:
+    """Raise at the first missing or infinite entry of `array`, the numeric copy of `value`."""
     bad = np.isnan(array) if allow_infinite else ~np.isfinite(array)
     if bad.any():
         index = tuple(int(k) for k in np.unravel_index(bad.argmax(), array.shape))
@@ -218,7 +238,7 @@ def require_finite(name: str, value: Any, array: Array, *, allow_infinite: bool 
 
 
 def place(name: str, value: Any, index: tuple[int, ...]) -> str:
-    """An entry, named as the user would look it up."""
+    """Return the name of an entry, as the user would look it up."""
     if isinstance(value, pd.DataFrame):
         return f"{name}, column {value.columns[index[1]]!r}, row {value.index[index[0]]}"
     if isinstance(value, pd.Series):
@@ -231,6 +251,7 @@ def place(name: str, value: Any, index: tuple[int, ...]) -> str:
 
 
 def as_table(name: str, value: Any, gaps: bool = False) -> Table:
+    """Return `value` as a checked, read-only table. With `gaps`, values may be missing."""
     array = numeric(name, value)
     if array.ndim not in (1, 2) or array.size == 0:
         raise InputError(
@@ -244,14 +265,14 @@ def as_table(name: str, value: Any, gaps: bool = False) -> Table:
             f"{name} has {array.shape[1]} columns, and the limit is {MAX_COLUMNS}. Rows are "
             "observations: is it transposed?"
         )
-    if (array > 1e100).any() or (array < -1e100).any():
+    if (array > _MAX_MAGNITUDE).any() or (array < -_MAX_MAGNITUDE).any():
         raise InputError(f"{name} has values beyond 1e100. Change its unit.")
     array.flags.writeable = False  # fits share it
     return Table(name, array, column_labels(name, value, array.shape[1]))
 
 
 def as_frame(value: Any) -> pd.DataFrame:
-    """Empty if it is no table."""
+    """Return `value` as a data frame, which is empty if it is no table."""
     try:
         return pd.DataFrame(value.to_pandas() if isinstance(value, xr.DataArray) else value)
     except (ValueError, TypeError):
@@ -259,6 +280,7 @@ def as_frame(value: Any) -> pd.DataFrame:
 
 
 def column_labels(name: str, value: Any, width: int) -> tuple[str, ...] | tuple[int, ...]:
+    """Return the columns' names, or else their numbers, and raise if one is repeated."""
     labels: list[Any] = list(range(width))
     if isinstance(value, pd.DataFrame):
         labels = list(value.columns)
@@ -274,31 +296,42 @@ def column_labels(name: str, value: Any, width: int) -> tuple[str, ...] | tuple[
 
 
 def row_labels(value: Any) -> Any:
+    """Return the index of a pandas or xarray object's rows, or None if there is none."""
     if isinstance(value, xr.DataArray) and value.ndim:
         return value.indexes.get(value.dims[0])
     return value.index if isinstance(value, pd.Series | pd.DataFrame) else None
 
 
 def require_same_rows(first_name: str, first: Any, second_name: str, second: Any) -> None:
-    """Labels that have nothing in common say nothing about how the rows pair up."""
-    ours, theirs = row_labels(first), row_labels(second)
-    if ours is None or theirs is None or len(ours) != len(theirs) or ours.equals(theirs):
+    """Raise if the row labels of two variables show that their rows do not pair up.
+
+    Labels that have nothing in common say nothing about it.
+    """
+    first_rows, second_rows = row_labels(first), row_labels(second)
+    if first_rows is None or second_rows is None:
         return
-    ours, theirs = (labels.to_flat_index().astype(object) for labels in (ours, theirs))
-    if (shared := ours.isin(theirs)).any():
+    if len(first_rows) != len(second_rows) or first_rows.equals(second_rows):
+        return
+    first_rows = first_rows.to_flat_index().astype(object)
+    second_rows = second_rows.to_flat_index().astype(object)
+    is_shared = first_rows.isin(second_rows)
+    if not is_shared.any():
+        return
+    if is_shared.all():
+        fault = "the same row labels in different orders. Align them"
+    else:
         fault = (
-            "the same row labels in different orders. Align them"
-            if shared.all()
-            else f"different rows: only {first_name} has {ours[~shared][0]!r}. Drop missing values "
-            "from both at once"
+            f"different rows: only {first_name} has {first_rows[~is_shared][0]!r}. Drop missing "
+            "values from both at once"
         )
-        raise InputError(
-            f"{first_name} and {second_name} have {fault}, or pass plain arrays to pair the rows "
-            "by position."
-        )
+    raise InputError(
+        f"{first_name} and {second_name} have {fault}, or pass plain arrays to pair the rows "
+        "by position."
+    )
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _merge_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict, and raise if a name has two different values."""
     content: dict[str, Any] = {}
     for name, value in pairs:
         if content.setdefault(name, value) is not value and content[name] != value:
@@ -307,8 +340,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_json(path: Path) -> Any:
+    """Return the variables in a CmdStan JSON data file."""
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        content = json.loads(path.read_bytes(), object_pairs_hook=_merge_pairs)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:

@@ -26,10 +26,14 @@ Finished = Callable[[Any, Any], None]  # takes a job and its result
 
 
 class Performer(Protocol):
-    def perform(self, job: Any) -> Any: ...
+    """Something that does jobs, and can be pickled for a worker."""
+
+    def perform(self, job: Any) -> Any:
+        """Return the job's result."""
 
 
 def require_one(client: Any, workers: int | None) -> None:
+    """Raise if both a Dask client and a number of local workers are given."""
     if client is not None and workers is not None:
         raise InputError("Give client or workers, not both.")
 
@@ -41,7 +45,10 @@ def execute(
     client: Any,
     workers: int | None,
 ) -> None:
-    """`performer` is given the number of cores that one job may use."""
+    """Do every job, and call `finished` with each job and its result as it ends.
+
+    `performer` is given the number of cores that one job may use.
+    """
     count = resources.cores() if workers is None else arguments.whole("workers", workers, 1)
     in_turn = client is None and (count == 1 or (workers is None and len(jobs) < FEW_JOBS))
     if in_turn or not jobs:
@@ -54,20 +61,25 @@ def execute(
 
 
 def perform(design: Performer, job: Any) -> Any:
+    """Return the result of one job, done with one BLAS thread."""
     with resources.one_thread():
         return design.perform(job)
 
 
 def perform_remotely(payload: bytes, job: Any) -> Any:
+    """Return the result of one job, done silently by the performer pickled in `payload`."""
     with progress.shown(False):
-        return perform(_unpacked(payload), job)
+        return perform(_unpickle(payload), job)
 
 
-_unpacked = functools.lru_cache(maxsize=4)(pickle.loads)
+_unpickle = functools.lru_cache(maxsize=4)(pickle.loads)
 
 
 def run_locally(design: Performer, jobs: Sequence[Any], finished: Finished, workers: int) -> None:
-    """loky's workers do not import __main__ again, so a script needs no guard."""
+    """Do the jobs in worker processes on this machine.
+
+    loky's workers do not import __main__ again, so a script needs no guard.
+    """
     pool = loky.ProcessPoolExecutor(workers, initializer=_follow_parent, initargs=(os.getpid(),))
     try:
         _drive(pool, design, jobs, finished, lambda: 2 * workers)
@@ -82,6 +94,7 @@ def run_locally(design: Performer, jobs: Sequence[Any], finished: Finished, work
 
 
 def run_on_cluster(design: Performer, jobs: Sequence[Any], finished: Finished, client: Any) -> None:
+    """Do the jobs on a Dask cluster."""
     if not hasattr(client, "get_executor"):
         raise InputError(f"client must be a dask.distributed.Client; got {type(client).__name__}.")
     executor = client.get_executor(pure=False)
@@ -105,8 +118,9 @@ def _drive(
     finished: Finished,
     window: Callable[[], int],
 ) -> None:
-    """Keep only a few jobs in flight, so that memory does not grow with the study."""
-    payload, queue = cloudpickle.dumps(design), iter(jobs)
+    """Do the jobs on `pool`, `window()` at a time, so that memory does not grow with the study."""
+    payload = cloudpickle.dumps(design)
+    queue = iter(jobs)
     running: dict[Future[Any], Any] = {}
     while True:
         for job in itertools.islice(queue, max(0, window() - len(running))):
@@ -122,6 +136,7 @@ def _follow_parent(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
+        """Wait until the parent has gone, and then end this process."""
         with contextlib.suppress(psutil.NoSuchProcess):  # Windows keeps a dead parent's id
             process = psutil.Process(parent)
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:

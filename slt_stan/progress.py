@@ -11,27 +11,33 @@ from tqdm import tqdm
 _silenced: ContextVar[bool] = ContextVar("silenced", default=False)
 _open_bar: "ContextVar[_Bar | None]" = ContextVar("open_bar", default=None)
 
-_said: set[str] = set()
+_printed: set[str] = set()
 
 Advance = Callable[[float], object]
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
+    """A progress bar that starts no thread."""
+
     monitor_interval = 0  # no watcher thread left behind in the caller's process
 
 
 class _Lines:
-    """Where nothing can be redrawn, as in a pipe or a log, each state of a bar is a whole line."""
+    """A stream for a pipe or a log, where nothing can be redrawn: a bar's states become lines."""
 
     def write(self, text: str) -> None:
-        if text := text.strip():
+        """Write the text as a line of its own, unless it is blank."""
+        text = text.strip()
+        if text:
             sys.stderr.write(f"{text}\n")
 
     def flush(self) -> None:
+        """Flush standard error."""
         sys.stderr.flush()
 
 
 def is_silent() -> bool:
+    """Tell whether the caller or SLT_STAN_QUIET has turned progress off."""
     return _silenced.get() or os.environ.get("SLT_STAN_QUIET", "0") not in ("", "0")
 
 
@@ -46,19 +52,24 @@ def shown(show: bool) -> Iterator[None]:
 
 
 def say(message: str) -> None:
+    """Print a line without breaking an open bar, unless progress is off."""
     if not is_silent():
         _Bar.write(message, file=sys.stderr)
 
 
 def say_once(message: str) -> None:
-    if not is_silent() and message not in _said:
-        _said.add(message)
+    """Print a line as `say` does, unless this process has already printed it."""
+    if not is_silent() and message not in _printed:
+        _printed.add(message)
         say(message)
 
 
 @contextmanager
 def bar(label: str, total: float | None = None, *, unit: str = "") -> Iterator[Advance]:
-    """A bar that appears once the work has taken a second. Only the outermost one shows."""
+    """Yield a function that advances a bar, which appears once the work has taken a while.
+
+    Only the outermost bar shows.
+    """
     if is_silent() or _open_bar.get() is not None:
         yield lambda amount: None
         return
@@ -87,5 +98,7 @@ def bar(label: str, total: float | None = None, *, unit: str = "") -> Iterator[A
 
 
 def show_estimate(value: float, error: float) -> None:
-    if (meter := _open_bar.get()) is not None:
+    """Show the estimate so far beside the open bar, if there is one."""
+    meter = _open_bar.get()
+    if meter is not None:
         meter.set_postfix_str(f"now {value:.2f} ± {error:.2g}", refresh=False)

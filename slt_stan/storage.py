@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to. It takes the place of `path` once it is whole and on the disk."""
+    """Yield a path to write to, which takes the place of `path` once whole and on the disk."""
     target = Path(path).expanduser()
     partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
     try:

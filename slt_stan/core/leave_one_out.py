@@ -10,33 +10,48 @@ from slt_stan.core import Array, Measured, pareto
 from slt_stan.core.mcse import standard_error
 
 _MILD_RANGE = 1.0  # of log weights, within which there is no tail to smooth
-_PIECE_VALUES = 1_000_000
+_PIECE_VALUES = 1_000_000  # worked on at once, so that memory stays bounded
 
 
 class LeftOut(NamedTuple):
+    """The leave-one-out losses, with their sum and the Pareto k of each."""
+
     total: Measured
     losses: Array  # for each observation
     pareto_k: Array
 
 
 def losses(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float) -> LeftOut:
-    """Each block is (chain × draw, some observations)."""
-    influence, found, shapes = np.zeros(np.prod(shape)), [], []
+    """Return each observation's loss when it is left out.
+
+    Each block of log likelihoods is (chain × draw, some observations); `shape` is (chain, draw).
+    """
+    influence = np.zeros(np.prod(shape))
+    piece_losses, piece_ks = [], []
     for block in blocks:
-        for terms in np.array_split(block.T, min(1 + block.size // _PIECE_VALUES, block.shape[1])):
-            log_weights, k = -inv_temp * terms, np.zeros(len(terms))
+        pieces = min(1 + block.size // _PIECE_VALUES, block.shape[1])
+        for terms in np.array_split(block.T, pieces):
             is_impossible = np.isneginf(terms).any(axis=1)  # such a draw takes all the weight
-            log_weights[is_impossible], k[is_impossible] = 0, np.inf
-            for row in np.flatnonzero(~(np.ptp(log_weights, axis=1) <= _MILD_RANGE)):
-                log_weights[row], k[row] = pareto.smooth(log_weights[row])
-            log_weights -= logsumexp(log_weights, axis=1, keepdims=True)
+            log_weights, k = _weigh_draws(terms, np.asarray(is_impossible), inv_temp)
             predictive = logsumexp(log_weights + terms, axis=1, keepdims=True)
-            influence += (np.exp(log_weights + terms - predictive) - np.exp(log_weights)).sum(
-                axis=0
-            )
-            found.append(np.where(is_impossible, np.inf, -predictive[:, 0]))
-            shapes.append(k)
-    each = np.concatenate(found)
+            influences = np.exp(log_weights + terms - predictive) - np.exp(log_weights)
+            influence += influences.sum(axis=0)
+            piece_losses.append(np.where(is_impossible, np.inf, -predictive[:, 0]))
+            piece_ks.append(k)
+    each = np.concatenate(piece_losses)
     error = standard_error(influence.reshape(shape) * influence.size)
     error = error if np.isfinite(each).all() else np.inf
-    return LeftOut(Measured(float(each.sum()), error), each, np.concatenate(shapes))
+    return LeftOut(Measured(float(each.sum()), error), each, np.concatenate(piece_ks))
+
+
+def _weigh_draws(terms: Array, is_impossible: Array, inv_temp: float) -> tuple[Array, Array]:
+    """Return the smoothed, normalised log weights, as (observation, draw), and each row's k."""
+    log_weights = -inv_temp * terms
+    k = np.zeros(len(terms))
+    log_weights[is_impossible] = 0
+    k[is_impossible] = np.inf
+    is_mild = np.ptp(log_weights, axis=1) <= _MILD_RANGE
+    for row in np.flatnonzero(~is_mild):
+        log_weights[row], k[row] = pareto.smooth(log_weights[row])
+    log_weights -= logsumexp(log_weights, axis=1, keepdims=True)
+    return log_weights, k

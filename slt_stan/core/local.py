@@ -11,19 +11,20 @@ from slt_stan.core.mcse import standard_error
 # Undamped terms cut the error by orders of magnitude on a nearly normal density. At the crossings
 # of w₁w₂ and w₁w₂², they seemed by chance to cut it by a factor of at most 1.9, in 400 runs.
 _NEAR_NORMAL_GAIN = 3
+_LARGEST_SHIFT = 4  # of λ by sound control variates, in standard errors of that shift
 
 
 def moments(excess: Array, pull: Array) -> Array:
-    """What the three estimates below are the means of, on a last axis. `pull` is γ‖w − w*‖²/2.
+    """Return what three estimates are the means of, on a last axis. `pull` is γ‖w − w*‖²/2.
 
-    λ = E[excess]; its slope form, Var[excess]; and dλ/d log γ = −Cov[excess, pull].
+    They are λ = E[excess]; its slope form, Var[excess]; and dλ/d log γ = −Cov[excess, pull].
     """
     centred = excess - excess.mean()
     return np.stack([excess, centred**2, -centred * (pull - pull.mean())], axis=2)
 
 
 def controlled(plain: Array, position: Array, score: Array) -> Array:
-    """The moments with control variates that fade in the tails, unless the density is near normal.
+    """Return the moments with control variates, damped unless the density is near normal.
 
     Undamped terms grow along the thin arms of a singular density, and so move the error to where
     the chains seldom go. A run that goes there too little is then both off and sure of itself.
@@ -36,8 +37,11 @@ def controlled(plain: Array, position: Array, score: Array) -> Array:
 
 
 def means(plain: Array, corrected: Array) -> list[Measured]:
-    """Control variates are left out where they shift a mean, as they do beside a wall."""
+    """Return the three estimates.
+
+    Control variates are left out where they shift a mean, as they do beside a boundary.
+    """
     shift = plain[..., 0] - corrected[..., 0]
-    is_sound = abs(shift.mean()) <= 4 * standard_error(shift)
+    is_sound = abs(shift.mean()) <= _LARGEST_SHIFT * standard_error(shift)
     chosen = np.moveaxis(corrected if is_sound else plain, 2, 0)
     return [Measured(float(values.mean()), standard_error(values)) for values in chosen]

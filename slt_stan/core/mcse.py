@@ -13,10 +13,15 @@ from scipy.special import stdtrit
 from slt_stan.core import Array, pareto
 
 _FEWEST_FOR_A_TAIL = 50  # values, below which no shape shows
+_FEWEST_FOR_R_HAT = 4  # draws of a chain, so that each half has a variance
+_TWO_SD_QUANTILE = 0.977  # the normal probability below 2 standard deviations
 
 
 def standard_error(influence: Array) -> float:
-    """Of the mean of a (chain, draw) array, allowing for autocorrelation and for chains apart."""
+    """Return the standard error of the mean of a (chain, draw) array.
+
+    It allows for autocorrelation, and for chains that lie apart.
+    """
     if not np.isfinite(influence).all():
         return math.inf
     if not varies(influence):
@@ -27,17 +32,18 @@ def standard_error(influence: Array) -> float:
 
 
 def between_chains(influence: Array) -> float:
-    """The standard error from the chains' means alone, which holds whatever goes on within them.
+    """Return the standard error from the chains' means alone, whatever goes on within them.
 
     So few give a rough error, and Student's t widens it until ±2 of it holds as often as it should.
     """
     if len(influence) < 2:
         return 0.0
-    widening = stdtrit(max(len(influence) - 1, 2), 0.977) / 2
+    widening = stdtrit(max(len(influence) - 1, 2), _TWO_SD_QUANTILE) / 2
     return float(widening * influence.mean(axis=1).std(ddof=1) / math.sqrt(len(influence)))
 
 
 def effective_size(draws: Array) -> float:
+    """Return the effective sample size for the mean of a (chain, draw) array."""
     if not varies(draws):
         return float(draws.size)
     scaled = draws / np.abs(draws).max()
@@ -45,23 +51,24 @@ def effective_size(draws: Array) -> float:
 
 
 def r_hat(draws: Array) -> float:
-    """Rank-normalised split R-hat. A lone chain is judged by its quarters."""
+    """Return the rank-normalised split R-hat. A lone chain is judged by its quarters."""
     if not varies(draws):
         return 1.0
     if len(draws) == 1:
         draws = draws[0, : draws.size // 2 * 2].reshape(2, -1)
-    if draws.shape[1] < 4:
+    if draws.shape[1] < _FEWEST_FOR_R_HAT:
         return math.nan
     with np.errstate(divide="ignore", invalid="ignore"):  # chains that never moved
         return float(np.nan_to_num(array_stats.rhat(draws), nan=math.inf, posinf=math.inf))
 
 
 def pareto_k(values: Array) -> float:
-    """The shape of the right tail. Above 0.5 there is no variance, and above 1 no mean."""
+    """Return the right tail's shape. Above 0.5 there is no variance, and above 1 no mean."""
     if np.size(values) < _FEWEST_FOR_A_TAIL and np.isfinite(np.max(values)):
         return 0.0
     return pareto.tail_shape(values)
 
 
 def varies(draws: Array) -> bool:
+    """Tell whether the draws are not all equal."""
     return bool(draws.max() > draws.min())

@@ -11,9 +11,10 @@ _BLOCK_ROWS = 4096
 
 
 def scatter_root(tables: Sequence[Array], centres: Array) -> Array:
-    """The square, upper-triangular R with RᵀR = ZᵀZ, for Z = the tables side by side − centres.
+    """Return the square, upper-triangular R with RᵀR = ZᵀZ.
 
-    QR keeps the digits that forming ZᵀZ would lose when the fit is nearly exact.
+    Z is the tables side by side, less `centres`. QR keeps the digits that forming ZᵀZ would lose
+    when the fit is nearly exact.
     """
     root: Any = np.empty((0, len(centres)))
     for first in range(0, len(tables[0]), _BLOCK_ROWS):

@@ -7,13 +7,15 @@ from slt_stan.core import Array
 
 
 def class_means(membership: Array, outcomes: Array, counts: Array) -> tuple[Array, Array]:
-    """From (row, class), (row, outcome) and each row's people: the means as (outcome, class), and
-    their sampling covariances.
+    """Return the means as (outcome, class), and their sampling covariances.
+
+    `membership` is (row, class), `outcomes` is (row, outcome), and `counts` holds each row's
+    people.
 
     If the items say nothing more of an outcome once the class is known, then E[outcome | items] is
-    Σₖ membershipₖ meanₖ. So the means are the coefficients of a regression on the memberships.
-    This is the method of Bolck, Croon and Hagenaars (2004) with proportional assignment. It assumes
-    no distribution, so the covariance is the sandwich (HC2).
+    Σₖ membershipₖ meanₖ. So the means are the coefficients of a regression on the memberships. This
+    is the method of Bolck, Croon and Hagenaars (2004) with proportional assignment. It assumes no
+    distribution, so the covariance is the sandwich (HC2).
     """
     gram = membership.T @ (counts[:, None] * membership)
     pull = np.linalg.solve(gram, membership.T)  # of one person on each class's mean
@@ -24,10 +26,12 @@ def class_means(membership: Array, outcomes: Array, counts: Array) -> tuple[Arra
 
 
 def p_of_equality(means: Array, covariance: Array) -> float:
-    """Wald's test that all the classes have one mean."""
+    """Return the p-value of Wald's test that all the classes have one mean."""
     if len(means) < 2:
         return np.nan
     contrasts = np.diff(np.eye(len(means)), axis=0)
-    spread, gaps = contrasts @ covariance @ contrasts.T, contrasts @ means
-    spread += np.eye(len(gaps)) * 1e-12 * np.trace(spread)  # a class may have no scatter at all
-    return float(chdtrc(len(gaps), gaps @ np.linalg.solve(spread, gaps)))
+    differences = contrasts @ means
+    df = len(differences)
+    spread = contrasts @ covariance @ contrasts.T
+    spread += np.eye(df) * 1e-12 * np.trace(spread)  # a class may have no scatter at all
+    return float(chdtrc(df, differences @ np.linalg.solve(spread, differences)))

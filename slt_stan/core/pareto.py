@@ -62,16 +62,22 @@ def _tail_excess(ordered: Array) -> Array:
 
 
 def _can_be_fitted(excess: Array) -> bool:
-    """The fit of Zhang and Stephens (2009) divides by the first quartile."""
+    """Tell whether the tail is long and varied enough for a generalised Pareto fit.
+
+    The fit of Zhang and Stephens (2009) divides by the first quartile.
+    """
     if len(excess) < _SHORTEST_TAIL or excess[int(len(excess) / 4 + 0.5) - 1] <= 0:
         return False
     return len(np.unique(excess)) > max(1, _DISTINCT_SHARE * len(excess))
 
 
 def _is_credible(shape: float, excess: Array) -> bool:
-    """A cluster of draws above all others can be fitted as a heavy tail, though it is a bound."""
-    top = excess[-_PLATEAU_DRAWS:]
-    is_plateau = len(excess) > _PLATEAU_DRAWS and top[-1] < _PLATEAU_RATIO * top[0]
+    """Tell whether the fitted shape can be believed.
+
+    A cluster of draws above all others can be fitted as a heavy tail, though it is a bound.
+    """
+    largest = excess[-_PLATEAU_DRAWS:]
+    is_plateau = len(excess) > _PLATEAU_DRAWS and largest[-1] < _PLATEAU_RATIO * largest[0]
     return math.isfinite(shape) and not (is_plateau and shape > _FINITE_VARIANCE)
 
 

@@ -14,25 +14,29 @@ from scipy.special import logsumexp
 from slt_stan.core import Array, Measured
 from slt_stan.core.mcse import standard_error
 
+# Above this variance of β log p(Xᵢ|w), an observation's WAIC is checked against leaving it out.
 _SWAYING_VARIANCE = 0.2
 _CACHED_VALUES = 250_000  # the passes below run fastest on pieces that stay in the CPU's cache
 
 
 @dataclass(frozen=True)
 class Summary:
+    """What the estimators need of the draws × n matrix of log likelihoods."""
+
     log_predictive: Array  # log E[p(Xᵢ|w)], for each observation
     mean_log_lik: Array  # E[log p(Xᵢ|w)], for each observation
     total: Array  # Σᵢ log p(Xᵢ|w), for each (chain, draw)
     density_ratios: Array  # Σᵢ p(Xᵢ|w) / E[p(Xᵢ|w)]: the influence on Σ log_predictive
     squares: Array  # Σᵢ (log p(Xᵢ|w) − its mean)²: its mean is the functional variance
     variance: Array  # Var[log p(Xᵢ|w)], for each observation
-    shortfall: (
-        Array  # of each observation's WAIC from its leave-one-out loss, where it may be large
-    )
+    shortfall: Array  # of each observation's WAIC from its leave-one-out loss, if it may be large
 
 
 def summarize(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float = 1.0) -> Summary:
-    """Each block is (chain × draw, some observations); `shape` is (chain, draw)."""
+    """Return the summary of the log likelihoods.
+
+    Each block is (chain × draw, some observations); `shape` is (chain, draw).
+    """
     draws = math.prod(shape)
     total, ratios, squares = np.zeros((3, draws))
     log_predictive, means, variances, shortfalls = [], [], [], []
@@ -47,7 +51,7 @@ def summarize(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float =
                 squares += np.einsum("is,is->s", deviation, deviation)
                 variance = np.einsum("is,is->i", deviation, deviation) / (draws - 1)
                 swaying = inv_temp**2 * variance > _SWAYING_VARIANCE
-                left_out = _left_out(piece[swaying], inv_temp)
+                left_out = _leave_out(piece[swaying], inv_temp)
                 piece -= peak[:, None]
                 density = np.exp(piece, out=piece)
                 predictive = density.mean(axis=1)
@@ -55,10 +59,9 @@ def summarize(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float =
                 log_predictive.append(np.where(np.isinf(peak), peak, peak + np.log(predictive)))
                 means.append(mean)
                 variances.append(variance)
-                shortfalls.append(np.zeros(len(piece)))
-                shortfalls[-1][swaying] = (
-                    left_out + (log_predictive[-1] - inv_temp * variance)[swaying]
-                )
+                shortfall = np.zeros(len(piece))
+                shortfall[swaying] = left_out + (log_predictive[-1] - inv_temp * variance)[swaying]
+                shortfalls.append(shortfall)
     return Summary(
         np.concatenate(log_predictive),
         np.concatenate(means),
@@ -70,8 +73,8 @@ def summarize(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float =
     )
 
 
-def _left_out(terms: Array, inv_temp: float) -> Array:
-    """Each row's loss when its observation is left out, by plain importance sampling."""
+def _leave_out(terms: Array, inv_temp: float) -> Array:
+    """Return each row's loss when its observation is left out, by plain importance sampling."""
     if not len(terms):
         return np.empty(0)
     return np.asarray(
@@ -80,30 +83,30 @@ def _left_out(terms: Array, inv_temp: float) -> Array:
 
 
 def functional_variance(summary: Summary) -> Measured:
-    """V = Σᵢ Var[log p(Xᵢ|w)]."""
+    """Return V = Σᵢ Var[log p(Xᵢ|w)]."""
     return Measured(float(summary.squares.mean()), standard_error(summary.squares))
 
 
 def waic(summary: Summary, inv_temp: float) -> Measured:
-    """WAIC = −Σᵢ log E[p(Xᵢ|w)] + βV."""
+    """Return WAIC = −Σᵢ log E[p(Xᵢ|w)] + βV."""
     penalty = inv_temp * summary.squares
     value = penalty.mean() - summary.log_predictive.sum()
     return Measured(float(value), standard_error(penalty - summary.density_ratios))
 
 
 def corrected_wbic(summary: Summary, inv_temp: float) -> Measured:
-    """WBIC + ν, with the singular fluctuation ν = βV/2."""
+    """Return WBIC + ν, with the singular fluctuation ν = βV/2."""
     terms = inv_temp * summary.squares / 2 - summary.total
     return Measured(float(terms.mean()), standard_error(terms))
 
 
 def bayes_error(summary: Summary, true_log_lik: Array) -> Measured:
-    """The mean over observations of log q(Xᵢ) − log E[p(Xᵢ|w)]."""
+    """Return the mean over observations of log q(Xᵢ) − log E[p(Xᵢ|w)]."""
     value = (true_log_lik - summary.log_predictive).mean()
     return Measured(float(value), standard_error(summary.density_ratios) / len(true_log_lik))
 
 
 def gibbs_error(total: Array, true_log_lik: Array) -> Measured:
-    """The mean over observations of log q(Xᵢ) − E[log p(Xᵢ|w)]."""
+    """Return the mean over observations of log q(Xᵢ) − E[log p(Xᵢ|w)]."""
     n = len(true_log_lik)
     return Measured(float((true_log_lik.sum() - total.mean()) / n), standard_error(total) / n)

@@ -7,27 +7,28 @@ import numpy as np
 from slt_stan.core import Array, Measured
 from slt_stan.core.mcse import standard_error
 
-REWEIGHT_RATIO = 1.5
+REWEIGHT_RATIO = 1.5  # β₂/β₁, of the two inverse temperatures that give λ
 
 
 def wbic_inv_temp(n: int) -> float:
+    """Return WBIC's inverse temperature, β = 1/log n."""
     return 1 / math.log(n)
 
 
 def expected_loss(total: Array) -> Measured:
-    """E^β[nLₙ], which is WBIC at β = 1/log n."""
+    """Return E^β[nLₙ], which is WBIC at β = 1/log n."""
     return Measured(float(-total.mean()), standard_error(total))
 
 
 def reweighting(total: Array, step: float) -> Array:
-    """Weights, with mean 1, that move draws at β to β + step."""
+    """Return the weights, with mean 1, that move draws at β to β + step."""
     weights: Array = np.exp(step * (total - total.max()))
     weights /= weights.mean()
     return weights
 
 
 def rlct_by_reweighting(total: Array, inv_temp: float) -> Measured:
-    """λ = (E^β₁[nLₙ] − E^β₂[nLₙ]) / (1/β₁ − 1/β₂), with β₂ = 1.5 β₁."""
+    """Return λ = (E^β₁[nLₙ] − E^β₂[nLₙ]) / (1/β₁ − 1/β₂), with β₂ = 1.5 β₁."""
     colder = REWEIGHT_RATIO * inv_temp
     weights = reweighting(total, colder - inv_temp)
     loss = total.mean() - total
@@ -38,6 +39,6 @@ def rlct_by_reweighting(total: Array, inv_temp: float) -> Measured:
 
 
 def rlct_by_variance(total: Array, inv_temp: float) -> Measured:
-    """λ = β² Var^β[nLₙ]."""
+    """Return λ = β² Var^β[nLₙ]."""
     squares = (inv_temp * (total - total.mean())) ** 2
     return Measured(float(squares.sum() / (squares.size - 1)), standard_error(squares))

@@ -10,7 +10,8 @@ import numpy as np
 from slt_stan.language.syntax import EMPTY, Expr, Stmt
 
 
-def _quotient(left: Any, right: Any) -> Any:
+def _divide(left: Any, right: Any) -> Any:
+    """Return the quotient as Stan has it: that of two integers is rounded towards zero."""
     are_whole = all(np.asarray(side).dtype.kind in "ib" for side in (left, right))
     return int(left / right) if are_whole else left / right
 
@@ -19,8 +20,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": _quotient,
-    "%/%": _quotient,
+    "/": _divide,
+    "%/%": _divide,
     "%": np.fmod,
     "^": math.pow,
     "<": operator.lt,
@@ -51,10 +52,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(expr: Expr, values: Mapping[str, Any], declared: Mapping[str, Stmt] = {}) -> Any:
-    """None where it takes more than this module knows. `declared` tells matrices from arrays."""
+    """Return the expression's value, or None where that takes more than this module knows.
+
+    `declared` tells matrices from arrays.
+    """
     if expr.kind == "literal":
-        text = expr.text.replace("_", "")
-        return int(text) if text.isdigit() else None if text[-1] in 'i"' else float(text)
+        return _read_literal(expr.text)
     if expr.kind == "name":
         return values.get(expr.text)
     args = [evaluate(arg, values, declared) for arg in expr.args]
@@ -65,9 +68,9 @@ def evaluate(expr: Expr, values: Mapping[str, Any], declared: Mapping[str, Stmt]
             case "group":
                 return args[0]
             case "prefix":
-                return (
-                    -args[0] if expr.text == "-" else not args[0] if expr.text == "!" else args[0]
-                )
+                if expr.text == "!":
+                    return not args[0]
+                return -args[0] if expr.text == "-" else args[0]
             case "ternary":
                 return args[1] if args[0] else args[2]
             case "binary" if not any(map(np.ndim, args)):
@@ -84,3 +87,11 @@ def evaluate(expr: Expr, values: Mapping[str, Any], declared: Mapping[str, Stmt]
     except (LookupError, TypeError, ValueError, ArithmeticError):
         pass
     return None
+
+
+def _read_literal(literal: str) -> int | float | None:
+    """Return the number, or None for a string or an imaginary number."""
+    text = literal.replace("_", "")
+    if text.isdigit():
+        return int(text)
+    return None if text[-1] in 'i"' else float(text)

@@ -25,45 +25,60 @@ MAX_OPERATIONS = 250  # in one chain, such as a sum, with the nesting around it
 
 
 def parse(tokens: Sequence[Token], *, is_limited: bool = False) -> Program:
-    """A user's program `is_limited`. Ours, which are a little deeper, then fit on the stack too."""
+    """Return the syntax tree of a program.
+
+    A user's program `is_limited` in depth. Its rewrites, which are a little deeper, then fit on the
+    stack too.
+    """
     return _Parser(tokens, is_limited).program()
 
 
 class _Parser:
+    """A place in the tokens, with a method named after each rule of Stan's grammar."""
+
     def __init__(self, tokens: Sequence[Token], is_limited: bool = False) -> None:
         end = Token("end", "", tokens[-1].origin if tokens else Origin("", 1, 1))
-        self._tokens, self._at = [*tokens, end], 0
+        self._tokens = [*tokens, end]
+        self._at = 0
         self._brackets = self._blocks = 0
         self._is_limited = is_limited
 
     @property
     def next(self) -> Token:
+        """The first token that has not been taken."""
         return self._tokens[self._at]
 
     def take(self) -> Token:
+        """Return the next token, and move past it."""
         if self.next.kind == "end":
             raise self.surprise("more")
         self._at += 1
         return self._tokens[self._at - 1]
 
     def accept(self, *texts: str) -> str:
+        """Take the next token and return its text if it is one of `texts`, and else return ""."""
         return self.take().text if self.next.text in texts else ""
 
     def expect(self, text: str) -> None:
+        """Move past the next token, and raise unless it is `text`. "" stands for the end."""
         if self.next.text != text:
             raise self.surprise(repr(text) if text else "the end")
-        self._at += bool(text)
+        if text:
+            self._at += 1
 
     def surprise(self, wanted: str) -> InputError:
-        found = repr(self.next.text) if self.next.text else "the end"
-        return InputError(f"{self.next.origin}: slt_stan expected {wanted} and found {found}.")
+        """Return the error to raise when the next token is not what was `wanted`."""
+        actual = repr(self.next.text) if self.next.text else "the end"
+        return InputError(f"{self.next.origin}: slt_stan expected {wanted} and found {actual}.")
 
     def word(self) -> str:
+        """Parse a name or a keyword."""
         if self.next.kind != "word":
             raise self.surprise("a name")
         return self.take().text
 
     def listed(self, item: Callable[[], T], close: str) -> tuple[T, ...]:
+        """Parse items that are separated by commas or bars, and the `close` that ends them."""
         items = []
         while not self.accept(close):
             items.append(item())
@@ -72,6 +87,7 @@ class _Parser:
         return tuple(items)
 
     def program(self) -> Program:
+        """Parse every block."""
         functions, blocks = [], {}
         while self.next.kind != "end":
             title = self.word()
@@ -86,15 +102,17 @@ class _Parser:
         return Program(tuple(functions), blocks)
 
     def function(self) -> Function:
+        """Parse a function's definition or forward declaration."""
         origin = self.next.origin
-        returns, name = self.type(), self.word()
+        returns = self.type()
+        name = self.word()
         self.expect("(")
         parameters = self.listed(lambda: (self.type(), self.word()), ")")
-        return Function(
-            name, returns, parameters, None if self.accept(";") else self.body(), origin
-        )
+        body = None if self.accept(";") else self.body()
+        return Function(name, returns, parameters, body, origin)
 
     def type(self) -> TypeSpec:
+        """Parse a type, with its sizes and constraints."""
         data_only = bool(self.accept("data"))
         array_sizes: tuple[Expr, ...] = ()
         if self.accept("array"):
@@ -110,11 +128,13 @@ class _Parser:
         return TypeSpec(base, array_sizes, sizes, constraints, members, data_only)
 
     def constraint(self) -> tuple[str, Expr]:
+        """Parse one constraint, such as `lower=0`."""
         key = self.word()
         self.expect("=")
         return key, self.operation(_PRECEDENCE["+"])  # so that ">" closes the constraint
 
     def braced(self) -> Body:
+        """Parse statements between braces."""
         self.expect("{")
         body: list[Stmt] = []
         while not self.accept("}"):
@@ -122,10 +142,11 @@ class _Parser:
         return tuple(body)
 
     def body(self) -> Body:
+        """Parse the body of a function, a loop or a branch, with or without braces."""
         return self.braced() if self.next.text == "{" else tuple(self.statements())
 
     def statements(self) -> list[Stmt]:
-        """One statement, or one for each name of a declaration."""
+        """Parse one statement, or one for each name of a declaration, within the limits."""
         origin = self.next.origin
         self._blocks += 1
         if self._is_limited and self._blocks > MAX_NESTING:
@@ -133,17 +154,18 @@ class _Parser:
                 f"{origin}: statements are nested more than {MAX_NESTING} deep, which is the "
                 "limit; each `else if` counts. Use separate `if`s, or index an array."
             )
-        found = self._statements(origin)
+        stmts = self._statements(origin)
         self._blocks -= 1
-        heights = (expr.height() for stmt in found for expr in stmt.expressions())
-        if self._is_limited and max(heights, default=0) + self._blocks > MAX_OPERATIONS:
+        depths = (expr.height() for stmt in stmts for expr in stmt.expressions())
+        if self._is_limited and max(depths, default=0) + self._blocks > MAX_OPERATIONS:
             raise InputError(
                 f"{origin}: an expression chains more than {MAX_OPERATIONS} operations, which is "
                 "the limit. Break it into several statements, or use a loop."
             )
-        return found
+        return stmts
 
     def _statements(self, origin: Origin) -> list[Stmt]:
+        """Parse as `statements` does, without checking the limits."""
         if self.accept(";"):
             return []
         if self.next.text not in _TYPES:
@@ -151,6 +173,7 @@ class _Parser:
         spec = self.type()
 
         def declaration() -> Stmt:
+            """Parse one declared name, with its initial value if it has one."""
             name = self.word()
             value = (self.expression(),) if self.accept("=") else ()
             return Stmt("declare", name, value, type=spec, origin=origin)
@@ -158,6 +181,7 @@ class _Parser:
         return list(self.listed(declaration, ";"))
 
     def compound(self, origin: Origin) -> Stmt | None:
+        """Parse a statement that holds others, or return None if none comes next."""
         if self.next.text == "{":
             return Stmt("block", body=self.braced(), origin=origin)
         keyword = self.accept("if", "while", "for", "profile")
@@ -178,6 +202,7 @@ class _Parser:
         return Stmt(kind, variable, (head,), body, otherwise, origin=origin)
 
     def simple(self, origin: Origin) -> Stmt:
+        """Parse a jump, an assignment, a `~` statement or a call, with its semicolon."""
         if keyword := self.accept("break", "continue", "return"):
             return Stmt("jump", keyword, self.listed(self.expression, ";"), origin=origin)
         left = self.expression()
@@ -198,20 +223,25 @@ class _Parser:
         return stmt
 
     def indices(self) -> tuple[Expr, ...]:
-        found = [self.index()]
+        """Parse the indices or sizes after a `[`, and the `]`."""
+        indices = [self.index()]
         while self.accept(","):
-            found.append(self.index())
+            indices.append(self.index())
         self.expect("]")
-        return tuple(found)
+        return tuple(indices)
 
     def index(self) -> Expr:
+        """Parse an expression or a range. What is left out, as in `x[:n]`, is EMPTY."""
+
         def optional() -> Expr:
+            """Parse an expression, or return EMPTY if there is none."""
             return EMPTY if self.next.text in (",", "]", ":") else self.expression()
 
         low = optional()
         return Expr("range", "", (low, optional())) if self.accept(":") else low
 
     def expression(self) -> Expr:
+        """Parse a whole expression, which may be `a ? b : c`."""
         condition = self.operation(1)
         if not self.accept("?"):
             return condition
@@ -222,6 +252,7 @@ class _Parser:
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
+        """Count one more level of nesting within, and raise if that passes the limit."""
         self._brackets += 1
         if self._is_limited and self._brackets + self._blocks > MAX_NESTING:
             raise InputError(
@@ -232,12 +263,14 @@ class _Parser:
         self._brackets -= 1
 
     def operation(self, lowest: int) -> Expr:
+        """Parse a chain of binary operators whose precedence is `lowest` or higher."""
         left = self.prefixed()
         while (level := _PRECEDENCE.get(self.next.text, 0)) >= lowest:
             left = Expr("binary", self.take().text, (left, self.operation(level + 1)))
         return left
 
     def prefixed(self) -> Expr:
+        """Parse prefix operators and powers, which both group to the right."""
         with self.nested():
             if operator := self.accept("-", "+", "!"):
                 return Expr("prefix", operator, (self.prefixed(),))
@@ -247,6 +280,7 @@ class _Parser:
             return base
 
     def postfixed(self) -> Expr:
+        """Parse an atom with any indices, transposes and tuple members after it."""
         expr = self.atom()
         while True:
             if self.accept("["):
@@ -259,6 +293,7 @@ class _Parser:
                 return expr
 
     def atom(self) -> Expr:
+        """Parse a literal, a name, a call, or anything in brackets."""
         if self.next.kind in ("number", "string"):
             return Expr("literal", self.take().text)
         if self.accept("("):

@@ -36,6 +36,7 @@ Line = tuple[str, Origin | None]
 
 
 def show(expr: Expr) -> str:
+    """Return the Stan text of an expression."""
     parts = [show(arg) for arg in expr.args]
     if expr.kind in _LAYOUTS:
         return _LAYOUTS[expr.kind].format(*parts, text=expr.text)
@@ -53,29 +54,32 @@ def show(expr: Expr) -> str:
 
 
 def show_type(spec: TypeSpec) -> str:
-    text = "data " * spec.data_only
+    """Return the Stan text of a type, with its sizes and constraints."""
+    text = "data " if spec.data_only else ""
     if spec.array_sizes:
-        text += f"array[{_listed(spec.array_sizes)}] "
+        text += f"array[{_show_list(spec.array_sizes)}] "
     text += spec.base
     if spec.members:
-        text += f"({', '.join(map(show_type, spec.members))}{',' * (len(spec.members) == 1)})"
+        members = ", ".join(map(show_type, spec.members))
+        text += f"({members},)" if len(spec.members) == 1 else f"({members})"
     if spec.constraints:
         text += f"<{', '.join(f'{key}={show(bound)}' for key, bound in spec.constraints)}>"
-    return text + (f"[{_listed(spec.sizes)}]" if spec.sizes else "")
+    return text + (f"[{_show_list(spec.sizes)}]" if spec.sizes else "")
 
 
 def headline(stmt: Stmt) -> str:
-    """A simple statement whole, or what comes before a compound one's brace."""
+    """Return a simple statement whole, or what comes before a compound one's brace."""
     first = show(stmt.exprs[0]) if stmt.exprs else ""
     match stmt.kind:
         case "declare":
             assert stmt.type is not None
-            return f"{show_type(stmt.type)} {stmt.text}{first and ' = '}{first};"
+            initial_value = f" = {first}" if first else ""
+            return f"{show_type(stmt.type)} {stmt.text}{initial_value};"
         case "assign":
             return f"{first} {stmt.text} {show(stmt.exprs[1])};"
         case "tilde":
-            truncation = f" T[{_listed(stmt.bounds)}]" if stmt.bounds else ""
-            return f"{first} ~ {stmt.text}({_listed(stmt.exprs[1:])}){truncation};"
+            truncation = f" T[{_show_list(stmt.bounds)}]" if stmt.bounds else ""
+            return f"{first} ~ {stmt.text}({_show_list(stmt.exprs[1:])}){truncation};"
         case "target":
             return f"target += {first};"
         case "for":
@@ -83,13 +87,14 @@ def headline(stmt: Stmt) -> str:
         case "while" | "if":
             return f"{stmt.kind} ({first})"
         case "block":
-            return first and f"profile({first})"
+            return f"profile({first})" if first else ""
         case "comment":
             return f"// {stmt.text}"
     return f"{stmt.text} {first}".strip() + ";"
 
 
 def lines(program: Program) -> Iterator[Line]:
+    """Yield each line of the program's text, with its origin if it has one."""
     if program.functions:
         yield "functions {", None
         for function in program.functions:
@@ -99,33 +104,36 @@ def lines(program: Program) -> Iterator[Line]:
             head = f"  {show_type(function.returns)} {function.name}({parameters})"
             yield head + (";" if function.body is None else " {"), function.origin
             if function.body is not None:
-                yield from _body(function.body, 2)
+                yield from _show_body(function.body, 2)
                 yield "  }", None
         yield "}", None
     for title in BLOCK_ORDER:
         if title in program.blocks:
             yield f"{title} {{", None
-            yield from _body(program.blocks[title], 1)
+            yield from _show_body(program.blocks[title], 1)
             yield "}", None
 
 
 def text_of(program: Program) -> str:
+    """Return the Stan text of a program."""
     return "".join(f"{text}\n" for text, _ in lines(program))
 
 
-def _body(body: Body, depth: int) -> Iterator[Line]:
+def _show_body(body: Body, depth: int) -> Iterator[Line]:
+    """Yield the lines of these statements, indented `depth` levels."""
     indent = "  " * depth
     for stmt in body:
         if stmt.kind not in ("for", "while", "if", "block"):
             yield indent + headline(stmt), stmt.origin
             continue
         yield indent + f"{headline(stmt)} {{".lstrip(), stmt.origin
-        yield from _body(stmt.body, depth + 1)
+        yield from _show_body(stmt.body, depth + 1)
         if stmt.otherwise:
             yield indent + "} else {", stmt.origin
-            yield from _body(stmt.otherwise, depth + 1)
+            yield from _show_body(stmt.otherwise, depth + 1)
         yield indent + "}", None
 
 
-def _listed(exprs: Iterable[Expr]) -> str:
+def _show_list(exprs: Iterable[Expr]) -> str:
+    """Return the text of the expressions, separated by commas."""
     return ", ".join(map(show, exprs))

@@ -17,6 +17,8 @@ SOLVERS = re.compile(
 
 
 class Origin(NamedTuple):
+    """The place in the user's program that a token or a statement comes from."""
+
     file: str
     line: int  # in the user's file
     canonical_line: int
@@ -27,14 +29,18 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Expr:
-    """kind is one of: name, literal, empty, group, prefix, transpose, binary, ternary, call,
-    index (the base, then the indices), range, member, array, row, tuple."""
+    """An expression.
+
+    Its `kind` is one of: name, literal, empty, group, prefix, transpose, binary, ternary, call,
+    index (the base, then the indices), range, member, array, row, tuple.
+    """
 
     kind: str
     text: str = ""
     args: tuple["Expr", ...] = ()
 
     def walk(self) -> Iterator["Expr"]:
+        """Yield this node and every node below it, parents first and from left to right."""
         pending = [self]
         while pending:
             node = pending.pop()
@@ -42,18 +48,24 @@ class Expr:
             pending.extend(reversed(node.args))
 
     def height(self) -> int:
-        level, height = [self], 0
+        """Return the number of levels in the tree, counted without recursion."""
+        level = [self]
+        height = 0
         while level:
-            level, height = [arg for node in level for arg in node.args], height + 1
+            level = [arg for node in level for arg in node.args]
+            height += 1
         return height
 
     def names(self) -> set[str]:
+        """Return the names of the variables in it."""
         return {node.text for node in self.walk() if node.kind == "name"}
 
     def transformed(self, change: Callable[["Expr"], "Expr"]) -> "Expr":
+        """Return a copy with `change` applied to every node, from the leaves up."""
         return change(Expr(self.kind, self.text, tuple(a.transformed(change) for a in self.args)))
 
     def bare(self) -> "Expr":
+        """Return the expression without the brackets around it."""
         return self.args[0].bare() if self.kind == "group" else self
 
 
@@ -61,35 +73,42 @@ EMPTY = Expr("empty")
 
 
 def name(text: str) -> Expr:
+    """Return the expression for a variable."""
     return Expr("name", text)
 
 
 def number(value: int) -> Expr:
+    """Return an integer literal."""
     return Expr("literal", str(value))
 
 
 def call(function: str, *args: Expr) -> Expr:
+    """Return a call of `function`."""
     return Expr("call", function, args)
 
 
 def grouped(expr: Expr) -> Expr:
+    """Return the expression, in brackets if it might need them as an operand."""
     return Expr("group", "", (expr,)) if expr.kind in ("binary", "ternary", "prefix") else expr
 
 
 def binary(left: Expr, operator: str, right: Expr) -> Expr:
+    """Return `left operator right`, with brackets around an operand that might need them."""
     return Expr("binary", operator, (grouped(left), grouped(right)))
 
 
 def index(base: Expr, *indices: Expr) -> Expr:
+    """Return `base[indices]`."""
     return Expr("index", "", (grouped(base), *indices))
 
 
 def span(low: Expr, high: Expr) -> Expr:
+    """Return the range `low : high`."""
     return Expr("range", "", (low, high))
 
 
 def shifted(expr: Expr) -> tuple[Expr, int]:
-    """`t - 1` as (t, -1)."""
+    """Return an expression's base and its integer offset, such as (t, -1) for `t - 1`."""
     expr = expr.bare()
     if expr.kind == "binary" and expr.text in ("+", "-") and expr.args[1].text.isdigit():
         return expr.args[0].bare(), int(expr.text + expr.args[1].text)
@@ -98,6 +117,8 @@ def shifted(expr: Expr) -> tuple[Expr, int]:
 
 @dataclass(frozen=True)
 class TypeSpec:
+    """A type as it is declared, with its sizes and constraints."""
+
     base: str
     array_sizes: tuple[Expr, ...] = ()  # EMPTY where unsized
     sizes: tuple[Expr, ...] = ()
@@ -121,15 +142,19 @@ class TypeSpec:
 
     @property
     def shape(self) -> tuple[Expr, ...]:
+        """The size of every dimension, with those of the array first."""
         square = self.plain_base == "matrix" and len(self.sizes) == 1
         return self.array_sizes + self.sizes * (2 if square else 1)
 
     def dimension(self, shape: tuple[int, ...]) -> int:
-        """The number of unconstrained coordinates of a value of this shape."""
-        count, (rows, columns) = math.prod(shape), (1, 1, *shape)[-2:]
+        """Return the number of unconstrained coordinates of a value of this shape."""
+        count = math.prod(shape)
+        if not count:
+            return 0
+        rows, columns = (1, 1, *shape)[-2:]
         if self.plain_base != "matrix":
             rows = 1
-        lost = {
+        lost = {  # to the constraint, by each vector or matrix
             "simplex": 1,
             "sum_to_zero_vector": 1,
             "sum_to_zero_matrix": rows + columns - 1,
@@ -138,9 +163,10 @@ class TypeSpec:
             **dict.fromkeys(["cov_matrix", "cholesky_factor_cov"], math.comb(columns, 2)),
             **dict.fromkeys(["corr_matrix", "cholesky_factor_corr"], math.comb(columns + 1, 2)),
         }.get(self.base, 0)
-        return count and count - lost * count // (rows * columns)
+        return count - lost * count // (rows * columns)
 
     def unconstrained(self) -> "TypeSpec":
+        """Return the type of the same shape with no constraint."""
         members = tuple(member.unconstrained() for member in self.members)
         sizes = self.shape[len(self.array_sizes) :]
         return TypeSpec(self.plain_base, self.array_sizes, sizes, (), members)
@@ -151,15 +177,18 @@ class TypeSpec:
         return tuple((key, bound) for key, bound in self.constraints if key in ("lower", "upper"))
 
     def with_bounds_alone(self) -> "TypeSpec":
+        """Return the type of the same shape with no constraint but `lower` and `upper`."""
         return dataclasses.replace(self.unconstrained(), constraints=self.bounds)
 
     def expressions(self) -> Iterator[Expr]:
+        """Yield the expressions in its sizes and constraints, and in its members'."""
         yield from self.shape
         yield from (bound for _, bound in self.constraints)
         for member in self.members:
             yield from member.expressions()
 
     def transformed(self, change: Callable[[Expr], Expr]) -> "TypeSpec":
+        """Return a copy with `change` applied to every node of every expression."""
         return dataclasses.replace(
             self,
             array_sizes=tuple(size.transformed(change) for size in self.array_sizes),
@@ -171,7 +200,7 @@ class TypeSpec:
 
 @dataclass(frozen=True, eq=False)
 class Stmt:
-    """Statements compare by identity: the same text may play two roles in two places.
+    """A statement. They compare by identity: the same text may play two roles in two places.
 
     kind       text          exprs
     declare    the name      the initial value, if any
@@ -197,28 +226,32 @@ class Stmt:
 
     @property
     def is_jacobian(self) -> bool:
+        """Whether it is `jacobian += ...`."""
         return self.kind == "assign" and self.exprs[0] == name("jacobian")
 
     def expressions(self) -> tuple[Expr, ...]:
-        """Its own, not those of the statements inside it."""
+        """Return its expressions, but not those of the statements inside it."""
         return (*self.exprs, *self.bounds, *(self.type.expressions() if self.type else ()))
 
     def reads(self) -> set[str]:
+        """Return the names in its expressions, including any that it assigns to."""
         return {word for expr in self.expressions() for word in expr.names()}
 
     def writes(self) -> set[str]:
+        """Return the names that it declares or assigns to."""
         if self.kind == "declare":
             return {self.text}
         assigns = self.kind == "assign" and not self.is_jacobian
         return set(assigned_names(self.exprs[0])) if assigns else set()
 
     def calls(self) -> set[str]:
+        """Return the names of the functions that its expressions call."""
         return {
             node.text for expr in self.expressions() for node in expr.walk() if node.kind == "call"
         }
 
     def densities(self) -> Iterator[tuple[str, tuple[Expr, ...]]]:
-        """The family of each density in it, with its variate and then its arguments."""
+        """Yield the family of each density in it, with its variate and then its arguments."""
         if self.kind == "tilde":
             yield self.text, self.exprs
         for node in (node for expr in self.exprs for node in expr.walk()):
@@ -226,11 +259,12 @@ class Stmt:
                 yield node.text.rpartition("_")[0], node.args
 
     def transformed(self, change: Callable[[Expr], Expr]) -> "Stmt":
+        """Return a copy with `change` applied to every node, in inner statements too."""
         return dataclasses.replace(
             self,
             exprs=tuple(expr.transformed(change) for expr in self.exprs),
             bounds=tuple(expr.transformed(change) for expr in self.bounds),
-            type=self.type and self.type.transformed(change),
+            type=self.type.transformed(change) if self.type else None,
             body=tuple(inner.transformed(change) for inner in self.body),
             otherwise=tuple(inner.transformed(change) for inner in self.otherwise),
         )
@@ -241,6 +275,8 @@ Body = tuple[Stmt, ...]
 
 @dataclass(frozen=True, eq=False)
 class Function:
+    """A function in the `functions` block."""
+
     name: str
     returns: TypeSpec
     parameters: tuple[tuple[TypeSpec, str], ...]
@@ -250,24 +286,29 @@ class Function:
 
 @dataclass(frozen=True)
 class Program:
+    """A Stan program: its functions, and the statements of each other block by title."""
+
     functions: tuple[Function, ...]
     blocks: Mapping[str, Body]
 
     def block(self, title: str) -> Body:
+        """Return a block's statements, of which there are none if it is absent."""
         return self.blocks.get(title, ())
 
     def statements(self, *titles: str) -> Body:
-        """The top-level ones of these blocks or, with no titles, of all."""
+        """Return the top-level statements of these blocks or, with no titles, of all."""
         return tuple(stmt for title in titles or self.blocks for stmt in self.block(title))
 
     def declared(self, *titles: str) -> dict[str, Stmt]:
-        """The top-level declarations of these blocks, by name."""
+        """Return the top-level declarations of these blocks, by name."""
         return {s.text: s for title in titles for s in self.block(title) if s.kind == "declare"}
 
     def with_blocks(self, blocks: Mapping[str, Body]) -> "Program":
+        """Return a copy with these blocks added or replaced."""
         return Program(self.functions, {**self.blocks, **blocks})
 
     def definitions(self, function: str, arity: int | None = None) -> list[Function]:
+        """Return the program's definitions of a function, with `arity` parameters if given."""
         function = normalised(function)
         return [
             f
@@ -277,43 +318,49 @@ class Program:
 
 
 def normalised(function: str) -> str:
-    """The density that keeps its constants."""
-    return (
-        function[:-6] + "_l" + function[-3:]
-        if function.endswith(("_lupdf", "_lupmf"))
-        else function
-    )
+    """Return the name of the density that keeps its constants, such as `f_lpdf` for `f_lupdf`."""
+    if function.endswith("_lupdf"):
+        return function.removesuffix("_lupdf") + "_lpdf"
+    if function.endswith("_lupmf"):
+        return function.removesuffix("_lupmf") + "_lpmf"
+    return function
 
 
 def assigned_names(target: Expr) -> Iterator[str]:
+    """Yield the name of each variable that an assignment to `target` changes."""
     if target.kind == "name":
         yield target.text
     else:
-        for part in target.args if target.kind == "tuple" else target.args[:1]:
+        parts = target.args if target.kind == "tuple" else target.args[:1]
+        for part in parts:
             yield from assigned_names(part)
 
 
 def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Yield each statement, followed by those inside it."""
     for stmt in body:
         yield stmt
         yield from walk(stmt.body + stmt.otherwise)
 
 
 def walk_with_parents(body: Iterable[Stmt], parents: Body = ()) -> Iterator[tuple[Stmt, Body]]:
+    """Yield each statement as `walk` does, with those that enclose it, outermost first."""
     for stmt in body:
         yield stmt, parents
         yield from walk_with_parents(stmt.body + stmt.otherwise, (*parents, stmt))
 
 
 def substitute(replacements: Mapping[str, Expr]) -> Callable[[Expr], Expr]:
+    """Return a change, for `transformed`, that replaces variables by expressions."""
     return lambda node: replacements.get(node.text, node) if node.kind == "name" else node
 
 
 def renamed(body: Body, names: Mapping[str, str]) -> Body:
-    """Where they are declared, too."""
+    """Return the statements with variables renamed, both where they are used and declared."""
     change = substitute({old: name(new) for old, new in names.items()})
 
     def declare(stmt: Stmt) -> Stmt:
+        """Return the statement with the new names in its declarations and loop heads."""
         return dataclasses.replace(
             stmt,
             text=names.get(stmt.text, stmt.text) if stmt.kind in ("declare", "for") else stmt.text,
@@ -325,7 +372,7 @@ def renamed(body: Body, names: Mapping[str, str]) -> Body:
 
 
 def unconstrained(body: Body) -> Body:
-    """A block's statements, fit for a place that allows only local variables."""
+    """Return a block's statements, fit for a place that allows only local variables."""
     return tuple(
         dataclasses.replace(stmt, type=stmt.type.unconstrained()) if stmt.type else stmt
         for stmt in body
@@ -333,17 +380,20 @@ def unconstrained(body: Body) -> Body:
 
 
 def scoped(body: Body) -> Body:
+    """Return the statements, within braces if they declare a variable."""
     return (Stmt("block", body=body),) if any(stmt.kind == "declare" for stmt in body) else body
 
 
 class Namer:
-    """Hands out names that the program does not use."""
+    """A source of names that the program does not use."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)
 
     def __call__(self, wanted: str) -> str:
-        chosen, count = wanted, 1
+        """Return `wanted`, with a number after it if it is taken, and reserve that name."""
+        chosen = wanted
+        count = 1
         while chosen in self._taken:
             count += 1
             chosen = f"{wanted}_{count}"

@@ -20,13 +20,15 @@ _TOKEN = re.compile(
 
 
 class Token(NamedTuple):
+    """A piece of a program's text, whose `kind` is the name of a group in `_TOKEN`, or "end"."""
+
     kind: str
     text: str
     origin: Origin
 
 
 def tokenize(text: str, file: str, include: Callable[[str], str] | None = None) -> Iterator[Token]:
-    """`include` gives the text of an included file."""
+    """Yield the tokens of `text`. `include` gives the text of an included file."""
     position, line = 0, 1
     while position < len(text):
         match = _TOKEN.match(text, position)
@@ -39,4 +41,5 @@ def tokenize(text: str, file: str, include: Callable[[str], str] | None = None) 
             yield from tokenize(include(included), included, include)
         elif match.lastgroup != "space":
             yield Token(match.lastgroup, match[0], Origin(file, line, line))
-        position, line = match.end(), line + match[0].count("\n")
+        position = match.end()
+        line += match[0].count("\n")

@@ -11,15 +11,19 @@ _RANKS = {"vector": 1, "row_vector": 1, "matrix": 2}
 
 
 class Type(NamedTuple):
+    """A type without its sizes and constraints."""
+
     base: str
     array_dims: int = 0
 
     @property
     def rank(self) -> int:
+        """The number of indices that it takes to reach a scalar."""
         return self.array_dims + _RANKS.get(self.base.removeprefix("complex_"), 0)
 
     @classmethod
     def declared(cls, spec: TypeSpec) -> "Type":
+        """Return the type of a variable that is declared with `spec`."""
         return cls(spec.plain_base, len(spec.array_sizes))
 
 
@@ -42,9 +46,12 @@ Scope = Mapping[str, TypeSpec]
 
 
 class Types:
+    """The types of one program's variables and expressions."""
+
     def __init__(self, program: Program, complaint: Callable[[str], str]) -> None:
         """`complaint` gives what Stan's front end has against a program. Its errors tell types."""
-        self._program, self._complaint = program, complaint
+        self._program = program
+        self._complaint = complaint
         self.learn(program)
 
     def learn(self, program: Program) -> None:
@@ -53,17 +60,18 @@ class Types:
         self.globals = {n: s.type for n, s in program.declared(*titles).items() if s.type}
 
     def scopes(self, body: Body, outer: Scope | None = None) -> dict[Stmt, Scope]:
-        """What each statement can see."""
+        """Return the variables that each statement can see, for inner statements too."""
         scope: Scope = self.globals if outer is None else outer
-        found = {}
+        scopes = {}
         for stmt in body:
-            found[stmt] = scope
-            found |= self.scopes(stmt.body + stmt.otherwise, self.inside(stmt, scope))
+            scopes[stmt] = scope
+            scopes |= self.scopes(stmt.body + stmt.otherwise, self.inside(stmt, scope))
             if stmt.type:
                 scope = {**scope, stmt.text: stmt.type}
-        return found
+        return scopes
 
     def inside(self, stmt: Stmt, scope: Scope) -> Scope:
+        """Return the scope of the statement's body, to which a `for` loop adds its variable."""
         if stmt.kind != "for":
             return scope
         whole = Type("int", 1) if stmt.exprs[0].kind == "range" else self.of(stmt.exprs[0], scope)
@@ -74,7 +82,7 @@ class Types:
         return {**scope, stmt.text: TypeSpec(whole.base, (syntax.EMPTY,) * (whole.array_dims - 1))}
 
     def of(self, expr: Expr, scope: Scope) -> Type | None:
-        """None where it cannot be told."""
+        """Return the type of an expression, or None where it cannot be told."""
         if expr.kind == "name":
             return Type.declared(scope[expr.text]) if expr.text in scope else None
         if expr.kind == "literal":
@@ -84,7 +92,8 @@ class Types:
         if expr.kind == "index":
             return self._of_index(expr, scope)
         if expr.kind == "member":
-            return Type.declared(spec) if (spec := _declaration(expr, scope)) else None
+            spec = _find_declaration(expr, scope)
+            return Type.declared(spec) if spec else None
         parts = [self.of(arg, scope) for arg in expr.args]
         known = [part for part in parts if part]
         if not known or len(known) < len(parts):
@@ -109,19 +118,23 @@ class Types:
         return None
 
     def is_discrete(self, distribution: str, variate: str) -> bool:
-        """`variate` is the base type left of `~`, which decides between two that share a name."""
-        for suffix, discrete in (("lpmf", True), ("lpdf", False)):
-            if self._program.definitions(f"{distribution}_{suffix}") and not (
-                discrete is False and variate == INT.base and self._has_mass(distribution)
-            ):
-                return discrete
+        """Tell whether `~ distribution` calls a mass function.
+
+        `variate` is the base type left of `~`, which decides between two that share a name.
+        """
+        if self._program.definitions(f"{distribution}_lpmf"):
+            return True
+        if self._program.definitions(f"{distribution}_lpdf") and variate != INT.base:
+            return False
         return self._has_mass(distribution)
 
     def _has_mass(self, distribution: str) -> bool:
-        said = self._complaint(f"model {{ target += {distribution}_lpmf([[0]] | 0); }}")
-        return "Ill-typed arguments" in said
+        """Tell whether Stan has a mass function of this name, by its error at a wrong call."""
+        message = self._complaint(f"model {{ target += {distribution}_lpmf([[0]] | 0); }}")
+        return "Ill-typed arguments" in message
 
     def _of_index(self, expr: Expr, scope: Scope) -> Type | None:
+        """Return the type of an indexed expression. A scalar index drops its dimension."""
         base = self.of(expr.args[0], scope)
         kept = []
         for position in expr.args[1:]:
@@ -134,12 +147,16 @@ class Types:
         if base is None:
             return None
         kept += [True] * (base.rank - len(kept))
-        outer, inner = sum(kept[: base.array_dims]), kept[base.array_dims :]
+        array_dims = sum(kept[: base.array_dims])
+        inner = kept[base.array_dims :]
         if all(inner):
-            return Type(base.base, outer)
-        return Type("real" if not any(inner) else "vector" if inner[0] else "row_vector", outer)
+            return Type(base.base, array_dims)
+        if not any(inner):
+            return Type("real", array_dims)
+        return Type("vector" if inner[0] else "row_vector", array_dims)
 
     def _of_call(self, expr: Expr, scope: Scope) -> Type | None:
+        """Return the type of a call, by the overload that needs the fewest promotions."""
         if expr.text.endswith(syntax.DENSITY_SUFFIXES + syntax.CDF_SUFFIXES):
             return REAL
         for prefix, result in _VARIADIC.items():
@@ -150,14 +167,16 @@ class Types:
             ([Type.declared(spec) for spec, _ in f.parameters], Type.declared(f.returns))
             for f in self._program.definitions(expr.text, len(expr.args))
         ]
-        costs = [(_promotions(given, wanted), result) for wanted, result in candidates]
-        if fitting := [(cost, result) for cost, result in costs if cost is not None]:
+        costs = [(_count_promotions(given, wanted), result) for wanted, result in candidates]
+        fitting = [(cost, result) for cost, result in costs if cost is not None]
+        if fitting:
             return min(fitting)[1]
         results = {result for _, result in candidates}
         built_in = self._of_built_in(expr.text, given)
         return built_in or (results.pop() if len(results) == 1 else None)
 
     def _of_built_in(self, function: str, given: Sequence[Type | None]) -> Type | None:
+        """Return the type that a built-in function gives, from Stan's error at a wrong one."""
         if function in _SCALARS:
             return _SCALARS[function]
         if any(kind is None or kind.base == "tuple" for kind in given):
@@ -166,16 +185,16 @@ class Types:
         parameters = (
             f"data {written(kind)} {n}" for kind, n in zip(given, names, strict=True) if kind
         )
-        said = self._complaint(
+        message = self._complaint(
             f"functions {{ void f_rng({', '.join(parameters)}) {{ "
             f"tuple(int, int, int) r = {function}({', '.join(names)}); }} }}"
         )
-        found = re.search(r"Ill-typed assignment.*found type\s+([\w\[\], ]+)\.", said, re.DOTALL)
-        return _parsed(found[1]) if found else None
+        match = re.search(r"Ill-typed assignment.*found type\s+([\w\[\], ]+)\.", message, re.DOTALL)
+        return _parse_type(match[1]) if match else None
 
 
 def holding(name: str, value: Expr, kind: Type, origin: syntax.Origin | None) -> Stmt:
-    """The declaration of a local variable that holds `value`."""
+    """Return the declaration of a local variable that holds `value`."""
     if kind.rank == 1:
         shape = [syntax.call("size", value)]
     else:
@@ -186,15 +205,16 @@ def holding(name: str, value: Expr, kind: Type, origin: syntax.Origin | None) ->
     return Stmt("declare", name, (value,), type=spec, origin=origin)
 
 
-def _declaration(expr: Expr, scope: Scope) -> TypeSpec | None:
-    """Of the variable or the tuple's member that is named, before any indexing."""
+def _find_declaration(expr: Expr, scope: Scope) -> TypeSpec | None:
+    """Return the declared type of the variable or tuple member named, before any indexing."""
     if expr.kind not in ("index", "member"):
         return scope.get(expr.text) if expr.kind == "name" else None
-    outer = _declaration(expr.args[0], scope)
+    outer = _find_declaration(expr.args[0], scope)
     return outer.members[int(expr.text) - 1] if outer and expr.kind == "member" else outer
 
 
 def _of_operation(operator: str, left: Type, right: Type) -> Type:
+    """Return the type of `left operator right`."""
     if operator in ("||", "&&", "==", "!=", "<", "<=", ">", ">=", "%", "%/%"):
         return INT
     if not left.rank and not right.rank:
@@ -202,22 +222,25 @@ def _of_operation(operator: str, left: Type, right: Type) -> Type:
     if not left.rank or not right.rank:
         return left if left.rank else right
     if operator == "*":
-        tall, wide = left.base != "row_vector", right.base != "vector"
-        return Type([["real", "row_vector"], ["vector", "matrix"]][tall][wide])
+        if left.base == "row_vector":
+            return Type("real" if right.base == "vector" else "row_vector")
+        return Type("vector" if right.base == "vector" else "matrix")
     return right if operator == "\\" else left
 
 
 def written(kind: Type) -> str:
+    """Return the Stan text of a type, as a function's parameter has it."""
     return f"array[{',' * (kind.array_dims - 1)}] {kind.base}" if kind.array_dims else kind.base
 
 
-def _parsed(text: str) -> Type:
+def _parse_type(text: str) -> Type:
+    """Return the type that Stan's front end has named by `text`."""
     dims, _, base = text.removeprefix("data ").rpartition(" ")
     return Type(base, dims.count(",") + 1 if dims else 0)
 
 
-def _promotions(given: Sequence[Type | None], wanted: Sequence[Type]) -> int | None:
-    """How many ints must become reals for the call to fit, or None if it cannot."""
+def _count_promotions(given: Sequence[Type | None], wanted: Sequence[Type]) -> int | None:
+    """Return how many ints must become reals for the call to fit, or None if it cannot."""
     if len(given) != len(wanted):
         return None
     changed = [(have, want) for have, want in zip(given, wanted, strict=True) if have != want]

@@ -49,7 +49,9 @@ def reduced_rank(
 
     An intercept, or an unknown noise variance, for each output adds outputs/2.
     """
-    m, n, h = whole("inputs", inputs, 0), whole("outputs", outputs, 1), whole("rank", rank, 0)
+    m = whole("inputs", inputs, 0)
+    n = whole("outputs", outputs, 1)
+    h = whole("rank", rank, 0)
     r = min(whole("true_rank", true_rank, 0, min(m, n)), h)
     multiplicity = 1
     if m + h < n + r:
@@ -114,8 +116,11 @@ def deep_linear(
 
 
 def _two_layers(sizes: list[int], r: int, layer_ranks: Sequence[int]) -> LearningCoefficient:
-    """Near such a point, the product is free to first order except for the inputs that the first
-    layer ignores and the outputs that the second misses. Those meet only through unused units."""
+    """Return the local λ of a two-layer network at a point whose layers have these ranks.
+
+    Near such a point, the product is free to first order except for the inputs that the first layer
+    ignores and the outputs that the second misses. Those meet only through unused units.
+    """
     if len(sizes) != 3 or len(layer_ranks) != 2:
         raise InputError(
             "λ is known here at a point where every layer has the true rank, and at any point of "
@@ -127,7 +132,8 @@ def _two_layers(sizes: list[int], r: int, layer_ranks: Sequence[int]) -> Learnin
     ignored, missed = inputs - first, outputs - second
     free = Fraction(inputs * outputs - ignored * missed, 2)
     source = "Aoyagi and Watanabe 2005, for the units that neither layer uses"
-    if not (ignored and missed and (unused := hidden - first - second + r)):
+    unused = hidden - first - second + r
+    if not (ignored and missed and unused):
         return LearningCoefficient(free, 1, True, source)
     rest = reduced_rank(ignored, missed, unused, 0)
     return LearningCoefficient(free + rest.value, rest.multiplicity, True, source)
@@ -142,7 +148,8 @@ def tanh_network(units: int, true_units: int = 0) -> LearningCoefficient:
         )
     k = math.isqrt(h)
     source = "Aoyagi and Watanabe 2005, IEICE Transactions J88-D-II"
-    return LearningCoefficient(Fraction(h + k * k + k, 4 * k + 2), 1 + (k * k == h), True, source)
+    multiplicity = 2 if k * k == h else 1
+    return LearningCoefficient(Fraction(h + k * k + k, 4 * k + 2), multiplicity, True, source)
 
 
 def exp_network(units: int, true_units: int = 0) -> LearningCoefficient:
@@ -188,10 +195,11 @@ def mixture(
     """
     h = whole("components", components, 1)
     r = min(whole("true_components", true_components, 1), h)
-    d, phi = whole("own", own, 1), _fraction(concentration)
+    d = whole("own", own, 1)
+    phi = _as_fraction(concentration)
     # A spare component can lose its weight, or else coincide with another at any weight. The two
     # may then stand n^(-1/4) apart, since their shifts cancel to first order.
-    spare = min(phi, Fraction(d, 1 + flag("sharp", sharp)))
+    spare = min(phi, Fraction(d, 2 if flag("sharp", sharp) else 1))
     count = r * d + r - 1 + spare * (h - r) + whole("shared", shared, 0)
     source = "the volume near the truth" if sharp else "Drton and Plummer 2017, JRSS B 79"
     return LearningCoefficient(count / 2, 1, r == h, source)
@@ -228,9 +236,10 @@ def latent_class(
     levels: the number of answers to each item.
     """
     sizes = [whole("Each of levels", size, 2) for size in np.ravel(levels).tolist()]
-    own = sum(sizes) - len(sizes)
-    bound = mixture(classes, true_classes, own=own, concentration=concentration, sharp=True)
-    if classes == 2 and len(sizes) >= 3 and own == len(sizes) and concentration == 1:
+    per_class = sum(sizes) - len(sizes)
+    bound = mixture(classes, true_classes, own=per_class, concentration=concentration, sharp=True)
+    are_binary = per_class == len(sizes)
+    if classes == 2 and len(sizes) >= 3 and are_binary and concentration == 1:
         return LearningCoefficient(bound.value, 1, True, "Rusakov and Geiger 2005, JMLR 6")
     # No model has more to learn than the whole table.
     value = min(bound.value, Fraction(math.prod(sizes) - 1, 2))
@@ -254,10 +263,11 @@ def hidden_markov(
     """
     h = whole("states", states, 1)
     r = min(whole("true_states", true_states, 1), h)
-    d, common = whole("own", own, 1), whole("shared", shared, 0)
+    d = whole("own", own, 1)
+    common = whole("shared", shared, 0)
     start = int(flag("initial", initial))  # one more row of the transition matrix, in effect
     # A spare state is of no effect once each of the truth's rows seldom leads to it.
-    count = r * d + (r + start) * (r - 1 + _fraction(concentration) * (h - r))
+    count = r * d + (r + start) * (r - 1 + _as_fraction(concentration) * (h - r))
     regular = Fraction(h * d + (h + start) * (h - 1))
     value = Fraction(min(count, regular) + common, 2)
     return LearningCoefficient(value, 1, r == h, "the volume near the truth")
@@ -277,7 +287,8 @@ def three_layer_network(
     It is exact with no spare unit, and where `tanh_network` applies. Otherwise it is an upper
     bound.
     """
-    m, n = whole("inputs", inputs, 1) + flag("bias", bias), whole("outputs", outputs, 1)
+    m = whole("inputs", inputs, 1) + flag("bias", bias)
+    n = whole("outputs", outputs, 1)
     h = whole("units", units, 0)
     r = min(whole("true_units", true_units, 0), h)
     regular = Fraction(n * (bias + flag("unknown_noise", unknown_noise)), 2)
@@ -289,5 +300,6 @@ def three_layer_network(
     return LearningCoefficient(value, 1, r == h, "the volume near the truth")
 
 
-def _fraction(concentration: float) -> Fraction:
+def _as_fraction(concentration: float) -> Fraction:
+    """Return the checked concentration as the fraction that its decimal digits spell."""
     return Fraction(str(positive("concentration", concentration)))

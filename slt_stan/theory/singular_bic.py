@@ -36,7 +36,8 @@ def sbic(
         np.zeros(len(fitted)) if prior is None else np.log([positive("prior", p) for p in prior])
     )
 
-    def penalised(i: int, j: int) -> float:
+    def penalise(i: int, j: int) -> float:
+        """Return model i's penalised maximum log likelihood when model j is true."""
         try:
             known = coefficients(i, j) if callable(coefficients) else coefficients[i][j]
         except IndexError:
@@ -50,16 +51,16 @@ def sbic(
         return float(fitted[i] - float(rlct) * log_n + gain)
 
     evidence = np.empty(len(fitted))
-    evidence[0] = penalised(0, 0)
+    evidence[0] = penalise(0, 0)
     for i in range(1, len(fitted)):
         smaller = evidence[:i] + log_p[:i] - log_p[i]
-        log_c = np.logaddexp.reduce(smaller + [penalised(i, j) for j in range(i)])
-        evidence[i] = _log_root(np.logaddexp.reduce(smaller), penalised(i, i), log_c)
+        log_c = np.logaddexp.reduce(smaller + [penalise(i, j) for j in range(i)])
+        evidence[i] = _log_root(np.logaddexp.reduce(smaller), penalise(i, i), log_c)
     return -evidence
 
 
 def _log_root(log_plus: float, log_minus: float, log_c: float) -> float:
-    """The log of the positive root of L² + bL − c, where b = exp(log_plus) − exp(log_minus)."""
+    """Return the log of the positive root of L² + bL − c, for b = e^log_plus − e^log_minus."""
     scale = max(log_plus, log_minus, log_c / 2)
     b = math.exp(log_plus - scale) - math.exp(log_minus - scale)
     # Of the two forms of the root, take the one that does not subtract near-equal numbers.
