@@ -17,41 +17,49 @@ from slt_stan.split.roles import Split
 
 @dataclass(frozen=True)
 class Cautions:
+    """What a program's text says against its results, and what samplers should know of it."""
+
     of_any_fit: Doubts
     of_evidence: Doubts
     why_no_evidence: str
     prior_sees_data: bool
-    may_jump: bool
-    is_discrete: bool
+    may_jump: bool  # whether the log density may be discontinuous, or its gradients mislead
+    is_discrete: bool  # whether the likelihood is a probability of integers
     unreached: tuple[Improper, ...] = ()  # elements that have no prior, if the data make them exist
     latent: tuple[str, ...] = ()  # parameters that are as long as an observed variable
     improper: tuple[Improper, ...] = ()
 
     def with_limits(self, program: Program, limits: Sequence[Expr]) -> "Cautions":
-        """`limits` are bounds of parameters that come from the observed data."""
-        derived, notes = program.declared("transformed data"), []
+        """Return a copy that warns of `limits`: parameters' bounds that come from the observed."""
+        derived = program.declared("transformed data")
+        doubts = []
         for name, stmt in program.declared("parameters").items():
-            for key, bound in stmt.type.constraints if stmt.type else ():
-                if bound in limits:
-                    source = (derived[bound.text].exprs if bound.text in derived else ()) or (
-                        bound,
+            if not stmt.type:
+                continue
+            for key, bound in stmt.type.constraints:
+                if bound not in limits:
+                    continue
+                definition = derived[bound.text].exprs if bound.text in derived else ()
+                source = definition[0] if definition else bound
+                doubts.append(
+                    Doubt(
+                        Code.PRIOR_FROM_DATA,
+                        f"The prior of {name} is uniform with {show(source)} as its {key} "
+                        "end, so it is built from the observed data, and is taken as it "
+                        "stands. Compare this model only with others that share that prior.",
                     )
-                    notes.append(
-                        Doubt(
-                            Code.PRIOR_FROM_DATA,
-                            f"The prior of {name} is uniform with {show(source[0])} as its {key} "
-                            "end, so it is built from the observed data, and is taken as it "
-                            "stands. Compare this model only with others that share that prior.",
-                        )
-                    )
+                )
         return dataclasses.replace(
             self,
-            of_any_fit=(*self.of_any_fit, *notes),
-            of_evidence=(*self.of_evidence, *notes),
-            prior_sees_data=self.prior_sees_data or bool(notes),
+            of_any_fit=(*self.of_any_fit, *doubts),
+            of_evidence=(*self.of_evidence, *doubts),
+            prior_sees_data=self.prior_sees_data or bool(doubts),
         )
 
     def with_latent(self, names: Sequence[str]) -> "Cautions":
+        """Return a copy that warns of these parameters, which grow with the observations."""
+        if not names:
+            return self
         warning = Doubt(
             Code.LATENT_PARAMETERS,
             f"There is a latent parameter for each observation ({', '.join(names)}). WBIC and the "
@@ -59,13 +67,14 @@ class Cautions:
             "observations. Pass groups= to slt.sample, which integrates it out. slt.loo and the "
             "free energy need no such step.",
         )
-        return dataclasses.replace(self, of_any_fit=self.of_any_fit + (warning,) * bool(names))
+        return dataclasses.replace(self, of_any_fit=(*self.of_any_fit, warning))
 
-    def with_improper(self, found: Sequence[Improper]) -> "Cautions":
-        if not found:
+    def with_improper(self, improper: Sequence[Improper]) -> "Cautions":
+        """Return a copy that warns of these improper priors, and refuses the free energy."""
+        if not improper:
             return self
-        start = f"The prior of {', '.join(map(str, found))} is improper"
-        each = "each" if len(found) > 1 else "it"
+        start = f"The prior of {', '.join(map(str, improper))} is improper"
+        each = "each" if len(improper) > 1 else "it"
         warning = Doubt(
             Code.IMPROPER_PRIOR,
             f"{start}. The marginal likelihood that WBIC approximates does not exist, so do not "
@@ -80,81 +89,107 @@ class Cautions:
             self,
             of_any_fit=(*self.of_any_fit, warning),
             why_no_evidence=refusal,
-            improper=(*self.improper, *found),
+            improper=(*self.improper, *improper),
         )
 
 
 def examine(program: Program, flow: Flow, split: Split, types: Types) -> Cautions:
-    effects, likelihood, prior = split.effects, split.likelihood, split.prior
-    parameters = program.declared("parameters")
-    improper = improper_parameters(program, flow, effects, prior)
+    """Return the cautions that can be read off a split program, without its data."""
+    improper = improper_parameters(program, flow, split.effects, split.prior)
+    why_no_evidence = _explain_bound_from_data(program, flow)
+    doubts = (
+        *_doubt_transforms(split.effects, split.likelihood, types),
+        *_doubt_summaries(split.effects, split.likelihood),
+    )
+    prior_sees_data = _prior_sees_data(program, flow, split)
+    is_discrete = _is_discrete(program, split, types)
+    # The length of a unit vector is not among its draws, so their gradients say nothing of it.
+    may_jump = flow.may_jump or any(
+        stmt.type and stmt.type.base == "unit_vector"
+        for stmt in program.declared("parameters").values()
+    )
+    cautions = Cautions(
+        of_any_fit=doubts,
+        of_evidence=doubts,
+        why_no_evidence=why_no_evidence,
+        prior_sees_data=prior_sees_data,
+        may_jump=may_jump,
+        is_discrete=is_discrete,
+        unreached=tuple(each for each in improper if each.may_be_absent),
+        latent=tuple(_find_latent(program, flow, split.effects, split.likelihood)),
+    )
+    return cautions.with_improper([each for each in improper if not each.may_be_absent])
+
+
+def _explain_bound_from_data(program: Program, flow: Flow) -> str:
+    """Return why there is no free energy if the observed data bound a parameter, or else ""."""
     bounded_by_data = [
         stmt
-        for stmt in parameters.values()
+        for stmt in program.declared("parameters").values()
         if stmt.type
         and any(
             flow.value(b).sources for key, b in stmt.type.constraints if key in ("lower", "upper")
         )
     ]
-    general = _of_transforms(effects, likelihood, types)
+    if not bounded_by_data:
+        return ""
+    stmt = bounded_by_data[0]
+    return (
+        f"{stmt.origin}: `{headline(stmt)}`\nThe bound of {stmt.text} depends on the observed "
+        "data, so the ladder would start from the wrong prior. Declare it with the prior's own "
+        "bounds, and let the likelihood be zero beyond the data."
+    )
+
+
+def _prior_sees_data(program: Program, flow: Flow, split: Split) -> bool:
+    """Tell whether the prior, or a parameter's declaration, depends on the observed data."""
+    effects = [split.effects[stmt] for stmt in split.prior]
+    if any((effect.value | effect.control).sources for effect in effects):
+        return True
+    declarations = program.declared("parameters").values()
+    return any(flow.value(expr).sources for stmt in declarations for expr in stmt.expressions())
+
+
+def _is_discrete(program: Program, split: Split, types: Types) -> bool:
+    """Tell whether the likelihood reads integers alone, through discrete distributions alone."""
+    data = program.declared("data")
+    specs = (
+        data[name].type for stmt in split.likelihood for name in split.effects[stmt].value.sources
+    )
+    are_integers = all(spec and spec.base == "int" for spec in specs)
+    families = [family for stmt in split.likelihood for family, _ in stmt.densities()]
+    return are_integers and all(types.is_discrete(family, "int") for family in families)
+
+
+def _doubt_summaries(effects: Mapping[Stmt, Effect], likelihood: Body) -> list[Doubt]:
+    """Return a doubt of the first term that uses a summary of the observed data, if one does."""
     for stmt in likelihood:
         value = effects[stmt].value
         is_plain = value.has(Trait.LIKELIHOOD) and not value.has(Trait.OF_TRANSFORM)
         if is_plain and value.has(Trait.POOLED):
-            general.append(
+            return [
                 Doubt(
                     Code.PRIOR_FROM_DATA,
                     f"The likelihood at {stmt.origin} uses a summary of the observed data, which "
                     "acts as a prior built from them. Pass that number as separate data if this is "
                     "meant.",
                 )
-            )
-            break
-    why_no_evidence = ""
-    if bounded_by_data:
-        stmt = bounded_by_data[0]
-        why_no_evidence = (
-            f"{stmt.origin}: `{headline(stmt)}`\nThe bound of {stmt.text} depends on the observed "
-            "data, so the ladder would start from the wrong prior. Declare it with the prior's own "
-            "bounds, and let the likelihood be zero beyond the data."
-        )
-    sees_data = any((effects[stmt].value | effects[stmt].control).sources for stmt in prior) or any(
-        flow.value(expr).sources for stmt in parameters.values() for expr in stmt.expressions()
-    )
-    families = [family for stmt in likelihood for family, _ in stmt.densities()]
-    data = program.declared("data")
-    are_whole = all(
-        (spec := data[name].type) and spec.base == "int"
-        for stmt in likelihood
-        for name in effects[stmt].value.sources
-    )
-    is_discrete = are_whole and all(types.is_discrete(family, "int") for family in families)
-    # The length of a unit vector is not among its draws, so their gradients say nothing of it.
-    is_rough = flow.may_jump or any(
-        s.type and s.type.base == "unit_vector" for s in parameters.values()
-    )
-    return Cautions(
-        tuple(general),
-        tuple(general),
-        why_no_evidence,
-        sees_data,
-        is_rough,
-        is_discrete,
-        tuple(each for each in improper if each.may_be_absent),
-        tuple(_latent(program, flow, effects, likelihood)),
-    ).with_improper([each for each in improper if not each.may_be_absent])
+            ]
+    return []
 
 
-def _latent(
+def _find_latent(
     program: Program, flow: Flow, effects: Mapping[Stmt, Effect], likelihood: Body
 ) -> list[str]:
+    """Return the parameters that have a size which grows with the number of observations."""
     data = program.declared("data")
     observed = {
         name
         for stmt in likelihood
         for name in (effects[stmt].value | effects[stmt].control).sources
     }
-    lengths = {spec.shape[0] for name in observed if (spec := data[name].type) and spec.shape}
+    specs = [data[name].type for name in observed]
+    lengths = {spec.shape[0] for spec in specs if spec and spec.shape}
     counts = {"a size", *(name for length in lengths for name in length.names())}
 
     def grows_with_n(size: Expr) -> bool:
@@ -168,7 +203,10 @@ def _latent(
     ]
 
 
-def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body, types: Types) -> list[Doubt]:
+def _doubt_transforms(
+    effects: Mapping[Stmt, Effect], likelihood: Body, types: Types
+) -> list[Doubt]:
+    """Return a doubt if the likelihood is of a transform of the data, and has no Jacobian."""
     has_jacobian = any(
         not effects[stmt].value.has(Trait.DENSITY) or _adds_plain_term(stmt) for stmt in likelihood
     )
@@ -191,6 +229,7 @@ def _of_transforms(effects: Mapping[Stmt, Effect], likelihood: Body, types: Type
 
 
 def _adds_plain_term(stmt: Stmt) -> bool:
+    """Tell whether a `target +=` adds a term that holds no density, as a Jacobian would be."""
     expr = stmt.exprs[0]
     if stmt.kind != "target" or expr.kind != "binary" or expr.text not in ("+", "-"):
         return False

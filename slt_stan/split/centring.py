@@ -6,7 +6,7 @@ amounts, so a poor one costs speed alone.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt, binary, call, name
@@ -15,22 +15,24 @@ from slt_stan.split import distributions, slicing
 from slt_stan.split.flow import Flow
 
 
-def _log_ratio(top: Expr, bottom: Expr) -> Expr:
-    return binary(call("log", top), "-", call("log", bottom))
+def _write_log_ratio(numerator: Expr, denominator: Expr) -> Expr:
+    """Return `log(numerator) - log(denominator)`."""
+    return binary(call("log", numerator), "-", call("log", denominator))
 
 
-def _of_beta(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    return _log_ratio(a, b), call("sqrt", binary(call("inv", a), "+", call("inv", b)))
+def _write_beta_moments(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return the centre and width of a beta distribution on the logit scale."""
+    return _write_log_ratio(a, b), call("sqrt", binary(call("inv", a), "+", call("inv", b)))
 
 
 _LOCATED = (*distributions.LOCATION_SCALE, "lognormal")
 # A family's arguments -> its centre and width on the unconstrained scale, exact as it narrows.
 _MOMENTS: dict[str, Callable[..., tuple[Expr, Expr]]] = {
     **dict.fromkeys(_LOCATED, lambda *args: (args[-2], args[-1])),
-    "gamma": lambda shape, rate: (_log_ratio(shape, rate), call("inv_sqrt", shape)),
-    "inv_gamma": lambda shape, scale: (_log_ratio(scale, shape), call("inv_sqrt", shape)),
-    "beta": _of_beta,
-    "beta_proportion": lambda mean, count: _of_beta(
+    "gamma": lambda shape, rate: (_write_log_ratio(shape, rate), call("inv_sqrt", shape)),
+    "inv_gamma": lambda shape, scale: (_write_log_ratio(scale, shape), call("inv_sqrt", shape)),
+    "beta": _write_beta_moments,
+    "beta_proportion": lambda mean, count: _write_beta_moments(
         binary(mean, ".*", count), binary(binary(syntax.number(1), "-", mean), ".*", count)
     ),
 }
@@ -44,42 +46,54 @@ _LINKS: dict[distributions.Interval, tuple[str, tuple[str, ...]]] = {
 
 
 def hierarchies(prior: Program) -> list[str]:
-    """The containers whose elements' spread depends on other parameters."""
-    parameters, flow, found = prior.declared("parameters"), Flow(prior, ()), set[str]()
-    for stmt in syntax.walk(_body(prior)):
+    """Return the containers whose elements' spread depends on other parameters."""
+    parameters = prior.declared("parameters")
+    flow = Flow(prior, ())
+    dependent: set[str] = set()
+    for stmt in syntax.walk(_join_density_blocks(prior)):
         for family, (variate, *args) in stmt.densities():
             shaping = args[-1:] if family.startswith((*_LOCATED, *_MULTIVARIATE)) else args
-            own = flow.parameters(variate)
-            if flow.parameters(*shaping) - own:
-                found |= own
-    return [k for k, stmt in parameters.items() if k in found and stmt.type and stmt.type.shape]
+            in_variate = flow.parameters(variate)
+            if flow.parameters(*shaping) - in_variate:
+                dependent |= in_variate
+    return [k for k, stmt in parameters.items() if k in dependent and stmt.type and stmt.type.shape]
 
 
 def not_centred(
     parameter: str, prior: Program, whole: Program, complaint: Callable[[str], str]
 ) -> tuple[Program, Program] | None:
-    """Both programs again, unless the hierarchy has a form that is not known here."""
+    """Return both programs with the parameter non-centred, or None if its form is not known."""
     everything = syntax.walk([*prior.statements(), *whole.statements()])
     fresh = Namer(word for stmt in everything for word in (stmt.text, *stmt.reads()))
     writer = _Writer(parameter, prior, Types(prior, complaint), fresh)
-    return (writer.changed(prior), writer.changed(whole)) if writer.moves else None
+    return (writer.rewrite(prior), writer.rewrite(whole)) if writer.moves else None
 
 
-def _body(prior: Program) -> Body:
+def _join_density_blocks(prior: Program) -> Body:
+    """Return the transformed parameters and the model block as one body."""
     return (*syntax.unconstrained(prior.block("transformed parameters")), *prior.block("model"))
 
 
 class _Writer:
+    """The change of variables for one parameter.
+
+    Its `moves` are the statements that shift and scale the raw values, and add the log Jacobian.
+    There are none if the hierarchy has a form that is not known here.
+    """
+
     def __init__(self, parameter: str, prior: Program, types: Types, fresh: Namer) -> None:
-        self._name, self._spec, self._types = parameter, types.globals[parameter], types
+        self._name, self._types = parameter, types
+        self._spec = types.globals[parameter]
         self._raw, self._free = fresh(f"{parameter}_raw"), fresh(f"{parameter}_free")
         self._counter = name(fresh("element"))
         self._volume = name(fresh("log_volume"))  # the interpreter has no `jacobian +=`
-        self.moves = self._all_moves(_body(prior))
+        self.moves = self._write_all_moves(_join_density_blocks(prior))
 
-    def changed(self, program: Program) -> Program:
+    def rewrite(self, program: Program) -> Program:
+        """Return the program with the parameter computed from its raw, non-centred values."""
         old = program.declared("parameters")[self._name]
-        plain, free = dataclasses.replace(old, type=self._spec.unconstrained()), name(self._free)
+        plain = dataclasses.replace(old, type=self._spec.unconstrained())
+        free = name(self._free)
         inverse, terms = _LINKS.get(distributions.declared_range(self._spec), ("", ()))
         front = (
             Stmt("declare", self._volume.text, (syntax.number(0),), type=syntax.TypeSpec("real")),
@@ -98,14 +112,21 @@ class _Writer:
         )
 
     def _added(self, log_jacobian: Expr) -> Stmt:
+        """Return the statement that adds to the log Jacobian of the change of variables."""
         return Stmt("assign", "+=", (self._volume, log_jacobian))
 
-    def _all_moves(self, body: Body) -> Body:
-        """With a copy of whatever computes their amounts."""
-        scopes, replacements = self._types.scopes(body), dict[Stmt, Body]()
+    def _write_all_moves(self, body: Body) -> Body:
+        """Return the moves of all its densities, with a copy of whatever computes their amounts."""
+        scopes = self._types.scopes(body)
+        replacements: dict[Stmt, Body] = {}
         for stmt in syntax.walk(body):
-            own = [found for found in stmt.densities() if self._name in found[1][0].names()]
-            if len(own) == 1 and not stmt.type and (moves := self._moves(*own[0], scopes[stmt])):
+            densities = [
+                (family, args) for family, args in stmt.densities() if self._name in args[0].names()
+            ]
+            if len(densities) != 1 or stmt.type:
+                continue
+            moves = self._write_moves(*densities[0], scopes[stmt])
+            if moves:
                 replacements[stmt] = moves
         seeds = syntax.walk(stmt for moves in replacements.values() for stmt in moves)
         kept = slicing.only(slicing.replaced(body, replacements), seeds)
@@ -113,7 +134,8 @@ class _Writer:
         adds_density = any(function.endswith(("_lp", "_jacobian")) for function in calls)
         return () if adds_density or self._name in slicing.reads(kept) else kept
 
-    def _moves(self, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
+    def _write_moves(self, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
+        """Return the moves of one density, or none if its form is not known here."""
         variate, *amounts = args
         variate = variate.args[0] if variate.text in ("to_vector", "to_array_1d") else variate
         is_joint = family.startswith(_MULTIVARIATE)
@@ -133,7 +155,13 @@ class _Writer:
             amounts = [arg.transformed(rename) for arg in amounts]  # as in a random walk
         part = variate.transformed(rename)
         if is_joint:
-            return self._joint_moves(family, part, amounts[-2:], kind, kinds[-2])
+            return self._write_joint_moves(family, part, amounts[-2:], kind, kinds[-2])
+        return self._write_univariate_moves(family, part, amounts, kind, kinds)
+
+    def _write_univariate_moves(
+        self, family: str, part: Expr, amounts: list[Expr], kind: Type, kinds: list[Type | None]
+    ) -> Body:
+        """Return the moves to `centre + width * part`. `kinds` are the types of the amounts."""
         if not kind.rank:
             if any(other and other.rank for other in kinds):
                 return ()
@@ -148,11 +176,12 @@ class _Writer:
             )
         )
         moved = binary(centre, "+", binary(width, ".*", call("to_vector", part)))
-        return _assigned(part, moved, kind), self._added(call("sum", call("log", width)))
+        return _assign_vector(part, moved, kind), self._added(call("sum", call("log", width)))
 
-    def _joint_moves(
+    def _write_joint_moves(
         self, family: str, part: Expr, amounts: list[Expr], kind: Type, centres: Type | None
     ) -> Body:
+        """Return the moves to `centre + L * part`, for the covariance's Cholesky factor L."""
         centre, root = amounts
         if not family.endswith("_cholesky"):
             root = call("inverse_spd", root) if family.endswith("_prec") else root
@@ -162,7 +191,7 @@ class _Writer:
             centre = syntax.index(centre, self._counter)
         moved = binary(call("to_vector", centre), "+", binary(root, "*", call("to_vector", each)))
         moves = (
-            _assigned(each, moved, Type(kind.base)),
+            _assign_vector(each, moved, Type(kind.base)),
             self._added(call("sum", call("log", call("diagonal", root)))),
         )
         if not kind.array_dims:
@@ -171,7 +200,10 @@ class _Writer:
         return (Stmt("for", self._counter.text, (every,), moves),)
 
     def _is_part(self, variate: Expr, scope: Scope) -> bool:
-        """The parameter or a slice of it. An array of indices might name an element twice."""
+        """Tell whether the variate is the parameter or a slice of it.
+
+        An array of indices does not count, as it might name an element twice.
+        """
         if variate.kind != "index":
             return variate == name(self._name)
         base, *places = variate.args
@@ -181,20 +213,23 @@ class _Writer:
         )
 
     def _is_apart(self, variate: Expr, amount: Expr) -> bool:
-        """Whether it reads the parameter only at other elements, as `b[t - 1]` is to `b[t]`."""
+        """Tell whether the amount reads only other elements, as `b[t - 1]` is other than `b[t]`."""
+        if variate.kind != "index":
+            return False
 
-        def others() -> Iterator[Expr]:
-            for node in amount.walk():
-                if node.kind == "index" and node.args[0] == variate.args[0] == name(self._name):
-                    own, other = syntax.shifted(variate.args[1]), syntax.shifted(node.args[1])
-                    if own[0] == other[0] and own[0].kind == "name" and own[1] != other[1]:
-                        yield node
+        def is_other_element(node: Expr) -> bool:
+            if not (node.kind == "index" and node.args[0] == variate.args[0] == name(self._name)):
+                return False
+            counter, shift = syntax.shifted(variate.args[1])
+            other_counter, other_shift = syntax.shifted(node.args[1])
+            return counter == other_counter and counter.kind == "name" and shift != other_shift
 
         uses = sum(node == name(self._name) for node in amount.walk())
-        return variate.kind == "index" and uses == len(list(others()))
+        return uses == sum(map(is_other_element, amount.walk()))
 
 
-def _assigned(part: Expr, vector: Expr, kind: Type) -> Stmt:
+def _assign_vector(part: Expr, vector: Expr, kind: Type) -> Stmt:
+    """Return the assignment of a vector to `part`, converted to its type `kind`."""
     if kind.base == "matrix":
         vector = call("to_matrix", vector, call("rows", part), call("cols", part))
     elif kind in _FROM_VECTOR:

@@ -33,9 +33,11 @@ class Collapse:
 
     @property
     def centre(self) -> Expr:
+        """The location of the density."""
         return self.args[-2]
 
     def variate_in(self, copy: str) -> Expr:
+        """Return the variate, with the parameter's copy in place of the parameter."""
         return self.args[0].transformed(syntax.substitute({self.parameter: syntax.name(copy)}))
 
 
@@ -61,13 +63,15 @@ def find_collapses(
 def _describe(
     program: Program, block: Body, types: Types, stmt: Stmt, around: Body, args: tuple[Expr, ...]
 ) -> Collapse | None:
-    """Return None where the elements or their centre cannot be written out."""
+    """Return the collapse, or None where the elements or their centre cannot be written out."""
     specs = {k: s.type for k, s in program.declared("parameters").items() if s.type}
-    elements, centre = as_indexed(args[0], specs), args[-2]
+    elements = as_indexed(args[0], specs)
+    centre = args[-2]
     if elements is None:
         return None
     parameter = next(syntax.assigned_names(elements))
-    spec, visible = specs[parameter], program.declared("data", "transformed data", "parameters")
+    spec = specs[parameter]
+    visible = program.declared("data", "transformed data", "parameters")
     if not centre.names() <= visible.keys() - {parameter}:
         return None
     if types.of(centre, types.globals) not in (Type("real"), Type("int")):
@@ -88,10 +92,12 @@ def _describe(
 
 
 def _keeps_centre(stmt: Stmt, centre: Expr) -> bool:
-    """Return whether any truncation surely includes the centre. If not, the limit is no point."""
+    """Tell whether any truncation surely includes the centre. If not, the limit is no point."""
     for bound, sign in zip(stmt.bounds, (1, -1), strict=False):
-        ends = evaluate(bound, {}), evaluate(centre, {})
-        if bound not in (syntax.EMPTY, centre) and (None in ends or sign * (ends[1] - ends[0]) < 0):
+        if bound in (syntax.EMPTY, centre):
+            continue
+        bound_value, centre_value = evaluate(bound, {}), evaluate(centre, {})
+        if bound_value is None or centre_value is None or sign * (centre_value - bound_value) < 0:
             return False
     return True
 
@@ -109,7 +115,7 @@ def _fill(elements: Expr, kind: Type, value: Expr) -> Expr:
 
 
 def _require_no_conflict(collapse: Collapse, hypotheses: Hypotheses) -> None:
-    """A collapsed parameter may be named only to be held at its centre."""
+    """Raise if a hypothesis names a collapsed parameter, other than to hold it at its centre."""
     centre = evaluate(collapse.centre, {})
     named: list[Part] = [part for part in hypotheses.parts if part.name == collapse.parameter]
     for part in named:
@@ -121,6 +127,7 @@ def _require_no_conflict(collapse: Collapse, hypotheses: Hypotheses) -> None:
 
 
 def _vanishes(scale: Expr, zeros: set[Expr]) -> bool:
+    """Tell whether the scale is zero when the expressions in `zeros` are."""
     scale = scale.bare()
     if scale.kind == "index" and scale.args[0] in zeros:
         return True

@@ -27,6 +27,8 @@ COPY_SUFFIX = "_unheld"
 
 @dataclasses.dataclass(frozen=True)
 class Conditioned:
+    """A program under hypotheses, and what became of the parameters that they name."""
+
     program: Program
     copies: dict[str, str]  # the name of each rebuilt container's copy
     ordered: dict[Part, str]  # the parameter that stands for each ordered element
@@ -37,26 +39,36 @@ class Conditioned:
 def conditioned(
     program: Program, hypotheses: Hypotheses, observed: list[str], complaint: Callable[[str], str]
 ) -> Conditioned:
-    return _Writer(program, hypotheses, observed, Types(program, complaint)).written()
+    """Return the program conditional on the hypotheses."""
+    return _Writer(program, hypotheses, observed, Types(program, complaint)).write()
 
 
 class _Writer:
+    """What the hypotheses do to each parameter, and the means to write that in Stan."""
+
     def __init__(
         self, program: Program, hypotheses: Hypotheses, observed: list[str], types: Types
     ) -> None:
-        self._program, self._flow, self._types = program, Flow(program, observed), types
+        self._program, self._types = program, types
+        self._flow = Flow(program, observed)
         self._declared = program.declared("parameters")
         self._specs = {k: stmt.type for k, stmt in self._declared.items() if stmt.type}
         self._around = dict(syntax.walk_with_parents(program.statements(*syntax.DENSITY_BLOCKS)))
-        self._hypotheses = hypotheses = self._with_implied_orders(hypotheses)
+        hypotheses = self._with_implied_orders(hypotheses)
+        self._hypotheses = hypotheses
         everything = syntax.walk(program.statements())
         self._fresh = Namer(word for s in everything for word in (s.text, *s.reads()))
+        # The variates of densities that do not simply multiply the rest.
         self._entangled = {
-            base for stmt, _, base, args in self._densities() if not self._is_factor(stmt, args)
+            base
+            for stmt, _, base, args in self._walk_densities()
+            if not self._is_factor(stmt, args)
         }
         self._collapses = collapsing.find_collapses(program, hypotheses, types, self._is_factor)
-        self._values = {part: _literal(value) for part, value in hypotheses.held.items()}
-        self._values |= {self._whole(c.parameter): c.centre for c in self._collapses if c.is_whole}
+        self._values = {part: _write_literal(value) for part, value in hypotheses.held.items()}
+        self._values |= {
+            self._make_whole_part(c.parameter): c.centre for c in self._collapses if c.is_whole
+        }
         # A collapsed parameter is gone too, but is no constant: it follows its centre.
         self._constants = {part.name for part in hypotheses.held if part.is_whole}
         self._gone = {part.name for part in self._values if part.is_whole}
@@ -64,26 +76,27 @@ class _Writer:
         rebuilt = (rebuilt | {collapse.parameter for collapse in self._collapses}) - self._gone
         self._copies = {k: self._fresh(k + COPY_SUFFIX) for k in self._specs if k in rebuilt}
 
-    def written(self) -> Conditioned:
-        ordered = self._ordered()
+    def write(self) -> Conditioned:
+        """Return the program under the hypotheses."""
+        ordered = self._declare_ordered()
         parameters = [
             self._declare_copy(k) if k in self._copies else stmt
             for k, stmt in self._declared.items()
-            if k not in self._gone and self._whole(k) not in ordered
+            if k not in self._gone and self._make_whole_part(k) not in ordered
         ]
         standing_in = {part: stmt.text for part, stmt in ordered.items() if not part.is_whole}
         values = self._values | {part: name(text) for part, text in standing_in.items()}
         known = {
             part.expr: syntax.grouped(value) for part, value in values.items() if part.is_single
         }
-        declarations = self._sorted(
+        declarations = self._sort_declarations(
             [
                 s.transformed(lambda node: known.get(node, node))
                 for s in (*parameters, *ordered.values())
             ]
         )
         moved = {k for k in self._copies if self._has_independent_prior(k)}
-        idle = [self._idle_prior(p) for p in values if p.name in self._copies.keys() - moved]
+        idle = [self._write_idle_prior(p) for p in values if p.name in self._copies.keys() - moved]
         blocks = {
             title: self._with_priors_moved(self._program.block(title), moved)
             for title in syntax.DENSITY_BLOCKS
@@ -97,14 +110,14 @@ class _Writer:
             }
         )
         collapsed = tuple(dict.fromkeys(collapse.parameter for collapse in self._collapses))
-        in_scales = self._depends_on(*(collapse.args[-1] for collapse in self._collapses))
+        in_scales = self._find_dependencies(*(collapse.args[-1] for collapse in self._collapses))
         has_plain_scales = in_scales <= self._constants
         return Conditioned(program, self._copies, standing_in, collapsed, has_plain_scales)
 
     def _with_implied_orders(self, hypotheses: Hypotheses) -> Hypotheses:
-        """Return them with the bounds that a held value puts on the parameters that bound it.
+        """Return the hypotheses, with each held value ordered against a scalar that bounds it.
 
-        Any other such bound is still checked, by a rejection, but samplers do worse at a wall.
+        Any other such bound is still checked, by a rejection, but samplers do worse at a boundary.
         """
         implied: list[tuple[Part | float, Part | float]] = []
         for part, value in hypotheses.held.items():
@@ -116,7 +129,10 @@ class _Writer:
         return hypotheses._replace(ordered=(*hypotheses.ordered, *implied))
 
     def _declare_copy(self, parameter: str) -> Stmt:
-        """An offset and a multiplier change no density, and a held multiplier might be zero."""
+        """Return the declaration of a parameter's copy, which keeps its bounds alone.
+
+        An offset and a multiplier change no density, and a held multiplier might be zero.
+        """
         copy = self._specs[parameter].with_bounds_alone()
         return dataclasses.replace(
             self._declared[parameter], text=self._copies[parameter], type=copy
@@ -128,14 +144,17 @@ class _Writer:
         They keep their bounds, which may be other parameters.
         """
         rebuilt: dict[str, Body] = {}
-        for k in (k for k in self._specs if k in self._gone or k in self._copies):
-            spec = self._specs[k]
+        for k, spec in self._specs.items():
+            if k not in self._gone and k not in self._copies:
+                continue
             # Elements that collapse onto one value are no longer strictly ordered.
             kept = spec.unconstrained() if spec.base.endswith("ordered") else spec
             kept = dataclasses.replace(kept, constraints=spec.bounds)
             start = (name(self._copies[k]),) if k in self._copies else ()
             declaration = dataclasses.replace(self._declared[k], type=kept, exprs=start)
-            named = [self._assignment(part, x) for part, x in values.items() if part.name == k]
+            named = [
+                self._write_assignment(part, x) for part, x in values.items() if part.name == k
+            ]
             replays = [c.replay for c in self._collapses if c.parameter == k and not c.is_whole]
             rebuilt[k] = (declaration, *named, *replays)
         needs = {
@@ -148,17 +167,18 @@ class _Writer:
             raise InputError(f"Under these hypotheses, {names} each fix the other.") from None
         return tuple(stmt for k in order for stmt in rebuilt[k])
 
-    def _whole(self, parameter: str) -> Part:
+    def _make_whole_part(self, parameter: str) -> Part:
+        """Return the part that is all of a parameter."""
         return Part(parameter, ((1, None),) * len(self._specs[parameter].shape))
 
-    def _densities(self) -> Iterator[tuple[Stmt, str, str, tuple[Expr, ...]]]:
-        """Each with its statement, its family and the variable that is plainly its variate."""
+    def _walk_densities(self) -> Iterator[tuple[Stmt, str, str, tuple[Expr, ...]]]:
+        """Yield each density's statement, family, plain variate's name, and arguments."""
         for stmt in self._around:
             for family, args in stmt.densities():
                 yield stmt, family, base_of(args[0]), args
 
     def _is_factor(self, stmt: Stmt, args: tuple[Expr, ...]) -> bool:
-        """Whether the density simply multiplies the rest, as one in a mixture does not."""
+        """Tell whether the density simply multiplies the rest, as one in a mixture does not."""
         around = self._around
         if self._flow.parameters(*(expr for parent in around[stmt] for expr in parent.exprs)):
             return False
@@ -166,18 +186,24 @@ class _Writer:
             return True
         if stmt.kind == "assign" and stmt.text not in ("=", "+="):
             return False
-        readers = [s for s in around if s.reads() & stmt.writes() and s.writes() != stmt.writes()]
-        return any(term.args == args for term in _summands(stmt.exprs[-1])) and all(
-            s.kind == "target"
-            and not around[s]
-            and not any(
-                t.kind != "name" and t.names() & stmt.writes() for t in _summands(s.exprs[0])
-            )
-            for s in readers
-        )
+        if not any(term.args == args for term in _split_sum(stmt.exprs[-1])):
+            return False
+        holders = stmt.writes()
 
-    def _ordered(self) -> dict[Part, Stmt]:
-        """Each is declared above those that must be smaller, so that no sampler meets a wall."""
+        def only_adds_to_target(reader: Stmt) -> bool:
+            if reader.kind != "target" or around[reader]:
+                return False
+            terms = _split_sum(reader.exprs[0])
+            return not any(term.kind != "name" and term.names() & holders for term in terms)
+
+        readers = [s for s in around if s.reads() & holders and s.writes() != holders]
+        return all(map(only_adds_to_target, readers))
+
+    def _declare_ordered(self) -> dict[Part, Stmt]:
+        """Return a declaration for each ordered part.
+
+        Each has those that must be smaller as its lower bound, so that no sampler meets a boundary.
+        """
         pairs = self._hypotheses.ordered
         parts = self._hypotheses.parts[len(self._hypotheses.held) :]
         below = {p: [low for low, high in pairs if high == p] for p in parts}
@@ -186,62 +212,76 @@ class _Writer:
             order = list(graphlib.TopologicalSorter(graph).static_order())
         except graphlib.CycleError:
             raise InputError("These orders contradict each other.") from None
+        limits = self._find_upper_limits(order)
+        declarations: dict[Part, Stmt] = {}
+        floors: dict[Part, float] = {}
+        for part in order:
+            lower = self._bounds_at(part, "lower")
+            lower += [
+                name(declarations[low].text) if isinstance(low, Part) else _write_literal(low)
+                for low in below[part]
+            ]
+            declared_floor = distributions.declared_range(self._specs[part.name])[0]
+            numbers = (floors[low] if isinstance(low, Part) else low for low in below[part])
+            floors[part] = max([-math.inf if declared_floor is None else declared_floor, *numbers])
+            if any(floors[part] >= x for x in map(_read_number, limits[part]) if x is not None):
+                raise InputError(f"No value of {part} meets these hypotheses and its own bounds.")
+            declarations[part] = self._declare_between(part, lower, limits[part])
+        return declarations
+
+    def _find_upper_limits(self, order: list[Part]) -> dict[Part, list[Expr]]:
+        """Return the upper bounds of each part and of all above it. `order` is ascending."""
         limits: dict[Part, list[Expr]] = {}
         for part in reversed(order):
             limits[part] = self._bounds_at(part, "upper")
-            for low, high in pairs:
+            for low, high in self._hypotheses.ordered:
                 if low == part:
-                    limits[part] += limits[high] if isinstance(high, Part) else [_literal(high)]
-        found: dict[Part, Stmt] = {}
-        floors: dict[Part, float] = {}
-        for part in order:
-            spec, lows = self._specs[part.name], below[part]
-            lower = self._bounds_at(part, "lower")
-            lower += [name(found[x].text) if isinstance(x, Part) else _literal(x) for x in lows]
-            own = distributions.declared_range(spec)[0]
-            numbers = (floors[x] if isinstance(x, Part) else x for x in lows)
-            floors[part] = max([-math.inf if own is None else own, *numbers])
-            if any(floors[part] >= x for x in map(_number, limits[part]) if x is not None):
-                raise InputError(f"No value of {part} meets these hypotheses and its own bounds.")
-            bounds = [("lower", _extreme("fmax", lower)), ("upper", _extreme("fmin", limits[part]))]
-            label = "_".join([part.name, *(str(first) for first, _ in part.axes)])
-            shaped = spec if part.is_whole else TypeSpec("real")
-            found[part] = Stmt(
-                "declare",
-                part.name if part.is_whole else self._fresh(label),
-                type=dataclasses.replace(
-                    shaped, constraints=tuple((key, b) for key, b in bounds if b)
-                ),
-                origin=self._declared[part.name].origin,
-            )
-        return found
+                    limits[part] += (
+                        limits[high] if isinstance(high, Part) else [_write_literal(high)]
+                    )
+        return limits
+
+    def _declare_between(self, part: Part, lower: list[Expr], upper: list[Expr]) -> Stmt:
+        """Return the declaration of a parameter that stands for the part, within all the bounds."""
+        bounds = [
+            ("lower", _write_extreme("fmax", lower)),
+            ("upper", _write_extreme("fmin", upper)),
+        ]
+        constraints = tuple((key, bound) for key, bound in bounds if bound)
+        label = "_".join([part.name, *(str(first) for first, _ in part.axes)])
+        spec = self._specs[part.name] if part.is_whole else TypeSpec("real")
+        return Stmt(
+            "declare",
+            part.name if part.is_whole else self._fresh(label),
+            type=dataclasses.replace(spec, constraints=constraints),
+            origin=self._declared[part.name].origin,
+        )
 
     def _bounds_at(self, part: Part, key: str) -> list[Expr]:
         """Return the declared bound of a whole parameter or of one element, if there is one."""
-        bounds = [bound for own, bound in self._specs[part.name].constraints if own == key]
+        bounds = [bound for side, bound in self._specs[part.name].constraints if side == key]
         if part.is_whole:
             return bounds
-        return [self._at(bound, part.expr) for bound in bounds]
+        return [self._index_bound(bound, part.expr) for bound in bounds]
 
-    def _at(self, bound: Expr, element: Expr) -> Expr:
+    def _index_bound(self, bound: Expr, element: Expr) -> Expr:
         """Return the bound on this element, where the elements have one each."""
         kind = self._types.of(bound, self._types.globals)
         if not (kind and kind.rank):
             return bound
         return syntax.index(bound, *element.args[-kind.rank :])
 
-    def _sorted(self, declarations: list[Stmt]) -> Body:
-        """As they were, but each after those that its bounds name."""
+    def _sort_declarations(self, declarations: list[Stmt]) -> Body:
+        """Return the declarations in their first order, but each after those its bounds name."""
         places = {k: n for n, k in enumerate(self._declared)}
         places |= {copy: places[k] for k, copy in self._copies.items()}
-        waiting, done = (
-            sorted(declarations, key=lambda s: places.get(s.text, math.inf)),
-            list[Stmt](),
-        )
+        waiting = sorted(declarations, key=lambda s: places.get(s.text, math.inf))
+        done: list[Stmt] = []
         lost = self._gone | self._copies.keys()
         while waiting:
             pending = {s.text for s in waiting} | lost
-            if not (ready := next((s for s in waiting if not s.reads() & pending), None)):
+            ready = next((s for s in waiting if not s.reads() & pending), None)
+            if ready is None:
                 raise InputError(
                     f"{waiting[0].origin}: `{headline(waiting[0])}`\nIts bounds depend on a "
                     "parameter in a way that these hypotheses leave no room for."
@@ -251,46 +291,50 @@ class _Writer:
         return tuple(done)
 
     def _has_independent_prior(self, parameter: str) -> bool:
-        """Then it can move to the copy, where it serves the idle elements too."""
-        own = [
-            d
-            for d in self._densities()
-            if parameter in self._flow.parameters(d[3][0])
-            and not self._flow.value(d[3][0], self._flow.ever).sources
+        """Tell whether its prior can move to its copy, where it serves the idle elements too."""
+        priors = [
+            (stmt, family, base, args)
+            for stmt, family, base, args in self._walk_densities()
+            if parameter in self._flow.parameters(args[0])
+            and not self._flow.value(args[0], self._flow.ever).sources
         ]
         spec = self._specs[parameter]
         named = [part for part in self._hypotheses.parts if part.name == parameter]
         is_plain = all(
             base == parameter
             and family in (*distributions.SUPPORTS, "uniform")
-            and not self._depends_on(*args[1:], *stmt.bounds)
-            for stmt, family, base, args in own
+            and not self._find_dependencies(*args[1:], *stmt.bounds)
+            for stmt, family, base, args in priors
         )
         bounds = [bound for _, bound in spec.bounds]
-        if not is_plain or self._depends_on(*bounds) or parameter in self._entangled:
+        if not is_plain or self._find_dependencies(*bounds) or parameter in self._entangled:
             return False
-        reaches = [find_reach(args[0], self._around[stmt], spec) for stmt, _, _, args in own]
+        reaches = [find_reach(args[0], self._around[stmt], spec) for stmt, _, _, args in priors]
         covered = [Part(parameter, tuple(reach)) for reach in reaches if reach]
         return all(p in self._values and any(c.contains(p) for c in covered) for p in named)
 
-    def _depends_on(self, *exprs: Expr) -> set[str]:
+    def _find_dependencies(self, *exprs: Expr) -> set[str]:
         """Return the parameters and the observed variables that these can depend on."""
         each = [self._flow.value(expr, self._flow.ever) for expr in exprs]
         return {word for facts in each for word in facts.parameters | facts.sources}
 
     def _with_priors_moved(self, body: Body, moved: set[str]) -> Body:
-        """A density of what is held goes, unless it tells of other parameters."""
+        """Return the body with the priors of the `moved` parameters given to their copies.
+
+        A density of what is held goes, unless it tells of other parameters.
+        """
         rename = syntax.substitute({k: name(self._copies[k]) for k in moved})
         collapses = {collapse.args: collapse for collapse in self._collapses}
 
         def convert(family: str, args: tuple[Expr, ...], bounds: tuple[Expr, ...]) -> Stmt | None:
             """Return what stands in for a density, as a `~` statement; or None if it goes."""
-            base, collapse = base_of(args[0]), collapses.get(args)
+            base = base_of(args[0])
+            collapse = collapses.get(args)
             if collapse and not collapse.is_whole:
                 variate = collapse.variate_in(self._copies[collapse.parameter])
                 return Stmt("tilde", "normal", (variate, collapse.idle_centre, number(1)))
             is_held = base in self._constants - self._entangled
-            if collapse or (is_held and self._depends_on(*args, *bounds) <= self._constants):
+            if collapse or (is_held and self._find_dependencies(*args, *bounds) <= self._constants):
                 return None
             same = Stmt("tilde", family, args, bounds=bounds)
             return same.transformed(rename) if base in moved else same
@@ -300,23 +344,26 @@ class _Writer:
                 return node
             family, _, suffix = node.text.rpartition("_")
             new = convert(family, node.args, ())
-            return call(f"{new.text}_{suffix}", *new.exprs) if new else _literal(0)
+            return call(f"{new.text}_{suffix}", *new.exprs) if new else _write_literal(0)
 
         tildes = {}
-        for stmt in (stmt for stmt in syntax.walk(body) if stmt.kind == "tilde"):
+        for stmt in syntax.walk(body):
+            if stmt.kind != "tilde":
+                continue
             new = convert(stmt.text, stmt.exprs, stmt.bounds)
             tildes[stmt] = (dataclasses.replace(new, origin=stmt.origin),) if new else ()
         return tuple(stmt.transformed(convert_call) for stmt in slicing.replaced(body, tildes))
 
-    def _assignment(self, part: Part, value: Expr) -> Stmt:
+    def _write_assignment(self, part: Part, value: Expr) -> Stmt:
+        """Return a statement that sets every element of the part to the value."""
         return self._for_each(part, lambda at: Stmt("assign", "=", (at(part.name), value)))
 
-    def _idle_prior(self, part: Part) -> Stmt:
+    def _write_idle_prior(self, part: Part) -> Stmt:
         """Return a prior whose mass is the same wherever the elements' bounds lie."""
 
         def prior(at: Callable[[str], Expr]) -> Stmt:
             element = at(self._copies[part.name])
-            bounds = {k: self._at(b, element) for k, b in self._specs[part.name].bounds}
+            bounds = {k: self._index_bound(b, element) for k, b in self._specs[part.name].bounds}
             if len(bounds) == 2:
                 return Stmt("tilde", "uniform", (element, bounds["lower"], bounds["upper"]))
             centre = next(iter(bounds.values()), number(0))
@@ -325,6 +372,7 @@ class _Writer:
         return self._for_each(part, prior)
 
     def _for_each(self, part: Part, statement: Callable[[Callable[[str], Expr]], Stmt]) -> Stmt:
+        """Return `Part.for_each` of the statement, with the parameter's declaration as origin."""
         origin = self._declared[part.name].origin
         return part.for_each(
             self._specs[part.name],
@@ -333,29 +381,36 @@ class _Writer:
         )
 
 
-def _summands(expr: Expr) -> Iterator[Expr]:
+def _split_sum(expr: Expr) -> Iterator[Expr]:
+    """Yield the terms of a sum. What is subtracted is one negated term."""
     expr = expr.bare()
     if expr.kind != "binary" or expr.text not in ("+", "-"):
         yield expr
         return
-    yield from _summands(expr.args[0])
-    yield from _summands(expr.args[1]) if expr.text == "+" else [Expr("prefix", "-", expr.args[1:])]
+    yield from _split_sum(expr.args[0])
+    if expr.text == "+":
+        yield from _split_sum(expr.args[1])
+    else:
+        yield Expr("prefix", "-", expr.args[1:])
 
 
-def _literal(value: float) -> Expr:
+def _write_literal(value: float) -> Expr:
+    """Return a number as a real Stan expression."""
     size = Expr("literal", repr(abs(float(value))))
     return Expr("prefix", "-", (size,)) if value < 0 else size
 
 
-def _number(expr: Expr) -> float | None:
-    found: float | None = evaluate(expr, {})
-    return found
+def _read_number(expr: Expr) -> float | None:
+    """Return the value of an expression, or None if it is no plain number."""
+    value: float | None = evaluate(expr, {})
+    return value
 
 
-def _extreme(function: str, bounds: list[Expr]) -> Expr | None:
-    """Of numbers, only the one that counts is kept."""
-    numbers = [b for b in bounds if _number(b) is not None]
+def _write_extreme(function: str, bounds: list[Expr]) -> Expr | None:
+    """Return "fmax" or "fmin" of the bounds. Of numbers, only the one that counts is kept."""
+    numbers = [b for b in bounds if _read_number(b) is not None]
     pick = max if function == "fmax" else min
     kept = [b for b in dict.fromkeys(bounds) if b not in numbers]
-    kept += [pick(numbers, key=lambda b: _number(b) or 0)] if numbers else []
+    if numbers:
+        kept.append(pick(numbers, key=lambda b: _read_number(b) or 0))
     return functools.reduce(lambda a, b: call(function, a, b), kept) if kept else None

@@ -56,18 +56,12 @@ EVENT_RANKS = {
     "ordered_probit": (0, 0, 1),
     "poisson_log_glm": (0, DESIGN, 0, 1),
 }
-NOT_VECTORISED = (
-    "multi",
-    "dirichlet",
-    "wishart",
-    "inv_wishart",
-    "lkj",
-    "gaussian_dlm",
-)  # as prefixes
+# These are prefixes of the families' names.
+NOT_VECTORISED = ("multi", "dirichlet", "wishart", "inv_wishart", "lkj", "gaussian_dlm")
 
 
 def declared_range(spec: TypeSpec) -> Interval:
-    """None for a bound that is no plain number."""
+    """Return a type's lower and upper bounds, with None for one that is no plain number."""
     given = dict(spec.constraints)
 
     def bound(expr: Expr | None, default: float) -> float | None:
@@ -77,6 +71,6 @@ def declared_range(spec: TypeSpec) -> Interval:
 
 
 def is_untruncated(spec: TypeSpec, family: str) -> bool:
-    """Whether a variable of this type can take just the values that the distribution gives."""
+    """Tell whether this type is unbounded, or has just the distribution's support as bounds."""
     is_plain = spec.base in ("real", "vector", "row_vector", "matrix")
     return is_plain and declared_range(spec) in ((-math.inf, math.inf), SUPPORTS.get(family))

@@ -13,9 +13,10 @@ _SLICES = ("head", "segment", "tail", "row", "col")
 
 
 def expanded(program: Program, types: Types, fresh: Namer) -> Program:
-    """Inline calls of void `_lp` functions, and give for-each loops an index."""
+    """Return the program with void `_lp` functions inlined, and for-each loops given an index."""
 
-    def block(body: Body, scope: Scope, active: tuple[str, ...]) -> Body:
+    def expand_body(body: Body, scope: Scope, active: tuple[str, ...]) -> Body:
+        """Return the body expanded. `active` are the functions that it is already inside."""
         result = []
         for stmt in body:
             calling = active
@@ -24,20 +25,24 @@ def expanded(program: Program, types: Types, fresh: Namer) -> Program:
                 if stmt.exprs[0].text.endswith("_lp"):
                     stmt = inlined(stmt.exprs[0], program, types, scope, fresh, stmt.origin) or stmt
             elif stmt.kind == "for":
-                stmt = _indexed(stmt, types, scope, fresh)
+                stmt = _index_loop(stmt, types, scope, fresh)
             inner = types.inside(stmt, scope)
-            bodies = block(stmt.body, inner, calling), block(stmt.otherwise, inner, calling)
-            result.append(dataclasses.replace(stmt, body=bodies[0], otherwise=bodies[1]))
+            nested = expand_body(stmt.body, inner, calling)
+            otherwise = expand_body(stmt.otherwise, inner, calling)
+            result.append(dataclasses.replace(stmt, body=nested, otherwise=otherwise))
             if stmt.type:
                 scope = {**scope, stmt.text: stmt.type}
         return tuple(result)
 
-    model = block(program.block("model"), types.globals, ())
+    model = expand_body(program.block("model"), types.globals, ())
     return program.with_blocks({"model": model})
 
 
 def with_data_jacobians_in_model(program: Program, flow: Flow, fresh: Namer) -> Program:
-    """A `jacobian +=` that depends on the observed data is a term of the likelihood."""
+    """Return the program with each `jacobian +=` of the observed data moved to the model block.
+
+    Such a statement is a term of the likelihood.
+    """
     body = program.block("transformed parameters")
     moving = [
         stmt
@@ -69,19 +74,25 @@ def inlined(
     origin: Origin | None,
     use: Callable[[Expr], Stmt] | None = None,
 ) -> Stmt | None:
-    """A block that does what a call of the user's function does, and `use`s its result."""
+    """Return a block that does what a call of the user's function does, or None if none can.
+
+    `use` makes the block's last statement from the function's result.
+    """
     candidates = program.definitions(call.text, len(call.args))
     if len(candidates) != 1:
         return None
     (function,) = candidates
-    body, result = function.body or (), tuple[Expr, ...]()
+    body = function.body or ()
+    result: tuple[Expr, ...] = ()
     if body and body[-1].text == "return":
-        body, result = body[:-1], body[-1].exprs
+        result = body[-1].exprs
+        body = body[:-1]
     if use and result:
         body = (*body, Stmt("target", "", result))
     if any(inner.text == "return" or inner.calls() & {call.text} for inner in syntax.walk(body)):
         return None
-    arguments, replacements = [], {}
+    arguments = []
+    replacements = {}
     for (spec, name), value in zip(function.parameters, call.args, strict=True):
         wanted, given = Type.declared(spec), types.of(value, scope)
         is_simple = value.kind in ("name", "literal", "index") or (use and value.text in _SLICES)
@@ -89,30 +100,34 @@ def inlined(
             replacements[name] = syntax.grouped(value)
         elif (given, wanted) == (INT, REAL) and value.kind == "literal":
             replacements[name] = Expr("literal", f"{value.text}.0")
-        elif spec.data_only and (as_data := _promoted(value, given, wanted)):
+        elif spec.data_only and (as_data := _promote(value, given, wanted)):
             replacements[name] = syntax.grouped(as_data)  # a local variable would not be data
         elif spec.members or spec.data_only:
             return None
         else:  # evaluate it once, and promote it as the call would
             replacements[name] = syntax.name(fresh(name))
             arguments.append(holding(replacements[name].text, value, wanted, origin))
-    own = sorted({inner.text for inner in syntax.walk(body) if inner.kind in ("declare", "for")})
-    body = syntax.renamed(body, {name: fresh(name) for name in own})
+    local_names = sorted(
+        {inner.text for inner in syntax.walk(body) if inner.kind in ("declare", "for")}
+    )
+    body = syntax.renamed(body, {name: fresh(name) for name in local_names})
     steps = [inner.transformed(syntax.substitute(replacements)) for inner in body]
     if use and result:
         steps[-1] = use(steps[-1].exprs[0])
     return Stmt("block", body=(*arguments, *steps), origin=origin)
 
 
-def _promoted(value: Expr, given: Type | None, wanted: Type) -> Expr | None:
-    if given == INT != wanted:
+def _promote(value: Expr, given: Type | None, wanted: Type) -> Expr | None:
+    """Return the value promoted as a call would promote it, with no local variable; or None."""
+    if given == INT and given != wanted:
         return syntax.binary(Expr("literal", "1.0"), "*", value)
-    if given == Type("int", 1) != wanted:
+    if given == Type("int", 1) and given != wanted:
         return syntax.call("to_array_1d", syntax.call("to_vector", value))
     return value if given in (None, wanted) else None
 
 
-def _indexed(loop: Stmt, types: Types, scope: Scope, fresh: Namer) -> Stmt:
+def _index_loop(loop: Stmt, types: Types, scope: Scope, fresh: Namer) -> Stmt:
+    """Return a for-each loop as a loop over indices, where that is safe, or else as it is."""
     (container,) = loop.exprs
     kind = types.of(container, scope) if container.kind in ("name", "index") else None
     changed = {name for inner in syntax.walk(loop.body) for name in inner.writes()}

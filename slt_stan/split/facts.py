@@ -8,6 +8,8 @@ Names = frozenset[str]
 
 
 class Trait(enum.Flag):
+    """A flag that a value can carry: what it is, what it came from, or what its terms are."""
+
     NONE = 0
     COUNT = enum.auto()  # involves the number of observations
     PLAIN = enum.auto()  # observed values as they are, at most moved or shifted
@@ -35,6 +37,8 @@ OF_A_TERM = Trait.BARE | Trait.SQUARED | Trait.WEIGHTED
 
 @dataclass(frozen=True)
 class Facts:
+    """What a value depends on, and its traits."""
+
     observed: Names = frozenset()  # the observed variables that it depends on directly
     summarised: Names = frozenset()  # those it depends on through a mean, a sum or the like
     parameters: Names = frozenset()
@@ -45,42 +49,42 @@ class Facts:
     traits: Trait = Trait.NONE
 
     def __or__(self, other: "Facts") -> "Facts":
-        """Either value, or a container of both."""
-        return Facts(
-            *(
-                mine | theirs
-                for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
-            )
-        )
+        """Return the facts of either value, or of a container of both."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Facts(*(left | right for left, right in pairs))
 
     @property
     def sources(self) -> Names:
+        """The observed variables that it depends on, directly or through a summary."""
         return self.observed | self.summarised
 
     def has(self, traits: Trait) -> bool:
+        """Tell whether it has any of these traits."""
         return bool(self.traits & traits)
 
     def plus(self, traits: Trait) -> "Facts":
+        """Return a copy with these traits too."""
         return dataclasses.replace(self, traits=self.traits | traits)
 
     def minus(self, traits: Trait) -> "Facts":
+        """Return a copy without these traits."""
         return dataclasses.replace(self, traits=self.traits & ~traits)
 
     def as_control(self) -> "Facts":
-        """What a value passes on by choosing a branch or an element."""
+        """Return what the value passes on by choosing a branch or an element."""
         return Facts(self.observed, self.summarised, self.parameters)
 
     def summary(self, is_pooled: bool = True) -> "Facts":
-        """After a reduction. Terms that involve parameters are no summary of the data."""
+        """Return the facts after a reduction. Terms with parameters are no summary of the data."""
         if self.parameters:
             return self
         result = dataclasses.replace(self, observed=frozenset(), summarised=self.sources)
-        return result.minus(Trait.PLAIN).plus(
-            Trait.POOLED if is_pooled and self.sources else Trait.NONE
-        )
+        result = result.minus(Trait.PLAIN)
+        return result.plus(Trait.POOLED) if is_pooled and self.sources else result
 
 
 def joined(*operands: Facts) -> Facts:
+    """Return the facts of any one of the operands, or of a container of them all."""
     result = Facts()
     for operand in operands:
         result |= operand
@@ -88,7 +92,10 @@ def joined(*operands: Facts) -> Facts:
 
 
 def added(*operands: Facts) -> Facts:
-    """A term that is observed throughout, or free throughout, reaches every element of a sum."""
+    """Return the facts of a sum.
+
+    A term that is observed throughout, or free throughout, reaches every element of it.
+    """
     result = joined(*operands)
     if any(operand.parameters and not operand.has(Trait.FIXED) for operand in operands):
         result = result.minus(Trait.FIXED)
@@ -98,7 +105,7 @@ def added(*operands: Facts) -> Facts:
 
 
 def mixed(*operands: Facts) -> Facts:
-    """Any other function of the operands."""
+    """Return the facts of any function of the operands that has no rule of its own."""
     result = added(*operands).minus(Trait.PLAIN | Trait.WEIGHTED)
     if result.sources:
         result = result.minus(OF_A_TERM)
@@ -108,6 +115,7 @@ def mixed(*operands: Facts) -> Facts:
 
 
 def of_density(variate: Facts, *arguments: Facts, cumulative: bool) -> Facts:
+    """Return the facts of a log density or, if `cumulative`, of a distribution function."""
     result = mixed(variate, *arguments).plus(Trait.DENSITY).minus(OF_A_TERM)
     if variate.sources:
         if variate.has(Trait.FREE):
@@ -118,14 +126,11 @@ def of_density(variate: Facts, *arguments: Facts, cumulative: bool) -> Facts:
         whole = Trait.NONE if cumulative else Trait.NORMALISED
         return result.plus(Trait.LIKELIHOOD | changed | whole)
     if variate.parameters and variate.has(Trait.FIXED) and not cumulative:
-        return result.plus(Trait.OF_OTHER_DATA)  # data with gaps that parameters fill
+        return result.plus(Trait.OF_OTHER_DATA)  # data whose missing values are parameters
     if variate.parameters:
-        # A distribution function of a parameter is a link, not a prior.
-        return (
-            result
-            if cumulative
-            else dataclasses.replace(result, priors=result.priors | variate.parameters)
-        )
+        if cumulative:  # a distribution function of a parameter is a link, not a prior
+            return result
+        return dataclasses.replace(result, priors=result.priors | variate.parameters)
     if not result.parameters:
         return result
     if cumulative:  # in a sum with the likelihood, this is its truncation

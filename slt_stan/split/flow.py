@@ -27,9 +27,11 @@ Env = dict[str, Facts]
 
 @dataclass(frozen=True)
 class Context:
+    """Where in the program a statement runs."""
+
     control: Facts = field(default_factory=Facts)  # what decides whether this code runs
     per_observation: bool = False  # inside a loop over the observations
-    calls: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()  # the user's functions that it is inside
     movable: bool = False  # directly in the model block
     counters: frozenset[str] = frozenset()  # of the loops around it
 
@@ -54,6 +56,8 @@ class _Exits:
 
 
 class Flow:
+    """The facts of a program's variables, and the effects of its statements."""
+
     def __init__(
         self,
         program: Program,
@@ -61,14 +65,17 @@ class Flow:
         sizes: Collection[Expr] = (),
         copies: Collection[str] = (),
     ) -> None:
-        """`sizes` are taken to be given, even if they are computed from the observed variables.
-        `copies` are computed variables that count as observed ones in their own right."""
+        """Run the program on facts.
+
+        `sizes` are taken to be given, even if they are computed from the observed variables.
+        `copies` are computed variables that count as observed ones in their own right.
+        """
         self._program, self.sizes, self._copies = program, sizes, copies
         self.effects: dict[Stmt, list[Effect]] = {}
         self.may_jump = False  # whether a comparison or a rounding depends on the parameters
         self.ever: Env = {}  # everything that each variable outside functions ever holds
         data, parameters = program.declared("data"), program.declared("parameters")
-        self.counts = {name for y in observed for name in _size_names(data[y])}
+        self.counts = {name for y in observed for name in _find_size_names(data[y])}
         self.indexed_like_data: frozenset[str] = frozenset()
         env = {name: Facts(data=frozenset([name]), traits=Trait.FIXED) for name in data}
         env |= {name: env[name].plus(Trait.COUNT) for name in self.counts}
@@ -91,11 +98,13 @@ class Flow:
         self.ever |= self.globals
 
     def parameters(self, *exprs: Expr) -> set[str]:
-        """Those on which these expressions can ever depend."""
+        """Return the parameters on which these expressions can ever depend."""
         return {name for expr in exprs for name in self.value(expr, self.ever).parameters}
 
     def value(self, expr: Expr, env: Env | None = None, context: Context | None = None) -> Facts:
-        env, context = self.globals if env is None else env, context or Context()
+        """Return the facts of an expression, by default as at the start of the model block."""
+        env = self.globals if env is None else env
+        context = context or Context()
         if expr in self.sizes:
             return Facts(data=frozenset(["a size"]))
         if expr.kind == "name":
@@ -103,7 +112,7 @@ class Flow:
         parts = [self.value(arg, env, context) for arg in expr.args]
         if expr.text in _DISCONTINUOUS and any(part.parameters for part in parts):
             self.may_jump = True
-        result = self._of_parts(expr, parts, context)
+        result = self._combine(expr, parts, context)
         if result.sources or not result.parameters:
             return result
         if expr.kind == "call" and expr.text.startswith(("log", "lgamma", "lbeta", "lchoose")):
@@ -112,26 +121,28 @@ class Flow:
         is_square = is_product and parts[0].parameters & parts[1].parameters
         return result.plus(Trait.SQUARED) if expr.text in _POWERS or is_square else result
 
-    def _of_parts(self, expr: Expr, parts: list[Facts], context: Context) -> Facts:
+    def _combine(self, expr: Expr, parts: list[Facts], context: Context) -> Facts:
+        """Return the facts of an expression, given `parts`, the facts of its arguments."""
         match expr.kind:
             case "call":
                 return self._call(expr, parts, context)
             case "index":
-                return _chosen(parts[0], parts[1:])
+                return _choose(parts[0], parts[1:])
             case "ternary":
-                return _chosen(parts[1] | parts[2], parts[:1])
+                return _choose(parts[1] | parts[2], parts[:1])
             case "binary" if expr.text in ("+", "-"):
                 result = facts.added(*parts)
                 fixed = facts.joined(*(part for part in parts if not part.parameters)).data
                 offsets = result.offsets | (fixed if result.parameters else frozenset())
                 return dataclasses.replace(result, offsets=offsets)
             case "binary" if expr.text in ("*", "/", ".*", "./"):
-                return self._product(*parts)
+                return self._multiply(*parts)
             case "binary":
                 return facts.mixed(*parts)
         return facts.joined(*parts)
 
-    def _product(self, left: Facts, right: Facts) -> Facts:
+    def _multiply(self, left: Facts, right: Facts) -> Facts:
+        """Return the facts of a product or a quotient. A scaled term keeps a term's traits."""
         result = facts.mixed(left, right)
         for term, factor in ((left, right), (right, left)):
             if not factor.parameters and not factor.sources:
@@ -139,14 +150,18 @@ class Flow:
                 scaled = scaled.plus(term.traits & facts.OF_A_TERM)
                 if term.has(Trait.LIKELIHOOD) and factor.data:
                     scaled = scaled.plus(Trait.WEIGHTED)
-                return self._repeated(scaled) if factor.has(Trait.COUNT) else scaled
+                return self._repeat(scaled) if factor.has(Trait.COUNT) else scaled
         return result
 
-    def _repeated(self, term: Facts) -> Facts:
-        """A term counted once for each observation is no prior, unless of a latent variable."""
+    def _repeat(self, term: Facts) -> Facts:
+        """Return the facts of a term that is counted once for each observation.
+
+        Such a term is no prior, unless of a latent variable.
+        """
         return dataclasses.replace(term, loose=term.loose & self.indexed_like_data)
 
     def _call(self, expr: Expr, parts: list[Facts], context: Context) -> Facts:
+        """Return the facts of a call, given those of its arguments."""
         function = expr.text
         if function in SHAPE_FUNCTIONS:
             return Facts(
@@ -157,22 +172,15 @@ class Flow:
         if function == "map_rect":
             return self._apply(expr.args[0].text, parts[1:], context)
         if function.endswith(syntax.DENSITY_SUFFIXES + syntax.CDF_SUFFIXES):
-            result = facts.of_density(*parts, cumulative=function.endswith(syntax.CDF_SUFFIXES))
-            # A user's density is trusted to be one, unless it hides a prior.
-            inside = self._apply(function, parts, context)
-            if inside.has(Trait.NORMALISED):
-                if inside.has(Trait.OF_TRANSFORM):  # a bare term may then be its Jacobian
-                    inside = inside.minus(Trait.BARE)
-                result = result.plus(inside.traits & facts.OF_A_TERM)
-            return dataclasses.replace(result, priors=result.priors | inside.priors)
+            return self._call_density(function, parts, context)
         if self._program.definitions(function):
             return self._apply(function, parts, context)
         if function in _REARRANGEMENTS:
-            return _chosen(parts[0], parts[1:])
+            return _choose(parts[0], parts[1:])
         if function.startswith("append_"):
             return facts.joined(*parts)
         if function == "dot_product" and any(part.has(Trait.LIKELIHOOD) for part in parts):
-            return self._product(*parts)
+            return self._multiply(*parts)
         if function not in ("sum", "quantile") and (function not in _REDUCTIONS or len(parts) > 1):
             return facts.mixed(*parts)
         whole = parts[0] if function == "sum" else facts.mixed(*parts)
@@ -180,7 +188,19 @@ class Flow:
         is_local = context.per_observation and expr.args[0].names() & context.counters
         return whole.summary(is_pooled=not is_local)
 
+    def _call_density(self, function: str, parts: list[Facts], context: Context) -> Facts:
+        """Return the facts of a density or a distribution function, Stan's or the user's."""
+        result = facts.of_density(*parts, cumulative=function.endswith(syntax.CDF_SUFFIXES))
+        # A user's density is trusted to be one, unless it hides a prior.
+        inside = self._apply(function, parts, context)
+        if inside.has(Trait.NORMALISED):
+            if inside.has(Trait.OF_TRANSFORM):  # a bare term may then be its Jacobian
+                inside = inside.minus(Trait.BARE)
+            result = result.plus(inside.traits & facts.OF_A_TERM)
+        return dataclasses.replace(result, priors=result.priors | inside.priors)
+
     def _apply(self, function: str, arguments: Sequence[Facts], context: Context) -> Facts:
+        """Run every overload of a user's function, and return the facts of what they return."""
         if function in context.calls:
             return facts.mixed(*arguments)
         inner = dataclasses.replace(context, calls=(*context.calls, function), movable=False)
@@ -196,6 +216,7 @@ class Flow:
         return result
 
     def _run(self, body: Body, env: Env, context: Context, loop: _Exits, function: _Exits) -> None:
+        """Run the statements, changing `env`. Jumps are recorded in `loop` and `function`."""
         for stmt in body:
             # Whatever decided an earlier jump decides whether this statement is reached.
             here = dataclasses.replace(
@@ -218,101 +239,107 @@ class Flow:
                     self._run(stmt.otherwise, other, inner, loop, function)
                     _merge(env, other)
                 case "for" | "while":
-                    self._loop(stmt, env, here, function)
+                    self._run_loop(stmt, env, here, function)
                 case "jump":
                     exits = function if stmt.text == "return" else loop
                     exits.control |= here.control
                     _merge(exits.env, env)
                     for expr in stmt.exprs:
-                        exits.returned |= _chosen(self.value(expr, env, here), [here.control])
+                        exits.returned |= _choose(self.value(expr, env, here), [here.control])
 
-    def _loop(self, stmt: Stmt, env: Env, context: Context, function: _Exits) -> None:
+    def _run_loop(self, stmt: Stmt, env: Env, context: Context, function: _Exits) -> None:
+        """Run a loop's body until the facts stop changing."""
         exits = _Exits()
+        is_for_each = stmt.kind == "for" and stmt.exprs[0].kind != "range"
         while True:
-            before = dict(env), exits.control, function.control
+            env_before = dict(env)
+            controls_before = exits.control, function.control
             head = self.value(stmt.exprs[0], env, context)
-            each = stmt.kind == "for" and stmt.exprs[0].kind != "range"
+            is_over_observations = head.has(Trait.COUNT) or bool(head.sources)
             inner = dataclasses.replace(
                 context,
-                control=context.control if each else context.control | head.as_control(),
-                per_observation=context.per_observation
-                or head.has(Trait.COUNT)
-                or bool(head.sources),
+                control=context.control if is_for_each else context.control | head.as_control(),
+                per_observation=context.per_observation or is_over_observations,
                 counters=context.counters | {stmt.text},
             )
             if stmt.kind == "for":
-                env[stmt.text] = head if each else head.as_control()
+                env[stmt.text] = head if is_for_each else head.as_control()
             self._run(stmt.body, env, inner, exits, function)
-            _merge(env, before[0])
+            _merge(env, env_before)
             _merge(env, exits.env)
-            if (env, exits.control, function.control) == before:
+            if env == env_before and (exits.control, function.control) == controls_before:
                 return
 
     def _assign(self, stmt: Stmt, env: Env, context: Context) -> None:
+        """Run a declaration or an assignment, changing `env`."""
         if not stmt.exprs:
             env[stmt.text] = Facts()
             return
         value = self.value(stmt.exprs[-1], env, context)
         target = stmt.exprs[0] if stmt.kind == "assign" else syntax.name(stmt.text)
-        whole = target.kind == "name"
+        is_whole = target.kind == "name"
         old = self.value(target, env, context) if stmt.kind == "assign" else Facts()
         if stmt.text in ("+=", "-=", "=") and context.per_observation and value.sources:
             # Only what this iteration adds is repeated, not what the variable held before.
             value = dataclasses.replace(
-                value, loose=self._repeated(value).loose | (value.loose & old.loose)
+                value, loose=self._repeat(value).loose | (value.loose & old.loose)
             )
         if stmt.kind == "assign" and stmt.text != "=":
-            value = (facts.added if stmt.text in ("+=", "-=") else self._product)(old, value)
+            operation = facts.added if stmt.text in ("+=", "-=") else self._multiply
+            value = operation(old, value)
         positions = [
             self.value(position, env, context)
             for node in target.walk()
             if node.kind == "index"
             for position in node.args[1:]
         ]
-        value = _chosen(value, [context.control, *positions])
+        value = _choose(value, [context.control, *positions])
         accumulates = stmt.kind == "assign" and (
             stmt.text != "=" or target.text in stmt.exprs[1].names()
         )
-        if whole and accumulates and context.per_observation:
+        if is_whole and accumulates and context.per_observation:
             value = value.summary()
         for name in stmt.writes():
             if name in self._copies and not context.calls:
                 value = dataclasses.replace(
                     value, observed=frozenset([name]), summarised=frozenset()
                 )
-            env[name] = value if whole else env.get(name, Facts()) | value
+            env[name] = value if is_whole else env.get(name, Facts()) | value
             if not context.calls:
                 self.ever[name] = self.ever.get(name, Facts()) | value
 
     def _record(self, stmt: Stmt, env: Env, context: Context) -> None:
+        """Record the effect of a statement that adds to the target, or that calls a function."""
         if stmt.kind == "tilde":
             suffix = "_lpmf" if self._program.definitions(f"{stmt.text}_lpmf") else "_lpdf"
             value = self.value(syntax.call(stmt.text + suffix, *stmt.exprs), env, context)
-            value = _chosen(value, [self.value(bound, env, context) for bound in stmt.bounds])
+            value = _choose(value, [self.value(bound, env, context) for bound in stmt.bounds])
         elif stmt.kind == "call":
             value = facts.joined(*(self.value(arg, env, context) for arg in stmt.exprs[0].args))
             self.value(stmt.exprs[0], env, context)  # for the densities inside it
         else:
             value = self.value(stmt.exprs[-1], env, context)
         if value.sources and context.per_observation:
-            value = self._repeated(value)
+            value = self._repeat(value)
         effect = Effect(value, context.control, context.per_observation, context.movable)
         self.effects.setdefault(stmt, []).append(effect)
 
 
-def _chosen(value: Facts, choosers: Sequence[Facts]) -> Facts:
-    """`value`, picked by an index or a branch."""
+def _choose(value: Facts, choosers: Sequence[Facts]) -> Facts:
+    """Return the facts of `value` when indices or branches pick it."""
     control = facts.joined(*choosers).as_control()
     result = value | control
     return dataclasses.replace(result, loose=frozenset()) if control.sources else result
 
 
 def _merge(env: Env, other: Env) -> None:
+    """Join to `env` the facts of another path through the program."""
     for name, value in other.items():
         if env.get(name) is not value:
             env[name] = env.get(name, value) | value
 
 
-def _size_names(declaration: Stmt) -> set[str]:
+def _find_size_names(declaration: Stmt) -> set[str]:
+    """Return the variables that a declaration's sizes name."""
     assert declaration.type is not None
     return {name for size in declaration.type.shape for name in size.names()}
