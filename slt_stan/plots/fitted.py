@@ -80,7 +80,8 @@ class Fitted:
         """Return a further value of each row, such as its exposure, or `otherwise` for each."""
         constants: Any = self._tree.children.get("constant_data", {})
         if name in constants:
-            return np.asarray(constants[name])[self._is_shown]
+            values: Array = np.asarray(constants[name])[self._is_shown]
+            return values
         return np.full(len(self.weights), otherwise)
 
     def get_label(self, column: Any) -> str:
