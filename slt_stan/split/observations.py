@@ -7,6 +7,7 @@ meet in a statement and have the same length, such as a time and its censoring f
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slt_stan.language import syntax
 from slt_stan.language.printer import headline
@@ -22,6 +23,7 @@ _ELEMENTWISE = frozenset(
     to_array_1d to_int""".split()  # noqa: SIM905
 )
 _WHOLE_SAMPLE = ("multinomial", "dirichlet", "wishart", "inv_wishart")
+_INDEXING_FUNCTIONS = ("head", "segment", "tail", "row", "col")
 
 # Groups of observed variables, each with the number of leading axes that pick an observation.
 Rows = tuple[tuple[tuple[str, ...], int], ...]
@@ -29,7 +31,7 @@ Rows = tuple[tuple[tuple[str, ...], int], ...]
 
 @dataclass(frozen=True)
 class Layout:
-    """`groups` holds (variable, depth). Either reason is empty when all is well."""
+    """The groups of observations, as (variable, depth). Either reason is empty when all is well."""
 
     groups: tuple[tuple[str, int], ...]
     why_no_n: str
@@ -38,11 +40,14 @@ class Layout:
     is_plain: bool = False  # whether each term is Stan's own density of observed values as they are
 
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> list[int]:
+        """Return the number of observations in each group."""
         return [math.prod(shapes[name][:depth]) for name, depth in self.groups]
 
 
 @dataclass(frozen=True)
 class Site:
+    """The place in an observed variable that a term belongs to."""
+
     variable: str
     position: tuple[Expr, ...]  # along as many leading axes as could be told
     split_at: int | None = None  # the axis that `elements` runs along
@@ -50,7 +55,21 @@ class Site:
     length: Expr | None = None  # of `elements`, from the data alone
 
 
+class _Reference(NamedTuple):
+    """A mention of an observed variable, or of a container that stands for one."""
+
+    variable: str
+    axes: list[Expr]  # an index for each axis, EMPTY where there is none
+    is_direct: bool  # whether it is the observed variable itself
+
+
 class Observations:
+    """The sites of a likelihood's terms, and the layout that follows from them.
+
+    A group is known by one of its variables, its leader. A slot is an observation's place among
+    those of all the groups, counting from 1.
+    """
+
     def __init__(
         self,
         program: Program,
@@ -61,14 +80,19 @@ class Observations:
         terms: Terms,
         copies: Collection[str] = (),
     ) -> None:
-        self._flow, self._split, self._types, self._terms = flow, split, types, terms
-        self._program, self._observed, self._copies = program, observed, copies
+        self._program = program
+        self._observed = observed
+        self._flow = flow
+        self._split = split
+        self._types = types
+        self._terms = terms
+        self._copies = copies
         self._scopes = types.scopes(program.block("model"))
         self._shapes = {name: types.globals[name].shape for name in observed}
         for scope in (self._scopes[stmt] for stmt in split.likelihood):
             self._shapes |= {name: scope[name].shape for name in copies if name in scope}
         self._parents = dict(syntax.walk_with_parents(program.block("model")))
-        self._leader = self._grouped()
+        self._leader = self._find_leaders()
         self.sites = {
             stmt: [
                 (piece, self._locate(piece, stmt))
@@ -76,53 +100,52 @@ class Observations:
             ]
             for stmt in split.likelihood
         }
-        self.layout = self._layout()
+        self.layout = self._find_layout()
 
     def count(self) -> Expr:
-        return _total([self._slots(name, depth) for name, depth in self.layout.groups])
+        """Return an expression for the number of observations."""
+        return _add_up([self._count_slots(name, depth) for name, depth in self.layout.groups])
 
     def add_each(self, log_lik: Expr, stmt: Stmt) -> Body:
-        """Statements that add what `stmt` adds to the right entries of `log_lik`."""
-        result: list[Stmt] = []
+        """Return statements that add what `stmt` adds to the right entries of `log_lik`."""
+        scope = self._scopes[stmt]
+        additions: list[Stmt] = []
         for piece, site in self.sites[stmt]:
             assert site is not None
             entry = syntax.index(log_lik, self.slot(site))
             if site.elements and self.is_spread(site):
-                result += self._terms.loop(site.elements, entry, stmt)
+                additions += self._terms.loop(site.elements, entry, stmt)
             elif piece.bounds:
-                result += self._terms.add_whole(entry, stmt, self._scopes[stmt])
+                additions += self._terms.add_whole(entry, stmt, scope)
             else:
-                result.append(
-                    increment(
-                        entry,
-                        piece.finish(self._terms.summed(piece.expr, self._scopes[stmt])),
-                        stmt,
-                    )
-                )
-        return tuple(result)
+                amount = piece.finish(self._terms.summed(piece.expr, scope))
+                additions.append(increment(entry, amount, stmt))
+        return tuple(additions)
 
     def slot(self, site: Site) -> Expr:
-        """Its place among all the observations."""
+        """Return the site's place among all the observations."""
         leader = self._leader[site.variable]
-        place = self._flat(site.variable, site.position[: dict(self.layout.groups)[leader]])
-        return _total([*self._before(leader), place])
+        place = self._flat_index(site.variable, site.position[: dict(self.layout.groups)[leader]])
+        return _add_up([*self._sizes_before(leader), place])
 
     def slots_of(self, variable: str) -> Expr | None:
-        """The range of places of its group."""
-        leader, depths = self._leader[variable], dict(self.layout.groups)
+        """Return the range of slots of the variable's group, or None if it has none."""
+        leader = self._leader[variable]
+        depths = dict(self.layout.groups)
         if leader not in depths:
             return None
-        ends = number(1), self._slots(leader, depths[leader])
-        return syntax.span(*(_total([*self._before(leader), end]) for end in ends))
+        ends = number(1), self._count_slots(leader, depths[leader])
+        return syntax.span(*(_add_up([*self._sizes_before(leader), end]) for end in ends))
 
     def is_spread(self, site: Site) -> bool:
-        """Whether its elements are different observations."""
+        """Tell whether the site's elements are different observations."""
         depth = dict(self.layout.groups)[self._leader[site.variable]]
         return site.split_at is not None and site.split_at < depth
 
     def covers_its_group(self, site: Site, stmt: Stmt) -> bool:
-        """Whether it plainly reaches every observation there, whatever the data."""
-        shape, parents = self._shapes[site.variable], self._parents[stmt]
+        """Tell whether the site plainly reaches all of its group, whatever the data."""
+        shape = self._shapes[site.variable]
+        parents = self._parents[stmt]
         ranges = {syntax.name(p.text): p.exprs[0] for p in parents if p.kind == "for"}
         if site.length:
             ranges[self._terms.counter] = syntax.span(number(1), site.length)
@@ -133,15 +156,18 @@ class Observations:
             and reached == [syntax.span(number(1), size) for size in shape[: len(reached)]]
         )
 
-    def _before(self, leader: str) -> list[Expr]:
+    def _sizes_before(self, leader: str) -> list[Expr]:
+        """Return the sizes of the groups that come before this one."""
         groups = self.layout.groups
-        return [self._slots(*group) for group in groups[: list(dict(groups)).index(leader)]]
+        return [self._count_slots(*group) for group in groups[: list(dict(groups)).index(leader)]]
 
     def _sources(self, stmt: Stmt) -> list[str]:
+        """Return the observed variables that the statement depends on."""
         effect = self._split.effects[stmt]
         return [name for name in self._shapes if name in (effect.value | effect.control).sources]
 
-    def _grouped(self) -> dict[str, str]:
+    def _find_leaders(self) -> dict[str, str]:
+        """Return the leader of each observed variable's group."""
         leader = {name: name for name in self._shapes}
         for stmt in self._split.likelihood:
             names = self._sources(stmt)
@@ -153,7 +179,8 @@ class Observations:
                 leader = {key: new if value == old else value for key, value in leader.items()}
         return leader
 
-    def _layout(self) -> Layout:
+    def _find_layout(self) -> Layout:
+        """Return each group's depth, and the first reasons for having no n and no terms."""
         depths: dict[str, int] = {}
         why_no_n = why_no_terms = ""
         for stmt, sites in self.sites.items():
@@ -161,28 +188,22 @@ class Observations:
             for _, site in sites:
                 if site:
                     leader = self._leader[site.variable]
-                    same = [name for name in self._shapes if self._leader[name] == leader]
-                    shared = self._shapes[leader] == self._shapes[site.variable] or len(same) == 1
-                    depth = len(site.position) if shared else 1
+                    depth = self._depth_of(site)
                     depths[leader] = min(depths.get(leader, depth), depth)
                     continue
                 why_no_terms = why_no_terms or (
                     f"The likelihood at {where} is not a sum over observations that can be told "
                     "apart."
                 )
-                whole = any(name.startswith(_WHOLE_SAMPLE) for name in {stmt.text, *stmt.calls()})
-                value = self._split.effects[stmt].value
-                is_unseen = not self._sources(stmt) and value.parameters
-                if whole or is_unseen or self._takes_a_part(stmt):
+                if self._hides_count(stmt):
                     why_no_n = why_no_n or (
                         f"The likelihood at {where} does not show how many observations it "
                         "stands for."
                     )
                 for name in self._sources(stmt):
                     if len(self._shapes[name]) > 1 and self._leader[name] not in depths:
-                        why_no_n = (
-                            why_no_n
-                            or f"At {where}, an observation could be a row of {name} or one entry."
+                        why_no_n = why_no_n or (
+                            f"At {where}, an observation could be a row of {name} or one entry."
                         )
                     depths.setdefault(self._leader[name], min(len(self._shapes[name]), 1))
         lengths = [self._shapes[name][0] for name in depths if self._shapes[name]]
@@ -191,116 +212,138 @@ class Observations:
                 f"The observed variables {', '.join(depths)} have the same length, so they could "
                 "be separate observations or parts of the same ones."
             )
-        is_plain = all(self._is_plain(piece) for own in self.sites.values() for piece, _ in own)
-        return Layout(tuple(depths.items()), why_no_n, why_no_terms, self._rows(depths), is_plain)
+        is_plain = all(self._is_plain(piece) for sites in self.sites.values() for piece, _ in sites)
+        return Layout(
+            tuple(depths.items()), why_no_n, why_no_terms, self._find_rows(depths), is_plain
+        )
+
+    def _depth_of(self, site: Site) -> int:
+        """Return how many leading axes pick an observation, going by this site alone."""
+        leader = self._leader[site.variable]
+        members = [name for name in self._shapes if self._leader[name] == leader]
+        shares_shape = self._shapes[leader] == self._shapes[site.variable] or len(members) == 1
+        return len(site.position) if shares_shape else 1
+
+    def _hides_count(self, stmt: Stmt) -> bool:
+        """Tell whether a statement with no site hides how many observations it stands for."""
+        is_of_whole_sample = any(
+            name.startswith(_WHOLE_SAMPLE) for name in {stmt.text, *stmt.calls()}
+        )
+        is_unseen = not self._sources(stmt) and self._split.effects[stmt].value.parameters
+        return bool(is_of_whole_sample or is_unseen or self._takes_a_part(stmt))
 
     def _is_plain(self, piece: Piece) -> bool:
+        """Tell whether the piece is a built-in density of observed values as they are."""
         expr = piece.expr
         if not expr.text.endswith(syntax.DENSITY_SUFFIXES) or self._program.definitions(expr.text):
             return False
         variate = expr.args[0]
         return (variate.args[0] if variate.kind == "index" else variate).text in self._observed
 
-    def _rows(self, depths: Mapping[str, int]) -> Rows:
+    def _find_rows(self, depths: Mapping[str, int]) -> Rows:
+        """Return the groups with all their variables, and not only their leaders."""
         if self._copies:  # an observation has as many axes of its own as in the copy
             inner = max(len(self._shapes[name]) - depth for name, depth in depths.items())
             return tuple(
                 ((name,), max(1, len(self._shapes[name]) - inner)) for name in self._observed
             )
         return tuple(
-            (tuple(name for name, own in self._leader.items() if own == leader), depth)
+            (
+                tuple(name for name, its_leader in self._leader.items() if its_leader == leader),
+                depth,
+            )
             for leader, depth in depths.items()
         )
 
     def _takes_a_part(self, stmt: Stmt) -> bool:
-        """Whether, outside any loop, it sees the observed variables only through slices."""
-        found = [ref for expr in stmt.exprs for ref in self._references(expr, stmt)]
-        looped = any(parent.kind in ("for", "while") for parent in self._parents[stmt])
-        return bool(found) and not looped and all(set(axes) - {EMPTY} for _, axes, _ in found)
+        """Tell whether, outside any loop, it sees the observed variables only through slices."""
+        references = [ref for expr in stmt.exprs for ref in self._references(expr, stmt)]
+        is_in_loop = any(parent.kind in ("for", "while") for parent in self._parents[stmt])
+        are_indexed = all(set(reference.axes) - {EMPTY} for reference in references)
+        return bool(references) and not is_in_loop and are_indexed
 
     def _locate(self, piece: Piece, stmt: Stmt) -> Site | None:
+        """Return the site that a piece belongs to, or None if that cannot be told."""
         scope = self._scopes[stmt]
         elements = self._terms.elements(piece, scope, stmt)
         if elements:
-            sliced = piece.expr.text.startswith("reduce_sum")
-            site = self._along(elements, stmt, sliced)
-            if site or sliced:
+            is_sliced = piece.expr.text.startswith("reduce_sum")
+            site = self._locate_along(elements, stmt, is_sliced)
+            if site or is_sliced:
                 return site
         loops = [parent for parent in self._parents[stmt] if parent.kind == "for"]
         counters = {loop.text for loop in loops}
         is_density = piece.expr.text.endswith(syntax.DENSITY_SUFFIXES)
+        variates = piece.expr.args[:1] if is_density else ()
         # The variate says it best, then the term itself, then the loop that it is in.
-        for expr in (*piece.expr.args[:is_density], piece.expr):
-            for variable, axes, own in sorted(self._references(expr, stmt), key=_lag):
+        for expr in (*variates, piece.expr):
+            for variable, axes, is_direct in sorted(self._references(expr, stmt), key=_lag):
                 if not self._shapes[variable]:
                     return Site(variable, ())
-                position = self._fixed(axes, scope)
-                if position and (own or position[0].names() & counters):
+                position = self._fixed_indices(axes, scope)
+                if position and (is_direct or position[0].names() & counters):
                     return Site(variable, position)
-                if own and expr is not piece.expr:
+                if is_direct and expr is not piece.expr:
                     return None  # a joint density of the whole variable
-        for loop in reversed(loops):
-            for inner in syntax.walk(loop.body):
-                for variable, axes, _ in (
-                    found for e in inner.exprs for found in self._references(e, stmt)
-                ):
-                    known = [
-                        axis if axis.kind == "name" and axis.text in counters else EMPTY
-                        for axis in axes
-                    ]
-                    if position := self._fixed(known, scope):
-                        return Site(variable, position)
+        return self._locate_by_loops(loops, stmt)
+
+    def _locate_by_loops(self, loops: list[Stmt], stmt: Stmt) -> Site | None:
+        """Return the first site that the loops' counters pick, from the innermost loop out."""
+        counters = {loop.text for loop in loops}
+        exprs = (
+            expr
+            for loop in reversed(loops)
+            for inner in syntax.walk(loop.body)
+            for expr in inner.exprs
+        )
+        for expr in exprs:
+            for variable, axes, _ in self._references(expr, stmt):
+                counted = [
+                    axis if axis.kind == "name" and axis.text in counters else EMPTY
+                    for axis in axes
+                ]
+                position = self._fixed_indices(counted, self._scopes[stmt])
+                if position:
+                    return Site(variable, position)
         return None
 
-    def _along(self, elements: Elements, stmt: Stmt, sliced: bool) -> Site | None:
-        """The site of element j of a container that runs along an axis of an observed variable."""
-        scope, j = self._scopes[stmt], self._terms.counter
-        candidates = list(self._aligned_parts(elements.over))
-        if sliced and elements.over.text in scope:  # reduce_sum may slice any array of that length
-            extent = scope[elements.over.text].shape[:1]
+    def _locate_along(self, elements: Elements, stmt: Stmt, is_sliced: bool) -> Site | None:
+        """Return the site of element j of a container that runs along an observed axis."""
+        scope = self._scopes[stmt]
+        over = elements.over
+        candidates = list(self._aligned_parts(over))
+        if is_sliced and over.text in scope:  # reduce_sum may slice any array of that length
+            extent = scope[over.text].shape[:1]
             candidates += [
                 syntax.name(y) for y in self._sources(stmt) if self._shapes[y][:1] == extent
             ]
-        references = [(found, c) for c in candidates if (found := self._reference(c, stmt))]
+        references = [(ref, c) for c in candidates if (ref := self._reference(c, stmt))]
         for (variable, axes, _), candidate in sorted(references, key=lambda pair: _lag(pair[0])):
             shape = self._shapes[variable]
-            free = [k for k, axis in enumerate(axes) if not self._fixed([axis], scope)]
-            flattened = (
-                elements.over.text in ("to_vector", "to_array_1d") and candidate.kind == "name"
-            )
-            if flattened and len(shape) == 2 and self._types.of(candidate, scope) == Type("matrix"):
-                before = binary(j, "-", number(1))  # a matrix flattens column by column
-                row, column = (
-                    binary(binary(before, op, shape[0]), "+", number(1)) for op in ("%", "%/%")
-                )
-                return Site(variable, (row, column), 0, elements, self._slots(variable, 2))
-            over = self._types.of(elements.over, scope)
-            if not free or over is None or (len(free) != over.rank and not sliced):
+            free = [k for k, axis in enumerate(axes) if not self._fixed_indices([axis], scope)]
+            is_flattened = over.text in ("to_vector", "to_array_1d") and candidate.kind == "name"
+            if (
+                is_flattened
+                and len(shape) == 2
+                and self._types.of(candidate, scope) == Type("matrix")
+            ):
+                entry = _unflatten(self._terms.counter, shape[0])
+                return Site(variable, entry, 0, elements, self._count_slots(variable, 2))
+            kind = self._types.of(over, scope)
+            if not free or kind is None or (len(free) != kind.rank and not is_sliced):
                 continue
-            axis = axes[free[0]]
-            low, high = axis.args if axis.kind == "range" else (EMPTY, EMPTY)
-            moving, length = j, shape[free[0]] if high == EMPTY else high
-            if axis.kind not in ("range", "empty"):
-                moving, length = syntax.index(axis, j), call("size", axis)
-            elif low not in (EMPTY, number(1)):
-                skipped = binary(low, "-", number(1))
-                moving, length = binary(skipped, "+", j), binary(length, "-", skipped)
-            position = self._fixed(
-                [*axes[: free[0]], number(1), *axes[free[0] + 1 :]], scope, free[0]
-            )
-            if len(position) > free[0]:
-                return Site(
-                    variable,
-                    (*position[: free[0]], moving, *position[free[0] + 1 :]),
-                    free[0],
-                    elements,
-                    length,
-                )
+            split_at = free[0]
+            moving, length = _step_along(axes[split_at], shape[split_at], self._terms.counter)
+            with_one = [*axes[:split_at], number(1), *axes[split_at + 1 :]]
+            position = self._fixed_indices(with_one, scope, split_at)
+            if len(position) > split_at:
+                position = (*position[:split_at], moving, *position[split_at + 1 :])
+                return Site(variable, position, split_at, elements, length)
         return None
 
     def _aligned_parts(self, expr: Expr) -> Iterator[Expr]:
-        """Sub-expressions whose element j goes into element j of the whole."""
-        if expr.kind == "call" and expr.text in ("head", "segment", "tail", "row", "col"):
+        """Yield the sub-expressions whose element j goes into element j of the whole."""
+        if expr.kind == "call" and expr.text in _INDEXING_FUNCTIONS:
             yield _as_index(expr)
         elif expr.kind in ("name", "index"):
             yield expr
@@ -308,16 +351,18 @@ class Observations:
             for arg in expr.args:
                 yield from self._aligned_parts(arg)
 
-    def _references(self, expr: Expr, stmt: Stmt) -> Iterator[tuple[str, list[Expr], bool]]:
-        found = self._reference(_as_index(expr), stmt)
-        if found:
-            yield found
+    def _references(self, expr: Expr, stmt: Stmt) -> Iterator[_Reference]:
+        """Yield the references in an expression, but for those that only ask for a shape."""
+        reference = self._reference(_as_index(expr), stmt)
+        if reference:
+            yield reference
         if not (expr.kind == "call" and expr.text in SHAPE_FUNCTIONS):
-            for arg in expr.args[bool(found) :]:
+            rest = expr.args[1:] if reference else expr.args
+            for arg in rest:
                 yield from self._references(arg, stmt)
 
-    def _reference(self, expr: Expr, stmt: Stmt) -> tuple[str, list[Expr], bool] | None:
-        """(observed variable, an index for each axis, whether it is that variable itself).
+    def _reference(self, expr: Expr, stmt: Stmt) -> _Reference | None:
+        """Return the reference that the expression is, if it is one.
 
         A container that is computed from an observed variable and is as long stands for it.
         """
@@ -325,24 +370,30 @@ class Observations:
         while expr.kind == "index":
             if axes and any(axis.kind in ("range", "empty") for axis in expr.args[1:]):
                 return None
-            expr, axes = expr.args[0], [*expr.args[1:], *axes]
+            axes = [*expr.args[1:], *axes]
+            expr = expr.args[0]
         if expr.kind != "name":
             return None
         if expr.text in self._shapes:
-            return expr.text, axes + [EMPTY] * (len(self._shapes[expr.text]) - len(axes)), True
-        spec, held = self._scopes[stmt].get(expr.text), self._flow.ever.get(expr.text)
-        own = self._split.effects[stmt].value
-        is_constant = not own.sources and not own.parameters  # as `-sum(log(standard_errors))` is
+            unindexed = [EMPTY] * (len(self._shapes[expr.text]) - len(axes))
+            return _Reference(expr.text, axes + unindexed, is_direct=True)
+        spec = self._scopes[stmt].get(expr.text)
+        held = self._flow.ever.get(expr.text)
+        term = self._split.effects[stmt].value
+        is_constant = not term.sources and not term.parameters  # as `-sum(log(standard_errors))` is
         for name, shape in self._shapes.items():
             if spec and spec.shape and shape and held and (name in held.sources or is_constant):
                 lengths = [shape[0], *(call(f, syntax.name(name)) for f in SHAPE_FUNCTIONS[:3])]
                 if spec.shape[0] in lengths:
                     depth = len(shape) if spec.shape[1:] == shape[1:] else 1
-                    return name, (axes + [EMPTY] * len(shape))[:depth], False
+                    return _Reference(name, (axes + [EMPTY] * len(shape))[:depth], is_direct=False)
         return None
 
-    def _fixed(self, axes: list[Expr], scope: Scope, exempt: int = 0) -> tuple[Expr, ...]:
-        """The leading indices that pick one element. A literal column is only a field."""
+    def _fixed_indices(self, axes: list[Expr], scope: Scope, exempt: int = 0) -> tuple[Expr, ...]:
+        """Return the leading indices that pick one element.
+
+        A literal column is only a field, unless it is the `exempt` axis.
+        """
         position: list[Expr] = []
         for k, axis in enumerate(axes):
             kind = None if axis.kind in ("range", "empty") else self._types.of(axis, scope)
@@ -351,44 +402,69 @@ class Observations:
             position.append(axis)
         return tuple(position)
 
-    def _slots(self, variable: str, depth: int) -> Expr:
+    def _count_slots(self, variable: str, depth: int) -> Expr:
+        """Return the product of the variable's first `depth` sizes."""
         sizes = self._shapes[variable][:depth] or (number(1),)
         product = sizes[0]
         for size in sizes[1:]:
             product = binary(product, "*", size)
         return product
 
-    def _flat(self, variable: str, position: tuple[Expr, ...]) -> Expr:
-        """Row-major, as NumPy flattens."""
+    def _flat_index(self, variable: str, position: tuple[Expr, ...]) -> Expr:
+        """Return the position as one index, in row-major order, as NumPy flattens."""
         place = position[0] if position else number(1)
         for size, axis in zip(self._shapes[variable][1:], position[1:], strict=False):
             place = binary(binary(binary(place, "-", number(1)), "*", size), "+", axis)
         return place
 
 
-def _total(parts: list[Expr]) -> Expr:
-    return parts[0] if len(parts) == 1 else binary(_total(parts[:-1]), "+", parts[-1])
+def _add_up(parts: list[Expr]) -> Expr:
+    """Return the sum of the expressions."""
+    return parts[0] if len(parts) == 1 else binary(_add_up(parts[:-1]), "+", parts[-1])
 
 
-def _lag(reference: tuple[str, list[Expr], bool]) -> float:
-    """Least for the latest: a term in y[t - 1] and y[t] belongs to y[t], in either order."""
-    axis = (reference[1] or [EMPTY])[0]
+def _lag(reference: _Reference) -> float:
+    """Return a key that puts the latest first, so a term in y[t - 1] and y[t] belongs to y[t]."""
+    axis = reference.axes[0] if reference.axes else EMPTY
     if axis.kind != "range":
         return -syntax.shifted(axis)[1]
     start = axis.args[0].text if axis.args[0] != EMPTY else "1"
     return 1 - int(start) if start.isdigit() else -math.inf
 
 
+def _unflatten(j: Expr, rows: Expr) -> tuple[Expr, Expr]:
+    """Return the row and column of element j of a matrix, which flattens column by column."""
+    before = binary(j, "-", number(1))
+    row = binary(binary(before, "%", rows), "+", number(1))
+    column = binary(binary(before, "%/%", rows), "+", number(1))
+    return row, column
+
+
+def _step_along(axis: Expr, size: Expr, j: Expr) -> tuple[Expr, Expr]:
+    """Return the j-th index that a range or an array of indices picks, and how many it picks."""
+    if axis.kind not in ("range", "empty"):
+        return syntax.index(axis, j), call("size", axis)
+    low, high = axis.args if axis.kind == "range" else (EMPTY, EMPTY)
+    last = size if high == EMPTY else high
+    if low in (EMPTY, number(1)):
+        return j, last
+    skipped = binary(low, "-", number(1))
+    return binary(skipped, "+", j), binary(last, "-", skipped)
+
+
 def _as_index(expr: Expr) -> Expr:
-    """head, segment, tail, row and col as indexing."""
-    if expr.kind != "call" or expr.text not in ("head", "segment", "tail", "row", "col"):
+    """Return a call of head, segment, tail, row or col as indexing, and anything else as it is."""
+    if expr.kind != "call" or expr.text not in _INDEXING_FUNCTIONS:
         return expr
     base, first = expr.args[:2]
-    if expr.text in ("row", "col"):
-        return syntax.index(base, *[EMPTY] * (expr.text == "col"), first)
-    from_end = binary(binary(call("size", base), "-", first), "+", number(1))
-    start = {"head": number(1), "segment": first, "tail": from_end}[expr.text]
+    if expr.text == "row":
+        return syntax.index(base, first)
+    if expr.text == "col":
+        return syntax.index(base, EMPTY, first)
+    if expr.text == "head":
+        return syntax.index(base, syntax.span(number(1), first))
+    if expr.text == "tail":
+        start = binary(binary(call("size", base), "-", first), "+", number(1))
+        return syntax.index(base, syntax.span(start, EMPTY))
     end = binary(binary(first, "+", expr.args[-1]), "-", number(1))
-    return syntax.index(
-        base, syntax.span(start, {"head": first, "segment": end}.get(expr.text, EMPTY))
-    )
+    return syntax.index(base, syntax.span(first, end))

@@ -7,21 +7,22 @@ from slt_stan.split.rewrite import GENERATED, Names
 
 
 def without_terms(tempered: Program, names: Names, shares: str, count: int) -> Program:
-    """The data vector `shares` says how much of each term to take away again."""
+    """Return the program in which the data vector `shares` says how much of each term to omit."""
 
-    def switched_on(expr: Expr) -> Expr:
+    def switch_on(expr: Expr) -> Expr:
+        """Return 1 in place of the switch that keeps the pointwise terms."""
         return number(1) if expr == name(names.keep_log_lik) else expr
 
-    each = slicing.only(tempered.block(GENERATED), [], [names.log_lik])
+    pointwise = slicing.only(tempered.block(GENERATED), [], [names.log_lik])
     left_out = call("dot_product", name(shares), name(names.log_lik))
-    taken = Stmt(
+    subtraction = Stmt(
         "target", "", (binary(binary(number(0), "-", name(names.inv_temp)), "*", left_out),)
     )
-    body = (*(stmt.transformed(switched_on) for stmt in each), taken)
-    vector = Stmt("declare", shares, type=TypeSpec("vector", (), (number(count),)))
+    body = (*(stmt.transformed(switch_on) for stmt in pointwise), subtraction)
+    declaration = Stmt("declare", shares, type=TypeSpec("vector", (), (number(count),)))
     return tempered.with_blocks(
         {
-            "data": (*tempered.block("data"), vector),
+            "data": (*tempered.block("data"), declaration),
             "model": (*syntax.scoped(tempered.block("model")), Stmt("block", body=body)),
         }
     )

@@ -16,7 +16,7 @@ from slt_stan.split.terms import Terms, with_constants
 
 @dataclass(frozen=True)
 class Reading:
-    """What the text says of the observations. `models/user/rows.py` measures it."""
+    """What the text says of the observations. `program/rows.py` measures it."""
 
     layout: Layout
     census: Census
@@ -24,6 +24,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Pointwise:
+    """The code that gives each observation's term, with the readings that it rests on."""
+
     observed: Reading
     # Where the terms follow containers that are made from the observed variables, and are not as
     # long. Only a measurement can tell whether those are copies of observations.
@@ -34,10 +36,12 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class _Form:
+    """One way of writing the likelihood, with its analysis."""
+
     program: Program
     flow: Flow
     split: Split
-    seen: Observations
+    observations: Observations
 
 
 def find(
@@ -52,61 +56,72 @@ def find(
     *,
     unfolds: bool,
 ) -> Pointwise:
-    def form(changed: Program, copies: Collection[str] = ()) -> _Form:
-        own = Flow(changed, observed, flow.sizes, copies)
-        found = Split(unfolding.added(changed.block("model")), (), summarise(own))
-        seen = Observations(changed, observed, own, found, types, terms, copies)
-        return _Form(changed, own, found, seen)
+    """Return the pointwise terms of the first form of the likelihood that shows them.
 
-    def reading(of: _Form) -> Reading:
-        helped = Program((*of.program.functions, *terms.functions()), of.program.blocks)
-        counter = census.take(helped, of.flow, of.split, types, terms, of.seen, fresh)
-        return Reading(of.seen.layout, counter)
+    The program is tried as it is. If `unfolds`, it is then unfolded layer by layer, and at last
+    copies of the observed variables may stand for them.
+    """
 
-    def written(of: _Form, first: Reading, copies: Reading | None = None) -> Pointwise:
-        body, likelihood = of.program.block("model"), of.split.likelihood
-        each = slicing.rebuilt(
+    def analyse(changed: Program, copies: Collection[str] = ()) -> _Form:
+        """Return the form of a program whose model block is all likelihood."""
+        new_flow = Flow(changed, observed, flow.sizes, copies)
+        new_split = Split(unfolding.added(changed.block("model")), (), summarise(new_flow))
+        observations = Observations(changed, observed, new_flow, new_split, types, terms, copies)
+        return _Form(changed, new_flow, new_split, observations)
+
+    def read(form: _Form) -> Reading:
+        """Return the form's layout and census."""
+        with_helpers = Program((*form.program.functions, *terms.functions()), form.program.blocks)
+        counter = census.take(
+            with_helpers, form.flow, form.split, types, terms, form.observations, fresh
+        )
+        return Reading(form.observations.layout, counter)
+
+    def write(form: _Form, first: Reading, copies: Reading | None = None) -> Pointwise:
+        """Return the form's pointwise terms, with all their constants."""
+        body = form.program.block("model")
+        likelihood = form.split.likelihood
+        adding = slicing.rebuilt(
             body,
             slicing.needed_by(body, likelihood),
-            lambda stmt: of.seen.add_each(log_lik, stmt) if stmt in likelihood else None,
+            lambda stmt: form.observations.add_each(log_lik, stmt) if stmt in likelihood else None,
         )
-        whole = tuple(stmt.transformed(with_constants) for stmt in each)
-        return Pointwise(first, copies, of.seen.count(), whole)
+        whole = tuple(stmt.transformed(with_constants) for stmt in adding)
+        return Pointwise(first, copies, form.observations.count(), whole)
 
     plain = _Form(program, flow, split, Observations(program, observed, flow, split, types, terms))
-    if not plain.seen.layout.why_no_terms:
-        return written(plain, reading(plain))
+    if not plain.observations.layout.why_no_terms:
+        return write(plain, read(plain))
     if not unfolds:
-        return Pointwise(reading(plain))
+        return Pointwise(read(plain))
     alone = program.with_blocks({"model": slicing.only(program.block("model"), split.likelihood)})
-    forms = [form(alone)]
+    forms = [analyse(alone)]
     for changed in unfolding.unfolded(program, split.likelihood, types, terms, fresh):
-        forms.append(last := form(changed))
-        if not last.seen.layout.why_no_terms:
-            return written(last, reading(last))
-    for each in forms:
-        if copies := _copies(each, observed, types):
-            last = form(each.program, copies)
-            if not last.seen.layout.why_no_terms:
-                return written(last, reading(plain), reading(last))
-    return Pointwise(reading(plain))
+        last = analyse(changed)
+        forms.append(last)
+        if not last.observations.layout.why_no_terms:
+            return write(last, read(last))
+    for form in forms:
+        copies = _find_copies(form, observed, types)
+        if copies:
+            last = analyse(form.program, copies)
+            if not last.observations.layout.why_no_terms:
+                return write(last, read(plain), read(last))
+    return Pointwise(read(plain))
 
 
-def _copies(form: _Form, observed: Collection[str], types: Types) -> list[str]:
-    """The containers that stand as variates, come from the observed, and have a fixed size."""
-    scopes, found = types.scopes(form.program.block("model")), list[str]()
+def _find_copies(form: _Form, observed: Collection[str], types: Types) -> list[str]:
+    """Return the containers that are variates, come from the observed, and have a fixed size."""
+    scopes = types.scopes(form.program.block("model"))
+    data = set(form.program.declared("data", "transformed data"))
+    copies = []
     for stmt in form.split.likelihood:
         for _, (variate, *_) in stmt.densities():
-            for word in sorted(variate.names() - set(observed)):
-                spec, held = scopes[stmt].get(word), form.flow.ever.get(word)
-                is_fixed = spec and all(
-                    size != syntax.EMPTY and size.names() <= set(_data(form.program))
-                    for size in spec.shape
-                )
-                if spec and spec.shape and is_fixed and held and held.observed:
-                    found.append(word)
-    return list(dict.fromkeys(found))
-
-
-def _data(program: Program) -> Collection[str]:
-    return program.declared("data", "transformed data")
+            for variable in sorted(variate.names() - set(observed)):
+                spec = scopes[stmt].get(variable)
+                held = form.flow.ever.get(variable)
+                if not (spec and spec.shape and held and held.observed):
+                    continue
+                if all(size != syntax.EMPTY and size.names() <= data for size in spec.shape):
+                    copies.append(variable)
+    return list(dict.fromkeys(copies))

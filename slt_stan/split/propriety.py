@@ -12,6 +12,8 @@ _COMPACT = ("simplex", "unit_vector", "corr_matrix", "cholesky_factor_corr")
 
 
 class Improper(NamedTuple):
+    """A parameter, or one element of it, whose prior is improper."""
+
     name: str
     element: int = 0  # counting from 1, unless it is the whole parameter
     may_be_absent: bool = False  # whether the data decide if there is such an element
@@ -23,27 +25,32 @@ class Improper(NamedTuple):
 def improper_parameters(
     program: Program, flow: Flow, effects: Mapping[Stmt, Effect], prior: Body
 ) -> list[Improper]:
+    """Return the unbounded parameters with no prior, a power law, or an element left out."""
     improper = []
     for name, declaration in program.declared("parameters").items():
-        if (spec := declaration.type) is None or _is_compact(spec):
+        spec = declaration.type
+        if spec is None or _is_compact(spec):
             continue
-        own = [
+        its_priors = [
             s
             for s in prior
             if name in (effects[s].value.priors or effects[s].value.parameters)
             and not s.is_jacobian
         ]
-        scale_free = all(bound == syntax.number(0) for _, bound in spec.constraints)
-        if scale_free:
-            own = [s for s in own if s.kind != "target" or not _is_power_law(s.exprs[0], flow)]
-        if not own:
+        is_scale_free = all(bound == syntax.number(0) for _, bound in spec.constraints)
+        if is_scale_free:
+            its_priors = [
+                s for s in its_priors if s.kind != "target" or not _is_power_law(s.exprs[0], flow)
+            ]
+        if not its_priors:
             improper.append(Improper(name))
-        elif spec.shape and all(effects[stmt].value.priors for stmt in own):
-            improper += _uncovered(name, spec, program, flow)
+        elif spec.shape and all(effects[stmt].value.priors for stmt in its_priors):
+            improper += _find_uncovered(name, spec, program, flow)
     return improper
 
 
 def _is_compact(spec: TypeSpec) -> bool:
+    """Tell whether the type's values are bounded, so that a flat prior is proper."""
     finite = {key for key, bound in spec.constraints if "infinity" not in bound.text}
     if spec.members:
         return all(map(_is_compact, spec.members))
@@ -51,7 +58,10 @@ def _is_compact(spec: TypeSpec) -> bool:
 
 
 def _is_power_law(term: Expr, flow: Flow) -> bool:
-    """A multiple of the log of parameters, as in Jeffreys' prior, which no power makes proper."""
+    """Tell whether a term is a multiple of the log of parameters, as in Jeffreys' prior.
+
+    No power makes such a prior proper.
+    """
     term = term.bare()
     varying = [arg for arg in term.args if flow.parameters(arg)]
     if term.kind == "call" and term.text == "log":
@@ -65,16 +75,16 @@ def _is_power_law(term: Expr, flow: Flow) -> bool:
         )
     if term.kind == "binary" and term.text == "/":
         return varying == [term.args[0]] and _is_power_law(term.args[0], flow)
-    linear = term.text in ("+", "-", "sum") or (term.text == "*" and len(varying) == 1)
-    return linear and all(_is_power_law(arg, flow) for arg in varying)
+    is_linear = term.text in ("+", "-", "sum") or (term.text == "*" and len(varying) == 1)
+    return is_linear and all(_is_power_law(arg, flow) for arg in varying)
 
 
-def _uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[Improper]:
-    """An element that no prior reaches, where the priors go by literal indices and loops."""
+def _find_uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[Improper]:
+    """Return an element that no prior reaches, where the priors go by literal indices and loops."""
     single: set[int] = set()
     open_from = None  # the priors reach every element from here on
     anchors = 0  # priors on a sum, each of which makes up for one element
-    for variate, loops in _variates(name, program, flow):
+    for variate, loops in _find_variates(name, program, flow):
         if variate is None:
             return []
         if variate.text in ("sum", "mean") and variate.args == (syntax.name(name),):
@@ -82,7 +92,7 @@ def _uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[
             continue
         # A difference of neighbours, as in a random walk, reaches the later of the two.
         sides = variate.args if variate.kind == "binary" and variate.text == "-" else (variate,)
-        reaches = [_reach(side.bare(), name, loops) for side in sides]
+        reaches = [_find_reach(side.bare(), name, loops) for side in sides]
         if None in reaches:
             return []
         first, is_open = max(filter(None, reaches))
@@ -91,23 +101,27 @@ def _uncovered(name: str, spec: TypeSpec, program: Program, flow: Flow) -> list[
         else:
             single.add(first)
     if open_from is None and not single:
-        return [Improper(name)] * (anchors > 0 and spec.shape[0] != syntax.number(1))
+        has_only_anchors = anchors > 0 and spec.shape[0] != syntax.number(1)
+        return [Improper(name)] if has_only_anchors else []
     is_unsized = open_from is None and not spec.shape[0].text.isdigit()
     if open_from is None:
-        open_from = 1 + (max(single) + anchors + 1 if is_unsized else int(spec.shape[0].text))
+        length = max(single) + anchors + 1 if is_unsized else int(spec.shape[0].text)
+        open_from = length + 1
     missing = [k for k in range(1, open_from) if k not in single]
     return [Improper(name, k, is_unsized) for k in missing[anchors : anchors + 1]]
 
 
-def _variates(name: str, program: Program, flow: Flow) -> Iterator[tuple[Expr | None, Body]]:
-    """The variates that involve the parameter, with their loops; None for one that is hidden."""
+def _find_variates(name: str, program: Program, flow: Flow) -> Iterator[tuple[Expr | None, Body]]:
+    """Yield the variates that involve the parameter, with their loops; None for a hidden one."""
     body = program.statements(*syntax.DENSITY_BLOCKS)
     for stmt, parents in syntax.walk_with_parents(body):
         for node in (node for expr in stmt.exprs for node in expr.walk()):
-            is_own = node.kind == "call" and (
+            is_user_defined = node.kind == "call" and (
                 program.definitions(node.text) or node.text.startswith("reduce_sum")
             )
-            if is_own and (node.text.endswith("_lp") or name in flow.value(node, flow.ever).priors):
+            if is_user_defined and (
+                node.text.endswith("_lp") or name in flow.value(node, flow.ever).priors
+            ):
                 yield None, ()
         for _, (variate, *_) in stmt.densities():
             value = flow.value(variate, flow.ever)
@@ -115,8 +129,8 @@ def _variates(name: str, program: Program, flow: Flow) -> Iterator[tuple[Expr | 
                 yield variate.bare(), tuple(p for p in parents if p.kind == "for")
 
 
-def _reach(expr: Expr, name: str, loops: Body) -> tuple[int, bool] | None:
-    """The first element that `expr` picks from the parameter, and whether it goes on from there."""
+def _find_reach(expr: Expr, name: str, loops: Body) -> tuple[int, bool] | None:
+    """Return the first element that `expr` picks from the parameter, and whether it goes on."""
     if expr.kind != "index" or expr.args[0] != syntax.name(name):
         return None
     position, shift = syntax.shifted(expr.args[1])

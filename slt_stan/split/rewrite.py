@@ -47,6 +47,8 @@ class Names:
 
 @dataclass(frozen=True)
 class Tempered:
+    """The tempered program's text, with all that was learnt in writing it."""
+
     text: str
     origins: tuple[Origin | None, ...]  # of each line of the text
     original: Program
@@ -73,27 +75,25 @@ def temper(
     with_placeholder: bool = False,
     is_cautious: bool = False,
 ) -> Tempered:
-    """`log_lik` names the user's own pointwise terms, and `inv_temp` their own tempering.
+    """Return the program with its likelihood raised to an inverse temperature, given as data.
 
+    `log_lik` names the user's own pointwise terms, and `inv_temp` their own tempering.
     A model with no parameters is given a placeholder, so that there is something to sample.
     `is_cautious` gives a slower form with fewer changes, for where the usual one goes wrong.
     """
-    original, fresh = parse(tokens), Namer(token.text for token in tokens)
-    uniform = None
+    original = parse(tokens)
+    fresh = Namer(token.text for token in tokens)
+    placeholder = None
     if with_placeholder:
-        uniform = Stmt("declare", fresh("no_parameter"), type=_bounded("real", 0, 1))
-        original = original.with_blocks({"parameters": (*original.block("parameters"), uniform)})
-    data = original.declared("data")
-    for wanted in [*observed, *filter(None, [inv_temp])]:
-        if wanted not in data:
-            raise InputError(
-                f"{wanted!r} is not in the data block, which declares "
-                f"{', '.join(data) or 'nothing'}."
-            )
+        placeholder = Stmt("declare", fresh("no_parameter"), type=_bounded_type("real", 0, 1))
+        original = original.with_blocks(
+            {"parameters": (*original.block("parameters"), placeholder)}
+        )
+    _require_in_data(original, [*observed, inv_temp] if inv_temp else observed)
     wishes = ("total_log_lik", "log_lik", "keep_log_lik", "keep_generated")
     names = Names(inv_temp or fresh("inv_temp"), *map(fresh, wishes))
     try:
-        parts = _from_split(
+        parts = _parts_from_split(
             original, observed, complaint, fresh, names, forced, is_wary, is_cautious
         )
     except InputError:
@@ -101,18 +101,19 @@ def temper(
             raise
         parts = None
     if log_lik:
-        parts = _from_own_log_lik(original, observed, complaint, fresh, names, log_lik, parts)
-        parts = dataclasses.replace(parts, model=original.block("model")) if inv_temp else parts
+        parts = _parts_from_log_lik(original, observed, complaint, fresh, names, log_lik, parts)
+        if inv_temp:
+            parts = dataclasses.replace(parts, model=original.block("model"))
     assert parts is not None
     program = parts.program
     switches = [names.keep_log_lik, names.keep_generated]
-    additions = [Stmt("declare", switch, type=_bounded("int", 0, 1)) for switch in switches]
+    additions = [Stmt("declare", switch, type=_bounded_type("int", 0, 1)) for switch in switches]
     if not inv_temp:
-        additions.insert(0, Stmt("declare", names.inv_temp, type=_bounded("real", 0)))
+        additions.insert(0, Stmt("declare", names.inv_temp, type=_bounded_type("real", 0)))
     data_block = (*program.block("data"), Stmt("comment", "Added for tempering."), *additions)
-    own_generated = _optional(program.block(GENERATED), name(names.keep_generated))
+    user_generated = _put_behind_switch(program.block(GENERATED), name(names.keep_generated))
     tempered = program.with_blocks(
-        {"data": data_block, "model": parts.model, GENERATED: (*parts.records, *own_generated)}
+        {"data": data_block, "model": parts.model, GENERATED: (*parts.records, *user_generated)}
     )
     text, origins = zip(*printer.lines(stable.with_stable_densities(tempered)), strict=True)
     return Tempered(
@@ -127,12 +128,25 @@ def temper(
         parts.prior,
         parts.is_cut_at_zero,
         bool(log_lik),
-        uniform,
+        placeholder,
     )
+
+
+def _require_in_data(program: Program, variables: Sequence[str]) -> None:
+    """Raise if the data block does not declare one of the variables."""
+    data = program.declared("data")
+    for wanted in variables:
+        if wanted not in data:
+            raise InputError(
+                f"{wanted!r} is not in the data block, which declares "
+                f"{', '.join(data) or 'nothing'}."
+            )
 
 
 @dataclass(frozen=True)
 class _Parts:
+    """The pieces from which the tempered program is put together."""
+
     program: Program
     model: Body
     records: Body  # the start of generated quantities
@@ -143,7 +157,7 @@ class _Parts:
     is_cut_at_zero: bool
 
 
-def _from_split(
+def _parts_from_split(
     original: Program,
     observed: Sequence[str],
     complaint: Callable[[str], str],
@@ -153,51 +167,93 @@ def _from_split(
     is_wary: bool,
     is_cautious: bool,
 ) -> _Parts:
+    """Return the parts that come of splitting the model block into prior and likelihood."""
     types = Types(original, complaint)
-    terms, program = Terms(original, types, fresh), expand.expanded(original, types, fresh)
+    terms = Terms(original, types, fresh)
+    program = expand.expanded(original, types, fresh)
     limits = data_limits(program, observed) if is_wary else []
     flow = Flow(program, observed, limits)
-    if is_wary and (moved := expand.with_data_jacobians_in_model(program, flow, fresh)) != program:
-        program, flow = moved, Flow(moved, observed, limits)
+    if is_wary:
+        moved = expand.with_data_jacobians_in_model(program, flow, fresh)
+        if moved != program:
+            program = moved
+            flow = Flow(moved, observed, limits)
     program, settled, positions = gaps.taken_apart(program, flow, types, terms, fresh, forced)
     if settled:
         types.learn(program)
         flow = Flow(program, observed, [*positions, *limits])
     body = program.block("model")
-    found = split(program, observed, flow, forced, settled, is_wary=is_wary)
+    roles = split(program, observed, flow, forced, settled, is_wary=is_wary)
+    prior_part, summing = _separate(body, roles, types, terms, name(names.total))
+    model = _write_model(body, prior_part, summing, names, is_cautious)
+    by_observation = pointwise.find(
+        program, observed, flow, roles, types, terms, fresh, name(names.log_lik),
+        unfolds=not is_cautious,
+    )  # fmt: skip
+    records: Body = (
+        Stmt("comment", "The untempered log likelihood."),
+        _declare_zero(names.total),
+        *syntax.scoped(summing),
+    )
+    if by_observation.count:
+        records += (
+            _declare_log_lik(names, by_observation.count),
+            Stmt("if", "", (name(names.keep_log_lik),), by_observation.body),
+        )
+    program = Program((*program.functions, *terms.functions()), program.blocks)
+    remarks = cautions.examine(program, flow, roles, types).with_limits(original, limits)
+    if settled:  # the observed values may be what says which entries are missing
+        remarks = dataclasses.replace(remarks, prior_sees_data=True)
+    prior_alone, can_fail = prior.alone(program, flow, prior_part)
+    return _Parts(program, model, records, roles, by_observation, remarks, prior_alone, can_fail)
+
+
+def _separate(
+    body: Body, roles: Split, types: Types, terms: Terms, total: Expr
+) -> tuple[Body, Body]:
+    """Return the prior's part of the model block, and code that adds the likelihood to `total`."""
     scopes = types.scopes(body)
     # A check such as reject goes with the likelihood if the observed data can trigger it.
     checks = {
-        s: bool((e.value | e.control).sources)
-        for s, e in found.effects.items()
-        if s.kind == "call" and e.movable
+        stmt: bool((effect.value | effect.control).sources)
+        for stmt, effect in roles.effects.items()
+        if stmt.kind == "call" and effect.movable
     }
     with_prior = [
-        s for s in syntax.walk(body) if s in found.prior or _calls_lp(s) or checks.get(s) is False
+        s for s in syntax.walk(body) if s in roles.prior or _calls_lp(s) or checks.get(s) is False
     ]
     with_likelihood = [
         s for s, sees in checks.items() if sees and not _calls_lp(s) and "print" not in s.calls()
     ]
-    needed = slicing.needed_by(body, [*found.likelihood, *with_likelihood])
-    for stmt in filter(_calls_lp, needed):
-        raise refusal(
-            stmt,
-            "The likelihood needs the result of an _lp function, which only the model block may "
-            "call. Move this to transformed parameters, or give the function another name.",
-        )
-
-    total, inv_temp = name(names.total), name(names.inv_temp)
+    needed = slicing.needed_by(body, [*roles.likelihood, *with_likelihood])
+    for stmt in needed:
+        if _calls_lp(stmt):
+            raise refusal(
+                stmt,
+                "The likelihood needs the result of an _lp function, which only the model block "
+                "may call. Move this to transformed parameters, or give the function another name.",
+            )
     summing = slicing.rebuilt(
         body,
         needed,
-        lambda s: terms.add_whole(total, s, scopes[s]) if s in found.likelihood else None,
+        lambda s: terms.add_whole(total, s, scopes[s]) if s in roles.likelihood else None,
     )
-    whole = tuple(stmt.transformed(with_constants) for stmt in summing)
-    prior_part = slicing.only(body, with_prior)
-    tempered = _added_to_target(whole, total, inv_temp)
+    summing = tuple(stmt.transformed(with_constants) for stmt in summing)
+    return slicing.only(body, with_prior), summing
+
+
+def _write_model(
+    body: Body, prior_part: Body, summing: Body, names: Names, is_cautious: bool
+) -> Body:
+    """Return the tempered model block. Unless `is_cautious`, it runs `body` at inv_temp = 1."""
+    total = name(names.total)
+    inv_temp = name(names.inv_temp)
     if is_cautious:
-        tempered = (_zero(names.total), *whole, Stmt("target", "", (binary(inv_temp, "*", total),)))
-    model: Body = (
+        add_total = Stmt("target", "", (binary(inv_temp, "*", total),))
+        tempered: Body = (_declare_zero(names.total), *summing, add_total)
+    else:
+        tempered = _added_to_target(summing, total, inv_temp)
+    model = (
         Stmt("comment", "The prior."),
         *syntax.scoped(prior_part),
         Stmt(
@@ -207,103 +263,91 @@ def _from_split(
         ),
         Stmt("if", "", (binary(inv_temp, ">", number(0)),), tempered),
     )
-    if not is_cautious:
-        as_written = (Stmt("comment", "The model as it was written."), *body)
-        model = (Stmt("if", "", (binary(inv_temp, "==", number(1)),), as_written, model),)
-    each = pointwise.find(
-        program, observed, flow, found, types, terms, fresh, name(names.log_lik),
-        unfolds=not is_cautious,
-    )  # fmt: skip
-    records: Body = (
-        Stmt("comment", "The untempered log likelihood."),
-        _zero(names.total),
-        *syntax.scoped(whole),
-    )
-    if each.count:
-        records += (
-            _log_lik_declaration(names, each.count),
-            Stmt("if", "", (name(names.keep_log_lik),), each.body),
-        )
-    program = Program((*program.functions, *terms.functions()), program.blocks)
-    noted = cautions.examine(program, flow, found, types).with_limits(original, limits)
-    return _Parts(
-        program,
-        model,
-        records,
-        found,
-        each,
-        # The observed values may be what says where the gaps are.
-        dataclasses.replace(noted, prior_sees_data=True) if settled else noted,
-        *prior.alone(program, flow, prior_part),
-    )
+    if is_cautious:
+        return model
+    as_written = (Stmt("comment", "The model as it was written."), *body)
+    return (Stmt("if", "", (binary(inv_temp, "==", number(1)),), as_written, model),)
 
 
-def _from_own_log_lik(
+def _parts_from_log_lik(
     program: Program,
     observed: Sequence[str],
     complaint: Callable[[str], str],
     fresh: Namer,
     names: Names,
-    own: str,
+    variable: str,
     guess: _Parts | None,
 ) -> _Parts:
-    """The model block stays whole, and inv_temp - 1 times the user's log likelihood is added.
+    """Return parts that add inv_temp - 1 times the user's log likelihood to the model block.
 
     That leaves no prior where the likelihood is zero, so the split's `guess` of it is kept too.
     """
-    types, flow = Types(program, complaint), Flow(program, observed)
+    types = Types(program, complaint)
+    flow = Flow(program, observed)
     terms = Terms(program, types, fresh)
     declared = program.declared("transformed parameters", GENERATED)
-    if own not in declared or (spec := declared[own].type) is None:
+    spec = declared[variable].type if variable in declared else None
+    if spec is None:
         raise InputError(
-            f"log_lik={own!r} is not declared in transformed parameters or generated quantities."
+            f"log_lik={variable!r} is not declared in transformed parameters or generated "
+            "quantities."
         )
     generated = program.block(GENERATED)
-    needed = slicing.needed_by(generated, [], [own])
+    needed = slicing.needed_by(generated, [], [variable])
     for stmt in needed:
         if any(function.endswith("_rng") for function in stmt.calls()):
-            raise refusal(stmt, f"{own} depends on this random draw, so it is not a likelihood.")
+            raise refusal(
+                stmt, f"{variable} depends on this random draw, so it is not a likelihood."
+            )
     compute = syntax.unconstrained(slicing.rebuilt(generated, needed, lambda stmt: None))
-    summed = terms.summed(name(own), {own: spec})
+    summed = terms.summed(name(variable), {variable: spec})
     correction = binary(binary(name(names.inv_temp), "-", number(1)), "*", summed)
     is_tempered = binary(name(names.inv_temp), "!=", number(1))
     model = (
         *syntax.scoped(program.block("model")),
         Stmt("if", "", (is_tempered,), (*compute, Stmt("target", "", (correction,)))),
     )
-    record = [increment(name(names.total), summed, declared[own])]
-    records = [Stmt("comment", "The untempered log likelihood."), _zero(names.total)]
+    record = [increment(name(names.total), summed, declared[variable])]
+    records = [Stmt("comment", "The untempered log likelihood."), _declare_zero(names.total)]
     if spec.shape:
         count = spec.shape[0]
         for size in spec.shape[1:]:
             count = binary(count, "*", size)
-        values = call("to_vector", terms.flat(name(own), Type.declared(spec)))
+        values = call("to_vector", terms.flat(name(variable), Type.declared(spec)))
         flat = Stmt("assign", "=", (name(names.log_lik), values))
-        records.append(_log_lik_declaration(names, count))
+        records.append(_declare_log_lik(names, count))
         record.append(Stmt("if", "", (name(names.keep_log_lik),), (flat,)))
-    why = "" if spec.shape else f"{own} is a total, with no term for each observation."
+    why = "" if spec.shape else f"{variable} is a total, with no term for each observation."
     guessed = guess and guess.pointwise.observed
     rows = guessed.layout.rows if guessed else ((tuple(observed[:1]), len(spec.shape)),)
-    layout = Layout(((own, len(spec.shape)),), why, why, rows)
-    effects = summarise(flow)
-    densities = [stmt for stmt in effects if stmt.kind != "call"]
-    sees = [stmt for stmt in densities if (effects[stmt].value | effects[stmt].control).sources]
-    likelihood = tuple(stmt for stmt in sees if not effects[stmt].value.priors)
-    found = Split(likelihood, tuple(stmt for stmt in densities if stmt not in likelihood), effects)
+    layout = Layout(((variable, len(spec.shape)),), why, why, rows)
+    roles = _split_roughly(flow)
     return _Parts(
         Program((*program.functions, *terms.functions()), program.blocks),
         model,
         (*records, Stmt("block", body=(*compute, *record))),
-        found,
+        roles,
         Pointwise(Reading(layout, guessed.census if guessed else Census())),
-        cautions.examine(program, flow, found, types),
+        cautions.examine(program, flow, roles, types),
         guess.prior if guess else None,
-        True,
+        is_cut_at_zero=True,
     )
 
 
+def _split_roughly(flow: Flow) -> Split:
+    """Return a split whose likelihood is whatever sees the observed data and holds no prior."""
+    effects = summarise(flow)
+    densities = [stmt for stmt in effects if stmt.kind != "call"]
+    seeing = [stmt for stmt in densities if (effects[stmt].value | effects[stmt].control).sources]
+    likelihood = tuple(stmt for stmt in seeing if not effects[stmt].value.priors)
+    return Split(likelihood, tuple(stmt for stmt in densities if stmt not in likelihood), effects)
+
+
 def _added_to_target(summing: Body, total: Expr, inv_temp: Expr) -> Body:
-    """Term by term, since the interpreter vectorises a loop of `target +=` and no other sum."""
+    """Return the code with each addition to `total` made a tempered addition to the target.
+
+    It goes term by term, since the interpreter vectorises a loop of `target +=` and no other sum.
+    """
     direct = {
         s: (Stmt("target", "", (binary(inv_temp, "*", s.exprs[1]),), origin=s.origin),)
         for s in syntax.walk(summing)
@@ -312,11 +356,13 @@ def _added_to_target(summing: Body, total: Expr, inv_temp: Expr) -> Body:
     return slicing.replaced(summing, direct)
 
 
-def _optional(generated: Body, switch: Expr) -> Body:
-    """The user's generated quantities, behind a switch.
+def _put_behind_switch(generated: Body, switch: Expr) -> Body:
+    """Return the user's generated quantities, behind a switch.
 
     Near the prior they often overflow, and an error in them would blank the total as well.
     """
+    if not generated:
+        return ()
     declarations, statements = [], []
     for stmt in generated:
         if stmt.type is None:
@@ -336,8 +382,6 @@ def _optional(generated: Body, switch: Expr) -> Body:
             Stmt("assign", "=", (name(stmt.text), value), origin=stmt.origin)
             for value in stmt.exprs
         ]
-    if not generated:
-        return ()
     return (
         Stmt("comment", "The original generated quantities."),
         *declarations,
@@ -345,7 +389,8 @@ def _optional(generated: Body, switch: Expr) -> Body:
     )
 
 
-def _log_lik_declaration(names: Names, count: Expr) -> Stmt:
+def _declare_log_lik(names: Names, count: Expr) -> Stmt:
+    """Return the declaration of the vector of terms, which is empty unless they are kept."""
     size = binary(name(names.keep_log_lik), "*", count)
     return Stmt(
         "declare",
@@ -355,15 +400,18 @@ def _log_lik_declaration(names: Names, count: Expr) -> Stmt:
     )
 
 
-def _zero(variable: str) -> Stmt:
+def _declare_zero(variable: str) -> Stmt:
+    """Return the declaration of a real that starts at zero."""
     return Stmt("declare", variable, (number(0),), type=TypeSpec("real"))
 
 
-def _bounded(base: str, *bounds: int) -> TypeSpec:
+def _bounded_type(base: str, *bounds: int) -> TypeSpec:
+    """Return a type with a lower bound and, if a second is given, an upper one."""
     return TypeSpec(
         base, constraints=tuple(zip(("lower", "upper"), map(number, bounds), strict=False))
     )
 
 
 def _calls_lp(stmt: Stmt) -> bool:
+    """Tell whether the statement calls an `_lp` function."""
     return any(function.endswith("_lp") for function in stmt.calls())

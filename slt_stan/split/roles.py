@@ -12,7 +12,8 @@ from slt_stan.split import facts
 from slt_stan.split.facts import Trait
 from slt_stan.split.flow import Effect, Flow
 
-LIKELIHOOD, PRIOR = "likelihood", "prior"
+LIKELIHOOD = "likelihood"
+PRIOR = "prior"
 
 _EITHER = "Say which it is, with likelihood=[{line}] or prior=[{line}]."
 _MIXED = (
@@ -25,7 +26,7 @@ _PENALISED = (
     "penalty, make it a statement of its own and name that with prior=. If it is part of the "
     "likelihood, pass likelihood=[{line}]."
 )
-_WITH_GAPS = (
+_WITH_MISSING = (
     "It seems to mix prior and likelihood in one variate, which holds both observed values and "
     "parameters. Give the observed entries and the others a statement each. If all of it is "
     "likelihood, pass likelihood=[{line}]."
@@ -55,19 +56,22 @@ _SILENT = (
 
 
 def refusal(stmt: Stmt, reason: str) -> InputError:
+    """Return an error that quotes the statement, with its line in place of `{line}` in `reason`."""
     line = stmt.origin.line if stmt.origin else 0
     return InputError(f"{stmt.origin}: `{headline(stmt)}`\n{reason.format(line=line)}")
 
 
 @dataclass(frozen=True)
 class Split:
+    """The likelihood's statements and the prior's, with the effect of each."""
+
     likelihood: Body  # statements that add to the target, in the program's order
     prior: Body
     effects: Mapping[Stmt, Effect]
 
 
 def summarise(flow: Flow) -> dict[Stmt, Effect]:
-    """Each statement's effect over all the times that it runs."""
+    """Return each statement's effect over all the times that it runs."""
     return {
         stmt: Effect(
             facts.joined(*(effect.value for effect in effects)),
@@ -80,18 +84,21 @@ def summarise(flow: Flow) -> dict[Stmt, Effect]:
 
 
 def data_limits(program: Program, observed: Collection[str]) -> list[Expr]:
-    """Summaries of the observed that bound a parameter and end its uniform prior too, as min(Y)
-    does in brms. The prior is then plainly meant to be built from the data."""
-    flow, found = Flow(program, observed), list[Expr]()
+    """Return the summaries of the observed that bound a parameter and end its uniform prior too.
+
+    min(Y) does so in brms. The prior is then plainly meant to be built from the data.
+    """
+    flow = Flow(program, observed)
+    limits: list[Expr] = []
     declared = program.declared("parameters")
     for stmt in syntax.walk(program.statements(*syntax.DENSITY_BLOCKS)):
         for family, (variate, *ends) in stmt.densities():
             spec = declared[variate.text].type if variate.text in declared else None
-            bounds = (
-                [bound for _, bound in spec.constraints] if spec and family == "uniform" else []
-            )
-            found += [end for end in ends if end in bounds and flow.value(end).summarised]
-    return found
+            if not spec or family != "uniform":
+                continue
+            bounds = [bound for _, bound in spec.constraints]
+            limits += [end for end in ends if end in bounds and flow.value(end).summarised]
+    return limits
 
 
 def split(
@@ -103,9 +110,11 @@ def split(
     *,
     is_wary: bool = True,
 ) -> Split:
-    """`forced` gives the roles that the user chose, by line of the canonical text.
+    """Return the split, or raise if a statement is in doubt or there is no likelihood.
 
-    A stored fit's program is not `is_wary`: it must keep the split that it was sampled with.
+    `forced` gives the roles that the user chose, by line of the canonical text, and `settled` those
+    that an earlier rewrite has fixed. A stored fit's program is not `is_wary`: it must keep the
+    split that it was sampled with.
     """
     for stmt in syntax.walk(program.statements(*syntax.DENSITY_BLOCKS)):
         _refuse_target_call(stmt, program)
@@ -115,58 +124,67 @@ def split(
         for s in judge.terms
         if s.origin and s.origin.canonical_line in forced
     }
-    found, doubts = judge.verdicts(chosen | dict(settled))
+    roles, doubts = judge.decide(chosen | dict(settled))
     if doubts:
         texts = dict.fromkeys(str(refusal(stmt, why)) for stmt, why in doubts.items())
         count = f"{len(texts)} statements are in doubt.\n\n" if len(texts) > 1 else ""
         raise InputError(count + "\n\n".join(texts))
-    if not found.likelihood:
+    if not roles.likelihood:
         raise InputError(
             "No likelihood found: no statement of the model block gives a density that depends "
             "on the observed variables. Check observed=, or name the statements with "
             "likelihood=[line]."
         )
-    return found
+    return roles
 
 
 class _Judge:
-    """A verdict is LIKELIHOOD, PRIOR, or the reason for doubt."""
+    """The judge of each statement. A verdict is LIKELIHOOD, PRIOR, or the reason for doubt."""
 
     def __init__(
         self, program: Program, observed: Collection[str], flow: Flow, is_wary: bool
     ) -> None:
-        self._program, self._observed, self._flow = program, observed, flow
-        self._is_wary, self._effects = is_wary, summarise(flow)
+        self._program = program
+        self._observed = observed
+        self._flow = flow
+        self._is_wary = is_wary
+        self._effects = summarise(flow)
         self._parents = dict(syntax.walk_with_parents(program.block("model")))
         self.terms = [stmt for stmt in self._effects if stmt.kind != "call"]
 
-    def verdicts(self, chosen: Mapping[Stmt, str]) -> tuple[Split, dict[Stmt, str]]:
-        verdicts = {stmt: chosen.get(stmt) or self._alone(stmt) for stmt in self.terms}
+    def decide(self, chosen: Mapping[Stmt, str]) -> tuple[Split, dict[Stmt, str]]:
+        """Return the split, and the reason for each doubt. `chosen` holds the given roles."""
+        verdicts = {stmt: chosen.get(stmt) or self._judge_alone(stmt) for stmt in self.terms}
 
         def split_so_far() -> Split:
+            """Return the split by the verdicts as they stand."""
             likelihood, prior = (
                 tuple(stmt for stmt in self.terms if verdicts[stmt] == role)
                 for role in (LIKELIHOOD, PRIOR)
             )
             return Split(likelihood, prior, self._effects)
 
-        found = split_so_far()
+        tentative = split_so_far()
         for stmt in self.terms:
-            if stmt in chosen:
-                pass
-            elif verdicts[stmt] == PRIOR and not (
-                stmt.is_jacobian or self._measures_a_predictor(stmt)
-            ):
-                verdicts[stmt] = self._beside_others(stmt, found)
-            elif verdicts[stmt] == _SUMMARIES and self._is_jacobian_of_data(stmt, found):
-                verdicts[stmt] = LIKELIHOOD
+            if stmt not in chosen:
+                verdicts[stmt] = self._reconsider(stmt, verdicts[stmt], tentative)
             if verdicts[stmt] == LIKELIHOOD and not self._effects[stmt].movable:
                 verdicts[stmt] = _HIDDEN_JACOBIAN if stmt.is_jacobian else _HIDDEN
         doubts = {stmt: why for stmt, why in verdicts.items() if why not in (LIKELIHOOD, PRIOR)}
         return split_so_far(), doubts
 
-    def _alone(self, stmt: Stmt) -> str:
-        value, control = self._effects[stmt].value, self._effects[stmt].control
+    def _reconsider(self, stmt: Stmt, verdict: str, tentative: Split) -> str:
+        """Return a statement's verdict in the light of the first verdicts on all the others."""
+        if verdict == PRIOR and not (stmt.is_jacobian or self._measures_a_predictor(stmt)):
+            return self._judge_beside_others(stmt, tentative)
+        if verdict == _SUMMARIES and self._is_jacobian_of_data(stmt, tentative):
+            return LIKELIHOOD
+        return verdict
+
+    def _judge_alone(self, stmt: Stmt) -> str:
+        """Return the verdict on a statement, without regard to the others' verdicts."""
+        value = self._effects[stmt].value
+        control = self._effects[stmt].control
         if stmt.is_jacobian:
             return LIKELIHOOD if self._is_wary and (value | control).sources else PRIOR
         if value.sources or control.sources:
@@ -175,7 +193,7 @@ class _Judge:
                 self._effects[stmt] = sized
                 return PRIOR
         if value.has(Trait.OF_MIXED):
-            return _WITH_GAPS
+            return _WITH_MISSING
         if value.priors and value.has(Trait.LIKELIHOOD):
             return _MIXED
         if value.has(Trait.OF_OTHER_DATA):
@@ -195,77 +213,89 @@ class _Judge:
         is_density = value.has(Trait.LIKELIHOOD | Trait.OF_CONSTANT)
         return _SUMMARIES if only_summaries and value.parameters and not is_density else LIKELIHOOD
 
-    def _beside_others(self, stmt: Stmt, found: Split) -> str:
-        """For a statement that looks like a prior."""
+    def _judge_beside_others(self, stmt: Stmt, tentative: Split) -> str:
+        """Return the verdict on a statement that looks like a prior when taken alone."""
         effect = self._effects[stmt]
         if self._is_wary and not effect.value.parameters and not effect.value.has(Trait.DENSITY):
             data = effect.value.data - self._flow.counts - {"a size"}
-            if data and not data & self._facts(found.prior, but=stmt).data:
-                if data <= self._variates(found.likelihood).data:
+            if data and not data & self._facts_of(tentative.prior, but=stmt).data:
+                if data <= self._facts_of_variates(tentative.likelihood).data:
                     return LIKELIHOOD  # the Jacobian of scaling by known standard errors
-                if data & self._facts(found.likelihood).data or any(map(self._is_as_long, data)):
+                if data & self._facts_of(tentative.likelihood).data or any(
+                    map(self._is_as_long, data)
+                ):
                     return _SILENT
-        if self._is_wary and self._is_residual_of_other_data(stmt, found):
+        if self._is_wary and self._is_residual_of_other_data(stmt, tentative):
             return _UNLISTED
-        by_hand = any(
-            not (value := self._effects[other].value).has(Trait.DENSITY) and value.parameters
-            for other in found.likelihood
-            if not self._is_jacobian_of_data(other, found)
+        others = (
+            self._effects[other].value
+            for other in tentative.likelihood
+            if not self._is_jacobian_of_data(other, tentative)
         )
+        by_hand = any(not value.has(Trait.DENSITY) and value.parameters for value in others)
         if _may_complete_likelihood(stmt, effect, self._parents.get(stmt, ()), by_hand):
             return _SILENT
-        if _is_stray(stmt, found, self._flow):
+        if _is_stray(stmt, tentative, self._flow):
             return _SILENT
-        if _imputes_censored_values(stmt, found.likelihood, self._program, self._flow):
+        if _imputes_censored_values(stmt, tentative.likelihood, self._program, self._flow):
             return f"These bounded values look like censored observations. {_EITHER}"
         return PRIOR
 
     def _measures_a_predictor(self, stmt: Stmt) -> bool:
-        """As brms's `me()` does: data with a known error around latent values, one for each
-        observation, on which the observed depend. The model is then conditional on those data."""
-        densities, value = list(stmt.densities()), self._effects[stmt].value
-        if len(densities) != 1 or len(densities[0][1]) != 3 or value.sources:
+        """Tell whether it gives data a known error around latent values, as brms's `me()` does.
+
+        There is one latent value for each observation, and the observed depend on them. The model
+        is then conditional on those data.
+        """
+        densities = [args for _, args in stmt.densities()]
+        if len(densities) != 1 or len(densities[0]) != 3 or self._effects[stmt].value.sources:
             return False
-        measured, latent, error = (
-            self._flow.value(arg, self._flow.ever) for arg in densities[0][1]
-        )
-        used = facts.joined(
-            *(e.value for e in self._effects.values() if e.value.sources)
-        ).parameters
+        measured, latent, error = (self._flow.value(arg, self._flow.ever) for arg in densities[0])
+        of_observed = (effect.value for effect in self._effects.values() if effect.value.sources)
+        used = facts.joined(*of_observed).parameters
         is_latent = latent.parameters & self._flow.indexed_like_data & used
         return bool(is_latent and measured.data and not (measured | error).parameters)
 
-    def _is_residual_of_other_data(self, stmt: Stmt, found: Split) -> bool:
-        """`measured - true ~ normal(0, s)`, unlike `b - b0 ~ normal(0, s)` as b's only prior."""
-        variates = self._variates([stmt])
+    def _is_residual_of_other_data(self, stmt: Stmt, tentative: Split) -> bool:
+        """Tell whether it is like `measured - true ~ normal(0, s)`, a density of unlisted data.
+
+        `b - b0 ~ normal(0, s)` is not, if it is b's only prior.
+        """
+        variates = self._facts_of_variates([stmt])
         data = variates.offsets - self._flow.counts - {"a size"}
-        has_other_prior = variates.parameters <= self._facts(found.prior, but=stmt).priors
+        has_other_prior = variates.parameters <= self._facts_of(tentative.prior, but=stmt).priors
         return bool(data) and (has_other_prior or any(map(self._is_as_long, data)))
 
-    def _is_jacobian_of_data(self, stmt: Stmt, found: Split) -> bool:
-        """As Box and Cox's is: the transform's parameters times summaries of the data."""
-        shaping = self._variates(found.likelihood).parameters
+    def _is_jacobian_of_data(self, stmt: Stmt, tentative: Split) -> bool:
+        """Tell whether it is a transform's parameters times data summaries, as Box and Cox's is."""
+        shaping = self._facts_of_variates(tentative.likelihood).parameters
         if stmt.kind != "target" or not self._effects[stmt].value.parameters <= shaping:
             return False
         factors = (self._flow.value(part, self._flow.ever) for part in _factors(stmt.exprs[0]))
-        return self._facts(found.likelihood).has(Trait.OF_TRANSFORM) and not any(
+        return self._facts_of(tentative.likelihood).has(Trait.OF_TRANSFORM) and not any(
             factor.parameters and factor.sources for factor in factors
         )
 
     def _is_as_long(self, data: str) -> bool:
+        """Tell whether a size of this data variable involves the number of observations."""
         spec = self._program.declared("data")[data].type
         return bool(spec and any(size.names() & self._flow.counts for size in spec.shape))
 
-    def _facts(self, statements: Collection[Stmt], but: Stmt | None = None) -> facts.Facts:
+    def _facts_of(self, statements: Collection[Stmt], but: Stmt | None = None) -> facts.Facts:
+        """Return the joined facts of what the statements add, leaving out `but`."""
         return facts.joined(*(self._effects[s].value for s in statements if s is not but))
 
-    def _variates(self, statements: Collection[Stmt]) -> facts.Facts:
-        found = (args[0] for stmt in statements for _, args in stmt.densities())
-        return facts.joined(*(self._flow.value(variate, self._flow.ever) for variate in found))
+    def _facts_of_variates(self, statements: Collection[Stmt]) -> facts.Facts:
+        """Return the joined facts of the variates of the statements' densities."""
+        variates = (args[0] for stmt in statements for _, args in stmt.densities())
+        return facts.joined(*(self._flow.value(variate, self._flow.ever) for variate in variates))
 
     @functools.cached_property
     def _with_sizes_given(self) -> dict[Stmt, Effect]:
-        """The number of categories may be read off the data, as max(y), and yet be no datum."""
+        """The effects when the parameters' sizes are taken as given.
+
+        The number of categories may be read off the data, as max(y), and yet be no datum.
+        """
         specs = filter(None, (s.type for s in self._program.declared("parameters").values()))
         sizes = {
             part
@@ -278,7 +308,7 @@ class _Judge:
 
 
 def _factors(expr: Expr) -> Iterator[Expr]:
-    """What is left when sums and products are taken apart."""
+    """Yield what is left when sums and products are taken apart."""
     if expr.kind in ("group", "prefix") or (expr.kind == "binary" and expr.text in "+-*/"):
         for arg in expr.args:
             yield from _factors(arg)
@@ -287,7 +317,10 @@ def _factors(expr: Expr) -> Iterator[Expr]:
 
 
 def _may_complete_likelihood(stmt: Stmt, effect: Effect, parents: Body, by_hand: bool) -> bool:
-    """For a term with no density of a parameter: a Jacobian, or a piece of the likelihood?"""
+    """Tell whether a term with no density of a parameter may be likelihood, and not a Jacobian.
+
+    `by_hand` says that some of the likelihood is written as a formula, with no density function.
+    """
     value = effect.value
     if value.priors or (value.has(Trait.DENSITY) and not value.parameters):
         return False
@@ -298,15 +331,20 @@ def _may_complete_likelihood(stmt: Stmt, effect: Effect, parents: Body, by_hand:
     return by_hand or repeated or counts_data or effect.per_observation
 
 
-def _is_stray(stmt: Stmt, found: Split, flow: Flow) -> bool:
-    """A formula in the likelihood's parameters that is neither a Jacobian nor their only prior."""
-    value = found.effects[stmt].value
-    used = facts.joined(*(found.effects[other].value for other in found.likelihood)).parameters
+def _is_stray(stmt: Stmt, tentative: Split, flow: Flow) -> bool:
+    """Tell whether it is a formula in the likelihood's parameters with no plain purpose.
+
+    Such a formula is neither a Jacobian nor their only prior.
+    """
+    value = tentative.effects[stmt].value
+    used = facts.joined(
+        *(tentative.effects[other].value for other in tentative.likelihood)
+    ).parameters
     if value.priors or not value.parameters or not value.parameters <= used:
         return False
     with_density = False
-    for other in found.prior:
-        with_density |= bool(found.effects[other].value.priors & value.parameters)
+    for other in tentative.prior:
+        with_density |= bool(tentative.effects[other].value.priors & value.parameters)
         for _, (variate, *_) in other.densities():
             base = next(syntax.assigned_names(variate), "")
             is_plain = variate.kind in ("name", "index") and base in flow.value(variate).parameters
@@ -316,42 +354,42 @@ def _is_stray(stmt: Stmt, found: Split, flow: Flow) -> bool:
 
 
 def _imputes_censored_values(stmt: Stmt, likelihood: Body, program: Program, flow: Flow) -> bool:
-    """Bounded parameters that are given the observations' own distribution."""
+    """Tell whether it gives bounded parameters the observations' own distribution."""
 
     def parameters(*exprs: syntax.Expr) -> facts.Names:
+        """Return the parameters that the expressions depend on."""
         return facts.joined(*(flow.value(expr, flow.ever) for expr in exprs)).parameters
 
     declared = program.declared("parameters")
     for family, (variate, *arguments) in stmt.densities():
-        bounds = [
-            bound
-            for name in parameters(variate)
-            if (spec := declared[name].type)
-            for key, bound in spec.constraints
-            if key in ("lower", "upper")
-        ]
-        if not bounds or not (shared := parameters(*arguments)):
+        imputed = parameters(variate)
+        specs = filter(None, (declared[name].type for name in imputed))
+        bounds = [bound for spec in specs for _, bound in spec.bounds]
+        if not bounds:
             continue
-        feeding = (s for title in syntax.DENSITY_BLOCKS for s in syntax.walk(program.block(title)))
-        if parameters(variate) & parameters(
-            *(
-                a
-                for s in feeding
-                if s not in likelihood
-                for _, own in s.densities()
-                for a in own[1:]
-            )
-        ):
+        shared = parameters(*arguments)
+        if not shared:
+            continue
+        if imputed & parameters(*_find_prior_arguments(program, likelihood)):
             continue  # it is another prior's scale or centre
         by_data = any(flow.value(bound).data for bound in bounds)
         for other, exprs in (density for term in likelihood for density in term.densities()):
             used = parameters(*exprs)
-            if other == family and (by_data or (shared <= used and not parameters(variate) & used)):
+            if other == family and (by_data or (shared <= used and not imputed & used)):
                 return True
     return False
 
 
+def _find_prior_arguments(program: Program, likelihood: Body) -> Iterator[Expr]:
+    """Yield the arguments, but not the variates, of the densities outside the likelihood."""
+    for stmt in syntax.walk(program.statements(*syntax.DENSITY_BLOCKS)):
+        if stmt not in likelihood:
+            for _, args in stmt.densities():
+                yield from args[1:]
+
+
 def _refuse_target_call(stmt: Stmt, program: Program) -> None:
+    """Raise if the statement calls `target()`, itself or in an `_lp` function, except to print."""
     if stmt.kind == "call" and stmt.exprs[0].text == "print":
         return
     inside = [

@@ -36,46 +36,54 @@ class Piece:
 
     @property
     def whole(self) -> Expr:
-        """With its truncation, for a variate that is a scalar."""
+        """The expression with its truncation, for a variate that is a scalar."""
         return _truncated(self.expr, self.bounds, False) if self.bounds else self.expr
 
 
 class Terms:
+    """A writer of likelihood terms, which keeps the Stan helper functions that they call."""
+
     def __init__(self, program: Program, types: Types, fresh: Namer) -> None:
-        self._program, self._types, self._fresh = program, types, fresh
+        self._program = program
+        self._types = types
+        self._fresh = fresh
         self.counter = syntax.name(fresh("element"))
-        self._flattener, self._rounder = fresh("flattened"), fresh("whole_numbers")
-        self._helpers: dict[str, None] = {}
+        self._flattener = fresh("flattened")
+        self._rounder = fresh("whole_numbers")
+        self._helpers: dict[str, None] = {}  # an ordered set of Stan functions' texts
 
     def functions(self) -> tuple[Function, ...]:
-        """Those that the expressions given out so far call."""
+        """Return the helper functions that the expressions given out so far call."""
         text = "".join(self._helpers)
         tokens = [t._replace(origin=None) for t in tokenize(f"functions {{ {text} }}", "")]  # type: ignore[arg-type]
         return parse(tokens).functions
 
     def flat(self, expr: Expr, kind: Type | None) -> Expr:
-        """As an array of reals, the last index running fastest."""
+        """Return the expression as an array of reals, the last index running fastest."""
         if kind is None or (kind.array_dims and kind.rank > kind.array_dims):
-            for each in [kind] if kind else _USUAL_TYPES:
-                self._helpers[_flattening(self._flattener, each)] = None
+            overloads = [kind] if kind else _USUAL_TYPES
+            for each in overloads:
+                self._helpers[_write_flattener(self._flattener, each)] = None
             return call(self._flattener, expr)
         by_rows = Expr("transpose", "", (expr,)) if kind == Type("matrix") else expr
         return call("to_array_1d", by_rows)
 
     def whole_numbers(self, container: Expr) -> Expr:
-        self._helpers[_rounding(self._rounder)] = None
+        """Return the container as an array of integers, rounded towards zero."""
+        self._helpers[_write_rounder(self._rounder)] = None
         return call(self._rounder, call("to_array_1d", container))
 
     def pieces(self, stmt: Stmt, scope: Scope) -> list[Piece]:
+        """Return the added terms of a `~` or `target +=` statement."""
         if stmt.kind == "tilde":
             variate = self._types.of(stmt.exprs[0], scope)
             is_discrete = self._types.is_discrete(stmt.text, variate.base if variate else "")
             suffix = "_lpmf" if is_discrete else "_lpdf"
             return [Piece(call(stmt.text + suffix, *stmt.exprs), stmt.bounds)]
-        return list(self._added(stmt.exprs[0], scope, lambda expr: expr))
+        return list(self._split_sum(stmt.exprs[0], scope, lambda expr: expr))
 
     def add_whole(self, total: Expr, stmt: Stmt, scope: Scope) -> Body:
-        """Statements that add everything `stmt` adds to `total`."""
+        """Return statements that add everything `stmt` adds to `total`."""
         if stmt.kind == "target":
             return (increment(total, self.summed(stmt.exprs[0], scope), stmt),)
         (piece,) = self.pieces(stmt, scope)
@@ -83,39 +91,41 @@ class Terms:
             return (increment(total, piece.expr, stmt),)
         kinds = [self._types.of(arg, scope) for arg in stmt.exprs]
         if all(kind and not kind.rank for kind in kinds[1:]) and kinds[0]:
-            return (
-                increment(total, _truncated(piece.expr, piece.bounds, kinds[0].rank > 0), stmt),
-            )
-        if elements := self.elements(piece, scope, stmt):
+            density = _truncated(piece.expr, piece.bounds, kinds[0].rank > 0)
+            return (increment(total, density, stmt),)
+        elements = self.elements(piece, scope, stmt)
+        if elements:
             return self.loop(elements, total, stmt)
         raise refusal(stmt, "This truncation cannot be written out. Put it in a loop over scalars.")
 
     def summed(self, expr: Expr, scope: Scope) -> Expr:
-        """`target +=` sums a container; a plain `+=` does not."""
+        """Return the sum of a container, which `target +=` takes and a plain `+=` does not."""
         kind = self._types.of(expr, scope)
         if kind is None or (kind.rank > 1 and kind.array_dims):
             return call("sum", self.flat(expr, kind))
         return call("sum", expr) if kind.rank else expr
 
     def loop(self, elements: Elements, destination: Expr, source: Stmt) -> Body:
+        """Return a loop that adds each element's term to `destination`."""
         head = syntax.span(syntax.number(1), elements.count)
         body = (increment(destination, elements.term, source),)
         loop = Stmt("for", self.counter.text, (head,), body, origin=source.origin)
         return (Stmt("block", body=(*elements.setup, loop)),) if elements.setup else (loop,)
 
     def elements(self, piece: Piece, scope: Scope, source: Stmt) -> Elements | None:
-        """None unless the piece is certainly a sum over the elements of one container."""
-        expr, setup = piece.expr, []
+        """Return the piece as a sum over one container's elements, or None unless it surely is."""
+        expr = piece.expr
+        setup = []
 
         def element(value: Expr, design: bool = False) -> Expr:
+            """Return element j of a value or, of a `design` matrix, the slice j:j."""
             kind = self._types.of(value, scope)
             assert kind is not None
             if value.kind != "name":  # evaluate it once, not once for each element
                 setup.append(holding(self._fresh("values"), value, kind, source.origin))
                 value = syntax.name(setup[-1].text)
-            return syntax.index(
-                value, syntax.span(self.counter, self.counter) if design else self.counter
-            )
+            place = syntax.span(self.counter, self.counter) if design else self.counter
+            return syntax.index(value, place)
 
         over = expr.args[0] if expr.kind == "call" and expr.text == "sum" else expr
         kind = self._types.of(over, scope)
@@ -135,13 +145,17 @@ class Terms:
                 if rank == DESIGN and spread[k] is None:  # one row, which all observations share
                     args[k] = call("to_matrix", args[k])
             term = call(expr.text, *args)
-            term = _truncated(term, piece.bounds, False) if piece.bounds else term
+            if piece.bounds:
+                term = _truncated(term, piece.bounds, False)
         else:
             return None
         return Elements(tuple(setup), call("size", over), piece.finish(term), over)
 
     def _vectorised_arguments(self, expr: Expr, scope: Scope) -> list[int | None] | None:
-        """For a density of many observations: None for each argument that they all share."""
+        """Return each argument's event rank, or None in its place if all observations share it.
+
+        The result is itself None unless `expr` is a built-in density of many observations.
+        """
         is_density = expr.kind == "call" and expr.text.endswith(
             (*syntax.DENSITY_SUFFIXES, "_lcdf", "_lccdf")
         )
@@ -150,54 +164,62 @@ class Terms:
         family = expr.text.rpartition("_")[0]
         if family not in EVENT_RANKS and family.startswith(NOT_VECTORISED):
             return None
+        event_ranks = EVENT_RANKS.get(family, (0,) * len(expr.args))
         spread: list[int | None] = []
-        for arg, rank in zip(
-            expr.args, EVENT_RANKS.get(family, (0,) * len(expr.args)), strict=True
-        ):
+        for arg, rank in zip(expr.args, event_ranks, strict=True):
             kind = self._types.of(arg, scope)
             if kind is None:
                 return None
             spread.append(rank if kind.rank > abs(rank) else None)
         return None if spread[0] is None else spread
 
-    def _added(self, expr: Expr, scope: Scope, finish: Callable[[Expr], Expr]) -> Iterator[Piece]:
+    def _split_sum(
+        self, expr: Expr, scope: Scope, finish: Callable[[Expr], Expr]
+    ) -> Iterator[Piece]:
+        """Yield the pieces of an expression, taking apart its signs, sums and scalar factors."""
         expr = expr.bare()
 
-        def negated(term: Expr) -> Expr:
+        def negate(term: Expr) -> Expr:
+            """Return the term with its sign changed, and then finished."""
             return finish(Expr("prefix", "-", (syntax.grouped(term),)))
 
         kind = self._types.of(expr, scope)
-        is_scalar = expr.kind == "binary" and all(
-            (side := self._types.of(arg, scope)) and not side.rank for arg in expr.args
-        )
+        side_types = (self._types.of(arg, scope) for arg in expr.args)
+        is_scalar = expr.kind == "binary" and all(side and not side.rank for side in side_types)
         if expr.kind == "prefix" and expr.text == "-" and kind:
-            yield from self._added(expr.args[0], scope, negated)
+            yield from self._split_sum(expr.args[0], scope, negate)
         elif is_scalar and expr.text in ("+", "-"):
-            yield from self._added(expr.args[0], scope, finish)
-            yield from self._added(expr.args[1], scope, finish if expr.text == "+" else negated)
+            yield from self._split_sum(expr.args[0], scope, finish)
+            yield from self._split_sum(expr.args[1], scope, finish if expr.text == "+" else negate)
         elif is_scalar and expr.text == "*" and expr.args[1].kind == "call":
             factor = expr.args[0]
-            yield from self._added(
+            yield from self._split_sum(
                 expr.args[1], scope, lambda term: finish(binary(factor, "*", term))
             )
         else:
             yield Piece(expr, (), finish)
 
 
-def _flattening(function: str, kind: Type) -> str:
+def _write_flattener(function: str, kind: Type) -> str:
+    """Return the text of a Stan function that flattens a value of this type."""
     sizes = ["size"] * kind.array_dims
     sizes += {0: [], 1: ["num_elements"], 2: ["rows", "num_elements"]}[kind.rank - kind.array_dims]
-    loops, inner = "", "x"
+    loops = ""
+    inner = "x"
     for depth, size in enumerate(sizes):
-        loops, inner = f"{loops}for (i{depth} in 1:{size}({inner})) ", f"{inner}[i{depth}]"
+        loops += f"for (i{depth} in 1:{size}({inner})) "
+        inner += f"[i{depth}]"
     return f"""array[] real {function}({written(kind)} x) {{
         array[{"num_elements(x)" if sizes else 1}] real all; int at = 0;
         {loops}{{ at += 1; all[at] = {inner}; }}
         return all; }}"""
 
 
-def _rounding(function: str) -> str:
-    """By bisection, since the interpreter has no `to_int`."""
+def _write_rounder(function: str) -> str:
+    """Return the text of a Stan function that makes integers of reals.
+
+    It works by bisection, since the interpreter has no `to_int`.
+    """
     return f"""array[] int {function}(array[] real x) {{
         array[size(x)] int all = rep_array(0, size(x));
         for (i in 1:size(x)) {{
@@ -210,22 +232,22 @@ def _rounding(function: str) -> str:
 
 
 def increment(destination: Expr, amount: Expr, source: Stmt) -> Stmt:
+    """Return `destination += amount`, with the origin of `source`."""
     return Stmt("assign", "+=", (destination, amount), origin=source.origin)
 
 
 def with_constants(node: Expr) -> Expr:
-    """Turns `_lupdf` into `_lpdf`, in calls and where a function is passed by name."""
-    return (
-        Expr(node.kind, syntax.normalised(node.text), node.args)
-        if node.kind in ("call", "name")
-        else node
-    )
+    """Return the node with `_lupdf` as `_lpdf`, in a call or a function passed by name."""
+    if node.kind not in ("call", "name"):
+        return node
+    return Expr(node.kind, syntax.normalised(node.text), node.args)
 
 
-def _truncated(density: Expr, bounds: tuple[Expr, ...], many: bool) -> Expr:
-    """The density less the log of the mass between the bounds; its arguments are scalars."""
+def _truncated(density: Expr, bounds: tuple[Expr, ...], is_container: bool) -> Expr:
+    """Return the density less the log of the mass between the bounds; its arguments are scalars."""
     variate, *arguments = density.args
-    family, (low, high) = density.text.rpartition("_")[0], bounds
+    family = density.text.rpartition("_")[0]
+    low, high = bounds
     if low == high == EMPTY:
         return density
     below = binary(low, "-", syntax.number(1)) if density.text.endswith("mf") else low
@@ -236,10 +258,12 @@ def _truncated(density: Expr, bounds: tuple[Expr, ...], many: bool) -> Expr:
         if low != EMPTY:
             mass = call("log_diff_exp", mass, call(f"{family}_lcdf", below, *arguments))
     tests = [
-        binary(call(extreme, variate) if many else variate, operator, bound)
+        binary(call(extreme, variate) if is_container else variate, operator, bound)
         for extreme, operator, bound in (("min", "<", low), ("max", ">", high))
         if bound != EMPTY
     ]
     outside = tests[0] if len(tests) == 1 else Expr("binary", "||", tuple(tests))
-    inside = binary(density, "-", binary(call("size", variate), "*", mass) if many else mass)
+    inside = binary(
+        density, "-", binary(call("size", variate), "*", mass) if is_container else mass
+    )
     return Expr("ternary", "", (outside, call("negative_infinity"), inside))

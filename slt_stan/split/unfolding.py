@@ -13,15 +13,15 @@ from slt_stan.language.types import REAL, Scope, Types
 from slt_stan.split import expand, slicing
 from slt_stan.split.terms import Piece, Terms
 
-_DEEPEST = 6  # sums of sums, and functions that call functions
+_MAX_LAYERS = 6  # sums of sums, and functions that call functions
 
 
 def unfolded(
     program: Program, likelihood: Body, types: Types, terms: Terms, fresh: Namer
 ) -> Iterator[Program]:
-    """The likelihood alone, one layer further unfolded each time."""
+    """Yield the likelihood alone, one layer further unfolded each time."""
     body = slicing.only(program.block("model"), likelihood)
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_LAYERS):
         step = _Step(program, body, types, terms, fresh)
         if not step.replacements:
             return
@@ -32,55 +32,69 @@ def unfolded(
 
 
 def added(body: Body) -> Body:
+    """Return the statements that add to the target, at any depth."""
     return tuple(stmt for stmt in syntax.walk(body) if stmt.kind in ("tilde", "target"))
 
 
 class _Step:
+    """The replacements that unfold a model block by one layer."""
+
     def __init__(
         self, program: Program, body: Body, types: Types, terms: Terms, fresh: Namer
     ) -> None:
-        self._program, self._types, self._fresh = program, types, fresh
-        self._parents, scopes = dict(syntax.walk_with_parents(body)), types.scopes(body)
+        self._program = program
+        self._types = types
+        self._fresh = fresh
+        self._parents = dict(syntax.walk_with_parents(body))
+        scopes = types.scopes(body)
         self.replacements: dict[Stmt, Body] = {}
         for stmt in added(body):
             pieces = [] if stmt.bounds else terms.pieces(stmt, scopes[stmt])
-            opened = [self._opened(piece, stmt, scopes[stmt]) for piece in pieces]
-            if any(new is not None for new in opened):
-                self.replacements[stmt] = tuple(
-                    inner
-                    for piece, new in zip(pieces, opened, strict=True)
-                    for inner in ((_adding(piece, piece.expr, stmt),) if new is None else new)
-                )
+            stand_ins = [self._unfold_piece(piece, stmt, scopes[stmt]) for piece in pieces]
+            if all(stand_in is None for stand_in in stand_ins):
+                continue
+            replacement: list[Stmt] = []
+            for piece, stand_in in zip(pieces, stand_ins, strict=True):
+                if stand_in is None:
+                    replacement.append(_add_to_target(piece, piece.expr, stmt))
+                else:
+                    replacement += stand_in
+            self.replacements[stmt] = tuple(replacement)
 
-    def _opened(self, piece: Piece, stmt: Stmt, scope: Scope) -> Body | None:
-        """What stands in for the piece, or None if it stays."""
+    def _unfold_piece(self, piece: Piece, stmt: Stmt, scope: Scope) -> Body | None:
+        """Return what stands in for the piece, or None if it stays."""
         expr = piece.expr
         if expr.kind == "call":
             block = expand.inlined(
                 expr, self._program, self._types, scope, self._fresh, stmt.origin,
-                lambda value: _adding(piece, value, stmt),
+                lambda value: _add_to_target(piece, value, stmt),
             )  # fmt: skip
             return (block,) if block else None
         if expr.kind != "name" or self._types.of(expr, scope) != REAL:
             return None
         if expr.text in self._program.declared("transformed parameters"):
-            return self._as_local(piece, stmt)
-        return () if self._moves_sum(piece, stmt, scope) else None
+            return self._copy_locally(piece, stmt)
+        return () if self._move_sum(piece, stmt, scope) else None
 
-    def _as_local(self, piece: Piece, stmt: Stmt) -> Body | None:
-        """A transformed parameter, computed once more where the next step can unfold it."""
-        derived, own = self._program.block("transformed parameters"), piece.expr.text
-        writes = [s for s in syntax.walk(derived) if own in s.writes()]
+    def _copy_locally(self, piece: Piece, stmt: Stmt) -> Body | None:
+        """Return a block that recomputes a transformed parameter, for the next step to unfold."""
+        derived = self._program.block("transformed parameters")
+        variable = piece.expr.text
+        writes = [s for s in syntax.walk(derived) if variable in s.writes()]
         copy = syntax.unconstrained(slicing.only(derived, writes))
         if any(f.endswith(("_lp", "_jacobian")) for s in syntax.walk(copy) for f in s.calls()):
             return None
         local = {s.text: self._fresh(s.text) for s in copy if s.type}
-        last = _adding(piece, syntax.name(local[own]), stmt)
+        last = _add_to_target(piece, syntax.name(local[variable]), stmt)
         return (Stmt("block", body=(*syntax.renamed(copy, local), last)),)
 
-    def _moves_sum(self, piece: Piece, stmt: Stmt, scope: Scope) -> bool:
-        """Makes each addition to a local sum add to the target, if it has no other use."""
-        total, order = piece.expr, list(self._parents)
+    def _move_sum(self, piece: Piece, stmt: Stmt, scope: Scope) -> bool:
+        """Make each addition to a local sum add to the target, and tell whether that was done.
+
+        It is done only if the sum has no other use.
+        """
+        total = piece.expr
+        order = list(self._parents)
         before = order[: order.index(stmt)]
         declared = [s for s in before if s.type is scope[total.text] and s.text == total.text]
         if not declared or piece.finish(total).names() - {total.text, *self._types.globals}:
@@ -97,55 +111,65 @@ class _Step:
                 continue
             if other in self.replacements or total.text not in other.writes():
                 return False
-            shell = (dataclasses.replace(other, exprs=()),) if other.type else ()
-            moves[other] = shell
+            moves[other] = (dataclasses.replace(other, exprs=()),) if other.type else ()
             if not other.exprs:
                 continue
-            amount = _amount(other, total)
+            amount = _amount_added(other, total)
             if amount is None and not has_value and self._parents[other] == around:
                 amount = other.exprs[-1]
             if amount is None or total.text in amount.names():
                 return False
             has_value = True
             if amount.text not in ("0", "0.", "0.0"):
-                moves[other] += (_adding(piece, amount, other),)
-        is_used_again = stmt.exprs and sum(node == total for node in stmt.exprs[0].walk()) > 1
-        for other in order[order.index(stmt) + 1 :]:
-            if self._parents[other][: len(around)] == around and total.text in other.reads():
-                is_used_again = True
-        if not is_used_again:
-            self.replacements |= moves
-        return not is_used_again
+                moves[other] += (_add_to_target(piece, amount, other),)
+        if self._is_used_again(total, stmt, around):
+            return False
+        self.replacements |= moves
+        return True
+
+    def _is_used_again(self, total: Expr, stmt: Stmt, around: Body) -> bool:
+        """Tell whether `stmt` reads the sum twice, or later code inside `around` reads it."""
+        if stmt.exprs and sum(node == total for node in stmt.exprs[0].walk()) > 1:
+            return True
+        order = list(self._parents)
+        return any(
+            self._parents[later][: len(around)] == around and total.text in later.reads()
+            for later in order[order.index(stmt) + 1 :]
+        )
 
     def _loop_of(self, stmt: Stmt) -> Stmt | None:
+        """Return the innermost loop around the statement, if any."""
         return next((p for p in reversed(self._parents[stmt]) if p.kind in ("for", "while")), None)
 
 
-def _amount(stmt: Stmt, total: Expr) -> Expr | None:
-    """What `total += …`, `total -= …` or `total = total + …` adds."""
+def _amount_added(stmt: Stmt, total: Expr) -> Expr | None:
+    """Return what `total += …`, `total -= …` or `total = total + …` adds, or else None."""
     if stmt.kind != "assign" or stmt.exprs[0] != total:
         return None
     value = stmt.exprs[1].bare()
     if stmt.text in ("+=", "-="):
-        return value if stmt.text == "+=" else _negative(value)
-    return _without(value, total) if stmt.text == "=" else None
+        return value if stmt.text == "+=" else _negate(value)
+    return _drop_term(value, total) if stmt.text == "=" else None
 
 
-def _without(expr: Expr, total: Expr) -> Expr | None:
+def _drop_term(expr: Expr, total: Expr) -> Expr | None:
+    """Return a sum without its term `total`, or None if it is no such sum."""
     if expr.kind != "binary" or expr.text not in ("+", "-"):
         return None
     left, right = (side.bare() for side in expr.args)
     if left == total:
-        return right if expr.text == "+" else _negative(right)
+        return right if expr.text == "+" else _negate(right)
     if right == total and expr.text == "+":
         return left
-    rest = _without(left, total)
+    rest = _drop_term(left, total)
     return rest and syntax.binary(rest, expr.text, right)
 
 
-def _negative(expr: Expr) -> Expr:
+def _negate(expr: Expr) -> Expr:
+    """Return minus the expression."""
     return Expr("prefix", "-", (syntax.grouped(expr),))
 
 
-def _adding(piece: Piece, value: Expr, source: Stmt) -> Stmt:
+def _add_to_target(piece: Piece, value: Expr, source: Stmt) -> Stmt:
+    """Return a statement that adds `value` to the target, with the piece's sign and scale."""
     return Stmt("target", "", (piece.finish(value),), origin=source.origin)

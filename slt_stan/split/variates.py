@@ -11,22 +11,22 @@ _SIZES = ("size", "num_elements")
 
 def base_of(variate: Expr) -> str:
     """Return the variable that a variate is, or is indexed from; or nothing."""
-    variate = unshaped(variate)
+    variate = _strip_reshaping(variate)
     if variate.kind == "index":
         return base_of(variate.args[0])
     return variate.text if variate.kind == "name" else ""
 
 
-def unshaped(variate: Expr) -> Expr:
+def _strip_reshaping(variate: Expr) -> Expr:
     """Return the same elements, without the brackets and calls that only change their layout."""
     variate = variate.bare()
     is_reshaped = variate.kind == "transpose" or variate.text in _RESHAPES
-    return unshaped(variate.args[0]) if is_reshaped and variate.args else variate
+    return _strip_reshaping(variate.args[0]) if is_reshaped and variate.args else variate
 
 
 def as_indexed(variate: Expr, specs: Mapping[str, TypeSpec]) -> Expr | None:
     """Return the variate as an indexing of one of these variables, or None."""
-    variate = unshaped(variate)
+    variate = _strip_reshaping(variate)
     if variate.kind in ("name", "index"):
         return variate if _root_of(variate).text in specs else None
     if variate.kind != "call" or not variate.args:
@@ -34,7 +34,8 @@ def as_indexed(variate: Expr, specs: Mapping[str, TypeSpec]) -> Expr | None:
     whole, *rest = variate.args
     if whole.kind != "name" or whole.text not in specs or not specs[whole.text].shape:
         return None
-    length, one = specs[whole.text].shape[0], number(1)
+    length = specs[whole.text].shape[0]
+    one = number(1)
     match variate.text, rest:
         case "head", [count]:
             return index(whole, span(one, count))
@@ -50,6 +51,7 @@ def as_indexed(variate: Expr, specs: Mapping[str, TypeSpec]) -> Expr | None:
 
 
 def _root_of(expr: Expr) -> Expr:
+    """Return the expression without its indices."""
     return _root_of(expr.args[0]) if expr.kind == "index" else expr
 
 
@@ -58,7 +60,7 @@ def find_reach(variate: Expr, around: Body, spec: TypeSpec) -> list[tuple[int, i
 
     The last is None for the axis's end. `around` holds the statements that enclose the density.
     """
-    variate = unshaped(variate)
+    variate = _strip_reshaping(variate)
     if variate.kind == "name":
         return [(1, None)] * len(spec.shape)
     whole, *places = variate.args

@@ -16,11 +16,14 @@ from slt_stan.language.tokens import tokenize
 from slt_stan.language.types import Scope, Types
 from slt_stan.split.terms import Terms, increment, with_constants
 
-_REAL, _ZERO = TypeSpec("real"), Expr("literal", "0.0")
+_REAL = TypeSpec("real")
+_ZERO = Expr("literal", "0.0")
 _UNUSED_DIMENSIONS = 9  # of an argument that no program would have
 
 
 class Walkable(NamedTuple):
+    """A program that the interpreter can walk, and the name of its total."""
+
     program: Program
     total: str  # the log density with all its constants, but without the constraints' Jacobian
 
@@ -31,6 +34,8 @@ def write_walkable(program: Program, complaint: Callable[[str], str]) -> Walkabl
 
 
 class _Writer:
+    """The writer of one walkable program, which holds the names that it adds."""
+
     def __init__(self, program: Program, complaint: Callable[[str], str]) -> None:
         self._program = program
         self._fresh = Namer(token.text for token in tokenize(text_of(program), ""))
@@ -43,6 +48,7 @@ class _Writer:
         self._voids = {f.name for f in program.functions if f.returns.base == "void"}
 
     def write(self) -> Walkable:
+        """Return the walkable program."""
         derived, model = (self._program.block(title) for title in syntax.DENSITY_BLOCKS)
         body = self._convert((*derived, Stmt("block", body=model)), self._types.globals)
         body = tuple(stmt.transformed(with_constants) for stmt in body)
@@ -74,49 +80,58 @@ class _Writer:
             added = (term for expr in stmt.expressions() for term in self._find_added(expr))
             additions = tuple(increment(self._total, term, stmt) for term in added)
             if stmt.kind in ("tilde", "target"):
-                own = self._terms.add_whole(self._total, stmt, scope)
+                stand_ins = self._terms.add_whole(self._total, stmt, scope)
             elif stmt.kind == "call" and stmt.exprs[0].text in self._additions:
-                own = ()
+                stand_ins = ()
             elif stmt.kind == "jump" and stmt.text == "return":
-                own = (new_return or stmt,)
+                stand_ins = (new_return or stmt,)
             else:
                 inside = self._types.inside(stmt, scope)
                 inner = self._convert(stmt.body, inside, new_return)
                 otherwise = self._convert(stmt.otherwise, inside, new_return)
-                own = (dataclasses.replace(stmt, body=inner, otherwise=otherwise),)
+                stand_ins = (dataclasses.replace(stmt, body=inner, otherwise=otherwise),)
             if stmt.kind == "while" and additions:  # its condition adds on every pass
                 stop = Stmt("if", "", stmt.exprs, otherwise=(Stmt("jump", "break"),))
-                passes = (*additions, stop, *own[0].body)
-                additions, own = (), (Stmt("while", "", (syntax.number(1),), passes),)
-            converted += (each.transformed(self._call_for_result) for each in (*additions, *own))
+                passes = (*additions, stop, *stand_ins[0].body)
+                stand_ins = (Stmt("while", "", (syntax.number(1),), passes),)
+                additions = ()
+            converted += (
+                each.transformed(self._call_for_result) for each in (*additions, *stand_ins)
+            )
             if stmt.type:
                 scope = {**scope, stmt.text: stmt.type}
         return tuple(converted)
 
     def _find_added(self, expr: Expr) -> list[Expr]:
         """Return the terms that evaluating the expression adds to the target."""
-        each = [self._find_added(arg) for arg in expr.args]
+        by_argument = [self._find_added(arg) for arg in expr.args]
         is_lazy = expr.kind == "ternary" or (expr.kind == "binary" and expr.text in ("&&", "||"))
-        if is_lazy and any(each[1:]):
-            branches = [_sum(terms) for terms in each[1:]]
-            branches = {"&&": [*branches, _ZERO], "||": [_ZERO, *branches]}.get(expr.text, branches)
+        if is_lazy and any(by_argument[1:]):
+            branches = [_sum(terms) for terms in by_argument[1:]]
+            if expr.text == "&&":
+                branches = [*branches, _ZERO]
+            elif expr.text == "||":
+                branches = [_ZERO, *branches]
             chosen = Expr("ternary", "", tuple(map(syntax.grouped, (expr.args[0], *branches))))
-            return [*each[0], chosen]
-        terms = [term for own in each for term in own]
+            return [*by_argument[0], chosen]
+        terms = [term for added in by_argument for term in added]
         if expr.kind == "call" and expr.text in self._additions:
             terms.append(syntax.call(self._additions[expr.text], *expr.args))
         return terms
 
     def _call_for_result(self, node: Expr) -> Expr:
+        """Return a call of an `_lp` function as one of the plain function that gives its result."""
         if node.kind == "call" and node.text in self._results:
             return syntax.call(self._results[node.text], *node.args)
         return node
 
     def _declare_total(self) -> Stmt:
+        """Return the declaration of the total, which starts at zero."""
         return Stmt("declare", self._total.text, (_ZERO,), type=_REAL)
 
 
 def _sum(terms: list[Expr]) -> Expr:
+    """Return the sum of the terms, or zero if there are none."""
     return syntax.binary(terms[0], "+", _sum(terms[1:])) if terms else _ZERO
 
 

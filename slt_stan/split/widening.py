@@ -1,6 +1,6 @@
 """Make a prior wider or narrower, by a factor that is passed as data."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +17,14 @@ from slt_stan.split.flow import Flow
 from slt_stan.split.hypotheses import Part
 from slt_stan.split.variates import base_of
 
-WIDTH, _CHOSEN = "slt_prior_width", "slt_prior_chosen"
+WIDTH = "slt_prior_width"  # the factor's name in the data block
+_CHOSEN = "slt_prior_chosen"  # the start of each mask's name
 
 
 @dataclass(frozen=True)
 class Density:
+    """A density as a program states it."""
+
     family: str
     args: tuple[Expr, ...]  # the variate first
 
@@ -31,12 +34,12 @@ class Density:
 
     @property
     def variable(self) -> str:
-        """The one that is plainly its variate, if any."""
+        """The variable that is plainly its variate, if any."""
         return base_of(self.args[0])
 
     @property
     def parameter(self) -> str:
-        """As the user named it, before any hypothesis."""
+        """The variable as the user named it, before any hypothesis."""
         return self.variable.removesuffix(COPY_SUFFIX)
 
     @property
@@ -46,7 +49,7 @@ class Density:
         return tuple(int(p.text) for p in places) if all(p.text.isdigit() for p in places) else ()
 
     def distribution(self, data: Mapping[str, Any]) -> str:
-        """With numbers for the data that it names, so that two programs' can be compared."""
+        """Return its text with numbers for the data it names, so that programs can be compared."""
         if self.family == "std_normal":
             return "normal(0, 1)"
         values = [evaluate(arg, data) for arg in self.args[1:]]
@@ -58,19 +61,22 @@ class Density:
 
 
 def priors(prior: Program) -> list[Density]:
-    """Each density of parameters, once."""
+    """Return each density of parameters, once."""
     flow = Flow(prior, ())
-    found = (Density(*density) for stmt in _statements(prior) for density in stmt.densities())
-    own = [d for d in dict.fromkeys(found) if flow.parameters(d.args[0])]
+    densities = (
+        Density(*density) for stmt in _walk_statements(prior) for density in stmt.densities()
+    )
+    of_parameters = [d for d in dict.fromkeys(densities) if flow.parameters(d.args[0])]
     # Where a hypothesis leaves the prior on the parameter itself, its copy's is of idle elements.
-    stated = {d.variable for d in own}
-    return [d for d in own if d.parameter == d.variable or d.parameter not in stated]
+    stated = {d.variable for d in of_parameters}
+    return [d for d in of_parameters if d.parameter == d.variable or d.parameter not in stated]
 
 
 def constants(prior: Program, data: Mapping[str, Any]) -> dict[str, Any]:
-    """The data, and the variables that are computed from them once and for all."""
+    """Return the data, and the variables that are computed from them once and for all."""
     everything = list(syntax.walk(prior.statements()))
-    changed, values = {k for s in everything if s.kind == "assign" for k in s.writes()}, dict(data)
+    changed = {k for s in everything if s.kind == "assign" for k in s.writes()}
+    values = dict(data)
     for stmt in everything:
         if stmt.kind == "declare" and stmt.exprs and stmt.text not in changed:
             values[stmt.text] = evaluate(stmt.exprs[0], values)
@@ -78,41 +84,41 @@ def constants(prior: Program, data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def why_fixed(density: Density, prior: Program, data: Mapping[str, Any]) -> str:
-    """Why it has no width to vary, or nothing."""
+    """Return why the density has no width to vary, or nothing."""
     if density.family == "uniform":
         ends = [evaluate(arg, data) for arg in density.args[1:]]
         is_free = all(end is not None and not np.ndim(end) for end in ends) and ends != [0, 1]
         return "" if is_free else "its ends are no matter of choice"
-    is_own = prior.definitions(f"{density.family}_lpdf")
-    has_width = density.family in (*WIDENING_POWERS, "std_normal") and not is_own
+    is_user_defined = prior.definitions(f"{density.family}_lpdf")
+    has_width = density.family in (*WIDENING_POWERS, "std_normal") and not is_user_defined
     return "" if has_width else "it has no width"
 
 
 def is_latent(density: Density, whole: Program) -> bool:
-    """Whether it is of effects whose spread is another parameter, with a prior of its own."""
-    declared, flow = whole.declared("parameters"), Flow(whole, ())
-    if (
-        density.variable not in declared
-        or not (declared[density.variable].type or TypeSpec("")).shape
-    ):
+    """Tell whether it is of effects whose spread is another parameter, with a prior of its own."""
+    declared = whole.declared("parameters")
+    parameters = Flow(whole, ()).parameters
+    spec = declared[density.variable].type if density.variable in declared else None
+    if not spec or not spec.shape:
         return False
-
-    parameters = flow.parameters
     if parameters(*density.args[1:]):
         # Unlike the noise's scale, a hierarchy's has no part in the likelihood.
-        scored = (
-            args for s in _statements(whole) for _, args in s.densities() if not parameters(args[0])
+        of_data = (
+            args
+            for s in _walk_statements(whole)
+            for _, args in s.densities()
+            if not parameters(args[0])
         )
-        return not parameters(density.args[-1]) & parameters(
-            *(arg for args in scored for arg in args)
-        )
-    for node in (node for s in _statements(whole) for e in s.exprs for node in e.walk()):
+        in_likelihood = parameters(*(arg for args in of_data for arg in args))
+        return not parameters(density.args[-1]) & in_likelihood
+    # Non-centred effects are standard normals that another parameter multiplies.
+    for node in (node for s in _walk_statements(whole) for e in s.exprs for node in e.walk()):
         is_product = node.text in ("*", ".*") or (
             node.kind == "call" and whole.definitions(node.text)
         )
-        own = [arg for arg in node.args if base_of(arg) == density.variable]
-        if is_product and own and parameters(*node.args) - {density.variable}:
-            is_scale = (declared[density.variable].type or TypeSpec("")).constraints
+        has_variable = any(base_of(arg) == density.variable for arg in node.args)
+        if is_product and has_variable and parameters(*node.args) - {density.variable}:
+            is_scale = bool(spec.constraints)
             return density.distribution({}) == "normal(0, 1)" and not is_scale
     return False
 
@@ -123,82 +129,109 @@ def widened(
     data: Mapping[str, Any],
     complaint: Callable[[str], str],
 ) -> Program:
-    """A density's `Part` names the only elements whose prior is to change."""
-    types, masks = Types(program, complaint), dict[Density, str]()
+    """Return the program with these densities widened by the factor `WIDTH`, a new datum.
+
+    A density's `Part` names the only elements whose prior is to change.
+    """
+    types = Types(program, complaint)
+    masks: dict[Density, str] = {}
     derived = program.block("transformed data")
     for density, part in densities.items():
         if part:
             masks[density] = f"{_CHOSEN}_{len(masks)}"
-            derived += _mask(masks[density], part, types.globals[density.variable])
+            derived += _write_mask(masks[density], part, types.globals[density.variable])
 
-    def wider(density: Density, scope: Scope) -> tuple[str, tuple[Expr, ...]]:
-        family, (variate, *args) = density.family, density.args
-        if family == "uniform":
-            return family, (variate, *_ends(args[0], args[1], data))
-        if family == "std_normal":
-            family, args = "normal", [number(0), number(1)]
-        chosen = variate.transformed(
-            syntax.substitute({density.variable: name(masks.get(density, ""))})
-        )
-        is_many = density in masks and (kind := types.of(variate, scope)) and kind.rank
-        for k, power in enumerate(WIDENING_POWERS[family]):
-            kind = types.of(args[k], scope) or Type("real")
-            if not power:
-                continue
-            if is_many or (kind.array_dims and kind.rank == 1):
-                args[k] = call("to_vector", args[k]) if kind.rank else args[k]
-            exponent = number(power)
-            if density in masks:
-                exponent = binary(exponent, "*", call("to_vector", chosen) if is_many else chosen)
-            factor = call("exp", binary(call("log", name(WIDTH)), "*", exponent))
-            args[k] = binary(factor, ".*" if is_many and kind.rank else "*", args[k])
-        return family, (variate, *args)
-
-    def changed(body: Body) -> Body:
-        scopes = types.scopes(body)
-
-        def statement(stmt: Stmt) -> Stmt:
-            def in_call(node: Expr) -> Expr:
-                family, _, suffix = node.text.rpartition("_")
-                is_density = node.kind == "call" and node.text.endswith(syntax.DENSITY_SUFFIXES)
-                if not is_density or Density(family, node.args) not in densities:
-                    return node
-                family, args = wider(Density(family, node.args), scopes[stmt])
-                return call(f"{family}_{suffix}", *args)
-
-            if stmt.kind == "tilde" and Density(stmt.text, stmt.exprs) in densities:
-                family, args = wider(Density(stmt.text, stmt.exprs), scopes[stmt])
-                return replace(stmt, text=family, exprs=args)
-            inner, otherwise = (tuple(map(statement, own)) for own in (stmt.body, stmt.otherwise))
-            exprs = tuple(expr.transformed(in_call) for expr in stmt.exprs)
-            return replace(stmt, exprs=exprs, body=inner, otherwise=otherwise)
-
-        return tuple(map(statement, body))
-
+    widener = _Widener(densities, masks, types, data)
     uniform = {d.variable: d.args[1:] for d in densities if d.family == "uniform"}
-    blocks = {title: changed(program.block(title)) for title in syntax.DENSITY_BLOCKS} | {
+    blocks = {
+        title: widener.widen_body(program.block(title)) for title in syntax.DENSITY_BLOCKS
+    } | {
         "data": (*program.block("data"), Stmt("declare", WIDTH, type=TypeSpec("real"))),
         "transformed data": derived,
         "parameters": tuple(
-            _rebounded(s, uniform.get(s.text), data) for s in program.block("parameters")
+            _move_bounds(s, uniform.get(s.text), data) for s in program.block("parameters")
         ),
     }
     return program.with_blocks(blocks)
 
 
+@dataclass(frozen=True)
+class _Widener:
+    """The rewriter of the chosen densities, wherever they stand."""
+
+    densities: Collection[Density]
+    masks: Mapping[Density, str]  # the mask's name, for each density that changes only in part
+    types: Types
+    data: Mapping[str, Any]
+
+    def widen_body(self, body: Body) -> Body:
+        """Return the statements of a block with the chosen densities widened."""
+        scopes = self.types.scopes(body)
+        return tuple(self._widen_statement(stmt, scopes) for stmt in body)
+
+    def _widen_statement(self, stmt: Stmt, scopes: Mapping[Stmt, Scope]) -> Stmt:
+        """Return the statement with the chosen densities widened, at any depth."""
+
+        def widen_call(node: Expr) -> Expr:
+            """Return a chosen density's call widened, and any other node as it is."""
+            family, _, suffix = node.text.rpartition("_")
+            is_density = node.kind == "call" and node.text.endswith(syntax.DENSITY_SUFFIXES)
+            if not is_density or Density(family, node.args) not in self.densities:
+                return node
+            family, args = self._widen_density(Density(family, node.args), scopes[stmt])
+            return call(f"{family}_{suffix}", *args)
+
+        if stmt.kind == "tilde" and Density(stmt.text, stmt.exprs) in self.densities:
+            family, args = self._widen_density(Density(stmt.text, stmt.exprs), scopes[stmt])
+            return replace(stmt, text=family, exprs=args)
+        inner = tuple(self._widen_statement(each, scopes) for each in stmt.body)
+        otherwise = tuple(self._widen_statement(each, scopes) for each in stmt.otherwise)
+        exprs = tuple(expr.transformed(widen_call) for expr in stmt.exprs)
+        return replace(stmt, exprs=exprs, body=inner, otherwise=otherwise)
+
+    def _widen_density(self, density: Density, scope: Scope) -> tuple[str, tuple[Expr, ...]]:
+        """Return the family and its arguments, each scaled by its power of the width."""
+        family = density.family
+        variate, *args = density.args
+        if family == "uniform":
+            return family, (variate, *_widen_ends(args[0], args[1], self.data))
+        if family == "std_normal":
+            family = "normal"
+            args = [number(0), number(1)]
+        mask = name(self.masks.get(density, ""))
+        chosen = variate.transformed(syntax.substitute({density.variable: mask}))
+        masked_type = self.types.of(variate, scope) if density in self.masks else None
+        is_many = masked_type is not None and masked_type.rank > 0
+        for k, power in enumerate(WIDENING_POWERS[family]):
+            kind = self.types.of(args[k], scope) or Type("real")
+            if not power:
+                continue
+            if (is_many and kind.rank) or (kind.array_dims and kind.rank == 1):
+                args[k] = call("to_vector", args[k])
+            exponent = number(power)
+            if density in self.masks:
+                exponent = binary(exponent, "*", call("to_vector", chosen) if is_many else chosen)
+            factor = call("exp", binary(call("log", name(WIDTH)), "*", exponent))
+            args[k] = binary(factor, ".*" if is_many and kind.rank else "*", args[k])
+        return family, (variate, *args)
+
+
 def can_single_out(density: Density) -> bool:
+    """Tell whether the density can be widened for some of its elements alone."""
     return density.family in SUPPORTS
 
 
-def _statements(program: Program) -> Iterator[Stmt]:
+def _walk_statements(program: Program) -> Iterator[Stmt]:
+    """Yield every statement of the blocks that can add to the target."""
     return syntax.walk(program.statements(*syntax.DENSITY_BLOCKS))
 
 
-def _mask(variable: str, part: Part, spec: TypeSpec) -> Body:
-    """Shaped like the parameter, with 1 for the part's elements and 0 for the others."""
+def _write_mask(variable: str, part: Part, spec: TypeSpec) -> Body:
+    """Return code for a variable like the parameter, with 1 in the part and 0 elsewhere."""
     whole = Part(part.name, ((1, None),) * len(part.axes))
 
-    def filled(where: Part, value: int) -> Stmt:
+    def fill(where: Part, value: int) -> Stmt:
+        """Return a statement that sets these elements of the mask to `value`."""
         counters = syntax.Namer([])
         return where.for_each(
             spec,
@@ -206,36 +239,33 @@ def _mask(variable: str, part: Part, spec: TypeSpec) -> Body:
             lambda at: Stmt("assign", "=", (at(variable), number(value))),
         )
 
-    return Stmt("declare", variable, type=spec.unconstrained()), filled(whole, 0), filled(part, 1)
+    return Stmt("declare", variable, type=spec.unconstrained()), fill(whole, 0), fill(part, 1)
 
 
-def _ends(low: Expr, high: Expr, data: Mapping[str, Any]) -> tuple[Expr, Expr]:
-    """A range keeps an end at zero, and otherwise its middle."""
-    at = [evaluate(end, data) for end in (low, high)]
-    middle = number(0) if 0 in at else binary(Expr("literal", "0.5"), "*", binary(low, "+", high))
-    first, second = (
-        end
-        if value == 0
-        else binary(middle, "+", binary(name(WIDTH), "*", binary(end, "-", middle)))
-        for end, value in zip((low, high), at, strict=True)
+def _widen_ends(low: Expr, high: Expr, data: Mapping[str, Any]) -> tuple[Expr, Expr]:
+    """Return the ends of a widened range, which keeps an end at zero, and otherwise its middle."""
+    values = [evaluate(end, data) for end in (low, high)]
+    middle = (
+        number(0) if 0 in values else binary(Expr("literal", "0.5"), "*", binary(low, "+", high))
     )
-    return first, second
+
+    def move(end: Expr, value: Any) -> Expr:
+        """Return the end with its distance from the middle multiplied by the width."""
+        if value == 0:
+            return end
+        return binary(middle, "+", binary(name(WIDTH), "*", binary(end, "-", middle)))
+
+    return move(low, values[0]), move(high, values[1])
 
 
-def _rebounded(stmt: Stmt, ends: tuple[Expr, ...] | None, data: Mapping[str, Any]) -> Stmt:
-    """Declared bounds that only repeat a uniform prior's ends move with them."""
+def _move_bounds(stmt: Stmt, ends: tuple[Expr, ...] | None, data: Mapping[str, Any]) -> Stmt:
+    """Return the declaration with the bounds that only repeat a uniform prior's ends moved too."""
     if not ends or not stmt.type:
         return stmt
-    new = dict(
-        zip(("lower", "upper"), zip(ends, _ends(ends[0], ends[1], data), strict=True), strict=True)
-    )
-    constraints = tuple(
-        (
-            key,
-            new[key][1]
-            if key in new and evaluate(bound, data) == evaluate(new[key][0], data)
-            else bound,
-        )
-        for key, bound in stmt.type.constraints
-    )
-    return replace(stmt, type=replace(stmt.type, constraints=constraints))
+    old = dict(zip(("lower", "upper"), ends, strict=True))
+    new = dict(zip(("lower", "upper"), _widen_ends(ends[0], ends[1], data), strict=True))
+    constraints = []
+    for key, bound in stmt.type.constraints:
+        repeats_end = key in old and evaluate(bound, data) == evaluate(old[key], data)
+        constraints.append((key, new[key] if repeats_end else bound))
+    return replace(stmt, type=replace(stmt.type, constraints=tuple(constraints)))
