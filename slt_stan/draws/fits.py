@@ -31,9 +31,12 @@ TOTAL, MODE = "total_log_lik", "mode"
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ's loo would take any log_likelihood group for that of an ordinary posterior.
 ORDINARY_GROUP, TEMPERED_GROUP = "log_likelihood", "untempered_log_likelihood"
+_MIN_DRAWS = 4  # in each chain of values that were drawn elsewhere
+_MAX_CHAINS = 64  # with more rows than this and n columns, an array is (draw, observation)
 
 
 def resolve_inv_temp(inv_temp: object, n: int | None, why_no_n: str = "") -> float:
+    """Return the inverse temperature as a number, with "wbic" read as 1/log n."""
     if not isinstance(inv_temp, str):
         return arguments.positive("inv_temp", inv_temp)
     if inv_temp != "wbic":
@@ -48,10 +51,11 @@ def resolve_inv_temp(inv_temp: object, n: int | None, why_no_n: str = "") -> flo
 
 
 def observed_hash(observed: Sequence[Array]) -> str:
-    """Of the values alone: not of their names, types or order among the variables."""
+    """Return a hash of the values alone, not of their variables' names, types or order."""
     digests = []
     for values in observed:
-        digest, flat = hashlib.sha256(), np.ravel(values)
+        digest = hashlib.sha256()
+        flat = np.ravel(values)
         for first in range(0, flat.size, BLOCK_VALUES):
             digest.update((flat[first : first + BLOCK_VALUES] + 0.0).astype("<f8").data)  # -0 is 0
         digests.append(digest.hexdigest())
@@ -60,7 +64,8 @@ def observed_hash(observed: Sequence[Array]) -> str:
 
 def describe(posterior: Posterior, seed: int) -> dict[str, Any]:
     """Return the attributes that say which model met which data."""
-    kind, observations = type(posterior.model), posterior.observations
+    kind = type(posterior.model)
+    observations = posterior.observations
     is_public = MODEL_HOMES.get(kind.__name__) == kind.__module__
     n = observations.n
     return {
@@ -76,11 +81,13 @@ def describe(posterior: Posterior, seed: int) -> dict[str, Any]:
 
 
 def common_attributes() -> dict[str, Any]:
-    return {"format_version": formats.FIT, "versions": _versions()}
+    """Return the attributes that every fit has: the versions of its format and its makers."""
+    return {"format_version": formats.FIT, "versions": _list_versions()}
 
 
 @functools.cache
-def _versions() -> str:
+def _list_versions() -> str:
+    """Return the installed versions of the packages that make a fit, as JSON."""
     packages = ("slt-stan", "cmdstanpy", "arviz-base", "arviz-stats", "numpy")
     return json.dumps({name: metadata.version(name) for name in packages})
 
@@ -95,44 +102,49 @@ def assemble(
     observations: Observations | None,
     rows: Any = None,
 ) -> xr.DataTree:
-    """rows: the observations' labels, where there are no `observations`."""
+    """Return a fit from its parts, whose draws all start with (chain, draw).
+
+    `rows` holds the observations' labels, where there are no `observations`.
+    """
     coords = dict(observations.coords) if observations else {}
     rows = coords.pop(OBSERVATION, () if rows is None else rows)
     labelled = row_labels.as_coords(rows if isinstance(rows, pd.Index) else pd.Index(rows))
 
     @functools.cache
-    def index(dim: str, size: int) -> xr.DataArray:
+    def make_index(dim: str, size: int) -> xr.DataArray:
+        """Return a dimension's coordinate: its labels, or else a count from 0."""
         labels = list(coords.get(dim, ())) or np.arange(size)
         return xr.Dataset(coords={dim: labels})[dim]
 
-    def group(variables: Mapping[str, Variable], leading: tuple[str, ...] = ()) -> xr.Dataset:
+    def make_group(variables: Mapping[str, Variable], leading: tuple[str, ...] = ()) -> xr.Dataset:
+        """Return one group of the fit, with `leading` before each variable's dimensions."""
         content = {name: ((*leading, *dims), values) for name, (dims, values) in variables.items()}
         sizes = {
-            d: s
+            dim: size
             for dims, values in content.values()
-            for d, s in zip(dims, values.shape, strict=True)
+            for dim, size in zip(dims, values.shape, strict=True)
         }
-        found = xr.Dataset(content, {dim: index(dim, size) for dim, size in sizes.items()})
+        group = xr.Dataset(content, {dim: make_index(dim, size) for dim, size in sizes.items()})
         # The terms of a hidden Markov model are whole sequences, and so fewer than the rows.
-        return found.assign_coords(labelled) if sizes.get(OBSERVATION) == len(rows) else found
+        return group.assign_coords(labelled) if sizes.get(OBSERVATION) == len(rows) else group
 
     per_draw = {name: Variable((), values) for name, values in {TOTAL: total, **stats}.items()}
-    groups = {"posterior": group(posterior, SAMPLE_DIMS)} if posterior else {}
-    groups["sample_stats"] = group(per_draw, SAMPLE_DIMS)
+    groups = {"posterior": make_group(posterior, SAMPLE_DIMS)} if posterior else {}
+    groups["sample_stats"] = make_group(per_draw, SAMPLE_DIMS)
     if pointwise is not None:
         name = next(iter(observations.observed)) if observations else "y"
         destination = ORDINARY_GROUP if attrs["inv_temp"] == 1 else TEMPERED_GROUP
-        groups[destination] = group({name: Variable((OBSERVATION,), pointwise)}, SAMPLE_DIMS)
+        groups[destination] = make_group({name: Variable((OBSERVATION,), pointwise)}, SAMPLE_DIMS)
     if observations:
-        groups["observed_data"] = group(observations.observed)
+        groups["observed_data"] = make_group(observations.observed)
         if observations.covariates:
-            groups["constant_data"] = group(observations.covariates)
+            groups["constant_data"] = make_group(observations.covariates)
     children = {name: xr.DataTree(content) for name, content in groups.items()}
     return xr.DataTree(xr.Dataset(attrs={**common_attributes(), **attrs}), children=children)
 
 
 def with_terms(fit: xr.DataTree, terms: Array, observations: Observations) -> xr.DataTree:
-    """The same fit with another likelihood, whose terms are (chain, draw, observation)."""
+    """Return the fit, changed in place to have these terms, (chain, draw, observation)."""
     attrs = {"inv_temp": fit.attrs["inv_temp"]}
     scored = assemble(
         attrs, terms.sum(axis=2), stats={}, posterior={}, pointwise=terms, observations=observations
@@ -144,6 +156,7 @@ def with_terms(fit: xr.DataTree, terms: Array, observations: Observations) -> xr
 
 
 def refuse_localised(draws: object) -> None:
+    """Raise if the draws are from `slt.llc`, and so of no posterior."""
     if LOCALISER in getattr(draws, "attrs", ()):
         raise InputError(
             "These draws are from slt.llc, which holds them near one point in place of the prior. "
@@ -156,6 +169,7 @@ class Fit:
     """Read access to a fit."""
 
     def __init__(self, tree: object) -> None:
+        """Raise unless `tree` is a fit that this version can read."""
         refuse_localised(tree)
         if hasattr(tree, "ladder"):
             raise InputError(
@@ -188,21 +202,19 @@ class Fit:
 
     @functools.cached_property
     def warnings(self) -> Doubts:
+        """The doubts that were stored with the fit, and those that its draws raise."""
         stats = {str(name): values.values for name, values in self._stats.data_vars.items()}
-        return (
-            *formats.decode_doubts("warnings", self.tree.attrs),
-            *(
-                diagnostics.of_total(self.total, across_modes="")
-                if MODE in stats
-                else diagnostics.of_total(self.total)
-            ),
-            *diagnostics.of_transitions(
-                stats, self.tree.attrs.get("adapt_delta", 0.8), instead='sampler="population"'
-            ),
-        )
+        stored = formats.decode_doubts("warnings", self.tree.attrs)
+        if MODE in stats:  # it was sampled across modes already
+            of_total = diagnostics.of_total(self.total, across_modes="")
+        else:
+            of_total = diagnostics.of_total(self.total)
+        adapt_delta = self.tree.attrs.get("adapt_delta", 0.8)
+        of_nuts = diagnostics.of_transitions(stats, adapt_delta, instead='sampler="population"')
+        return (*stored, *of_total, *of_nuts)
 
     def log_lik_blocks(self, new_data: Dataset | None = None) -> Iterator[Array]:
-        """(chain × draw, some observations) at a time: stored values, or else recomputed."""
+        """Return the terms in blocks of (chain × draw, some observations), stored or recomputed."""
         for group in (ORDINARY_GROUP, TEMPERED_GROUP):
             if new_data is None and group in self.tree.children:
                 (stored,) = self.tree[group].to_dataset().data_vars.values()
@@ -218,7 +230,7 @@ class Fit:
         return posterior.compute_terms(self.variables(), int(self.tree.attrs["seed"]), new_data)
 
     def variables(self) -> dict[str, Array]:
-        """The posterior's, with chain and draw merged."""
+        """Return the posterior's variables, with chain and draw merged into one axis."""
         return {
             str(name): draws.transpose(*SAMPLE_DIMS, ...).values.reshape(
                 self.total.size, *draws.shape[2:]
@@ -227,6 +239,7 @@ class Fit:
         }
 
     def modes(self) -> pd.DataFrame:
+        """Return a table of each mode's mass, its MCSE, and its highest log likelihood."""
         if MODE not in self._stats:
             raise InputError(
                 'Modes are found by method="population", or by sampler="population" for a fit.'
@@ -247,7 +260,7 @@ class Fit:
 
     @property
     def engine(self) -> str:
-        """For further work on it."""
+        """The engine to ask for in further work on this fit."""
         return "cmdstan" if self.tree.attrs.get("engine") == "cmdstan" else "auto"
 
     def posterior(self) -> Posterior:
@@ -256,21 +269,14 @@ class Fit:
         return model.bind(data).on_engine(self.engine)
 
     def model_and_data(self) -> tuple[Model, Dataset]:
+        """Return the model and the data, rebuilt from what the fit stores."""
         if "model" not in self.tree.attrs or "posterior" not in self.tree.children:
             raise InputError(
                 "This needs each observation's log likelihood, and the fit has neither those "
                 "values nor a model to compute them. Give from_log_lik an array of shape "
                 "(chain, draw, observation), or use slt.sample."
             )
-        # Look the class up without importing: a saved file must not choose what code runs.
-        module, _, name = self.tree.attrs["model"].rpartition(":")
-        is_built_in = not module and name in MODEL_HOMES
-        home = (
-            importlib.import_module(MODEL_HOMES[name]) if is_built_in else sys.modules.get(module)
-        )
-        kind = getattr(home, name, None)
-        if not (isinstance(kind, type) and issubclass(kind, Model)):
-            raise InputError(f"Import the model class {self.tree.attrs['model']} first.")
+        kind = _find_model_class(self.tree.attrs["model"])
         data: dict[str, Any] = {
             str(name): values
             for group in ("observed_data", "constant_data")
@@ -284,6 +290,20 @@ class Fit:
         data |= settings.pop("other_data", {})
         model: Model = getattr(kind, "from_settings", kind)(**settings)
         return model, Dataset(data, is_stored=True)
+
+
+def _find_model_class(stored_name: str) -> type[Model]:
+    """Return the class that a fit names, from the built-in models or a module already imported.
+
+    Nothing else is imported, since a saved file must not choose what code runs.
+    """
+    module, _, name = stored_name.rpartition(":")
+    is_built_in = not module and name in MODEL_HOMES
+    home = importlib.import_module(MODEL_HOMES[name]) if is_built_in else sys.modules.get(module)
+    kind = getattr(home, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Model)):
+        raise InputError(f"Import the model class {stored_name} first.")
+    return kind
 
 
 def from_log_lik(
@@ -304,7 +324,8 @@ def from_log_lik(
             "(chain, draw) together with n. For one chain of (draw, observation), pass "
             "values[None]."
         )
-    for index in np.argwhere(~np.isfinite(array))[:1]:
+    if not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0]
         raise InputError(f"values{index.tolist()} is {array[tuple(index)]}; all must be finite.")
     n = array.shape[2] if n is None else arguments.whole("n", n, 1)
     if array.ndim == 3 and n != array.shape[2]:
@@ -313,7 +334,8 @@ def from_log_lik(
         )
     total = array.sum(axis=2) if array.ndim == 3 else np.atleast_2d(array)
     chains, draws = total.shape
-    if draws < 4 or chains > draws or (array.ndim == 2 and draws == n and chains > 64):
+    lacks_chain_axis = array.ndim == 2 and draws == n and chains > _MAX_CHAINS
+    if draws < _MIN_DRAWS or chains > draws or lacks_chain_axis:
         raise InputError(
             f"values has the shape {array.shape}, read as {chains} chains of {draws} draws. The "
             "axes must be (chain, draw, observation); for one chain, pass values[None]."

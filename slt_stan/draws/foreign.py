@@ -22,11 +22,12 @@ from slt_stan.engines import choice
 from slt_stan.results import InputError
 
 _TABLES = (".csv", ".csv.gz", ".csv.bz2", ".csv.xz")
+_MAX_LENGTH_RATIO = 2  # of the longest chain to the shortest, beyond which the files are refused
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """Every array starts with (chain, draw)."""
+    """Draws that were made elsewhere. Every array starts with (chain, draw)."""
 
     variables: dict[str, Array]
     log_density: Array | None  # as their sampler recorded it
@@ -34,6 +35,7 @@ class Foreign:
 
 
 def is_draws(given: Any) -> bool:
+    """Tell whether `given` looks like draws, or like the paths of their files."""
     first = given[0] if isinstance(given, list | tuple) and given else given
     if isinstance(first, str | os.PathLike):
         path = Path(first).expanduser()
@@ -44,21 +46,15 @@ def is_draws(given: Any) -> bool:
 
 
 def _is_cmdstanpy(draws: Any) -> bool:
+    """Tell whether `draws` is a CmdStanMCMC, without importing CmdStanPy."""
     return hasattr(type(draws), "num_draws_sampling")  # only its CmdStanMCMC has that
 
 
 def read(draws: Any) -> Foreign:
+    """Return the draws of a fit, a CmdStanMCMC, files, a table, a mapping or an ArviZ object."""
     refuse_localised(draws)
     if _is_cmdstanpy(draws):
-        kept = draws.num_draws_sampling  # these alone come with any saved warm-up
-        own = {name: v[-kept:].swapaxes(0, 1) for name, v in draws.method_variables().items()}
-        shape = draws.chains, -1
-        variables = {
-            name: v.reshape(*shape, *v.shape[1:])
-            for name, v in draws.stan_variables().items()
-            if v.size
-        }
-        return Foreign(variables, own["lp__"], own.get("divergent__"))
+        return _of_cmdstanpy(draws)
     if isinstance(draws, str | os.PathLike):
         draws = [draws]
     if (
@@ -66,15 +62,19 @@ def read(draws: Any) -> Foreign:
         and draws
         and all(isinstance(p, str | os.PathLike) for p in draws)
     ):
-        return _of_files([path for given in draws for path in _matches(Path(given).expanduser())])
+        return _of_files(
+            [path for given in draws for path in _list_files(Path(given).expanduser())]
+        )
     if isinstance(draws, pd.DataFrame):
         return _of_variables(draw_tables.of_frame(draws))
     if isinstance(draws, xr.Dataset):
-        return Foreign(_arrays(draws), None, None)
+        return Foreign(_extract_arrays(draws), None, None)
     if hasattr(draws, "posterior"):
-        stats = _arrays(draws.sample_stats) if hasattr(draws, "sample_stats") else {}
+        stats = _extract_arrays(draws.sample_stats) if hasattr(draws, "sample_stats") else {}
         return Foreign(
-            _arrays(draws.posterior), stats.get("lp", stats.get("logp")), stats.get("diverging")
+            _extract_arrays(draws.posterior),
+            stats.get("lp", stats.get("logp")),
+            stats.get("diverging"),
         )
     if isinstance(draws, Mapping) and draws and not isinstance(draws, xr.DataTree):
         return _of_variables(draw_tables.of_mapping(draws))
@@ -84,12 +84,28 @@ def read(draws: Any) -> Foreign:
     )
 
 
+def _of_cmdstanpy(mcmc: Any) -> Foreign:
+    """Return the draws of a CmdStanMCMC, without its warm-up."""
+    kept = mcmc.num_draws_sampling  # only the sampler's statistics come with any saved warm-up
+    stats = {name: v[-kept:].swapaxes(0, 1) for name, v in mcmc.method_variables().items()}
+    variables = {
+        name: values.reshape(mcmc.chains, -1, *values.shape[1:])
+        for name, values in mcmc.stan_variables().items()
+        if values.size
+    }
+    return Foreign(variables, stats["lp__"], stats.get("divergent__"))
+
+
 def _of_variables(variables: dict[str, Array]) -> Foreign:
+    """Return the draws of variables that may include Stan's `lp__` and `divergent__`."""
     return Foreign(variables, variables.get("lp__"), variables.get("divergent__"))
 
 
-def _exported(path: Path) -> pd.DataFrame | None:
-    """A table as R or pandas writes draws, which has a column of chains or names such as b[1]."""
+def _read_exported_table(path: Path) -> pd.DataFrame | None:
+    """Return the file's table if R or pandas wrote it, and else None.
+
+    Such a table has a column of chains, or names such as b[1].
+    """
     try:
         names = [str(c).lower() for c in pd.read_csv(path, nrows=0, comment="#").columns]
         is_exported = any(
@@ -100,7 +116,8 @@ def _exported(path: Path) -> pd.DataFrame | None:
         return None
 
 
-def _arrays(group: Any) -> dict[str, Array]:
+def _extract_arrays(group: Any) -> dict[str, Array]:
+    """Return the variables of an xarray group that have draws, as (chain, draw, ...)."""
     variables = {
         str(name): v for name, v in group.data_vars.items() if set(SAMPLE_DIMS) <= set(v.dims)
     }
@@ -109,52 +126,62 @@ def _arrays(group: Any) -> dict[str, Array]:
     return {name: v.transpose(*SAMPLE_DIMS, ...).values for name, v in variables.items()}
 
 
-def _matches(path: Path) -> list[Path]:
+def _list_files(path: Path) -> list[Path]:
+    """Return the files that a path names, as a file, a folder of tables or a glob pattern."""
     if path.is_file():
         return [path]
     if path.is_dir():
-        found = [file for file in path.iterdir() if file.name.lower().endswith(_TABLES)]
-        found = [file for file in found if not file.name.startswith(".")]  # as macOS leaves them
+        files = [file for file in path.iterdir() if file.name.lower().endswith(_TABLES)]
+        files = [file for file in files if not file.name.startswith(".")]  # as macOS leaves them
     else:
-        found = list(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    if not found:
+        files = list(map(Path, glob.glob(str(path))))  # noqa: PTH207
+    if not files:
         raise InputError(f"There are no draws at {path}.")
-    return sorted(found)
+    return sorted(files)
 
 
-def _chain(path: Path, among: int) -> dict[str, Array]:
-    if among > 1 and not path.stat().st_size:
+def _read_chain(path: Path, file_count: int) -> dict[str, Array]:
+    """Return a file's variables as (draw, ...), or none if it holds no draws."""
+    if file_count > 1 and not path.stat().st_size:
         return {}
-    if (frame := _exported(path)) is not None and "lp__" in frame:
+    frame = _read_exported_table(path)
+    if frame is not None and "lp__" in frame:
         return {name: np.concatenate(v) for name, v in draw_tables.of_frame(frame).items()}
     return choice.read_draws(path)
 
 
-def _chains(paths: list[Path]) -> dict[Path, dict[str, Array]]:
-    """A run's folder may also hold its profiles, its diagnostics, the data, or a packed copy."""
-    read = {path: chain for path in paths if (chain := _chain(path, len(paths)))}
-    if not read:
+def _read_chains(paths: list[Path]) -> dict[Path, dict[str, Array]]:
+    """Return the chain in each file, passing over files with no draws and copies of others.
+
+    A run's folder may also hold its profiles, its diagnostics, the data, or a packed copy.
+    """
+    chains = {path: chain for path in paths if (chain := _read_chain(path, len(paths)))}
+    if not chains:
         raise InputError(
             f"{paths[0]} holds no draws of NUTS. Give the CSV files of CmdStan's method=sample as "
             "it wrote them, whose header starts with lp__. Those of ADVI, Pathfinder, Laplace or "
             "an optimiser will not do, nor a profile or a diagnostic file."
         )
-    kept: dict[Path, dict[str, Array]] = {}
-    for path in [path for path in read if "lp__" in read[path]] or read:
-        if not any(_are_equal(read[path], other) for other in kept.values()):
-            kept[path] = read[path]
-    if others := [path.name for path in paths if path not in kept]:
+    distinct: dict[Path, dict[str, Array]] = {}
+    with_density = [path for path in chains if "lp__" in chains[path]]
+    for path in with_density or chains:
+        if not any(_are_equal(chains[path], other) for other in distinct.values()):
+            distinct[path] = chains[path]
+    others = [path.name for path in paths if path not in distinct]
+    if others:
         progress.say(f"Passed over {', '.join(others)}: no draws, or a copy of another file's.")
-    return kept
+    return distinct
 
 
 def _are_equal(one: dict[str, Array], other: dict[str, Array]) -> bool:
+    """Tell whether two chains have the same variables with the same values."""
     return one.keys() == other.keys() and all(
         np.array_equal(one[name], other[name], equal_nan=True) for name in one
     )
 
 
 def _of_files(paths: list[Path]) -> Foreign:
+    """Return the draws in one netCDF file, one exported table, or a file for each chain."""
     if len(paths) == 1 and paths[0].suffix.lower() == ".nc":
         try:
             tree = xr.open_datatree(paths[0])
@@ -162,19 +189,24 @@ def _of_files(paths: list[Path]) -> Foreign:
             raise InputError(f"Cannot read {paths[0]} as a netCDF file. Save it again.") from error
         with tree:
             return read(tree)
-    if len(paths) == 1 and (frame := _exported(paths[0])) is not None:
+    frame = _read_exported_table(paths[0]) if len(paths) == 1 else None
+    if frame is not None:
         return read(frame)
-    found = _chains(paths)
-    paths, chains = list(found), list(found.values())
-    for path, chain in zip(paths, chains, strict=True):
-        if {k: v.shape[1:] for k, v in chain.items()} != {
-            k: v.shape[1:] for k, v in chains[0].items()
-        }:
+    return _stack_chains(_read_chains(paths))
+
+
+def _stack_chains(by_path: dict[Path, dict[str, Array]]) -> Foreign:
+    """Return the chains of one run together, each cut to the length of the shortest."""
+    paths, chains = list(by_path), list(by_path.values())
+    shapes = [{name: values.shape[1:] for name, values in chain.items()} for chain in chains]
+    for path, shape in zip(paths, shapes, strict=True):
+        if shape != shapes[0]:
             raise InputError(
                 f"{path} has other columns than {paths[0]}. Give the files of one run."
             )
     lengths = [len(next(iter(chain.values()))) for chain in chains]
-    if 2 * (shortest := min(lengths)) < max(lengths):
+    shortest = min(lengths)
+    if _MAX_LENGTH_RATIO * shortest < max(lengths):
         raise InputError(
             f"{paths[lengths.index(shortest)]} has {shortest} draws, and another file "
             f"{max(lengths)}. Give the files of one run, and leave out any that was stopped early."

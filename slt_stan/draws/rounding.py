@@ -1,5 +1,7 @@
 """Draws that a file has rounded: by how much, and the constraints that this breaks."""
 
+import math
+
 import numpy as np
 
 from slt_stan.core import Array
@@ -7,10 +9,16 @@ from slt_stan.language.syntax import TypeSpec
 
 _MOST_DIGITS = 10  # beyond them, rounding does no harm
 _SAMPLE = 500  # values, from which the digits are told
+_MAX_UNITS = 1e11  # of the last digit in a value, beyond which being whole is no sign of rounding
+# A constraint is restored only by a change within this share of the largest value, or of the floor.
+_MAX_CHANGE, _SCALE_FLOOR = 2e-3, 0.05
 
 
 def restored(values: Array, spec: TypeSpec) -> Array:
-    """Stan wants a simplex to add up to 1, and the like, to eight digits."""
+    """Return rounded values with the constraint of their type made exact again.
+
+    Stan wants a simplex to add up to 1, and the like, to eight digits.
+    """
     base, fixed = spec.base, values
     if "simplex" in base or "stochastic" in base:
         fixed = values / values.sum(-2 if base.startswith("column") else -1, keepdims=True)
@@ -24,30 +32,33 @@ def restored(values: Array, spec: TypeSpec) -> Array:
         for axis in (-1, -2) if base.endswith("matrix") else (-1,):
             fixed = fixed - fixed.mean(axis, keepdims=True)
     # A larger change would hide that these are another parameter's values.
-    room = 2e-3 * np.nanmax(np.abs(values), initial=0.05)
-    return np.where(np.abs(fixed - values) <= room, fixed, values)
+    tolerance = _MAX_CHANGE * np.nanmax(np.abs(values), initial=_SCALE_FLOOR)
+    return np.where(np.abs(fixed - values) <= tolerance, fixed, values)
 
 
 def jittered(values: Array, rng: np.random.Generator) -> Array:
-    """Other values that would have been rounded to these. Equal values stay equal, and 0 and 1
-    stay as they are, so that a matrix keeps its form."""
+    """Return other values that would have been rounded to these.
+
+    Equal values stay equal, and 0 and 1 stay as they are, so that a matrix keeps its form.
+    """
     distinct, places = np.unique(values.astype(float), return_inverse=True)
     is_free = np.isfinite(distinct) & (distinct != 0) & (distinct != 1)
     free = distinct[is_free]
     if len(free):
-        distinct[is_free] += _steps(free) * rng.uniform(-0.5, 0.5, len(free))
+        distinct[is_free] += _infer_spacing(free) * rng.uniform(-0.5, 0.5, len(free))
     return np.asarray(distinct[places].reshape(values.shape))
 
 
-def _steps(values: Array) -> Array:
-    """Between neighbouring values: of so many significant digits, decimals, or 32 bits."""
+def _infer_spacing(values: Array) -> Array:
+    """Return the step of each value's rounding: to significant digits, decimals or 32 bits."""
     single = np.abs(values).astype(np.float32)
-    found = np.spacing(single).astype(float) * (single == np.abs(values)).all()
-    some = slice(None, None, -(-len(values) // _SAMPLE))
+    is_single = (single == np.abs(values)).all()
+    spacing = np.spacing(single).astype(float) * is_single
+    some = slice(None, None, math.ceil(len(values) / _SAMPLE))
     for unit in (10 ** np.floor(np.log10(np.abs(values))), np.ones(len(values))):
         for digits in range(1, _MOST_DIGITS):
             counts = values[some] / unit[some] * 10.0**digits
-            if np.allclose(counts.round(), counts, 1e-14, 0) and np.abs(counts).max() < 1e11:
-                found = np.maximum(found, unit / 10.0**digits)
+            if np.allclose(counts.round(), counts, 1e-14, 0) and np.abs(counts).max() < _MAX_UNITS:
+                spacing = np.maximum(spacing, unit / 10.0**digits)
                 break
-    return np.asarray(found)
+    return np.asarray(spacing)

@@ -28,25 +28,30 @@ _TAGGED: dict[str, tuple[type, Callable[[str], Any]]] = {
 
 
 def as_coords(labels: pd.Index) -> dict[str, Any]:
-    """ArviZ selects by the dimension's own coordinate, so labels that repeat, have several levels
-    or had to be encoded stand beside it, and it counts the rows."""
+    """Return the coordinates that store these labels, or none if they only count the rows.
+
+    ArviZ selects by the dimension's own coordinate, so labels that repeat, have several levels or
+    had to be encoded stand beside it, and it counts the rows.
+    """
     if labels.name is None and labels.nlevels == 1 and labels.equals(pd.RangeIndex(len(labels))):
         return {}
-    levels = [_encoded(labels.get_level_values(k)) for k in range(labels.nlevels)]
+    levels = [_encode(labels.get_level_values(k)) for k in range(labels.nlevels)]
     if len(levels) == 1 and labels.is_unique and not levels[0].attrs[_KIND]:
         return {OBSERVATION: levels[0]}
     return {f"{_LEVEL}{k}": level for k, level in enumerate(levels)}
 
 
 def of_fit(tree: xr.DataTree) -> pd.Index | None:
-    """None if the data had no labels of their own."""
+    """Return the labels of a fit's rows, or None if the data had none of their own."""
     for group in tree.children.values():
-        if levels := [_decoded(coord) for coord in group.coords.values() if _KIND in coord.attrs]:
+        levels = [_decode(coord) for coord in group.coords.values() if _KIND in coord.attrs]
+        if levels:
             return pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
     return None
 
 
-def _encoded(level: pd.Index) -> xr.Variable:
+def _encode(level: pd.Index) -> xr.Variable:
+    """Return one level of labels in a type that netCDF holds, with attributes to decode it by."""
     is_nullable = isinstance(level.array, pd.arrays.IntegerArray | pd.arrays.FloatingArray)
     dtype = str(level.dtype) if is_nullable else ""
     if isinstance(level, pd.CategoricalIndex):
@@ -64,12 +69,15 @@ def _encoded(level: pd.Index) -> xr.Variable:
         values = values.astype(object)
     elif values.dtype.kind not in "iufmM":
         kind = "json"
-        values = np.array([json.dumps(label, default=_tagged) for label in level.tolist()], object)
+        values = np.array([json.dumps(label, default=_tag) for label in level.tolist()], object)
     attrs = {_NAME: json.dumps(level.name, default=str), _KIND: kind}
-    return xr.Variable(OBSERVATION, values, attrs | ({_DTYPE: dtype} if dtype else {}))
+    if dtype:
+        attrs[_DTYPE] = dtype
+    return xr.Variable(OBSERVATION, values, attrs)
 
 
-def _tagged(label: Any) -> Any:
+def _tag(label: Any) -> Any:
+    """Return a form that JSON can hold, for a label of a type that it lacks."""
     if isinstance(label, pd.Interval):
         zone = str(getattr(label.left, "tz", None) or "")
         return {"interval": [label.left, label.right, label.closed, zone]}
@@ -77,42 +85,49 @@ def _tagged(label: Any) -> Any:
         return label.item()
     if isinstance(label, bytes):
         return {"bytes": label.hex()}
-    tags = (tag for tag, (kind, _) in _TAGGED.items() if isinstance(label, kind))
-    return {tag: str(label)} if (tag := next(tags, None)) else str(label)
+    for tag, (kind, _) in _TAGGED.items():
+        if isinstance(label, kind):
+            return {tag: str(label)}
+    return str(label)
 
 
-def _untagged(content: dict[str, Any]) -> Any:
+def _untag(content: dict[str, Any]) -> Any:
+    """Return the label that `_tag` wrote as this JSON object."""
     ((tag, value),) = content.items()
     if tag == "interval":
         left, right, closed, zone = value
         if zone:
-            left, right = _in_zone(left, zone), _in_zone(right, zone)
+            left, right = _convert_zone(left, zone), _convert_zone(right, zone)
         return pd.Interval(left, right, closed)
     return bytes.fromhex(value) if tag == "bytes" else _TAGGED[tag][1](value)
 
 
-def _decoded(coord: xr.DataArray) -> pd.Index:
-    (kind, _, detail), level = coord.attrs[_KIND].partition(" "), pd.Index(coord.values)
+def _decode(coord: xr.DataArray) -> pd.Index:
+    """Return the level of labels that `_encode` stored as this coordinate."""
+    kind, _, detail = coord.attrs[_KIND].partition(" ")
+    level = pd.Index(coord.values)
     if kind == "zone":
-        level = _in_zone(level.tz_localize("UTC"), detail)
+        level = _convert_zone(level.tz_localize("UTC"), detail)
     elif kind == "period":
         level = pd.PeriodIndex.from_ordinals(coord.values, freq=detail)
     elif kind == "date":
         level = pd.Index(level.date)
     elif kind == "json":
-        level = pd.Index([_parsed(text) for text in level], tupleize_cols=False)
+        level = pd.Index([_parse(text) for text in level], tupleize_cols=False)
     if _DTYPE in coord.attrs:
         level = level.astype(coord.attrs[_DTYPE])
-    return level.rename(_parsed(coord.attrs[_NAME]))
+    return level.rename(_parse(coord.attrs[_NAME]))
 
 
-def _in_zone(instants: Any, zone: str) -> Any:
+def _convert_zone(instants: Any, zone: str) -> Any:
+    """Return the instants in the named time zone, or in UTC if that is unknown."""
     # Instants are equal in any zone, so one that has no name to look up does no harm.
     with contextlib.suppress(LookupError, ValueError):
         return instants.tz_convert(zone)
     return instants.tz_convert("UTC")
 
 
-def _parsed(text: str) -> Any:
-    value = json.loads(text, object_hook=_untagged)
+def _parse(text: str) -> Any:
+    """Return the label that this JSON text holds, with a list as a tuple."""
+    value = json.loads(text, object_hook=_untag)
     return tuple(value) if isinstance(value, list) else value

@@ -18,21 +18,24 @@ from slt_stan.results import InputError
 
 
 class Groups(NamedTuple):
+    """A division of the observations into labelled groups."""
+
     members: Array  # each observation's group, counted from 0
     labels: pd.Index
 
 
 def of_fit(fit: Fit, groups: Any) -> Groups:
+    """Return the groups of a fit's observations, from the user's `groups=`."""
     if GROUPED in fit.tree.attrs:
         raise InputError("This fit's observations are groups already, so leave out groups=.")
-    found = named(groups, fit.tree.children.get("constant_data", {}))
+    by_row = named(groups, fit.tree.children.get("constant_data", {}))
     if fit.tree.attrs.get("used", EACH_ONCE) == EACH_ONCE:
-        return found
-    return by_observation(found, fit.posterior(), fit.variables())
+        return by_row
+    return by_observation(by_row, fit.posterior(), fit.variables())
 
 
 def named(groups: Any, data: Mapping[Any, Any]) -> Groups:
-    """From a label for each row, or the name of the data variable that holds them."""
+    """Return the groups from a label for each row, or the name of a data variable of labels."""
     name = groups if isinstance(groups, str) else getattr(groups, "name", None)
     if isinstance(groups, str):
         if groups not in data:
@@ -49,23 +52,25 @@ def named(groups: Any, data: Mapping[Any, Any]) -> Groups:
 
 
 def by_observation(groups: Groups, posterior: Posterior, variables: Arrays) -> Groups:
-    """Where the likelihood skips or repeats some rows."""
+    """Return the groups of the observations, where the likelihood skips or repeats some rows."""
     members, kept = pd.factorize(posterior.label_terms(groups.members, variables))
     return Groups(members, groups.labels[kept])
 
 
 def summed(blocks: Iterable[Array], members: Array, draws: int) -> Array:
-    """(draws, group)."""
+    """Return each group's sum of terms as (draw, group), from blocks of (draw, observation)."""
     count = int(members.max()) + 1
     resources.require_memory(2 * draws * count, f"{count} groups", "Use fewer draws.")
-    totals, seen = np.zeros((count, draws)), 0
+    totals = np.zeros((count, draws))
+    seen = 0
     for block in blocks:
-        own, seen = members[seen : seen + block.shape[1]], seen + block.shape[1]
-        if len(own) == block.shape[1]:
-            present, rows = np.unique(own, return_inverse=True)
-            totals[present] += (
-                sparse.csr_array((np.ones(len(own)), (rows, np.arange(len(own))))) @ block.T
-            )
+        width = block.shape[1]
+        in_block = members[seen : seen + width]
+        seen += width
+        if len(in_block) == width:
+            present, rows = np.unique(in_block, return_inverse=True)
+            membership = sparse.csr_array((np.ones(width), (rows, np.arange(width))))
+            totals[present] += membership @ block.T
     if seen != len(members):
         raise InputError(f"groups has {len(members)} labels for {seen} observations.")
     return totals.T

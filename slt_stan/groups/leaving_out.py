@@ -30,20 +30,27 @@ from slt_stan.results import InputError, StanError
 T = TypeVar("T")
 
 _FEWEST_DRAWS, _MOST_THINNING = 4000, 4  # fewer draws make Pareto k too noisy
-_MOST_FOR_AN_EFFECT = 5  # observations
+_MOST_FOR_AN_EFFECT = 5  # observations to a parameter, from which no own effects are looked for
 _AT_BOUND = 30.0  # a logit that is still apart from 0 and 1
+_MAX_MISMATCH = 1e-5  # nats, between the density that a refit's program drops and the group's term
 _REFIT = Options(iter_warmup=300, iter_sampling=500)
 
 
 class Refitted(NamedTuple):
+    """A group's loss under the posterior of all the others, with the doubts about it."""
+
     loss: Measured
     doubts: list[Doubt]
 
 
 class LeavingOut:
+    """A fit and its groups, to be scored as if each had not been seen."""
+
     def __init__(self, fit: Fit, members: Array | None) -> None:
-        """With no `members`, each observation is a group."""
-        self._fit, self._given, self._seed = fit, members, int(fit.tree.attrs.get("seed", 0))
+        """Take each observation's group from `members`. With None, each is a group by itself."""
+        self._fit = fit
+        self._given_members = members
+        self._seed = int(fit.tree.attrs.get("seed", 0))
         self._layout: Layout | None = None
 
     @property
@@ -51,18 +58,18 @@ class LeavingOut:
         """Whether the fit has a program in which to look for the groups' own effects."""
         return self._posterior is not None
 
-    def integrated(self) -> Array | None:
+    def integrate(self) -> Array | None:
         """Return (chain, draw, group) at thinned draws, or None if no group has its own effects.
 
         Raises `Unsuited` if they have some that cannot be integrated out.
         """
         try:
-            return self._run(self._integrated) if self._posterior else None
+            return self._run(self._integrate_on) if self._posterior else None
         except Refused as why:
             raise Tied(f"the program could not be evaluated ({why})") from None
 
     def could_have_effects(self) -> bool:
-        """Whether there are parameters enough for many observations to have their own."""
+        """Tell whether there are parameters enough for many observations to have their own."""
         if not self._posterior:
             return False
         draws = self._fit.tree["posterior"].to_dataset()
@@ -70,31 +77,31 @@ class LeavingOut:
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
-    def refitted(self, groups: Sequence[int]) -> list[Refitted]:
-        """Each group's loss under the posterior of all the others."""
+    def refit(self, groups: Sequence[int]) -> list[Refitted]:
+        """Return each group's loss under the posterior of all the others."""
         if not self._posterior:
             raise InputError(
                 "refit=True needs the fit of a Stan program of your own, with its posterior and "
                 "data. For another model, fit it again without each group that is named."
             )
-        found = []
+        refits = []
         with progress.bar("Refitting", len(groups), unit="fits") as advance:
             for group in groups:
-                found.append(self._run(functools.partial(self._refitted, group)))
+                refits.append(self._run(functools.partial(self._refit_on, group)))
                 advance(1)
-        return found
+        return refits
 
     @property
     def _members(self) -> Array:
+        """Each observation's group, counted from 0."""
         assert self._posterior
-        return (
-            np.arange(self._posterior.observations.term_count)
-            if self._given is None
-            else self._given
-        )
+        if self._given_members is None:
+            return np.arange(self._posterior.observations.term_count)
+        return self._given_members
 
     @functools.cached_property
     def _posterior(self) -> Posterior | None:
+        """The fit's posterior, or None unless it is a user's program that can be examined."""
         tree = self._fit.tree
         if tree.attrs.get("model") != "StanModel":
             return None
@@ -104,17 +111,20 @@ class LeavingOut:
         return None if posterior.why_no_terms or posterior.program.why_no_target else posterior
 
     def _run(self, job: Callable[[Engine, StanTarget, Array], T]) -> T:
-        """On the interpreter where it can be, since Newton's method takes many small batches."""
+        """Return what `job` makes of the fit's thinned positions, (chain, draw, dimension).
+
+        It runs on the interpreter where it can, since Newton's method takes many small batches.
+        """
         posterior = self._posterior
         assert posterior
         shape = self._fit.total.shape
         step = max(1, min(_MOST_THINNING, math.prod(shape) // _FEWEST_DRAWS))
         rows = np.arange(math.prod(shape)).reshape(shape)[:, ::step]
-        points = {
-            k: v[rows.ravel()] for k, v in posterior.to_parameters(self._fit.variables()).items()
-        }
+        parameters = posterior.to_parameters(self._fit.variables())
+        points = {name: values[rows.ravel()] for name, values in parameters.items()}
 
-        def on(engine: Engine) -> T:
+        def run_on(engine: Engine) -> T:
+            """Return the job's result on this engine."""
             target = posterior.make_stan_target(engine, Options(), self._seed)
             positions = target.whole.unconstrain(points).reshape(*rows.shape, -1)
             # A draw that was rounded onto its bound has no finite position.
@@ -123,34 +133,38 @@ class LeavingOut:
                 target.verify(np.concatenate(positions))
                 return job(engine, target, positions)
 
-        return posterior.program.choose("auto").run(on)
+        return posterior.program.choose("auto").run(run_on)
 
-    def _integrated(self, engine: Engine, target: StanTarget, positions: Array) -> Array | None:
+    def _integrate_on(self, engine: Engine, target: StanTarget, positions: Array) -> Array | None:
+        """Do the work of `integrate` on one engine, and keep the effects' layout for refits."""
         assert self._posterior
         x = np.concatenate(positions)
         terms = GroupTerms(target, self._posterior, self._members, self._seed)
         layout = terms.find(x[-1])
-        if self._given is not None:
+        if self._given_members is not None:
             terms.require_no_tied_effects(layout, x[-1])
         if layout is None:
             return None
         if self._fit.inv_temp != 1:
             raise Tied("this fit tempers the likelihood given the effects, not the marginal one")
         terms.prepare(layout, x)
-        integrated = terms.integrated(x, to_reweigh=True)
+        by_group = terms.integrated(x, to_reweigh=True)
         self._layout = layout
-        return integrated.reshape(*positions.shape[:2], -1)
+        return by_group.reshape(*positions.shape[:2], -1)
 
-    def _refitted(
+    def _refit_on(
         self, group: int, engine: Engine, target: StanTarget, positions: Array
     ) -> Refitted:
-        posterior, x = self._posterior, np.concatenate(positions)
+        """Sample the posterior without one group, and return that group's loss under it."""
+        posterior = self._posterior
         assert posterior
+        x = np.concatenate(positions)
         program = posterior.leave_out(self._members == group, target.whole.constrain(x[[0, -1]]))
-        terms, few = GroupTerms(target, posterior, self._members, self._seed), x[:: len(x) // 4]
+        terms = GroupTerms(target, posterior, self._members, self._seed)
+        few = x[:: len(x) // 4]
         bound = engine.bind(program.source, program.data_at(1.0), self._seed, 1)
-        gaps = target.joint(few)[0] - bound.density(few).value - terms.given_effects(few)[:, group]
-        if not np.ptp(gaps) < 1e-5:
+        dropped = target.joint(few)[0] - bound.density(few).value
+        if not np.ptp(dropped - terms.given_effects(few)[:, group]) < _MAX_MISMATCH:
             raise StanError(f"{program.source.name} cannot be refitted without some observations.")
         starts = target.whole.constrain(x[:: len(x) // _REFIT.chains][: _REFIT.chains])
         inits = [{k: v[chain] for k, v in starts.items()} for chain in range(_REFIT.chains)]
@@ -161,17 +175,9 @@ class LeavingOut:
             keep_gradients=True,
         )
         (draws,) = chains.draw(engine, program, [request], self._seed, keep_variables=False)
-        full_draws, x = x, np.concatenate(draws.stats["position"])
-        # The group's effects are now drawn from their prior, so the mean of its likelihood is the
-        # marginal one either way. Integrating only lowers the variance, which is measured below.
-        each = terms.given_effects(x)
-        if self._layout:
-            with contextlib.suppress(Unsuited):
-                terms.find(full_draws[-1])
-                terms.prepare(self._layout, x)
-                each = terms.integrated(x)
-        predictive = log_mean(each[:, group])
-        shares = np.exp(each[:, group] - predictive).reshape(draws.total.shape)
+        log_lik = self._score_refit(terms, np.concatenate(draws.stats["position"]), x[-1])[:, group]
+        predictive = log_mean(log_lik)
+        shares = np.exp(log_lik - predictive).reshape(draws.total.shape)
         remedy = "That group is far from what the others predict."
         doubts = diagnostics.of_tail(
             shares, Code.HEAVY_TAIL, "The predictive densities have", remedy
@@ -180,3 +186,17 @@ class LeavingOut:
             draws.stats, _REFIT.adapt_delta, verdict.MAX_DIVERGENCES
         )
         return Refitted(Measured(-predictive, mcse.standard_error(shares)), doubts)
+
+    def _score_refit(self, terms: GroupTerms, positions: Array, full_draw: Array) -> Array:
+        """Return (draw, group) at a refit's positions. `full_draw` is one of the original fit's.
+
+        The left-out group's effects are now drawn from their prior, so the mean of its likelihood
+        is the marginal one, integrated or not. Integrating only lowers the variance.
+        """
+        by_group = terms.given_effects(positions)
+        if self._layout:
+            with contextlib.suppress(Unsuited):
+                terms.find(full_draw)
+                terms.prepare(self._layout, positions)
+                by_group = terms.integrated(positions)
+        return by_group

@@ -1,5 +1,7 @@
 """Find each group's own parameters, and integrate them out of that group's likelihood."""
 
+import math
+
 import numpy as np
 
 from slt_stan.core import Array
@@ -21,10 +23,15 @@ _MOST_NOISE = 0.05  # the variance of one group's term, from its quadrature
 # most at which it is evaluated in that rule's place.
 _CHECKED_DRAWS, _GRID_DRAWS = {1: 24, 2: 2}, {1: 4000, 2: 400}
 _MOST_APART = 0.02  # nats between the two rules in a group's term, besides the random frames' noise
+_NOISE_SDS = 6  # how many standard deviations of that noise are allowed for
+# The relative changes of a term that count as none: when one coordinate moves, and when other
+# groups' effects are swapped between draws.
+_MOVE_TOLERANCE, _SWAP_TOLERANCE = 1e-13, 1e-9
+_SHORT_MOVE = 0.1  # of one coordinate, to see what depends on it
 # Moves that reach a likelihood which is flat around the draw, as a saturated logit or a step is.
 _LONG_MOVES = (-3.0, 3.0, -20.0, 20.0)
 _DIFFERENCE = 1e-5  # the step of a central difference, which is then good to about 9 digits
-_RANK_TOLERANCE = 1e-6
+_RANK_TOLERANCE = 1e-6  # a singular value, beside the largest, that counts as zero
 _MOST_FOR_RANK = 20_000_000  # observations × shared parameters
 
 
@@ -33,11 +40,16 @@ class Tied(Unsuited):
 
 
 def variables_at(target: StanTarget, positions: Array) -> dict[str, Array]:
+    """Return the constrained parameters at these positions, under a fit's names for them."""
     return {stored_name(k): v for k, v in target.whole.constrain(positions).items()}
 
 
 class GroupTerms:
-    """Of a user's program. `members` has each observation's group, counted from 0."""
+    """Each group's log likelihood in a user's program, given its effects or integrated over them.
+
+    `members` has each observation's group, counted from 0. Call `find`, then `prepare`, before any
+    integral.
+    """
 
     def __init__(self, target: StanTarget, posterior: Posterior, members: Array, seed: int) -> None:
         self._target, self._posterior, self._members, self._seed = target, posterior, members, seed
@@ -48,8 +60,11 @@ class GroupTerms:
         self._owning = np.empty(0, int)  # the group of each block
 
     def find(self, position: Array) -> Layout | None:
-        """The groups' own parameters, by moving each one from this position."""
-        owners = self._owners(position)
+        """Return the layout of the groups' own parameters, or None if they have none.
+
+        They are found by moving each parameter from this position.
+        """
+        owners = self._find_owners(position)
         self._owning, sizes = np.unique(owners[owners >= 0], return_counts=True)
         if not len(sizes):
             return None
@@ -74,14 +89,16 @@ class GroupTerms:
             return
         # Near the origin no term is saturated, as it may be at a draw.
         point = self._rng.uniform(0.1, 0.4, size) * self._rng.choice([-1, 1], size)
-        point = point if np.isfinite(self._target.joint(point[None])[0][0]) else position
+        if not np.isfinite(self._target.joint(point[None])[0][0]):
+            point = position
         steps = _DIFFERENCE * (shared[:, None] == np.arange(size))
-        jacobian = np.nan_to_num(self._pointwise(point + steps) - self._pointwise(point - steps)).T
+        changes = self._compute_pointwise(point + steps) - self._compute_pointwise(point - steps)
+        jacobian = np.nan_to_num(changes).T
         for axis in (0, 1):
             lengths = np.linalg.norm(jacobian, axis=axis, keepdims=True)
             jacobian /= np.where(lengths > 0, lengths, 1)
-        basis, sizes, _ = np.linalg.svd(jacobian, full_matrices=False)
-        basis = basis[:, sizes > _RANK_TOLERANCE * sizes[0]]
+        basis, singular_values, _ = np.linalg.svd(jacobian, full_matrices=False)
+        basis = basis[:, singular_values > _RANK_TOLERANCE * singular_values[0]]
         leverages = np.bincount(self._members, (basis**2).sum(axis=1))
         for group in others[leverages[others] > 1 - _RANK_TOLERANCE]:
             if np.linalg.norm(basis[self._members == group], 2) > 1 - _RANK_TOLERANCE**1.5:
@@ -89,22 +106,13 @@ class GroupTerms:
 
     def prepare(self, layout: Layout, positions: Array) -> None:
         """Check, at these draws, all that the integrals rely on, and choose their rule."""
-        y = layout.arranged(positions[np.linspace(0, len(positions) - 1, 16).astype(int)])
-        is_moved, moved = self._rng.random((len(y), len(layout.blocks))) < 0.5, y.copy()
-        layout.by_block(moved)[is_moved] = layout.by_block(np.roll(y, 1, axis=0))[is_moved]
-        before, after = (self.given_effects(layout.restored(each)) for each in (y, moved))
-        is_changed = np.abs(after - before) > 1e-9 * (1 + np.abs(before))
-        is_changed[:, self._owning] &= ~is_moved
-        if is_changed.any():
-            raise Tied("which observations a parameter bears on changes from draw to draw")
-        some = thinned(positions, 24)
-        densities = self._target.joint, self._target.prior
-        if not all(layout.separates(density, some, self._rng) for density in densities):
-            raise Tied("the groups' effects are not independent, given the other parameters")
-        self._layout, kinds = layout, self._target.constraints()
+        self._require_separable(layout, positions)
+        self._layout = layout
+        kinds = self._target.constraints()
         if layout.width <= MOST_EFFECTS and kinds is not None:
 
             def of_blocks(points: Array) -> Array:
+                """Return (point, block): the terms of the groups that have effects."""
                 return self._probe(positions[-1], points)[:, self._owning]
 
             self._grid = Grid(self._target.prior, of_blocks, layout, kinds, positions)
@@ -118,6 +126,22 @@ class GroupTerms:
             if not self._grid:
                 raise Unsuited(str(why)) from None
 
+    def _require_separable(self, layout: Layout, positions: Array) -> None:
+        """Raise unless each block bears on its own group alone, and the blocks are independent."""
+        y = layout.arranged(positions[np.linspace(0, len(positions) - 1, 16).astype(int)])
+        is_moved = self._rng.random((len(y), len(layout.blocks))) < 0.5
+        moved = y.copy()
+        layout.by_block(moved)[is_moved] = layout.by_block(np.roll(y, 1, axis=0))[is_moved]
+        before, after = (self.given_effects(layout.restored(each)) for each in (y, moved))
+        is_changed = np.abs(after - before) > _SWAP_TOLERANCE * (1 + np.abs(before))
+        is_changed[:, self._owning] &= ~is_moved
+        if is_changed.any():
+            raise Tied("which observations a parameter bears on changes from draw to draw")
+        some = thinned(positions, 24)
+        densities = self._target.joint, self._target.prior
+        if not all(layout.separates(density, some, self._rng) for density in densities):
+            raise Tied("the groups' effects are not independent, given the other parameters")
+
     def integrated(self, positions: Array, *, to_reweigh: bool = False) -> Array:
         """Return (draw, group), with the effects integrated out.
 
@@ -125,17 +149,20 @@ class GroupTerms:
         """
         if self._averager:
             try:
-                return self._by_gauss_rule(positions, to_reweigh=to_reweigh)
+                return self._integrate_by_gauss_rule(positions, to_reweigh=to_reweigh)
             except Unsuited:
                 if not self._grid:
                     raise
-        return self._by_grid(positions) if self._grid else self.given_effects(positions)
+        return self._integrate_by_grid(positions) if self._grid else self.given_effects(positions)
 
     def draw_effects(
         self, positions: Array, rng: np.random.Generator
     ) -> tuple[Array, Array, Array]:
-        """Return the positions with each group's one effect drawn given its data, the log prior of
-        the shared parameters, and the integrated terms as (position, group)."""
+        """Draw each group's one effect given its data.
+
+        Returns the positions with those effects, the log prior of the shared parameters, and the
+        integrated terms as (position, group).
+        """
         assert self._grid
         drawn, log_prior, marginals = self._grid.draw(positions, rng)
         return drawn, log_prior, self._with_marginals(positions, marginals)
@@ -151,15 +178,18 @@ class GroupTerms:
         if not (self._grid and self._averager and self._layout):
             return
         some = thinned(positions, _CHECKED_DRAWS[self._layout.width])
-        by_rule = self._by_gauss_rule(some, to_reweigh=False)[:, self._owning]
+        by_rule = self._integrate_by_gauss_rule(some, to_reweigh=False)[:, self._owning]
         try:
             by_grid = self._grid.log_marginals(some)
         except Unsuited:  # the Gauss rule has passed its own checks, and there is no other
             return
-        if (np.abs(by_rule - by_grid) > _MOST_APART + 6 * np.sqrt(self._averager.noise)).any():
+        if (
+            np.abs(by_rule - by_grid) > _MOST_APART + _NOISE_SDS * np.sqrt(self._averager.noise)
+        ).any():
             raise Unsuited("a group's effects are too far from normal, given the other parameters")
 
-    def _by_grid(self, positions: Array) -> Array:
+    def _integrate_by_grid(self, positions: Array) -> Array:
+        """Return (draw, group) by the grid, which is interpolated or evaluated at thinned draws."""
         rule, layout = self._grid, self._layout
         assert rule and layout
         most = _GRID_DRAWS[layout.width]
@@ -168,13 +198,14 @@ class GroupTerms:
         )
         if marginals is None:
             # Between the draws that are taken, it is as if the chain had stayed.
-            step = -(-len(positions) // most)
+            step = math.ceil(len(positions) / most)
             taken = np.arange(len(positions)) // step
             positions = positions[::step]
             return np.asarray(self._with_marginals(positions, rule.log_marginals(positions))[taken])
         return self._with_marginals(positions, marginals)
 
-    def _by_gauss_rule(self, positions: Array, *, to_reweigh: bool) -> Array:
+    def _integrate_by_gauss_rule(self, positions: Array, *, to_reweigh: bool) -> Array:
+        """Return (draw, group) by a Gauss rule about the mode of each group's effects."""
         assert self._averager
         modes, corrections = self._averager.corrections(positions)
         is_found = np.isfinite(corrections).all(axis=1)
@@ -191,6 +222,7 @@ class GroupTerms:
         return float(self._averager.noise.sum()) if self._averager else 0.0
 
     def given_effects(self, positions: Array) -> Array:
+        """Return (draw, group): each group's log likelihood, with its effects as they are."""
         blocks = self._posterior.compute_terms(variables_at(self._target, positions), self._seed)
         return grouping.summed(blocks, self._members, len(positions))
 
@@ -204,20 +236,24 @@ class GroupTerms:
         terms = np.vstack([self.given_effects(np.vstack([draw, batch]))[1:] for batch in batches])
         return np.where(np.isneginf(terms).all(axis=1, keepdims=True), np.nan, terms)
 
-    def _pointwise(self, positions: Array) -> Array:
+    def _compute_pointwise(self, positions: Array) -> Array:
+        """Return (position, observation): the terms before they are summed by group."""
         variables = variables_at(self._target, positions)
         return np.hstack([*self._posterior.compute_terms(variables, self._seed)])
 
-    def _owners(self, position: Array) -> Array:
-        """For each coordinate, the one group whose terms it changes, or −1."""
-        size, (terms,) = len(position), self.given_effects(position[None])
+    def _find_owners(self, position: Array) -> Array:
+        """Return, for each coordinate, the one group whose terms it changes, or −1."""
+        size = len(position)
+        (terms,) = self.given_effects(position[None])
         owners, counts = np.zeros((2, size), int)
-        for move in (0.1, *_LONG_MOVES):
+        for move in (_SHORT_MOVE, *_LONG_MOVES):
             idle = np.flatnonzero(counts == 0)
+            if not len(idle):
+                break
             batches = min(len(idle), 1 + len(idle) * (size + len(self._members)) // _BATCH_VALUES)
-            for axes in np.array_split(idle, batches) if batches else ():
+            for axes in np.array_split(idle, batches):
                 moved = self._probe(position, position + move * (axes[:, None] == np.arange(size)))
-                is_changed = ~(np.abs(moved - terms) <= 1e-13 * np.abs(terms))
+                is_changed = ~(np.abs(moved - terms) <= _MOVE_TOLERANCE * np.abs(terms))
                 if move in _LONG_MOVES:  # Stan may reject so distant a point
                     is_changed &= ~np.isnan(moved)
                 owners[axes], counts[axes] = is_changed.argmax(axis=1), is_changed.sum(axis=1)
@@ -225,7 +261,9 @@ class GroupTerms:
         # In a centred hierarchy, a school's effect reaches its pupils only through their classes'.
         slope = self._target.prior(position[None])[1]
         for axis in np.flatnonzero(counts == 0).tolist():
-            is_linked = (self._target.prior(position + 0.1 * np.eye(1, size, axis))[1] != slope)[0]
-            if len(reached := np.unique(owners[is_linked & (counts > 0)])) == 1:
+            moved_slope = self._target.prior(position + _SHORT_MOVE * np.eye(1, size, axis))[1]
+            is_linked = (moved_slope != slope)[0]
+            reached = np.unique(owners[is_linked & (counts > 0)])
+            if len(reached) == 1:
                 owners[axis] = reached[0]
         return owners

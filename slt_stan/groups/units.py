@@ -21,12 +21,18 @@ from slt_stan.results import InputError
 
 
 class Units:
+    """The units of a fit, which are its observations or groups of them, and their terms."""
+
     def __init__(
         self, fit: Fit, groups: Any, *, leaves_out: bool = False, refits: bool = False
     ) -> None:
-        """`leaves_out` also integrates out effects of single observations. With `refits`, effects
-        that cannot be integrated out are no error, since every unit can be refitted."""
-        self._fit, self._is_integrated = fit, False
+        """Group the fit's terms, and integrate out any effects of the groups.
+
+        `leaves_out` also integrates out effects of single observations. With `refits`, effects that
+        cannot be integrated out are no error, since every unit can be refitted.
+        """
+        self._fit = fit
+        self._is_integrated = False
         self._terms: Array | None = None  # (chain, draw, unit), unless they are the fit's own
         self._groups: grouping.Groups | None = None
         self._labels = row_labels.of_fit(fit.tree)
@@ -35,11 +41,12 @@ class Units:
         self.doubts: list[Doubt] = []
         if groups is not None:
             require_rows_of(fit, "groups", groups)
-            self._groups = members, self._labels = grouping.of_fit(fit, groups)
+            self._groups = grouping.of_fit(fit, groups)
+            members, self._labels = self._groups
             self._integrate(refits)
             if not self._is_integrated:
-                summed = grouping.summed(self.blocks(), members, fit.total.size)
-                self._terms = summed.reshape(*fit.total.shape, -1)
+                totals = grouping.summed(self.blocks(), members, fit.total.size)
+                self._terms = totals.reshape(*fit.total.shape, -1)
             if not self._leaving_out.can_be_measured:
                 grouping.require_no_own_parameters(fit, len(self._labels))
         elif leaves_out and not self._is_grouped and self._leaving_out.could_have_effects():
@@ -47,53 +54,67 @@ class Units:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The (chain, draw) of the terms, which may have fewer draws than the fit."""
         return np.shape(self._fit.total if self._terms is None else self._terms)[:2]
 
     @property
     def kind(self) -> str:
+        """The word for the units in a message."""
         return "groups" if self._is_grouped else "observations"
 
     @property
     def remedy(self) -> str:
-        is_own = self._fit.tree.attrs.get("model") == "StanModel"
-        can_refit = is_own and GROUPED not in self._fit.tree.attrs
+        """The advice for units whose importance sampling fails."""
+        is_users_program = self._fit.tree.attrs.get("model") == "StanModel"
+        can_refit = is_users_program and GROUPED not in self._fit.tree.attrs
         return "Pass refit=True" if can_refit else "Refit without each of them"
 
     def blocks(self, is_ignored: Array | None = None) -> Iterator[Array]:
-        """Of (chain × draw, some units). Those that are ignored are 0."""
-        fit, first = self._fit, 0
-        own = None if self._terms is None else [np.concatenate(self._terms)]
-        for block in own or counted(fit.log_lik_blocks(), fit.n):
-            columns, first = slice(first, first + block.shape[1]), first + block.shape[1]
+        """Yield the terms in blocks of (chain × draw, some units), with 0 for ignored units."""
+        blocks: Iterable[Array]
+        if self._terms is None:
+            blocks = counted(self._fit.log_lik_blocks(), self._fit.n)
+        else:
+            blocks = [np.concatenate(self._terms)]
+        first = 0
+        for block in blocks:
+            columns = slice(first, first + block.shape[1])
+            first = columns.stop
             yield block if is_ignored is None else np.where(is_ignored[columns], 0, block)
 
     def refitted(self, units: Sequence[int]) -> list[Refitted]:
+        """Return the loss of each of these units, from a fit without it."""
         if GROUPED in self._fit.tree.attrs:
             raise InputError(
                 "refit=True needs an ordinary fit. Leave groups= out of slt.sample, and give it "
                 "to slt.loo."
             )
-        return self._leaving_out.refitted(units)
+        return self._leaving_out.refit(units)
 
     def fit_warnings(self, *, leaves_out: bool = False) -> Doubts:
+        """Return the fit's doubts, short of that about latent parameters where it is moot."""
         is_moot = leaves_out or self._is_integrated
         doubts = self._fit.warnings
         return without_code(doubts, Code.LATENT_PARAMETERS) if is_moot else doubts
 
     def named(self, unit: Any) -> str:
+        """Return the words for one unit in a message, by its label if it has one."""
         is_sequence = self._fit.tree.attrs.get("model") == "HiddenMarkov" and not self._groups
         if self._labels is None or is_sequence:
             return f"number {unit}, counting from 0"
         return f"{'group' if self._is_grouped else 'row'} {self._labels[unit]}"
 
     def table(self, **columns: Array) -> pd.DataFrame | None:
+        """Return these columns as a table by group, or None if the units are observations."""
         return pd.DataFrame(columns, self._labels) if self._is_grouped else None
 
     def _integrate(self, refits: bool) -> None:
+        """Integrate the units' own effects out of the terms. Where that fails, raise or doubt."""
         try:
-            self._terms = self._leaving_out.integrated()
+            self._terms = self._leaving_out.integrate()
         except Unsuited as why:
-            is_improper, is_tempered = isinstance(why, ImproperEffect), self._fit.inv_temp != 1
+            is_improper = isinstance(why, ImproperEffect)
+            is_tempered = self._fit.inv_temp != 1
             if is_tempered:
                 remedy = "Pass groups= to slt.sample, or use a fit at inverse temperature 1."
             else:
@@ -113,15 +134,19 @@ class Units:
 
     @functools.cached_property
     def _leaving_out(self) -> LeavingOut:
+        """The means of integrating out effects, and of refitting, for these units."""
         return LeavingOut(self._fit, self._groups.members if self._groups else None)
 
 
 def require_rows_of(fit: Fit, name: str, values: Any) -> None:
-    if (rows := row_labels.of_fit(fit.tree)) is not None and GROUPED not in fit.tree.attrs:
+    """Raise if `values` and the fit's data both have labelled rows, and the labels differ."""
+    rows = row_labels.of_fit(fit.tree)
+    if rows is not None and GROUPED not in fit.tree.attrs:
         require_same_rows("The fit's data", pd.DataFrame(index=rows), name, values)
 
 
 def counted(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:
+    """Yield the blocks of terms, while a progress bar counts their observations."""
     with progress.bar("Log likelihoods", n) as advance:
         for block in blocks:
             yield block

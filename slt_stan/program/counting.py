@@ -28,12 +28,15 @@ from slt_stan.split.pointwise import Reading
 
 EACH_ONCE = "each once"  # in place of a digest of how often each observation is scored
 PASS_N = "Pass n= (on the command line, --n)."
+_MIN_BLOCK_WIDTH = 100  # observations in a block, where terms are repeated
 
 GivenN = int | str | Callable[[Mapping[str, Any]], int] | None
 
 
 @dataclass(frozen=True)
 class Count:
+    """The number of observations, the reason for it, and how the terms stand for them."""
+
     n: int | None
     reason: str  # for n, or for there being none
     repeats: Array | None = None  # how many observations each term stands for, unless one each
@@ -47,6 +50,7 @@ class Count:
 
     @property
     def doubts(self) -> Doubts:
+        """A doubt if every term has the same weight below 1, as in a tempered program."""
         if self.weights is None or np.ptp(self.weights) or self.weights[0] >= 1:
             return ()
         return (
@@ -60,6 +64,7 @@ class Count:
 
     @property
     def digest(self) -> str:
+        """A digest of how often each observation is scored, or empty if that is unknown."""
         if self.weights is not None:
             return hashlib.sha256(self.weights.astype("<f4").tobytes()).hexdigest()
         if self.repeats is None:
@@ -72,7 +77,7 @@ class Count:
         return hashlib.sha256(uses.astype("<i8").tobytes()).hexdigest()
 
     def observations(self, blocks: Iterable[Array], order: Array) -> Iterator[Array]:
-        """From blocks of terms, in that order, to blocks with a column for each observation."""
+        """Yield blocks with a column for each observation, from blocks of terms in `order`."""
         first = 0
         for block in blocks:
             if self.repeats is None:
@@ -81,23 +86,23 @@ class Count:
             repeats = self.repeats[order[first : first + block.shape[1]]]
             first += block.shape[1]
             columns = np.repeat(np.arange(len(repeats)), repeats)
-            width = max(block.shape[1], 100)
+            width = max(block.shape[1], _MIN_BLOCK_WIDTH)
             for start in range(0, len(columns), width):
                 chosen = columns[start : start + width]
                 yield block[:, chosen] / repeats[chosen]
 
 
-def _sizes(runner: Runner) -> tuple[int, ...]:
-    layout, program = runner.tempered.pointwise.observed.layout, runner.tempered.original
+def _count_slots(runner: Runner) -> tuple[int, ...]:
+    """Return the number of terms in each group of observed variables."""
+    layout = runner.tempered.pointwise.observed.layout
+    program = runner.tempered.original
     computed = program.declared("transformed parameters", "generated quantities")
     shapes = {}
     for name, _ in layout.groups:
-        values = runner.values
-        shape = (
-            shape_of(program, computed[name], values)
-            if name in computed
-            else np.shape(values[name])
-        )
+        if name in computed:
+            shape = shape_of(program, computed[name], runner.values)
+        else:
+            shape = np.shape(runner.values[name])
         if shape is None:
             raise InputError(
                 f"Declare the size of {name} with data variables, as in vector[N] {name}."
@@ -107,13 +112,18 @@ def _sizes(runner: Runner) -> tuple[int, ...]:
 
 
 def count(given: tuple[int, str] | None, runner: Runner, points: Arrays | None) -> Count:
-    """With `points` of the parameters, what the program's text suggests is also measured."""
-    reading, sizes = runner.tempered.pointwise.observed, _sizes(runner)
-    inferred = dataclasses.replace(_read(runner, reading, sum(sizes)), sizes=sizes)
+    """Return the count of the observations, with the user's n and its reason if `given`.
+
+    With `points` of the parameters, what the program's text suggests is also measured.
+    """
+    reading = runner.tempered.pointwise.observed
+    sizes = _count_slots(runner)
+    inferred = dataclasses.replace(_count_from_text(runner, reading, sum(sizes)), sizes=sizes)
     why_no_terms = reading.layout.why_no_terms
     if points and not inferred.is_empty:
         with contextlib.suppress(StanError):  # the interpreter cannot run it
-            if copied := _of_copies(runner, points):
+            copied = _count_copies(runner, points)
+            if copied:
                 inferred, why_no_terms = copied, ""
             elif inferred.n and not reading.layout.is_plain and not (why_no_terms and given):
                 measure = _without_unused_rows if why_no_terms else _without_zero_terms
@@ -127,8 +137,8 @@ def count(given: tuple[int, str] | None, runner: Runner, points: Arrays | None) 
     )
 
 
-def _of_copies(runner: Runner, points: Arrays) -> Count | None:
-    """None unless each term of the copies turns out to be one observation's."""
+def _count_copies(runner: Runner, points: Arrays) -> Count | None:
+    """Return the count, or None unless each term of the copies proves to be one observation's."""
     reading = runner.tempered.pointwise.copies
     if not (reading and runner.has_light_terms):
         return None
@@ -136,68 +146,82 @@ def _of_copies(runner: Runner, points: Arrays) -> Count | None:
     names = tuple(name for (name,), _ in apart)
     # Variables of one length may be the parts of the same observations, as brms's responses are.
     are_alike = len({runner.values[name].shape[:1] for name in names}) == 1 < len(names)
-    readings = (
-        _by_rows(runner, points, reading, own) for own in (apart, *[((names, 1),)] * are_alike)
-    )
-    return next(filter(None, readings), None)
+    candidates: list[Rows] = [apart, ((names, 1),)] if are_alike else [apart]
+    for numbering in candidates:
+        measured = _count_by_rows(runner, points, reading, numbering)
+        if measured:
+            return measured
+    return None
 
 
-def _by_rows(runner: Runner, points: Arrays, reading: Reading, own: Rows) -> Count | None:
-    gauge = rows.Gauge(runner, runner.interpreter, points, own)
+def _count_by_rows(
+    runner: Runner, points: Arrays, reading: Reading, numbering: Rows
+) -> Count | None:
+    """Return the count, or None unless each term changes with just one row of this numbering."""
+    gauge = rows.Gauge(runner, runner.interpreter, points, numbering)
     slots = gauge.before.shape[1]
-    found = dataclasses.replace(_read(runner, reading, slots), sizes=(slots,))
-    if not found.n or not (owners := gauge.owners(must_decode=True)):
+    inferred = dataclasses.replace(_count_from_text(runner, reading, slots), sizes=(slots,))
+    if not inferred.n:
         return None
-    found = _without_zero_terms(found, runner, points)
-    repeats = np.ones(slots, int) if found.repeats is None else found.repeats
+    owners = gauge.owners(must_decode=True)
+    if not owners:
+        return None
+    inferred = _without_zero_terms(inferred, runner, points)
+    repeats = np.ones(slots, int) if inferred.repeats is None else inferred.repeats
     if not owners.is_sole[repeats > 0].all():
         return None
     reason = "the number of terms, each of which changes with one observation alone."
     return Count(
-        found.n, reason, repeats, sizes=(slots,), owners=owners.rows, row_count=gauge.count
+        inferred.n, reason, repeats, sizes=(slots,), owners=owners.rows, row_count=gauge.count
     )
 
 
-def _without_zero_terms(read: Count, runner: Runner, points: Arrays) -> Count:
+def _without_zero_terms(inferred: Count, runner: Runner, points: Arrays) -> Count:
+    """Return the count without the terms that are zero whatever the parameters."""
     if not runner.has_light_terms:
-        return read
+        return inferred
     is_zero = rows.always_zero(runner, runner.interpreter, points)
-    before = np.ones(len(is_zero), int) if read.repeats is None else read.repeats
-    return _using(read, np.where(is_zero, 0, before)) if before[is_zero].any() else read
+    before = np.ones(len(is_zero), int) if inferred.repeats is None else inferred.repeats
+    return (
+        _count_uses(inferred, np.where(is_zero, 0, before)) if before[is_zero].any() else inferred
+    )
 
 
-def _without_unused_rows(read: Count, runner: Runner, points: Arrays) -> Count:
-    """For a likelihood that has only a total."""
+def _without_unused_rows(inferred: Count, runner: Runner, points: Arrays) -> Count:
+    """Return the count without the rows that a likelihood with only a total does not use."""
     layout = runner.tempered.pointwise.observed.layout
     gauge = rows.Gauge(runner, runner.interpreter, points, layout.rows, by_term=False)
-    if gauge.count != sum(read.sizes) or (
-        (is_used := gauge.used_rows()) is not None and is_used.all()
-    ):
-        return read
+    if gauge.count != sum(inferred.sizes):
+        return inferred
+    is_used = gauge.used_rows()
     if is_used is None:
         why = "The likelihood does not change with some of the observed values."
-        return Count(None, f"n cannot be inferred. {why} {PASS_N}", sizes=read.sizes)
-    return _using(read, is_used * (1 if read.repeats is None else read.repeats))
+        return Count(None, f"n cannot be inferred. {why} {PASS_N}", sizes=inferred.sizes)
+    if is_used.all():
+        return inferred
+    return _count_uses(inferred, is_used * (1 if inferred.repeats is None else inferred.repeats))
 
 
-def _using(read: Count, repeats: Array) -> Count:
+def _count_uses(inferred: Count, repeats: Array) -> Count:
+    """Return the count in which each term stands for its number in `repeats`."""
     reason = f"the likelihood uses that many of the {len(repeats)} observations."
     if not repeats.any():
-        return Count(None, NO_TERMS, is_empty=True, sizes=read.sizes)
-    return Count(int(repeats.sum()), reason, repeats, sizes=read.sizes)
+        return Count(None, NO_TERMS, is_empty=True, sizes=inferred.sizes)
+    return Count(int(repeats.sum()), reason, repeats, sizes=inferred.sizes)
 
 
 def merged_rows(runner: Runner, observed: str, counted: Count) -> bool:
-    """Whether n counts rows that each hold several terms."""
-    counts, (length, *_) = counted.sizes, np.shape(runner.values[observed]) or (1,)
-    divide = counted.n == length != sum(counts) and all(
-        size and size % length == 0 for size in counts
+    """Tell whether n counts rows that each hold several terms."""
+    length, *_ = np.shape(runner.values[observed]) or (1,)
+    return (
+        counted.n == length != sum(counted.sizes)
+        and all(size and size % length == 0 for size in counted.sizes)
+        and counted.repeats is None
     )
-    return divide and counted.repeats is None
 
 
 def given(given: GivenN, data: Dataset, values: Mapping[str, Any]) -> tuple[int, str] | None:
-    """The user's own n, with its reason."""
+    """Return the user's own n with its reason, or None if they gave none."""
     if given is None:
         return None
     if callable(given):
@@ -215,47 +239,55 @@ def given(given: GivenN, data: Dataset, values: Mapping[str, Any]) -> tuple[int,
     return arguments.whole("n", given, 1), "as given."
 
 
-def _read(runner: Runner, reading: Reading, slots: int) -> Count:
+def _count_from_text(runner: Runner, reading: Reading, slots: int) -> Count:
+    """Return the count that the program's text and its census give for `slots` terms."""
     layout, census = reading.layout, reading.census
 
     def unknown(why: str, spoils_terms: bool = False) -> Count:
-        return Count(
-            None, f"n cannot be inferred. {why} {PASS_N}", None, f"{why} {PASS_N}" * spoils_terms
-        )
+        """Return a count with no n, for this reason."""
+        advice = f"{why} {PASS_N}"
+        why_no_terms = advice if spoils_terms else ""
+        return Count(None, f"n cannot be inferred. {advice}", why_no_terms=why_no_terms)
 
-    if why := layout.why_no_n or census.why_no_n:
+    why = layout.why_no_n or census.why_no_n
+    if why:
         return unknown(why, census.hides_weights)
-    things = " plus the ".join(
+    description = " plus the ".join(
         f"{'rows' if depth < np.ndim(runner.values.get(name, 0)) else 'values'} of {name}"
         for name, depth in layout.groups
     )
-    whole = Count(slots, f"the number of {things}.", is_each_once=True)
-    if (tally := _tally(runner, census)) is None:
-        return whole if slots else Count(None, NO_TERMS, is_empty=True)
-    (most, least, plain), untraced = tally[:-1].reshape(3, -1), tally[-1]
+    each_once = Count(slots, f"the number of {description}.", is_each_once=True)
+    tally = _run_census(runner, census)
+    if tally is None:
+        return each_once if slots else Count(None, NO_TERMS, is_empty=True)
+    most, least, plain = tally[:-1].reshape(3, -1)
+    untraced = tally[-1]
     uses = np.where((most == 0) & np.isinf(least), plain, most)
     if not uses.any() and not untraced and np.isinf(least).all():
         return Count(None, NO_TERMS, is_empty=True)
     if len(uses) != slots:  # the program's own log_lik has other observations than its data have
-        return whole
+        return each_once
     if untraced:
         if slots in (untraced, untraced + uses.sum()):
-            return whole
-        return unknown(f"The likelihood has {untraced + uses.sum():g} terms for {slots} {things}.")
+            return each_once
+        return unknown(
+            f"The likelihood has {untraced + uses.sum():g} terms for {slots} {description}."
+        )
     if (uses % 1).any() or (least < most).any():
         why = "The likelihood's terms have weights that are no counts of repeated observations."
         return dataclasses.replace(unknown(why, spoils_terms=True), weights=uses)
     if (uses == 1).all():
-        return whole
+        return each_once
     reason = (
-        f"the sum of the weights of the {slots} {things}."
+        f"the sum of the weights of the {slots} {description}."
         if uses.max() > 1
-        else f"the likelihood uses that many of the {slots} {things}."
+        else f"the likelihood uses that many of the {slots} {description}."
     )
     return Count(int(uses.sum()), reason, uses.astype(int))
 
 
-def _tally(runner: Runner, census: Census) -> Array | None:
+def _run_census(runner: Runner, census: Census) -> Array | None:
+    """Return the census's tally of how each observation is used, or None if there is none."""
     if not census.text:
         return None
     source = Source(

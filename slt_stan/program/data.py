@@ -16,9 +16,14 @@ from slt_stan.language.printer import headline, show
 from slt_stan.language.syntax import Program, Stmt
 from slt_stan.results import InputError
 
+_INT_LIMIT = 2**31  # Stan's integers have 32 bits
+
 
 def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, Any]:
-    """The declared variables as arrays of the declared types. `supplied` is left to the sampler."""
+    """Return the declared variables as arrays of the declared types, or raise.
+
+    The variable named `supplied` is left to the sampler.
+    """
     everything = list(program.statements())
     everything += [stmt for function in program.functions for stmt in function.body or ()]
     codes_missing = any("is_nan" in stmt.calls() for stmt in syntax.walk(everything))
@@ -41,26 +46,34 @@ def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, 
             # In CmdStan's own form, in which Stan checks it.
             values[name] = json.loads(stanio.dump_stan_json({name: given}))[name]
         else:
-            values[name] = _array(name, given, declaration, shape, values, where, codes_missing)
+            values[name] = _check_array(
+                name, given, declaration, shape, values, where, codes_missing
+            )
+    _require_aligned_rows(program, data)
+    return values
+
+
+def _require_aligned_rows(program: Program, data: Dataset) -> None:
+    """Raise if two labelled variables are declared with one length, and their labels differ."""
     firsts: dict[syntax.Expr, str] = {}
     for name, declaration in program.declared("data").items():
         is_labelled = row_labels(data.get(name)) is not None
         if is_labelled and declaration.type and declaration.type.shape:
             first = firsts.setdefault(declaration.type.shape[0], name)
             require_same_rows(first, data[first], name, data[name])
-    return values
 
 
 def shape_of(
     program: Program, declaration: Stmt, values: Mapping[str, Any]
 ) -> tuple[int, ...] | None:
-    """None where a size needs more than simple arithmetic on the data."""
+    """Return a declared shape, or None where a size needs more than arithmetic on the data."""
     assert declaration.type is not None
     sizes = [evaluate(size, values, program.declared("data")) for size in declaration.type.shape]
     return None if any(size is None for size in sizes) else tuple(map(int, sizes))
 
 
 def values_per_draw(program: Program, values: Mapping[str, Any]) -> int:
+    """Return how many values Stan writes for a draw. A variable of unknown shape counts as one."""
     outputs = program.declared("parameters", "transformed parameters", "generated quantities")
     return sum(
         math.prod(shape_of(program, declaration, values) or ()) for declaration in outputs.values()
@@ -68,12 +81,12 @@ def values_per_draw(program: Program, values: Mapping[str, Any]) -> int:
 
 
 def parameter_count(program: Program, values: Mapping[str, Any]) -> int | None:
-    """An upper bound on the dimension, or None where a size cannot be told."""
+    """Return an upper bound on the dimension, or None where a size cannot be told."""
     shapes = [shape_of(program, stmt, values) for stmt in program.declared("parameters").values()]
     return None if None in shapes else sum(math.prod(shape or ()) for shape in shapes)
 
 
-def _array(
+def _check_array(
     name: str,
     given: Any,
     declaration: Stmt,
@@ -82,21 +95,26 @@ def _array(
     where: str,
     codes_missing: bool,
 ) -> Array:
+    """Return one variable as an array of its declared type and shape, within its bounds.
+
+    `where` quotes the declaration. NaN is allowed in reals if the program `codes_missing` by it.
+    """
     spec = declaration.type
     assert spec is not None
-    array = numeric(name, _without_special_strings(given))
+    array = numeric(name, _parse_special_strings(given))
     if not codes_missing or spec.base == "int":
         require_finite(name, given, array, allow_infinite=spec.base != "int")
     original_shape = array.shape
     if shape is not None and array.shape != shape:
         # A one-column frame is a vector, and R writes a vector of one as a scalar.
-        if [size for size in array.shape if size != 1] != [
-            size for size in shape if size != 1
-        ] and not (array.size == math.prod(shape) == 0):
+        sizes = [size for size in array.shape if size != 1]
+        are_empty = array.size == math.prod(shape) == 0
+        if sizes != [size for size in shape if size != 1] and not are_empty:
             raise InputError(f"{name} has the shape {array.shape}, but {where}, which is {shape}.")
         array = array.reshape(shape)
 
     def refuse(bad: Array, fault: str) -> None:
+        """Raise, naming the first bad element, if there is one."""
         if bad.any():
             index = tuple(int(k) for k in np.unravel_index(bad.argmax(), original_shape))
             raise InputError(
@@ -105,7 +123,7 @@ def _array(
 
     if spec.base == "int":
         refuse(
-            (array != np.round(array)) | (np.abs(array) >= 2**31),
+            (array != np.round(array)) | (np.abs(array) >= _INT_LIMIT),
             "which is not a 32-bit whole number",
         )
     for key, bound in spec.constraints:
@@ -118,10 +136,10 @@ def _array(
     return array.astype(np.int64) if spec.base == "int" else array
 
 
-def _without_special_strings(value: Any) -> Any:
-    """CmdStan's JSON may spell infinities and NaN as strings."""
+def _parse_special_strings(value: Any) -> Any:
+    """Return the value with numbers for the infinities and NaN that Stan's JSON spells out."""
     if isinstance(value, str) and value.lower().lstrip("+-") in ("inf", "infinity", "nan"):
         return float(value)
     if isinstance(value, list) and any(isinstance(item, str | list) for item in value):
-        return [_without_special_strings(item) for item in value]
+        return [_parse_special_strings(item) for item in value]
     return value

@@ -10,52 +10,68 @@ from slt_stan.language.printer import headline
 from slt_stan.program.data import shape_of
 from slt_stan.program.runner import Runner
 from slt_stan.split.hypotheses import Part
+from slt_stan.split.rewrite import Tempered
 
 if TYPE_CHECKING:
     from slt_stan.program.stan_model import StanModel
 
 
 class ImproperPrior(NamedTuple):
+    """An improper prior, in a form that can be compared between models."""
+
     declared: str  # its bounds and its shape
     power: float | str  # of the parameter, which is 0 if it is flat; or else its statements
     lower: float | None
 
 
 def of(model: "StanModel", data: Dataset) -> dict[Part, ImproperPrior]:
-    made = model._hypothesis
-    base, held = (made.base, list(made.read.held)) if made else (model, [])
+    """Return the improper prior of each parameter, or element of one, that has such a prior."""
+    hypothesis = model._hypothesis
+    base = hypothesis.base if hypothesis else model
+    held = list(hypothesis.read.held) if hypothesis else []
+    ordered = hypothesis.read.ordered if hypothesis else ()
     # One that a hypothesis bounds on both sides is proper.
-    sides = [{pair[k] for pair in made.read.ordered} for k in (0, 1)] if made else [set(), set()]
-    tempered, values, found = base._tempered, base.read_data(data), {}
+    bounded = {pair[0] for pair in ordered} & {pair[1] for pair in ordered}
+    tempered = base._tempered
+    values = base.read_data(data)
+    priors = {}
     declared = tempered.original.declared("parameters")
-    for each in (*tempered.cautions.improper, *tempered.cautions.unreached):
-        spec = declared[each.name].type
+    for parameter in (*tempered.cautions.improper, *tempered.cautions.unreached):
+        spec = declared[parameter.name].type
         assert spec is not None
         bounds = {key: evaluate(bound, values) for key, bound in spec.constraints}
-        shape = shape_of(tempered.original, declared[each.name], values)
-        parts = [Part(each.name, ((1, None),) * len(spec.shape))]
-        if shape and len(shape) == 1 and (each.element or any(p.name == each.name for p in held)):
+        shape = shape_of(tempered.original, declared[parameter.name], values)
+        parts = [Part(parameter.name, ((1, None),) * len(spec.shape))]
+        if (
+            shape
+            and len(shape) == 1
+            and (parameter.element or any(p.name == parameter.name for p in held))
+        ):
             runner = Runner(repr(base), tempered, values, base.settings()["source"])
-            parts, shape = (
-                [Part(each.name, ((k, k),)) for k in _flat_elements(runner, each.name)],
-                (),
-            )
-        own = [s for s in tempered.prior if s.kind == "target" and s.reads() == {each.name}]
-        terms = [s for s in own if not any(s.densities())]
-        ends = [evaluate(s.exprs[0], {each.name: x}) for s in terms for x in (np.e, 1.0)]
-        power = (
-            " ".join(map(headline, terms))
-            if None in ends
-            else round(float(sum(ends[::2]) - sum(ends[1::2])), 9)
-        )
+            parts = [
+                Part(parameter.name, ((k, k),)) for k in _find_flat_elements(runner, parameter.name)
+            ]
+            shape = ()
+        power = _find_power(tempered, parameter.name)
         for part in parts:
-            if not any(map(part.overlaps, held)) and part not in sides[0] & sides[1]:
-                found[part] = ImproperPrior(f"{bounds} {shape}", power, bounds.get("lower"))
-    return found
+            if not any(map(part.overlaps, held)) and part not in bounded:
+                priors[part] = ImproperPrior(f"{bounds} {shape}", power, bounds.get("lower"))
+    return priors
 
 
-def _flat_elements(runner: Runner, name: str) -> list[int]:
-    """Counting from 1: those along which the prior, short of its Jacobian, has no slope."""
+def _find_power(tempered: Tempered, name: str) -> float | str:
+    """Return p for a prior of x^p, or the prior's statements if they cannot be evaluated."""
+    statements = [s for s in tempered.prior if s.kind == "target" and s.reads() == {name}]
+    terms = [s for s in statements if not any(s.densities())]
+    # The log of x^p rises by p from 1 to e.
+    ends = [evaluate(s.exprs[0], {name: x}) for s in terms for x in (np.e, 1.0)]
+    if None in ends:
+        return " ".join(map(headline, terms))
+    return round(float(sum(ends[::2]) - sum(ends[1::2])), 9)
+
+
+def _find_flat_elements(runner: Runner, name: str) -> list[int]:
+    """Return the elements, counted from 1, along which the prior is flat, short of its Jacobian."""
     assert runner.prior_source is not None
     bound = runner.interpreter.bind(runner.prior_source, runner.data(0.0), 0, 1)
     points = bound.constrain(np.random.default_rng(0).uniform(-1, 1, (1, bound.dimension())))

@@ -6,7 +6,8 @@ only if each observation's term depends on that observation alone.
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _REMEDY = "Compute such quantities from the training data in Python, and pass th
 def require_same_model(
     fitted: Runner, new: Runner, observed: Collection[str], points: Arrays, seed: int
 ) -> None:
+    """Raise unless the program is the same model on the new data as on the fitted."""
     program = fitted.tempered.original
     shapes = {name: stmt.type.shape for name, stmt in program.declared("data").items() if stmt.type}
     lengths = {shapes[name][0] for name in observed if shapes[name]}
@@ -35,6 +37,26 @@ def require_same_model(
                 f"{name} is a latent parameter for each observation, and new observations have no "
                 "draws of theirs. Integrate it out of the likelihood."
             )
+    joined = _join_data(fitted, new, shapes, lengths)
+    few = {name: values[[0, -1]] for name, values in points.items()}
+    apart = np.hstack([fitted.log_lik(few, seed), new.log_lik(few, seed)])
+    together = dataclasses.replace(fitted, values=joined).log_lik(few, seed)
+    if apart.shape != together.shape or not np.allclose(
+        np.sort(apart), np.sort(together), rtol=1e-8, atol=1e-9
+    ):
+        raise InputError(
+            f"In {fitted.name}, an observation's likelihood depends on the other rows, as it does "
+            f"with `x - mean(x)`, so on test data it would be another model. {_REMEDY}"
+        )
+
+
+def _join_data(
+    fitted: Runner,
+    new: Runner,
+    shapes: Mapping[str, Sequence[syntax.Expr]],
+    lengths: Collection[syntax.Expr],
+) -> dict[str, Any]:
+    """Return the two data sets as one, joined along the axes that have the observed `lengths`."""
     joined = dict(fitted.values)
     for name, values in fitted.values.items():
         axes = [axis for axis, size in enumerate(shapes[name]) if size in lengths]
@@ -52,13 +74,4 @@ def require_same_model(
                 f"{name} is not a value for each observation, yet it differs between the training "
                 "and the test data, which would make it another model. Pass the training value."
             )
-    few = {name: values[[0, -1]] for name, values in points.items()}
-    apart = np.hstack([fitted.log_lik(few, seed), new.log_lik(few, seed)])
-    together = dataclasses.replace(fitted, values=joined).log_lik(few, seed)
-    if apart.shape != together.shape or not np.allclose(
-        np.sort(apart), np.sort(together), rtol=1e-8, atol=1e-9
-    ):
-        raise InputError(
-            f"In {fitted.name}, an observation's likelihood depends on the other rows, as it does "
-            f"with `x - mean(x)`, so on test data it would be another model. {_REMEDY}"
-        )
+    return joined

@@ -16,21 +16,25 @@ Selectors = Iterable[int | str] | int | str
 
 
 def read(path: Path, include_paths: Sequence[Path], text: str = "") -> tuple[str, list[Token]]:
-    """The canonical text, and its tokens with their lines in the user's own files.
+    """Return the canonical text, and its tokens with their lines in the user's own files.
 
     Given the `text`, the path only names it.
     """
     if len(text) > MAX_BYTES:
         raise InputError(f"The program is longer than {MAX_BYTES} characters, which is the limit.")
-    text, folders = text or _text(path), [path.absolute().parent, *include_paths]
-    if said := choice.complaint_of_file(text, folders):
-        raise InputError(said.replace("'string'", f"'{path.name}'") + _of_old_syntax(text))
+    text = text or _read_text(path)
+    folders = [path.absolute().parent, *include_paths]
+    complaint = choice.complaint_of_file(text, folders)
+    if complaint:
+        message = complaint.replace("'string'", f"'{path.name}'")
+        raise InputError(message + _advise_on_old_syntax(text))
 
-    def included(name: str) -> str:
+    def read_include(name: str) -> str:
+        """Return the text of an included file, from the first folder that has it."""
         places = [folder / name for folder in folders]
-        return _text(next((place for place in places if place.is_file()), places[0]))
+        return _read_text(next((place for place in places if place.is_file()), places[0]))
 
-    program = parse(list(tokenize(text, path.name, included)), is_limited=True)
+    program = parse(list(tokenize(text, path.name, read_include)), is_limited=True)
     source, tokens = canonical(program, path.name)
     # Stan's front end is the judge of whether we read and printed the same program.
     if choice.complaint(source) or choice.meaning(source) != choice.meaning(text, folders):
@@ -38,16 +42,23 @@ def read(path: Path, include_paths: Sequence[Path], text: str = "") -> tuple[str
     return source, tokens
 
 
-def _of_old_syntax(text: str) -> str:
-    if not (changes := old_syntax.changed_lines(text, choice.complaint)):
+def _advise_on_old_syntax(text: str) -> str:
+    """Return the lines to write in place of any old syntax, or an empty string."""
+    changes = old_syntax.changed_lines(text, choice.complaint)
+    if not changes:
         return ""
     listing = "".join(f"\n  line {number}: {line}" for number, line in changes.items())
     return f"\n\nStan no longer reads the old syntax in this file. Write instead:{listing}"
 
 
 def canonical(program: syntax.Program, file: str) -> tuple[str, list[Token]]:
-    """One statement a line, with no comments or includes. The tokens keep the program's origins."""
-    tokens, rows, last = [], list(lines(program)), syntax.Origin(file, 1, 1)
+    """Return the text with one statement a line and no comments or includes, and its tokens.
+
+    The tokens keep the program's origins.
+    """
+    rows = list(lines(program))
+    tokens = []
+    last = syntax.Origin(file, 1, 1)
     for number, (text, origin) in enumerate(rows, 1):
         last = (origin or last)._replace(canonical_line=number)
         tokens += [token._replace(origin=last) for token in tokenize(text, file)]
@@ -70,40 +81,52 @@ def restore(source: str, name: str, origins: Sequence[tuple[str, int]] | None) -
 
 
 def roles_by_line(tokens: Sequence[Token], file: str, **selectors: Selectors) -> dict[int, str]:
-    """From line numbers in the user's file, or pieces of text, to lines of the canonical text."""
+    """Return the roles that the selectors give, by line of the canonical text.
+
+    Each keyword is a role. A selector is a line number in the user's file, or a piece of text.
+    """
     program = parse(tokens)
     bodies = [function.body or () for function in program.functions] + [program.block("model")]
     terms = [
-        (s, s.origin)
+        (stmt, stmt.origin)
         for body in bodies
-        for s in syntax.walk(body)
-        if s.kind in ("tilde", "target") and s.origin
+        for stmt in syntax.walk(body)
+        if stmt.kind in ("tilde", "target") and stmt.origin
     ]
     roles: dict[int, str] = {}
     for role, chosen in selectors.items():
-        for selector in [chosen] if isinstance(chosen, int | str) else chosen:
-            if isinstance(selector, str):
-                wanted = "".join(selector.split())
-                found = [
-                    origin
-                    for s, origin in terms
-                    if wanted and wanted in "".join(headline(s).split())
-                ]
-            else:
-                on_line = [origin for _, origin in terms if origin.line == selector]
-                found = [origin for origin in on_line if origin.file == file] or on_line
-            if len(found) != 1:
-                listing = "".join(f"\n  {origin}: {headline(s)}" for s, origin in terms)
+        listed = [chosen] if isinstance(chosen, int | str) else chosen
+        for selector in listed:
+            matches = _match_selector(selector, terms, file)
+            if len(matches) != 1:
+                listing = "".join(f"\n  {origin}: {headline(stmt)}" for stmt, origin in terms)
                 raise InputError(
-                    f"{role}={selector!r} matches {len(found)} statements, and must match one. "
+                    f"{role}={selector!r} matches {len(matches)} statements, and must match one. "
                     f"Give a line number or a distinctive piece of text from:{listing}"
                 )
-            if roles.setdefault(found[0].canonical_line, role) != role:
-                raise InputError(f"{found[0]} is named as both likelihood and prior.")
+            if roles.setdefault(matches[0].canonical_line, role) != role:
+                raise InputError(f"{matches[0]} is named as both likelihood and prior.")
     return roles
 
 
-def _text(path: Path) -> str:
+def _match_selector(
+    selector: int | str, terms: Sequence[tuple[syntax.Stmt, syntax.Origin]], file: str
+) -> list[syntax.Origin]:
+    """Return the origins of the terms that hold this text, or that are on this line.
+
+    A line of `file` itself takes precedence over the same line of an included one.
+    """
+    if isinstance(selector, str):
+        wanted = "".join(selector.split())
+        return [
+            origin for stmt, origin in terms if wanted and wanted in "".join(headline(stmt).split())
+        ]
+    on_line = [origin for _, origin in terms if origin.line == selector]
+    return [origin for origin in on_line if origin.file == file] or on_line
+
+
+def _read_text(path: Path) -> str:
+    """Return the text of a Stan file. Raise if it is unreadable or too large."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(

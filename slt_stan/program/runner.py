@@ -34,6 +34,8 @@ _LOCATION = re.compile(r"in 'model\.stan', line (\d+), column \d+ to (?:line \d+
 
 @dataclass(frozen=True)
 class Runner:
+    """A tempered program with the checked values of its data, and the engine to run it on."""
+
     name: str
     tempered: Tempered
     values: Mapping[str, Any]
@@ -43,6 +45,7 @@ class Runner:
 
     @property
     def source(self) -> Source:
+        """The tempered program."""
         return Source(self.name, self.tempered.text, self.optimiser)
 
     @functools.cached_property
@@ -65,21 +68,24 @@ class Runner:
 
     @property
     def layout(self) -> Layout:
-        """That of the pointwise terms."""
+        """The layout of the pointwise terms."""
         return (self.tempered.pointwise.copies or self.tempered.pointwise.observed).layout
 
     @property
     def interpreter(self) -> Engine:
-        """For measurements that are not worth a compile. It refuses what is too large."""
+        """The engine for measurements that are not worth a compile. It refuses large ones."""
         return choice.frugal_interpreter()
 
     @property
     def has_light_terms(self) -> bool:
+        """Whether the interpreter can compute the pointwise terms, so that no compile is needed."""
         return choice.is_interpreted(self.source, self.data(log_lik=True))
 
     @functools.cached_property
     def prior_source(self) -> Source | None:
-        if (prior := self.tempered.prior_alone) is None:
+        """The program of the prior alone, or None if there is none."""
+        prior = self.tempered.prior_alone
+        if prior is None:
             return None
         text = text_of(stable.with_stable_densities(prior))
         return Source(f"the prior of {self.name}", text, self.optimiser)
@@ -87,6 +93,7 @@ class Runner:
     def data(
         self, inv_temp: float = 1.0, *, log_lik: bool = False, generated: bool = False
     ) -> dict[str, Any]:
+        """Return the tempered program's data: the user's, the temperature and what to output."""
         names = self.tempered.names
         switches = {names.keep_log_lik: int(log_lik), names.keep_generated: int(generated)}
         return {**self.values, names.inv_temp: inv_temp, **switches}
@@ -99,10 +106,12 @@ class Runner:
         elif source == self.prior_source and self.tempered.prior_alone:
             origins = [origin for _, origin in lines(self.tempered.prior_alone)]
 
-        def located(match: re.Match[str]) -> str:
-            return f"in {(origins and origins[int(match[1]) - 1]) or self.name}"
+        def relocate(match: re.Match[str]) -> str:
+            """Return the user's file and line for a place in the program that ran."""
+            origin = origins[int(match[1]) - 1] if origins else None
+            return f"in {origin or self.name}"
 
-        message = _LOCATION.sub(located, str(error)).replace("model_model_namespace::", "")
+        message = _LOCATION.sub(relocate, str(error)).replace("model_model_namespace::", "")
         if isinstance(error, NoStart):
             message += (
                 f"\nStan found no starting point for {self.name} with a density above zero. "
@@ -112,7 +121,7 @@ class Runner:
         return message
 
     def points(self, draws: Arrays) -> dict[str, Array]:
-        """The parameters alone, in declaration order."""
+        """Return the draws of the parameters alone, in the order of their declarations."""
         declared = self.tempered.original.declared("parameters")
         if not self.can_evaluate:
             raise InputError(
@@ -123,25 +132,30 @@ class Runner:
 
     @property
     def can_evaluate(self) -> bool:
+        """Whether draws can be read back: there are parameters, and none is a tuple or complex."""
         specs = [stmt.type for stmt in self.tempered.original.declared("parameters").values()]
         return bool(specs) and not any(
             spec and (spec.members or "complex" in spec.base) for spec in specs
         )
 
     def density(self, points: Arrays, seed: int, inv_temp: float) -> Density:
+        """Return the tempered log density and its gradient at these constrained points."""
         data = self.data(inv_temp)
         return self.run(self.source, data, seed, lambda bound: bound.density_of_points(points))
 
     def log_lik(self, points: Arrays, seed: int) -> Array:
-        """(draws, terms). Where the likelihood is undefined it is zero."""
+        """Return the log likelihood as (draw, term), with −inf where it is undefined."""
         data = self.data(log_lik=True)
         output = self.run(self.source, data, seed, lambda bound: bound.generate(points))
         terms = output[self.tempered.names.log_lik]
         return np.where(np.isnan(terms), -np.inf, terms)
 
     def log_lik_blocks(self, points: Arrays, seed: int, order: Array) -> Iterator[Array]:
-        """The terms in a given order. Stan goes draw by draw and the estimators observation by
-        observation, so a large matrix is turned around on disk."""
+        """Yield the terms in the given order, in blocks of (draw, some terms).
+
+        Stan goes draw by draw and the estimators observation by observation, so a large matrix is
+        transposed on disk.
+        """
         draws, terms = len(next(iter(points.values()))), len(order)
         if draws * terms <= _BATCH_VALUES:
             yield self.log_lik(points, seed)[:, order]
@@ -161,7 +175,7 @@ class Runner:
                 yield block.T
 
     def short_chain(self, seed: int) -> ChainOutput:
-        """A few posterior draws."""
+        """Return a few posterior draws."""
         options = Options(chains=1, iter_warmup=100, iter_sampling=20)
         chain = Chain(self.data(), seed, 1, options, keep_gradients=not self.can_evaluate)
         return self.on_engine(
@@ -173,11 +187,13 @@ class Runner:
     def run(
         self, source: Source, data: Mapping[str, Any], seed: int, job: Callable[[Bound], T]
     ) -> T:
+        """Return what `job` makes of the program, once it is bound to these data."""
         return self.on_engine(
             source, data, lambda engine: job(engine.bind(source, data, seed, resources.cores()))
         )
 
     def on_engine(self, source: Source, data: Mapping[str, Any], job: Callable[[Engine], T]) -> T:
+        """Return the result of `job` on the chosen engine, with errors in the user's terms."""
         try:
             return choice.choose(self.engine, source, data).run(job)
         except StanError as error:

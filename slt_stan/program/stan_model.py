@@ -87,15 +87,16 @@ class StanModel:
         self._build(tokens, True, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
         if choice.complaint(self.tempered_source):
             self._tempered = self._temper(is_cautious=True)
-        if said := choice.complaint(self.tempered_source):
+        complaint = choice.complaint(self.tempered_source)
+        if complaint:
             raise InputError(
                 f"{file.name} could not be tempered: stanc rejects the rewrite. Temper it by hand "
-                f"and pass inv_temp= and log_lik=. stanc said:\n{said}"
+                f"and pass inv_temp= and log_lik=. stanc said:\n{complaint}"
             )
 
     @staticmethod
     def updated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Stored settings, with the program laid out as this version lays it out."""
+        """Return stored settings, with the program laid out as this version lays it out."""
         name = settings["name"]
         source, tokens = reading.canonical(parse(list(tokenize(settings["source"], name))), name)
         moved = {token.origin.line: token.origin.canonical_line for token in reversed(tokens)}
@@ -104,7 +105,7 @@ class StanModel:
 
     @classmethod
     def from_settings(cls, **settings: Any) -> "StanModel":
-        """The model that a fit describes; it needs no file."""
+        """Return the model that a fit describes; it needs no file."""
         model = cls.__new__(cls)
         tokens = reading.restore(settings["source"], settings["name"], settings.pop("lines", None))
         try:
@@ -114,6 +115,7 @@ class StanModel:
         return model
 
     def _build(self, tokens: list[Token], is_wary: bool, **settings: Any) -> None:
+        """Set the model up from its tokens and settings, and temper its program."""
         self._tokens, self._is_wary = tokens, is_wary
         self._settings = settings
         self._name: str = settings["name"]
@@ -126,6 +128,7 @@ class StanModel:
         self._last: tuple[bytes, Scorer] | None = None
 
     def _temper(self, *, with_placeholder: bool = False, is_cautious: bool = False) -> Tempered:
+        """Return the program split into prior and likelihood, and rewritten with a temperature."""
         return temper(
             self._tokens,
             self._observed,
@@ -166,15 +169,17 @@ class StanModel:
         texts = (*(earlier.texts if earlier else ()), *hypotheses)
         if not texts:
             return self
-        made, tokens, settings = hypothesis.written(base, base._tempered, texts)
+        restriction, tokens, settings = hypothesis.written(base, base._tempered, texts)
         model = type(self).__new__(type(self))
         model._build(tokens, base._is_wary, **base._settings | settings)
-        model._hypothesis = made
-        if said := choice.complaint(model.tempered_source):
-            raise InputError(f"{model._name} cannot be written. stanc said:\n{said}")
+        model._hypothesis = restriction
+        complaint = choice.complaint(model.tempered_source)
+        if complaint:
+            raise InputError(f"{model._name} cannot be written. stanc said:\n{complaint}")
         return model
 
     def settings(self) -> dict[str, Any]:
+        """Return what a fit stores to rebuild this model, which cannot include a function n."""
         return {**self._settings, "n": None if callable(self._n) else self._n}
 
     def explain(self, data: Data | None = None) -> str:
@@ -195,16 +200,19 @@ class StanModel:
             lines += [f"  {stmt.origin}: {headline(stmt)}" for stmt in statements]
         if self._hypothesis:
             lines.append(self._hypothesis.note)
-        if own := self._settings["log_lik"]:
-            lines.append(f"The tempered term is the sum of {own}.")
-        cautions, layout = self._tempered.cautions, self._tempered.pointwise.observed.layout
+        log_lik = self._settings["log_lik"]
+        if log_lik:
+            lines.append(f"The tempered term is the sum of {log_lik}.")
+        cautions = self._tempered.cautions
+        layout = self._tempered.pointwise.observed.layout
         # Without the data, neither the entries of a matrix nor copies can be counted.
         is_by_row = all(depth <= 1 for _, depth in layout.groups)
-        warnings = cautions.with_latent(cautions.latent * is_by_row).of_any_fit
+        warnings = cautions.with_latent(cautions.latent if is_by_row else ()).of_any_fit
         why = "" if self._tempered.pointwise.copies else layout.why_no_terms
         if data is not None:
             scorer = self._scorer(Dataset.of(data))
-            count, why = scorer.count, layout.why_no_terms and scorer.count.why_no_terms
+            count = scorer.count
+            why = count.why_no_terms if layout.why_no_terms else ""
             warnings = (*find_cautions(scorer.runner, count.n).of_any_fit, *count.doubts)
             lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
         if why:
@@ -220,15 +228,17 @@ class StanModel:
         always made, and is listed if `against_original`.
         """
         posterior = self.bind(Dataset.of(data))
-        scorer, chosen = posterior.scorer, posterior.program.choose(engine)
+        chosen = posterior.program.choose(engine)
 
-        def checked(running: Engine) -> list[str]:
-            own = scorer.on(chosen.request_after(running))
-            output = own.runner.short_chain(seed).variables
-            return own.checked(output, output[own.runner.tempered.names.total], seed)[0]
+        def run_checks(running: Engine) -> list[str]:
+            """Return the checks that pass on this engine."""
+            scorer = posterior.scorer.on(chosen.request_after(running))
+            output = scorer.runner.short_chain(seed).variables
+            return scorer.checked(output, output[scorer.runner.tempered.names.total], seed)[0]
 
+        passed = chosen.run(run_checks)
         original = "At inverse temperature 1 it has the original's density and gradients."
-        return chosen.run(checked) + [original] * against_original
+        return [*passed, original] if against_original else passed
 
     def bind(self, data: Dataset) -> ProgramPosterior:
         """Check the data and our rewrite of the program, and return the posterior."""
@@ -238,29 +248,34 @@ class StanModel:
         return ProgramPosterior.of(self, data, scorer, stored)
 
     def _scorer(self, data: Dataset) -> Scorer:
-        """The last data set's is kept, since one call may bind them several times."""
+        """Return the scorer of these data. The last is kept, as one call may bind them often."""
         values = self.read_data(data)
-        own_n = counting.given(self._n, data, values)
-        key = hashlib.sha256(pickle.dumps((values, own_n))).digest()
-        if not (last := self._last) or last[0] != key:
-            is_empty = user_data.parameter_count(self._tempered.original, values) == 0
-            tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
-            runner, points = faithful.route(
-                Runner(self._name, tempered, values, self._settings["source"]),
-                lambda: self._temper(with_placeholder=is_empty, is_cautious=True),
-            )
-            if self._hypothesis and points:
-                self._hypothesis.require_faithful(runner, points)
-            elif self._hypothesis:
-                self._hypothesis.require_no_zero_scale(runner)
-            count = counting.count(own_n, runner, points)
-            findings = Findings(points)
-            scorer = Scorer(runner, count, self._observed, bool(own_n), findings, self._hypothesis)
-            last = self._last = key, scorer
+        given_n = counting.given(self._n, data, values)
+        key = hashlib.sha256(pickle.dumps((values, given_n))).digest()
+        last = self._last
+        if not last or last[0] != key:
+            last = self._last = key, self._make_scorer(values, given_n)
+        _, scorer = last
         # A run may lower its optimiser, and the next must not depend on that.
-        optimiser = dataclasses.replace(last[1].runner.optimiser)
-        fresh = dataclasses.replace(last[1].runner, values=values, optimiser=optimiser)
-        return dataclasses.replace(last[1], runner=fresh)
+        optimiser = dataclasses.replace(scorer.runner.optimiser)
+        fresh = dataclasses.replace(scorer.runner, values=values, optimiser=optimiser)
+        return dataclasses.replace(scorer, runner=fresh)
+
+    def _make_scorer(self, values: dict[str, Any], given_n: tuple[int, str] | None) -> Scorer:
+        """Return a new scorer, once the rewrite is checked and the observations are counted."""
+        is_empty = user_data.parameter_count(self._tempered.original, values) == 0
+        tempered = self._temper(with_placeholder=True) if is_empty else self._tempered
+        runner, points = faithful.route(
+            Runner(self._name, tempered, values, self._settings["source"]),
+            lambda: self._temper(with_placeholder=is_empty, is_cautious=True),
+        )
+        if self._hypothesis and points:
+            self._hypothesis.require_faithful(runner, points)
+        elif self._hypothesis:
+            self._hypothesis.require_no_zero_scale(runner)
+        count = counting.count(given_n, runner, points)
+        findings = Findings(points)
+        return Scorer(runner, count, self._observed, bool(given_n), findings, self._hypothesis)
 
     def read_data(self, data: Dataset) -> dict[str, Any]:
         """Return the checked values of the variables that the data block declares."""
