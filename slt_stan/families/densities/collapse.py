@@ -12,6 +12,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.families.densities.gaps import WithGaps
 from slt_stan.families.densities.latent import Latent
+from slt_stan.families.densities.layout import Raw
 from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
 
 # A component is narrow if, in some direction, it has under this share of the components' pooled
@@ -19,34 +20,38 @@ from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
 _NARROW = 0.01
 _POINT = 10 * SMALLEST_VARIANCE  # a variance that cannot be told from zero
 _SHARED_AWAY = 0.1  # of one observation, which other components may hold of those that it needs
+_MOST_MEMBERS = 0.5  # a component that keeps this share of its members when widened stands apart
 
 
-def has_collapsed(twin: Latent, position: Array) -> bool:
+def has_collapsed(density: Latent, position: Array) -> bool:
     """Tell whether a component has shrunk to a point, or has too few members for its variances."""
-    normal = _normal_part(twin)
+    normal = _find_normal_part(density)
     if normal is None:
         return False
-    log_variance = normal.log_variance(twin.layout.split(position[None]))
+    log_variance = normal.log_variance(density.layout.split(position[None]))
     if log_variance.min() < math.log(_POINT):
         return True
     if normal.n_variances == 1:
         return False
-    sums = twin.memberships(position[None]) * twin.rows.counts @ twin.rows.features
-    parts = twin.emission.each(sums)
-    held = min(part.held(own).min() for part, own in parts if isinstance(part, Normal | WithGaps))
-    return bool(held < _points_in_a_plane(normal) + 1 - _SHARED_AWAY)
+    sums = density.memberships(position[None]) * density.rows.counts @ density.rows.features
+    fewest = min(
+        part.count_values(part_sums).min()
+        for part, part_sums in density.emission.each(sums)
+        if isinstance(part, Normal | WithGaps)
+    )
+    return bool(fewest < _count_points_in_a_plane(normal) + 1 - _SHARED_AWAY)
 
 
-def is_spurious(twin: Latent, position: Array) -> bool:
+def is_spurious(density: Latent, position: Array) -> bool:
     """Tell whether a narrow component gains no more than chance allows.
 
     One that stands apart is real, since it would keep most of its members at the usual width.
     """
-    normal = _normal_part(twin)
+    normal = _find_normal_part(density)
     if normal is None or normal.n_variances == 1:
         return False
-    raw = twin.layout.split(position[None])
-    people = twin.memberships(position[None])[0] * twin.rows.counts
+    raw = density.layout.split(position[None])
+    people = density.memberships(position[None])[0] * density.rows.counts
     root = normal.root(raw)[0]
     inverse = np.linalg.inv(root)
     pooled = np.average(inverse.mT @ inverse, axis=0, weights=people.sum(axis=1))
@@ -54,23 +59,21 @@ def is_spurious(twin: Latent, position: Array) -> bool:
     narrowest, widest = widths[:, -1], widths[:, 0]
     # The best of the n^d planes through d observations gains about d log n, and the component's
     # other parameters up to a nat each. Two more log n cover the spread of that.
-    own_parameters = twin.layout.parts(position[None]).shape[2]
-    in_a_plane = _points_in_a_plane(normal)
-    by_chance = (in_a_plane + 2) * math.log(people.sum()) + own_parameters
+    n_parameters = density.layout.parts(position[None]).shape[2]
+    in_a_plane = _count_points_in_a_plane(normal)
+    by_chance = (in_a_plane + 2) * math.log(people.sum()) + n_parameters
     for component in np.flatnonzero(narrowest < _NARROW):
         has_fewest = people[component].sum() < in_a_plane + 2 - _SHARED_AWAY
         if has_fewest and narrowest[component] < _NARROW * widest[component]:
-            return True  # outliers that line up: its width is one chance gap between them
-        changed = {name: values.copy() for name, values in raw.items()}
-        for name, values in normal.nearest(pooled).items():
-            changed[name][0, component] = values
-        widened = twin.layout.join(changed)
-        shares, members = twin.memberships(widened)[0, component], people[component]
+            return True  # outliers that line up: its width is one chance distance between them
+        widened = _widen(density, raw, int(component), normal.fit_variances(pooled))
+        shares = density.memberships(widened)[0, component]
+        members = people[component]
         if members.sum() < 2 * in_a_plane - _SHARED_AWAY:
             # So few are flat in some direction wherever they lie. Only their distance can count.
             evidence = -members @ np.log(np.maximum(1 - shares, np.finfo(float).eps))
-        elif np.average(shares, weights=members) < 0.5:
-            evidence = -np.diff(twin.log_lik(np.vstack([position, widened]))).item()
+        elif np.average(shares, weights=members) < _MOST_MEMBERS:
+            evidence = -np.diff(density.log_lik(np.vstack([position, widened]))).item()
         else:
             continue
         if evidence < by_chance:
@@ -78,12 +81,20 @@ def is_spurious(twin: Latent, position: Array) -> bool:
     return False
 
 
-def _normal_part(twin: Latent) -> Normal | None:
+def _widen(density: Latent, raw: Raw, component: int, variances: Raw) -> Array:
+    """Return the one point of `raw` as (1, coordinate), with these variances for one component."""
+    changed = {name: values.copy() for name, values in raw.items()}
+    for name, values in variances.items():
+        changed[name][0, component] = values
+    return density.layout.join(changed)
+
+
+def _find_normal_part(density: Latent) -> Normal | None:
     """Return the normal items, if there are any whose variances are unknown."""
-    parts = (part.normal if isinstance(part, WithGaps) else part for part in twin.emission.parts)
+    parts = (part.normal if isinstance(part, WithGaps) else part for part in density.emission.parts)
     return next((part for part in parts if isinstance(part, Normal) and part.n_variances), None)
 
 
-def _points_in_a_plane(normal: Normal) -> int:
+def _count_points_in_a_plane(normal: Normal) -> int:
     """Return how many observations a component can always fit with a variance of zero."""
     return len(normal.mean_centre) if normal.is_full else 1

@@ -18,38 +18,44 @@ def redrawn(
     weight_sd: Array,
     rng: np.random.Generator,
 ) -> tuple[Array, Array]:
-    """The slopes after a Metropolis step for each offer, and output weights drawn given them.
+    """Return the slopes after a Metropolis step for each offer, and output weights given them.
 
     slopes: (point, unit, input).
     offers: (round, point, unit, input), drawn from the prior.
     x, y: (input, row) and (output, row).
     precision: of the noise, times the inverse temperature, as (point, output).
     weight_sd: of each unit's weight, and then of the intercept if there is one.
+
+    The weights come back as (point, unit or intercept, output).
     """
-    slopes, (count, units, _) = slopes.copy(), slopes.shape
+    slopes = slopes.copy()
+    count, units, _ = slopes.shape
     hidden = np.ones((count, len(weight_sd), x.shape[1]))
     hidden[:, :units] = np.tanh(slopes @ x)
 
-    def conditional(gram: Array, cross: Array) -> tuple[Array, Array, Array]:
-        """The log marginal likelihood; the weights' root precision, and whitened mean."""
+    def integrate_weights(gram: Array, cross: Array) -> tuple[Array, Array, Array]:
+        """Return the log marginal likelihood, and the weights' root precision and whitened mean."""
         scaled = gram[:, None] * precision[..., None, None]
         root = np.linalg.cholesky(scaled + np.diag(weight_sd**-2.0))
         mean = np.linalg.solve(root, (cross.mT * precision[..., None])[..., None])[..., 0]
-        height = (mean**2 / 2 - np.log(np.diagonal(root, axis1=2, axis2=3))).sum(axis=(1, 2))
-        return height, root, mean
+        log_marginal = (mean**2 / 2 - np.log(np.diagonal(root, axis1=2, axis2=3))).sum(axis=(1, 2))
+        return log_marginal, root, mean
 
-    gram, cross = hidden @ hidden.mT, hidden @ y.T
-    height = conditional(gram, cross)[0]
+    gram = hidden @ hidden.mT
+    cross = hidden @ y.T
+    log_marginal = integrate_weights(gram, cross)[0]
     for offer in offers:
         for k in range(units):
-            new, new_gram, new_cross = np.tanh(offer[:, k] @ x), gram.copy(), cross.copy()
-            new_gram[:, k] = new_gram[:, :, k] = np.vecdot(hidden, new[:, None])
-            new_gram[:, k, k], new_cross[:, k] = np.vecdot(new, new), new @ y.T
-            new_height = conditional(new_gram, new_cross)[0]
-            taken = new_height - height > -rng.exponential(size=count)
-            slopes[taken, k], hidden[taken, k] = offer[taken, k], new[taken]
-            gram[taken], cross[taken] = new_gram[taken], new_cross[taken]
-            height[taken] = new_height[taken]
-    _, root, mean = conditional(gram, cross)
+            new_hidden = np.tanh(offer[:, k] @ x)
+            new_gram, new_cross = gram.copy(), cross.copy()
+            new_gram[:, k] = new_gram[:, :, k] = np.vecdot(hidden, new_hidden[:, None])
+            new_gram[:, k, k] = np.vecdot(new_hidden, new_hidden)
+            new_cross[:, k] = new_hidden @ y.T
+            new_log_marginal = integrate_weights(new_gram, new_cross)[0]
+            is_taken = new_log_marginal - log_marginal > -rng.exponential(size=count)
+            slopes[is_taken, k], hidden[is_taken, k] = offer[is_taken, k], new_hidden[is_taken]
+            gram[is_taken], cross[is_taken] = new_gram[is_taken], new_cross[is_taken]
+            log_marginal[is_taken] = new_log_marginal[is_taken]
+    _, root, mean = integrate_weights(gram, cross)
     weights = np.linalg.solve(root.mT, rng.normal(mean)[..., None])[..., 0]
     return slopes, weights.mT

@@ -23,35 +23,50 @@ Backward = Callable[[Array], Raw]
 # Added to each expected count in EM. It keeps the logs finite, so that a probability can return
 # from the edge, and costs about as many nats for each parameter that stays there.
 TRACE = 1e-7
+_MAX_EXPONENT = 700  # a little more, and its exponential overflows
 
 
 class Emission(Protocol):
-    @property
-    def fields(self) -> Sequence[Field]: ...
+    """The distribution of some items within each component, with its parameters' prior.
+
+    Throughout, `sums` are each component's sums of the features, as (point, component, feature).
+    """
 
     @property
-    def n_features(self) -> int: ...
+    def fields(self) -> Sequence[Field]:
+        """Its parameters, as the Stan program declares them."""
 
-    def prior(self, raw: Raw) -> tuple[Array, Raw]: ...
+    @property
+    def n_features(self) -> int:
+        """The number of an observation's features, with the leading 1."""
+
+    def prior(self, raw: Raw) -> tuple[Array, Raw]:
+        """Return the log prior density, as (point,), and its gradient."""
 
     def draw(self, count: int, rng: np.random.Generator) -> Raw:
-        """From the prior."""
+        """Return `count` draws from the prior."""
 
     def slopes(self, raw: Raw) -> tuple[Array, Backward]:
-        """The log density's coefficient for each feature, as (point, component, feature)."""
+        """Return the log density's coefficients, and the function from sums to the gradient.
 
-    def m_step(self, sums: Array) -> Raw:
+        The coefficients are (point, component, feature).
+        """
+
+    def fit_roughly(self, sums: Array) -> Raw:
         """Return a rough fit to the sums, held well off the edges, from which to start."""
 
     def maximise(self, raw: Raw, sums: Array) -> Raw:
         """Return EM's exact maximising step, given the sums that are expected at `raw`."""
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
-        """A Markov step of the posterior, given the sums of each component's own members."""
+        """Return a Markov step of the posterior, given the sums of each component's members."""
 
 
 class Joint:
-    """Parts that are independent within a component. Their features stand side by side."""
+    """Parts that are independent within a component. Their features stand side by side.
+
+    The methods other than `each` are those of `Emission`, applied to all the parts.
+    """
 
     def __init__(self, parts: Sequence[Emission]) -> None:
         self.parts = tuple(parts)
@@ -60,42 +75,46 @@ class Joint:
         self._spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
 
     def each(self, sums: Array) -> Iterator[tuple[Emission, Array]]:
-        """The parts, with their own sums."""
+        """Return each part paired with the sums of its features."""
         return zip(self.parts, (sums[..., span] for span in self._spans), strict=True)
 
     def prior(self, raw: Raw) -> tuple[Array, Raw]:
         values, gradients = zip(*(part.prior(raw) for part in self.parts), strict=True)
-        return np.sum(values, axis=0), _merged(gradients)
+        return np.sum(values, axis=0), _merge(gradients)
 
     def draw(self, count: int, rng: np.random.Generator) -> Raw:
-        return _merged(part.draw(count, rng) for part in self.parts)
+        return _merge(part.draw(count, rng) for part in self.parts)
 
     def slopes(self, raw: Raw) -> tuple[Array, Backward]:
         slopes, backwards = zip(*(part.slopes(raw) for part in self.parts), strict=True)
 
         def backward(sums: Array) -> Raw:
             pairs = zip(backwards, self._spans, strict=True)
-            return _merged(own(sums[..., span]) for own, span in pairs)
+            return _merge(of_part(sums[..., span]) for of_part, span in pairs)
 
         return np.concatenate(slopes, axis=2), backward
 
-    def m_step(self, sums: Array) -> Raw:
-        return _merged(part.m_step(own) for part, own in self.each(sums))
+    def fit_roughly(self, sums: Array) -> Raw:
+        return _merge(part.fit_roughly(part_sums) for part, part_sums in self.each(sums))
 
     def maximise(self, raw: Raw, sums: Array) -> Raw:
-        return _merged(part.maximise(raw, own) for part, own in self.each(sums))
+        return _merge(part.maximise(raw, part_sums) for part, part_sums in self.each(sums))
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
-        return _merged(part.gibbs_step(raw, own, rng) for part, own in self.each(sums))
+        return _merge(part.gibbs_step(raw, part_sums, rng) for part, part_sums in self.each(sums))
 
 
-def _merged(parts: Iterable[Raw]) -> Raw:
+def _merge(parts: Iterable[Raw]) -> Raw:
+    """Return the parameters of all the parts in one mapping."""
     return {name: values for part in parts for name, values in part.items()}
 
 
 @dataclass(frozen=True)
 class Poisson:
-    """The features are 1, each count's exposure, and the counts. A gap has neither."""
+    """Independent counts, with a log-normal prior on each rate.
+
+    The features are 1, each count's exposure, and the counts. A missing count has neither.
+    """
 
     components: int
     centre: Array  # of the normal prior on each column's log rate
@@ -126,7 +145,7 @@ class Poisson:
 
         return slopes, backward
 
-    def m_step(self, sums: Array) -> Raw:
+    def fit_roughly(self, sums: Array) -> Raw:
         exposure, total = np.split(sums[..., 1:] + 0.01, 2, axis=2)
         return {"rate": np.log(total / exposure)}
 
@@ -142,16 +161,16 @@ class Poisson:
             z = (u - self.centre) / self.spread
             return np.asarray(total * u - exposure * np.exp(u) - 0.5 * z**2)
 
-        return {
-            "rate": priors.grid_gibbs_step(
-                log_density, raw["rate"], (total + self.spread**-2) ** -0.5, rng
-            )
-        }
+        sd = (total + self.spread**-2) ** -0.5
+        return {"rate": priors.grid_gibbs_step(log_density, raw["rate"], sd, rng)}
 
 
 @dataclass(frozen=True)
 class Categorical:
-    """The features are 1, and a flag for each answer to each item. A missing answer sets none."""
+    """Independent answers, with a symmetric Dirichlet prior on each item's probabilities.
+
+    The features are 1, and a flag for each answer to each item. A missing answer sets none.
+    """
 
     components: int
     member: Array  # (answer, item): 1 where the answer is one of the item's
@@ -159,7 +178,7 @@ class Categorical:
 
     @functools.cached_property
     def is_free(self) -> Array:
-        """Each item's first answer has the logit 0."""
+        """A flag for each answer whose logit is a parameter. Each item's first has the logit 0."""
         return np.asarray((self.member.cumsum(axis=0) * self.member).sum(axis=1) > 1)
 
     @property
@@ -172,14 +191,16 @@ class Categorical:
         return 1 + len(self.member)
 
     def log_probabilities(self, log_odds: Array) -> Array:
-        whole = np.zeros((len(log_odds) * self.components, len(self.member)))
-        whole[:, self.is_free] = log_odds.reshape(len(whole), log_odds.shape[-1])
-        whole -= np.log(np.exp(np.minimum(whole, 700)) @ self.member) @ self.member.T
-        whole[(whole > 0).any(axis=1)] = np.nan  # beyond floating point, for Stan too
-        return whole.reshape(len(log_odds), self.components, len(self.member))
+        """Return the answers' log probabilities, as (point, component, answer)."""
+        log_p = np.zeros((len(log_odds) * self.components, len(self.member)))
+        log_p[:, self.is_free] = log_odds.reshape(len(log_p), log_odds.shape[-1])
+        log_p -= np.log(np.exp(np.minimum(log_p, _MAX_EXPONENT)) @ self.member) @ self.member.T
+        log_p[(log_p > 0).any(axis=1)] = np.nan  # beyond floating point, for Stan too
+        return log_p.reshape(len(log_odds), self.components, len(self.member))
 
     def prior(self, raw: Raw) -> tuple[Array, Raw]:
-        log_p, levels = self.log_probabilities(raw["log_odds"]), self.member.sum(axis=0)
+        log_p = self.log_probabilities(raw["log_odds"])
+        levels = self.member.sum(axis=0)
         alpha = self.concentration
         constant = self.components * (gammaln(alpha * levels) - levels * gammaln(alpha)).sum()
         gradient = alpha * (1 - np.exp(log_p) * (self.member @ levels))
@@ -200,7 +221,7 @@ class Categorical:
 
         return np.concatenate([np.zeros_like(log_p[..., :1]), log_p], axis=2), backward
 
-    def m_step(self, sums: Array) -> Raw:
+    def fit_roughly(self, sums: Array) -> Raw:
         return self.of_logs(np.log(sums[..., 1:] + 0.05))
 
     def maximise(self, raw: Raw, sums: Array) -> Raw:
@@ -211,12 +232,13 @@ class Categorical:
         return self.of_logs(priors.log_gamma_draws(shapes, shapes.shape, rng))
 
     def log_evidence(self, sums: Array) -> float:
-        """Of one component that holds everyone."""
-        alpha, whole = self.concentration, self.concentration * self.member.sum(axis=0)
-        of_items = gammaln(whole) - gammaln(whole + sums[1:] @ self.member)
+        """Return the log marginal likelihood of one component, given sums as (feature,)."""
+        alpha = self.concentration
+        item_alpha = alpha * self.member.sum(axis=0)
+        of_items = gammaln(item_alpha) - gammaln(item_alpha + sums[1:] @ self.member)
         return float((gammaln(alpha + sums[1:]) - gammaln(alpha)).sum() + of_items.sum())
 
     def of_logs(self, logs: Array) -> Raw:
-        """From the logs of numbers in proportion to the probabilities."""
+        """Return the log odds, given the logs of numbers in proportion to the probabilities."""
         first = logs[..., ~self.is_free] @ self.member.T
         return {"log_odds": (logs - first)[..., self.is_free]}

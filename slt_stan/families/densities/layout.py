@@ -17,7 +17,8 @@ from slt_stan.core import Array
 Raw = dict[str, Array]
 
 _basis = functools.cache(helmert)  # Stan's, for a simplex
-_TINY = 1e-300
+_TINY = 1e-300  # the least value whose log is taken
+_SHARE_MARGIN = 1e-15  # keeps a share off 0 and 1, where its logit is infinite
 
 
 class Field(NamedTuple):
@@ -30,12 +31,17 @@ class Field(NamedTuple):
 
     @property
     def free_shape(self) -> tuple[int, ...]:
+        """The shape of its unconstrained coordinates."""
         if self.kind == "centred":
             return (self.shape[0] - 1, *self.shape[1:])
-        return (*self.shape[:-1], self.shape[-1] - (self.kind == "simplex"))
+        if self.kind == "simplex":
+            return (*self.shape[:-1], self.shape[-1] - 1)
+        return self.shape
 
 
 class Layout:
+    """The order of a program's parameters in a position. Positions are (point, coordinate)."""
+
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = tuple(fields)
         edges = np.cumsum([0, *(math.prod(field.free_shape) for field in fields)]).tolist()
@@ -49,57 +55,73 @@ class Layout:
         return {f.name: np.arange(s.start, s.stop).reshape(f.free_shape) for f, s in pairs}
 
     def split(self, positions: Array) -> Raw:
+        """Return the parameters by name, each as (point, *shape). Some are views of `positions`."""
         raw = {}
         for field, span in zip(self.fields, self._spans, strict=True):
-            free = positions[:, span].reshape(len(positions), *field.free_shape)
-            free = _basis(field.shape[0]).T @ free if field.kind == "centred" else free
-            raw[field.name] = free @ _basis(field.shape[-1]) if field.kind == "simplex" else free
+            values = positions[:, span].reshape(len(positions), *field.free_shape)
+            if field.kind == "centred":
+                values = _basis(field.shape[0]).T @ values
+            elif field.kind == "simplex":
+                values = values @ _basis(field.shape[-1])
+            raw[field.name] = values
         return raw
 
     def join(self, raw: Mapping[str, Array]) -> Array:
-        """The basis is orthonormal, so this serves gradients too. What is left out is zero."""
+        """Return the positions of these parameters, with zeros for any that are left out.
+
+        The basis is orthonormal, so this serves gradients too.
+        """
         count = len(next(iter(raw.values())))
         positions = np.zeros((count, self.dimension))
         for field, span in zip(self.fields, self._spans, strict=True):
             if field.name in raw and span.stop > span.start:
                 values = raw[field.name]
-                free = values @ _basis(field.shape[-1]).T if field.kind == "simplex" else values
-                free = _basis(field.shape[0]) @ free if field.kind == "centred" else free
-                positions[:, span] = free.reshape(count, span.stop - span.start)
+                if field.kind == "simplex":
+                    values = values @ _basis(field.shape[-1]).T
+                elif field.kind == "centred":
+                    values = _basis(field.shape[0]) @ values
+                positions[:, span] = values.reshape(count, span.stop - span.start)
         return positions
 
     def constrained(self, positions: Array) -> dict[str, Array]:
-        """The parameters as Stan reports them."""
-        forms = {"positive": np.exp, "share": expit, "simplex": lambda z: softmax(z, axis=-1)}
-        forms["centred"] = lambda values: _basis(values.shape[1]) @ values
+        """Return the parameters as Stan reports them, with the points as first axis."""
+        transforms = {"positive": np.exp, "share": expit, "simplex": lambda z: softmax(z, axis=-1)}
+        transforms["centred"] = lambda values: _basis(values.shape[1]) @ values
         raw = self.split(positions)
-        return {f.name: forms.get(f.kind, np.asarray)(raw[f.name]) for f in self.fields}
+        return {f.name: transforms.get(f.kind, np.asarray)(raw[f.name]) for f in self.fields}
 
     def unconstrained(self, values: Mapping[str, Array]) -> Array:
-        def raw(field: Field) -> Array:
+        """Return the positions of parameters that are given as Stan reports them."""
+
+        def to_raw(field: Field) -> Array:
             value = values[field.name]
             if field.kind == "centred":
                 return np.asarray(_basis(field.shape[0]).T @ value)
             if field.kind == "share":
-                return np.asarray(logit(np.clip(value, 1e-15, 1 - 1e-15)))
+                return np.asarray(logit(np.clip(value, _SHARE_MARGIN, 1 - _SHARE_MARGIN)))
             return value if field.kind == "real" else np.log(np.maximum(value, _TINY))
 
-        return self.join({f.name: raw(f) for f in self.fields if f.name in values})
+        return self.join({f.name: to_raw(f) for f in self.fields if f.name in values})
 
     def parts(self, positions: Array) -> Array:
-        """(point, component, value): what each component has to itself."""
-        raw, own = self.split(positions), []
+        """Return what each component has to itself, as (point, component, value)."""
+        raw = self.split(positions)
+        parts = []
         for field in self.fields:
             values = raw[field.name]
             if field.labelled_axes == 2:
                 values = np.diagonal(values, axis1=1, axis2=2)
             if field.labelled_axes:
-                own.append(values.reshape(*values.shape[:2], math.prod(values.shape[2:])))
-        return np.concatenate(own, axis=2) if own else np.empty((len(positions), 0, 0))
+                parts.append(values.reshape(*values.shape[:2], math.prod(values.shape[2:])))
+        return np.concatenate(parts, axis=2) if parts else np.empty((len(positions), 0, 0))
 
     def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
-        """Component k of each point becomes what its component `order[:, k]` was."""
-        raw, rows = self.split(positions), np.arange(len(positions))[:, None]
+        """Return the positions with each point's component `order[:, k]` as its component k.
+
+        `order` is (point, component), as are the `signs` by which the results are multiplied.
+        """
+        raw = self.split(positions)
+        rows = np.arange(len(positions))[:, None]
         for field in self.fields:
             values = raw[field.name]
             if field.labelled_axes:

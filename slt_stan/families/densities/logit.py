@@ -21,7 +21,10 @@ from slt_stan.families.densities.layout import Field, Raw
 
 @dataclass(frozen=True)
 class Coefficients:
-    """The features are 1 and the covariates. A covariate's coefficients add up to zero."""
+    """The covariates' coefficients, as an `Emission` whose features are 1 and the covariates.
+
+    A covariate's coefficients add up to zero over the components.
+    """
 
     components: int
     width: int
@@ -47,8 +50,8 @@ class Coefficients:
         slopes = np.concatenate([0 * raw["contrast"][..., :1], raw["contrast"]], axis=2)
         return slopes, lambda sums: {"contrast": sums[..., 1:]}
 
-    def m_step(self, sums: Array) -> Raw:
-        """EM finds the components without them."""
+    def fit_roughly(self, sums: Array) -> Raw:
+        """Return zeros, since EM finds the components without the coefficients."""
         return {"contrast": 0 * sums[..., 1:]}
 
     def maximise(self, raw: Raw, sums: Array) -> Raw:
@@ -59,7 +62,7 @@ class Coefficients:
 
 
 class Logit(Mixture):
-    """The emission's last part is the `Coefficients`."""
+    """A mixture whose weights depend on covariates. Its emission ends with the `Coefficients`."""
 
     def __init__(self, components: int, emission: Joint, rows: Rows, concentration: float) -> None:
         super().__init__(components, emission, rows, concentration)
@@ -67,22 +70,30 @@ class Logit(Mixture):
         assert isinstance(last, Coefficients)
         self._coefficients = last
         x, counts, of_row = distinct(rows.features[:, -last.n_features :], rows.counts)
-        own = Rows(x, x, counts, 0 * counts, of_row[rows.of_observation], rows.weights)
-        self._odds = Mixture(components, Joint([last]), own, concentration)
+        covariate_rows = Rows(x, x, counts, 0 * counts, of_row[rows.of_observation], rows.weights)
+        self._odds = Mixture(components, Joint([last]), covariate_rows, concentration)
 
     def mean_shares(self, weight: Array, coefficients: Array) -> Array:
-        """(point, component): the components' probabilities, averaged over the observations."""
+        """Return the components' probabilities, averaged over the observations.
+
+        They and `weight` are (point, component), and `coefficients` is (point, component,
+        covariate).
+        """
         x, counts = self._odds.rows.features[:, 1:], self._odds.rows.counts
         parts = blocks(len(weight), self._odds.shareable_values, BLOCK_VALUES)
         logits = (np.log(weight[some, :, None]) + coefficients[some] @ x.T for some in parts)
         return np.vstack([softmax(each, axis=1) @ counts / counts.sum() for each in logits])
 
-    def _log_liks(self, raw: Raw) -> Iterator[Array]:
-        return map(np.subtract, super()._log_liks(raw), self._odds._log_liks(raw))
+    def _pointwise_log_liks(self, raw: Raw) -> Iterator[Array]:
+        return map(
+            np.subtract, super()._pointwise_log_liks(raw), self._odds._pointwise_log_liks(raw)
+        )
 
     def _likelihood(self, raw: Raw) -> tuple[Array, Raw]:
-        (total, gradient), (less, by_odds) = super()._likelihood(raw), self._odds._likelihood(raw)
-        return total - less, gradient | {name: gradient[name] - v for name, v in by_odds.items()}
+        total, gradient = super()._likelihood(raw)
+        log_normaliser, by_odds = self._odds._likelihood(raw)
+        changed = {name: gradient[name] - values for name, values in by_odds.items()}
+        return total - log_normaliser, gradient | changed
 
     def _maximise_membership(self, raw: Raw, sums: Array, counts: Raw) -> Raw:
         """Take Böhning's step (1992, Ann. Inst. Statist. Math. 44), which never loses."""
@@ -92,63 +103,78 @@ class Logit(Mixture):
         step = 2 * gradient @ np.linalg.inv(rows.features.T * rows.counts @ rows.features)
         return {"weight": raw["weight"] + step[..., 0], "contrast": raw["contrast"] + step[..., 1:]}
 
-    def _normaliser(self, raw: Raw) -> Array | float:
+    def _log_normaliser(self, raw: Raw) -> Array | float:
         return self._odds._log_lik(raw)
 
     def _gibbs_step(self, raw: Raw, sums: Array, counts: Raw, rng: np.random.Generator) -> Raw:
-        own = sums[..., -self._coefficients.n_features :]
+        covariate_sums = sums[..., -self._coefficients.n_features :]
         parts = [
-            self._moved(
-                priors.log_shares(raw["weight"][some]), raw["contrast"][some], own[some], rng
+            self._move_coefficients(
+                priors.log_shares(raw["weight"][some]),
+                raw["contrast"][some],
+                covariate_sums[some],
+                rng,
             )
-            for some in blocks(len(own), self._odds.shareable_values, BLOCK_VALUES)
+            for some in blocks(len(covariate_sums), self._odds.shareable_values, BLOCK_VALUES)
         ]
         weight, contrast = map(np.concatenate, zip(*parts, strict=True))
         return {"weight": weight, "contrast": contrast}
 
-    def _moved(
+    def _move_coefficients(
         self, log_weight: Array, b: Array, sums: Array, rng: np.random.Generator
     ) -> tuple[Array, Array]:
-        """A gamma variable for each row's sum of odds makes the components independent (Caron and
+        """Return the log weights and the coefficients `b` after a Markov step.
+
+        A gamma variable for each row's sum of odds makes the components independent (Caron and
         Doucet 2012). Each one's coefficients then take a step that is proposed by Newton's method,
-        with its weight integrated out."""
-        (count, size, width), sd, alpha = b.shape, self._coefficients.sd, self._concentration
+        with its weight integrated out.
+        `log_weight` is (point, component), `b` is (point, component, covariate), and `sums` is
+        (point, component, 1 + covariate).
+        """
+        count, size, width = b.shape
+        sd, alpha = self._coefficients.sd, self._concentration
         x, people = self._odds.rows.features[:, 1:], self._odds.rows.counts
         # What all components share is not in the model, and comes from its prior.
         b = b + rng.normal(0, sd / math.sqrt(size), (count, 1, width))
         log_weight = log_weight + priors.log_gamma_draws(size * alpha, (count, 1), rng)
         log_u = np.log(rng.standard_gamma(people, (count, len(x))))
-        log_u -= _log_sum(log_weight[..., None] + b @ x.T, 1)[:, 0]
+        log_u -= _log_sum_exp(log_weight[..., None] + b @ x.T, 1)[:, 0]
         # The weight's own prior acts as one more row, at the covariates' means.
-        x, log_u = np.vstack([x, 0 * x[0]]), np.c_[log_u, np.zeros(count)][:, None]
-        products, shape = (x[:, None] * x[..., None]).reshape(len(x), -1), alpha + sums[..., :1]
+        x = np.vstack([x, 0 * x[0]])
+        log_u = np.c_[log_u, np.zeros(count)][:, None]
+        products = (x[:, None] * x[..., None]).reshape(len(x), -1)
+        shape = alpha + sums[..., :1]
         pace = np.minimum(100 ** rng.uniform(-1, 1, shape.shape), 1)  # short steps serve far out
 
-        def at(b: Array) -> tuple[Array, Array, Array, Array]:
+        def propose_from(b: Array) -> tuple[Array, Array, Array, Array]:
+            """Return the log density, the proposal's mean and root precision, and the log rate."""
             logs = log_u + b @ x.T
-            shares = np.exp(logs - (log_rate := _log_sum(logs, 2)))
-            mean, second = shares @ x, (shares @ products).reshape(*b.shape, width)
+            log_rate = _log_sum_exp(logs, 2)
+            shares = np.exp(logs - log_rate)
+            mean = shares @ x
+            second = (shares @ products).reshape(*b.shape, width)
             spread = shape[..., None] * (second - mean[..., None] * mean[..., None, :])
             precision = np.nan_to_num(spread) + np.eye(width) / sd**2
             slope = sums[..., 1:] - shape * mean - b / sd**2
             aim = b + pace * np.linalg.solve(precision, slope[..., None])[..., 0]
-            height = np.vecdot(b, sums[..., 1:] - b / (2 * sd**2)) - (shape * log_rate)[..., 0]
+            log_density = np.vecdot(b, sums[..., 1:] - b / (2 * sd**2)) - (shape * log_rate)[..., 0]
             root = np.linalg.cholesky(precision / (pace * (2 - pace))[..., None])
-            return height, aim, root, log_rate
+            return log_density, aim, root, log_rate
 
-        height, aim, root, log_rate = at(b)
+        log_density, aim, root, log_rate = propose_from(b)
         noise = rng.standard_normal(b.shape)
         new = aim + np.linalg.solve(root.mT, noise[..., None])[..., 0]
-        new_height, new_aim, new_root, new_log_rate = at(new)
+        new_log_density, new_aim, new_root, new_log_rate = propose_from(new)
         back = ((b - new_aim)[..., None, :] @ new_root)[..., 0, :]
         volume = np.log(np.diagonal(new_root, 0, 2, 3) / np.diagonal(root, 0, 2, 3)).sum(axis=2)
-        gain = new_height - height + volume + (noise**2 - back**2).sum(axis=2) / 2
-        is_taken = (gain > -rng.exponential(size=gain.shape))[..., None]
+        log_ratio = new_log_density - log_density + volume + (noise**2 - back**2).sum(axis=2) / 2
+        is_taken = (log_ratio > -rng.exponential(size=log_ratio.shape))[..., None]
         log_rate = np.where(is_taken, new_log_rate, log_rate)
         log_weight = priors.log_gamma_draws(shape, shape.shape, rng) - log_rate
         return log_weight[..., 0], np.where(is_taken, new, b)
 
 
-def _log_sum(logs: Array, axis: int) -> Array:
-    top = logs.max(axis=axis, keepdims=True)
-    return np.asarray(top + np.log(np.exp(logs - top).sum(axis=axis, keepdims=True)))
+def _log_sum_exp(logs: Array, axis: int) -> Array:
+    """Return the log of the sum of exponentials along an axis, which is kept with length 1."""
+    largest = logs.max(axis=axis, keepdims=True)
+    return np.asarray(largest + np.log(np.exp(logs - largest).sum(axis=axis, keepdims=True)))

@@ -23,12 +23,19 @@ _NOBODY = 1e-100  # added to a count that is divided by
 
 @dataclass(frozen=True)
 class Normal:
-    """Its settings are the data of the Stan programs, which say what the prior is."""
+    """A normal emission. Its settings are the Stan programs' data, which say what the prior is.
+
+    The parameters are `location`, the means; `noise_variance`, each column's variance given the
+    later columns; `tilt`, the entries below the diagonal of `root`, before its rows are scaled; and
+    `scale_place`, where a learned scale lies between `least_scale` and `variance_scale`, on the log
+    scale. With a learned scale, `noise_variance` is the excess over the floor `least_scale`.
+    In the shapes below, "variance" is an axis of length `n_variances`.
+    """
 
     components: int
-    n_variances: int
-    is_full: bool
-    is_learned: bool
+    n_variances: int  # 0 if they are known, 1 if shared, and otherwise one for each component
+    is_full: bool  # whether the columns are correlated within a component
+    is_learned: bool  # whether the scale of the variances' prior is a parameter
     mean_centre: Array
     mean_spread: Array
     known_variance: Array
@@ -38,35 +45,45 @@ class Normal:
 
     @property
     def fields(self) -> Sequence[Field]:
-        width, is_own = self._width, int(self.n_variances == self.components)
+        width = self._width
+        labelled_axes = 1 if self.n_variances == self.components else 0
         return [
             Field("location", (self.components, width), "real", 1),
-            Field("noise_variance", (self.n_variances, width), "positive", is_own),
-            Field("tilt", (self.n_variances, len(self._below[0])), "real", is_own),
-            Field("scale_place", (width * self.is_learned,), "share"),
+            Field("noise_variance", (self.n_variances, width), "positive", labelled_axes),
+            Field("tilt", (self.n_variances, len(self._tilt_indices[0])), "real", labelled_axes),
+            Field("scale_place", (width if self.is_learned else 0,), "share"),
         ]
 
     @property
     def n_features(self) -> int:
-        return 1 + 2 * self._width + (len(self._below[0]) or self._width)
+        last = len(self._tilt_indices[0]) if self._has_tilts else self._width
+        return 1 + 2 * self._width + last
 
     def features(self, y: Array) -> Array:
-        (rows, columns), is_seen, y = self._below, ~np.isnan(y), np.nan_to_num(y)
-        last = y[:, rows] * y[:, columns] if len(rows) else is_seen
+        """Return the features, as (row, feature), of y as (row, column) with NaN where missing."""
+        rows, columns = self._tilt_indices
+        is_seen = ~np.isnan(y)
+        y = np.nan_to_num(y)
+        last = y[:, rows] * y[:, columns] if self._has_tilts else is_seen
         return np.column_stack([np.ones(len(y)), y, y**2, last])
 
-    def held(self, sums: Array) -> Array:
-        """How many values each component has in each column."""
-        return sums[..., :1] if len(self._below[0]) else sums[..., -self._width :]
+    def count_values(self, sums: Array) -> Array:
+        """Return how many values each component has in each column.
+
+        They are (point, component, column), with one column for all if the covariances are full.
+        """
+        return sums[..., :1] if self._has_tilts else sums[..., -self._width :]
 
     def prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, by_location = priors.normal(raw["location"], self.mean_centre, self.mean_spread)
-        place, (rows, _) = raw["scale_place"], self._below
+        place = raw["scale_place"]
+        rows, _ = self._tilt_indices
         log_ratio = self._log_scale(place) - raw["noise_variance"]
         ratio = np.exp(log_ratio)
         value += priors.summed(self._shapes * log_ratio - ratio - gammaln(self._shapes))
-        by_ratio, gradient = self._shapes - ratio, {"location": by_location}
-        if len(rows):
+        by_ratio = self._shapes - ratio
+        gradient = {"location": by_location}
+        if self._has_tilts:
             sd = (2 * ratio[..., rows]) ** -0.5
             of_tilt, gradient["tilt"] = priors.normal(raw["tilt"], 0, sd)
             value += of_tilt
@@ -81,11 +98,9 @@ class Normal:
 
     def draw(self, count: int, rng: np.random.Generator) -> Raw:
         location, variance, tilt, place = ((count, *field.shape) for field in self.fields)
-        places, log_ratio = (
-            rng.logistic(size=place),
-            priors.log_gamma_draws(self._shapes, variance, rng),
-        )
-        sd = (2 * np.exp(log_ratio[..., self._below[0]])) ** -0.5
+        places = rng.logistic(size=place)
+        log_ratio = priors.log_gamma_draws(self._shapes, variance, rng)
+        sd = (2 * np.exp(log_ratio[..., self._tilt_indices[0]])) ** -0.5
         return {
             "location": rng.normal(self.mean_centre, self.mean_spread, location),
             "noise_variance": self._log_scale(places) - log_ratio,
@@ -94,29 +109,30 @@ class Normal:
         }
 
     def slopes(self, raw: Raw) -> tuple[Array, Backward]:
-        slopes, backward = (self._tilted_slopes if len(self._below[0]) else self._plain_slopes)(raw)
+        slopes, backward = self._tilted_slopes(raw) if self._has_tilts else self._plain_slopes(raw)
         if not self.is_learned:
             return slopes, backward
 
-        def through_the_floor(sums: Array) -> Raw:
+        def backward_through_floor(sums: Array) -> Raw:
             gradient = backward(sums)
             gradient["noise_variance"] *= np.exp(raw["noise_variance"] - self.log_variance(raw))
             return gradient
 
-        return slopes, through_the_floor
+        return slopes, backward_through_floor
 
-    def m_step(self, sums: Array) -> Raw:
-        count = self.held(sums) + 1e-9
+    def fit_roughly(self, sums: Array) -> Raw:
+        count = self.count_values(sums) + 1e-9
         mean = sums[..., 1 : 1 + self._width] / count
         if not self.n_variances:
             return {"location": mean}
-        scatter, count = self._pooled(self._scatter(sums, mean)), self._pooled(count)
-        own = np.diagonal(scatter, axis1=2, axis2=3) / count
-        usual = np.maximum(np.median(own, axis=1, keepdims=True), self.least_scale)
-        ridge = (0.01 * usual[..., None] + SMALLEST_VARIANCE * count[..., None]) * np.eye(
-            self._width
+        scatter = self._pool(self._scatter(sums, mean))
+        count = self._pool(count)
+        variance = np.diagonal(scatter, axis1=2, axis2=3) / count
+        usual = np.maximum(np.median(variance, axis=1, keepdims=True), self.least_scale)
+        ridge = 0.01 * usual[..., None] + SMALLEST_VARIANCE * count[..., None]
+        raw = self.of_covariance(
+            (scatter + ridge * np.eye(self._width)) / (count[..., None] + 0.01)
         )
-        raw = self.of_covariance((scatter + ridge) / (count[..., None] + 0.01))
         if self.is_learned:
             log_scale = raw["noise_variance"].mean(axis=1) - np.log(self.least_scale)
             share = np.clip(log_scale / self._log_range, 0.02, 0.98)
@@ -124,14 +140,17 @@ class Normal:
         return raw | {"location": mean}
 
     def maximise(self, raw: Raw, sums: Array) -> Raw:
-        mean = sums[..., 1 : 1 + self._width] / (self.held(sums) + _NOBODY)
+        mean = sums[..., 1 : 1 + self._width] / (self.count_values(sums) + _NOBODY)
         if not self.n_variances:
             return {"location": mean}
-        count = self._pooled(self.held(sums))[..., None] + _NOBODY
-        covariance = self._pooled(self._scatter(sums, mean)) / count
-        return self.nearest(covariance) | {"location": mean, "scale_place": raw["scale_place"]}
+        count = self._pool(self.count_values(sums))[..., None] + _NOBODY
+        covariance = self._pool(self._scatter(sums, mean)) / count
+        return self.fit_variances(covariance) | {
+            "location": mean,
+            "scale_place": raw["scale_place"],
+        }
 
-    def nearest(self, covariance: Array) -> Raw:
+    def fit_variances(self, covariance: Array) -> Raw:
         """Return the variances and tilts that fit a covariance best, given their floor."""
         size = np.diagonal(covariance, axis1=-2, axis2=-1)
         ridge = SMALLEST_VARIANCE * np.maximum(size, 1)  # so that a flat one has a root
@@ -143,134 +162,159 @@ class Normal:
         raw["noise_variance"] = np.log(excess)
         if "tilt" in raw:  # each column keeps its regression on the later ones
             stretch = np.sqrt((excess + self.least_scale) / variance)
-            rows, columns = self._below
+            rows, columns = self._tilt_indices
             raw["tilt"] = raw["tilt"] * stretch[..., rows] / stretch[..., columns]
         return raw
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
         raw = {field.name: raw[field.name] for field in self.fields}
-        raw["location"] = self._new_location(raw, sums, rng)
+        raw["location"] = self._draw_location(raw, sums, rng)
         if not self.n_variances:
             return raw
-        count, mean = self._pooled(self.held(sums)), raw["location"]
-        if len(self._below[0]):
-            raw |= self._new_covariance(raw, count, self._pooled(self._scatter(sums, mean)), rng)
+        count = self._pool(self.count_values(sums))
+        mean = raw["location"]
+        if self._has_tilts:
+            raw |= self._draw_covariance(raw, count, self._pool(self._scatter(sums, mean)), rng)
         else:
             first, second, held = np.split(sums[..., 1:], 3, axis=2)
-            scatter = self._pooled(second - mean * (2 * first - held * mean))
-            raw["noise_variance"] = self._new_variance(raw, np.s_[:], count, scatter, rng)
+            scatter = self._pool(second - mean * (2 * first - held * mean))
+            raw["noise_variance"] = self._draw_variance(raw, np.s_[:], count, scatter, rng)
         if self.is_learned:
-            pull = (np.exp(-raw["noise_variance"]) * self._stretch(raw)).sum(axis=1)
-            shape = self.n_variances * (self._shapes + self._tilts / 2)
-
-            def log_density(place: Array) -> Array:
-                log_scale = np.log(self.least_scale) + self._log_range * expit(place)
-                uniform = -np.logaddexp(0, place) - np.logaddexp(0, -place)
-                return np.asarray(shape * log_scale - pull * np.exp(log_scale) + uniform)
-
-            sd = np.minimum(5 / self._log_range / np.sqrt(shape), 1)
-            raw["scale_place"] = priors.grid_gibbs_step(log_density, raw["scale_place"], sd, rng)
+            raw["scale_place"] = self._draw_scale_place(raw, rng)
         return raw
 
-    def _new_location(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Array:
-        count, first = self.held(sums), sums[..., 1 : 1 + self._width]
-        of_prior, noise = self.mean_spread**-2.0, rng.standard_normal(first.shape)
-        if not len(self._below[0]):
-            each = np.exp(-self.log_variance(raw))
-            precision = of_prior + count * each
-            pull = of_prior * self.mean_centre + each * first
+    def _draw_scale_place(self, raw: Raw, rng: np.random.Generator) -> Array:
+        """Return a Markov step for the learned scale's place, as (point, column)."""
+        pull = (np.exp(-raw["noise_variance"]) * self._stretch(raw)).sum(axis=1)
+        shape = self.n_variances * (self._shapes + self._tilts_per_row / 2)
+
+        def log_density(place: Array) -> Array:
+            log_scale = np.log(self.least_scale) + self._log_range * expit(place)
+            uniform = -np.logaddexp(0, place) - np.logaddexp(0, -place)
+            return np.asarray(shape * log_scale - pull * np.exp(log_scale) + uniform)
+
+        sd = np.minimum(5 / self._log_range / np.sqrt(shape), 1)
+        return priors.grid_gibbs_step(log_density, raw["scale_place"], sd, rng)
+
+    def _draw_location(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Array:
+        """Return a draw of the means given the variances, as (point, component, column)."""
+        count = self.count_values(sums)
+        first = sums[..., 1 : 1 + self._width]
+        prior_precision = self.mean_spread**-2.0
+        noise = rng.standard_normal(first.shape)
+        if not self._has_tilts:
+            noise_precision = np.exp(-self.log_variance(raw))
+            precision = prior_precision + count * noise_precision
+            pull = prior_precision * self.mean_centre + noise_precision * first
             return np.asarray((pull + noise * np.sqrt(precision)) / precision)
         root = self.root(raw)
-        pull = of_prior * self.mean_centre + noise / self.mean_spread
-        pull += _times(
-            root, _times(root.mT, first) + np.sqrt(count) * rng.standard_normal(first.shape)
+        pull = prior_precision * self.mean_centre + noise / self.mean_spread
+        pull += _apply(
+            root, _apply(root.mT, first) + np.sqrt(count) * rng.standard_normal(first.shape)
         )
-        precision = np.diag(of_prior) + count[..., None] * (root @ root.mT)
+        precision = np.diag(prior_precision) + count[..., None] * (root @ root.mT)
         return np.asarray(np.linalg.solve(precision, pull[..., None])[..., 0])
 
-    def _new_variance(
+    def _draw_variance(
         self,
         raw: Raw,
-        own: slice,
+        columns: slice,
         count: Array,
         scatter: Array,
         rng: np.random.Generator,
         cross: Array | float = 0.0,
     ) -> Array:
-        """Of these columns. `cross` is the part of the scatter that goes with one over the sd."""
-        shape = (self._shapes + self._tilts / 2)[own]
-        scale = (np.exp(self._log_scale(raw["scale_place"])) * self._stretch(raw))[..., own]
-        least = self.is_learned * self.least_scale[own]
+        """Return a Markov step for these columns' log variances, as (point, variance, column).
+
+        `cross` is the part of the scatter that goes with one over the sd.
+        """
+        shape = (self._shapes + self._tilts_per_row / 2)[columns]
+        scale = (np.exp(self._log_scale(raw["scale_place"])) * self._stretch(raw))[..., columns]
+        least = self.is_learned * self.least_scale[columns]
 
         def log_density(u: Array) -> Array:
-            variance = (excess := np.exp(u)) + least
+            excess = np.exp(u)
+            variance = excess + least
             misfit = count * np.log(variance) + (scatter + cross * np.sqrt(variance)) / variance
             return np.asarray(-shape * u - scale / excess - 0.5 * misfit)
 
         return priors.grid_gibbs_step(
-            log_density, raw["noise_variance"][..., own], (shape + count / 2) ** -0.5, rng
+            log_density, raw["noise_variance"][..., columns], (shape + count / 2) ** -0.5, rng
         )
 
-    def _new_covariance(
+    def _draw_covariance(
         self, raw: Raw, count: Array, scatter: Array, rng: np.random.Generator
     ) -> Raw:
-        """Column by column: its variance, and then its tilts, which are jointly normal."""
+        """Return the parameters after a Markov step for the covariances.
+
+        It draws each column's variance in turn, and then its tilts, which are jointly normal.
+        `scatter` is (point, variance, column, column).
+        """
         raw = raw | {name: raw[name].copy() for name in ("noise_variance", "tilt")}
-        (_, columns), scale = self._below, np.exp(self._log_scale(raw["scale_place"]))
+        _, columns = self._tilt_indices
+        scale = np.exp(self._log_scale(raw["scale_place"]))
         for j in range(self._width):
-            own, later, root = np.s_[j : j + 1], np.s_[j + 1 :], self.root(raw)
+            current, later = np.s_[j : j + 1], np.s_[j + 1 :]
+            root = self.root(raw)
             sd = np.exp(0.5 * self.log_variance(raw))
-            terms = scatter[..., j, :] * _times(root, root[..., j, :]) * sd[..., own]
-            cross = 2 * (terms.sum(axis=2, keepdims=True) - terms[..., own])
-            raw["noise_variance"][..., own] = self._new_variance(
-                raw, own, count, terms[..., own] * sd[..., own], rng, cross
+            terms = scatter[..., j, :] * _apply(root, root[..., j, :]) * sd[..., current]
+            cross = 2 * (terms.sum(axis=2, keepdims=True) - terms[..., current])
+            raw["noise_variance"][..., current] = self._draw_variance(
+                raw, current, count, terms[..., current] * sd[..., current], rng, cross
             )
             sd = np.exp(0.5 * self.log_variance(raw))
             precision = scatter / (sd[..., None] * sd[..., None, :])
-            precision += (2 * scale * np.exp(-raw["noise_variance"]))[..., None] * np.eye(
-                self._width
-            )
+            prior_precision = 2 * scale * np.exp(-raw["noise_variance"])
+            precision += prior_precision[..., None] * np.eye(self._width)
             values, vectors = np.linalg.eigh(precision[..., later, later])
-            pull = np.sqrt(values) * rng.standard_normal(values.shape) - _times(
-                vectors.mT, precision[..., later, j]
-            )
-            raw["tilt"][..., columns == j] = _times(vectors, pull / values)
+            noise = np.sqrt(values) * rng.standard_normal(values.shape)
+            pull = noise - _apply(vectors.mT, precision[..., later, j])
+            raw["tilt"][..., columns == j] = _apply(vectors, pull / values)
         return raw
 
     def _stretch(self, raw: Raw) -> Array | float:
-        """What the tilts' prior makes of each variance's scale."""
-        rows, _ = self._below
-        return 1 + raw["tilt"] ** 2 @ np.eye(self._width)[rows] if len(rows) else 1.0
+        """Return the factor by which the tilts' prior multiplies each variance's scale."""
+        rows, _ = self._tilt_indices
+        return 1 + raw["tilt"] ** 2 @ np.eye(self._width)[rows] if self._has_tilts else 1.0
 
     @property
-    def _tilts(self) -> Array:
-        """In each row."""
+    def _tilts_per_row(self) -> Array:
+        """The number of tilts in each row of `root`."""
         return self.is_full * np.arange(self._width)
 
     def log_variance(self, raw: Raw) -> Array:
+        """Return the log variances with their floor, as (point, variance, column).
+
+        Known variances are (column,).
+        """
         if self.is_learned:
             return np.asarray(np.logaddexp(raw["noise_variance"], np.log(self.least_scale)))
         return raw["noise_variance"] if self.n_variances else np.log(self.known_variance)
 
     def root(self, raw: Raw) -> Array:
-        """Lower triangular. Times its transpose, it is the inverse of the covariance."""
-        log_variance, (rows, columns) = self.log_variance(raw), self._below
+        """Return the lower triangular root of the precision, as (point, variance, column, column).
+
+        Times its transpose, it is the inverse of the covariance.
+        """
+        log_variance = self.log_variance(raw)
+        rows, columns = self._tilt_indices
         root = np.zeros((*log_variance.shape, self._width)) + np.eye(self._width)
-        if len(rows):
+        if self._has_tilts:
             root[..., rows, columns] = raw["tilt"]
         return np.asarray(root * np.exp(-0.5 * log_variance)[..., None])
 
     def of_covariance(self, covariance: Array) -> Raw:
-        """The inverse of `root`, but for the floor under a learned variance."""
-        if not len(self._below[0]):
+        """Return the variances and tilts of a covariance, ignoring any floor. It inverts `root`."""
+        if not self._has_tilts:
             return {"noise_variance": np.log(np.diagonal(covariance, axis1=-2, axis2=-1))}
         upper = np.linalg.cholesky(covariance[..., ::-1, ::-1])[..., ::-1, ::-1]
         root = np.linalg.inv(upper).mT
         diagonal = np.diagonal(root, axis1=-2, axis2=-1)
-        tilt = (root / diagonal[..., None])[..., *self._below]
+        tilt = (root / diagonal[..., None])[..., *self._tilt_indices]
         return {"noise_variance": -2 * np.log(diagonal), "tilt": tilt}
 
     def _plain_slopes(self, raw: Raw) -> tuple[Array, Backward]:
+        """Return `slopes` for diagonal covariances."""
         mean = raw["location"]
         log_variance = np.broadcast_to(self.log_variance(raw), mean.shape)
         precision = np.exp(-log_variance)
@@ -281,14 +325,17 @@ class Normal:
             scatter = second - mean * (2 * first - count * mean)
             return {
                 "location": precision * (first - count * mean),
-                "noise_variance": self._pooled(0.5 * (precision * scatter - count)),
+                "noise_variance": self._pool(0.5 * (precision * scatter - count)),
             }
 
         parts = [np.zeros_like(level[..., :1]), mean * precision, -0.5 * precision, level]
         return np.concatenate(parts, axis=2), backward
 
     def _tilted_slopes(self, raw: Raw) -> tuple[Array, Backward]:
-        mean, log_variance, (rows, columns) = raw["location"], self.log_variance(raw), self._below
+        """Return `slopes` for full covariances."""
+        mean = raw["location"]
+        log_variance = self.log_variance(raw)
+        rows, columns = self._tilt_indices
         root = self.root(raw)
         precision = np.broadcast_to(root @ root.mT, (*mean.shape, self._width))
         pull = (precision @ mean[..., None])[..., 0]
@@ -296,54 +343,69 @@ class Normal:
 
         def backward(sums: Array) -> Raw:
             miss = sums[..., 1 : 1 + self._width] - sums[..., :1] * mean
-            by_root = -self._pooled(self._scatter(sums, mean)) @ root
+            by_root = -self._pool(self._scatter(sums, mean)) @ root
             return {
                 "location": (precision @ miss[..., None])[..., 0],
-                "noise_variance": -0.5 * (self._pooled(sums[..., :1]) + np.vecdot(by_root, root)),
+                "noise_variance": -0.5 * (self._pool(sums[..., :1]) + np.vecdot(by_root, root)),
                 "tilt": by_root[..., rows, columns] * np.exp(-0.5 * log_variance[..., rows]),
             }
 
-        own = -0.5 * np.diagonal(precision, axis1=2, axis2=3)
-        parts = [level[..., None], pull, own, -precision[..., rows, columns]]
+        of_squares = -0.5 * np.diagonal(precision, axis1=2, axis2=3)
+        parts = [level[..., None], pull, of_squares, -precision[..., rows, columns]]
         return np.concatenate(parts, axis=2), backward
 
     def _scatter(self, sums: Array, mean: Array) -> Array:
-        """About `mean`. Without covariances, only its diagonal means anything."""
-        width, (rows, columns) = self._width, self._below
+        """Return the sums of products about `mean`, as (point, component, column, column).
+
+        Without covariances, only the diagonal means anything.
+        """
+        width = self._width
+        rows, columns = self._tilt_indices
         second = sums[..., 1 + width : 1 + 2 * width, None] * np.eye(width)
         products = sums[..., 1 + 2 * width :][..., : len(rows)]
         second[..., rows, columns] = second[..., columns, rows] = products
-        miss = sums[..., 1 : 1 + width] - 0.5 * self.held(sums) * mean
+        miss = sums[..., 1 : 1 + width] - 0.5 * self.count_values(sums) * mean
         cross = miss[..., None] * mean[:, :, None]
         return np.asarray(second - cross - cross.mT)
 
-    def _pooled(self, values: Array) -> Array:
-        is_own = self.n_variances == self.components
-        return values if is_own else values.sum(axis=1, keepdims=True)
+    def _pool(self, values: Array) -> Array:
+        """Return values of (point, component, ...), summed over any that share a variance."""
+        is_separate = self.n_variances == self.components
+        return values if is_separate else values.sum(axis=1, keepdims=True)
 
     def _log_scale(self, place: Array) -> Array:
+        """Return the log scale of the variances' prior, as (column,) or (point, 1, column)."""
         if not self.is_learned:
             return np.log(self.variance_scale)
         return np.asarray(np.log(self.least_scale) + self._log_range * expit(place)[:, None])
 
     @property
     def _log_range(self) -> Array:
+        """The log of the ratio of each column's largest learned scale to its least."""
         return np.log(self.variance_scale / self.least_scale)
 
     @property
     def _width(self) -> int:
+        """The number of columns."""
         return len(self.mean_centre)
 
     @functools.cached_property
-    def _below(self) -> tuple[Array, Array]:
-        rows, columns = np.tril_indices(self._width * self.is_full, -1)
+    def _tilt_indices(self) -> tuple[Array, Array]:
+        """The row and the column of each tilt in `root`."""
+        rows, columns = np.tril_indices(self._width if self.is_full else 0, -1)
         return rows, columns
+
+    @property
+    def _has_tilts(self) -> bool:
+        """Whether there are any tilts, which takes full covariances of two columns or more."""
+        return len(self._tilt_indices[0]) > 0
 
     @functools.cached_property
     def _shapes(self) -> Array:
-        """Bartlett's decomposition of the inverse Wishart distribution."""
+        """Each variance's shape, by Bartlett's decomposition of the inverse Wishart."""
         return self.variance_shape + self.is_full * np.arange(self._width)[::-1] / 2
 
 
-def _times(matrices: Array, vectors: Array) -> Array:
+def _apply(matrices: Array, vectors: Array) -> Array:
+    """Return each matrix times its vector: (..., i, j) and (..., j) give (..., i)."""
     return np.asarray(np.vecdot(matrices, vectors[..., None, :]))

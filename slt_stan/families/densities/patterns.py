@@ -1,4 +1,4 @@
-"""Sufficient statistics of normal rows with gaps: a mean and a scatter for each pattern of gaps."""
+"""Sufficient statistics of normal rows: a mean and a scatter for each pattern of missing values."""
 
 import dataclasses
 import math
@@ -14,24 +14,30 @@ from slt_stan.core.moments import scatter_root
 
 @dataclass(frozen=True)
 class Patterns:
-    """A pattern's `rows` less `lift` times any mean have the same sums of squares and products as
-    its people's values less that mean. There is at most one more of them than of columns."""
+    """A few rows that stand for all the people with each pattern of missing values.
+
+    A pattern's `rows` less `lift` times any mean have the same sums of squares and products as its
+    people's values less that mean. There is at most one more of them than of columns.
+    """
 
     seen: Array  # (pattern, column): 1 where it has a value, and otherwise 0
     counts: Array  # of people
     edges: Array  # where each pattern's rows begin, and where the last end
-    rows: Array  # (row, column), with 0 in the gaps
+    rows: Array  # (row, column), with 0 for missing values
     lift: Array  # the root of the count in each pattern's first row, and 0 in its others
 
     @classmethod
     def of(cls, values: Array, weights: Array) -> "Patterns":
+        """Return the statistics of `values`, which are (row, column) with NaN where missing."""
         seen, counts, blocks = [], [], []
         for is_seen, members in by_pattern(values, weights > 0):
-            own, people = np.nan_to_num(values[members], copy=False), weights[members]
-            mean = people @ own / people.sum()
-            own -= mean
-            own *= np.sqrt(people)[:, None]
-            root = scatter_root([own], 0 * mean)[: len(own) * (len(own) > 1)]
+            deviations = np.nan_to_num(values[members], copy=False)
+            people = weights[members]
+            mean = people @ deviations / people.sum()
+            deviations -= mean
+            deviations *= np.sqrt(people)[:, None]
+            most_rows = len(deviations) if len(deviations) > 1 else 0  # one row has no scatter
+            root = scatter_root([deviations], 0 * mean)[:most_rows]
             seen.append(is_seen)
             counts.append(people.sum())
             blocks.append(np.vstack([mean * math.sqrt(people.sum()), root]))
@@ -47,48 +53,60 @@ class Patterns:
 
     @property
     def answered(self) -> Array:
-        """How many people have a value in each column."""
+        """The number of people who have a value in each column."""
         return np.asarray(self.counts @ self.seen)
 
     def mean(self) -> Array:
+        """Return each column's mean, over the people who have a value in it."""
         return np.asarray(self.lift @ self.rows / self.answered)
 
     def rescaled(self, centre: Array | float = 0.0, unit: Array | float = 1.0) -> "Patterns":
-        """Of (value − centre) / unit."""
+        """Return the statistics of (value − centre) / unit."""
         shift = self.lift[:, None] * self.seen[self.of_row] * centre
         return dataclasses.replace(self, rows=(self.rows - shift) / unit)
 
     def reordered(self, columns: Array) -> "Patterns":
+        """Return the statistics with the columns in this order."""
         return dataclasses.replace(self, seen=self.seen[:, columns], rows=self.rows[:, columns])
 
     def expected(self, mean: Array, covariance: Array) -> tuple[Array, Array, float]:
-        """Under this normal: the expected mean and second moments of whole rows, both about `mean`,
-        and the log likelihood of the values that are there. It is the E step of EM."""
-        precision, rows = np.linalg.inv(covariance), self.rescaled(mean).rows
-        n, second = self.counts.sum(), np.zeros_like(covariance)
+        """Return the E step of EM under this normal distribution.
+
+        That is the expected mean and second moments of whole rows, both about `mean`, and the log
+        likelihood of the values that are there.
+        """
+        precision = np.linalg.inv(covariance)
+        rows = self.rescaled(mean).rows
+        n = self.counts.sum()
+        second = np.zeros_like(covariance)
         log_dets = n * np.linalg.slogdet(covariance)[1]
         for k, seen in enumerate(self.seen):
-            if len(gaps := np.flatnonzero(seen == 0)):
-                own, block = rows[self.edges[k] : self.edges[k + 1]], np.ix_(gaps, gaps)
+            missing = np.flatnonzero(seen == 0)
+            if len(missing):
+                pattern_rows = rows[self.edges[k] : self.edges[k + 1]]
+                block = np.ix_(missing, missing)
                 spread = np.linalg.inv(precision[block])
-                own[:, gaps] = -own @ precision[:, gaps] @ spread
+                pattern_rows[:, missing] = -pattern_rows @ precision[:, missing] @ spread
                 second[block] += self.counts[k] * spread
                 log_dets -= self.counts[k] * np.linalg.slogdet(spread)[1]
-        scatter, constant = rows.T @ rows, self.answered.sum() * math.log(2 * math.pi)
+        scatter = rows.T @ rows
+        constant = self.answered.sum() * math.log(2 * math.pi)
         log_lik = -0.5 * (constant + log_dets + (precision * scatter).sum())
         return self.lift @ rows / n, (second + scatter) / n, float(log_lik)
 
     def filled(self, mean: Array, covariance: Array) -> "Patterns":
-        """Whole rows, with the moments that this normal expects of them."""
+        """Return the statistics of whole rows, with the moments that this normal expects."""
         shift, second, _ = self.expected(mean, covariance)
         values, vectors = np.linalg.eigh(second - np.outer(shift, shift))
         rows = np.vstack([mean + shift, (vectors * np.sqrt(np.maximum(values, 0))).T])
-        n, first = self.counts.sum(keepdims=True), np.eye(len(rows))[0]
+        n = self.counts.sum(keepdims=True)
+        first = np.eye(len(rows))[0]
         return Patterns(
             np.ones((1, len(mean))), n, np.r_[0, len(rows)], n**0.5 * rows, n**0.5 * first
         )
 
     def as_stan_data(self) -> dict[str, Any]:
+        """Return the statistics under the names that the Stan program gives them."""
         return {
             "P": self.seen.shape[1],
             "G": len(self.counts),
@@ -102,7 +120,7 @@ class Patterns:
 
 
 def by_pattern(values: Array, is_wanted: Array) -> Iterator[tuple[Array, Array]]:
-    """Which columns each pattern has values in, and the numbers of its wanted rows."""
+    """Yield which columns each pattern has values in, and the numbers of its wanted rows."""
     rows = np.flatnonzero(is_wanted)
     keys = np.packbits(np.isnan(values), axis=1)[rows]
     order = np.lexsort(keys.T)

@@ -16,7 +16,7 @@ def draw_fresh(rows: Rows, components: int, rng: np.random.Generator) -> Array:
     kind = int(rng.integers(4))
     if kind == 0:
         return rng.dirichlet(np.ones(components), len(rows.counts)).T
-    return _cluster(rows.places, rows.counts, components, kind > 1, rng)
+    return _cluster(rows.places, rows.counts, components, is_k_means=kind > 1, rng=rng)
 
 
 def draw_change(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
@@ -32,9 +32,8 @@ def draw_change(rows: Rows, membership: Array, rng: np.random.Generator) -> Arra
 def _shake(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
     """Give some rows their memberships by lot."""
     is_shaken = rng.random(len(rows.counts)) < rng.uniform(0, _MOST_MOVED)
-    return np.where(
-        is_shaken, rng.dirichlet(np.ones(len(membership)), len(is_shaken)).T, membership
-    )
+    by_lot = rng.dirichlet(np.ones(len(membership)), len(is_shaken)).T
+    return np.where(is_shaken, by_lot, membership)
 
 
 def _thin(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
@@ -65,6 +64,7 @@ def _found_anew(rows: Rows, membership: Array, rng: np.random.Generator) -> Arra
 
 
 def _empty(membership: Array, component: int) -> Array:
+    """Return the memberships with one component's members shared among the others."""
     changed = membership + np.finfo(float).tiny
     changed[component] = 0
     return np.asarray(changed / changed.sum(axis=0))
@@ -73,6 +73,7 @@ def _empty(membership: Array, component: int) -> Array:
 def _transfer(
     rows: Rows, membership: Array, giver: int, taker: int, rng: np.random.Generator
 ) -> Array:
+    """Return the memberships with a random part of `giver` moved to `taker`."""
     changed = membership.copy()
     part = membership[giver] * _split(rows, membership[giver], rng)
     changed[giver] -= part
@@ -81,18 +82,21 @@ def _transfer(
 
 
 def _cluster(
-    places: Array, people: Array, count: int, is_k_means: bool, rng: np.random.Generator
+    places: Array, people: Array, count: int, *, is_k_means: bool, rng: np.random.Generator
 ) -> Array:
     """Give each row to the nearest of some centres, which k-means also spreads and moves."""
-    distances, nearest = np.empty((count, len(places))), np.ones(len(places))
+    distances = np.empty((count, len(places)))
+    nearest = np.ones(len(places))
     for k in range(count):
-        centre = places[_draw_row(people * (nearest if is_k_means else nearest > 0), rng)]
-        distances[k] = _distances(places, centre)
+        odds = people * (nearest if is_k_means else nearest > 0)
+        centre = places[_draw_row(odds, rng)]
+        distances[k] = _squared_distances(places, centre)
         nearest = distances[: k + 1].min(axis=0)
-    for _ in range(_LLOYD_STEPS if is_k_means else 0):
-        members = (distances == distances.min(axis=0)) * people + np.finfo(float).tiny
-        centres = members @ places / members.sum(axis=1, keepdims=True)
-        distances = (centres**2).sum(axis=1, keepdims=True) - 2 * centres @ places.T
+    if is_k_means:
+        for _ in range(_LLOYD_STEPS):
+            members = (distances == distances.min(axis=0)) * people + np.finfo(float).tiny
+            centres = members @ places / members.sum(axis=1, keepdims=True)
+            distances = (centres**2).sum(axis=1, keepdims=True) - 2 * centres @ places.T
     joins = distances == distances.min(axis=0)
     return np.asarray(joins / joins.sum(axis=0))
 
@@ -102,8 +106,8 @@ def _split(rows: Rows, shares: Array, rng: np.random.Generator) -> Array:
     people = shares * rows.counts + np.finfo(float).tiny
     kind = int(rng.integers(4))
     if kind > 0:
-        return np.asarray(_cluster(rows.places, people, 2, kind > 1, rng)[0])
-    distances = _distances(rows.places, np.average(rows.places, axis=0, weights=people))
+        return np.asarray(_cluster(rows.places, people, 2, is_k_means=kind > 1, rng=rng)[0])
+    distances = _squared_distances(rows.places, np.average(rows.places, axis=0, weights=people))
     return np.asarray(distances < distances[_draw_row(people, rng)])
 
 
@@ -112,23 +116,25 @@ def _gather(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
     places, count = rows.places, len(rows.counts)
     most = max(count / len(membership), _FEWEST_GATHERED)
     size = min(round(_FEWEST_GATHERED * (most / _FEWEST_GATHERED) ** rng.random()), count)
-    kind, odds = rng.integers(3), rows.counts
+    kind = rng.integers(3)
+    odds = rows.counts
     if kind == 0:
         people = membership * rows.counts + np.finfo(float).tiny
         centres = people @ places / people.sum(axis=1, keepdims=True)
-        odds = odds * _distances(places, membership.T @ centres) ** 2
+        odds = odds * _squared_distances(places, membership.T @ centres) ** 2
     tried = _PLACES_COMPARED if kind == 1 else 1
-    around = [_distances(places, places[_draw_row(odds, rng)]) for _ in range(tried)]
+    around = [_squared_distances(places, places[_draw_row(odds, rng)]) for _ in range(tried)]
     tightest = min(around, key=lambda distances: np.partition(distances, size - 1)[size - 1])
     return np.argpartition(tightest, size - 1)[:size]
 
 
-def _distances(places: Array, centre: Array) -> Array:
-    """Return each row's squared distance."""
+def _squared_distances(places: Array, centre: Array) -> Array:
+    """Return each row's squared distance from a centre, or from one centre for each row."""
     offsets = places - centre
     return np.asarray(np.vecdot(offsets, offsets))
 
 
 def _draw_row(odds: Array, rng: np.random.Generator) -> int:
+    """Return the number of a random row, drawn in proportion to `odds`."""
     edges = np.cumsum(odds + np.finfo(float).tiny)
     return int(np.searchsorted(edges, rng.random() * edges[-1]))

@@ -10,7 +10,10 @@ _RESOLVED = 1e-3  # of the largest singular value; weaker directions would need 
 
 
 def cells(x: Array, count: int) -> list[Array]:
-    """The numbers of the rows in each, from halving the cell with the most scatter in turn."""
+    """Return the numbers of the rows in each of at most `count` cells of x, which is (row, input).
+
+    The cell with the most scatter is halved in turn.
+    """
     heap = [(-np.inf, 0, np.arange(len(x)))]
     while len(heap) < count and heap[0][0] < 0:
         rows = heapq.heappop(heap)[2]
@@ -22,15 +25,15 @@ def cells(x: Array, count: int) -> list[Array]:
     return [rows for _, _, rows in heap]
 
 
-def residuals(groups: list[Array], chosen: Array, own: Array, functions: Array) -> Array:
-    """For the `chosen` row of each cell, weighted by the cell's size: residuals near the cells'
-    means that have the same products with these functions as all the rows' `own` have.
+def residuals(groups: list[Array], chosen: Array, all_residuals: Array, functions: Array) -> Array:
+    """Return residuals for the `chosen` row of each cell, as (output, cell).
 
-    Both have the rows along their last axis.
+    They lie near the cells' means. Weighted by the cells' sizes, they have the same products with
+    `functions`, which is (function, row), as `all_residuals` have, which is (output, row).
     """
     root = np.sqrt([len(rows) for rows in groups])
-    sums = np.array([own[:, rows].sum(axis=1) for rows in groups])
+    sums = np.array([all_residuals[:, rows].sum(axis=1) for rows in groups])
     size = np.linalg.norm(functions, axis=1, keepdims=True) + 1e-300
-    missing = (functions @ own.T - functions[:, chosen] @ sums) / size
-    mended = np.linalg.lstsq(functions[:, chosen] * root / size, missing, rcond=_RESOLVED)[0]
-    return np.asarray((sums.T / root + mended.T) / root)
+    shortfall = (functions @ all_residuals.T - functions[:, chosen] @ sums) / size
+    correction = np.linalg.lstsq(functions[:, chosen] * root / size, shortfall, rcond=_RESOLVED)[0]
+    return np.asarray((sums.T / root + correction.T) / root)

@@ -18,12 +18,15 @@ from slt_stan.posterior.observations import Arrays, Variable
 
 @dataclass(frozen=True)
 class Categories:
+    """The categorical columns, as a `Kind`. Their values are codes, and negative if missing."""
+
     answers: Answers
     observed: Array
     emission: Categorical
 
     @classmethod
     def of(cls, model: Any, data: Dataset) -> "Categories":
+        """Return the data's answers, with the model's prior."""
         answers = Answers.of(data)
         member = np.repeat(np.eye(len(answers.sizes)), answers.sizes, axis=0)
         emission = Categorical(model.size, member, model.answer_concentration)
@@ -32,7 +35,7 @@ class Categories:
     @property
     def coords(self) -> dict[str, Sequence[Any]]:
         items = zip(self.answers.codes.columns, self.answers.levels, strict=True)
-        return {"answer": [f"{item}: {level}" for item, own in items for level in own]}
+        return {"answer": [f"{item}: {level}" for item, levels in items for level in levels]}
 
     def values(self, new_data: Dataset | None) -> Array:
         return self.answers.codes.values if new_data is None else self.answers.like(new_data)
@@ -73,12 +76,17 @@ class Categories:
 
 
 def answered(labels: Array, tables: Sequence[Array], rng: np.random.Generator) -> Array:
+    """Return random codes, as (row, item), for people in the classes `labels`.
+
+    Each item has a table of probabilities, as (component, answer).
+    """
     marks = rng.uniform(size=(len(tables), len(labels), 1))
     edges = (table.cumsum(axis=1)[labels, :-1] for table in tables)
     return np.column_stack([(m > e).sum(axis=1) for m, e in zip(marks, edges, strict=True)])
 
 
 def as_categories(codes: Array, sizes: Sequence[int]) -> pd.DataFrame:
-    """So that an answer which nobody gave is still a possible one."""
+    """Return codes as categorical columns, so that an answer nobody gave is still possible."""
     items = zip(codes.T, sizes, strict=True)
-    return pd.DataFrame(dict(enumerate(pd.Categorical.from_codes(c, range(s)) for c, s in items)))
+    columns = (pd.Categorical.from_codes(item, range(size)) for item, size in items)
+    return pd.DataFrame(dict(enumerate(columns)))

@@ -17,9 +17,14 @@ CATEGORICAL, NORMAL, POISSON = KINDS
 Pairs = tuple[tuple[str | int, str], ...]
 Kinds = Mapping[str | int, str] | Sequence[Sequence[Any]] | None
 
+_MOST_LISTED = 20  # of the columns, in a message
+_ADVICE_ON_ANSWERS = (
+    'For answers, use LatentClass, or give HiddenMarkov kinds={name: "categorical"}.'
+)
+
 
 def checked_kinds(kinds: Any) -> Pairs | None:
-    """As pairs, which can be hashed and written as JSON."""
+    """Return the kinds as sorted pairs, which can be hashed and written as JSON, or None."""
     if kinds is None:
         return None
     try:
@@ -29,50 +34,55 @@ def checked_kinds(kinds: Any) -> Pairs | None:
             'kinds must map columns to their kinds, as in {"age": "normal", "visits": "poisson"}; '
             f"got {arguments.brief(kinds)}."
         ) from None
-    found = [
+    checked = [
         (
             int(column) if isinstance(column, int | np.integer) else str(column),
             arguments.one_of(f"The kind of {column!r}", kind, KINDS),
         )
         for column, kind in pairs
     ]
-    return tuple(sorted(found, key=str)) or None
-
-
-_OF_WORDS = 'For answers, use LatentClass, or give HiddenMarkov kinds={name: "categorical"}.'
+    return tuple(sorted(checked, key=str)) or None
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of y's columns, and the places of those of each kind."""
+
     names: tuple[str, ...] | tuple[int, ...]
     places: dict[str, list[int]]  # of each kind that occurs
 
     @classmethod
     def of(cls, data: Dataset, kinds: Pairs | None, usual: str) -> "Columns":
+        """Return the data's columns. Those that `kinds` does not name are of the `usual` kind."""
         if kinds is None and usual != CATEGORICAL:
             try:
                 names = data.tables("y", gaps=True)[0].columns
             except NotANumber as error:
-                raise NotANumber(f"{error} {_OF_WORDS}") from None
+                raise NotANumber(f"{error} {_ADVICE_ON_ANSWERS}") from None
         else:
             frame = answers.frame_of(data)
             names = column_labels("y", frame, frame.shape[1])
         named = {str(column): kind for column, kind in kinds or ()}
-        for unknown in sorted(named.keys() - set(map(str, names))):
+        unknown = named.keys() - set(map(str, names))
+        if unknown:
             raise InputError(
-                f"kinds names {unknown!r}, which is not a column of y; it has {list(names)[:20]}."
+                f"kinds names {min(unknown)!r}, which is not a column of y; "
+                f"it has {list(names)[:_MOST_LISTED]}."
             )
-        each = np.array([named.get(str(name), usual) for name in names])
-        return cls(names, {k: np.flatnonzero(each == k).tolist() for k in KINDS if k in each})
+        of_column = np.array([named.get(str(name), usual) for name in names])
+        places = {
+            kind: np.flatnonzero(of_column == kind).tolist() for kind in KINDS if kind in of_column
+        }
+        return cls(names, places)
 
     def split(self, data: Dataset) -> dict[str, Dataset]:
-        """The data once for each kind, with only its columns as y. They may be new data."""
+        """Return the data once for each kind, with only its columns as y. They may be new data."""
         if len(self.places) == 1:
             return dict.fromkeys(self.places, data)
         frame = covariates.in_order(
             "y", answers.frame_of(data), Table("y", np.empty(0), self.names)
         )
         return {
-            kind: Dataset({**data, "y": frame.iloc[:, own]}, is_stored=data.is_stored)
-            for kind, own in self.places.items()
+            kind: Dataset({**data, "y": frame.iloc[:, places]}, is_stored=data.is_stored)
+            for kind, places in self.places.items()
         }

@@ -20,6 +20,8 @@ MAX_COUNT = 1e9  # beyond it, a log density loses its digits
 
 @dataclass(frozen=True)
 class Counts:
+    """The columns of counts, as a `Kind`. A row of its values is the exposure, then the counts."""
+
     y: Table
     exposure: Array | None
     emission: Poisson
@@ -27,6 +29,7 @@ class Counts:
 
     @classmethod
     def of(cls, model: Any, data: Dataset, weights: Array, dim: str) -> "Counts":
+        """Return the data's counts, with the model's prior or else one that suits them."""
         y, exposure = _read(data)
         y.require_values(in_rows=False)
         if model.rate_prior:
@@ -60,8 +63,10 @@ class Counts:
         return np.column_stack([np.where(is_exposed, exposure, 1), y])
 
     def encoded(self, values: Array) -> Encoded:
-        is_seen, y = ~np.isnan(values[:, 1:]), np.nan_to_num(values[:, 1:])
-        exposure, emission = values[:, :1] * is_seen, self.emission
+        is_seen = ~np.isnan(values[:, 1:])
+        y = np.nan_to_num(values[:, 1:])
+        exposure = values[:, :1] * is_seen
+        emission = self.emission
         constants = (y * np.log(values[:, :1]) - special.gammaln(y + 1)).sum(axis=1)
         places = np.sqrt(np.where(is_seen, y / values[:, :1], np.exp(emission.centre)))
         stan_data = {
@@ -89,11 +94,14 @@ class Counts:
 
 
 def _is_no_count(y: Array) -> Array:
+    """Tell whether each value is fractional, negative or too large. A missing one is not."""
     return np.asarray((y % 1 > 0) | (y < 0) | (y > MAX_COUNT))
 
 
 def _read(data: Dataset) -> tuple[Table, Array]:
-    y, *given = data.tables("y", *["exposure"] * ("exposure" in data), gaps=True)
+    """Return the checked counts, and each row's exposure, which is 1 if none is given."""
+    names = ["y", "exposure"] if "exposure" in data else ["y"]
+    y, *given = data.tables(*names, gaps=True)
     is_bad = _is_no_count(y.values)
     if is_bad.any():
         index = tuple(np.argwhere(is_bad)[0].tolist())
@@ -106,10 +114,10 @@ def _read(data: Dataset) -> tuple[Table, Array]:
         return y, np.ones(len(y.values))
     if given[0].width > 1:
         raise InputError("exposure must have one value for each observation.")
-    if (exposure := given[0].values[:, 0]).min() <= 0:
-        where = place(
-            "exposure", data["exposure"], (int(exposure.argmin()), 0)[: np.ndim(data["exposure"])]
-        )
+    exposure = given[0].values[:, 0]
+    if exposure.min() <= 0:
+        index = (int(exposure.argmin()), 0)
+        where = place("exposure", data["exposure"], index[: np.ndim(data["exposure"])])
         raise InputError(
             f"{where} is {exposure.min():g}, and an exposure must be positive. Give it as it is, "
             "not as its log, and remove observations that have none."
@@ -118,7 +126,10 @@ def _read(data: Dataset) -> tuple[Table, Array]:
 
 
 def _default_prior(y: Array, exposure: Array, weights: Array) -> tuple[Array, Array]:
-    """On the log scale, so that rates of 0.5 and of 5,000 can stand side by side."""
+    """Return the centre and the spread of a normal prior on each column's log rate.
+
+    It is on the log scale, so that rates of 0.5 and of 5,000 can stand side by side.
+    """
     mean, sd = moments(np.log((y + 0.5) / exposure[:, None]), weights)
     # Where most counts are zero, the half that was added to them says nothing of the rate.
     overall = np.log((weights @ np.nan_to_num(y) + 0.5) / (weights * exposure @ ~np.isnan(y)))

@@ -12,10 +12,10 @@ from slt_stan.posterior.observations import Arrays, Variable
 
 
 class Encoded(NamedTuple):
-    """Rows of values, as the twin and the Stan program take them."""
+    """Rows of values, as the NumPy density and the Stan program take them."""
 
     emission: Emission
-    features: Array
+    features: Array  # (row, feature)
     places: Array  # where each row lies, so that starts can be spread over them
     constants: Array | float  # the part of each row's log density that no parameter changes
     stan_data: Mapping[str, Any]
@@ -27,31 +27,36 @@ class Kind(Protocol):
 
     @property
     def observed(self) -> Array:
-        """As a fit stores them, with NaN in the gaps."""
+        """The columns as a fit stores them, (row, column), with NaN for missing values."""
 
     @property
-    def coords(self) -> Mapping[str, Sequence[Any]]: ...
+    def coords(self) -> Mapping[str, Sequence[Any]]:
+        """The labels along the dimensions of its variables."""
 
     def values(self, new_data: Dataset | None) -> Array:
-        """All that it needs of each row: of the fitted data, or of new data."""
+        """Return all that it needs of each row: of the new data, or else of the fitted data."""
 
     def read_stored(self, stored: Array, exposure: Array) -> Array:
-        """Return `values` for unchecked rows of `observed`, with a gap for any unfit cell."""
+        """Return `values` for unchecked rows of `observed`, with any unfit cell missing."""
 
-    def encoded(self, values: Array) -> Encoded: ...
+    def encoded(self, values: Array) -> Encoded:
+        """Return rows of `values` as the NumPy density and the Stan program take them."""
 
     def variables(self, output: Arrays) -> dict[str, Variable]:
-        """From the program's parameters, which start with (chain, draw)."""
+        """Return a fit's variables, given the program's parameters as (chain, draw, ...)."""
 
     def parameters(self, fitted: Arrays) -> dict[str, Array]:
-        """The inverse, with the draws on one axis."""
+        """Return the program's parameters, given a fit's variables as (draw, ...)."""
 
     def emitted(self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator) -> Any:
-        """A table of new values for these rows of the data, in these classes, with their gaps."""
+        """Return a table of new values for these rows of the data, in the classes `labels`.
+
+        `fitted` is one draw of the variables. What is missing in the data is missing in the table.
+        """
 
 
 def moments(values: Array, weights: Array) -> tuple[Array, Array]:
-    """Each column's mean and sd, over the people who have a value in it."""
+    """Return each column's mean and sd, over the people who have a value in it."""
     shares = weights[:, None] * ~np.isnan(values)
     shares = shares / shares.sum(axis=0)
     mean = np.nansum(shares * values, axis=0)

@@ -27,20 +27,22 @@ from slt_stan.posterior.observations import Arrays, Variable
 from slt_stan.results import InputError
 
 LEARNED = "learned"
-MAX_GAP_FEATURES = 5000  # with full covariances: of all the patterns of gaps together
+_MAX_PATTERN_FEATURES = (
+    5000  # with full covariances: of all the patterns of missing values together
+)
 NoisePrior = tuple[float, PerColumn] | str | None
 
 
 def check_settings(model: Any) -> None:
-    """Of a frozen dataclass, whose fields are replaced by their checked forms."""
+    """Raise if a frozen model's normal settings are wrong, and store their checked forms."""
     arguments.one_of("variance", model.variance, ("separate", "shared", "known"))
-    store(
-        model,
-        mean_prior=checked_prior("mean_prior", model.mean_prior, "mean, sd"),
-        noise_prior=arguments.one_of("noise_prior", model.noise_prior, (LEARNED,))
+    mean_prior = checked_prior("mean_prior", model.mean_prior, "mean, sd")
+    noise_prior = (
+        arguments.one_of("noise_prior", model.noise_prior, (LEARNED,))
         if isinstance(model.noise_prior, str)
-        else checked_prior("noise_prior", model.noise_prior, "shape, scale"),
+        else checked_prior("noise_prior", model.noise_prior, "shape, scale")
     )
+    store(model, mean_prior=mean_prior, noise_prior=noise_prior)
     if model.noise_sd is not None:
         if model.noise_prior:
             raise InputError("Give noise_sd or noise_prior, not both: known noise has no prior.")
@@ -52,7 +54,10 @@ def check_settings(model: Any) -> None:
 
 @dataclass(frozen=True)
 class Measurements:
-    """The program works on standardised columns. This carries values there and back."""
+    """The normal columns, as a `Kind`.
+
+    The program works on standardised columns. This carries values there and back.
+    """
 
     y: Table
     centre: Array
@@ -73,13 +78,17 @@ class Measurements:
         dim: str,
         is_alone: bool,
     ) -> "Measurements":
+        """Return the data's measurements, with the model's prior on the standardised scale.
+
+        `is_alone` says that the model has no items of another kind.
+        """
         (y,) = data.tables("y", gaps=True)
         y.require_values(in_rows=False)
         y.require_variation()
-        unlike = data.remember("distinct rows", lambda: len(distinct(y.values, weights)[0]))
-        if is_alone and unlike < model.size:
+        n_distinct = data.remember("distinct rows", lambda: len(distinct(y.values, weights)[0]))
+        if is_alone and n_distinct < model.size:
             raise InputError(
-                f"y has only {unlike} distinct values, too few for {model.size} components."
+                f"y has only {n_distinct} distinct values, too few for {model.size} components."
             )
         centre, unit = moments(y.values, weights)
         mean, spread = model.mean_prior or (centre, 2 * unit)
@@ -129,21 +138,24 @@ class Measurements:
         return stored
 
     def encoded(self, values: Array) -> Encoded:
-        standard, is_gap, normal = (values - self.centre) / self.unit, np.isnan(values), self.normal
-        filled, log_jacobian = np.nan_to_num(standard), ~is_gap @ -np.log(self.unit)
+        normal = self.normal
+        standard = (values - self.centre) / self.unit
+        is_missing = np.isnan(values)
+        filled = np.nan_to_num(standard)
+        log_jacobian = ~is_missing @ -np.log(self.unit)
         stan_data = dataclasses.asdict(normal) | {"D": self.y.width, "y": filled.T}
-        stan_data |= {"is_measured": 1.0 - is_gap.T}
+        stan_data |= {"is_measured": 1.0 - is_missing.T}
         stan_data |= {name: int(stan_data[name]) for name in ("is_full", "is_learned")}
         del stan_data["components"]
         emission: Emission = normal
         if normal.is_full:
-            patterns, counts, group = distinct(is_gap, np.ones(len(values)))
+            patterns, counts, group = distinct(is_missing, np.ones(len(values)))
             stan_data |= {"G": len(patterns), "by_group": np.argsort(group, kind="stable") + 1}
             stan_data["group_start"] = np.cumsum([1, *counts]).astype(int)
-        if normal.is_full and is_gap.any():
-            emission = with_gaps = WithGaps(normal, patterns)
-            _require_few_patterns(with_gaps, len(values))
-            features = with_gaps.features(standard, group)
+        if normal.is_full and is_missing.any():
+            emission = with_missing = WithGaps(normal, patterns)
+            _require_few_patterns(with_missing, len(values))
+            features = with_missing.features(standard, group)
         else:
             features = normal.features(standard)
         return Encoded(emission, features, filled, log_jacobian, stan_data, log_jacobian)
@@ -157,58 +169,71 @@ class Measurements:
     def variables(self, output: Arrays) -> dict[str, Variable]:
         normal = self.normal
         dims: tuple[str, ...] = ("component", self.dim)
-        found = {"mean": Variable(dims, self.centre + self.unit * output["location"])}
+        variables = {"mean": Variable(dims, self.centre + self.unit * output["location"])}
         if self.variance == "known":
-            return found
-        own = np.s_[:, :, 0] if self.variance == "shared" else np.s_[:]
-        dims = dims[self.variance == "shared" :]
-        raw = {"noise_variance": np.log(output["noise_variance"][own])}
+            return variables
+        is_shared = self.variance == "shared"
+        index = np.s_[:, :, 0] if is_shared else np.s_[:]
+        if is_shared:
+            dims = (self.dim,)
+        raw = {"noise_variance": np.log(output["noise_variance"][index])}
         variance = np.exp(normal.log_variance(raw))
         if normal.is_full:
-            root = normal.root(raw | {"tilt": output["tilt"][own]})
+            root = normal.root(raw | {"tilt": output["tilt"][index]})
             inverse = np.linalg.inv(root)
             covariance = inverse.mT @ inverse
             variance = np.diagonal(covariance, axis1=-2, axis2=-1)
             correlation = covariance / np.sqrt(variance[..., None] * variance[..., None, :])
-            found["correlation"] = Variable((*dims, "other_column"), correlation)
-        found["noise_sd"] = Variable(dims, self.unit * np.sqrt(variance))
+            variables["correlation"] = Variable((*dims, "other_column"), correlation)
+        variables["noise_sd"] = Variable(dims, self.unit * np.sqrt(variance))
         if normal.is_learned:
             span = normal.variance_scale / normal.least_scale
             scale = normal.least_scale * span ** output["scale_place"] * self.unit**2
-            found["variance_scale"] = Variable((self.dim,), scale)
-        return found
+            variables["variance_scale"] = Variable((self.dim,), scale)
+        return variables
 
     def parameters(self, fitted: Arrays) -> dict[str, Array]:
-        normal, count = self.normal, len(fitted["mean"])
+        normal = self.normal
+        count = len(fitted["mean"])
         shape = (count, normal.n_variances, self.y.width)
-        sd = (fitted["noise_sd"] / self.unit).reshape(shape) if shape[1] else np.empty(shape)
-        found = {"location": (fitted["mean"] - self.centre) / self.unit, "noise_variance": sd**2}
+        sd = (
+            (fitted["noise_sd"] / self.unit).reshape(shape)
+            if normal.n_variances
+            else np.empty(shape)
+        )
+        parameters = {
+            "location": (fitted["mean"] - self.centre) / self.unit,
+            "noise_variance": sd**2,
+        }
         if normal.is_full:
             correlation = fitted["correlation"].reshape(*shape, -1)
             raw = normal.of_covariance(correlation * sd[..., None] * sd[..., None, :])
-            found |= {"noise_variance": np.exp(raw["noise_variance"]), "tilt": raw["tilt"]}
-        found["scale_place"] = np.empty((count, 0))
+            parameters |= {"noise_variance": np.exp(raw["noise_variance"]), "tilt": raw["tilt"]}
+        parameters["scale_place"] = np.empty((count, 0))
         if normal.is_learned:
-            excess = found["noise_variance"] - normal.least_scale
-            found["noise_variance"] = np.maximum(excess, 1e-14 * normal.least_scale)
+            excess = parameters["noise_variance"] - normal.least_scale
+            parameters["noise_variance"] = np.maximum(excess, 1e-14 * normal.least_scale)
             log_scale = np.log(fitted["variance_scale"] / self.unit**2 / normal.least_scale)
-            found["scale_place"] = log_scale / np.log(normal.variance_scale / normal.least_scale)
-        return found
+            parameters["scale_place"] = log_scale / np.log(
+                normal.variance_scale / normal.least_scale
+            )
+        return parameters
 
 
 def _require_few_patterns(emission: WithGaps, rows: int) -> None:
-    if emission.n_features > MAX_GAP_FEATURES:
+    """Raise if the patterns of missing values need too many features, or too much memory."""
+    if emission.n_features > _MAX_PATTERN_FEATURES:
         raise InputError(
-            f"y has {len(emission.is_gap)} patterns of gaps, and with full covariances of so many "
-            f"columns the limit is {MAX_GAP_FEATURES // emission.normal.n_features}. Use "
-            'covariance="diagonal", or leave out the columns that have the most gaps.'
+            f"y has {len(emission.is_missing)} patterns of gaps, and with full covariances of so "
+            f"many columns the limit is {_MAX_PATTERN_FEATURES // emission.normal.n_features}. "
+            'Use covariance="diagonal", or leave out the columns that have the most gaps.'
         )
     remedy = 'Use covariance="diagonal".'
     resources.require_memory(4 * rows * emission.n_features, "These patterns of gaps", remedy)
 
 
 def emitted(fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generator) -> Array:
-    """An observation from each of these components."""
+    """Return an observation from each of the components `labels`, as (row, column)."""
     mean = fitted["mean"][labels]
     noise = rng.standard_normal(mean.shape)
     if "correlation" in fitted:
@@ -220,7 +245,7 @@ def emitted(fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generat
 
 
 def checked_emissions(count: int, means: Any, sds: Any) -> tuple[Array, Array]:
-    """A truth's, as (component, column)."""
+    """Return a true distribution's means and sds, once checked, as (component, column)."""
     means = checked_array("means", means, 2 if np.ndim(means) > 1 else 1)
     sds = checked_array("sds", sds, np.ndim(sds))
     if len(means) != count or sds.shape not in ((), means.shape) or (sds <= 0).any():
