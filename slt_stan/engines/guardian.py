@@ -13,6 +13,7 @@ import psutil
 
 
 def kill_tree(parent: psutil.Process) -> None:
+    """Kill a process and all its descendants."""
     with contextlib.suppress(psutil.NoSuchProcess):
         for member in [parent, *parent.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -20,13 +21,16 @@ def kill_tree(parent: psutil.Process) -> None:
 
 
 def main() -> None:
+    """Read until the input ends, then kill the processes and remove the folders still watched."""
     watched: dict[int | str, psutil.Process | None] = {}
     for line in sys.stdin:
-        watch, thing = json.loads(line)
-        watched.pop(thing, None)
+        watch, pid_or_folder = json.loads(line)
+        watched.pop(pid_or_folder, None)
         if watch:
             with contextlib.suppress(psutil.NoSuchProcess):
-                watched[thing] = psutil.Process(thing) if isinstance(thing, int) else None
+                watched[pid_or_folder] = (
+                    psutil.Process(pid_or_folder) if isinstance(pid_or_folder, int) else None
+                )
     for process in filter(None, watched.values()):
         kill_tree(process)
     for folder in watched:

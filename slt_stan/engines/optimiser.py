@@ -11,16 +11,20 @@ _MOST_UNROLLED_BYTES = 1e6
 
 @dataclass(eq=False)
 class Optimiser:
-    """All the programs that are derived from one share this, so a fault in any protects all."""
+    """The level to which the interpreter optimises a program.
+
+    All the programs that are derived from one share this, so a fault in any protects all.
+    """
 
     level: str = "usual"
     why_lowered: str = ""
 
     @classmethod
     def off(cls, size: float) -> "Optimiser":
-        """For a few densities of a program whose unrolled loops take `size` bytes."""
+        """Return the least optimisation, for a few densities of a program of `size` bytes."""
         return cls("off" if size <= _MOST_UNROLLED_BYTES else "looped")
 
     def lower(self, why: str) -> None:
+        """Step down to the next safer level, and record why."""
         self.level = LEVELS[min(LEVELS.index(self.level) + 1, len(LEVELS) - 1)]
         self.why_lowered = why

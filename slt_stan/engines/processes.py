@@ -25,10 +25,13 @@ from slt_stan.results import StanError
 T = TypeVar("T")
 
 _KEPT_LINES = 400  # of each end of a child's output
+_TICK_SECONDS = 0.2  # between updates of a progress bar
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
 
 class Finished(NamedTuple):
+    """A command's exit code, and both ends of what it printed."""
+
     code: int
     console: str
 
@@ -42,6 +45,7 @@ class Crew:
         self._closed = False
 
     def check_open(self) -> None:
+        """Raise if the crew has been stopped."""
         if self._closed:
             raise StanError("The run was stopped.")
 
@@ -49,9 +53,11 @@ class Crew:
     def watching(
         self, process: subprocess.Popen[Any], timeout: float | None = None
     ) -> Iterator[None]:
+        """Kill the process if, within this context, the crew is stopped or the time runs out."""
         expired = threading.Event()
 
         def expire() -> None:
+            """Kill the process for running too long."""
             expired.set()
             _kill_tree(process)
 
@@ -78,12 +84,17 @@ class Crew:
         parallel: int,
         tick: Callable[[], object] = lambda: None,
     ) -> list[T]:
-        """Do the tasks in threads. A failure or an interrupt stops the rest, queued or running."""
+        """Return the results of the tasks, done in threads, calling `tick` while they run.
+
+        A failure or an interrupt stops the rest, queued or running.
+        """
         with ThreadPoolExecutor(parallel) as pool:
             try:
                 futures = [pool.submit(copy_context().run, task) for task in tasks]
                 while True:
-                    done, waiting = wait(futures, timeout=0.2, return_when=FIRST_EXCEPTION)
+                    done, waiting = wait(
+                        futures, timeout=_TICK_SECONDS, return_when=FIRST_EXCEPTION
+                    )
                     for future in done:
                         future.result()
                     tick()
@@ -91,11 +102,15 @@ class Crew:
                         return [future.result() for future in futures]
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
-                with self._lock:
-                    self._closed = True
-                    for process in self._running:
-                        _kill_tree(process)
+                self._close()
                 raise
+
+    def _close(self) -> None:
+        """Kill the processes that are running, and let no other start."""
+        with self._lock:
+            self._closed = True
+            for process in self._running:
+                _kill_tree(process)
 
 
 class Workspace(Crew):
@@ -113,7 +128,7 @@ class Workspace(Crew):
         on_line: Callable[[str], None] | None = None,
         timeout: float | None = None,
     ) -> Finished:
-        """Run one command in the folder. Call it from a task given to `map`."""
+        """Run one command in the folder, and return how it ended. Call it from a task of `map`."""
         self.check_open()
         process = subprocess.Popen(
             command,
@@ -126,7 +141,7 @@ class Workspace(Crew):
             errors="replace",
         )
         lines: list[str] = []
-        with _guarded(process.pid), self.watching(process, timeout), process:
+        with _guard(process.pid), self.watching(process, timeout), process:
             assert process.stdout is not None
             try:
                 for line in process.stdout:
@@ -142,17 +157,18 @@ class Workspace(Crew):
 
 
 @contextlib.contextmanager
-def workspace(parent: Path | None = None) -> Iterator[Workspace]:
+def open_workspace(parent: Path | None = None) -> Iterator[Workspace]:
+    """Yield a workspace whose folder is removed afterwards, even if this process is killed."""
     with (
         exit_on_sigterm(),
         tempfile.TemporaryDirectory(prefix="slt-stan-", dir=parent) as folder,
-        _guarded(folder),
+        _guard(folder),
     ):
         yield Workspace(Path(folder))
 
 
 def start_helper(script: str, stdout: int) -> subprocess.Popen[bytes]:
-    """A Python script that reads our pipe, finds our packages, and is deaf to our Ctrl-C."""
+    """Start a Python script that reads our pipe, finds our packages, and ignores our Ctrl-C."""
     paths = os.pathsep.join(path for path in sys.path if path and isinstance(path, str))
     return subprocess.Popen(
         [sys.executable, "-P", script],
@@ -174,6 +190,7 @@ def exit_on_sigterm() -> Iterator[None]:
         return
 
     def leave(number: int, frame: FrameType | None) -> None:
+        """Exit with the code that a shell gives for this signal."""
         raise SystemExit(128 + number)
 
     signal.signal(signal.SIGTERM, leave)
@@ -184,20 +201,22 @@ def exit_on_sigterm() -> Iterator[None]:
 
 
 def _kill_tree(process: subprocess.Popen[Any]) -> None:
+    """Kill a child and its descendants, unless it has ended."""
     if process.returncode is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             guardian.kill_tree(psutil.Process(process.pid))
 
 
 @contextlib.contextmanager
-def _guarded(thing: int | str) -> Iterator[None]:
-    """If this process is killed meanwhile, the guardian ends that one or removes that folder."""
+def _guard(pid_or_folder: int | str) -> Iterator[None]:
+    """Have the guardian end a process or remove a folder, should we be killed meanwhile."""
 
     def tell(watch: bool) -> None:
-        pipe = _guardian(os.getpid()).stdin
+        """Tell the guardian to watch it, or to forget it."""
+        pipe = _ensure_guardian(os.getpid()).stdin
         assert pipe is not None
         with contextlib.suppress(OSError, ValueError):
-            os.write(pipe.fileno(), f"{json.dumps([watch, thing])}\n".encode())
+            os.write(pipe.fileno(), f"{json.dumps([watch, pid_or_folder])}\n".encode())
 
     tell(True)
     try:
@@ -207,11 +226,13 @@ def _guarded(thing: int | str) -> Iterator[None]:
 
 
 @functools.cache
-def _guardian(owner: int) -> subprocess.Popen[bytes]:
+def _ensure_guardian(owner: int) -> subprocess.Popen[bytes]:
+    """Return the guardian of the process `owner`, which starts at the first call."""
     process = start_helper(guardian.__file__, subprocess.DEVNULL)
 
     @atexit.register
     def dismiss() -> None:
+        """End the guardian's input, unless this process is a fork of its owner."""
         if os.getpid() == owner:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=1)

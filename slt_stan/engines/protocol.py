@@ -38,12 +38,15 @@ class Chain:
 
     @property
     def metric(self) -> str:
+        """The kind of metric, in CmdStan's words: as asked for, or as `inv_metric` implies."""
         dense = self.inv_metric is not None and self.inv_metric.ndim == 2
         return self.options.metric or ("dense_e" if dense else "diag_e")
 
 
 @dataclass(frozen=True)
 class ChainOutput:
+    """The draws of one chain, and the step size and metric that its warm-up arrived at."""
+
     variables: dict[str, Array]  # with the sampler's own columns, under CmdStan's names
     step_size: float | None = None
     inv_metric: Array | None = None
@@ -53,9 +56,10 @@ class ChainOutput:
 
 
 class Density(NamedTuple):
-    """On the unconstrained scale: with the Jacobian, and without the constants that `~` drops.
+    """The log density, (position,), and its gradient, (position, dimension).
 
-    Where the program rejects a point, the value is −inf and the gradient zero.
+    Both are on the unconstrained scale: with the Jacobian, and without the constants that `~`
+    drops. Where the program rejects a point, the value is −inf and the gradient zero.
     """
 
     value: Array
@@ -65,43 +69,54 @@ class Density(NamedTuple):
 class Bound(Protocol):
     """A program with its data. A position is a row of unconstrained coordinates."""
 
-    def dimension(self) -> int: ...
+    def dimension(self) -> int:
+        """Return the number of unconstrained coordinates."""
 
-    def density(self, positions: Array) -> Density: ...
+    def density(self, positions: Array) -> Density:
+        """Return the log density and its gradient at each position."""
 
-    def density_of_points(self, points: Points) -> Density: ...
+    def density_of_points(self, points: Points) -> Density:
+        """Return the same as `density`, for parameters given as they are declared."""
 
     def constrain(self, positions: Array) -> dict[str, Array]:
-        """The parameters."""
+        """Return the parameters at each position."""
 
     def unconstrain(self, points: Points) -> Array:
-        """NaN for a point that breaks its constraints."""
+        """Return the position of each point, or NaN for one that breaks its constraints."""
 
     def outputs(self, positions: Array) -> dict[str, Array]:
-        """The parameters, transformed parameters and generated quantities."""
+        """Return the parameters, transformed parameters and generated quantities."""
 
     def generate(self, points: Points) -> dict[str, Array]:
-        """The generated quantities, or NaN where they fail."""
+        """Return the generated quantities, or NaN where they fail."""
 
 
 class Engine(Protocol):
-    @property
-    def name(self) -> str: ...
+    """A way to run Stan programs: the interpreter, or CmdStan."""
 
-    def version(self) -> str: ...
+    @property
+    def name(self) -> str:
+        """The name by which `engine=` asks for it."""
+
+    def version(self) -> str:
+        """Return the version of stanli or of CmdStan."""
 
     def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
-        """What Stan's front end has against a program, which it calls 'string'. Empty if none."""
+        """Return what Stan's front end has against a program, which it calls 'string', or ""."""
 
     def meaning(self, text: str, include_paths: Sequence[Path] = ()) -> str:
-        """The front end's translation of a program that it accepts."""
+        """Return the front end's translation of a program that it accepts."""
 
     def prepare(self, sources: Iterable[Source]) -> None:
         """Do now, side by side, what the first use of each would wait for."""
 
-    def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> Bound: ...
+    def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> Bound:
+        """Return the program with its data, to be evaluated in at most `parallel` processes."""
 
     def run_chains(
         self, source: Source, chains: Sequence[Chain], reduce: Callable[[int, ChainOutput], T]
     ) -> list[T]:
-        """`reduce` sees each chain as it ends, so that only what it keeps stays in memory."""
+        """Run the chains, and return what `reduce` makes of each one's number and output.
+
+        `reduce` sees each chain as it ends, so that only what it keeps stays in memory.
+        """

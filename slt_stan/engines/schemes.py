@@ -36,37 +36,46 @@ class Restart:
 
 
 class Scheme(Protocol):
+    """A way to set up a program's chain, and to read its draws."""
+
     @property
     def has_density(self) -> bool:
         """Whether the program's target is the tempered posterior."""
 
     @property
     def ladder_budget(self) -> int:
-        """In draws."""
+        """The draws that a ladder may take, unless the user says otherwise."""
 
-    def refuse_foreign(self, given: Mapping[str, Any]) -> None: ...
+    def refuse_foreign(self, given: Mapping[str, Any]) -> None:
+        """Raise if an option was given that this scheme has no use for."""
 
     def peak_values(self, variables: int, keep: bool) -> int:
-        """Doubles held for each draw, on the way from Stan's memory to a fit."""
+        """Return the doubles held for each draw, on the way from Stan's memory to a fit."""
 
-    def chain(self, plain: Chain, restart: Restart | None, keep: bool) -> Chain: ...
+    def chain(self, plain: Chain, restart: Restart | None, keep: bool) -> Chain:
+        """Return the chain to run in place of `plain`, going on from `restart` if there is one."""
 
     def read(
         self, chain: Chain, output: ChainOutput, total: str, keep: bool
     ) -> tuple[Named, Named, Restart]:
-        """The variables and the sampler's statistics, each with the draws as first axis."""
+        """Return the variables, the sampler's statistics, and where the chain ended.
+
+        The draws are the first axis of each array. `total` names the total log likelihood.
+        """
 
     def warmup(self, *, same_temperature: bool) -> dict[str, Any]:
-        """The options that change for a chain that goes on from another."""
+        """Return the options that change for a chain that goes on from another."""
 
 
 @dataclass(frozen=True)
 class Nuts:
+    """Stan's own sampler, run on the program's target."""
+
     has_density: bool = True
     ladder_budget: int = 1_000_000
 
     def refuse_foreign(self, given: Mapping[str, Any]) -> None:
-        """Every option is one of NUTS."""
+        """Refuse nothing, since every option is one of NUTS."""
 
     def peak_values(self, variables: int, keep: bool) -> int:
         return 3 * (variables + 8)
@@ -115,14 +124,16 @@ class InProgram:
     ladder_budget: int = 10_000_000
 
     def refuse_foreign(self, given: Mapping[str, Any]) -> None:
-        if unused := [name for name in NUTS_ONLY if name in given]:
+        unused = [name for name in NUTS_ONLY if name in given]
+        if unused:
             raise InputError(
                 f"{unused[0]} is an option of NUTS, which this model does not use by default. "
                 'Leave it out, or pass sampler="nuts".'
             )
 
     def peak_values(self, variables: int, keep: bool) -> int:
-        return 8 * (variables * keep + 8)  # each value has a column name of its own
+        kept = variables if keep else 0
+        return 8 * (kept + 8)  # each value has a column name of its own
 
     def chain(self, plain: Chain, restart: Restart | None, keep: bool) -> Chain:
         start = restart.state["last_state"] if restart else np.empty(0)
@@ -134,7 +145,8 @@ class InProgram:
             "start_size": len(start),
             "start": start,
         }
-        return Chain({**plain.data, **settings}, plain.seed, plain.stream, plain.options, False)
+        data = {**plain.data, **settings}
+        return Chain(data, plain.seed, plain.stream, plain.options, moves=False)
 
     def read(
         self, chain: Chain, output: ChainOutput, total: str, keep: bool

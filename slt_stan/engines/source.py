@@ -14,48 +14,60 @@ from slt_stan.language.tokens import tokenize
 
 @dataclass(frozen=True)
 class Source:
-    """The programs derived from one keep its line numbers, so that their errors point into it."""
+    """A program's text, with the optimiser that the interpreter may use on it.
+
+    The programs derived from one keep its line numbers, so that their errors point into it.
+    """
 
     name: str  # for messages only
     text: str
     optimiser: Optimiser = field(default_factory=Optimiser, compare=False)
 
     def parsed(self) -> Program:
-        return _parsed(self)
+        """Return the program's syntax tree."""
+        return _parse_source(self)
 
     def without(self, *titles: str) -> "Source":
-        return self.with_text(_without(self, titles).text)
+        """Return the program without the blocks of these titles."""
+        return self.with_text(_drop_blocks(self, titles).text)
 
     def up_to(self, title: str) -> "Source":
+        """Return the program without the blocks that follow this one."""
         return self.without(*BLOCK_ORDER[BLOCK_ORDER.index(title) + 1 :])
 
     def with_free_parameters(self) -> "Source":
+        """Return the program with no constraint on any parameter."""
         program = self.parsed()
         free = tuple(
-            dataclasses.replace(stmt, type=stmt.type and stmt.type.unconstrained())
+            dataclasses.replace(stmt, type=stmt.type.unconstrained() if stmt.type else None)
             for stmt in program.block("parameters")
         )
         return self.rewritten(Program(program.functions, {**program.blocks, "parameters": free}))
 
     def rewritten(self, program: Program) -> "Source":
+        """Return `program` as a source, with each statement on the line that it came from."""
         rows = [""]
         for text, origin in lines(program):
-            rows += [""] * ((origin.line if origin else 0) - len(rows))
+            if origin:
+                rows += [""] * (origin.line - len(rows))
             if not text.lstrip().startswith("//"):
                 rows[-1] += text
         return self.with_text("\n".join(rows) + "\n")
 
     def with_text(self, text: str) -> "Source":
+        """Return a source of other text, which shares this one's name and optimiser."""
         return dataclasses.replace(self, text=text)
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(source: Source) -> Program:
+def _parse_source(source: Source) -> Program:
+    """Return the syntax tree of a source."""
     return parse(list(tokenize(source.text, source.name)))
 
 
 @functools.lru_cache(maxsize=64)
-def _without(source: Source, titles: tuple[str, ...]) -> Source:
+def _drop_blocks(source: Source, titles: tuple[str, ...]) -> Source:
+    """Return the source without the blocks of these titles."""
     program = source.parsed()
     blocks = {title: body for title, body in program.blocks.items() if title not in titles}
     return source.rewritten(Program(program.functions, blocks))
@@ -63,7 +75,7 @@ def _without(source: Source, titles: tuple[str, ...]) -> Source:
 
 @functools.cache
 def packaged(name: str) -> Source:
-    """A program from stan_models/, which a wheel holds as slt_stan/_stan."""
+    """Return a program from stan_models/, which a wheel holds as slt_stan/_stan."""
     package = Path(__file__).parent.parent
     folder = package / "_stan" if (package / "_stan").is_dir() else package.parent / "stan_models"
     return Source(name, (folder / name).read_text(encoding="utf-8"))

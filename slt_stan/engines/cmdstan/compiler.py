@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from slt_stan import progress, resources, storage
 from slt_stan.engines.cmdstan import toolchain
-from slt_stan.engines.processes import Workspace, workspace
+from slt_stan.engines.processes import Workspace, open_workspace
 from slt_stan.engines.source import Source
 from slt_stan.results import MachineError
 
@@ -30,23 +30,29 @@ except Exception as error:
     sys.exit(str(error))
 """
 _MEMORY_BOUND_JOBS = 4  # a compile takes about 2 GB
+_QUOTED_CHARACTERS = 3000  # from the end of a failed compile's output
 
 
 def executable(source: Source) -> Path:
+    """Return the path of the compiled program, compiling it if it is not in the cache."""
     return executables([source])[0]
 
 
 def executables(sources: Iterable[Source]) -> list[Path]:
-    """The compiled programs. Those not yet in the cache are compiled side by side."""
+    """Return the paths of the compiled programs. Those not in the cache compile side by side."""
     cmdstan = toolchain.require()
-    targets = [(_cached_path(source, cmdstan), source) for source in sources]
-    if missing := {path: source for path, source in targets if not _is_whole(path)}:
-        toolchain.writable_cache("programs")
+    targets = [(_locate_in_cache(source, cmdstan), source) for source in sources]
+    missing = {path: source for path, source in targets if not _is_whole(path)}
+    if missing:
+        toolchain.require_writable_cache("programs")
         if toolchain.lacks_apple_tools():
             raise MachineError(toolchain.APPLE_TOOLS)
         names = ", ".join(source.name for source in missing.values())
         progress.say(f"Compiling {names} (about a minute, once only).")
-        with workspace(_folder_without_spaces()) as work, progress.bar("Compiling") as advance:
+        with (
+            open_workspace(_find_folder_without_spaces()) as work,
+            progress.bar("Compiling") as advance,
+        ):
             tasks = [
                 functools.partial(_build, work, source, path, cmdstan)
                 for path, source in missing.items()
@@ -56,15 +62,18 @@ def executables(sources: Iterable[Source]) -> list[Path]:
 
 
 def _is_whole(executable: Path) -> bool:
-    """One that was cut short, as in a half-restored cache, would crash at every use."""
+    """Tell whether the executable is there, at the size that was recorded for it.
+
+    One that was cut short, as in a half-restored cache, would crash at every use.
+    """
     try:
         return int(executable.with_suffix(".size").read_bytes()) == executable.stat().st_size
     except (OSError, ValueError):
         return False
 
 
-def _folder_without_spaces() -> Path:
-    """make cannot build in a folder that has any."""
+def _find_folder_without_spaces() -> Path:
+    """Return a writable folder with no space in its path, since make cannot build in others."""
     usual = Path(tempfile.gettempdir())
     for folder in (usual, toolchain.cache_folder(), Path("/tmp"), Path("/var/tmp")):
         if " " not in str(folder) and os.access(folder, os.W_OK):
@@ -74,7 +83,8 @@ def _folder_without_spaces() -> Path:
     )
 
 
-def _cached_path(source: Source, cmdstan: toolchain.CmdStan) -> Path:
+def _locate_in_cache(source: Source, cmdstan: toolchain.CmdStan) -> Path:
+    """Return where the cache keeps this program, as this CmdStan compiles it."""
     # The path matters because an executable loads libraries from it; make/local holds the options.
     local = cmdstan.path / "make" / "local"
     options = local.read_text(encoding="utf-8") if local.exists() else ""
@@ -84,6 +94,7 @@ def _cached_path(source: Source, cmdstan: toolchain.CmdStan) -> Path:
 
 
 def _build(work: Workspace, source: Source, target: Path, cmdstan: toolchain.CmdStan) -> None:
+    """Compile the program into the cache at `target`, unless another process does so first."""
     lock = FileLock(target.with_suffix(".lock"))
     while True:
         try:
@@ -104,6 +115,7 @@ def _build(work: Workspace, source: Source, target: Path, cmdstan: toolchain.Cmd
 
 
 def _compile(work: Workspace, source: Source, stem: str, cmdstan: toolchain.CmdStan) -> Path:
+    """Compile the program in the workspace, and return the path of its executable."""
     folder = work.folder / stem
     folder.mkdir()
     file = folder / "model.stan"
@@ -113,6 +125,6 @@ def _compile(work: Workspace, source: Source, stem: str, cmdstan: toolchain.CmdS
     if finished.code:
         raise MachineError(
             f"Compiling {source.name} failed. `slt-stan doctor` checks the compiler. It said:\n"
-            + finished.console[-3000:]
+            + finished.console[-_QUOTED_CHARACTERS:]
         )
     return file.with_suffix(toolchain.EXE)

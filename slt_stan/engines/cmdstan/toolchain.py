@@ -14,7 +14,7 @@ import platformdirs
 from filelock import FileLock
 
 from slt_stan import progress
-from slt_stan.engines.processes import workspace
+from slt_stan.engines.processes import Workspace, open_workspace
 from slt_stan.results import MachineError
 
 INSTALLED_VERSION = "2.39"
@@ -42,52 +42,64 @@ os._exit(0)  # rattler's threads can crash an interpreter that is shutting down
 
 @dataclass(frozen=True)
 class CmdStan:
+    """An installation of CmdStan. `origin` tells the user where it was found."""
+
     path: Path
     version: str
     origin: str
 
     @property
     def stanc(self) -> Path:
+        """The path of Stan's front end."""
         return self.path / "bin" / f"stanc{EXE}"
 
     @property
     def conda_prefix(self) -> Path | None:
+        """The conda environment that holds this CmdStan, if one does."""
         prefixes = self.path.parents[1:3]  # it is in bin/, or on Windows in Library/bin/
         return next((prefix for prefix in prefixes if (prefix / "conda-meta").is_dir()), None)
 
     def run_environment(self) -> dict[str, str]:
-        """Windows looks for tbb.dll, and for the compiler's own libraries, on the PATH."""
+        """Return the environment in which a compiled program runs.
+
+        Windows looks for tbb.dll, and for the compiler's own libraries, on the PATH.
+        """
         folders = [self.path / "stan/lib/stan_math/lib/tbb"] if EXE else []
-        if prefix := self.conda_prefix:
+        prefix = self.conda_prefix
+        if prefix:
             parts = _WINDOWS_BINARIES if EXE else ("bin",)
             folders += [prefix / part for part in parts]
         paths = [*map(str, folders), os.environ.get("PATH", os.defpath)]
         return {**os.environ, "PATH": os.pathsep.join(paths)}
 
     def build_environment(self) -> dict[str, str]:
-        """The environment for a compile. A conda prefix works in it without being activated."""
+        """Return the environment for a compile, in which a conda prefix needs no activating."""
         env = {**self.run_environment(), "CMDSTAN": str(self.path)}
         for inherited in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL"):  # from a make that runs us
             env.pop(inherited, None)
-        if prefix := self.conda_prefix:
+        prefix = self.conda_prefix
+        if prefix:
             compilers = [*prefix.glob("bin/*-conda-*-c++"), *prefix.glob("bin/*-apple-*-clang++")]
             if compilers:
                 env["CXX"] = compilers[0].name
         return env
 
     def make_options(self) -> dict[str, str]:
+        """Return the variables that make must be given."""
         # Conda's make/local gives this path in full and unquoted, which a space would break.
         return {"TBB_INC": "../../include"} if " " in str(self.conda_prefix or "") else {}
 
 
 def cache_folder() -> Path:
+    """Return the folder of the cache: $SLT_STAN_CACHE, or the platform's usual one."""
     chosen = os.environ.get("SLT_STAN_CACHE")
-    return (
-        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("slt-stan")
-    )
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_cache_path("slt-stan")
 
 
-def writable_cache(name: str) -> Path:
+def require_writable_cache(name: str) -> Path:
+    """Return a folder of the cache, creating it if need be. Raise if it is not writable."""
     folder = cache_folder() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -102,57 +114,67 @@ def writable_cache(name: str) -> Path:
 
 
 def find() -> CmdStan | None:
-    """The first usable CmdStan. A bad $CMDSTAN is an error, never passed over."""
-    if chosen := os.environ.get("CMDSTAN"):
-        found = _inspect(Path(chosen).expanduser(), "$CMDSTAN")
-        if isinstance(found, str):
-            raise MachineError(f"CMDSTAN is set to {chosen}, but {found}. Correct it or unset it.")
-        return found
-    inspected = (_inspect(path, origin) for path, origin in _usual_places())
-    return next((found for found in inspected if isinstance(found, CmdStan)), None)
+    """Return the first usable CmdStan, or None. A bad $CMDSTAN is an error, never passed over."""
+    chosen = os.environ.get("CMDSTAN")
+    if chosen:
+        outcome = _inspect(Path(chosen).expanduser(), "$CMDSTAN")
+        if isinstance(outcome, str):
+            raise MachineError(
+                f"CMDSTAN is set to {chosen}, but {outcome}. Correct it or unset it."
+            )
+        return outcome
+    inspected = (_inspect(path, origin) for path, origin in _list_usual_places())
+    return next((cmdstan for cmdstan in inspected if isinstance(cmdstan, CmdStan)), None)
 
 
 def require() -> CmdStan:
+    """Return a usable CmdStan, installing one if none is found."""
     return find() or _install()
 
 
 def may_install() -> bool:
+    """Tell whether $SLT_STAN_NO_INSTALL allows CmdStan to be fetched."""
     return os.environ.get("SLT_STAN_NO_INSTALL", "0") in ("", "0")
 
 
-def _usual_places() -> Iterator[tuple[Path, str]]:
+def _list_usual_places() -> Iterator[tuple[Path, str]]:
+    """Yield each folder that may hold CmdStan, with its origin, in order of preference."""
     for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
-        yield _in_prefix(Path(prefix)), "the conda environment"
-    own = (Path.home() / ".cmdstan").glob("cmdstan-*")
-    for path in sorted(own, key=lambda path: _numbers(path.name), reverse=True):
+        yield _locate_in_prefix(Path(prefix)), "the conda environment"
+    in_home = (Path.home() / ".cmdstan").glob("cmdstan-*")
+    for path in sorted(in_home, key=lambda path: _parse_version(path.name), reverse=True):
         yield path, "~/.cmdstan"
-    if (_managed_prefix() / "complete").exists():
-        yield _in_prefix(_managed_prefix()), "the slt-stan cache"
+    if (_locate_managed_prefix() / "complete").exists():
+        yield _locate_in_prefix(_locate_managed_prefix()), "the slt-stan cache"
 
 
-def _in_prefix(prefix: Path) -> Path:
+def _locate_in_prefix(prefix: Path) -> Path:
+    """Return where a conda environment keeps CmdStan."""
     return prefix / ("Library/bin/cmdstan" if EXE else "bin/cmdstan")
 
 
 def lacks_apple_tools() -> bool:
-    """conda's clang borrows the system's headers and linker from Xcode."""
+    """Tell whether this is a Mac without Xcode's headers and linker, which conda's clang uses."""
     if platform.system() != "Darwin":
         return False
     finder = shutil.which("xcode-select")
-    asked = finder and subprocess.run([finder, "-p"], capture_output=True, check=False)
-    return not asked or asked.returncode != 0
+    if not finder:
+        return True
+    return subprocess.run([finder, "-p"], capture_output=True, check=False).returncode != 0
 
 
-def _managed_prefix() -> Path:
+def _locate_managed_prefix() -> Path:
+    """Return the conda environment, in the cache, into which we install CmdStan."""
     return cache_folder() / "toolchain" / f"cmdstan-{INSTALLED_VERSION}"
 
 
-def _numbers(text: str) -> tuple[int, ...]:
+def _parse_version(text: str) -> tuple[int, ...]:
+    """Return the whole numbers in a text, by which versions are compared."""
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
 def _inspect(path: Path, origin: str) -> CmdStan | str:
-    """The CmdStan at `path`, or what is wrong with it."""
+    """Return the CmdStan at `path`, or what is wrong with it."""
     try:
         makefile = (path / "makefile").read_text(encoding="utf-8")
     except OSError:
@@ -160,44 +182,58 @@ def _inspect(path: Path, origin: str) -> CmdStan | str:
     match = re.search(r"^CMDSTAN_VERSION := (\S+)", makefile, re.MULTILINE)
     if not match:
         return "that folder holds no CmdStan"
-    if _numbers(match[1]) < OLDEST_VERSION:
+    if _parse_version(match[1]) < OLDEST_VERSION:
         return f"that is CmdStan {match[1]}, and 2.37 or newer is needed"
-    found = CmdStan(path.resolve(), match[1], origin)
-    return found if found.stanc.exists() else "that CmdStan is not built (run `make build` there)"
+    cmdstan = CmdStan(path.resolve(), match[1], origin)
+    if not cmdstan.stanc.exists():
+        return "that CmdStan is not built (run `make build` there)"
+    return cmdstan
 
 
 def _install() -> CmdStan:
+    """Install CmdStan and a C++ compiler in the cache, and return that CmdStan."""
     if not may_install():
         raise MachineError(
             f"No CmdStan was found, and SLT_STAN_NO_INSTALL forbids fetching one. {OWN_CMDSTAN}"
         )
-    folder, prefix = writable_cache("toolchain"), _managed_prefix()
-    with FileLock(folder / "install.lock"), workspace() as work:
-        if found := find():  # another process installed it while we waited
-            return found
+    folder = require_writable_cache("toolchain")
+    prefix = _locate_managed_prefix()
+    with FileLock(folder / "install.lock"), open_workspace() as work:
+        cmdstan = find()
+        if cmdstan:  # another process installed it while we waited
+            return cmdstan
         progress.say(
             f"No CmdStan found: fetching CmdStan {INSTALLED_VERSION} and a C++ compiler from "
             f"conda-forge (about 210 MB) into {folder}; set SLT_STAN_NO_INSTALL=1 to opt out."
         )
         shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
-        downloads = folder / "downloads"
-        spec = f"cmdstan={INSTALLED_VERSION}"
-        command = [sys.executable, "-c", _INSTALL, str(prefix), spec, str(downloads)]
-        with progress.bar("Installing CmdStan") as advance:
-            (finished,) = work.map([lambda: work.run(command)], 1, lambda: advance(0))
-        if finished.code:
-            cause = finished.console.rpartition("Traceback")[2].strip().splitlines()
-            reason = " ".join(line for line in cause[1:] if not line.startswith(" "))
-            raise MachineError(
-                "No CmdStan was found, and fetching it from conda-forge failed. Check the network "
-                f"and the free disk space, then try again. {OWN_CMDSTAN} The cause: {reason}"
-            )
-        shutil.rmtree(downloads, ignore_errors=True)
-        # Conda writes the prefix into GCC's link rules unquoted, which a space would break.
-        for specs in prefix.glob("lib/gcc/*/*/specs"):
-            location = os.fsencode(prefix)
-            specs.write_bytes(specs.read_bytes().replace(location, location.replace(b" ", b"\\ ")))
+        _download(work, prefix, folder / "downloads")
+        _escape_spaces(prefix)
         (prefix / "complete").touch()
-    if found := find():
-        return found
+    cmdstan = find()
+    if cmdstan:
+        return cmdstan
     raise MachineError(f"The CmdStan installed in {prefix} is not usable. {OWN_CMDSTAN}")
+
+
+def _download(work: Workspace, prefix: Path, downloads: Path) -> None:
+    """Fetch conda-forge's packages into `downloads`, and install them in `prefix`."""
+    spec = f"cmdstan={INSTALLED_VERSION}"
+    command = [sys.executable, "-c", _INSTALL, str(prefix), spec, str(downloads)]
+    with progress.bar("Installing CmdStan") as advance:
+        (finished,) = work.map([lambda: work.run(command)], 1, lambda: advance(0))
+    if finished.code:
+        cause = finished.console.rpartition("Traceback")[2].strip().splitlines()
+        reason = " ".join(line for line in cause[1:] if not line.startswith(" "))
+        raise MachineError(
+            "No CmdStan was found, and fetching it from conda-forge failed. Check the network "
+            f"and the free disk space, then try again. {OWN_CMDSTAN} The cause: {reason}"
+        )
+    shutil.rmtree(downloads, ignore_errors=True)
+
+
+def _escape_spaces(prefix: Path) -> None:
+    """Escape the spaces of the prefix in GCC's link rules, where conda writes it unquoted."""
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        location = os.fsencode(prefix)
+        specs.write_bytes(specs.read_bytes().replace(location, location.replace(b" ", b"\\ ")))

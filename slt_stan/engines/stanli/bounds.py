@@ -11,8 +11,11 @@ from slt_stan.language.evaluate import evaluate
 from slt_stan.language.syntax import Program
 
 
-def unconstrained(program: Program, data: Mapping[str, Any], points: Points) -> Array | None:
-    """None if a parameter has any other constraint, or a bound that is no plain number."""
+def unconstrain(program: Program, data: Mapping[str, Any], points: Points) -> Array | None:
+    """Return the position of each point, or NaN for one that breaks its bounds.
+
+    Return None if a parameter has any other constraint, or a bound that is no plain number.
+    """
     parts = []
     for name, values in points.items():
         spec = program.declared("parameters")[name].type
@@ -27,10 +30,10 @@ def unconstrained(program: Program, data: Mapping[str, Any], points: Points) -> 
                 free[..., 1:] = np.log(np.diff(values))
             elif "lower" in bounds and "upper" in bounds:
                 free = np.log(values - bounds["lower"]) - np.log(bounds["upper"] - values)
-            elif "lower" in bounds or "upper" in bounds:
-                free = np.log(
-                    values - bounds["lower"] if "lower" in bounds else bounds["upper"] - values
-                )
+            elif "lower" in bounds:
+                free = np.log(values - bounds["lower"])
+            elif "upper" in bounds:
+                free = np.log(bounds["upper"] - values)
         parts.append((free.mT if spec.base == "matrix" else free).reshape(len(values), -1))
     positions = np.hstack(parts)
     positions[np.isnan(positions).any(axis=1)] = np.nan

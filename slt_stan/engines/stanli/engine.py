@@ -24,19 +24,26 @@ from slt_stan.engines.stanli.workers import Failure, Unbound, Worker
 from slt_stan.results import InputError
 
 T = TypeVar("T")
+_Key = tuple[bool, str, bytes]  # whether for outputs, the optimiser's level, and a digest
 
-_ROWS_FOR_A_WORKER = 24
+_ROWS_FOR_A_WORKER = 24  # the fewest for which a further worker is borrowed
 _ROWS_FOR_A_SEED = 64  # shares begin at multiples, so that any number of workers draws alike
 _HEAVY_BYTES = 5e6  # beyond it, leaving out unused blocks saves more than translating costs
+_MIN_QUIET_REFRESH = 250  # iterations between reports of progress, unless the console is shown
+# As in CmdStan: how often a start is drawn, and within what radius on the unconstrained scale.
+_INIT_ATTEMPTS = 100
+_INIT_RADIUS = 2
 
 
 @dataclass(frozen=True)
 class Stanli:
+    """The engine that interprets each program, in worker processes, with nothing to compile."""
+
     is_frugal: bool = False  # give up on a program that takes much memory
     name: str = "stanli"
 
     def version(self) -> str:
-        return _version()
+        return _load_version()
 
     def complaint(self, text: str, include_paths: Sequence[Path] = ()) -> str:
         try:
@@ -47,22 +54,26 @@ class Stanli:
 
     def meaning(self, text: str, include_paths: Sequence[Path] = ()) -> str:
         if not include_paths or "#include" not in text:
-            return _translated(text, False)
+            return _translate(text, False)
         with workers.borrowed() as (worker,):
             return str(worker.call("translate", None, text, list(map(str, include_paths)), False))
 
     def prepare(self, sources: Iterable[Source]) -> None:
-        """Nothing takes long enough."""
+        """Do nothing, since nothing takes long enough."""
 
     def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> Bound:
         bound = _Bound(source, data, seed, parallel, self.is_frugal)
-        if (kinds := stochastic.matrices(source)) and [*source.parsed().blocks][-1] == "parameters":
-            return stochastic.AsMatrices(bound._with(stochastic.with_simplexes(source)), kinds)
+        kinds = stochastic.find_matrices(source)
+        if kinds and list(source.parsed().blocks)[-1] == "parameters":
+            return stochastic.AsMatrices(
+                bound._with_source(stochastic.with_simplexes(source)), kinds
+            )
         return bound
 
     def verbatim_density(
         self, source: Source, data: Mapping[str, Any], positions: Array
     ) -> Density:
+        """Return the density with no block left out, or raise Refused if stanli fails."""
         bound = _Bound(source, data, 0, 1, self.is_frugal)
         try:
             with workers.borrowed() as (worker,):
@@ -73,8 +84,9 @@ class Stanli:
             raise Refused(str(error)) from None
 
     def rejections(self, source: Source, data: Mapping[str, Any], positions: Array) -> list[str]:
+        """Return Stan's reason for rejecting each position, or "" where it accepts one."""
         bound = _Bound(source, data, 0, 1, self.is_frugal)
-        with bound._explained(), workers.borrowed() as (worker,):
+        with bound._explain_failures(), workers.borrowed() as (worker,):
             return list(bound._call(worker, "rejections", positions))
 
     def run_chains(
@@ -87,23 +99,45 @@ class Stanli:
         }
 
         def run(number: int, on_line: chain_pool.OnLine) -> T:
+            """Run one chain, and return what `reduce` keeps of it."""
             chain = chains[number]
             bound = shared[id(chain.data), chain.seed]
             return reduce(number, bound.run_chain(chain, crew, on_line))
 
-        room = limits.workers_allowed(next(iter(shared.values()))._size)
-        with workers.crewed_by(crew):
+        room = limits.count_allowed_workers(next(iter(shared.values()))._size)
+        with workers.put_under(crew):
             return chain_pool.run_all(crew, chains, min(chains[0].options.parallel, room), run)
 
 
 def _density(table: Array) -> Density:
-    if (is_rejected := ~np.isfinite(table[:, 0])).any():
+    """Return the density in a worker's table, with -inf and no gradient where it is not finite."""
+    is_rejected = ~np.isfinite(table[:, 0])
+    if is_rejected.any():
         table[is_rejected] = [-np.inf, *np.zeros(table.shape[1] - 1)]
     return Density(table[:, 0], table[:, 1:])
 
 
+def _list_sampler_settings(chain: Chain) -> dict[str, Any]:
+    """Return the chain's options under stanli's names."""
+    options = chain.options
+    refresh = options.refresh if options.show_console else max(options.refresh, _MIN_QUIET_REFRESH)
+    return {
+        "warmup": options.iter_warmup,
+        "samples": options.iter_sampling,
+        "thin": options.thin,
+        "delta": options.adapt_delta,
+        "max_depth": options.max_treedepth,
+        "metric": chain.metric,
+        "inv_metric": None if chain.metric == "unit_e" else chain.inv_metric,
+        "step_size": chain.step_size,
+        "adapt_engaged": options.adapts,
+        "refresh": refresh,
+    }
+
+
 @functools.cache
-def _version() -> str:
+def _load_version() -> str:
+    """Return stanli's version, or raise Refused if it cannot be loaded."""
     # A second worker starts meanwhile, for the chains that are about to come.
     with workers.borrowed(min(2, resources.cores())) as (worker, *_):
         try:
@@ -113,13 +147,16 @@ def _version() -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _translated(text: str, fast_math: bool) -> str:
+def _translate(text: str, fast_math: bool) -> str:
+    """Return the program in stanc's intermediate representation, MIR."""
     with workers.borrowed() as (worker,):
         return str(worker.call("translate", None, text, [], fast_math))
 
 
 @dataclass(frozen=True)
 class _Bound(Bound):
+    """A program with its data, which each worker builds when it is first asked about it."""
+
     source: Source
     data: Mapping[str, Any]
     seed: int
@@ -127,29 +164,35 @@ class _Bound(Bound):
     is_frugal: bool
 
     def dimension(self) -> int:
-        with self._explained(), workers.borrowed() as (worker,):
+        with self._explain_failures(), workers.borrowed() as (worker,):
             return int(self._for_density._call(worker, "dimension"))
 
     def density(self, positions: Array) -> Density:
-        return _density(self._for_density._shared("density", positions))
+        return _density(self._for_density._share_out("density", positions))
 
     def density_of_points(self, points: Points) -> Density:
         return self.density(self.unconstrain(points))
 
     def constrain(self, positions: Array) -> dict[str, Array]:
-        return self._declarations._constrained(positions, everything=False)
+        return self._declarations._constrain(positions, everything=False)
 
     def unconstrain(self, points: Points) -> Array:
-        if (quick := bounds.unconstrained(self.source.parsed(), self.data, points)) is not None:
-            return quick
-        return self._declarations._shared("unconstrain", columns.table_of(points))
+        positions = bounds.unconstrain(self.source.parsed(), self.data, points)
+        if positions is not None:
+            return positions
+        return self._declarations._share_out("unconstrain", columns.table_of(points))
 
     def outputs(self, positions: Array) -> dict[str, Array]:
-        lighter = self._with(self.source.without("model")) if self._size > _HEAVY_BYTES else self
-        return lighter._constrained(positions, everything=True)
+        lighter = (
+            self._with_source(self.source.without("model")) if self._size > _HEAVY_BYTES else self
+        )
+        return lighter._constrain(positions, everything=True)
 
     def generate(self, points: Points) -> dict[str, Array]:
-        """With the constraints gone a point is its own position, which saves a slow inverse."""
+        """Return the generated quantities, or NaN where they fail.
+
+        With the constraints gone a point is its own position, which saves a slow inverse.
+        """
         declared = self.source.parsed().declared("parameters")
         parts = []
         for name, values in points.items():
@@ -157,31 +200,24 @@ class _Bound(Bound):
             by_columns = spec is not None and spec.plain_base == "matrix"
             parts.append((values.mT if by_columns else values).reshape(len(values), -1))
         if self.source.optimiser.level == "looped":  # it finds its outputs by a run at the origin
-            found = self.outputs(self.unconstrain(points))
+            variables = self.outputs(self.unconstrain(points))
         else:
-            free = self._with(self.source.without("model").with_free_parameters())
-            found = free._constrained(np.hstack(parts), everything=True)
+            free = self._with_source(self.source.without("model").with_free_parameters())
+            variables = free._constrain(np.hstack(parts), everything=True)
         wanted = self.source.parsed().declared("generated quantities")
-        return {name: values for name, values in found.items() if name in wanted}
+        return {name: values for name, values in variables.items() if name in wanted}
 
     def run_chain(self, chain: Chain, crew: Crew, on_line: chain_pool.OnLine) -> ChainOutput:
+        """Run one chain of NUTS on a worker, and return its output."""
         if not chain.moves:
             raise Refused("the program samples by itself")
-        options, rng = chain.options, np.random.default_rng([chain.seed, chain.stream, 0])
-        with self._explained(), workers.borrowed() as (worker,):
+        options = chain.options
+        rng = np.random.default_rng([chain.seed, chain.stream, 0])
+        with self._explain_failures(), workers.borrowed() as (worker,):
             settings = {
                 "seed": int(rng.integers(2**31)),
-                "warmup": options.iter_warmup,
-                "samples": options.iter_sampling,
-                "thin": options.thin,
-                "delta": options.adapt_delta,
-                "max_depth": options.max_treedepth,
-                "metric": chain.metric,
-                "inv_metric": None if chain.metric == "unit_e" else chain.inv_metric,
-                "step_size": chain.step_size,
-                "adapt_engaged": options.adapts,
-                "refresh": options.refresh if options.show_console else max(options.refresh, 250),
-                **self._start(worker, chain.inits, rng),
+                **_list_sampler_settings(chain),
+                **self._choose_start(worker, chain.inits, rng),
             }
             size = self._call(worker, "dimension")
             if chain.inv_metric is not None and len(chain.inv_metric) != size:
@@ -190,9 +226,9 @@ class _Bound(Bound):
                     "unconstrained parameters."
                 )
             with crew.watching(worker.process, options.timeout):
-                worker.send("sample", self._key(False), settings, options.show_console)
+                worker.send("sample", self._make_key(False), settings, options.show_console)
                 header, table, step_size, inv_metric = worker.receive(on_line)
-        variables = columns.variables_of(header, table)
+        variables = columns.read_variables(header, table)
         if self._lacks_outputs(variables):
             raise Refused("it computes no outputs at these points")
         position = score = None
@@ -202,10 +238,13 @@ class _Bound(Bound):
             score = self.density(position).gradient
         return ChainOutput(variables, step_size, inv_metric, "", position, score)
 
-    def _start(
+    def _choose_start(
         self, worker: Worker, inits: Mapping[str, Any] | float | None, rng: np.random.Generator
     ) -> dict[str, Any]:
-        """As in CmdStan, what `inits` leaves out is drawn until the density is above zero."""
+        """Return the settings that tell stanli where a chain starts.
+
+        As in CmdStan, what `inits` leaves out is drawn until the density is above zero.
+        """
         if not isinstance(inits, Mapping):
             return {} if inits is None else {"init_radius": inits}
         declared = self.source.parsed().declared("parameters")
@@ -214,8 +253,10 @@ class _Bound(Bound):
             return {}
         size = self._call(worker, "dimension")
         is_whole = all(name in inits for name in declared)
-        for _ in range(1 if is_whole else 100):
-            drawn = {} if is_whole else self.constrain(rng.uniform(-2, 2, (1, size)))
+        for _ in range(1 if is_whole else _INIT_ATTEMPTS):
+            drawn = {}
+            if not is_whole:
+                drawn = self.constrain(rng.uniform(-_INIT_RADIUS, _INIT_RADIUS, (1, size)))
             values: dict[str, Any] = {name: [] for name in declared}
             values |= {name: draws[0] for name, draws in drawn.items()} | given
             try:
@@ -226,59 +267,83 @@ class _Bound(Bound):
                 break
         return {"inits": position}
 
-    def _constrained(self, positions: Array, *, everything: bool) -> dict[str, Array]:
+    def _constrain(self, positions: Array, *, everything: bool) -> dict[str, Array]:
+        """Return the parameters at each position or, with `everything`, all the outputs."""
         blocks = np.arange(len(positions)) // _ROWS_FOR_A_SEED
         seeds = np.random.SeedSequence([self.seed, 1]).generate_state(blocks[-1] + 1) // 2
-        table = self._shared("constrain", np.column_stack([seeds[blocks], positions]), everything)
-        with self._explained(), workers.borrowed() as (worker,):
+        table = self._share_out(
+            "constrain", np.column_stack([seeds[blocks], positions]), everything
+        )
+        with self._explain_failures(), workers.borrowed() as (worker,):
             header = self._call(worker, "header", everything)
-        found = columns.variables_of(header, table)
-        if everything and (np.isnan(table).all() or self._lacks_outputs(found)):
+        variables = columns.read_variables(header, table)
+        if everything and (np.isnan(table).all() or self._lacks_outputs(variables)):
             raise Refused("it computes no outputs at these points")
-        return found
+        return variables
 
     def _lacks_outputs(self, variables: Mapping[str, Array]) -> bool:
-        """Only the scalars can tell, since an empty container has no columns."""
+        """Tell whether a generated quantity is missing.
+
+        Only the scalars can tell, since an empty container has no columns.
+        """
         generated = self.source.parsed().declared("generated quantities")
         scalars = {name for name, s in generated.items() if s.type and not s.type.shape}
         return not scalars <= variables.keys()
 
-    def _shared(self, method: str, rows: Array, *arguments: Any) -> Array:
-        """The rows are shared out among workers."""
+    def _share_out(self, method: str, rows: Array, *arguments: Any) -> Array:
+        """Return a worker method's table for these rows, which are shared out among workers."""
         unit = _ROWS_FOR_A_SEED if method == "constrain" else _ROWS_FOR_A_WORKER
-        count = min(self.parallel, limits.workers_allowed(self._size), len(rows) // unit) or 1
+        count = max(
+            1, min(self.parallel, limits.count_allowed_workers(self._size), len(rows) // unit)
+        )
         step = unit * math.ceil(len(rows) / unit / count)
-        shares = [rows[first : first + step] for first in range(0, len(rows), step or 1)] or [rows]
-        with self._explained(), workers.borrowed(len(shares)) as team:
-            return np.vstack(self._calls(team, method, [(share, *arguments) for share in shares]))
+        shares = [rows]
+        if len(rows):
+            shares = [rows[first : first + step] for first in range(0, len(rows), step)]
+        with self._explain_failures(), workers.borrowed(len(shares)) as team:
+            return np.vstack(
+                self._call_each(team, method, [(share, *arguments) for share in shares])
+            )
 
     def _call(self, worker: Worker, method: str, *arguments: Any) -> Any:
-        return self._calls([worker], method, [arguments])[0]
+        """Return the result of one worker's method on this model."""
+        return self._call_each([worker], method, [arguments])[0]
 
-    def _calls(self, team: list[Worker], method: str, each: list[tuple[Any, ...]]) -> list[Any]:
-        key = self._key(method in ("constrain", "unconstrain", "header", "rejections"))
-        results, waiting = {}, list(range(len(team)))
+    def _call_each(self, team: list[Worker], method: str, each: list[tuple[Any, ...]]) -> list[Any]:
+        """Return each worker's result for its own arguments. Any that lacks the model binds it."""
+        key = self._make_key(method in ("constrain", "unconstrain", "header", "rejections"))
+        results = {}
+        waiting = list(range(len(team)))
         while waiting:
             for k in waiting:
                 team[k].send(method, key, *each[k])
             for k in waiting:
                 with contextlib.suppress(Unbound):
                     results[k] = team[k].receive()
-            if waiting := [k for k in waiting if k not in results]:
-                mir = _translated(returns.make_safe_to_inline(self.source), key[1] == "fast")
-                limit = limits.MAX_WORKER_BYTES
-                if not self.is_frugal:
-                    limit = max(limit, psutil.virtual_memory().available / len(team))
-                for k in waiting:
-                    team[k].send("bind", None, key, mir, self._json, self.seed, self._size, limit)
-                for k in waiting:
-                    team[k].receive()
+            waiting = [k for k in waiting if k not in results]
+            if waiting:
+                self._bind_on([team[k] for k in waiting], key, len(team))
         return [results[k] for k in range(len(team))]
 
+    def _bind_on(self, unbound: list[Worker], key: _Key, team_size: int) -> None:
+        """Have these workers build the model, each within its share of the team's memory."""
+        _, level, _ = key
+        mir = _translate(returns.make_safe_to_inline(self.source), level == "fast")
+        limit = limits.MAX_WORKER_BYTES
+        if not self.is_frugal:
+            limit = max(limit, psutil.virtual_memory().available / team_size)
+        for worker in unbound:
+            worker.send("bind", None, key, mir, self._json, self.seed, self._size, limit)
+        for worker in unbound:
+            worker.receive()
+
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_failures(self) -> Iterator[None]:
+        """Turn a failure of stanli's into a refusal, or into an error that names its line."""
+
         def fails(shortened: Source) -> str:
-            other = self._with(shortened)
+            """Return the error of one draw from a shortened program, or "" if it has none."""
+            other = self._with_source(shortened)
             try:
                 with workers.borrowed() as (worker,):
                     trial = {"warmup": 0, "samples": 1, "refresh": 0, "adapt_engaged": False}
@@ -290,34 +355,43 @@ class _Bound(Bound):
         try:
             yield
         except Failure as error:
-            raise faults.translated(str(error), self.source, fails) from None
+            raise faults.translate(str(error), self.source, fails) from None
 
-    def _key(self, for_outputs: bool) -> tuple[bool, str, bytes]:
+    def _make_key(self, for_outputs: bool) -> _Key:
+        """Return the key under which a worker holds this model."""
         level = self.source.optimiser.level
-        return for_outputs, "usual" if for_outputs and level == "fast" else level, self._digest
+        if for_outputs and level == "fast":
+            level = "usual"
+        return for_outputs, level, self._digest
 
-    def _with(self, source: Source) -> "_Bound":
+    def _with_source(self, source: Source) -> "_Bound":
+        """Return another program with the same data, whose JSON is not written again."""
         other = dataclasses.replace(self, source=source)
         vars(other)["_json"] = self._json
         return other
 
     @functools.cached_property
     def _for_density(self) -> "_Bound":
+        """The program that gives the density: without its generated quantities, if it is heavy."""
         is_heavy = self._size > _HEAVY_BYTES
-        return self._with(self.source.without("generated quantities")) if is_heavy else self
+        return self._with_source(self.source.without("generated quantities")) if is_heavy else self
 
     @functools.cached_property
     def _declarations(self) -> "_Bound":
-        return self._with(self.source.up_to("parameters"))
+        """The program up to its parameters."""
+        return self._with_source(self.source.up_to("parameters"))
 
     @functools.cached_property
     def _json(self) -> str:
+        """The data, as JSON."""
         return columns.as_json(self.data)
 
     @functools.cached_property
     def _digest(self) -> bytes:
+        """A hash of the program and its data."""
         return hashlib.sha256(f"{self.source.text}\0{self._json}".encode()).digest()
 
     @functools.cached_property
     def _size(self) -> float:
-        return limits.bytes_needed(self.source, self.data)
+        """The bytes that the bound program takes, roughly."""
+        return limits.estimate_bytes(self.source, self.data)

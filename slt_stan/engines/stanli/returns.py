@@ -24,7 +24,8 @@ def make_safe_to_inline(source: Source) -> str:
     if not any(map(_returns_early, program.functions)):
         return source.text
     fresh = Namer(token.text for token in tokenize(source.text, source.name))
-    flag, result = syntax.name(fresh("has_returned")), syntax.name(fresh("result"))
+    flag = syntax.name(fresh("has_returned"))
+    result = syntax.name(fresh("result"))
     functions = tuple(
         _give_one_exit(function, flag, result) if _returns_early(function) else function
         for function in program.functions
@@ -33,15 +34,18 @@ def make_safe_to_inline(source: Source) -> str:
 
 
 def _returns_early(function: Function) -> bool:
+    """Tell whether the function has a `return` other than its last statement."""
     body = function.body or ()
     return any(stmt is not body[-1] for stmt in _find_returns(body))
 
 
 def _find_returns(body: Body) -> list[Stmt]:
+    """Return the `return` statements, however deeply they are nested."""
     return [stmt for stmt in syntax.walk(body) if stmt.kind == "jump" and stmt.text == "return"]
 
 
 def _give_one_exit(function: Function, flag: Expr, result: Expr) -> Function:
+    """Return the function with its value kept in `result`, and returned only at its end."""
     start = [Stmt("declare", flag.text, (syntax.number(0),), type=TypeSpec("int"))]
     end = []
     if function.returns.base != "void":
@@ -54,7 +58,7 @@ def _give_one_exit(function: Function, flag: Expr, result: Expr) -> Function:
 def _make_empty(spec: TypeSpec) -> TypeSpec:
     """Return the type with every size zero. Such a variable takes the size of what it is given."""
     zero = (syntax.number(0),)
-    axes = 2 if spec.base.endswith("matrix") else spec.base.endswith("vector")
+    axes = 2 if spec.base.endswith("matrix") else int(spec.base.endswith("vector"))
     members = tuple(map(_make_empty, spec.members))
     return TypeSpec(spec.base, zero * len(spec.array_sizes), zero * axes, (), members)
 
@@ -63,6 +67,7 @@ def _replace_returns(body: Body, flag: Expr, result: Expr, *, in_loop: bool) -> 
     """Return statements that set `result` and `flag` instead, and then skip all that follows."""
 
     def replace(statements: Body, in_loop: bool = in_loop) -> Body:
+        """Return these statements with their returns replaced likewise."""
         return _replace_returns(statements, flag, result, in_loop=in_loop)
 
     place = next((k for k, stmt in enumerate(body) if _find_returns((stmt,))), None)
@@ -72,12 +77,13 @@ def _replace_returns(body: Body, flag: Expr, result: Expr, *, in_loop: bool) -> 
     if stmt.kind == "jump":
         keep = (Stmt("assign", "=", (result, value), origin=stmt.origin) for value in stmt.exprs)
         mark = Stmt("assign", "=", (flag, syntax.number(1)))
-        return (*before, *keep, mark, *[_BREAK] * in_loop)
+        leave_loop = [_BREAK] if in_loop else []
+        return (*before, *keep, mark, *leave_loop)
     is_loop = stmt.kind in ("for", "while")
     inner = replace(stmt.body, in_loop or is_loop)
     changed = dataclasses.replace(stmt, body=inner, otherwise=replace(stmt.otherwise))
     if in_loop:
-        leave_outer_loop = [Stmt("if", "", (flag,), (_BREAK,))] * is_loop
+        leave_outer_loop = [Stmt("if", "", (flag,), (_BREAK,))] if is_loop else []
         return (*before, changed, *leave_outer_loop, *replace(after))
     if not after:
         return (*before, changed)

@@ -17,27 +17,33 @@ from slt_stan.language.syntax import Stmt, TypeSpec
 BY_COLUMN, BY_ROW = "column_stochastic_matrix", "row_stochastic_matrix"
 
 
-def matrices(source: Source) -> dict[str, str]:
-    """The type of each parameter that is one."""
+def find_matrices(source: Source) -> dict[str, str]:
+    """Return the type of each parameter that is a stochastic matrix, by its name."""
     declared = source.parsed().declared("parameters").items()
     return {k: s.type.base for k, s in declared if s.type and s.type.base in (BY_COLUMN, BY_ROW)}
 
 
 def with_simplexes(source: Source) -> Source:
-    def changed(stmt: Stmt) -> Stmt:
-        if not (spec := stmt.type) or spec.base not in (BY_COLUMN, BY_ROW):
+    """Return the program with each stochastic matrix declared as an array of simplexes."""
+
+    def redeclare(stmt: Stmt) -> Stmt:
+        """Return the declaration as one of simplexes, if it is of a stochastic matrix."""
+        spec = stmt.type
+        if not spec or spec.base not in (BY_COLUMN, BY_ROW):
             return stmt
         count, length = spec.sizes if spec.base == BY_ROW else spec.sizes[::-1]
         simplexes = TypeSpec("simplex", (*spec.array_sizes, count), (length,))
         return dataclasses.replace(stmt, type=simplexes)
 
     program = source.parsed()
-    parameters = tuple(map(changed, program.block("parameters")))
+    parameters = tuple(map(redeclare, program.block("parameters")))
     return source.rewritten(program.with_blocks({"parameters": parameters}))
 
 
 @dataclass(frozen=True)
 class AsMatrices(Bound):
+    """A program of simplexes, which takes and gives the matrices that they stand for."""
+
     simplexes: Bound
     kinds: dict[str, str]
 
@@ -52,10 +58,10 @@ class AsMatrices(Bound):
         return self.density(self.unconstrain(points))
 
     def constrain(self, positions: Array) -> dict[str, Array]:
-        return self._transposed(self.simplexes.constrain(positions[:, self._order]))
+        return self._transpose(self.simplexes.constrain(positions[:, self._order]))
 
     def unconstrain(self, points: Points) -> Array:
-        return self.simplexes.unconstrain(self._transposed(points))[:, self._order.argsort()]
+        return self.simplexes.unconstrain(self._transpose(points))[:, self._order.argsort()]
 
     def outputs(self, positions: Array) -> dict[str, Array]:
         return self.constrain(positions)
@@ -63,19 +69,26 @@ class AsMatrices(Bound):
     def generate(self, points: Points) -> dict[str, Array]:
         return {}
 
-    def _transposed(self, points: Points) -> dict[str, Array]:
+    def _transpose(self, points: Points) -> dict[str, Array]:
+        """Return the points with each column-stochastic matrix transposed."""
         return {k: v.mT if self.kinds.get(k) == BY_COLUMN else v for k, v in points.items()}
 
     @functools.cached_property
     def _order(self) -> Array:
-        """Stan lays a matrix's coordinates out by columns, and an array's by rows."""
-        order = np.arange(size := self.dimension())
+        """The permutation that turns a position of the matrices into one of the simplexes.
+
+        Stan lays a matrix's coordinates out by columns, and an array's by rows.
+        """
+        size = self.dimension()
+        order = np.arange(size)
         nudged = self.simplexes.constrain(np.vstack([np.zeros(size), np.eye(size)]))
-        for name in (k for k, kind in self.kinds.items() if kind == BY_ROW and k in nudged):
-            own = np.flatnonzero(
-                (nudged[name][1:] != nudged[name][0]).reshape(size, -1).any(axis=1)
-            )
+        for name, kind in self.kinds.items():
+            if kind != BY_ROW or name not in nudged:
+                continue
+            # A matrix's coordinates are those that move it from where it is at the origin.
+            has_moved = nudged[name][1:] != nudged[name][0]
+            coordinates = np.flatnonzero(has_moved.reshape(size, -1).any(axis=1))
             rows, columns = nudged[name].shape[-2:]
-            if len(own):
-                order[own] = own.reshape(-1, columns - 1, rows).mT.ravel()
+            if len(coordinates):
+                order[coordinates] = coordinates.reshape(-1, columns - 1, rows).mT.ravel()
         return order

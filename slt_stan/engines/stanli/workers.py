@@ -15,6 +15,9 @@ from slt_stan.engines import processes
 from slt_stan.engines.protocol import Refused
 from slt_stan.engines.stanli import worker as script
 
+# A worker that is this near to ending for idleness is given no further call.
+_IDLE_MARGIN_SECONDS = 30
+
 
 class Failure(Exception):
     """stanli raised an error, and the worker lives on."""
@@ -25,15 +28,20 @@ class Unbound(Exception):
 
 
 class Worker:
+    """A process that runs `worker.py`, and answers one call at a time."""
+
     def __init__(self) -> None:
         self.process = processes.start_helper(script.__file__, stdout=subprocess.PIPE)
-        self.owes_reply, self.last_used = False, time.monotonic()
+        self.owes_reply = False
+        self.last_used = time.monotonic()
 
     def call(self, method: str, key: Any, *arguments: Any) -> Any:
+        """Return the result of a method of the worker's `Server`."""
         self.send(method, key, *arguments)
         return self.receive()
 
     def send(self, method: str, key: Any, *arguments: Any) -> None:
+        """Start a call. Unless `key` is None, it names the model that the method is given."""
         assert self.process.stdin is not None
         self.owes_reply = True
         with contextlib.suppress(OSError):  # it has died, as `receive` will find
@@ -41,28 +49,35 @@ class Worker:
             self.process.stdin.flush()
 
     def receive(self, on_line: Callable[[str], None] = lambda line: None) -> Any:
+        """Return the result of the call that was sent, passing printed lines to `on_line`."""
         assert self.process.stdout is not None
         while True:
             try:
                 kind, content = pickle.load(self.process.stdout)
             except (EOFError, pickle.UnpicklingError):
-                if (code := self.process.wait()) == script.OVER_MEMORY:
+                code = self.process.wait()
+                if code == script.OVER_MEMORY:
                     raise Refused("its unrolled loops take too much memory") from None
                 raise Refused(f"it crashed, with exit code {code}") from None
             if kind != "line":
                 break
             on_line(content)
-        self.owes_reply, self.last_used = False, time.monotonic()
+        self.owes_reply = False
+        self.last_used = time.monotonic()
+        if kind == "unbound":
+            raise Unbound
         if kind != "result":
-            raise Unbound if kind == "unbound" else Failure(content)
+            raise Failure(content)
         return content
 
     @property
     def is_ready(self) -> bool:
-        is_fresh = time.monotonic() - self.last_used < script.IDLE_SECONDS - 30
+        """Whether it is alive, free, and not about to end for idleness."""
+        is_fresh = time.monotonic() - self.last_used < script.IDLE_SECONDS - _IDLE_MARGIN_SECONDS
         return is_fresh and not self.owes_reply and self.process.poll() is None
 
     def stop(self) -> None:
+        """Kill the process, close its pipes and wait for it."""
         self.process.kill()
         with contextlib.suppress(OSError), self.process:
             pass
@@ -74,7 +89,7 @@ _crew: ContextVar[processes.Crew | None] = ContextVar("crew", default=None)
 
 
 @contextlib.contextmanager
-def crewed_by(crew: processes.Crew) -> Iterator[None]:
+def put_under(crew: processes.Crew) -> Iterator[None]:
     """Let the crew stop whichever workers its threads borrow."""
     token = _crew.set(crew)
     try:
@@ -85,20 +100,25 @@ def crewed_by(crew: processes.Crew) -> Iterator[None]:
 
 @contextlib.contextmanager
 def borrowed(count: int = 1) -> Iterator[list[Worker]]:
-    """Workers that are left in the middle of a call, as by Ctrl-C, are stopped."""
+    """Yield `count` workers, and keep them afterwards for other calls.
+
+    Workers that are left in the middle of a call, as by Ctrl-C, are stopped.
+    """
     team: list[Worker] = []
     try:
         with _lock:
             idle = _idle.setdefault(os.getpid(), [])
             while len(team) < count:
-                if (worker := idle.pop() if idle else Worker()).is_ready:
+                worker = idle.pop() if idle else Worker()
+                if worker.is_ready:
                     team.append(worker)
                 else:
                     worker.stop()
         with contextlib.ExitStack() as stack:
-            for worker in team if (crew := _crew.get()) else ():
-                assert crew is not None
-                stack.enter_context(crew.watching(worker.process))
+            crew = _crew.get()
+            if crew:
+                for worker in team:
+                    stack.enter_context(crew.watching(worker.process))
             yield team
     finally:
         for worker in reversed(team):
@@ -110,6 +130,7 @@ def borrowed(count: int = 1) -> Iterator[list[Worker]]:
 
 @atexit.register
 def stop_all() -> None:
+    """Stop the idle workers of this process."""
     with _lock:
         for worker in _idle.pop(os.getpid(), []):
             worker.stop()
