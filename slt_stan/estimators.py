@@ -22,6 +22,12 @@ from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 _FEWEST_FOR_SLIPS = 50  # observations, below which a good fit could look like one
 _WAIC_SHORTFALL = 1.0  # nats
 _WAIC_VARIANCE = 2.0  # of one observation's log likelihood; beyond it no shortfall can be told
+# The RLCT's weights are unstable if their effective number is below the first of these,
+# and there are more draws than the second for each effective one.
+_MIN_EFFECTIVE_DRAWS = 100
+_MAX_DRAWS_PER_EFFECTIVE = 10
+_MIN_TRUTH_SPREAD = 1e-9  # nats. A true_log_lik that varies less is not checked for slips
+_NEARLY_CONSTANT = 0.2  # a standard deviation, as a share of what it is compared with
 
 
 def wbic(fit: xr.DataTree, *, corrected: bool = False) -> Estimate:
@@ -29,7 +35,7 @@ def wbic(fit: xr.DataTree, *, corrected: bool = False) -> Estimate:
 
     corrected: add the singular fluctuation ν, which removes the leading part of WBIC's bias.
     """
-    return wbic_of(Fit(fit), corrected=corrected)
+    return estimate_wbic(Fit(fit), corrected=corrected)
 
 
 def rlct(fit: xr.DataTree, method: str = "reweight") -> Estimate:
@@ -37,7 +43,7 @@ def rlct(fit: xr.DataTree, method: str = "reweight") -> Estimate:
 
     method: "reweight" takes the slope from β to 1.5β; "variance" takes it at β, as β² Var[nLₙ].
     """
-    return rlct_of(Fit(fit), method)
+    return estimate_rlct(Fit(fit), method)
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +67,8 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
     view = Fit(fit)
     units = Units(view, groups)
     summary = pointwise.summarize(units.blocks(), units.shape, view.inv_temp)
-    sway, doubts = view.inv_temp**2 * summary.variance, []
+    sway = view.inv_temp**2 * summary.variance
+    doubts = []
     if abs(summary.shortfall.sum()) > _WAIC_SHORTFALL or sway.max() > _WAIC_VARIANCE:
         doubts.append(
             Doubt(
@@ -76,7 +83,7 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
         *pointwise.waic(summary, view.inv_temp),
         (*units.fit_warnings(), *doubts),
         "WAIC",
-        _scale(view, NATS),
+        _describe_scale(view, NATS),
         terms=terms,
         by_group=units.table(loss=terms),
     )
@@ -89,25 +96,28 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimat
         Effects that belong to one group, or to one observation, are integrated out.
     refit: fit your Stan program again without each one whose weights fail.
     """
-    view, refit = Fit(fit), arguments.flag("refit", refit)
+    view = Fit(fit)
+    refit = arguments.flag("refit", refit)
     units = Units(view, groups, leaves_out=True, refits=refit)
-    found = leave_one_out.losses(units.blocks(), units.shape, view.inv_temp)
-    is_bad = ~(found.pareto_k <= verdict.MAX_PARETO_K)
+    psis = leave_one_out.losses(units.blocks(), units.shape, view.inv_temp)
+    is_bad = ~(psis.pareto_k <= verdict.MAX_PARETO_K)
     # Weights that only seem to hold are no better, where a group keeps a parameter of its own.
     is_bad |= refit and bool(units.doubts)
-    terms, error, bad = found.losses, found.total.mcse, np.flatnonzero(is_bad).tolist()
+    bad = np.flatnonzero(is_bad).tolist()
+    terms, error = psis.losses, psis.total.mcse
     doubts = [] if refit else [*units.doubts]
     if bad and refit:
         error = leave_one_out.losses(units.blocks(is_bad), units.shape, view.inv_temp).total.mcse
         for unit, (loss, faults) in zip(bad, units.refitted(bad), strict=True):
-            terms[unit], error = loss.value, math.hypot(error, loss.mcse)
+            terms[unit] = loss.value
+            error = math.hypot(error, loss.mcse)
             doubts += [fault.about(f"Without {units.named(unit)}") for fault in faults]
     elif bad:
         doubts.append(
             Doubt(
                 Code.INFLUENTIAL_OBSERVATIONS,
                 f"{len(bad)} of {len(terms)} {units.kind} sway the posterior too much to be left "
-                f"out by reweighting (Pareto k up to {np.nanmax(found.pareto_k):.2f}; the first is "
+                f"out by reweighting (Pareto k up to {np.nanmax(psis.pareto_k):.2f}; the first is "
                 f"{units.named(bad[0])}). {units.remedy}, or use a likelihood with heavier tails.",
             )
         )
@@ -116,21 +126,24 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimat
         error,
         (*units.fit_warnings(leaves_out=True), *doubts),
         "LOO",
-        _scale(view, NATS),
+        _describe_scale(view, NATS),
         terms=terms,
-        by_group=units.table(loss=terms, pareto_k=found.pareto_k, refitted=is_bad & refit),
+        by_group=units.table(loss=terms, pareto_k=psis.pareto_k, refitted=is_bad & refit),
     )
 
 
 def functional_variance(fit: xr.DataTree) -> Estimate:
     """The functional variance V = Σᵢ Var^β[log p(Xᵢ|w)], which is WAIC's penalty at β = 1."""
     view = Fit(fit)
-    return _estimate(view, pointwise.functional_variance(_summary(view)), "functional variance")
+    return _make_estimate(
+        view, pointwise.functional_variance(_summarize(view)), "functional variance"
+    )
 
 
 def singular_fluctuation(fit: xr.DataTree) -> Estimate:
     """The singular fluctuation ν = βV/2, where V is the functional variance."""
-    variance, half = functional_variance(fit), Fit(fit).inv_temp / 2
+    variance = functional_variance(fit)
+    half = Fit(fit).inv_temp / 2
     return Estimate(
         half * variance.value, half * variance.mcse, variance.warnings, "singular fluctuation"
     )
@@ -142,15 +155,17 @@ def training_errors(fit: xr.DataTree, true_log_lik: Any) -> Errors:
     true_log_lik: the true log density of each observation, with all constants.
     """
     view = Fit(fit)
-    truth = _true_log_lik(true_log_lik, None)
+    truth = _check_true_log_lik(true_log_lik, None)
     require_rows_of(view, "true_log_lik", true_log_lik)
-    summary = _summary(view)
-    truth = _true_log_lik(truth, len(summary.log_predictive))
-    bayes, gibbs = pointwise.bayes_error(summary, truth), pointwise.gibbs_error(view.total, truth)
-    scale, doubts = _scale(view, PER_OBSERVATION), _of_truth(truth, summary.log_predictive)
+    summary = _summarize(view)
+    truth = _check_true_log_lik(truth, len(summary.log_predictive))
+    bayes = pointwise.bayes_error(summary, truth)
+    gibbs = pointwise.gibbs_error(view.total, truth)
+    scale = _describe_scale(view, PER_OBSERVATION)
+    doubts = _doubt_truth(truth, summary.log_predictive)
     return Errors(
-        _estimate(view, bayes, "Bayes training error", scale, doubts),
-        _estimate(view, gibbs, "Gibbs training error", scale, doubts),
+        _make_estimate(view, bayes, "Bayes training error", scale, doubts),
+        _make_estimate(view, gibbs, "Gibbs training error", scale, doubts),
     )
 
 
@@ -163,13 +178,13 @@ def generalization_errors(fit: xr.DataTree, test_data: Data, true_log_lik: Any) 
     true_log_lik: the true log density of each of them, with all constants.
     """
     view = Fit(fit)
-    truth = _true_log_lik(true_log_lik, None)
+    truth = _check_true_log_lik(true_log_lik, None)
     if len(truth) < 2:
         raise InputError("The test data need two or more observations, to measure their own error.")
-    summary = _summary(view, Dataset.of(test_data), len(truth))
-    truth = _true_log_lik(truth, len(summary.log_predictive))
+    summary = _summarize(view, Dataset.of(test_data), len(truth))
+    truth = _check_true_log_lik(truth, len(summary.log_predictive))
 
-    doubts = _of_truth(truth, summary.log_predictive)
+    doubts = _doubt_truth(truth, summary.log_predictive)
     if np.ptp(view.total) and np.allclose(summary.total, view.total, rtol=1e-9, atol=1e-6):
         doubts.append(
             Doubt(
@@ -179,28 +194,29 @@ def generalization_errors(fit: xr.DataTree, test_data: Data, true_log_lik: Any) 
         )
 
     def estimate(kind: str, measured: Measured, terms: Array, per_draw: Array) -> Estimate:
+        """Return one error, with the test sample's own error and any doubt of its tails."""
         remedy = "Rare, huge losses dominate it, and more draws or test data would not settle it."
         what = f"The {kind} generalisation error has"
-        heavy = diagnostics.of_tail(terms, Code.HEAVY_TAIL, what, remedy) or diagnostics.of_tail(
-            per_draw, Code.HEAVY_TAIL, what, remedy
-        )
+        heavy = diagnostics.of_tail(terms, Code.HEAVY_TAIL, what, remedy)
+        if not heavy:
+            heavy = diagnostics.of_tail(per_draw, Code.HEAVY_TAIL, what, remedy)
         with np.errstate(over="ignore", invalid="ignore"):
             error = math.hypot(measured.mcse, terms.std(ddof=1) / math.sqrt(len(terms)))
         measured = Measured(measured.value, math.inf if math.isnan(error) else error)
-        name, scale = f"{kind} generalisation error", _scale(view, PER_OBSERVATION)
-        return _estimate(view, measured, name, scale, [*heavy, *doubts])
+        name = f"{kind} generalisation error"
+        scale = _describe_scale(view, PER_OBSERVATION)
+        return _make_estimate(view, measured, name, scale, [*heavy, *doubts])
 
-    bayes, gibbs = (
-        pointwise.bayes_error(summary, truth),
-        pointwise.gibbs_error(summary.total, truth),
-    )
+    bayes = pointwise.bayes_error(summary, truth)
+    gibbs = pointwise.gibbs_error(summary.total, truth)
     return Errors(
         estimate("Bayes", bayes, truth - summary.log_predictive, summary.density_ratios),
         estimate("Gibbs", gibbs, truth - summary.mean_log_lik, -summary.total),
     )
 
 
-def wbic_of(fit: Fit, *, corrected: bool = False) -> Estimate:
+def estimate_wbic(fit: Fit, *, corrected: bool = False) -> Estimate:
+    """Return WBIC. Raise unless the fit is at β = 1/log n."""
     needed = resolve_inv_temp("wbic", fit.n, fit.tree.attrs.get("why_no_n", ""))
     if not math.isclose(fit.inv_temp, needed, rel_tol=1e-6):
         raise InputError(
@@ -208,14 +224,15 @@ def wbic_of(fit: Fit, *, corrected: bool = False) -> Estimate:
             f'{fit.inv_temp:.7g}. Call slt.sample(model, data, inv_temp="wbic").'
         )
     if corrected:
-        measured = pointwise.corrected_wbic(_summary(fit), fit.inv_temp)
-        return _estimate(fit, measured, "corrected WBIC", NATS)
-    return _estimate(fit, totals.expected_loss(fit.total), "WBIC", NATS)
+        measured = pointwise.corrected_wbic(_summarize(fit), fit.inv_temp)
+        return _make_estimate(fit, measured, "corrected WBIC", NATS)
+    return _make_estimate(fit, totals.expected_loss(fit.total), "WBIC", NATS)
 
 
-def rlct_of(fit: Fit, method: str = "reweight") -> Estimate:
+def estimate_rlct(fit: Fit, method: str = "reweight") -> Estimate:
+    """Return λ by one of the two methods of `rlct`."""
     if arguments.one_of("method", method, ("reweight", "variance")) == "variance":
-        return _estimate(fit, totals.rlct_by_variance(fit.total, fit.inv_temp), "RLCT")
+        return _make_estimate(fit, totals.rlct_by_variance(fit.total, fit.inv_temp), "RLCT")
     weights = totals.reweighting(fit.total, (totals.REWEIGHT_RATIO - 1) * fit.inv_temp)
     remedy = 'Use method="variance", which needs no weights.'
     unstable = diagnostics.of_tail(
@@ -223,62 +240,79 @@ def rlct_of(fit: Fit, method: str = "reweight") -> Estimate:
     )
     # Weights that are light-tailed in theory can still rest on a few draws when λ is large.
     effective = weights.size / (weights**2).mean()
-    if not unstable and effective < min(100, weights.size / 10):
+    needed = min(_MIN_EFFECTIVE_DRAWS, weights.size / _MAX_DRAWS_PER_EFFECTIVE)
+    if not unstable and effective < needed:
         unstable = [
             Doubt(
                 Code.UNSTABLE_WEIGHTS,
                 f"The RLCT rests on about {effective:.0f} reweighted draws. {remedy}",
             )
         ]
-    return _estimate(fit, totals.rlct_by_reweighting(fit.total, fit.inv_temp), "RLCT", "", unstable)
+    return _make_estimate(
+        fit, totals.rlct_by_reweighting(fit.total, fit.inv_temp), "RLCT", "", unstable
+    )
 
 
-def steadiest_rlct(fit: Fit) -> Estimate:
-    """By reweighting, unless the weights fail, as they do for a large λ."""
-    found = rlct_of(fit)
-    return rlct_of(fit, "variance") if has_code(found.warnings, Code.UNSTABLE_WEIGHTS) else found
+def estimate_rlct_stably(fit: Fit) -> Estimate:
+    """Return λ by reweighting, or by the variance if the weights fail, as they do for a large λ."""
+    reweighted = estimate_rlct(fit)
+    if has_code(reweighted.warnings, Code.UNSTABLE_WEIGHTS):
+        return estimate_rlct(fit, "variance")
+    return reweighted
 
 
-def _estimate(
+def _make_estimate(
     fit: Fit, measured: Measured, name: str, scale: str = "", more: Iterable[Doubt] = ()
 ) -> Estimate:
+    """Return a measurement as an Estimate, with the fit's warnings and any more."""
     return Estimate(measured.value, measured.mcse, (*fit.warnings, *more), name, scale)
 
 
-def _scale(fit: Fit, unit: str) -> str:
-    """For what is usually had at β = 1."""
+def _describe_scale(fit: Fit, unit: str) -> str:
+    """Return the unit of a quantity that is usually had at β = 1, naming any other β."""
     return unit if fit.inv_temp == 1 else f"at β = {fit.inv_temp:.3g}; {unit}"
 
 
-def _summary(fit: Fit, new_data: Dataset | None = None, n: int | None = None) -> pointwise.Summary:
+def _summarize(
+    fit: Fit, new_data: Dataset | None = None, n: int | None = None
+) -> pointwise.Summary:
+    """Return the pointwise summary of the log likelihood, on the fit's data or on new data."""
     return pointwise.summarize(
         counted(fit.log_lik_blocks(new_data), n or fit.n), fit.total.shape, fit.inv_temp
     )
 
 
-def _of_truth(truth: Array, log_predictive: Array) -> list[Doubt]:
-    """Two densities cannot differ by a constant, and a fitted one does not mirror the truth."""
-    gap, mirrored, spread = truth - log_predictive, truth + log_predictive, truth.std()
-    if len(truth) >= _FEWEST_FOR_SLIPS and spread > 1e-9:
-        if mirrored.std() < 0.2 * spread:
-            return [
-                Doubt(
-                    Code.MISTAKEN_INPUT,
-                    "true_log_lik rises where the model's falls. If it is a loss, change its sign.",
-                )
-            ]
-        if gap.std() < min(0.2 * abs(gap.mean()), 0.2 * spread):
-            return [
-                Doubt(
-                    Code.MISTAKEN_INPUT,
-                    f"true_log_lik differs from the model's by a nearly constant {gap.mean():.2f}. "
-                    "It must have all its constants, such as −½ log 2π, and be in the same units.",
-                )
-            ]
+def _doubt_truth(truth: Array, log_predictive: Array) -> list[Doubt]:
+    """Return a doubt if `true_log_lik` seems to have the wrong sign, or to lack a constant.
+
+    Two densities cannot differ by a constant, and a fitted one does not mirror the truth.
+    """
+    difference, mirrored = truth - log_predictive, truth + log_predictive
+    spread = truth.std()
+    can_tell = len(truth) >= _FEWEST_FOR_SLIPS and spread > _MIN_TRUTH_SPREAD
+    if not can_tell:
+        return []
+    if mirrored.std() < _NEARLY_CONSTANT * spread:
+        return [
+            Doubt(
+                Code.MISTAKEN_INPUT,
+                "true_log_lik rises where the model's falls. If it is a loss, change its sign.",
+            )
+        ]
+    offset = difference.mean()
+    if difference.std() < min(_NEARLY_CONSTANT * abs(offset), _NEARLY_CONSTANT * spread):
+        return [
+            Doubt(
+                Code.MISTAKEN_INPUT,
+                f"true_log_lik differs from the model's by a nearly constant {offset:.2f}. "
+                "It must have all its constants, such as −½ log 2π, and be in the same units.",
+            )
+        ]
     return []
 
 
-def _true_log_lik(values: Any, n: int | None) -> Array:
+def _check_true_log_lik(values: Any, n: int | None) -> Array:
+    """Return the values as a finite vector, which must have length `n` if that is given."""
     truth = numeric("true_log_lik", values)
     if truth.ndim != 1 or n not in (None, len(truth)):
         raise InputError(

@@ -18,6 +18,7 @@ from slt_stan.studies.run import study
 __all__ = ["rank_selection", "training_errors"]
 
 N_OBSERVATIONS, WIDTH, TRUE_RANK = 500, 6, 3
+# The likelihood's constant, which the classic code leaves out of its WBIC.
 OMITTED_CONSTANT = N_OBSERVATIONS * WIDTH / 2 * math.log(2 * math.pi)
 
 

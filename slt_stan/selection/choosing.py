@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,20 @@ OF_MAXIMA = ("sbic", "wsbic")
 OF_RESULTS = ("wbic", *PREDICTIVE, "free_energy")
 CRITERIA = (*OF_RESULTS, *OF_MAXIMA)
 
+Cells = dict[tuple[Hashable, str], Row]  # by the model's name and the criterion
+Routes = dict[tuple[Hashable, str], router.Route[Any]]  # likewise
+
+
+class _Request(NamedTuple):
+    """The checked arguments of `select`, apart from its models and data."""
+
+    criteria: list[str]  # the ranking is by the first
+    settings: Settings
+    inv_temp: float | str | None
+    groups: Any
+    refit: bool
+    show_progress: bool
+
 
 def compare(
     results: Mapping[Any, Any],
@@ -47,8 +61,9 @@ def compare(
     refit: for "loo", as it takes it.
     """
     _require_named(results, "results")
-    sources = {name: _opened(result) for name, result in results.items()}
-    ladders = {name: s for name, s in sources.items() if isinstance(s, Ladder)}
+    sources = {name: _to_source(result) for name, result in results.items()}
+    ladders = {name: each for name, each in sources.items() if isinstance(each, Ladder)}
+    views = {name: each for name, each in sources.items() if isinstance(each, fits.Fit)}
     default = "free_energy" if len(ladders) == len(sources) else "wbic"
     chosen = arguments.one_of("criterion", default if criterion is None else criterion, OF_RESULTS)
     if groups is not None and chosen == "wbic":
@@ -57,31 +72,24 @@ def compare(
             'Compare such fits without it, or name the criterion "loo" or "waic".'
         )
     _require_use_of(groups, refit, [chosen])
-    attrs = {name: _attributes(source) for name, source in sources.items()}
-    comparability.require_same_observations(attrs, needs_n=chosen != "free_energy")
-    if chosen == "free_energy":
-        comparability.require_same_fraction(attrs)
-        comparability.require_same_improper(attrs)
-    views = {name: s for name, s in sources.items() if isinstance(s, fits.Fit)}
-    if chosen in PREDICTIVE and len({view.inv_temp for view in views.values()}) > 1:
-        raise InputError(
-            "These fits are at different inverse temperatures, so their predictions differ in kind."
-        )
-    rows = {name: _row(name, source, chosen, groups, refit) for name, source in sources.items()}
-    if (
-        criterion is None
-        and chosen == "free_energy"
-        and all(each.has_rungs for each in ladders.values())
-    ):
-        with contextlib.suppress(InputError):  # WBIC needs n, and a rung at 1/log n
-            beside = {name: _wbic_beside(ladder) for name, ladder in ladders.items()}
-            rows = {name: row | beside[name] for name, row in rows.items()}
-    bias = comparability.of_wbic(views) if chosen == "wbic" and not ladders else {}
-    if not (subjects := _subjects(sources)):
-        return _ranked(rows, chosen, attrs, bias)
-    models, first = {name: model for name, (model, _) in subjects.items()}, next(iter(subjects))
-    data, seed = subjects[first][1], int(attrs[first]["seed"])
-    table = _ranked(rows, chosen, attrs, bias, nested.doubts(models, data, rows, chosen, seed))
+    attrs = {name: _get_attributes(source) for name, source in sources.items()}
+    _require_comparable(attrs, views, chosen)
+
+    rows = {
+        name: _compute_row(name, source, chosen, groups, refit) for name, source in sources.items()
+    }
+    if criterion is None and chosen == "free_energy":
+        rows = _add_wbic(rows, ladders)
+    bias = comparability.doubt_wbic(views) if chosen == "wbic" and not ladders else {}
+    subjects = _recover_subjects(sources)
+    if not subjects:
+        return _rank_with_doubts(rows, chosen, attrs, bias)
+
+    models = {name: model for name, (model, _) in subjects.items()}
+    first = next(iter(subjects))
+    _, data = subjects[first]
+    of_winner = nested.doubt_winner(models, data, rows, chosen, int(attrs[first]["seed"]))
+    table = _rank_with_doubts(rows, chosen, attrs, bias, of_winner)
     nested.add_sizes(table, models)
     return table
 
@@ -129,14 +137,62 @@ def select(
         `groups`, which makes groups the observations of "loo", "waic" and "wbic".
     """
     _require_named(models, "models")
-    criteria = list(dict.fromkeys([criterion] if isinstance(criterion, str) else criterion))
-    for name in criteria or [""]:
-        arguments.one_of("criterion", name, CRITERIA)
-    datasets, groups = _for_each(models, data), options.pop("groups", None)
-    dataset, refit = next(iter(datasets.values())), options.pop("refit", False)
+    criteria = _list_criteria(criterion)
+    datasets = _assign_datasets(models, data)
+    dataset = next(iter(datasets.values()))
     is_shared = all(each is dataset for each in datasets.values())
+    request = _check_request(criteria, options, seed, return_fits=return_fits, is_shared=is_shared)
+    seed = request.settings.seed
+
+    with progress.shown(request.show_progress):
+        posteriors = _bind_all(models, datasets)
+        attrs = _describe_all(posteriors, request)
+        window = _choose_window(posteriors, request)
+        if window.names:
+            posteriors = _bind_all(window.confine(models), datasets)
+        checks_bias = _should_check_bias(posteriors, criteria)
+        keeps_fits = return_fits or checks_bias
+        routes = _route_all(models, posteriors, request, keeps_fits)
+        cells, doubts = _score_maxima(models, dataset, request)
+        if not routes:  # no fit will carry the posteriors' doubts
+            doubts.append({name: each.doubts for name, each in posteriors.items()})
+        sampled_cells, kept = _run_all(models, routes, request, window, keeps_fits)
+
+    rows = _join_cells(cells | sampled_cells, models, criteria)
+    bias: DoubtsByModel = {}
+    if checks_bias:
+        bias = comparability.doubt_wbic({name: fits.Fit(fit) for name, fit in kept.items()})
+    if is_shared:
+        doubts.append(nested.doubt_winner(models, dataset, rows, criteria[0], seed))
+    table = _rank_with_doubts(rows, criteria[0], attrs, bias, *doubts)
+    improper.drop_free_energies(table, window.names)
+    table.attrs["seed"] = seed
+    if is_shared:
+        nested.add_theory(table, models, dataset)
+    return (table, kept) if return_fits else table
+
+
+def _list_criteria(criterion: str | Sequence[str]) -> list[str]:
+    """Return the checked criteria, each once."""
+    criteria = list(dict.fromkeys([criterion] if isinstance(criterion, str) else criterion))
+    for name in criteria or [""]:  # an empty list is refused as an unknown name is
+        arguments.one_of("criterion", name, CRITERIA)
+    return criteria
+
+
+def _check_request(
+    criteria: list[str],
+    options: dict[str, Any],
+    seed: int | None,
+    *,
+    return_fits: bool,
+    is_shared: bool,
+) -> _Request:
+    """Take `select`'s own options out of `options`, and return them with the checked settings."""
+    groups = options.pop("groups", None)
+    refit = options.pop("refit", False)
     _require_use_of(groups, refit, criteria)
-    of_maxima = [which for which in criteria if which in OF_MAXIMA]
+    of_maxima = [criterion for criterion in criteria if criterion in OF_MAXIMA]
     if of_maxima and not is_shared:
         raise InputError("sBIC is for nested models of one data set. Give just one.")
     show_progress = options.pop("show_progress", True)
@@ -147,71 +203,115 @@ def select(
         )
     inv_temp = options.pop("inv_temp", None)
     settings = Settings.of(options, seed, for_free_energy="free_energy" in criteria)
-    seed = settings.seed
-    with progress.shown(show_progress):
-        posteriors = _bind_all(models, datasets)
-        described = {name: fits.describe(each, seed) for name, each in posteriors.items()}
-        comparability.require_same_observations(described, needs_n=criteria != ["free_energy"])
-        window = improper.Window()
-        if "free_energy" in criteria and not settings.fraction:
-            window = improper.window(posteriors, settings)
-        if window.names:
-            posteriors = _bind_all(window.bounded(models), datasets)
-        # A user's own priors may be wide, and the check of WBIC's bias needs their parameters.
-        checks_bias = criteria[0] == "wbic" and "free_energy" not in criteria and len(models) > 1
-        checks_bias &= not any(posterior.is_vetted for posterior in posteriors.values())
-        keep = return_fits or checks_bias
-        # Independent streams, so that the errors of two models' estimates add in squares.
-        seeds = np.random.SeedSequence(seed).generate_state(len(models)).tolist()
-        routes = {}
-        for which in (which for which in criteria if which not in OF_MAXIMA):
-            for (name, posterior), own_seed in zip(posteriors.items(), seeds, strict=True):
-                with _about(name, models):
-                    own = settings.replace(seed=own_seed)
-                    routes[name, which] = _route(posterior, own, which, inv_temp, groups, keep)
-        cells: dict[tuple[Hashable, str], Row] = {}
-        doubts: list[DoubtsByModel] = []
-        if of_maxima:
-            maxima = nested.Maxima(models, dataset, seed)
-            for which in of_maxima:
-                by_model, of_criterion = (
-                    maxima.sbic() if which == "sbic" else wsbic(maxima, settings)
-                )
-                cells |= {(name, which): row for name, row in by_model.items()}
-                doubts.append(of_criterion)
-            if not routes:
-                doubts.append({name: each.doubts for name, each in posteriors.items()})
-        choice.prepare(route.choice for route in routes.values())
-        kept: dict[Hashable, Any] = {}
-        with progress.bar("Fitting", len(routes)) as advance:
-            for (name, which), route in routes.items():
-                with _about(name, models):
-                    result = route.run()
-                cells[name, which] = _row(name, _opened(result), which, groups, refit)
-                if keep:
-                    kept.setdefault(name, window.marked(result))
-                advance(1)
-    rows = {
-        name: {k: v for which in criteria for k, v in cells[name, which].items()} for name in models
-    }
+    return _Request(criteria, settings, inv_temp, groups, refit, show_progress)
+
+
+def _describe_all(
+    posteriors: Mapping[Any, Posterior], request: _Request
+) -> comparability.Attributes:
+    """Return the attributes that each model's result will have. Raise if the data differ."""
+    criteria, settings = request.criteria, request.settings
+    attrs = {name: fits.describe(each, settings.seed) for name, each in posteriors.items()}
+    comparability.require_same_observations(attrs, needs_n=criteria != ["free_energy"])
     if criteria[0] == "free_energy" and settings.fraction:
-        fraction = {"fraction": settings.fraction}
-        described = {name: attrs | fraction for name, attrs in described.items()}
-    bias = (
-        comparability.of_wbic({k: fits.Fit(fit) for k, fit in kept.items()}) if checks_bias else {}
-    )
-    if is_shared:
-        doubts.append(nested.doubts(models, dataset, rows, criteria[0], seed))
-    table = _ranked(rows, criteria[0], described, bias, *doubts)
-    improper.without_free_energies(table, window.names)
-    table.attrs["seed"] = seed
-    if is_shared:
-        nested.add_theory(table, models, dataset)
-    return (table, kept) if return_fits else table
+        return {name: each | {"fraction": settings.fraction} for name, each in attrs.items()}
+    return attrs
+
+
+def _choose_window(posteriors: Mapping[Any, Posterior], request: _Request) -> improper.Window:
+    """Return bounds for a shared improper prior, or an empty window if none are needed."""
+    if "free_energy" in request.criteria and not request.settings.fraction:
+        return improper.find_window(posteriors, request.settings)
+    return improper.Window()
+
+
+def _should_check_bias(posteriors: Mapping[Any, Posterior], criteria: Sequence[str]) -> bool:
+    """Tell whether to check WBIC's bias, which needs the fits' parameters to be kept."""
+    rests_on_wbic = criteria[0] == "wbic" and "free_energy" not in criteria
+    # A user's own priors may be wide.
+    is_any_vetted = any(posterior.is_vetted for posterior in posteriors.values())
+    return rests_on_wbic and len(posteriors) > 1 and not is_any_vetted
+
+
+def _route_all(
+    models: Mapping[Any, Model],
+    posteriors: Mapping[Any, Posterior],
+    request: _Request,
+    keeps_fits: bool,
+) -> Routes:
+    """Return a route for each model under each criterion that samples its posterior."""
+    # Independent streams, so that the errors of two models' estimates add in squares.
+    seeds = np.random.SeedSequence(request.settings.seed).generate_state(len(models)).tolist()
+    routes: Routes = {}
+    for criterion in request.criteria:
+        if criterion in OF_MAXIMA:
+            continue
+        for (name, posterior), seed in zip(posteriors.items(), seeds, strict=True):
+            with _name_in_errors(name, models):
+                settings = request.settings.replace(seed=seed)
+                routes[name, criterion] = _route_criterion(
+                    posterior, settings, criterion, request.inv_temp, request.groups, keeps_fits
+                )
+    return routes
+
+
+def _score_maxima(
+    models: Mapping[Any, Model], data: Dataset, request: _Request
+) -> tuple[Cells, list[DoubtsByModel]]:
+    """Return the cells and the doubts of sBIC and WsBIC, as far as they were asked for."""
+    criteria = [criterion for criterion in request.criteria if criterion in OF_MAXIMA]
+    if not criteria:
+        return {}, []
+    maxima = nested.Maxima(models, data, request.settings.seed)
+    cells: Cells = {}
+    doubts = []
+    for criterion in criteria:
+        if criterion == "sbic":
+            rows, by_model = maxima.sbic()
+        else:
+            rows, by_model = wsbic(maxima, request.settings)
+        cells |= {(name, criterion): row for name, row in rows.items()}
+        doubts.append(by_model)
+    return cells, doubts
+
+
+def _run_all(
+    models: Mapping[Any, Model],
+    routes: Routes,
+    request: _Request,
+    window: improper.Window,
+    keeps_fits: bool,
+) -> tuple[Cells, dict[Hashable, Any]]:
+    """Run the routes. Return their cells and, if fits are kept, each model's first result."""
+    choice.prepare(route.choice for route in routes.values())
+    cells: Cells = {}
+    kept: dict[Hashable, Any] = {}
+    with progress.bar("Fitting", len(routes)) as advance:
+        for (name, criterion), route in routes.items():
+            with _name_in_errors(name, models):
+                result = route.run()
+            cells[name, criterion] = _compute_row(
+                name, _to_source(result), criterion, request.groups, request.refit
+            )
+            if keeps_fits:
+                kept.setdefault(name, window.mark(result))
+            advance(1)
+    return cells, kept
+
+
+def _join_cells(
+    cells: Cells, models: Mapping[Any, Model], criteria: Sequence[str]
+) -> dict[Hashable, Row]:
+    """Return a row for each model, with the criteria side by side."""
+    rows: dict[Hashable, Row] = {name: {} for name in models}
+    for name, row in rows.items():
+        for criterion in criteria:
+            row.update(cells[name, criterion])
+    return rows
 
 
 @contextlib.contextmanager
-def _about(name: Hashable, models: Mapping[Any, Model]) -> Iterator[None]:
+def _name_in_errors(name: Hashable, models: Mapping[Any, Model]) -> Iterator[None]:
     """Say which of several programs an error concerns. Sizes of one family share their faults."""
     try:
         yield
@@ -222,14 +322,15 @@ def _about(name: Hashable, models: Mapping[Any, Model]) -> Iterator[None]:
 
 
 def _bind_all(models: Mapping[Any, Model], datasets: Mapping[Any, Dataset]) -> dict[Any, Posterior]:
+    """Return each model's posterior on its data set."""
     posteriors = {}
     for name, model in models.items():
-        with _about(name, models):
+        with _name_in_errors(name, models):
             posteriors[name] = bind(model, datasets[name])
     return posteriors
 
 
-def _route(
+def _route_criterion(
     posterior: Posterior,
     settings: Settings,
     criterion: str,
@@ -255,7 +356,8 @@ def _route(
     )
 
 
-def _opened(result: object) -> fits.Fit | Ladder:
+def _to_source(result: object) -> fits.Fit | Ladder:
+    """Return the fit or the ladder from which a result's criteria are computed."""
     if isinstance(result, FreeEnergy):
         return result.ladder
     if isinstance(result, Estimate):
@@ -266,11 +368,13 @@ def _opened(result: object) -> fits.Fit | Ladder:
     return result if isinstance(result, Ladder) else fits.Fit(result)
 
 
-def _attributes(source: fits.Fit | Ladder) -> Mapping[Any, Any]:
+def _get_attributes(source: fits.Fit | Ladder) -> Mapping[Any, Any]:
+    """Return the attributes that say what a fit or a ladder is of."""
     return source.attrs if isinstance(source, Ladder) else source.tree.attrs
 
 
-def _for_each(models: Mapping[Any, Model], data: Any) -> dict[Any, Dataset]:
+def _assign_datasets(models: Mapping[Any, Model], data: Any) -> dict[Any, Dataset]:
+    """Return each model's data set: the one under its name, or else the same one for all."""
     if isinstance(data, list | tuple):
         raise InputError(
             f"Give each model's data under its name, as in {{{next(iter(models))!r}: data, ...}}."
@@ -280,44 +384,56 @@ def _for_each(models: Mapping[Any, Model], data: Any) -> dict[Any, Dataset]:
         name for name in models if isinstance(data, Mapping) and isinstance(data.get(name), kinds)
     ]
     # A built-in model's x and y may be frames too, and a model might be called x or y.
-    if not named or (
-        len(named) < len(data) and all(isinstance(data[k], pd.DataFrame) for k in named)
-    ):
+    are_frames = all(isinstance(data[name], pd.DataFrame) for name in named)
+    if not named or (len(named) < len(data) and are_frames):
         return dict.fromkeys(models, Dataset.of(data))
-    if missing := [name for name in models if name not in named]:
+    missing = [name for name in models if name not in named]
+    if missing:
         raise InputError(f"data holds a data set for {named[0]!r}, but none for {missing[0]!r}.")
     return {name: Dataset.of(data[name]) for name in models}
 
 
-def _ranked(
+def _rank_with_doubts(
     rows: Mapping[Hashable, Row],
     criterion: str,
     attrs: comparability.Attributes,
     *doubts: DoubtsByModel,
 ) -> Ranking:
-    of_priors = comparability.of_priors(attrs) if criterion == "free_energy" else {}
-    table = rank(rows, criterion, comparability.of_observations(attrs), of_priors, *doubts)
-    improper.without_free_energies(
-        table, json.loads(next(iter(attrs.values())).get("improper", "{}"))
-    )
-    if criterion == "free_energy" and (fraction := next(iter(attrs.values())).get("fraction")):
-        table.attrs["fraction"] = float(fraction)
+    """Return the ranking, with these doubts and any about whether the models are comparable."""
+    of_priors = comparability.doubt_priors(attrs) if criterion == "free_energy" else {}
+    table = rank(rows, criterion, comparability.doubt_observations(attrs), of_priors, *doubts)
+    first = next(iter(attrs.values()))
+    improper.drop_free_energies(table, json.loads(first.get("improper", "{}")))
+    if criterion == "free_energy" and first.get("fraction"):
+        table.attrs["fraction"] = float(first["fraction"])
     return table
 
 
-def _wbic_beside(ladder: Ladder) -> Row:
+def _add_wbic(rows: dict[Any, Row], ladders: Mapping[Any, Ladder]) -> dict[Any, Row]:
+    """Return the rows with WBIC and λ beside them, if every ladder has those without sampling."""
+    if not all(ladder.has_rungs for ladder in ladders.values()):
+        return rows
+    try:
+        beside = {name: _estimate_wbic_quietly(ladder) for name, ladder in ladders.items()}
+    except InputError:  # WBIC needs n, and a rung at 1/log n
+        return rows
+    return {name: row | beside[name] for name, row in rows.items()}
+
+
+def _estimate_wbic_quietly(ladder: Ladder) -> Row:
     """Return WBIC and λ without their warnings, since the ranking does not rest on them."""
     estimates = {"wbic": ladder.wbic(), "rlct": ladder.rlct()}
     return {name: dataclasses.replace(each, warnings=()) for name, each in estimates.items()}
 
 
-def _row(
+def _compute_row(
     name: Hashable,
     source: fits.Fit | Ladder,
     criterion: str,
     groups: Any = None,
     refit: bool = False,
 ) -> Row:
+    """Return one model's estimates under one criterion, by column."""
     if criterion in PREDICTIVE:
         tree = source.free_energy().fit if isinstance(source, Ladder) else source.tree
         more = {"refit": refit} if criterion == "loo" else {}
@@ -331,12 +447,15 @@ def _row(
             f"{name!r} is a fit at one temperature. Get its free energy from "
             "slt.free_energy(model, data)."
         )
-    return {"wbic": estimators.wbic_of(source), "rlct": estimators.steadiest_rlct(source)}
+    return {
+        "wbic": estimators.estimate_wbic(source),
+        "rlct": estimators.estimate_rlct_stably(source),
+    }
 
 
-def _subjects(sources: Mapping[Any, fits.Fit | Ladder]) -> dict[Any, tuple[Model, Dataset]]:
-    """The model and data behind each, if all are of one built-in family and still know theirs."""
-    kinds = {_attributes(source).get("model") for source in sources.values()}
+def _recover_subjects(sources: Mapping[Any, fits.Fit | Ladder]) -> dict[Any, tuple[Model, Dataset]]:
+    """Return each one's model and data, if all are of one built-in family and still know them."""
+    kinds = {_get_attributes(source).get("model") for source in sources.values()}
     if len(kinds) > 1 or not kinds <= FAMILY_NAMES:
         return {}
     try:
@@ -353,12 +472,28 @@ def _subjects(sources: Mapping[Any, fits.Fit | Ladder]) -> dict[Any, tuple[Model
     return known if len(inputs) == 1 else {}
 
 
+def _require_comparable(
+    attrs: comparability.Attributes, views: Mapping[Any, fits.Fit], criterion: str
+) -> None:
+    """Raise if a ranking of these finished results by the criterion would be meaningless."""
+    comparability.require_same_observations(attrs, needs_n=criterion != "free_energy")
+    if criterion == "free_energy":
+        comparability.require_same_fraction(attrs)
+        comparability.require_same_improper(attrs)
+    if criterion in PREDICTIVE and len({view.inv_temp for view in views.values()}) > 1:
+        raise InputError(
+            "These fits are at different inverse temperatures, so their predictions differ in kind."
+        )
+
+
 def _require_named(things: object, what: str) -> None:
+    """Raise unless `things` is a mapping with at least one entry."""
     if not isinstance(things, Mapping) or not things:
         raise InputError(f"{what} must be a mapping from names to {what}, with at least one entry.")
 
 
 def _require_use_of(groups: Any, refit: bool, criteria: Sequence[str]) -> None:
+    """Raise if `groups` or `refit` is given, and none of the criteria takes it."""
     if groups is not None and not {"wbic", *PREDICTIVE} & set(criteria):
         raise InputError('groups= is for the criteria "waic", "loo" and "wbic".')
     if arguments.flag("refit", refit) and "loo" not in criteria:

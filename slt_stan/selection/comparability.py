@@ -20,10 +20,18 @@ from slt_stan.selection.ranking import DoubtsByModel
 
 Attributes = Mapping[Any, Mapping[Any, Any]]
 
-_CHECKED_DRAWS, _MOST_PARAMETERS = 2000, 100
+# The check of WBIC's bias.
+_CHECKED_DRAWS = 2000  # about the most that it uses of a fit
+_MIN_DRAWS = _CHECKED_DRAWS / 4  # a shorter fit is not checked
+_MAX_PARAMETERS = 100  # a larger model is not checked
+_MAX_ROUGH_MCSE = 0.3  # nats, from which a rough free energy is not used
+_CALIBRATION_DRAWS = 16
+# Nats. A rival's free energy is within this of the best's, and nearer by this than its WBIC is.
+_RIVAL_MARGIN = 1
 
 
 def require_same_observations(attrs: Attributes, *, needs_n: bool) -> None:
+    """Raise if the models' observed values differ, or, where `needs_n`, their n."""
     for key, fault in (
         (
             "observed_hash",
@@ -32,7 +40,7 @@ def require_same_observations(attrs: Attributes, *, needs_n: bool) -> None:
         ),
         ("n", "have different n. Their criteria are comparable only with the same n"),
     ):
-        known = {name: found[key] for name, found in attrs.items() if key in found}
+        known = {name: each[key] for name, each in attrs.items() if key in each}
         first = next(iter(known), None)
         for name, value in known.items():
             if value != known[first] and (needs_n or key != "n"):
@@ -41,7 +49,8 @@ def require_same_observations(attrs: Attributes, *, needs_n: bool) -> None:
 
 
 def require_same_fraction(attrs: Attributes) -> None:
-    fractions = {name: found.get("fraction", "none") for name, found in attrs.items()}
+    """Raise unless the free energies all have the same fraction, or all have none."""
+    fractions = {name: each.get("fraction", "none") for name, each in attrs.items()}
     if len(set(fractions.values())) > 1:
         raise InputError(
             "A fractional free energy can be ranked only against others with the same fraction, "
@@ -50,58 +59,77 @@ def require_same_fraction(attrs: Attributes) -> None:
 
 
 def require_same_improper(attrs: Attributes) -> None:
-    if len({found.get("improper") for found in attrs.values()}) > 1:
+    """Raise unless any improper priors were confined to the same bounds in all the models."""
+    if len({each.get("improper") for each in attrs.values()}) > 1:
         raise InputError(
             "A free energy under an improper prior can be ranked only against those from the same "
             "call of select."
         )
 
 
-def of_observations(attrs: Attributes) -> DoubtsByModel:
-    kinds = {name: found["is_discrete"] for name, found in attrs.items() if "is_discrete" in found}
-    doubts = []
-    if len(set(kinds.values())) > 1:
-        discrete = ", ".join(str(name) for name, is_discrete in kinds.items() if is_discrete)
-        doubts.append(
-            Doubt(
-                Code.UNLIKE_OBSERVATIONS,
-                f"The likelihood of {discrete} is a probability of whole numbers, and the others' "
-                "is a density, which changes with the unit. They compare only if that density is "
-                "nearly flat from one whole number to the next. Otherwise integrate it over each "
-                "step.",
-            )
-        )
-    used = {found["used"] for found in attrs.values() if "used" in found}
-    if len(used) > 1:
-        doubts.append(
-            Doubt(
-                Code.UNLIKE_OBSERVATIONS,
-                "These likelihoods leave out different observations, as different lags do, or "
-                "weigh them differently, and the one that scores less gains by it. Give all the "
-                "same observations and weights.",
-            )
-        )
-    censored = {name: found["censored"] for name, found in attrs.items() if "censored" in found}
-    parts = [text.split(":") for text in censored.values()]
-    if (
-        len({tuple(own[:2]) for own in parts}) > 1
-        or len({"".join(own[2:]) for own in parts} - {""}) > 1
-    ):
-        listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
-        doubts.append(
-            Doubt(
-                Code.UNLIKE_OBSERVATIONS,
-                f"These likelihoods censor different observations, or on different sides "
-                f"({listing}). They then describe different data, and this ranking means nothing. "
-                "Censor the same ones in all.",
-            )
-        )
+def doubt_observations(attrs: Attributes) -> DoubtsByModel:
+    """Return the ways in which the likelihoods treat the data differently, for every model."""
+    doubts = [*_doubt_discreteness(attrs), *_doubt_rows_used(attrs), *_doubt_censoring(attrs)]
     return dict.fromkeys(attrs, doubts)
 
 
-def of_priors(attrs: Attributes) -> DoubtsByModel:
-    """A Bayes factor also measures any difference between the priors of what the models share."""
-    priors = {name: json.loads(found.get("priors", "{}")) for name, found in attrs.items()}
+def _doubt_discreteness(attrs: Attributes) -> list[Doubt]:
+    """Return a doubt if some likelihoods are probabilities and others are densities."""
+    kinds = {name: each["is_discrete"] for name, each in attrs.items() if "is_discrete" in each}
+    if len(set(kinds.values())) <= 1:
+        return []
+    discrete = ", ".join(str(name) for name, is_discrete in kinds.items() if is_discrete)
+    return [
+        Doubt(
+            Code.UNLIKE_OBSERVATIONS,
+            f"The likelihood of {discrete} is a probability of whole numbers, and the others' "
+            "is a density, which changes with the unit. They compare only if that density is "
+            "nearly flat from one whole number to the next. Otherwise integrate it over each "
+            "step.",
+        )
+    ]
+
+
+def _doubt_rows_used(attrs: Attributes) -> list[Doubt]:
+    """Return a doubt if the likelihoods leave out or weigh the observations differently."""
+    used = {each["used"] for each in attrs.values() if "used" in each}
+    if len(used) <= 1:
+        return []
+    return [
+        Doubt(
+            Code.UNLIKE_OBSERVATIONS,
+            "These likelihoods leave out different observations, as different lags do, or "
+            "weigh them differently, and the one that scores less gains by it. Give all the "
+            "same observations and weights.",
+        )
+    ]
+
+
+def _doubt_censoring(attrs: Attributes) -> list[Doubt]:
+    """Return a doubt if the likelihoods censor the observations differently."""
+    censored = {name: each["censored"] for name, each in attrs.items() if "censored" in each}
+    records = [text.split(":") for text in censored.values()]
+    heads = {tuple(fields[:2]) for fields in records}
+    tails = {"".join(fields[2:]) for fields in records} - {""}  # a record may have none
+    if len(heads) <= 1 and len(tails) <= 1:
+        return []
+    listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
+    return [
+        Doubt(
+            Code.UNLIKE_OBSERVATIONS,
+            f"These likelihoods censor different observations, or on different sides "
+            f"({listing}). They then describe different data, and this ranking means nothing. "
+            "Censor the same ones in all.",
+        )
+    ]
+
+
+def doubt_priors(attrs: Attributes) -> DoubtsByModel:
+    """Return a doubt for the models whose shared parameters have different priors.
+
+    A Bayes factor measures that difference too.
+    """
+    priors = {name: json.loads(each.get("priors", "{}")) for name, each in attrs.items()}
     unlike: dict[str, dict[Hashable, str]] = {}
     for one, other in itertools.combinations(priors, 2):
         for key in sorted(priors[one].keys() & priors[other].keys()):
@@ -110,23 +138,26 @@ def of_priors(attrs: Attributes) -> DoubtsByModel:
                     {k: " or ".join(priors[k][key]) for k in (one, other)}
                 )
     listing = "; ".join(
-        f"{key} has " + " and ".join(f"{text} in {name}" for name, text in own.items())
-        for key, own in unlike.items()
+        f"{key} has " + " and ".join(f"{text} in {name}" for name, text in by_model.items())
+        for key, by_model in unlike.items()
     )
     note = Doubt(
         Code.UNLIKE_PRIORS,
         f"The models' shared parameters have different priors, which the Bayes factor measures "
         f"too: {listing}. Unless that is what you test, give them the same.",
     )
-    return {name: [note] for own in unlike.values() for name in own}
+    return {name: [note] for by_model in unlike.values() for name in by_model}
 
 
-def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> DoubtsByModel:
-    """WBIC hardly charges for a wide prior. Its own draws tell roughly what the free energy is."""
+def doubt_wbic(candidates: Mapping[Hashable, fits.Fit]) -> DoubtsByModel:
+    """Return a doubt for the best model and a rival, if WBIC's bias could change their order.
+
+    WBIC hardly charges for a wide prior. Its own draws tell roughly what the free energy is.
+    """
     if len(candidates) < 2 or not all(map(can_be_checked, candidates.values())):
         return {}
     try:
-        rough = {name: _rough_free_energy(fit) for name, fit in candidates.items()}
+        rough = {name: _estimate_rough_free_energy(fit) for name, fit in candidates.items()}
     except SltError as why:  # the ranking stands without the check, but must not seem checked
         doubt = Doubt(
             Code.UNCHECKED,
@@ -137,7 +168,9 @@ def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> DoubtsByModel:
     best = min(wbic, key=wbic.__getitem__)
     margins = {name: rough[name] - rough[best] for name in candidates}
     rivals = [
-        name for name, margin in margins.items() if margin < min(1, wbic[name] - wbic[best] - 1)
+        name
+        for name, margin in margins.items()
+        if margin < min(_RIVAL_MARGIN, wbic[name] - wbic[best] - _RIVAL_MARGIN)
     ]
     if not rivals:
         return {}
@@ -153,31 +186,38 @@ def of_wbic(candidates: Mapping[Hashable, fits.Fit]) -> DoubtsByModel:
 
 
 def can_be_checked(fit: fits.Fit) -> bool:
-    is_own = fit.tree.attrs.get("model") == "StanModel" and "posterior" in fit.tree.children
-    is_own &= fits.GROUPED not in fit.tree.attrs  # its program is not the density that was sampled
-    return is_own and fit.engine == "auto" and fit.total.size >= _CHECKED_DRAWS / 4
+    """Tell whether WBIC's bias can be checked, which takes enough draws of a user's program."""
+    if fit.tree.attrs.get("model") != "StanModel" or "posterior" not in fit.tree.children:
+        return False
+    if fits.GROUPED in fit.tree.attrs:  # its program is not the density that was sampled
+        return False
+    return fit.engine == "auto" and fit.total.size >= _MIN_DRAWS
 
 
-def _rough_free_energy(fit: fits.Fit) -> float:
-    """The free energy at the fit's temperature, carried on to 1 along E[nLₙ] = a + λ/β.
+def _estimate_rough_free_energy(fit: fits.Fit) -> float:
+    """Return the free energy at the fit's temperature, carried on to 1 along E[nLₙ] = a + λ/β.
 
-    NaN where it cannot be told.
+    It is NaN where it cannot be told.
     """
     posterior, beta = fit.posterior(), fit.inv_temp
     if posterior.why_no_evidence or posterior.program.why_no_target:
         return math.nan
     density = posterior.make_stan_target(posterior.program.choose("stanli").engine, Options(), 0)
-    prior = density.log_prior_constant()
-    if prior is None or density.whole.dimension() > _MOST_PARAMETERS:
+    log_prior_constant = density.log_prior_constant()
+    if log_prior_constant is None or density.whole.dimension() > _MAX_PARAMETERS:
         return math.nan
-    stride = -(-fit.total.size // _CHECKED_DRAWS)
-    some = fits.Fit(fit.tree.isel(draw=slice(None, None, stride), missing_dims="ignore"))
-    positions = importing.positions_of(posterior, density, some.variables())
-    density.calibrate(positions[:16])
+    stride = math.ceil(fit.total.size / _CHECKED_DRAWS)
+    thinned = fits.Fit(fit.tree.isel(draw=slice(None, None, stride), missing_dims="ignore"))
+    positions = importing.positions_of(posterior, density, thinned.variables())
+    density.calibrate(positions[:_CALIBRATION_DRAWS])
     with resources.one_thread():
-        by_chain = positions.reshape(*some.total.shape, -1)
-        found = bridge.roughly(tempered(density, beta), by_chain, np.random.default_rng(0))
+        by_chain = positions.reshape(*thinned.total.shape, -1)
+        bridged = bridge.roughly(tempered(density, beta), by_chain, np.random.default_rng(0))
     rlct = totals.rlct_by_variance(fit.total, beta).value
     lowest = -float(fit.total.mean()) - rlct / beta
     onward = (1 - beta) * lowest - rlct * math.log(beta)
-    return prior - found.log_constant + onward if found.mcse < 0.3 else math.nan
+    return (
+        log_prior_constant - bridged.log_constant + onward
+        if bridged.mcse < _MAX_ROUGH_MCSE
+        else math.nan
+    )

@@ -28,15 +28,17 @@ _MARGIN = 300
 
 
 class Window(NamedTuple):
+    """The parameters whose shared prior is improper, and a hypothesis that bounds each."""
+
     names: tuple[str, ...] = ()
     hypotheses: tuple[str, ...] = ()
 
-    def bounded(self, models: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    def confine(self, models: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """Return the models with their improper priors confined to these bounds."""
         return {name: model.given(*self.hypotheses) for name, model in models.items()}
 
-    def marked(self, result: Any) -> Any:
-        """A free energy then says that it means nothing by itself."""
+    def mark(self, result: Any) -> Any:
+        """Return the result. A free energy gains a warning that it means nothing by itself."""
         if not (self.names and isinstance(result, FreeEnergy)):
             return result
         note = Doubt(
@@ -48,14 +50,17 @@ class Window(NamedTuple):
         return result.with_doubt(note, improper=json.dumps(bounds))
 
 
-def without_free_energies(table: Ranking, names: Collection[str]) -> None:
-    """Under an improper prior on these parameters, only the Bayes factors mean anything."""
+def drop_free_energies(table: Ranking, names: Collection[str]) -> None:
+    """Drop the free energies if any parameters are named as having an improper prior.
+
+    Only the Bayes factors then mean anything.
+    """
     if names and "free_energy" in table:
         del table["free_energy"], table["free_energy_mcse"]
         table.attrs["improper"] = list(names)
 
 
-def window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
+def find_window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
     """Return the bounds for an improper prior that all the models share. Otherwise it is empty."""
     programs = {k: each for k, each in posteriors.items() if isinstance(each, ProgramPosterior)}
     if len(posteriors) < 2 or len(programs) < len(posteriors):
@@ -64,8 +69,9 @@ def window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
     if not all(priors.values()):
         return Window()
     (first, shared), *others = priors.items()
-    for name, own in others:
-        if different := sorted(str(k) for k in shared | own if shared.get(k) != own.get(k)):
+    for name, other in others:
+        different = sorted(str(k) for k in shared | other if shared.get(k) != other.get(k))
+        if different:
             raise InputError(
                 f"{first!r} and {name!r} have improper priors, and not the same one on "
                 f"{different[0]}, so there is no Bayes factor. Give it a proper prior, or pass "
@@ -83,7 +89,8 @@ def window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
                 for fit in pilots
             ]
         )
-        low, high = draws.min() - _MARGIN * np.ptp(draws), draws.max() + _MARGIN * np.ptp(draws)
+        margin = _MARGIN * np.ptp(draws)
+        low, high = draws.min() - margin, draws.max() + margin
         if prior.lower is not None and prior.power:  # a power law may be improper there too
             low = prior.lower + (draws.min() - prior.lower) / _MARGIN**2
         bounds.append(f"{low:.15e} < {part} < {high:.15e}")

@@ -22,12 +22,12 @@ from slt_stan.report import Report, Reported, Section
 from slt_stan.results import Estimate, InputError
 from slt_stan.selection import improper
 from slt_stan.selection.ranking import Ranking, rank
-from slt_stan.selection.weighing import Submodel, Weighed, Weigher, without
+from slt_stan.selection.weighing import Submodel, Weigher, Weighing, hold_at_zero
 from slt_stan.settings import Settings
 
 MAX_MODELS = 1024
-_DRAWS = (4, 1000)
-_SOURCES_TRIED = 2
+_DRAWS = (4, 1000)  # chains, and draws in each, of the averaged posterior
+_SOURCES_TRIED = 2  # larger models whose draws are reweighted, before a model is fitted itself
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,39 +75,41 @@ def inclusion(
     if options.get("fraction") or options.get("fit") is not None:
         raise InputError("inclusion samples for itself, and needs proper priors on the terms.")
     executors.require_one(client, workers)
-    dataset, seed = Dataset.of(data), arguments.seed_or_random(seed)
+    dataset = Dataset.of(data)
+    seed = arguments.seed_or_random(seed)
     parts = hypothesis.named_parts(model, dataset, terms, "terms")
-    subsets = _subsets(list(parts), models)
+    subsets = _list_subsets(list(parts), models)
     settings = Settings.of(options, seed, for_free_energy=True)
+    # For each model, the parameters that it holds at zero.
     held = [
-        tuple(str(part) for name in parts if name not in own for part in parts[name])
-        for own in subsets
+        tuple(str(part) for name in parts if name not in subset for part in parts[name])
+        for subset in subsets
     ]
     with progress.shown(show_progress), resources.one_thread():
-        ends = {own: without(model, own).bind(dataset) for own in (held[0], held[-1])}
-        window = improper.window(ends, settings)
+        ends = {zeros: hold_at_zero(model, zeros).bind(dataset) for zeros in (held[0], held[-1])}
+        window = improper.find_window(ends, settings)
         weigher = Weigher(model.given(*window.hypotheses), dataset, settings)
-        found = _weighed(weigher, held, seed, client, workers)
-        names = [" + ".join(str(k) for k in parts if k in own) or "none" for own in subsets]
-        values = np.array([_free_energy(each, found).value for each in found])
-        draws = _averaged(weigher, held, found, names, softmax(-values), seed)
+        weighings = _weigh_all(weigher, held, seed, client, workers)
+        names = [" + ".join(str(k) for k in parts if k in subset) or "none" for subset in subsets]
+        values = np.array([_total_free_energy(each, weighings).value for each in weighings])
+        draws = _average_draws(weigher, held, weighings, names, softmax(-values), seed)
     rows: dict[Hashable, dict[str, Estimate]] = {
-        name: {"free_energy": _free_energy(each, found)}
-        for name, each in zip(names, found, strict=True)
+        name: {"free_energy": _total_free_energy(each, weighings)}
+        for name, each in zip(names, weighings, strict=True)
     }
     table = rank(rows, "free_energy")
-    improper.without_free_energies(table, window.names)
+    improper.drop_free_energies(table, window.names)
     table.attrs["seed"] = seed
-    holds = {term: np.array([term in own for own in subsets]) for term in parts}
-    records = [_of_term(values, found, is_in) for is_in in holds.values()]
+    holds = {term: np.array([term in subset for subset in subsets]) for term in parts}
+    records = [_summarise_term(values, weighings, is_in) for is_in in holds.values()]
     index = pd.Index(list(parts), name="term", tupleize_cols=False)
     return Inclusion(pd.DataFrame(records, index), table, draws)
 
 
-def _subsets(
+def _list_subsets(
     terms: list[Hashable], given: Sequence[Sequence[Any]] | None
 ) -> list[frozenset[Hashable]]:
-    """The largest first."""
+    """Return the terms of each model to weigh, the largest model first."""
     if (2 ** len(terms) if given is None else len(given)) > MAX_MODELS:
         raise InputError(
             f"That is more than {MAX_MODELS} models, the limit. Join some terms in blocks, or list "
@@ -115,56 +117,65 @@ def _subsets(
         )
     if given is None:
         sizes = range(len(terms), -1, -1)
-        return [frozenset(own) for k in sizes for own in itertools.combinations(terms, k)]
-    subsets = [frozenset([own] if isinstance(own, str) else own) for own in given]
-    if unknown := [term for own in subsets for term in own if term not in terms]:
+        return [frozenset(subset) for k in sizes for subset in itertools.combinations(terms, k)]
+    subsets = [frozenset([subset] if isinstance(subset, str) else subset) for subset in given]
+    unknown = [term for subset in subsets for term in subset if term not in terms]
+    if unknown:
         raise InputError(f"models names {unknown[0]!r}, which is not among the terms: {terms}.")
     if len(set(subsets)) < max(len(subsets), 2):
         raise InputError("models must list two or more different sets of terms, each once.")
     return sorted(subsets, key=len, reverse=True)
 
 
-def _weighed(
+def _weigh_all(
     weigher: Weigher, held: list[tuple[str, ...]], seed: int, client: Any, workers: int | None
-) -> list[Weighed]:
-    """In waves, so that each model can borrow from the nearest larger ones that were fitted."""
-    found: dict[int, Weighed] = {}
+) -> list[Weighing]:
+    """Return each model's weighing.
+
+    They are made in waves, so that each can borrow from the nearest larger ones that were fitted.
+    """
+    weighings: dict[int, Weighing] = {}
     seeds = np.random.SeedSequence(seed).generate_state(len(held)).tolist()
 
-    def job(number: int) -> Submodel:
-        larger = [k for k in sorted(found) if set(held[k]) < set(held[number])]
-        lent = (found[k].to_lend for k in sorted(larger, key=lambda k: -len(held[k])))
-        return Submodel(
-            number, held[number], seeds[number], list(filter(None, lent))[:_SOURCES_TRIED]
-        )
+    def make_job(number: int) -> Submodel:
+        larger = [k for k in sorted(weighings) if set(held[k]) < set(held[number])]
+        nearest_first = sorted(larger, key=lambda k: -len(held[k]))
+        sources = list(filter(None, (weighings[k].to_lend for k in nearest_first)))
+        return Submodel(number, held[number], seeds[number], sources[:_SOURCES_TRIED])
 
     with progress.bar("Weighing models", len(held)) as advance:
 
-        def finished(done: Submodel, result: Weighed) -> None:
-            found[done.number] = result
+        def record(job: Submodel, weighing: Weighing) -> None:
+            weighings[job.number] = weighing
             advance(1)
 
         for size in sorted(set(map(len, held))):
-            jobs = [job(k) for k, own in enumerate(held) if len(own) == size]
-            executors.execute(weigher.on_cores, jobs, finished, client, workers)
-    return [found[k] for k in range(len(held))]
+            jobs = [make_job(k) for k, zeros in enumerate(held) if len(zeros) == size]
+            executors.execute(weigher.on_cores, jobs, record, client, workers)
+    return [weighings[k] for k in range(len(held))]
 
 
-def _free_energy(own: Weighed, found: Sequence[Weighed]) -> Estimate:
-    if own.influence is None:
-        return own.free_energy
-    source, gap = found[own.source].free_energy, own.free_energy
-    return Estimate(source.value + gap.value, float(np.hypot(source.mcse, gap.mcse)))
+def _total_free_energy(weighing: Weighing, weighings: Sequence[Weighing]) -> Estimate:
+    """Return a model's free energy, adding that of its source if its draws were borrowed."""
+    if weighing.influence is None:
+        return weighing.free_energy
+    source, excess = weighings[weighing.source].free_energy, weighing.free_energy
+    return Estimate(source.value + excess.value, float(np.hypot(source.mcse, excess.mcse)))
 
 
-def _of_term(values: Array, found: Sequence[Weighed], is_in: Array) -> dict[str, float]:
-    share, log_odds, error = float(is_in.mean()), np.nan, np.nan
+def _summarise_term(values: Array, weighings: Sequence[Weighing], is_in: Array) -> dict[str, float]:
+    """Return a term's row, from the models' free energies and whether each includes it."""
+    share = float(is_in.mean())
     if 0 < share < 1:
         log_odds = logsumexp(-values[is_in]) - logsumexp(-values[~is_in])
         slopes = np.zeros(len(values))
-        slopes[is_in], slopes[~is_in] = softmax(-values[is_in]), -softmax(-values[~is_in])
-        error = _error(slopes, found)
-    probability = expit(log_odds) if 0 < share < 1 else share
+        slopes[is_in] = softmax(-values[is_in])
+        slopes[~is_in] = -softmax(-values[~is_in])
+        error = _propagate_error(slopes, weighings)
+        probability = expit(log_odds)
+    else:  # it is in every model, or in none
+        log_odds = error = np.nan
+        probability = share
     return {
         "log_bayes_factor": log_odds - logit(share),
         "log_bayes_factor_mcse": error,
@@ -174,41 +185,45 @@ def _of_term(values: Array, found: Sequence[Weighed], is_in: Array) -> dict[str,
     }
 
 
-def _error(slopes: Array, found: Sequence[Weighed]) -> float:
-    """Of a sum of log evidences. Those that rest on the same draws err together."""
+def _propagate_error(slopes: Array, weighings: Sequence[Weighing]) -> float:
+    """Return the MCSE of a weighted sum of log evidences. Those on the same draws err together."""
     variance = 0.0
-    for source in {each.source for each in found}:
-        own = [
+    for source in {each.source for each in weighings}:
+        group = [
             (slope, each)
-            for slope, each in zip(slopes, found, strict=True)
+            for slope, each in zip(slopes, weighings, strict=True)
             if each.source == source
         ]
-        variance += (sum(slope for slope, _ in own) * found[source].free_energy.mcse) ** 2
-        if borrowed := [
-            slope * each.influence for slope, each in own if each.influence is not None
-        ]:
+        variance += (sum(slope for slope, _ in group) * weighings[source].free_energy.mcse) ** 2
+        borrowed = [slope * each.influence for slope, each in group if each.influence is not None]
+        if borrowed:
             variance += mcse.standard_error(np.sum(borrowed, axis=0)) ** 2
     return float(np.sqrt(variance))
 
 
-def _averaged(
+def _average_draws(
     weigher: Weigher,
     held: list[tuple[str, ...]],
-    found: Sequence[Weighed],
+    weighings: Sequence[Weighing],
     names: list[str],
     probabilities: Array,
     seed: int,
 ) -> xr.DataTree:
+    """Return draws from the mixture of the models' posteriors, each labelled with its model."""
     rng = np.random.default_rng(seed)
     numbers = rng.permutation(resample(probabilities, math.prod(_DRAWS), rng))
-    wanted, merged = hypothesis.own_variables(weigher.model), dict[str, Any]()
+    wanted = hypothesis.own_variables(weigher.model)
+    merged: dict[str, Any] = {}
     for number in np.unique(numbers):
-        places, positions = np.flatnonzero(numbers == number), found[number].positions
+        places = np.flatnonzero(numbers == number)
+        positions = weighings[number].positions
         chosen = np.resize(rng.permutation(len(positions)), len(places))
-        for name, (dims, values) in weigher.outputs(held[number], positions[chosen], seed).items():
+        variables = weigher.compute_variables(held[number], positions[chosen], seed)
+        for name, (dims, values) in variables.items():
             if name in wanted:
                 blank = (*SAMPLE_DIMS, *dims), np.full((*_DRAWS, *values.shape[2:]), np.nan)
-                merged.setdefault(name, blank)[1][np.unravel_index(places, _DRAWS)] = values[0]
+                _, draws = merged.setdefault(name, blank)
+                draws[np.unravel_index(places, _DRAWS)] = values[0]
     coords = {dim: np.arange(size) for dim, size in zip(SAMPLE_DIMS, _DRAWS, strict=True)}
     labels = {"model": (SAMPLE_DIMS, np.array(names, object)[numbers].reshape(_DRAWS))}
     groups = {"posterior": xr.Dataset(merged, coords), "sample_stats": xr.Dataset(labels, coords)}

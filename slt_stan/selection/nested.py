@@ -17,6 +17,9 @@ from slt_stan.results import InputError
 from slt_stan.selection import size_prior
 from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row
 
+# Nats for each extra parameter. A larger gain, or one above BIC's charge, is not put down to noise.
+_CLEAR_GAIN = 2
+
 Rlct = Callable[[int, int], float]  # of a model and a truth, by their places among the sizes
 UNSETTLED = Doubt(
     Code.UNSETTLED_MAXIMUM,
@@ -26,8 +29,8 @@ UNSETTLED = Doubt(
 )
 
 
-def family(models: Mapping[Any, Model]) -> dict[Any, NestedModel] | None:
-    """The models from the smallest up, if they differ in their size and in nothing else."""
+def sort_by_size(models: Mapping[Any, Model]) -> dict[Any, NestedModel] | None:
+    """Return the models from the smallest up, or None unless they differ in size alone."""
     nested = {name: model for name, model in models.items() if isinstance(model, NestedModel)}
     if len({model.size for model in nested.values()}) < len(models):
         return None
@@ -46,14 +49,16 @@ class Maxima:
     """The maximum-likelihood fits on which BIC, sBIC and WsBIC rest."""
 
     def __init__(self, models: Mapping[Any, Model], data: Dataset, seed: int) -> None:
-        if (sizes := family(models)) is None:
+        sizes = sort_by_size(models)
+        if sizes is None:
             raise InputError(
                 "sBIC needs different sizes of one nested family, such as ReducedRank, "
                 "NormalMixture or FactorModel, with their other settings alike. For other models "
                 "use slt.theory.sbic."
             )
         self.names, self.models = list(sizes), list(sizes.values())
-        self.data, self.seed, self.n = data, seed, self.models[0].bind(data).observations.n or 0
+        self.data, self.seed = data, seed
+        self.n = self.models[0].bind(data).observations.n or 0
         self.parameters = [model.n_parameters(data) for model in self.models]
         self.log_liks: list[float] = []
         with progress.bar("Maximising", len(sizes)) as advance:
@@ -63,9 +68,11 @@ class Maxima:
                 advance(1)
 
     def coefficient(self, model: int, truth: int) -> theory.LearningCoefficient:
+        """Return λ of a model under a truth, each given by its place among the sizes."""
         return self.models[model].learning_coefficient(self.data, self.models[truth].size)
 
     def sbic(self) -> tuple[dict[Hashable, Row], DoubtsByModel]:
+        """Return each model's row of sBIC, BIC and maximum log likelihood, and its doubts."""
         values = theory.sbic(self.log_liks, self.coefficient, self.n).tolist()
         rows: dict[Hashable, Row] = {
             name: {"sbic": value, "bic": count / 2 * math.log(self.n) - best, "max_log_lik": best}
@@ -77,21 +84,25 @@ class Maxima:
 
     def doubts(self, label: str, values: Sequence[float], rlct: Rlct) -> DoubtsByModel:
         """Return each model's reasons to distrust these values of the criterion `label`."""
-        found = dict(self._out_of_range(label, values, rlct))
+        doubts = dict(self._doubt_range(label, values, rlct))
         for name, model in zip(self.names, self.models, strict=True):
             if not is_settled(model, self.data, self.seed):
-                found[name] = [UNSETTLED, *found.get(name, ())]
-        return found
+                doubts[name] = [UNSETTLED, *doubts.get(name, ())]
+        return doubts
 
-    def _out_of_range(self, label: str, values: Sequence[float], rlct: Rlct) -> DoubtsByModel:
-        """It keeps λ log n and drops what noise alone gains, about half a nat a parameter. Where
-        that is the larger, a spare size wins by rights."""
-        best, log_n = min(range(len(values)), key=values.__getitem__), math.log(self.n)
+    def _doubt_range(self, label: str, values: Sequence[float], rlct: Rlct) -> DoubtsByModel:
+        """Return a doubt for the winner, if it may owe its lead to noise.
+
+        The criterion keeps λ log n and drops what noise alone gains, about half a nat a parameter.
+        Where that is the larger, a spare size wins by rights.
+        """
+        best = min(range(len(values)), key=values.__getitem__)
+        log_n = math.log(self.n)
         for smaller in range(best):
             more = self.parameters[best] - self.parameters[smaller]
             charge = (rlct(best, smaller) - rlct(smaller, smaller)) * log_n
             gain = self.log_liks[best] - self.log_liks[smaller]
-            if charge < more / 2 and gain < more * min(2, log_n / 2):
+            if charge < more / 2 and gain < more * min(_CLEAR_GAIN, log_n / 2):
                 return {
                     self.names[best]: [
                         Doubt(
@@ -106,48 +117,56 @@ class Maxima:
         return {}
 
 
-def doubts(
+def doubt_winner(
     models: Mapping[Any, Model],
     data: Dataset,
     rows: Mapping[Hashable, Row],
     criterion: str,
     seed: int,
 ) -> DoubtsByModel:
-    """About the winner, which by the free energy is the most probable size."""
-    if not (sizes := family(models)) or len(sizes) < 2:
+    """Return the doubts about the winning size, which by the free energy is the most probable."""
+    sizes = sort_by_size(models)
+    if not sizes or len(sizes) < 2:
         return {}
     values = {model.size: float(rows[name][criterion]) for name, model in sizes.items()}
     is_bayes = criterion == "free_energy"
-    prior = size_prior.of(next(iter(sizes.values()))) if is_bayes else size_prior.UNIFORM
+    prior = size_prior.choose(next(iter(sizes.values()))) if is_bayes else size_prior.UNIFORM
     best = list(sizes)[prior.energies(values).argmin()]
-    if not isinstance(winner := models[best], Family):
+    winner = models[best]
+    if not isinstance(winner, Family):
         return {}
     larger = [size for size in values if size > winner.size]
-    found = winner.conflict(data, larger, seed)
+    doubts = winner.conflict(data, larger, seed)
     if not larger and not winner.is_saturated(data):
-        found.append(
+        doubts.append(
             Doubt(
                 Code.LARGEST_SIZE,
                 "The largest size tried is the best, so a larger one may be better. Try it.",
             )
         )
-    return {best: found}
+    return {best: doubts}
 
 
-def best_known(model: NestedModel, data: Dataset, true_size: int) -> theory.LearningCoefficient:
-    """A normal mixture's sBIC keeps to the customary bound, which is not always the tightest."""
+def find_sharpest_rlct(
+    model: NestedModel, data: Dataset, true_size: int
+) -> theory.LearningCoefficient:
+    """Return the best known λ.
+
+    A normal mixture's sBIC keeps to the customary bound, which is not always the tightest.
+    """
     if isinstance(model, NormalMixture):
         return model.learning_coefficient(data, true_size, sharp=True)
     return model.learning_coefficient(data, true_size)
 
 
 def add_sizes(table: Ranking, models: Mapping[Any, Model]) -> None:
-    """And, to a ranking by the free energy, the posterior over them."""
-    if not (sizes := family(models)):
+    """Note the models' sizes in the table. A ranking by the free energy gains their posterior."""
+    sizes = sort_by_size(models)
+    if not sizes:
         return
     table.attrs["sizes"] = {name: model.size for name, model in sizes.items()}
     if table.attrs["criterion"] == "free_energy":
-        prior = size_prior.of(next(iter(sizes.values())))
+        prior = size_prior.choose(next(iter(sizes.values())))
         energies = prior.energies({sizes[name].size: v for name, v in table["delta"].items()})
         after = table.columns.get_loc("probability_mcse") + 1
         table.insert(after, "size_probability", softmax(-energies))
@@ -158,12 +177,13 @@ def add_theory(
     table: Ranking, models: Mapping[Any, Model], data: Dataset, true_size: int | None = None
 ) -> None:
     """Put the theoretical λ beside the estimate. By default the best model is taken as true."""
-    if (sizes := family(models)) is None:
+    sizes = sort_by_size(models)
+    if sizes is None:
         return
     add_sizes(table, models)
     if "rlct" in table:
         true_size = sizes[table.index[0]].size if true_size is None else true_size
-        known = [best_known(sizes[name], data, true_size) for name in table.index]
+        known = [find_sharpest_rlct(sizes[name], data, true_size) for name in table.index]
         after = table.columns.get_loc("rlct_mcse") + 1
         table.insert(after, "rlct_theory", [float(value) for value in known])
         table.insert(after + 1, "assumed_true_size", true_size)

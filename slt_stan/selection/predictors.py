@@ -12,7 +12,7 @@ from slt_stan.catalogue import FAMILY_NAMES
 from slt_stan.clustering import aligning
 from slt_stan.clustering.summary import COMPONENT, INTERVAL, error_of
 from slt_stan.dataset import Dataset
-from slt_stan.doubts import Doubts
+from slt_stan.doubts import Doubt, Doubts
 from slt_stan.families import covariates
 from slt_stan.families.composed import Composed
 from slt_stan.free_energies.result import FreeEnergy
@@ -76,28 +76,35 @@ def covariate_effects(
     seed = int(whole.attrs["seed"]) if seed is None else seed
     settings = Settings.of(options, seed, for_free_energy=True)
     columns = posterior.observations.coords["covariate_column"]
-    rows, warnings = [], list(whole.warnings)
-    with progress.shown(show_progress), progress.bar("Fitting", len(columns)) as advance:
+    with progress.shown(show_progress):
+        bayes_factors, doubts = _weigh_covariates(whole, model, data, columns, settings)
+    odds_ratios = _compute_odds_ratios(whole, posterior, reference)
+    return CovariateEffects(odds_ratios, bayes_factors, reference, (*whole.warnings, *doubts))
+
+
+def _weigh_covariates(
+    whole: FreeEnergy, model: Composed, data: Dataset, columns: Any, settings: Settings
+) -> tuple[pd.DataFrame, Doubts]:
+    """Fit the model without each covariate. Return the Bayes factors, and any new doubts."""
+    rows = []
+    doubts: list[Doubt] = []
+    with progress.bar("Fitting", len(columns)) as advance:
         seeds = np.random.SeedSequence(settings.seed).generate_state(len(columns)).tolist()
-        for place, own in enumerate(seeds):
-            without = model.bind(_without(data, place))
-            less = router.route_free_energy(without, settings.replace(seed=own)).run()
-            rows.append((less.value - whole.value, math.hypot(less.mcse, whole.mcse)))
-            doubts = (doubt for doubt in less.warnings if doubt not in whole.warnings)
-            warnings += (doubt.about(f"Without {columns[place]!r}") for doubt in doubts)
+        for place, seed in enumerate(seeds):
+            posterior = model.bind(_drop_covariate(data, place))
+            reduced = router.route_free_energy(posterior, settings.replace(seed=seed)).run()
+            rows.append((reduced.value - whole.value, math.hypot(reduced.mcse, whole.mcse)))
+            new = [doubt for doubt in reduced.warnings if doubt not in whole.warnings]
+            doubts += [doubt.about(f"Without {columns[place]!r}") for doubt in new]
             advance(1)
-    index, names = (
-        pd.Index(columns, name="covariate"),
-        ["log_bayes_factor", "log_bayes_factor_mcse"],
-    )
-    odds_ratios = _odds_ratios(whole, posterior, reference)
-    return CovariateEffects(
-        odds_ratios, pd.DataFrame(rows, index, names), reference, tuple(warnings)
-    )
+    index = pd.Index(columns, name="covariate")
+    return pd.DataFrame(rows, index, ["log_bayes_factor", "log_bayes_factor_mcse"]), tuple(doubts)
 
 
-def _without(data: Dataset, place: int) -> Dataset:
-    frame, rest = covariates.frame_of(data), dict(data)
+def _drop_covariate(data: Dataset, place: int) -> Dataset:
+    """Return the data without the covariate in this column."""
+    frame = covariates.frame_of(data)
+    rest = dict(data)
     rest[covariates.KEY] = frame.drop(columns=frame.columns[place])
     if covariates.LEVELS in rest:
         rest[covariates.LEVELS] = [v for k, v in enumerate(rest[covariates.LEVELS]) if k != place]
@@ -106,15 +113,18 @@ def _without(data: Dataset, place: int) -> Dataset:
     return Dataset(rest, is_stored=data.is_stored)
 
 
-def _odds_ratios(whole: FreeEnergy, posterior: Posterior, reference: int) -> pd.DataFrame:
+def _compute_odds_ratios(whole: FreeEnergy, posterior: Posterior, reference: int) -> pd.DataFrame:
+    """Return a row for each term and each component other than the reference."""
     positions = clustering.clusters(whole)._draws.positions
-    coefficient, rows = aligning.variables(posterior, positions)["coefficient"].values, {}
-    logs = coefficient - coefficient[:, :, reference - 1 : reference]
+    # (chain, draw, component, term)
+    coefficient = aligning.variables(posterior, positions)["coefficient"].values
+    log_ratios = coefficient - coefficient[:, :, reference - 1 : reference]
+    rows = {}
     for place, term in enumerate(posterior.observations.coords["covariate"]):
-        for k in np.delete(np.arange(logs.shape[2]), reference - 1).tolist():
-            own = logs[:, :, k, place]
+        for k in np.delete(np.arange(log_ratios.shape[2]), reference - 1).tolist():
+            draws = log_ratios[:, :, k, place]
             with np.errstate(over="ignore"):
-                ratio, *interval = np.exp([own.mean(), *np.quantile(own, [*INTERVAL.values()])])
-            rows[term, k + 1] = ratio, ratio * error_of(own), *interval
+                ratio, *interval = np.exp([draws.mean(), *np.quantile(draws, [*INTERVAL.values()])])
+            rows[term, k + 1] = ratio, ratio * error_of(draws), *interval
     index = pd.MultiIndex.from_tuples(rows, names=["term", COMPONENT])
     return pd.DataFrame(list(rows.values()), index, ["odds_ratio", "mcse", *INTERVAL])

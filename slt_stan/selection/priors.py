@@ -16,15 +16,20 @@ from slt_stan.split.widening import Density
 Change = dict[Hashable, dict[Density, Part | None]]
 
 
-class _Found(NamedTuple):
+class _Prior(NamedTuple):
+    """A density in one model's prior."""
+
     model: Hashable
     density: Density
     distribution: str
 
 
-def every(programs: Mapping[Hashable, TemperedProgram]) -> tuple[dict[Hashable, Change], list[str]]:
-    """The changes, by label; and each prior that is left as it is, with the reason."""
-    groups, left = list[list[_Found]](), list[str]()
+def find_changes(
+    programs: Mapping[Hashable, TemperedProgram],
+) -> tuple[dict[Hashable, Change], list[str]]:
+    """Return every possible change by its label, and each prior that is left, with the reason."""
+    groups: list[list[_Prior]] = []
+    not_varied: list[str] = []
     for model, program in programs.items():
         if not program.prior:
             continue
@@ -33,30 +38,38 @@ def every(programs: Mapping[Hashable, TemperedProgram]) -> tuple[dict[Hashable, 
         for density in densities:
             why = widening.why_fixed(density, prior, program.data)
             if why or widening.is_latent(density, program.source.parsed()):
-                left.append(f"`{density}` ({why or 'its spread is another parameter'})")
+                not_varied.append(f"`{density}` ({why or 'its spread is another parameter'})")
                 continue
-            own = _Found(
-                model, density, density.distribution(widening.constants(prior, program.data))
-            )
-            joined = [group for group in groups if any(_are_one(own, other) for other in group)]
-            groups = [group for group in groups if group not in joined]
-            groups.append([*(each for group in joined for each in group), own])
-        named = {word for density in densities for word in density.args[0].names()}
-        named |= {word + COPY_SUFFIX for word in named}
-        unstated = (
-            k for k in prior.declared("parameters") if k not in named and "no_parameter" not in k
-        )
-        left += [f"that of {k} (it has no distribution of its own)" for k in unstated]
+            distribution = density.distribution(widening.constants(prior, program.data))
+            groups = _add_to_groups(groups, _Prior(model, density, distribution))
+        stated = {word for density in densities for word in density.args[0].names()}
+        stated |= {word + COPY_SUFFIX for word in stated}
+        for name in prior.declared("parameters"):
+            if name not in stated and "no_parameter" not in name:
+                not_varied.append(f"that of {name} (it has no distribution of its own)")
+    return _label_groups(groups), list(dict.fromkeys(not_varied))
+
+
+def _add_to_groups(groups: list[list[_Prior]], new: _Prior) -> list[list[_Prior]]:
+    """Return the groups, with all those that match the new prior joined into one that has it."""
+    matching = [group for group in groups if any(_are_same(new, other) for other in group)]
+    others = [group for group in groups if group not in matching]
+    joined = [each for group in matching for each in group]
+    return [*others, [*joined, new]]
+
+
+def _label_groups(groups: list[list[_Prior]]) -> dict[Hashable, Change]:
+    """Return each group's change, under the text of its density with the fewest indices."""
     changes: dict[Hashable, Change] = {}
     for group in groups:
         label = str(min((each.density for each in group), key=lambda d: len(d.element)))
         for each in group:
             changes.setdefault(label, {}).setdefault(each.model, {})[each.density] = None
-    return changes, list(dict.fromkeys(left))
+    return changes
 
 
-def _are_one(one: _Found, other: _Found) -> bool:
-    """The same distribution, on elements that are the same or overlap."""
+def _are_same(one: _Prior, other: _Prior) -> bool:
+    """Tell whether they are the same distribution, on elements that are the same or overlap."""
     if str(one.density) == str(other.density):
         return True
     elements = zip(one.density.element, other.density.element, strict=False)
@@ -64,35 +77,41 @@ def _are_one(one: _Found, other: _Found) -> bool:
     return is_shared and one.distribution == other.distribution and all(a == b for a, b in elements)
 
 
-def chosen(programs: Mapping[Hashable, TemperedProgram], given: Any) -> dict[Hashable, Change]:
+def find_named_changes(
+    programs: Mapping[Hashable, TemperedProgram], given: Any
+) -> dict[Hashable, Change]:
+    """Return the changes that the user's `priors=` asks for, by label."""
     changes: dict[Hashable, Change] = {}
     for label, texts in hypotheses.named(given, "priors").items():
         for text in texts:
-            found = {k: own for k, program in programs.items() if (own := _of_part(program, text))}
-            if not found:
+            by_model = {k: _find_densities(program, text) for k, program in programs.items()}
+            by_model = {k: named for k, named in by_model.items() if named}
+            if not by_model:
                 raise InputError(
                     f"None of these models gives {text} a prior whose width can be varied. Without "
                     "priors=, the result lists those that can, and says why the others cannot."
                 )
-            for model, own in found.items():
+            for model, named in by_model.items():
                 densities = changes.setdefault(label, {}).setdefault(model, {})
-                if any(densities.get(density, part) != part for density, part in own.items()):
+                if any(densities.get(density, part) != part for density, part in named.items()):
                     raise InputError(f"Name the elements of {label} as one range, as in b[2:4].")
-                densities |= own
+                densities |= named
     return changes
 
 
-def _of_part(program: TemperedProgram, text: str) -> dict[Density, Part | None]:
+def _find_densities(program: TemperedProgram, text: str) -> dict[Density, Part | None]:
+    """Return the densities on the parameter or elements in `text`, each with the part to vary."""
     if not program.prior:
         return {}
-    prior, found = program.prior.parsed(), dict[Density, Part | None]()
+    prior = program.prior.parsed()
+    densities: dict[Density, Part | None] = {}
     for density in widening.priors(prior):
         is_named = density.parameter and text.partition("[")[0].strip() == density.parameter
         if not is_named or widening.why_fixed(density, prior, program.data):
             continue
         declared = prior.declared("parameters", "transformed parameters")[density.variable]
-        own = dataclasses.replace(declared, text=density.parameter)
-        part = hypotheses.part(text, prior.with_blocks({"parameters": (own,)}))
+        renamed = dataclasses.replace(declared, text=density.parameter)
+        part = hypotheses.part(text, prior.with_blocks({"parameters": (renamed,)}))
         element = Part(
             part.name, tuple((k, k) for k in density.element) + part.axes[len(density.element) :]
         )
@@ -103,5 +122,5 @@ def _of_part(program: TemperedProgram, text: str) -> dict[Density, Part | None]:
             raise InputError(f"`{density}` cannot change for {part} alone. Name {part.name} whole.")
         shape = shape_of(prior, declared, program.data) or ()
         if all(first <= size for (first, _), size in zip(part.axes, shape, strict=False)):
-            found[density] = None if is_all else part
-    return found
+            densities[density] = None if is_all else part
+    return densities

@@ -29,28 +29,33 @@ _HEADINGS = LABELS | {
     "smallest_class": "Smallest class",
 }
 
+_NEGLIGIBLE_ERROR = 1e-5  # below which a value is shown to four decimals, not to its error
+_ROUNDS_TO_ZERO = 5e-5  # at four decimals
+_SCIENTIFIC_FROM = 1e5  # a Bayes factor this large, or its inverse, is shown with an exponent
 
-def bayes_factor(table: pd.DataFrame) -> str:
-    """Of the best model over the next, with the range that two MCSE allow."""
+
+def describe_bayes_factor(table: pd.DataFrame) -> str:
+    """Return a sentence on the best model's Bayes factor over the next, within two MCSE."""
     log, error = -table["log_bayes_factor"].iloc[1], table["log_bayes_factor_mcse"].iloc[1]
-    low, middle, high = (_exponential(log + sign * 2 * error) for sign in (-1, 0, 1))
+    low, middle, high = (_format_exponential(log + sign * 2 * error) for sign in (-1, 0, 1))
     kind = "Fractional Bayes factor" if "fraction" in table.attrs else "Bayes factor"
     best, second = table.index[:2]
     return f"{kind} of {best} over {second}: {middle} (Monte Carlo range {low} to {high})."
 
 
-def for_publication(table: pd.DataFrame) -> Section:
+def format_for_publication(table: pd.DataFrame) -> Section:
     """Return the columns that a paper shows, under their usual headings, as rounded text."""
     columns = [
         c for c in table if c in _HEADINGS and (c != "delta" or "log_bayes_factor" not in table)
     ]
     headings = dict(_HEADINGS)
-    if fraction := table.attrs.get("fraction"):
+    fraction = table.attrs.get("fraction")
+    if fraction:
         headings["free_energy"] = f"Fractional free energy (b = {fraction:g})"
     is_of_sizes = "parameters" in table
     rows = []
     for name, row in table.iterrows():
-        cells = {c: _cell(row[c], row.get(f"{c}_mcse", 0)) for c in columns}
+        cells = {c: _format_cell(row[c], row.get(f"{c}_mcse", 0)) for c in columns}
         if is_of_sizes:  # where far fewer digits matter
             cells["probability"] = f"{row['probability']:.3f}"
         rows.append([str(name), *cells.values()])
@@ -58,18 +63,24 @@ def for_publication(table: pd.DataFrame) -> Section:
     return Section([], pd.DataFrame(rows, columns=heading))
 
 
-def _cell(value: float, error: float) -> str:
-    if isinstance(value, numbers.Integral) or math.isnan(value):
-        return "" if math.isnan(value) else str(value)
-    if 0 < error < 1e-5:  # as for a probability that is 0 or 1 for every purpose
-        return "< 0.0001" if 0 <= value < 5e-5 else f"{value:.4f}"
-    return format_with_error(value, error) if error else f"{value + 0:.2f}" if value else "0"
+def _format_cell(value: float, error: float) -> str:
+    """Return a number rounded to its error, or to two decimals if it has none."""
+    if math.isnan(value):
+        return ""
+    if isinstance(value, numbers.Integral):
+        return str(value)
+    if 0 < error < _NEGLIGIBLE_ERROR:  # as for a probability that is 0 or 1 for every purpose
+        return "< 0.0001" if 0 <= value < _ROUNDS_TO_ZERO else f"{value:.4f}"
+    if error:
+        return format_with_error(value, error)
+    return f"{value:.2f}" if value else "0"
 
 
-def _exponential(log: float) -> str:
+def _format_exponential(log: float) -> str:
+    """Return exp(log) to three digits, even where that would overflow a float."""
     if not math.isfinite(log):
         return "0" if log < 0 else "inf"
-    if abs(log) < math.log(1e5):
+    if abs(log) < math.log(_SCIENTIFIC_FROM):
         return f"{float(f'{math.exp(log):.3g}'):,g}"
     power, rest = divmod(log / math.log(10), 1)
     return f"{10**rest:.2f}e{power:+.0f}"

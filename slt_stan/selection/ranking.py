@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt
 from slt_stan.estimators import Loss
 from slt_stan.report import Report, Reported, Section
@@ -27,25 +28,27 @@ class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
 
     def report(self) -> Report:
         """Return the caption, the numbers, and each warning once."""
-        numbers = self._numbers().rename_axis(index=None, columns=self.index.name)
-        return Report([Section(self._caption(), numbers)], self.notes())
+        numbers = self._select_numbers().rename_axis(index=None, columns=self.index.name)
+        return Report([Section(self._write_caption(), numbers)], self.notes())
 
     def to_markdown(self, *args: Any, **options: Any) -> Any:
         """Return a table that is rounded to its errors. With any argument it is pandas' own."""
         if args or options:
             return super().to_markdown(*args, **options)
-        return publishing.for_publication(self).as_markdown()
+        return publishing.format_for_publication(self).as_markdown()
 
     def to_latex(self, *args: Any, **options: Any) -> Any:
         """Return a table that is rounded to its errors. With any argument it is pandas' own."""
         if args or options:
             return super().to_latex(*args, **options)
-        return publishing.for_publication(self).as_latex()
+        return publishing.format_for_publication(self).as_latex()
 
-    def _numbers(self) -> pd.DataFrame:
+    def _select_numbers(self) -> pd.DataFrame:
+        """Return the columns that are printed."""
         return self.drop(columns=["warnings", "too_close", "assumed_true_size"], errors="ignore")
 
-    def _caption(self) -> list[str]:
+    def _write_caption(self) -> list[str]:
+        """Return the lines above the table: its scale, and what it shows."""
         lines = [f"{LABELS.get(self.attrs.get('criterion'), 'Criterion')} in {NATS}."]
         if "fraction" in self.attrs:
             lines = [f"Fractional free energy (b = {self.attrs['fraction']:g}) in {NATS}."]
@@ -56,11 +59,12 @@ class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
                 "That holds only if it means the same in each.",
             ]
         if "size_probability" in self and len(self) > 1:
-            lines.append(advice(self))
+            lines.append(write_advice(self))
         elif "log_bayes_factor" in self and len(self) > 1:
-            lines.append(publishing.bayes_factor(self))
+            lines.append(publishing.describe_bayes_factor(self))
         if "assumed_true_size" in self and len(self):
-            size, is_bound = self["assumed_true_size"].iloc[0], self.attrs.get("rlct_is_bound")
+            size = self["assumed_true_size"].iloc[0]
+            is_bound = self.attrs.get("rlct_is_bound")
             bound = ", and is an upper bound for larger sizes" if is_bound else ""
             lines.append(f"rlct_theory assumes that size {size} is true{bound}.")
         return lines
@@ -78,20 +82,21 @@ class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
 
 
 def size_probabilities(table: pd.DataFrame) -> "pd.Series | None":
-    """The posterior over sizes, in a table of `select`, `compare` or `choose_size`."""
+    """Return any posterior over sizes in a table of `select`, `compare` or `choose_size`."""
     if "size_prior" not in table.attrs:
         return None
     return table.get("size_probability" if "delta" in table else "probability")
 
 
 def advised(table: pd.DataFrame) -> Hashable:
-    """The most probable size, or else the best model."""
+    """Return the name of the most probable size, or else of the best model."""
     probability = size_probabilities(table)
     name: Hashable = table["delta"].idxmin() if probability is None else probability.idxmax()
     return name
 
 
-def advice(table: pd.DataFrame) -> str:
+def write_advice(table: pd.DataFrame) -> str:
+    """Return a sentence that names the most probable size, and the prior over sizes."""
     probability, best = size_probabilities(table), advised(table)
     assert probability is not None
     return (
@@ -105,66 +110,94 @@ def rank(
     criterion: str,
     *doubts: DoubtsByModel,
 ) -> Ranking:
-    """Each row maps column names to estimates or plain numbers. The best row comes first."""
-    records = []
-    for name, row in rows.items():
-        record: dict[str, Any] = {}
-        warnings: list[Doubt] = []
-        for column, entry in row.items():
-            record[column] = float(entry)
-            if isinstance(entry, Estimate):
-                record[f"{column}_mcse"] = entry.mcse
-                warnings += entry.warnings
-        warnings += [doubt for by_model in doubts for doubt in by_model.get(name, ())]
-        records.append(record | {"warnings": list(dict.fromkeys(warnings))})
+    """Return the table, best first. Each row maps column names to estimates or plain numbers."""
+    records = [_make_record(name, row, doubts) for name, row in rows.items()]
     names = pd.Index(list(rows), name="model", tupleize_cols=False)
     table = pd.DataFrame(records, index=names).sort_values(criterion, kind="stable")
+    entries = [rows[name][criterion] for name in table.index]
+    losses = [entry.terms for entry in entries if isinstance(entry, Loss)]
+    differences = _compare_with_best(table, criterion, losses)
+    first_place = 2 if f"{criterion}_mcse" in table else 1
+    for place, (column, values) in enumerate(differences.items(), first_place):
+        table.insert(place, column, values)
+
+    is_close, note = _find_close_calls(table.index, differences, criterion)
+    warnings = table.pop("warnings")
+    table["too_close"] = is_close
+    table["warnings"] = [
+        "\n".join([*texts, note] if is_tied else texts)
+        for texts, is_tied in zip(warnings, is_close, strict=True)
+    ]
+    ranking = Ranking(table)
+    ranking.attrs["criterion"] = criterion
+    return ranking
+
+
+def _make_record(
+    name: Hashable, row: Mapping[str, Estimate | float], doubts: Sequence[DoubtsByModel]
+) -> dict[str, Any]:
+    """Return one model's numbers, each estimate's MCSE, and the list of its warnings."""
+    record: dict[str, Any] = {}
+    warnings: list[Doubt] = []
+    for column, entry in row.items():
+        record[column] = float(entry)
+        if isinstance(entry, Estimate):
+            record[f"{column}_mcse"] = entry.mcse
+            warnings += entry.warnings
+    warnings += [doubt for by_model in doubts for doubt in by_model.get(name, ())]
+    return record | {"warnings": list(dict.fromkeys(warnings))}
+
+
+def _compare_with_best(
+    table: pd.DataFrame, criterion: str, losses: Sequence[Array]
+) -> dict[str, Array]:
+    """Return the columns that compare each row of a sorted table with the first.
+
+    losses: each row's pointwise terms, if the criterion has them.
+    """
     value = table[criterion].to_numpy()
     has_error = f"{criterion}_mcse" in table
     error = table[f"{criterion}_mcse"].to_numpy() if has_error else np.zeros(len(table))
-    derived = {"delta": value - value[0]}
+    columns = {"delta": value - value[0]}
     if has_error:
-        derived["delta_mcse"] = np.r_[0, np.hypot(error[1:], error[0])]
-    losses = [
-        entry.terms for name in table.index if isinstance(entry := rows[name][criterion], Loss)
-    ]
+        columns["delta_mcse"] = np.r_[0, np.hypot(error[1:], error[0])]
     if losses:
         count = len(losses[0])
         spread = [np.std(t - losses[0], ddof=1) if len(t) == count > 1 else np.nan for t in losses]
-        derived["delta_se"] = math.sqrt(count) * np.array(spread)
+        columns["delta_se"] = math.sqrt(count) * np.array(spread)
     if criterion == "free_energy":
-        derived |= {
-            "log_bayes_factor": value[0] - value,
-            "log_bayes_factor_mcse": derived["delta_mcse"],
-        }
-        derived["probability"], derived["probability_mcse"] = size_prior.probabilities(value, error)
+        columns["log_bayes_factor"] = value[0] - value
+        columns["log_bayes_factor_mcse"] = columns["delta_mcse"]
+        probability, mcse = size_prior.compute_probabilities(value, error)
+        columns |= {"probability": probability, "probability_mcse": mcse}
     if criterion in ("sbic", "wsbic"):
-        derived["probability"] = softmax(-value)
-    for offset, (column, values) in enumerate(derived.items()):
-        table.insert(1 + has_error + offset, column, values)
-    close = (derived["delta"] <= CLOSE_CALL * derived.get("delta_mcse", 0)) & has_error
-    in_data = (derived["delta"] <= CLOSE_IN_DATA * derived.get("delta_se", -1)) & bool(losses)
-    close |= in_data
-    close &= close.sum() > 1
-    tied = ", ".join(map(str, table.index[close]))
+        columns["probability"] = softmax(-value)
+    return columns
+
+
+def _find_close_calls(
+    names: pd.Index, differences: Mapping[str, Array], criterion: str
+) -> tuple[Array, Doubt]:
+    """Return which rows are too close to the best to call, and the warning for them."""
+    delta = differences["delta"]
+    in_draws = in_data = np.zeros(len(delta), bool)
+    if "delta_mcse" in differences:
+        in_draws = delta <= CLOSE_CALL * differences["delta_mcse"]
+    if "delta_se" in differences:
+        in_data = delta <= CLOSE_IN_DATA * differences["delta_se"]
+    is_close = in_draws | in_data
+    is_close &= is_close.sum() > 1  # the best is always close to itself
+    tied = ", ".join(map(str, names[is_close]))
+    if in_data.sum() > 1:
+        return is_close, Doubt(
+            Code.CLOSE_CALL,
+            f"Too close to call: {tied} are within {CLOSE_IN_DATA} standard errors (delta_se) of "
+            "the best, so other data could change the order. More draws would not help.",
+        )
     remedy = {"free_energy": "Lower precision", "wsbic": "Use the free energy"}
-    note = Doubt(
+    return is_close, Doubt(
         Code.CLOSE_CALL,
         f"Too close to call: {tied} are within {CLOSE_CALL} standard errors of the best, so "
         f"another seed could change the order. {remedy.get(criterion, 'Raise iter_sampling')} to "
         "separate them.",
     )
-    if in_data.sum() > 1:
-        note = Doubt(
-            Code.CLOSE_CALL,
-            f"Too close to call: {tied} are within {CLOSE_IN_DATA} standard errors (delta_se) of "
-            "the best, so other data could change the order. More draws would not help.",
-        )
-    texts = table.pop("warnings")
-    table["too_close"] = close
-    table["warnings"] = [
-        "\n".join(own + [note] * int(flag)) for own, flag in zip(texts, close, strict=True)
-    ]
-    ranking = Ranking(table)
-    ranking.attrs["criterion"] = criterion
-    return ranking

@@ -24,132 +24,163 @@ from slt_stan.inference.verdict import Judged
 from slt_stan.language.printer import headline
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.target import StanTarget
+from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import rewrites
 from slt_stan.results import InputError
 from slt_stan.settings import Settings
 from slt_stan.split import widening
 from slt_stan.split.hypotheses import Part
 
-_MOST_DRAWS = 4000
+_MAX_DRAWS = 4000  # of the fit, that are reweighted
+_CALIBRATION_DRAWS = 16  # about how many of them calibrate a changed density
 _PRECISION = 0.05  # of a shift, as of a refit
-_PRIOR_ERROR, _PRIOR_BUDGET = 0.02, 100_000
+_PRIOR_ERROR = 0.02  # the MCSE that is sought in the log of a prior's constant
+_PRIOR_BUDGET = 100_000  # the most draws that are spent on that constant
 
 
-class Moved(NamedTuple):
+class Move(NamedTuple):
+    """What one change of the prior does to one model's free energy."""
+
     shift: Measured  # of the free energy
     was_refitted: bool
     warnings: Doubts
 
 
 class Reweighter:
+    """One model's posterior draws, ready to be weighed under other priors."""
+
     def __init__(self, result: FreeEnergy) -> None:
         if "fraction" in result.attrs:
             raise InputError(
                 "A fractional free energy leaves out the prior's width by design. Compute it at "
                 "other values of fraction instead."
             )
-        self._result, self._fit = result, fits.Fit(result.fit)
+        self._result = result
+        self._fit = fits.Fit(result.fit)
         self._model, self._data = self._fit.model_and_data()
-        self._seed, self._posterior = int(result.attrs["seed"]), self._fit.posterior()
+        self._seed = int(result.attrs["seed"])
+        self._posterior = self._fit.posterior()
         self.program = self._posterior.program
         self.program.require_target("prior_sensitivity")
-        self._target = self._target_of(self._posterior)
-        self._draws = importing.chains_of(self._fit, self._posterior, self._target, _MOST_DRAWS)
-        self._x = np.concatenate(self._draws)
-        self._target.calibrate(self._x)
-        self._constant = self._prior_constant(self._target)
-        self._prior, self._joint = self._target.prior(self._x)[0], self._target.joint(self._x)
+        self._target = self._make_target(self._posterior)
+        self._draws = importing.chains_of(self._fit, self._posterior, self._target, _MAX_DRAWS)
+        self._positions = np.concatenate(self._draws)
+        self._target.calibrate(self._positions)
+        self._constant = self._estimate_prior_constant(self._target)
+        self._log_prior = self._target.prior(self._positions)[0]
+        self._log_joint, self._scores = self._target.joint(self._positions)
 
-    def widened(
+    def widen(
         self, densities: Mapping[widening.Density, Part | None], scales: Sequence[float]
-    ) -> Iterator[tuple[float, Moved]]:
-        """The furthest scales come first. Between those and 1, no other mode is looked for."""
-        program, searched = self.program, set[bool]()
-        assert program.prior is not None
-        whole, alone = (
-            s.rewritten(widening.widened(s.parsed(), densities, program.data, choice.complaint))
-            for s in (program.source, program.prior)
-        )
-        declarations = (
-            list(map(headline, s.parsed().block("parameters"))) for s in (whole, program.source)
-        )
-        is_moved = next(declarations) != next(declarations)
-        changed = dataclasses.replace(program, source=whole, prior=alone)
-        changed = rewrites.widened(program, changed, widening.WIDTH, self._x, is_moved=is_moved)
+    ) -> Iterator[tuple[float, Move]]:
+        """Yield each scale, and the move when the densities are made that many times as wide.
+
+        The furthest scales come first. Between those and 1, no other mode is looked for.
+        """
+        scalable = self._make_scalable(densities)
         # No draw has been beyond a uniform prior's ends.
         needs_fit = any(density.family == "uniform" for density in densities)
+        searched_sides: set[bool] = set()
         for scale in sorted(scales, key=lambda scale: -abs(math.log(scale))):
-            own = dataclasses.replace(changed, data={**program.data, widening.WIDTH: scale})
-            posterior = self._posterior.with_prior(own)
-            searches = (scale > 1) not in searched
-            found = (
-                None
-                if needs_fit
-                else self._reweighted(posterior, is_prior_alone=True, searches=searches)
-            )
-            searched |= {scale > 1} if found else set()
-            yield scale, found or self._refitted(posterior)
+            data = {**self.program.data, widening.WIDTH: scale}
+            posterior = self._posterior.with_prior(dataclasses.replace(scalable, data=data))
+            is_wider = scale > 1
+            move = None
+            if not needs_fit:
+                searches = is_wider not in searched_sides
+                move = self._reweight(posterior, is_prior_alone=True, searches=searches)
+            if move:
+                searched_sides.add(is_wider)
+            yield scale, move or self._refit(posterior)
 
     def takes(self, key: str) -> bool:
+        """Tell whether the model's data have this variable. Raise if it is observed."""
         if key in self._posterior.observations.observed:
             raise InputError(f"{key} is observed, so changing it is no change of the prior.")
         return key in self._data
 
-    def with_value(self, key: str, value: Any) -> Moved:
+    def set_value(self, key: str, value: Any) -> Move:
+        """Return the move when every element of the data variable `key` takes this value."""
         new = np.full(np.shape(self._data[key]), arguments.finite(f"Each value of {key}", value))
-        posterior = self._model.bind(Dataset({**self._data, key: new}, is_stored=True)).on_engine(
-            self._fit.engine
-        )
-        if self._has_walls:
-            return self._refitted(posterior)
-        found = self._reweighted(posterior, is_prior_alone=False, searches=True)
-        return found or self._refitted(posterior)
+        data = Dataset({**self._data, key: new}, is_stored=True)
+        posterior = self._model.bind(data).on_engine(self._fit.engine)
+        # A hyperparameter may also move a boundary, and no draw has been beyond the old one.
+        if self._has_boundary:
+            return self._refit(posterior)
+        move = self._reweight(posterior, is_prior_alone=False, searches=True)
+        return move or self._refit(posterior)
 
     @functools.cached_property
-    def _has_walls(self) -> bool:
-        """A hyperparameter may also move a wall, and no draw has been beyond the old one."""
-        return bridge.walled_share(self._target.prior, self._x) > 0
+    def _has_boundary(self) -> bool:
+        """Whether the prior has a boundary near the draws."""
+        return bridge.walled_share(self._target.prior, self._positions) > 0
 
-    def _reweighted(
+    def _make_scalable(self, densities: Mapping[widening.Density, Part | None]) -> TemperedProgram:
+        """Return the program in which a data variable multiplies these densities' widths."""
+        program = self.program
+        assert program.prior is not None
+        source, prior = (
+            s.rewritten(widening.widened(s.parsed(), densities, program.data, choice.complaint))
+            for s in (program.source, program.prior)
+        )
+        after, before = (
+            list(map(headline, s.parsed().block("parameters"))) for s in (source, program.source)
+        )
+        changed = dataclasses.replace(program, source=source, prior=prior)
+        return rewrites.widened(
+            program, changed, widening.WIDTH, self._positions, is_moved=after != before
+        )
+
+    def _reweight(
         self, posterior: Posterior, *, is_prior_alone: bool, searches: bool
-    ) -> Moved | None:
-        """log Z′/Z = log E[π′/π], with both priors normalised. None where the weights fail."""
-        target, rng = self._target_of(posterior), np.random.default_rng(self._seed)
-        if target.whole.dimension() != self._x.shape[1]:
+    ) -> Move | None:
+        """Return the move by log Z′/Z = log E[π′/π], with both priors normalised.
+
+        It is None where the weights fail, or where a search finds another mode.
+        """
+        target = self._make_target(posterior)
+        rng = np.random.default_rng(self._seed)
+        positions, shape = self._positions, self._draws.shape[:2]
+        if target.whole.dimension() != positions.shape[1]:
             return None
-        target.calibrate(self._x[:: max(1, len(self._x) // 16)])
-        shape = self._draws.shape[:2]
+        target.calibrate(positions[:: max(1, len(positions) // _CALIBRATION_DRAWS)])
         if is_prior_alone and not self.program.prior_is_guess:
-            ratios = (target.prior(self._x)[0] - self._prior).reshape(shape)
+            log_weights = target.prior(positions)[0] - self._log_prior
         else:
-            ratios = (target.joint(self._x)[0] - self._joint[0]).reshape(shape)
-        found = resampled(self._draws, ratios, _PRECISION, rng)
-        if not found and len(self._result.modes) == 1:
-            heights, scores = self._joint[0].reshape(shape), self._joint[1].reshape(*shape, -1)
-            every = np.arange(self._x.shape[1])
-            moved = transport(target.joint, self._draws, heights, scores, every)
-            found = resampled(*moved, _PRECISION, rng)
+            log_weights = target.joint(positions)[0] - self._log_joint
+        sample = resampled(self._draws, log_weights.reshape(shape), _PRECISION, rng)
+        if not sample and len(self._result.modes) == 1:
+            log_densities, scores = self._log_joint.reshape(shape), self._scores.reshape(*shape, -1)
+            every = np.arange(positions.shape[1])
+            moved = transport(target.joint, self._draws, log_densities, scores, every)
+            sample = resampled(*moved, _PRECISION, rng)
+        if not sample:
+            return None
         # Another prior can open a mode that no draw has visited, while the weights look stable.
         is_searched = searches and not self._posterior.has_symmetry
-        if not found or (is_searched and missed.has_mass_elsewhere(target, found.positions, rng)):
+        if is_searched and missed.has_mass_elsewhere(target, sample.positions, rng):
             return None
-        shift = (constant := self._prior_constant(target)).less(self._constant)
-        gain, error = found.log_ratio
-        shifted = Measured(shift.value - gain, math.hypot(shift.mcse, error))
-        return Moved(shifted, False, constant.doubts)
+        constant = self._estimate_prior_constant(target)
+        of_constant = constant.less(self._constant)
+        gain, error = sample.log_ratio
+        shift = Measured(of_constant.value - gain, math.hypot(of_constant.mcse, error))
+        return Move(shift, False, constant.doubts)
 
-    def _refitted(self, posterior: Posterior) -> Moved:
+    def _refit(self, posterior: Posterior) -> Move:
+        """Return the move by estimating the changed posterior's free energy afresh."""
         settings = Settings(seed=self._seed, engine=self._fit.engine)
-        found = router.route_free_energy(posterior, settings).run()
-        error = math.hypot(found.mcse, self._result.mcse)
-        return Moved(Measured(found.value - self._result.value, error), True, found.warnings)
+        refit = router.route_free_energy(posterior, settings).run()
+        error = math.hypot(refit.mcse, self._result.mcse)
+        return Move(Measured(refit.value - self._result.value, error), True, refit.warnings)
 
-    def _target_of(self, posterior: Posterior) -> StanTarget:
+    def _make_target(self, posterior: Posterior) -> StanTarget:
+        """Return the posterior's densities, on an engine that need not compile if there is one."""
         program = posterior.program
         # A few thousand densities are not worth a compile for each change.
         engine = dataclasses.replace(program, compiled=False).choose("auto").engine
         return posterior.make_stan_target(engine, Options(), self._seed)
 
-    def _prior_constant(self, target: StanTarget) -> Judged:
+    def _estimate_prior_constant(self, target: StanTarget) -> Judged:
+        """Return the log of the prior's normalising constant."""
         effort = Effort(np.random.default_rng(self._seed), Budget(_PRIOR_BUDGET))
         return constants.prior_constant(target, _PRIOR_ERROR, effort)

@@ -15,9 +15,12 @@ from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
 from slt_stan.selection import comparability
 from slt_stan.selection import priors as matching
-from slt_stan.selection.reweighting import Moved, Reweighter
+from slt_stan.selection.reweighting import Move, Reweighter
 
-_UNMOVED = Moved(Measured(0.0, 0.0), False, ())
+# By the prior's label, its scale or value, and whether that is a scale; and then by model.
+Moves = dict[tuple[Hashable, float, bool], dict[Hashable, Move]]
+
+_UNMOVED = Move(Measured(0.0, 0.0), False, ())
 
 
 class Sensitivity(Reported, pd.DataFrame):  # type: ignore[misc]
@@ -29,9 +32,11 @@ class Sensitivity(Reported, pd.DataFrame):  # type: ignore[misc]
         return Report([Section([self.conclusion()], numbers, shows_index=False)], self.notes())
 
     def conclusion(self) -> str:
+        """Return the sentences that say which prior matters most, and which were not varied."""
         return str(self.attrs.get("conclusion", ""))
 
     def notes(self) -> tuple[str, ...]:
+        """Return each warning once."""
         return tuple(dict.fromkeys(line for cell in self["warnings"] for line in cell.splitlines()))
 
 
@@ -50,58 +55,87 @@ def prior_sensitivity(
     data: other values for hyperparameters that are passed as data, as in {"prior_sd": [1, 10]}.
     priors: only those of these parameters, such as "b[2]". A mapping gives them names of your own.
     """
+    free_energies = _check_results(results)
+    factors = [arguments.positive("Each scale", scale) for scale in np.ravel(scales).tolist()]
+    values = {key: np.ravel(given).tolist() for key, given in (data or {}).items()}
+    with progress.shown(show_progress), resources.one_thread(), np.errstate(all="ignore"):
+        reweighters = {name: Reweighter(result) for name, result in free_energies.items()}
+        programs = {name: each.program for name, each in reweighters.items()}
+        if priors is None:
+            changes, not_varied = matching.find_changes(programs) if factors else ({}, [])
+        else:
+            changes, not_varied = matching.find_named_changes(programs, priors), []
+        moves = _measure_moves(reweighters, changes, factors, values)
+    return _make_table(free_energies, moves, not_varied)
+
+
+def _check_results(results: Any) -> dict[Any, FreeEnergy]:
+    """Return the free energies by name. Raise unless they are of the same observations."""
     named = dict(results) if isinstance(results, Mapping) else {"model": results}
-    found = {k: r.free_energy() if isinstance(r, Ladder) else r for k, r in named.items()}
-    if not found or not all(isinstance(result, FreeEnergy) for result in found.values()):
+    named = {k: r.free_energy() if isinstance(r, Ladder) else r for k, r in named.items()}
+    if not named or not all(isinstance(result, FreeEnergy) for result in named.values()):
         raise InputError(
             "results must be what slt.free_energy returned, or several by name. select gives "
             'them beside its table, with criterion="free_energy" and return_fits=True.'
         )
-    comparability.require_same_observations({k: r.attrs for k, r in found.items()}, needs_n=False)
-    factors = [arguments.positive("Each scale", scale) for scale in np.ravel(scales).tolist()]
-    values = {key: np.ravel(given).tolist() for key, given in (data or {}).items()}
-    moves: dict[tuple[Hashable, float, bool], dict[Hashable, Moved]] = {}
-    with progress.shown(show_progress), resources.one_thread(), np.errstate(all="ignore"):
-        workers = {name: Reweighter(result) for name, result in found.items()}
-        programs = {name: worker.program for name, worker in workers.items()}
-        if priors is None:
-            changes, left = matching.every(programs) if factors else ({}, [])
-        else:
-            changes, left = matching.chosen(programs, priors), []
-        takers = {key: [k for k, worker in workers.items() if worker.takes(key)] for key in values}
-        if unknown := sorted(key for key in values if not takers[key]):
-            raise InputError(f"{unknown[0]!r} is not in the data of any of these models.")
-        count = len(factors) * sum(map(len, changes.values()))
-        count += sum(len(values[key]) * len(takers[key]) for key in values)
-        if not count:
-            raise InputError(
-                "No prior here has a width to scale. Name a hyperparameter with data=."
-            )
-        with progress.bar("Changing priors", count) as advance:
-            for label, change in changes.items():
-                moves |= {(label, scale, True): {} for scale in factors}
-                for name, densities in change.items():
-                    for scale, moved in workers[name].widened(densities, factors):
-                        moves[label, scale, True][name] = moved
-                        advance(1)
-            for key, value in [(k, v) for k, own in values.items() for v in own]:
-                moves[key, value, False] = {
-                    k: workers[k].with_value(key, value) for k in takers[key]
-                }
-                advance(len(takers[key]))
-    return _table(found, moves, left)
+    comparability.require_same_observations({k: r.attrs for k, r in named.items()}, needs_n=False)
+    return named
 
 
-def _table(
-    results: Mapping[Hashable, FreeEnergy],
-    moves: Mapping[tuple[Hashable, float, bool], Mapping[Hashable, Moved]],
-    left: Sequence[str],
+def _measure_moves(
+    reweighters: Mapping[Hashable, Reweighter],
+    changes: Mapping[Hashable, matching.Change],
+    scales: Sequence[float],
+    values: Mapping[str, Sequence[float]],
+) -> Moves:
+    """Return the moves under each scale of each prior, and each value of each hyperparameter."""
+    takers = {key: [k for k, each in reweighters.items() if each.takes(key)] for key in values}
+    unknown = sorted(key for key in values if not takers[key])
+    if unknown:
+        raise InputError(f"{unknown[0]!r} is not in the data of any of these models.")
+    count = len(scales) * sum(map(len, changes.values()))
+    count += sum(len(values[key]) * len(takers[key]) for key in values)
+    if not count:
+        raise InputError("No prior here has a width to scale. Name a hyperparameter with data=.")
+    moves: Moves = {}
+    with progress.bar("Changing priors", count) as advance:
+        for label, change in changes.items():
+            moves |= {(label, scale, True): {} for scale in scales}
+            for name, densities in change.items():
+                for scale, move in reweighters[name].widen(densities, scales):
+                    moves[label, scale, True][name] = move
+                    advance(1)
+        for key, names in takers.items():
+            for value in values[key]:
+                moves[key, value, False] = {k: reweighters[k].set_value(key, value) for k in names}
+                advance(len(names))
+    return moves
+
+
+def _make_table(
+    results: Mapping[Hashable, FreeEnergy], moves: Moves, not_varied: Sequence[str]
 ) -> Sensitivity:
-    best, rows = min(results, key=lambda name: results[name].value), []
-    for (prior, value, is_scale), moved in moves.items():
-        of_best = moved.get(best, _UNMOVED).shift
+    """Return the table of the moves, with its conclusion."""
+    best = min(results, key=lambda name: results[name].value)
+    table = Sensitivity(_list_rows(results, moves, best))
+    table.attrs |= {
+        "best": best,
+        "not_varied": list(not_varied),
+        "free_energies": {k: r.value for k, r in results.items()},
+    }
+    _add_conclusion(table)
+    return table
+
+
+def _list_rows(
+    results: Mapping[Hashable, FreeEnergy], moves: Moves, best: Hashable
+) -> list[dict[str, Any]]:
+    """Return a row for each change and model. Bayes factors are against the model `best`."""
+    rows = []
+    for (prior, value, is_scale), by_model in moves.items():
+        of_best = by_model.get(best, _UNMOVED).shift
         for name, result in results.items():
-            shift, was_refitted, warnings = moved.get(name, _UNMOVED)
+            shift, was_refitted, warnings = by_model.get(name, _UNMOVED)
             row = {
                 "prior": prior,
                 "change": value,
@@ -118,35 +152,33 @@ def _table(
                 row["log_bayes_factor"] = lead + (of_best.value - shift.value)
                 errors = result.mcse, shift.mcse, results[best].mcse, of_best.mcse
                 row["log_bayes_factor_mcse"] = 0.0 if name == best else math.hypot(*errors)
-            rows.append(
-                row
-                | {"refitted": was_refitted, "warnings": "\n".join([*result.warnings, *warnings])}
-            )
-    table = Sensitivity(rows)
-    table.attrs |= {
-        "best": best,
-        "not_varied": list(left),
-        "free_energies": {k: r.value for k, r in results.items()},
-    }
+            row["refitted"] = was_refitted
+            row["warnings"] = "\n".join([*result.warnings, *warnings])
+            rows.append(row)
+    return rows
+
+
+def _add_conclusion(table: Sensitivity) -> None:
+    """Note in the table which prior matters most, and whether the best model keeps its lead."""
+    best, free_energies = table.attrs["best"], table.attrs["free_energies"]
+    has_rivals = len(free_energies) > 1
     effect = table["shift"]
-    if len(results) > 1:
-        before = results[best].value - table["model"].map(table.attrs["free_energies"].get)
+    if has_rivals:
+        before = free_energies[best] - table["model"].map(free_energies.get)
         effect = table["log_bayes_factor"] - before
     largest = table.loc[effect.abs().idxmax()]
     table.attrs["most_influential"] = largest["prior"]
-    what = "log Bayes factor" if len(results) > 1 else "free energy"
+    what = "log Bayes factor" if has_rivals else "free energy"
     conclusion = (
         f"`{largest['prior']}` matters most: it moves the {what} by up to "
         f"{effect.abs().max():.2f} nats."
     )
-    if len(results) > 1:
+    if has_rivals:
         flips = list(map(str, table["prior"][table["log_bayes_factor"] > 0].unique()))
-        conclusion += (
-            f" {best} loses its lead under a change of `{'`, `'.join(flips)}`."
-            if len(flips)
-            else f" {best} stays the best under every change that was tried."
-        )
-    if left:
-        conclusion += f" Not varied: {'; '.join(left)}."
+        if flips:
+            conclusion += f" {best} loses its lead under a change of `{'`, `'.join(flips)}`."
+        else:
+            conclusion += f" {best} stays the best under every change that was tried."
+    if table.attrs["not_varied"]:
+        conclusion += f" Not varied: {'; '.join(table.attrs['not_varied'])}."
     table.attrs["conclusion"] = conclusion
-    return table

@@ -17,11 +17,13 @@ from slt_stan.families.tanh_network import TanhNetwork
 
 
 class SizePrior(NamedTuple):
+    """A prior over a family's sizes."""
+
     name: str
     log_mass: Callable[[int], float]  # up to a constant
 
     def energies(self, free_energies: Mapping[int, float]) -> Array:
-        """Minus the log posterior of each size, up to a constant."""
+        """Return minus the log posterior of each size, up to a constant."""
         return np.array([value - self.log_mass(size) for size, value in free_energies.items()])
 
 
@@ -30,8 +32,8 @@ GEOMETRIC = SizePrior("geometric(1/2)", lambda size: -size * math.log(2))
 UNIFORM = SizePrior("uniform", lambda size: 0.0)
 
 
-def of(model: NestedModel) -> SizePrior:
-    """docs/benchmarks.md compares these priors on every family."""
+def choose(model: NestedModel) -> SizePrior:
+    """Return the prior for this model's family. docs/benchmarks.md compares them on each."""
     # A mixture's spare component can empty itself, so the free energy can go on falling with the
     # size. Nobile's prior (arXiv 0711.0458) offsets that.
     if isinstance(model, LatentClass | NormalMixture | PoissonMixture):
@@ -42,8 +44,8 @@ def of(model: NestedModel) -> SizePrior:
     return UNIFORM  # ranks and factors have a largest size
 
 
-def probabilities(energies: Array, errors: Array) -> tuple[Array, Array]:
-    """With their MCSEs, from independent errors in the energies."""
+def compute_probabilities(energies: Array, errors: Array) -> tuple[Array, Array]:
+    """Return the posterior probabilities and their MCSEs, given independent errors in energies."""
     probability = softmax(-energies)
     sensitivity = np.diag(probability) - np.outer(probability, probability)
     return probability, np.linalg.norm(sensitivity * errors, axis=1)

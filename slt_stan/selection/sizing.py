@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,11 +28,11 @@ from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
 from slt_stan.results import InputError
 from slt_stan.selection import nested, size_prior
-from slt_stan.selection.ranking import CLOSE_CALL, Ranking, advice
+from slt_stan.selection.ranking import CLOSE_CALL, Ranking, Row, write_advice
 from slt_stan.settings import Settings
 
-LARGEST_UNASKED = 10
-_NEGLIGIBLE = 0.01  # a posterior probability
+LARGEST_UNASKED = 10  # the largest size that is tried, unless the user lists the sizes
+_NEGLIGIBLE = 0.01  # the posterior probability of all larger sizes, below which the search stops
 # In nats. The first leaves an MCSE of at most 0.035 in a probability. The second is for the sizes
 # after one that is under half as probable as the best, which cost the most and matter the least.
 _PRECISION, _ROUGH_PRECISION = 0.1, 0.3
@@ -45,21 +45,22 @@ _REMARKS = {
 class SizeTable(Ranking):
     """A row for each size, from the smallest up."""
 
-    def _caption(self) -> list[str]:
+    def _write_caption(self) -> list[str]:
         of_maximum = [name for name in ("log_lik", "entropy", "smallest_class") if name in self]
         lines = [
-            advice(self),
+            write_advice(self),
             "Lower is better for bic (−2 log_lik + parameters × log n) and free_energy (nats).",
             f"At the maximum likelihood: {', '.join(of_maximum)}.",
         ]
         for key, remark in _REMARKS.items():
-            if sizes := [str(size) for size in self.attrs.get(key, ()) if size in self.index]:
+            sizes = [str(size) for size in self.attrs.get(key, ()) if size in self.index]
+            if sizes:
                 lines.append(f"At size {', '.join(sizes)}, {remark}.")
         return lines
 
-    def _numbers(self) -> pd.DataFrame:
+    def _select_numbers(self) -> pd.DataFrame:
         chances = ["probability", "probability_mcse"]
-        shown = super()._numbers().astype(dict.fromkeys(chances, object))
+        shown = super()._select_numbers().astype(dict.fromkeys(chances, object))
         shown[chances] = self[chances].map("{:.3f}".format)
         return shown.rename(columns=lambda name: "mcse" if name.endswith("_mcse") else name)
 
@@ -90,14 +91,26 @@ class SizeChoice(Reported):
     @property
     def warnings(self) -> tuple[str, ...]:
         """Those of the table, and any more that the clusters have."""
-        said = {text for cell in self.table["warnings"] for text in cell.splitlines()}
+        in_table = {text for cell in self.table["warnings"] for text in cell.splitlines()}
         of_clusters = self.clusters.warnings if self.clusters else ()
-        return (*self.table.notes(), *(doubt for doubt in of_clusters if doubt not in said))
+        return (*self.table.notes(), *(doubt for doubt in of_clusters if doubt not in in_table))
 
     def report(self) -> Report:
         """Return the table of sizes, and then any clusters of the chosen one."""
         of_clusters = self.clusters.report().sections if self.clusters else ()
         return Report([*self.table.report().sections, *of_clusters], self.warnings)
+
+
+class _Trials(NamedTuple):
+    """The sizes that were fitted, from the smallest up."""
+
+    models: dict[int, NestedModel]
+    results: dict[int, FreeEnergy]
+    rows: list[dict[str, float]]  # the columns that rest on each one's maximum likelihood
+
+    def energies(self, prior: size_prior.SizePrior) -> Array:
+        """Return minus the log posterior of each size, up to a constant."""
+        return prior.energies({size: result.value for size, result in self.results.items()})
 
 
 def choose_size(
@@ -124,54 +137,73 @@ def choose_size(
         and answer_concentration=0.7; for `NormalMixture`, covariance="full" and
         noise_prior="learned"; for `ReducedRank`, whiten=True; for `TanhNetwork`, bias=True.
     """
-    smallest, options = _smallest(family, settings)
-    dataset, seed = Dataset.of(data), arguments.seed_or_random(seed)
-    prior, precision = size_prior.of(smallest), _PRECISION
-    models: dict[int, NestedModel] = {}
-    results: dict[int, FreeEnergy] = {}
-    rows: list[dict[str, float]] = []
-    wanted = _growing(smallest, dataset) if sizes is None else _listed(smallest, sizes, dataset)
+    smallest, options = _make_smallest(family, settings)
+    dataset = Dataset.of(data)
+    seed = arguments.seed_or_random(seed)
+    prior = size_prior.choose(smallest)
+    is_open_ended = sizes is None
+    candidates = (
+        _grow_sizes(smallest, dataset) if is_open_ended else _bind_sizes(smallest, sizes, dataset)
+    )
     with progress.shown(show_progress), progress.bar("Fitting", unit="sizes") as advance:
-        for model, posterior in wanted:
-            # A stream for each size, so that their errors are independent.
-            own = int(np.random.SeedSequence([seed, model.size]).generate_state(1)[0])
-            asked = Settings.of({"precision": precision} | options, own, for_free_energy=True)
-            models[model.size] = model
-            results[model.size] = router.route_free_energy(posterior, asked).run()
-            of_smaller = np.nanmax([-math.inf, *(row["log_lik"] for row in rows)])
-            rows.append(_at_maximum(model, posterior, seed, of_smaller))
-            advance(1)
-            energies = prior.energies({size: found.value for size, found in results.items()})
-            if sizes is None and is_enough(energies):
-                break
-            precision = (
-                _ROUGH_PRECISION if energies[-1] > energies.min() + math.log(2) else _PRECISION
-            )
-        table = _table(rows, results, prior)
-        _mark_maxima(table, models, dataset, seed)
+        trials = _fit_sizes(candidates, prior, options, seed, advance, stops_early=is_open_ended)
+        table = _make_table(trials.rows, trials.results, prior)
+        _mark_maxima(table, trials.models, dataset, seed)
         size = int(table["probability"].idxmax())
-        values = {k: {"free_energy": found.value} for k, found in results.items()}
-        doubts = nested.doubts(models, dataset, values, "free_energy", seed)  # type: ignore[arg-type]
-    for doubt in [*doubts.get(size, ()), *_of_close_call(table, energies)]:
+        doubts = _doubt_size(trials, size, dataset, seed)
+    for doubt in [*doubts, *_doubt_close_call(table, trials.energies(prior))]:
         _add_warning(table, size, doubt)
     table.attrs["seed"] = seed
-    best, has_components = models[size], "entropy" in table
-    has_maximum = has_components and math.isfinite(table.loc[size, "smallest_class"])
-    maximum = best.maximum(dataset, seed).position if has_maximum else None  # type: ignore[attr-defined]
-    return SizeChoice(size, table, results, _maximum=maximum, _has_components=has_components)
+    has_components = "entropy" in table
+    maximum = None
+    if has_components and math.isfinite(table.loc[size, "smallest_class"]):
+        maximum = trials.models[size].maximum(dataset, seed).position  # type: ignore[attr-defined]
+    return SizeChoice(size, table, trials.results, _maximum=maximum, _has_components=has_components)
+
+
+def _fit_sizes(
+    candidates: Iterable[tuple[NestedModel, Posterior]],
+    prior: size_prior.SizePrior,
+    options: dict[str, Any],
+    seed: int,
+    advance: Callable[[int], Any],
+    *,
+    stops_early: bool,
+) -> _Trials:
+    """Return each size's free energy and maximum. It may stop once larger sizes are negligible."""
+    trials = _Trials({}, {}, [])
+    precision = _PRECISION
+    for model, posterior in candidates:
+        # A stream for each size, so that their errors are independent.
+        size_seed = int(np.random.SeedSequence([seed, model.size]).generate_state(1)[0])
+        settings = Settings.of({"precision": precision} | options, size_seed, for_free_energy=True)
+        trials.models[model.size] = model
+        trials.results[model.size] = router.route_free_energy(posterior, settings).run()
+        of_smaller = np.nanmax([-math.inf, *(row["log_lik"] for row in trials.rows)])
+        trials.rows.append(_describe_maximum(model, posterior, seed, of_smaller))
+        advance(1)
+        energies = trials.energies(prior)
+        if stops_early and is_enough(energies):
+            break
+        is_past_best = energies[-1] > energies.min() + math.log(2)
+        precision = _ROUGH_PRECISION if is_past_best else _PRECISION
+    return trials
 
 
 def is_enough(energies: Array) -> bool:
-    """Whether all larger sizes together are negligible, if the probability goes on falling as it
-    last did. One size may be worse than both its neighbours, so two must have followed the best."""
+    """Tell whether all larger sizes together are negligible.
+
+    The probability is taken to go on falling as it last did. One size may be worse than both its
+    neighbours, so two must have followed the best.
+    """
     if energies.argmin() >= len(energies) - 2 or energies[-1] <= energies[-2]:
         return False
     ratio = math.exp(energies[-2] - energies[-1])
     return bool(softmax(-energies)[-1] * ratio < _NEGLIGIBLE * (1 - ratio))
 
 
-def default_settings(family: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The released defaults of a family never change, so the better ones are here."""
+def choose_defaults(family: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return better defaults for a family's settings, since its released ones never change."""
     if issubclass(family, LatentClass):
         return {"concentration": 2.0, "answer_concentration": 0.7}
     if issubclass(family, NormalMixture) and given.get("noise_sd") is None:
@@ -181,8 +213,8 @@ def default_settings(family: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {"bias": True} if issubclass(family, TanhNetwork) else {}
 
 
-def _smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, dict[str, Any]]:
-    """The family's smallest model, and the keywords that are not its own."""
+def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, dict[str, Any]]:
+    """Return the family's smallest model, and the keywords that are not the family's."""
     is_class = isinstance(family, type) and dataclasses.is_dataclass(family)
     if not (is_class and hasattr(family, "maximum_log_lik")):
         raise InputError(
@@ -192,14 +224,14 @@ def _smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, di
     size, *names = (each.name for each in dataclasses.fields(family))
     if size in keywords:
         raise InputError(f"{size} is what choose_size chooses. To try only some, pass sizes=.")
-    own = {name: value for name, value in keywords.items() if name in names}
-    model: NestedModel = family(1, **default_settings(family, own) | own)
+    of_family = {name: value for name, value in keywords.items() if name in names}
+    model: NestedModel = family(1, **choose_defaults(family, of_family) | of_family)
     with contextlib.suppress(InputError):
         model = model.resized(0)
-    return model, {name: value for name, value in keywords.items() if name not in own}
+    return model, {name: value for name, value in keywords.items() if name not in of_family}
 
 
-def _growing(model: NestedModel, data: Dataset) -> Iterator[tuple[NestedModel, Posterior]]:
+def _grow_sizes(model: NestedModel, data: Dataset) -> Iterator[tuple[NestedModel, Posterior]]:
     """Yield this size and each larger one with its posterior, until one cannot be fitted."""
     yield model, model.bind(data)
     while model.size < LARGEST_UNASKED:
@@ -214,7 +246,7 @@ def _growing(model: NestedModel, data: Dataset) -> Iterator[tuple[NestedModel, P
         yield model, posterior
 
 
-def _listed(
+def _bind_sizes(
     smallest: NestedModel, sizes: Any, data: Dataset
 ) -> list[tuple[NestedModel, Posterior]]:
     """Return these sizes with their posteriors, so that all are checked before any is fitted."""
@@ -226,11 +258,12 @@ def _listed(
     return [(models[size], models[size].bind(data)) for size in sorted(models)]
 
 
-def _at_maximum(
+def _describe_maximum(
     model: NestedModel, posterior: Posterior, seed: int, of_smaller: float
 ) -> dict[str, float]:
     """Return the columns that need a maximum. `of_smaller` is the best of the smaller sizes."""
-    data, count = posterior.data, model.n_parameters(posterior.data)
+    data = posterior.data
+    count = model.n_parameters(data)
     row = {"log_lik": math.nan, "parameters": count, "bic": math.nan}
     if isinstance(posterior, ClassesPosterior):
         row |= {"entropy": math.nan, "smallest_class": math.nan}
@@ -241,10 +274,11 @@ def _at_maximum(
     if row["log_lik"] < of_smaller - restarts.SAME:
         row["log_lik"] = of_smaller  # that fit is in this model too, with a component to spare
     elif isinstance(posterior, ClassesPosterior):
-        twin, maximum = posterior.density, posterior.model.maximum(data, seed)
-        membership = twin.memberships(maximum.position[None])[0].T
-        row["entropy"] = clustering.relative_entropy(membership, twin.rows.counts)
-        row["smallest_class"] = np.average(membership, 0, twin.rows.counts).min()
+        density = posterior.density
+        maximum = posterior.model.maximum(data, seed)
+        membership = density.memberships(maximum.position[None])[0].T
+        row["entropy"] = clustering.relative_entropy(membership, density.rows.counts)
+        row["smallest_class"] = np.average(membership, 0, density.rows.counts).min()
     row["bic"] = count * math.log(posterior.observations.n or 1) - 2 * row["log_lik"]
     return row
 
@@ -254,8 +288,8 @@ def _mark_maxima(
 ) -> None:
     """Note the sizes whose maximum is missing or in doubt. Warn where a reader would rely on it."""
     missing = table.index[table["log_lik"].isna()].tolist()
-    found = [size for size in models if size not in missing]
-    unsettled = [size for size in found if not nested.is_settled(models[size], data, seed)]
+    present = [size for size in models if size not in missing]
+    unsettled = [size for size in present if not nested.is_settled(models[size], data, seed)]
     table.attrs |= {"no_maximum": missing, "unsettled": unsettled}
     for size in unsettled:
         is_near_best = table.loc[size, "bic"] < table["bic"].min() + 2 * CLEAR_LEAD
@@ -264,27 +298,36 @@ def _mark_maxima(
 
 
 def _add_warning(table: SizeTable, size: int, doubt: Doubt) -> None:
+    """Add a line to one size's warnings."""
     table.loc[size, "warnings"] = f"{table.loc[size, 'warnings']}\n{doubt}".strip()
 
 
-def _table(
+def _make_table(
     rows: list[dict[str, float]], results: Mapping[int, FreeEnergy], prior: size_prior.SizePrior
 ) -> SizeTable:
+    """Return the columns at each maximum, beside the free energies and the sizes' posterior."""
     table = SizeTable(rows, pd.Index(list(results), name="size"))
-    values = {size: found.value for size, found in results.items()}
-    errors = np.array([found.mcse for found in results.values()])
-    probability, mcse = size_prior.probabilities(prior.energies(values), errors)
+    values = {size: result.value for size, result in results.items()}
+    errors = np.array([result.mcse for result in results.values()])
+    probability, mcse = size_prior.compute_probabilities(prior.energies(values), errors)
     columns = {"free_energy": list(values.values()), "free_energy_mcse": errors}
     columns |= {"probability": probability, "probability_mcse": mcse}
     for place, (name, column) in enumerate(columns.items(), 3):
         table.insert(place, name, column)
-    table["warnings"] = ["\n".join(found.warnings) for found in results.values()]
+    table["warnings"] = ["\n".join(result.warnings) for result in results.values()]
     table.attrs |= {"criterion": "free_energy", "size_prior": prior.name, "bic_scale": 2}
     table.attrs["sizes"] = {size: size for size in results}
     return table
 
 
-def _of_close_call(table: pd.DataFrame, energies: Array) -> list[Doubt]:
+def _doubt_size(trials: _Trials, size: int, data: Dataset, seed: int) -> Sequence[Doubt]:
+    """Return the family's doubts about the chosen size."""
+    rows: dict[Hashable, Row] = {k: {"free_energy": r.value} for k, r in trials.results.items()}
+    return nested.doubt_winner(trials.models, data, rows, "free_energy", seed).get(size, ())
+
+
+def _doubt_close_call(table: pd.DataFrame, energies: Array) -> list[Doubt]:
+    """Return a doubt if Monte Carlo error could swap the two most probable sizes."""
     two = np.argsort(energies)[:2]
     error = np.linalg.norm(table["free_energy_mcse"].iloc[two])
     if len(two) < 2 or np.ptp(energies[two]) > CLOSE_CALL * error:

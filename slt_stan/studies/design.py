@@ -20,10 +20,12 @@ from slt_stan.results import Estimate, InputError, MachineError
 from slt_stan.settings import Settings
 from slt_stan.studies.quantities import FREE_ENERGY, LLC, OWN_JOBS, Quantity, has_own_job
 
-_TRAINING, _TEST, _FIT, PROBE = range(4)
+_TRAINING, _TEST, _FIT, PROBE = range(4)  # the purposes of random streams, a part of their seeds
 
 
 class Job(NamedTuple):
+    """The key of one fit in a study."""
+
     model: str
     n: int
     replicate: int
@@ -31,6 +33,8 @@ class Job(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One quantity that was measured on a fit, or the error that prevented it."""
+
     inv_temp: float
     quantity: str
     value: float = math.nan
@@ -41,6 +45,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
+    """Everything about a study but its sizes and replicates: enough for a worker to do any job."""
+
     models: Mapping[str, Model]
     truth: Any
     inv_temps: tuple[float | str, ...]
@@ -50,7 +56,7 @@ class Design:
     options: Mapping[str, Any]
 
     def simulate(self, n: int, replicate: int, purpose: int = _TRAINING) -> Simulation:
-        """Competing models and temperatures get the same data set."""
+        """Return a data set from the truth. Competing models and temperatures get the same one."""
         rng = np.random.default_rng([self.seed, purpose, n, replicate])
         simulate = getattr(self.truth, "simulate", self.truth)
         result = simulate(self.test_size if purpose == _TEST else n, rng)
@@ -60,22 +66,20 @@ class Design:
             raise InputError("A truth must return (data, true_log_lik), or the data alone.")
         return Simulation(*result)
 
-    def wanted_at(self, inv_temp: float | str) -> list[Quantity]:
-        return [
-            quantity
-            for name, quantity in self.quantities.items()
-            if (name == inv_temp if has_own_job(name, quantity) else inv_temp not in OWN_JOBS)
-            and (inv_temp == "wbic" or not quantity.only_at_wbic)
-        ]
+    def list_quantities_at(self, inv_temp: float | str) -> list[Quantity]:
+        """Return the quantities that a job at this temperature measures."""
+        wanted = []
+        for name, quantity in self.quantities.items():
+            is_here = name == inv_temp if has_own_job(name, quantity) else inv_temp not in OWN_JOBS
+            if is_here and (inv_temp == "wbic" or not quantity.only_at_wbic):
+                wanted.append(quantity)
+        return wanted
 
     def prepare(self, job: Job, simulated: Simulation) -> router.Route[Any] | local.LocalTask:
         """Return a job with its arguments checked, ready to compile and run."""
         words = [zlib.crc32(str(part).encode()) for part in (job.model, job.inv_temp)]
-        seed = int(
-            np.random.SeedSequence([self.seed, _FIT, job.n, job.replicate, *words]).generate_state(
-                1
-            )[0]
-        )
+        stream = np.random.SeedSequence([self.seed, _FIT, job.n, job.replicate, *words])
+        seed = int(stream.generate_state(1)[0])
         posterior = bind(self.models[job.model], simulated.data)
         settings, where = self.split_options()
         settings = settings.replace(seed=seed)
@@ -84,11 +88,11 @@ class Design:
         if job.inv_temp == LLC:
             for key in where.keys() & {"at", "start"}:
                 if local.is_named(where[key]):  # a point for each model, under its name
-                    where[key] = {str(k): point for k, point in where[key].items()}.get(
-                        job.model, {}
-                    )
+                    points = {str(name): point for name, point in where[key].items()}
+                    where[key] = points.get(job.model, {})
             return local.prepare(posterior, settings.replace(inv_temp="wbic"), **where)
-        wanted, pointwise = self.wanted_at(job.inv_temp), settings.pointwise
+        wanted = self.list_quantities_at(job.inv_temp)
+        pointwise = settings.pointwise
         # Built-in estimators read the terms in blocks; a user's function may want them stored.
         if pointwise is None and all(quantity.is_builtin for quantity in wanted):
             pointwise = False
@@ -100,19 +104,23 @@ class Design:
 
     def split_options(self) -> tuple[Settings, dict[str, Any]]:
         """Return the checked settings, and the options that say where `llc` is to measure."""
-        options, where = dict(self.options), {}
-        if self.wanted_at(LLC):
+        options = dict(self.options)
+        where = {}
+        if self.list_quantities_at(LLC):
             where = {name: options.pop(name) for name in local.LOCAL_OPTIONS if name in options}
             _require_one_place(where)
         settings = Settings.of(
-            options, self.seed, for_free_energy=bool(self.wanted_at(FREE_ENERGY))
+            options, self.seed, for_free_energy=bool(self.list_quantities_at(FREE_ENERGY))
         )
         Options.checked(settings.chain_options)  # or else every fit would fail, one by one
         return settings, where
 
     def perform(self, job: Job) -> list[Row]:
-        """A fault of the model or the data becomes a row. One of the machine stops the study."""
-        wanted = self.wanted_at(job.inv_temp)
+        """Do a job, and return its rows.
+
+        A fault of the model or the data becomes a row. One of the machine stops the study.
+        """
+        wanted = self.list_quantities_at(job.inv_temp)
         nominal = dict.fromkeys(["wbic", LLC], 1 / math.log(max(job.n, 2))) | {FREE_ENERGY: 1.0}
         beta = nominal[job.inv_temp] if isinstance(job.inv_temp, str) else job.inv_temp
         try:
@@ -121,23 +129,22 @@ class Design:
             fit: Any = prepared.run()
             beta = (prepared.task if isinstance(prepared, router.Route) else prepared).inv_temp
         except Exception as error:
-            return [row for quantity in wanted for row in _failed(quantity, beta, error)]
+            return [row for quantity in wanted for row in _make_error_rows(quantity, beta, error)]
         rows = []
         for quantity in wanted:
             try:
-                about = (
-                    self.simulate(job.n, job.replicate, _TEST)
-                    if quantity.on_test_data
-                    else simulated
-                )
+                sample = simulated
+                if quantity.on_test_data:
+                    sample = self.simulate(job.n, job.replicate, _TEST)
                 inherited = () if quantity.is_builtin else Fit(fit).warnings
-                rows += _measured(quantity, beta, quantity.measure(fit, about), inherited)
+                rows += _make_rows(quantity, beta, quantity.measure(fit, sample), inherited)
             except Exception as error:
-                rows += _failed(quantity, beta, error)
+                rows += _make_error_rows(quantity, beta, error)
         return rows
 
 
 def _require_one_place(where: Mapping[str, Any]) -> None:
+    """Raise unless the options give `llc` one point to measure at, and a positive gamma."""
     at = where.get("at")
     point = where.get("start", {}) if isinstance(at, str) and at == "maximum" else at
     if "gamma" not in where or not (isinstance(point, Mapping) and is_values(point)):
@@ -148,18 +155,19 @@ def _require_one_place(where: Mapping[str, Any]) -> None:
     arguments.positive("In a study, gamma", where["gamma"])
 
 
-def _measured(quantity: Quantity, beta: float, result: Any, of_fit: Doubts) -> list[Row]:
+def _make_rows(quantity: Quantity, beta: float, result: Any, of_fit: Doubts) -> list[Row]:
+    """Return a row for each value in a quantity's result: a number, an Estimate or a mapping."""
+    values = result if isinstance(result, Mapping) else {quantity.columns[0]: result}
     rows = []
-    for name, value in (
-        result if isinstance(result, Mapping) else {quantity.columns[0]: result}
-    ).items():
-        found = value if isinstance(value, Estimate) else Estimate(float(value), math.nan)
-        warnings = "\n".join(dict.fromkeys([*of_fit, *found.warnings]))
-        rows.append(Row(beta, str(name), float(found), found.mcse, warnings))
+    for name, value in values.items():
+        estimate = value if isinstance(value, Estimate) else Estimate(float(value), math.nan)
+        warnings = "\n".join(dict.fromkeys([*of_fit, *estimate.warnings]))
+        rows.append(Row(beta, str(name), float(estimate), estimate.mcse, warnings))
     return rows
 
 
-def _failed(quantity: Quantity, beta: float, error: Exception) -> list[Row]:
+def _make_error_rows(quantity: Quantity, beta: float, error: Exception) -> list[Row]:
+    """Return rows that record the error. Raise it again if the fault is the machine's."""
     if isinstance(error, MachineError | OSError | MemoryError):
         raise error
     return [Row(beta, name, error=f"{type(error).__name__}: {error}") for name in quantity.columns]

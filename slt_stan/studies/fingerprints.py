@@ -16,51 +16,60 @@ import numpy as np
 from slt_stan import formats
 
 PREFIX = "code:"  # version 0.1's digests have none
+_MAX_DEPTH = 8  # to which values within values are followed
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop", "clear", "insert"}
 
 
 def fingerprint(function: Any) -> str:
-    return PREFIX + _digest(_described(function, getattr(function, "__module__", ""), ()))
+    """Return a digest of a function's code, and of the values that it uses."""
+    return PREFIX + _digest(_describe(function, getattr(function, "__module__", ""), ()))
 
 
 def matches(stored: str, function: Any) -> bool:
+    """Tell whether a stored digest, of this version or the first, is that of the function."""
     if stored.startswith(PREFIX):
         return stored == fingerprint(function)
     return _ADDRESS.sub("", stored) == _ADDRESS.sub("", formats.compute_first_fingerprint(function))
 
 
-def _described(thing: Any, home: str, within: tuple[int, ...]) -> Any:
-    """Functions are followed as far as the module `home` goes; others go by their names."""
-    if id(thing) in within or len(within) > 8:
+def _describe(thing: Any, home: str, within: tuple[int, ...]) -> Any:
+    """Return plain values whose repr identifies `thing`. `within` has the ids of its containers.
+
+    Functions are followed as far as the module `home` goes; others go by their names.
+    """
+    if id(thing) in within or len(within) > _MAX_DEPTH:
         return None
 
-    def inner(value: Any, module: str = home) -> Any:
-        return _described(value, module, (*within, id(thing)))
+    def describe_part(value: Any, module: str = home) -> Any:
+        return _describe(value, module, (*within, id(thing)))
 
     if isinstance(thing, functools.partial):
         module = getattr(thing.func, "__module__", home)
-        return [inner(part, module) for part in (thing.func, thing.args, thing.keywords)]
+        return [describe_part(part, module) for part in (thing.func, thing.args, thing.keywords)]
     if inspect.ismethod(thing):
-        return [inner(thing.__func__), inner(thing.__self__)]
+        return [describe_part(thing.__func__), describe_part(thing.__self__)]
     if isinstance(thing, FunctionType) and thing.__module__ == home:
-        return [_text(thing), inner(_captured(thing))]
+        return [_normalise_source(thing), describe_part(_find_captured(thing))]
     if isinstance(thing, np.ndarray | np.generic):
         return _digest(thing.tolist())
     if isinstance(thing, Mapping):
-        return sorted((str(key), repr(inner(value))) for key, value in thing.items())
+        return sorted((str(key), repr(describe_part(value))) for key, value in thing.items())
     if isinstance(thing, list | tuple):
-        return [inner(item) for item in thing]
+        return [describe_part(item) for item in thing]
     if isinstance(thing, int | float | complex | str | bytes | None):
         return thing
     if type(thing).__module__ == home and hasattr(thing, "__dict__"):
-        return [inner(inspect.getattr_static(thing, "__call__", None)), inner(vars(thing))]
+        return [
+            describe_part(inspect.getattr_static(thing, "__call__", None)),
+            describe_part(vars(thing)),
+        ]
     return getattr(thing, "__qualname__", type(thing).__qualname__)
 
 
-def _captured(function: FunctionType) -> dict[str, Any]:
-    """Its defaults and outer values, but not the containers that it may be filling."""
-    codes = _nested(function.__code__)
+def _find_captured(function: FunctionType) -> dict[str, Any]:
+    """Return its defaults and outer values, but not the containers that it may be filling."""
+    codes = _list_code_objects(function.__code__)
     names = {name for code in codes for name in code.co_names}
     steps = [step for code in codes for step in dis.get_instructions(code)]
     used = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
@@ -71,13 +80,14 @@ def _captured(function: FunctionType) -> dict[str, Any]:
     return {**outer, "": [function.__defaults__, function.__kwdefaults__]}
 
 
-def _nested(code: CodeType) -> list[CodeType]:
-    inner = (value for value in code.co_consts if isinstance(value, CodeType))
-    return [code, *(found for value in inner for found in _nested(value))]
+def _list_code_objects(code: CodeType) -> list[CodeType]:
+    """Return this code object, and all that are nested in it."""
+    children = (value for value in code.co_consts if isinstance(value, CodeType))
+    return [code, *(each for value in children for each in _list_code_objects(value))]
 
 
-def _text(function: FunctionType) -> str:
-    """Its source without layout or comments. Bytecode, which varies with Python, comes second."""
+def _normalise_source(function: FunctionType) -> str:
+    """Return its source without layout or comments, or else its bytecode, which Python varies."""
     code = function.__code__
     try:
         if function.__name__ != "<lambda>":
@@ -91,9 +101,10 @@ def _text(function: FunctionType) -> str:
                     return ast.unparse(node)
     except (OSError, SyntaxError):
         pass
-    parts_of = [(each.co_code, each.co_names, each.co_consts) for each in _nested(code)]
+    parts_of = [(each.co_code, each.co_names, each.co_consts) for each in _list_code_objects(code)]
     return re.sub(r"<code object .*?, line \d+>", "", repr(parts_of))
 
 
 def _digest(content: Any) -> str:
+    """Return the SHA-256 of the content's repr."""
     return hashlib.sha256(repr(content).encode()).hexdigest()

@@ -18,7 +18,7 @@ from slt_stan.engines.processes import exit_on_sigterm
 from slt_stan.families.protocol import NestedModel
 from slt_stan.posterior.base import Model, require_model
 from slt_stan.results import InputError
-from slt_stan.selection.nested import best_known
+from slt_stan.selection.nested import find_sharpest_rlct
 from slt_stan.studies import store
 from slt_stan.studies.design import Design, Job, Row
 from slt_stan.studies.quantities import FREE_ENERGY, OWN_JOBS, Wanted, resolve
@@ -66,24 +66,12 @@ def study(
         )
     if not callable(getattr(truth, "simulate", truth)):
         raise InputError("truth must have a simulate(n, rng) method, or be such a function.")
-    listed = sizes if isinstance(sizes, Iterable) else [sizes]
-    counts = list(
-        dict.fromkeys(
-            arguments.whole("Each size", n, 1) for n in itertools.islice(listed, MAX_FITS)
-        )
-    )
-    if not counts:
-        raise InputError("sizes is empty.")
-    for model in named.values():
-        require_model(model)
-        if len(counts) > 1 and isinstance(model.settings().get("n"), int):
-            raise InputError(
-                f"{model!r} has a fixed n, but the sizes vary. Leave n out, or name a data "
-                "variable."
-            )
+    counts = _check_sizes(sizes)
+    _require_models(named.values(), counts)
     executors.require_one(client, workers)
+
     path = None if folder is None else Path(folder).expanduser()
-    begun = store.begun_with(path) if path else {}
+    begun = store.read_choices(path) if path else {}
     options["engine"] = begun.get("engine", engine) if engine == "auto" else engine
     resolved = resolve(quantities)
     if FREE_ENERGY in resolved and options.get("method", "auto") == "auto":
@@ -91,37 +79,23 @@ def study(
     design = Design(
         models={str(name): model for name, model in named.items()},
         truth=truth,
-        inv_temps=_temperatures(inv_temps, resolved),
+        inv_temps=_check_temperatures(inv_temps, resolved),
         quantities=resolved,
         test_size=arguments.whole("test_size", test_size, 2),
         seed=arguments.seed_or_random(begun.get("seed") if seed is None else seed),
         options=options,
     )
-    design.split_options()
-    jobs = _jobs(design, counts, arguments.whole("replicates", replicates, 1))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(progress.shown(show_progress))
-        stack.enter_context(exit_on_sigterm())
-        results, record = (
-            stack.enter_context(store.opened(path, design, counts[0])) if path else ({}, None)
-        )
-        missing = [job for job in jobs if job not in results]
-        if client is None:
-            _compile(design, missing[: len(named)])
-        advance = stack.enter_context(progress.bar(f"{len(missing)} fits", len(missing)))
+    design.split_options()  # only to check them
+    jobs = _list_jobs(design, counts, arguments.whole("replicates", replicates, 1))
+    with progress.shown(show_progress), exit_on_sigterm():
+        results = _complete_jobs(design, jobs, path, counts[0], client, workers)
 
-        def finished(job: Job, rows: list[Row]) -> None:
-            if record:
-                record(job, rows)
-            results[job] = rows
-            advance(1)
-
-        _execute(design, missing, finished, client, workers)
     rows = ((labels[job.model], job.n, job.replicate, *row) for job in jobs for row in results[job])
     table = pd.DataFrame(rows, columns=["model", "n", "replicate", *Row._fields])
     table.attrs["seed"] = design.seed
-    table.attrs |= _theory(named, design, counts[0])
-    if (failed := table["error"] != "").any():
+    table.attrs |= _describe_theory(named, design, counts[0])
+    failed = table["error"] != ""
+    if failed.any():
         with progress.shown(show_progress):
             progress.say(
                 f"{failed.sum()} of {len(table)} rows failed. The first: "
@@ -130,32 +104,85 @@ def study(
     return table
 
 
-def _theory(models: Mapping[Any, Model], design: Design, n: int) -> dict[str, Any]:
-    """For `plots.rlct`, where the models and the truth are of one family."""
+def _check_sizes(sizes: int | Iterable[int]) -> list[int]:
+    """Return the checked sample sizes, each once."""
+    listed = sizes if isinstance(sizes, Iterable) else [sizes]
+    counts = [arguments.whole("Each size", n, 1) for n in itertools.islice(listed, MAX_FITS)]
+    if not counts:
+        raise InputError("sizes is empty.")
+    return list(dict.fromkeys(counts))
+
+
+def _require_models(models: Iterable[Model], sizes: Sequence[int]) -> None:
+    """Raise unless each is a model that can be fitted at all the sizes."""
+    for model in models:
+        require_model(model)
+        if len(sizes) > 1 and isinstance(model.settings().get("n"), int):
+            raise InputError(
+                f"{model!r} has a fixed n, but the sizes vary. Leave n out, or name a data "
+                "variable."
+            )
+
+
+def _complete_jobs(
+    design: Design,
+    jobs: list[Job],
+    folder: Path | None,
+    probe_size: int,
+    client: Any,
+    workers: int | None,
+) -> store.Results:
+    """Return every job's rows: from the folder if it has them, or else by doing the job."""
+    with contextlib.ExitStack() as stack:
+        results: store.Results = {}
+        record = None
+        if folder:
+            results, record = stack.enter_context(store.open_folder(folder, design, probe_size))
+        missing = [job for job in jobs if job not in results]
+        if client is None:
+            _compile(design, missing[: len(design.models)])
+        advance = stack.enter_context(progress.bar(f"{len(missing)} fits", len(missing)))
+
+        def finish(job: Job, rows: list[Row]) -> None:
+            if record:
+                record(job, rows)
+            results[job] = rows
+            advance(1)
+
+        _execute(design, missing, finish, client, workers)
+    return results
+
+
+def _describe_theory(models: Mapping[Any, Model], design: Design, n: int) -> dict[str, Any]:
+    """Return the attributes for `plots.rlct`, where the models and the truth are of one family."""
     sized = {name: model for name, model in models.items() if isinstance(model, NestedModel)}
     kinds = {f"{type(model).__name__}Truth" for model in models.values()}
     if len(sized) < len(models) or not any(name.startswith("rlct") for name in design.quantities):
         return {}
     settings = pd.DataFrame([model.settings() for model in sized.values()])
     varied = [name for name in settings if settings[name].astype(str).nunique() > 1]
-    found: dict[str, Any] = {}
+    attrs: dict[str, Any] = {}
     if len(varied) == 1 and settings[varied[0]].dtype.kind in "if":
-        found["varied"] = varied[0], dict(zip(sized, settings[varied[0]].tolist(), strict=True))
+        attrs["varied"] = varied[0], dict(zip(sized, settings[varied[0]].tolist(), strict=True))
     if kinds == {type(design.truth).__name__} and hasattr(design.truth, "size"):
         with contextlib.suppress(InputError):  # the rows say what is wrong
             data = Dataset.of(design.simulate(n, 0).data)
-            known = {k: best_known(model, data, design.truth.size) for k, model in sized.items()}
-            found["rlct_theory"] = {name: float(value) for name, value in known.items()}
-            found["rlct_is_bound"] = not all(value.exact for value in known.values())
-            found["half_parameters"] = {k: m.n_parameters(data) / 2 for k, m in sized.items()}
-    return found
+            known = {
+                k: find_sharpest_rlct(model, data, design.truth.size) for k, model in sized.items()
+            }
+            attrs["rlct_theory"] = {name: float(value) for name, value in known.items()}
+            attrs["rlct_is_bound"] = not all(value.exact for value in known.values())
+            attrs["half_parameters"] = {k: m.n_parameters(data) / 2 for k, m in sized.items()}
+    return attrs
 
 
-def _temperatures(given: Any, quantities: Mapping[str, Any]) -> tuple[float | str, ...]:
+def _check_temperatures(given: Any, quantities: Mapping[str, Any]) -> tuple[float | str, ...]:
+    """Return the checked inverse temperatures, or the default that suits the quantities."""
     needs_wbic = any(quantity.only_at_wbic for quantity in quantities.values())
     if given is None:
         given = "wbic" if needs_wbic or any(name.startswith("rlct") for name in quantities) else 1.0
-        if given == "wbic" and (moved := [name for name in _PREDICTIVE if name in quantities]):
+        moved = [name for name in _PREDICTIVE if name in quantities]
+        if given == "wbic" and moved:
             progress.say(
                 f"{', '.join(moved)} will be measured at β = 1/log n, as WBIC and the RLCT are. "
                 'For β = 1 as well, pass inv_temps=[1, "wbic"].'
@@ -171,8 +198,11 @@ def _temperatures(given: Any, quantities: Mapping[str, Any]) -> tuple[float | st
     return temperatures
 
 
-def _jobs(design: Design, sizes: list[int], replicates: int) -> list[Job]:
-    temperatures = [beta for beta in (*design.inv_temps, *OWN_JOBS) if design.wanted_at(beta)]
+def _list_jobs(design: Design, sizes: list[int], replicates: int) -> list[Job]:
+    """Return a job for each size, replicate, temperature and model. Raise if there are too many."""
+    temperatures = [
+        beta for beta in (*design.inv_temps, *OWN_JOBS) if design.list_quantities_at(beta)
+    ]
     count = len(sizes) * replicates * len(temperatures) * len(design.models)
     if count > MAX_FITS:
         raise InputError(
@@ -183,7 +213,7 @@ def _jobs(design: Design, sizes: list[int], replicates: int) -> list[Job]:
 
 
 def _compile(design: Design, jobs: list[Job]) -> None:
-    """Before the workers start, so that the user sees why they are waiting."""
+    """Compile the jobs' programs before the workers start, so that the user sees why they wait."""
     choices = []
     for job in jobs:
         with contextlib.suppress(Exception):  # the job itself will record what is wrong with it
@@ -194,7 +224,9 @@ def _compile(design: Design, jobs: list[Job]) -> None:
 def _execute(
     design: Design, jobs: list[Job], finished: executors.Finished, client: Any, workers: int | None
 ) -> None:
-    def on(cores: int) -> Design:
+    """Do the jobs, and call `finished` with the rows of each."""
+
+    def on_cores(cores: int) -> Design:
         return dataclasses.replace(design, options={"parallel_chains": cores, **design.options})
 
-    executors.execute(on, jobs, finished, client, workers)
+    executors.execute(on_cores, jobs, finished, client, workers)

@@ -18,25 +18,25 @@ from slt_stan.studies.design import Design, Job, Row
 Results = dict[Job, list[Row]]
 Record = Callable[[Job, list[Row]], None]
 
+_LOCK_WAIT = 2  # seconds, after which another process is taken to be running the study
 
-def begun_with(folder: Path) -> dict[str, Any]:
-    """The seed and the choices of the study in a folder, if it holds one."""
-    header = _header(folder)
-    return (
-        {"seed": header["study"]["seed"], **formats.find_study_choices(header["study"])}
-        if header
-        else {}
-    )
+
+def read_choices(folder: Path) -> dict[str, Any]:
+    """Return the seed and the choices of the study in a folder, if it holds one."""
+    header = _read_header(folder)
+    if not header:
+        return {}
+    return {"seed": header["study"]["seed"], **formats.find_study_choices(header["study"])}
 
 
 @contextlib.contextmanager
-def opened(folder: Path, design: Design, size: int) -> Iterator[tuple[Results, Record]]:
-    """What the folder holds so far, and a function that adds to it."""
-    with _writing(folder):
+def open_folder(folder: Path, design: Design, size: int) -> Iterator[tuple[Results, Record]]:
+    """Lock the folder. Yield what it holds so far, and a function that adds to it."""
+    with _explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / "study.lock")
         try:
-            lock.acquire(timeout=2)
+            lock.acquire(timeout=_LOCK_WAIT)
         except Timeout:
             raise InputError(
                 f"Another process is running a study in {folder}. Wait for it to end."
@@ -44,14 +44,14 @@ def opened(folder: Path, design: Design, size: int) -> Iterator[tuple[Results, R
     try:
         _claim(folder, design, size)
         path = folder / "results.jsonl"
-        with _writing(folder):
-            results = _read(path)
+        with _explain_write_errors(folder):
+            results = _read_results(path)
             file = path.open("ab", buffering=0)
 
         def record(job: Job, rows: list[Row]) -> None:
-            entry = {**job._asdict(), "rows": [_encoded(row) for row in rows]}
+            entry = {**job._asdict(), "rows": [_encode(row) for row in rows]}
             line = memoryview((json.dumps(entry, allow_nan=False) + "\n").encode())
-            with _writing(folder):
+            with _explain_write_errors(folder):
                 while line:
                     line = line[file.write(line) :]
                 os.fsync(file.fileno())
@@ -63,12 +63,14 @@ def opened(folder: Path, design: Design, size: int) -> Iterator[tuple[Results, R
 
 
 def _claim(folder: Path, design: Design, size: int) -> None:
-    header = _header(folder)
+    """Write the study's identity to the folder. Raise if that holds a different study."""
+    header = _read_header(folder)
     size = header["probe_size"] if header else size
-    today = identity.of(design, size)
+    current = identity.describe(design, size)
     if header:
-        stored = identity.updated(header["study"], design)
-        if changed := [key for key in stored if stored[key] != today.get(key)]:
+        stored = identity.upgrade(header["study"], design)
+        changed = [key for key in stored if stored[key] != current.get(key)]
+        if changed:
             raise InputError(
                 f"{folder} holds a different study: its {' and '.join(changed)} differ. Only sizes "
                 "and replicates may change. Restore the rest, or use a new folder."
@@ -77,13 +79,14 @@ def _claim(folder: Path, design: Design, size: int) -> None:
         raise InputError(
             f"{folder} holds results.jsonl but no study.json. Restore it, or use a new folder."
         )
-    wanted = {"format_version": formats.STUDY, "probe_size": size, "study": today}
+    wanted = {"format_version": formats.STUDY, "probe_size": size, "study": current}
     if wanted != header:
-        with _writing(folder), storage.replacing(folder / "study.json") as partial:
+        with _explain_write_errors(folder), storage.replacing(folder / "study.json") as partial:
             partial.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
 
 
-def _header(folder: Path) -> dict[str, Any] | None:
+def _read_header(folder: Path) -> dict[str, Any] | None:
+    """Return the content of study.json, or None if there is no such file."""
     path = folder / "study.json"
     if not path.is_file():
         return None
@@ -96,7 +99,8 @@ def _header(folder: Path) -> dict[str, Any] | None:
     return header
 
 
-def _read(path: Path) -> Results:
+def _read_results(path: Path) -> Results:
+    """Return the stored rows by job, and remove a last line that was cut off."""
     results: Results = {}
     if not path.exists():
         return results
@@ -107,7 +111,7 @@ def _read(path: Path) -> Results:
                 break
             try:
                 entry = json.loads(line)
-                rows = [_decoded(row) for row in entry.pop("rows")]
+                rows = [_decode(row) for row in entry.pop("rows")]
                 results[Job(**entry)] = rows
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise InputError(
@@ -117,20 +121,22 @@ def _read(path: Path) -> Results:
     return results
 
 
-def _encoded(row: Row) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so those are written as the strings "nan" and "inf"."""
+def _encode(row: Row) -> dict[str, Any]:
+    """Return a row for JSON, which has no NaN or infinity: those become "nan" and "inf"."""
     return {
         k: str(v) if isinstance(v, float) and not math.isfinite(v) else v
         for k, v in row._asdict().items()
     }
 
 
-def _decoded(fields: Mapping[str, Any]) -> Row:
+def _decode(fields: Mapping[str, Any]) -> Row:
+    """Return the row that `_encode` wrote."""
     return Row(**fields)._replace(value=float(fields["value"]), mcse=float(fields["mcse"]))
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _explain_write_errors(folder: Path) -> Iterator[None]:
+    """Turn an OSError into an error that says how to resume the study."""
     try:
         yield
     except OSError as error:
