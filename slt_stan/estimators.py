@@ -11,6 +11,7 @@ import xarray as xr
 
 from slt_stan import arguments
 from slt_stan.core import Array, Measured, leave_one_out, pointwise, totals
+from slt_stan.core.weights import count_effective
 from slt_stan.dataset import Data, Dataset, numeric, require_finite
 from slt_stan.doubts import Code, Doubt, has_code
 from slt_stan.draws import diagnostics
@@ -239,7 +240,7 @@ def estimate_rlct(fit: Fit, method: str = "reweight") -> Estimate:
         weights, Code.UNSTABLE_WEIGHTS, "The weights behind the RLCT have", remedy
     )
     # Weights that are light-tailed in theory can still rest on a few draws when λ is large.
-    effective = weights.size / (weights**2).mean()
+    effective = count_effective(weights)
     needed = min(_MIN_EFFECTIVE_DRAWS, weights.size / _MAX_DRAWS_PER_EFFECTIVE)
     if not unstable and effective < needed:
         unstable = [

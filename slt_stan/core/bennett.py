@@ -1,6 +1,7 @@
-"""Free energy from a ladder of inverse temperatures (Bennett 1976, J. Comput. Phys. 22, 245-268).
+"""Bennett's equation, and from it the free energy of a ladder of inverse temperatures.
 
-A total of −inf, where the likelihood is zero, can occur only at inverse temperature 0.
+See Bennett 1976, J. Comput. Phys. 22, 245-268. A total of −inf, where the likelihood is zero, can
+occur only at inverse temperature 0.
 """
 
 import itertools
@@ -10,16 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 from slt_stan.core import Array
-from slt_stan.core.bridge import root
 from slt_stan.core.control_variates import controlled
 from slt_stan.core.mcse import between_chains, standard_error
-from slt_stan.core.totals import reweighting
+from slt_stan.core.weights import ImportanceWeights
 
 Gradients = tuple[Array, Array] | None
 
+_TOLERANCE = 1e-8  # nats
 _SOLVABLE_OVERLAP = 0.01  # below it, a Newton step divides noise by nothing
 _UNKNOWN_ERROR = 1e3
 _KEPT_SHARE = 0.4  # of a rung's draws that stay effective when reweighted to the next rung
@@ -36,15 +37,40 @@ class LadderSum:
         return float(np.linalg.norm(self.rung_errors))
 
 
+def solve(from_lower: Array, from_upper: Array, upper_worth: float | None = None) -> float:
+    """Return log(Z₁/Z₀): where each density's draws are as often taken for the other's.
+
+    `from_lower` and `from_upper` hold log p₁ − log p₀ at draws of p₀ and of p₁. `upper_worth` is
+    the effective number of the latter, if they are not independent.
+    """
+    worth = from_upper.size if upper_worth is None else upper_worth
+    log_odds = math.log(worth / from_lower.size)
+
+    def excess(log_ratio: float) -> float:
+        up, down = mistake_chances(from_lower, from_upper, log_odds - log_ratio)
+        return float(up.sum() - worth * down.mean())
+
+    guess, reach = float(np.median(from_upper)), 1.0
+    while excess(guess - reach) < 0 or excess(guess + reach) > 0:
+        reach *= 4
+    return float(brentq(excess, guess - reach, guess + reach, xtol=_TOLERANCE, maxiter=2000))
+
+
+def mistake_chances(from_lower: Array, from_upper: Array, offset: float) -> tuple[Array, Array]:
+    """Return the chance that each draw, of p₀ and of p₁, is taken for one of the other density.
+
+    `offset` is the log ratio of their numbers of draws, less that of their constants.
+    """
+    return expit(from_lower + offset), expit(-from_upper - offset)
+
+
 class Bridge:
-    """Two neighbouring rungs. The log ratio of their normalising constants is the one at which
-    each rung's draws are as often mistaken for the other's."""
+    """Two neighbouring rungs, and the log ratio of their normalising constants."""
 
     def __init__(self, lower: Array, upper: Array, step: float) -> None:
-        self._lower, self._upper, self._step = lower, upper, step
-        guess = float(logsumexp(step * lower) - math.log(lower.size))
-        self.log_ratio = root(self._excess, guess, reach=0.5, tolerance=1e-7)
-        up, down = self._mistaken(self.log_ratio)
+        self._lower, self._upper = step * lower, step * upper
+        self.log_ratio = solve(self._lower, self._upper)
+        up, down = self._mistake_chances()
         self._slope = max(float((up * (1 - up)).sum() + (down * (1 - down)).sum()), 1e-100)
         self.overlap = self._slope * (1 / lower.size + 1 / upper.size)  # from 0 to 1
 
@@ -54,17 +80,13 @@ class Bridge:
         return min(1 / math.sqrt(self._slope), _UNKNOWN_ERROR)
 
     def influences(self) -> tuple[Array, Array]:
-        """Of the lower and the upper rung's draws. Their means add up to a Newton step."""
-        up, down = self._mistaken(self.log_ratio)
+        """Return those of each rung's draws on the log ratio. Their means make a Newton step."""
+        up, down = self._mistake_chances()
         return up * (up.size / self._slope), -down * (down.size / self._slope)
 
-    def _mistaken(self, log_ratio: float) -> tuple[Array, Array]:
-        offset = math.log(self._upper.size / self._lower.size) - log_ratio
-        return expit(self._step * self._lower + offset), expit(-self._step * self._upper - offset)
-
-    def _excess(self, log_ratio: float) -> float:
-        up, down = self._mistaken(log_ratio)
-        return float(up.sum() - down.sum())
+    def _mistake_chances(self) -> tuple[Array, Array]:
+        offset = math.log(self._upper.size / self._lower.size) - self.log_ratio
+        return mistake_chances(self._lower, self._upper, offset)
 
 
 def sum_ladder(
@@ -139,7 +161,8 @@ def next_inv_temp(total: Array, last: float, stops: Sequence[float]) -> float:
     finite, stop = total[np.isfinite(total)], next(beta for beta in stops if beta > last)
 
     def surplus(log_step: float) -> float:
-        return float(1 / (reweighting(finite, math.exp(log_step)) ** 2).mean() - _KEPT_SHARE)
+        weights = ImportanceWeights(math.exp(log_step) * (finite - finite.max()))
+        return weights.effective_size / finite.size - _KEPT_SHARE
 
     if surplus(longest := math.log((stop - last) / 1.3)) >= 0:
         return stop

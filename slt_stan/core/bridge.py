@@ -6,14 +6,12 @@ density's own draws take over, so that no weight is unbounded.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import expit
 
-from slt_stan.core import Array, mcse
+from slt_stan.core import Array, bennett, mcse
 
 _HITS = 100  # the proposal's draws, for each unit of mass, from which a region counts as covered
 _MANY_CHAINS = 8
@@ -37,17 +35,9 @@ def bridge(own: Array, proposed: Array) -> Bridged:
         return Bridged(float(np.median(own)), math.inf, math.inf, 0.0, math.inf)
     ranks = np.searchsorted(np.sort(own, axis=None), own).astype(float)
     worth = min(mcse.effective_size(ranks), own.size)
-    offset = math.log(worth / proposed.size)
-
-    def terms(log_constant: float) -> tuple[Array, Array]:
-        return expit(log_constant - own - offset), expit(proposed - log_constant + offset)
-
-    def excess(log_constant: float) -> float:
-        ours, theirs = terms(log_constant)
-        return float(theirs.sum() - worth * ours.mean())
-
-    log_constant = root(excess, float(np.median(own)), reach=1.0, tolerance=1e-8)
-    ours, theirs = terms(log_constant)
+    log_constant = bennett.solve(proposed, own, worth)
+    offset = math.log(worth / proposed.size) - log_constant
+    theirs, ours = bennett.mistake_chances(proposed, own, offset)
     if not ours.any():
         return Bridged(log_constant, math.inf, math.inf, 0.0, math.inf)
     shapes = [mcse.pareto_k(v) for v in (ours, theirs) if v.max() > 0.02 * v.sum()]
@@ -60,10 +50,3 @@ def bridge(own: Array, proposed: Array) -> Bridged:
         float(expit(log_constant - own + math.log(proposed.size / _HITS)).mean()),
         max(shapes, default=0.0),
     )
-
-
-def root(falling: Callable[[float], float], guess: float, reach: float, tolerance: float) -> float:
-    """Of a decreasing function. The bracket `guess` ± `reach` is widened until it holds it."""
-    while falling(guess - reach) < 0 or falling(guess + reach) > 0:
-        reach *= 4
-    return float(brentq(falling, guess - reach, guess + reach, xtol=tolerance, maxiter=2000))

@@ -2,10 +2,9 @@
 
 import math
 
-import numpy as np
-
 from slt_stan.core import Array, Measured
 from slt_stan.core.mcse import standard_error
+from slt_stan.core.weights import ImportanceWeights
 
 REWEIGHT_RATIO = 1.5  # β₂/β₁, of the two inverse temperatures that give λ
 
@@ -22,9 +21,7 @@ def expected_loss(total: Array) -> Measured:
 
 def reweighting(total: Array, step: float) -> Array:
     """Return the weights, with mean 1, that move draws at β to β + step."""
-    weights: Array = np.exp(step * (total - total.max()))
-    weights /= weights.mean()
-    return weights
+    return ImportanceWeights(step * (total - total.max())).relative
 
 
 def rlct_by_reweighting(total: Array, inv_temp: float) -> Measured:

@@ -12,6 +12,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from slt_stan.core import Array, mcse
+from slt_stan.inference import leapfrog
+from slt_stan.inference.leapfrog import State
+from slt_stan.inference.metric import Metric
 from slt_stan.inference.target import LogDensity
 
 _FALSE_ALARMS = 1e-6  # the chance, in theory, that true draws are refused
@@ -30,43 +33,25 @@ _Draws = tuple[Array, Array]  # positions and log densities; both start with (ch
 
 
 @dataclass(frozen=True)
-class _Metric:
-    """A position is centre + sd × (root @ z). Without a `root`, it is the identity."""
+class _Normal:
+    """A normal approximation to some draws, against which others are measured."""
 
     centre: Array
     sd: Array
-    root: Array | None
+    correlation: Metric  # the identity, if the draws are too few to estimate it
 
     @classmethod
-    def of_draws(cls, x: Array) -> "_Metric":
+    def fit(cls, x: Array) -> "_Normal":
         centre = x.mean(axis=0)
         sd = np.maximum(x.std(axis=0), 1e-12 * (1 + np.abs(centre)))
-        if len(x) < _DRAWS_PER_DIMENSION * x.shape[1]:
-            return cls(centre, sd, None)
-        return cls(centre, sd, _matrix_power((x - centre) / sd, 1 / 2))
-
-    def matched_to(self, scores: Array) -> "_Metric":
-        """For a normal density this gives its own covariance, whatever that of the draws is."""
-        scores = self.gradient(scores - scores.mean(axis=0))
-        if self.root is None:
-            return _Metric(self.centre, self.sd / np.sqrt(scores.std(axis=0) + 1e-8), None)
-        return _Metric(self.centre, self.sd, self.root @ _matrix_power(scores, -1 / 4))
-
-    def gradient(self, scores: Array) -> Array:
-        return np.asarray(scores * self.sd if self.root is None else scores * self.sd @ self.root)
-
-    def velocity(self, momenta: Array) -> Array:
-        return np.asarray(self.sd * (momenta if self.root is None else momenta @ self.root.T))
-
-    def whitened(self, x: Array) -> Array:
-        z: Array = (x - self.centre) / self.sd
-        return z if self.root is None else np.linalg.solve(self.root, z.T).T
+        if not _suffice_for_covariance(x):
+            return cls(centre, sd, Metric(np.ones_like(sd)))
+        _, singular, axes = np.linalg.svd((x - centre) / sd / np.sqrt(len(x)), full_matrices=False)
+        return cls(centre, sd, Metric(axes.T * np.maximum(singular, 1e-8)))
 
 
-def _matrix_power(centred: Array, power: float) -> Array:
-    """Of the rows' covariance."""
-    _, singular, axes = np.linalg.svd(centred / np.sqrt(len(centred)), full_matrices=False)
-    return np.asarray(axes.T * np.maximum(singular, 1e-8) ** (2 * power) @ axes)
+def _suffice_for_covariance(x: Array) -> bool:
+    return bool(len(x) >= _DRAWS_PER_DIMENSION * x.shape[1])
 
 
 def fault(
@@ -106,30 +91,36 @@ def refreshed(density: LogDensity, positions: Array, rng: np.random.Generator) -
 
 def _moved_halves(
     density: LogDensity, positions: Array, rng: np.random.Generator, rounds: int, *, jumps: bool
-) -> Iterator[tuple[_Metric, list[_Draws]]]:
+) -> Iterator[tuple[_Normal, list[_Draws]]]:
     """Each half of the chains, at first and after each round, with a normal fitted to the other.
 
     A half is moved and judged by what the other shows, so that no draw chooses its own test.
     """
     halves = np.array_split(positions, 2, axis=1)
-    states: list[tuple[Array, ...]] = [(x := np.concatenate(half), *density(x)) for half in halves]
+    states = [State.at(density, np.concatenate(half)) for half in halves]
     for half, state, other in zip(halves, states, states[::-1], strict=True):
-        fitted = _Metric.of_draws(other[0])
-        metric = fitted.matched_to(other[2])
-        some = rng.integers(len(other[0]), size=_TUNING_DRAWS)
-        step, path = _step_size(density, metric, tuple(v[some] for v in other), rng), [state]
+        is_dense = _suffice_for_covariance(other.position)
+        metric = Metric.fit(other.position, other.score, is_dense=is_dense)
+        some = rng.integers(len(other.position), size=_TUNING_DRAWS)
+        step = _tune_step(density, metric, State(*(values[some] for values in other)), rng)
+        path = [state]
         for _ in range(rounds):
             # This order reads the same backwards, so any number of rounds is reversible too.
             end, _ = _transition(density, metric, step, path[-1], rng)
-            end = _jump(density, other[0], end, rng) if jumps else end
+            end = _jump(density, other.position, end, rng) if jumps else end
             path.append(_transition(density, metric, step, end, rng)[0])
-        yield fitted, [(s[0].reshape(half.shape), s[1].reshape(half.shape[:2])) for s in path]
+        draws = [
+            (each.position.reshape(half.shape), each.log_density.reshape(half.shape[:2]))
+            for each in path
+        ]
+        yield _Normal.fit(other.position), draws
 
 
-def _step_size(
-    density: LogDensity, metric: _Metric, state: tuple[Array, ...], rng: np.random.Generator
+def _tune_step(
+    density: LogDensity, metric: Metric, state: State, rng: np.random.Generator
 ) -> float:
-    step = 0.9 * min(1.0, 2 / float(state[0].shape[1]) ** 0.25)
+    """Return a step size at which most paths from these states are accepted."""
+    step = 0.9 * min(1.0, 2 / float(state.position.shape[1]) ** 0.25)
     for _ in range(_TUNING_ROUNDS):
         if _transition(density, metric, step, state, rng)[1] > _ACCEPTANCE:
             break
@@ -138,51 +129,33 @@ def _step_size(
 
 
 def _transition(
-    density: LogDensity,
-    metric: _Metric,
-    step: float,
-    state: tuple[Array, ...],
-    rng: np.random.Generator,
-) -> tuple[tuple[Array, ...], float]:
-    """Of (positions, log densities, scores). Also returns the share that was accepted."""
-    x, value, score = state
-    steps = step * rng.uniform(0.3, 1, (len(x), 1))
-    momenta = np.asarray(rng.normal(size=x.shape))
-    energy = 0.5 * (momenta**2).sum(axis=1) - value
-    for _ in range(_LEAPFROGS):
-        momenta = momenta + steps / 2 * metric.gradient(score)
-        x = np.clip(np.nan_to_num(x + steps * metric.velocity(momenta)), -1e100, 1e100)
-        value, score = density(x)
-        momenta = momenta + steps / 2 * metric.gradient(score)
-    return _metropolis(
-        state, (x, value, score), energy - 0.5 * (momenta**2).sum(axis=1) + value, rng
-    )
+    density: LogDensity, metric: Metric, step: float, state: State, rng: np.random.Generator
+) -> tuple[State, float]:
+    """Return the state after a Hamiltonian path, and the share of the paths that was accepted."""
+    steps = step * rng.uniform(0.3, 1, (len(state.position), 1))
+    paths = leapfrog.Paths(state, metric, steps, rng)
+    paths.follow(density, _LEAPFROGS)
+    end, errors = paths.finish(density)
+    is_taken = leapfrog.accept(-errors, rng)
+    return _choose(is_taken, end, state), float(is_taken.mean())
 
 
-def _jump(
-    density: LogDensity, others: Array, state: tuple[Array, ...], rng: np.random.Generator
-) -> tuple[Array, ...]:
-    """By the difference of two other draws, which can lead from one mode to another."""
-    first, second = others[rng.integers(len(others), size=(2, len(state[0])))]
-    value, score = density(x := state[0] + first - second)
-    return _metropolis(state, (x, value, score), value - state[1], rng)[0]
+def _jump(density: LogDensity, others: Array, state: State, rng: np.random.Generator) -> State:
+    """Return the state after a jump by the difference of two other draws, as between modes."""
+    first, second = others[rng.integers(len(others), size=(2, len(state.position)))]
+    end = State.at(density, state.position + first - second)
+    return _choose(leapfrog.accept(end.log_density - state.log_density, rng), end, state)
 
 
-def _metropolis(
-    state: tuple[Array, ...],
-    proposal: tuple[Array, ...],
-    log_ratio: Array,
-    rng: np.random.Generator,
-) -> tuple[tuple[Array, ...], float]:
-    accepted = np.log(rng.uniform(size=len(log_ratio))) < log_ratio
-    ends = zip(proposal, state, strict=True)
-    return tuple(np.where(accepted, new.T, old.T).T for new, old in ends), float(accepted.mean())
+def _choose(is_taken: Array, proposal: State, state: State) -> State:
+    pairs = zip(proposal, state, strict=True)
+    return State(*(np.where(is_taken, new.T, old.T).T for new, old in pairs))
 
 
-def _statistics(fitted: _Metric, x: Array, log_density: Array) -> dict[str, Array]:
+def _statistics(fitted: _Normal, x: Array, log_density: Array) -> dict[str, Array]:
     """For each fault, those that would show it, as (chain, draw, statistic)."""
     z, level = (x - fitted.centre) / fitted.sd, log_density[..., None]
-    white = fitted.whitened(np.concatenate(x)).reshape(x.shape)
+    white = fitted.correlation.whiten(np.concatenate(z)).reshape(x.shape)
     distances = np.stack([(z**2).sum(axis=2), (white**2).sum(axis=2)], axis=2)
     return {
         _CENTRE: z,

@@ -11,6 +11,7 @@ import numpy as np
 
 from slt_stan import progress, resources
 from slt_stan.core import Array, Measured, mcse
+from slt_stan.core.weights import ImportanceWeights
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import diagnostics
 from slt_stan.draws.fits import Fit
@@ -20,7 +21,6 @@ from slt_stan.groups.own_effects import GroupTerms, Tied
 from slt_stan.inference import verdict
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
-from slt_stan.inference.mixture import log_mean
 from slt_stan.posterior import chains
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import stored_name
@@ -176,8 +176,8 @@ class LeavingOut:
         )
         (draws,) = chains.draw(engine, program, [request], self._seed, keep_variables=False)
         log_lik = self._score_refit(terms, np.concatenate(draws.stats["position"]), x[-1])[:, group]
-        predictive = log_mean(log_lik)
-        shares = np.exp(log_lik - predictive).reshape(draws.total.shape)
+        weights = ImportanceWeights(log_lik.reshape(draws.total.shape))
+        predictive, shares = weights.log_mean, weights.relative
         remedy = "That group is far from what the others predict."
         doubts = diagnostics.of_tail(
             shares, Code.HEAVY_TAIL, "The predictive densities have", remedy

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.special import expit
 
 from slt_stan.core import Array
+from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import peaks
-from slt_stan.inference.mixture import effective_size, log_sum, normalised, resample
 from slt_stan.inference.target import LogDensity, thinned
 
 _DRAWS, _FEWEST_EFFECTIVE = 96, 12
@@ -63,10 +63,11 @@ def _weighed(
         return None
     places, other = _masses(density, far, near, axis)
     other -= log_sum(_masses(density, near, far, axis)[1].T)[:, None]
-    effective = effective_size(normalised(ratios := log_sum(other.T)))
+    ratios = log_sum(other.T)
+    effective = ImportanceWeights(ratios).effective_size
     if not effective > _FEWEST_EFFECTIVE:
         return None  # other coordinates must move too
-    cells = rng.permutation(resample(normalised(other.ravel()), count, rng))
+    cells = rng.permutation(ImportanceWeights(other).resample(count, rng))
     drawn = far[cells // len(_STEPS)]
     drawn[:, axis] = places.ravel()[cells]
     log_share = float(log_sum(ratios)) - math.log(len(some))

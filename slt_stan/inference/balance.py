@@ -4,10 +4,12 @@ In many dimensions a mode can gain its mass so late in the annealing that no pop
 jumps are seldom taken. Each region's mass can still be had from a bridge of its own.
 """
 
+import math
+
 import numpy as np
 from scipy.special import expit
 
-from slt_stan.core import Array
+from slt_stan.core import Array, bennett
 
 _FEWEST_DRAWS = 16
 _LARGEST_ERROR, _ALLOWANCE = 3.0, 1.0  # nats
@@ -37,10 +39,6 @@ def needs_resampling(weights: Array, chains: int) -> bool:
 
 def _log_mass(ours: Array, theirs: Array) -> tuple[float, float]:
     """The log of a region's mass over its number of draws, up to a constant; and its error."""
-    low, high = min(ours.min(), theirs.min()) - 20, max(ours.max(), theirs.max()) + 20
-    while high - low > 0.05:
-        middle = (low + high) / 2
-        overlap = expit(middle - ours).sum()
-        low, high = (middle, high) if expit(theirs - middle).sum() > overlap else (low, middle)
-    shared = min((expit(low - ours) * expit(ours - low)).sum(), len(theirs))
-    return float(low), float(min(3 / np.sqrt(shared + 1e-9), _LARGEST_ERROR))
+    log_mass = bennett.solve(theirs, ours) - math.log(len(ours) / len(theirs))
+    shared = min((expit(log_mass - ours) * expit(ours - log_mass)).sum(), len(theirs))
+    return log_mass, float(min(3 / np.sqrt(shared + 1e-9), _LARGEST_ERROR))

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from slt_stan.core import Array, mcse
+from slt_stan.core.weights import log_sum, resample
 from slt_stan.inference import balance, peaks, proposals
 from slt_stan.inference.effort import Budget
-from slt_stan.inference.mixture import Mixture, log_sum, resample
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.moves import Kernel, Mover
 from slt_stan.inference.target import LogDensity, Points, Target, tempered
 

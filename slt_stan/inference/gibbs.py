@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from slt_stan.core import Array, mcse
+from slt_stan.core.weights import log_sum, resample
 from slt_stan.inference import balance, bridge, learning, peaks, splitting, verdict
 from slt_stan.inference.effort import CHAIN_DRAWS, Budget, Candidate, Draws, Effort, mode_statistics
 from slt_stan.inference.labels import Exchangeable, Labelled
-from slt_stan.inference.mixture import log_sum, resample
 from slt_stan.inference.sticks import Simplex, Sticks
 from slt_stan.inference.target import Target, thinned
 

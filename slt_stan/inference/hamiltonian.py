@@ -14,10 +14,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference import bridge, learning, peaks, verdict
+from slt_stan.inference import bridge, leapfrog, peaks, verdict
 from slt_stan.inference.effort import LARGEST_DIMENSION, Candidate, Draws, Effort
 from slt_stan.inference.exploration import explore
 from slt_stan.inference.labels import Exchangeable, Labelled
+from slt_stan.inference.metric import Metric
 from slt_stan.inference.target import LogDensity, Target
 
 CHAINS = 16
@@ -29,7 +30,6 @@ _SETTLING = 18  # iterations, in which the steps adapt to the last metrics
 _ACCEPTANCE = 0.8
 _MOST_LEAPFROGS, _MOST_HALVINGS = 40, 2
 _GUIDE_ERROR = 0.6  # nats: the sd of a guide's error, beyond which it costs more than it saves
-_DIVERGENT = 1000  # nats of energy error, as in Stan
 
 
 class Coordinates(NamedTuple):
@@ -74,7 +74,9 @@ class Hamiltonian:
         other._kernels = list(map(copy.copy, self._kernels))
         other._place(starts)
         errors = other._run(2 * len(self._kernels), adapts=False)[1]
-        other._is_warm = _acceptance(errors[:, -len(self._kernels) :]) > _ACCEPTANCE / 2
+        other._is_warm = (
+            leapfrog.expect_acceptance(errors[:, -len(self._kernels) :]) > _ACCEPTANCE / 2
+        )
         return other
 
     def draw(self, count: int) -> Array:
@@ -90,7 +92,7 @@ class Hamiltonian:
             x, errors = (np.hstack(pair)[:, 1::2] for pair in pairs)
             self._thin *= 2
         self._has_drawn = True
-        self.stats = {"diverging": errors.reshape(self._count, -1)[:, :count] > _DIVERGENT}
+        self.stats = {"diverging": errors.reshape(self._count, -1)[:, :count] > leapfrog.DIVERGENT}
         return x.reshape(self._count, -1, x.shape[2])[:, :count]
 
     def tune(self, has_walls: bool) -> bool:
@@ -129,58 +131,51 @@ class Hamiltonian:
             kernel = self._kernels[self._iteration % turns]
             ends, errors[:, k] = kernel.proposal(self._x)
             gain = (at_ends := self._excess(ends)) - excess
-            taken = self._rng.exponential(size=chains) > errors[:, k] - gain
+            taken = leapfrog.accept(gain - errors[:, k], self._rng)
             self._x, excess = (
                 np.where(taken[:, None], ends, self._x),
                 np.where(taken, at_ends, excess),
             )
             x[:, k], self._iteration = self._x, self._iteration + 1
             if adapts:
-                rate = _acceptance(errors[:, k])
+                rate = leapfrog.expect_acceptance(errors[:, k])
                 kernel.step *= math.exp(2 * (rate - _ACCEPTANCE) / math.sqrt(k / turns + 2))
         return x, errors
 
 
-def _acceptance(errors: Array) -> float:
-    return float(np.exp(-np.maximum(errors, 0)).mean())
-
-
 class _Kernel:
+    """The paths in one system of coordinates, with their metric, length and step size."""
+
     def __init__(self, system: Coordinates, rng: np.random.Generator) -> None:
         self._system, self._rng = system, rng
-        self._root: Array = np.empty(0)  # of the inverse metric
+        self._metric = Metric(np.empty(0))
         self.step, self._path = 0.25, math.pi / 2
 
     def fit_to_peak(self, position: Array) -> None:
         x, unit = self._system.forward(position[None])[0], np.ones(len(position))
         peak = peaks.measured(self._system.density, x, 0.0, unit)
-        self._root = peaks.as_mixture([peak], 1, unit, unit).root[0] if peak else np.diag(unit)
+        self._metric = Metric(peaks.as_mixture([peak], 1, unit, unit).root[0] if peak else unit)
 
     def fit_to_draws(self, positions: Array) -> None:
         x = self._system.forward(positions)
-        (self._root,) = learning.by_scores(x, self._system.density(x)[1]).root
+        self._metric = Metric.fit(x, self._system.density(x)[1])
         # A quarter of a period along the widest axis, allowing for the noise in finding that.
-        widest = np.linalg.norm(np.linalg.solve(self._root, (x - x.mean(axis=0)).T), 2)
+        widest = np.linalg.norm(self._metric.whiten(x - x.mean(axis=0)), 2)
         self._path = math.pi / 2 * max(widest / (math.sqrt(len(x)) + math.sqrt(x.shape[1])), 1)
 
     def proposal(self, positions: Array) -> tuple[Array, Array]:
-        """The ends of a path from each, and its energy error."""
-        rng, root, shape = self._rng, self._root, (len(positions), 1)
+        """Return the end of a path from each position, and its energy error."""
+        rng, density, shape = self._rng, self._system.density, (len(positions), 1)
         leapfrogs = min(math.ceil(rng.uniform(0.6, 1.4) * self._path / self.step), _MOST_LEAPFROGS)
         # Some short steps let a chain out of a neck that the usual ones cannot leave.
         is_short = rng.uniform(size=shape) < 0.1
         step = self.step * np.where(is_short, 0.25, rng.uniform(0.7, 1.2, shape))
-        height, score = self._system.density(x := self._system.forward(positions))
-        momentum, force = rng.standard_normal(size=np.shape(x)), score @ root
-        energy = 0.5 * np.vecdot(momentum, momentum) - height
-        for _ in range(leapfrogs):
-            momentum += step / 2 * force
-            height, score = self._system.density(x := x + (step * momentum) @ root.T)
-            force = score @ root
-            momentum += step / 2 * force
-        error = np.nan_to_num(0.5 * np.vecdot(momentum, momentum) - height - energy, nan=np.inf)
-        is_sound, ends = error <= _DIVERGENT, positions.copy()
-        ends[is_sound] = self._system.back(x[is_sound])
+        start = leapfrog.State.at(density, self._system.forward(positions))
+        paths = leapfrog.Paths(start, self._metric, step, rng)
+        paths.follow(density, leapfrogs)
+        end, error = paths.finish(density)
+        is_sound, ends = error <= leapfrog.DIVERGENT, positions.copy()
+        ends[is_sound] = self._system.back(end.position[is_sound])
         return ends, error
 
 

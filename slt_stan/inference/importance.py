@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array, Measured, mcse
+from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import verdict
-from slt_stan.inference.mixture import log_mean, resample
 
 
 class Resampled(NamedTuple):
@@ -20,11 +20,12 @@ def resampled(
     positions: Array, log_weights: Array, precision: float, rng: np.random.Generator
 ) -> Resampled | None:
     """None where the weights cannot be trusted. They do not show a mode that no draw visits."""
-    log_ratio = log_mean(log_weights)
-    if not math.isfinite(log_ratio):
+    weights = ImportanceWeights(log_weights)
+    if not math.isfinite(weights.log_mean):
         return None
-    if not verdict.are_sound_weights(influence := np.exp(log_weights - log_ratio), precision):
+    influence = weights.relative
+    if not verdict.are_sound_weights(influence, precision):
         return None
-    rows = rng.permutation(resample(influence.ravel(), influence.size, rng))
+    rows = rng.permutation(weights.resample(influence.size, rng))
     drawn = np.concatenate(positions)[rows].reshape(positions.shape)
-    return Resampled(Measured(log_ratio, mcse.standard_error(influence)), influence, drawn)
+    return Resampled(Measured(weights.log_mean, mcse.standard_error(influence)), influence, drawn)

@@ -3,7 +3,9 @@
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference.mixture import Mixture, log_sum
+from slt_stan.core.weights import log_sum
+from slt_stan.inference.metric import Metric, clip_scores
+from slt_stan.inference.mixture import Mixture
 
 MAX_COMPONENTS, _MOST_WINDOWS = 24, 5
 _EVEN_SHARE = 0.1  # of the weight, spread evenly so that no component starves
@@ -32,24 +34,11 @@ def reweighted(mixture: Mixture, x: Array, counts: Array) -> Mixture:
 
 
 def by_scores(x: Array, score: Array, weights: Array | None = None) -> Mixture:
-    """One component, from positions and gradients together. For a normal density it is exact.
-
-    Its covariance S solves S Cov(score) S = Cov(x) (Seyboldt's Fisher adaptation).
-    """
+    """Return one component, fitted to positions and scores. For a normal density it is exact."""
     weights = np.full(len(x), 1 / len(x)) if weights is None else weights / weights.sum()
-    centre, pull = weights @ x, weights @ (score := np.clip(score, -1e100, 1e100))
-    x, score = np.sqrt(weights)[:, None] * np.array([x - centre, score - pull])
-    # Chains may never have moved, and a score may be constant.
-    spread = np.linalg.norm(x, axis=0) + 1e-12 * (np.abs(centre) + 1e-20)
-    unit = np.sqrt(spread / np.maximum(np.linalg.norm(score, axis=0), 1e-3 / spread))
-    ridge = np.eye(len(unit)) * len(unit) * (weights @ weights) ** 2
-    covariance, steepness = (
-        v.T @ v + ridge * (1 + 1e-6 * (v**2).sum(axis=0)) for v in (x / unit, score * unit)
-    )
-    half = np.linalg.cholesky(covariance)
-    values, vectors = np.linalg.eigh(half.T @ steepness @ half)
-    root = unit[:, None] * (half @ vectors) * np.maximum(values, 1e-12) ** -0.25
-    return Mixture(np.ones(1), (centre + root @ (root.T @ pull))[None], root[None])
+    metric = Metric.fit(x, score, weights)
+    newton_step = metric.to_velocity(metric.to_force(weights @ clip_scores(score)))
+    return Mixture(np.ones(1), (weights @ x + newton_step)[None], metric.root[None])
 
 
 def by_windows(x: Array, score: Array) -> Mixture:

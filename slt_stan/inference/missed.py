@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.core.weights import ImportanceWeights
 from slt_stan.doubts import Doubt
 from slt_stan.inference import axis_modes, bridge, peaks, verdict
-from slt_stan.inference.mixture import effective_size, log_mean, normalised, resample
 from slt_stan.inference.search import Found, search
 from slt_stan.inference.target import LogDensity, Sampler, Target, tempered, thinned
 from slt_stan.results import StanError, UnsampledPrior
@@ -75,8 +75,9 @@ def modes(
             continue
         normal = peaks.as_mixture([peak], 1, top, scale)
         ratios = density(drawn := normal.draw(_DRAWS, rng))[0] - normal.log_density(drawn)
-        mass, weights = log_mean(ratios), normalised(ratios)
-        is_normal = effective_size(weights) > _NORMAL_ENOUGH * _DRAWS
+        weights = ImportanceWeights(ratios)
+        mass = weights.log_mean
+        is_normal = weights.effective_size > _NORMAL_ENOUGH * _DRAWS
         is_light = is_peak and max(mass, peak.log_mass) < heaviest - 3 - size / 2
         if (
             sampler := has_valley
@@ -87,7 +88,7 @@ def modes(
             scouts -= 1
             mass, drawn = _scouted(target, density, sampler, rng)
         elif np.isfinite(mass) and is_peak and (is_normal or has_valley):
-            drawn = drawn[resample(weights, _DRAWS, rng)]
+            drawn = drawn[weights.resample(_DRAWS, rng)]
         else:
             continue
         if not np.isfinite(mass):

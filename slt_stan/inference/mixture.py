@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.core.weights import log_sum
 
 
 @dataclass(frozen=True)
@@ -90,32 +91,3 @@ class Mixture:
         """Of a position's offset from the first mean, followed by a 1."""
         inverse = np.linalg.inv(self.root)
         return np.concatenate([inverse, inverse @ (self.mean[0] - self.mean)[..., None]], axis=2)
-
-
-def log_sum(each: Array) -> Array:
-    """Over the first axis. SciPy's takes longer to start than this does to finish."""
-    peak = each.max(axis=0)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    result: Array = peak + np.log(np.exp(each - peak).sum(axis=0))
-    return result
-
-
-def log_mean(log_weights: Array) -> float:
-    """The importance-sampling estimate of a log constant."""
-    return float(log_sum(log_weights.ravel())) - math.log(log_weights.size)
-
-
-def normalised(log_weights: Array) -> Array:
-    weights: Array = np.exp(log_weights - log_sum(log_weights))
-    return weights
-
-
-def effective_size(weights: Array) -> float:
-    return float(weights.sum() ** 2 / (weights**2).sum())
-
-
-def resample(weights: Array, count: int, rng: np.random.Generator) -> Array:
-    """Systematically, so that the copies of a row stay together."""
-    edges = np.cumsum(weights)
-    marks = (np.arange(count) + rng.uniform()) / count * edges[-1]
-    return np.asarray(np.searchsorted(edges, marks, "right"))

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference.mixture import Mixture, log_sum
+from slt_stan.core.weights import log_sum
+from slt_stan.inference import leapfrog
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import Points
 
 _MOST_LEAPFROGS = 12
@@ -82,7 +84,7 @@ class Mover:
             proposal = np.concatenate([q.log_density(points.position[r]) for q, r in pairs])
             return np.asarray(points.density(inv_temp) - proposal)
 
-        taken = self._accepts(surplus(offer) - surplus(state))
+        taken = leapfrog.accept(surplus(offer) - surplus(state), self._rng)
         return state.replaced(taken, offer.take(taken)), float(taken.mean())
 
     def _hamiltonian(
@@ -106,38 +108,47 @@ class Mover:
             [k + sum(len(o.regions) for o in kernels[:h]) for h, k in enumerate(regions)]
         )
         roots = np.concatenate([kernel.metric for kernel in kernels])
-        groups = [(roots[k], np.flatnonzero(owner == k)) for k in np.unique(owner)]
-
-        def times(vectors: Array, transposed: bool) -> Array:
-            result = np.empty_like(vectors)
-            for root, rows in groups:
-                result[rows] = vectors[rows] @ (root.T if transposed else root)
-            return result
-
         # Some short steps let a chain out of a neck that the usual ones cannot leave.
         step = self._step * np.exp(rng.uniform(-0.5, 0.3, (count, 1)))
         step *= np.where(rng.uniform(size=(count, 1)) < 0.15, 0.2, 1)
-        momentum = rng.standard_normal((count, state.position.shape[1]))
-        energy = 0.5 * (momentum**2).sum(axis=1) - state.density(inv_temp)
-        end, alive, force = state, np.ones(count, bool), times(state.score(inv_temp), False)
-        leapfrogs = min(math.ceil(self._reach / self._step), _MOST_LEAPFROGS)
-        for evaluate in [self._guide] * (leapfrogs - 1) + [self._evaluate]:
-            momentum += step / 2 * force
-            position = end.position + step * times(momentum, True)
-            alive &= (momentum**2).sum(axis=1) < 1e4 + 10 * position.shape[1]
-            if not alive.any():
-                break
-            end = end.replaced(alive, evaluate(position[alive]))
-            alive &= np.isfinite(end.density(inv_temp))
-            force = times(end.score(inv_temp), False)
-            momentum += step / 2 * force
-        gain = np.where(
-            alive, energy - 0.5 * (momentum**2).sum(axis=1) + end.density(inv_temp), -np.inf
-        )
-        rate = np.exp(np.minimum(np.nan_to_num(gain, nan=-np.inf), 0)).mean()
+        end, errors = self._follow_paths(state, inv_temp, _RegionalMetric(roots, owner), step)
+        rate = leapfrog.expect_acceptance(errors)
         self._step = float(np.clip(self._step * math.exp(1.5 * (rate - 0.7)), 1e-4, 1.5))
-        taken = self._accepts(gain + of_region(chances(end.position)) - of_region(before))
+        taken = leapfrog.accept(of_region(chances(end.position)) - of_region(before) - errors, rng)
         return state.replaced(taken, end.take(taken))
 
-    def _accepts(self, log_ratio: Array) -> Array:
-        return np.asarray(-self._rng.exponential(size=len(log_ratio)) < log_ratio)
+    def _follow_paths(
+        self, state: Points, inv_temp: float, metric: leapfrog.Whitening, step: Array
+    ) -> tuple[Points, Array]:
+        """Return the ends of a path from each state, and their energy errors."""
+
+        def guide(positions: Array) -> tuple[Array, Array]:
+            points = self._guide(positions)
+            return points.density(inv_temp), points.score(inv_temp)
+
+        start = leapfrog.State(state.position, state.density(inv_temp), state.score(inv_temp))
+        paths = leapfrog.Paths(start, metric, step, self._rng)
+        paths.follow(guide, min(math.ceil(self._reach / self._step), _MOST_LEAPFROGS))
+        end = state
+        if paths.is_alive.any():
+            end = state.replaced(paths.is_alive, self._evaluate(paths.position[paths.is_alive]))
+        return end, paths.measure_error(end.density(inv_temp), end.score(inv_temp))
+
+
+class _RegionalMetric:
+    """A metric for each chain: that of the region which it has drawn."""
+
+    def __init__(self, roots: Array, regions: Array) -> None:
+        self._groups = [(roots[k], np.flatnonzero(regions == k)) for k in np.unique(regions)]
+
+    def to_force(self, scores: Array) -> Array:
+        forces = np.empty_like(scores)
+        for root, rows in self._groups:
+            forces[rows] = scores[rows] @ root
+        return forces
+
+    def to_velocity(self, momenta: Array) -> Array:
+        velocities = np.empty_like(momenta)
+        for root, rows in self._groups:
+            velocities[rows] = momenta[rows] @ root.T
+        return velocities

@@ -7,12 +7,12 @@ import numpy as np
 
 from slt_stan.core import bennett
 from slt_stan.core.bridge import Bridged
+from slt_stan.core.weights import ImportanceWeights, resample
 from slt_stan.doubts import Doubt
 from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.effort import CHAIN_DRAWS, MOST_GROWTH, Budget, Candidate, Draws, Effort
 from slt_stan.inference.ensemble import BATCH, Ensemble
 from slt_stan.inference.exploration import Exploration, explore
-from slt_stan.inference.mixture import normalised, resample
 from slt_stan.inference.smc import Annealing, anneal
 from slt_stan.inference.target import Target, centre_and_scale, tempered, thinned
 from slt_stan.inference.verdict import Judged
@@ -112,7 +112,8 @@ def _ensemble(
     else:
         assert known.chains
         modes = [missed.Mode(0.0, np.concatenate(known.chains[1])), *known.others]
-        shares = normalised(np.array([mode.log_share for mode in modes])) + 0.1 / len(modes)
+        log_shares = np.array([mode.log_share for mode in modes])
+        shares = ImportanceWeights(log_shares).normalised + 0.1 / len(modes)
         sizes = np.array([len(mode.draws) for mode in modes])
         rows = resample(np.repeat(shares / sizes, sizes), BATCH // 2, effort.rng)
         x = np.vstack([mode.draws for mode in modes])[effort.rng.permutation(rows)]

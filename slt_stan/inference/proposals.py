@@ -6,8 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import learning
-from slt_stan.inference.mixture import Mixture, effective_size, normalised
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import LogDensity, thinned
 
 _TRIAL_DRAWS = 3000
@@ -45,11 +46,10 @@ def fitted(
     ratios = density(drawn)[0] - proposal.log_density(drawn)
     if not np.isfinite(ratios).any():
         return proposal
-    if effective_size(weights := normalised(ratios)) > _GOOD_FIT * len(weights):
+    weights = ImportanceWeights(ratios)
+    if weights.effective_size > _GOOD_FIT * len(ratios):
         return proposal
-    weights = np.minimum(weights, len(weights) ** -0.5)
-    points = np.vstack([x, drawn])
-    counts = np.r_[counts, weights * effective_size(weights) / weights.sum()]
+    points, counts = np.vstack([x, drawn]), np.r_[counts, weights.truncate()]
     return with_fixed(learning.learn(points, counts, learnt, rounds=2), points, counts)
 
 

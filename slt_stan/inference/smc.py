@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array, bennett
+from slt_stan.core.weights import ImportanceWeights, count_effective, resample
 from slt_stan.inference import learning, peaks
 from slt_stan.inference.effort import Effort
-from slt_stan.inference.mixture import Mixture, effective_size, normalised, resample
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.moves import Kernel, Mover
 from slt_stan.inference.target import Points, Target, centre_and_scale, tempered
 from slt_stan.results import UnsampledPrior
@@ -80,9 +81,12 @@ class _Stepper:
         # A larger population has both more chains and longer ones.
         sweeps = max(4, round(_SWEEPS * (size / 256) ** 0.4))
         for _ in range(_MOST_SETTLING):
-            kernels = self._kernels(points, normalised(log_weights), inv_temp, at_peaks)
+            kernels = self._kernels(
+                points, ImportanceWeights(log_weights).normalised, inv_temp, at_peaks
+            )
             rows = [
-                k * len(own) + resample(normalised(own), 2 * -(-size // (2 * sweeps)), self._rng)
+                k * len(own)
+                + ImportanceWeights(own).resample(2 * -(-size // (2 * sweeps)), self._rng)
                 for k, own in enumerate(log_weights.reshape(self._count, -1))
             ]
             points = self._mover.run(points.take(np.concatenate(rows)), inv_temp, kernels, sweeps)
@@ -102,7 +106,7 @@ class _Stepper:
         for half, other in enumerate(np.array_split(np.arange(len(weights)), 2)[::-1]):
             chosen = resample(weights[other] + 1e-300, _LEARNT_POINTS, self._rng)
             rows, copies = np.unique(chosen, return_counts=True)
-            counts = copies / copies.sum() * effective_size(copies) / 2
+            counts = copies / copies.sum() * count_effective(copies) / 2
             some, start = points.take(other[rows]), self._learnt[half]
             learnt = learning.learn(some.position, counts, start, 1 if start else 3)
             self._learnt[half] = learnt

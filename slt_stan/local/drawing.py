@@ -12,6 +12,7 @@ from slt_stan.draws import diagnostics
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.inference import verdict
+from slt_stan.inference.metric import Metric
 from slt_stan.local import tuning
 from slt_stan.local.site import Site
 from slt_stan.posterior import chains
@@ -80,14 +81,14 @@ def _starts(run: Run) -> list[dict[str, Array]]:
 
 def _tuned(last: Run, options: Options) -> Options:
     position, score = last.cloud
-    root = tuning.metric_root(position, score)
-    step = tuning.step_size(last.site.density, position, score, root)
+    metric = tuning.choose_metric(position, score)
+    step = tuning.advise_step(last.site.density, position, score, metric)
     if not 0 < step < math.inf:  # the chains have not moved, or the density is flat
         step = min(restart.step_size or 1.0 for restart in last.draws.restarts) / 2
     return dataclasses.replace(
         options,
         iter_warmup=0,
-        inv_metric=root**2 if root.ndim == 1 else root @ root.T,
+        inv_metric=metric.inverse,
         # Rejections grow with the square of the step.
         step_size=step * math.sqrt(min(1, (1 - options.adapt_delta) / (1 - Options.adapt_delta))),
     )
@@ -103,7 +104,6 @@ def _improved(run: Run, options: Options) -> Options | None:
         higher = (delta for delta in diagnostics.CAUTIOUS_DELTAS if delta > options.adapt_delta)
         delta = next(higher, None)
         return _tuned(run, dataclasses.replace(options, adapt_delta=delta)) if delta else None
-    used = options.inv_metric
-    root = np.sqrt(used) if used.ndim == 1 else np.linalg.cholesky(used)
-    advised = tuning.step_size(run.site.density, *run.cloud, root)
+    metric = Metric.of_inverse(options.inv_metric)
+    advised = tuning.advise_step(run.site.density, *run.cloud, metric)
     return _tuned(run, options) if options.step_size > _STABLE * advised else None

@@ -9,7 +9,8 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import ChainOutput
-from slt_stan.inference import learning, verdict
+from slt_stan.inference import verdict
+from slt_stan.inference.metric import Metric
 
 # Under 20 iterations of warm-up, Stan adapts the step size and leaves the metric as it is given.
 _STEP_WARMUP, _TRIAL_DRAWS = 19, 40
@@ -71,7 +72,7 @@ class Nuts:
         steps, self._may_be_dense = self._column("n_leapfrog__").mean(), False
         if steps < 15 or x.shape[1] > min(_MOST_FOR_DENSE, len(x) / 5) or not x.std(axis=0).all():
             return
-        (root,) = learning.by_scores(x, score).root
+        root = Metric.fit(x, score).root
         if np.linalg.cond(root / np.linalg.norm(root, axis=1, keepdims=True)) < 5:
             return
         options = dataclasses.replace(self._options, iter_warmup=_STEP_WARMUP, max_treedepth=7)

@@ -13,9 +13,9 @@ from scipy.special import expit, logit, logsumexp, softmax
 
 from slt_stan import arguments, executors, progress, resources
 from slt_stan.core import Array, mcse
+from slt_stan.core.weights import resample
 from slt_stan.dataset import Data, Dataset
 from slt_stan.draws.fits import SAMPLE_DIMS
-from slt_stan.inference.mixture import resample
 from slt_stan.program import hypothesis
 from slt_stan.program.stan_model import StanModel
 from slt_stan.report import Report, Reported, Section

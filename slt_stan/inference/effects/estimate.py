@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import verdict
 from slt_stan.inference.effects import layout as layouts
 from slt_stan.inference.effects import marginal as marginals
@@ -18,7 +19,6 @@ from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effort import Draws, Effort
-from slt_stan.inference.mixture import log_mean, normalised, resample
 from slt_stan.inference.target import FREE, Target, thinned
 from slt_stan.inference.verdict import Judged
 
@@ -50,7 +50,8 @@ def prepared(target: Target, effort: Effort, draws: Array | None, *, insists: bo
     ratios = marginal.weighed(pilot, effort.rng).log_density - proposal.log_density(pilot)
     if not np.isfinite(ratios).any():
         raise Unsuited(marginals.NO_MODE)
-    pilot = effort.rng.permutation(pilot[resample(normalised(ratios), len(pilot) // 3, effort.rng)])
+    rows = ImportanceWeights(ratios).resample(len(pilot) // 3, effort.rng)
+    pilot = effort.rng.permutation(pilot[rows])
     # The run's MCSE is seldom under 0.3 / √draws, and quadrature must err by far less.
     x = marginal.settle(pilot, min(effort.precision / 10, 0.07 / math.sqrt(fewest)), effort.rng)
     if not layout.separates(target.joint, thinned(x, 24), effort.rng):
@@ -110,7 +111,7 @@ def _run(
         ratios = np.r_[ratios, weighed.log_density - proposal.log_density(drawn)]
         is_rough = np.r_[is_rough, weighed.is_rough]
         effort.budget.spend(count)
-        weights = len(ratios) * normalised(ratios)
+        weights = ImportanceWeights(ratios).relative
         is_heavy = verdict.have_heavy_tail(weights)
         if verdict.are_failing(weights, is_rough) or (is_heavy and len(ratios) >= 8 * fewest):
             raise Unsuited("the importance weights of its scales are too uneven")
@@ -118,4 +119,4 @@ def _run(
         growth = np.clip(1.1 * (mcse / error) ** 2 - 1, 0.25, 1) if mcse > error else 0
         wanted = max(growth, is_heavy / 2) * len(ratios)
         count = int(min(wanted, effort.budget.left, _MOST_DRAWS - len(ratios)))
-    return Judged(log_mean(ratios), mcse)
+    return Judged(ImportanceWeights(ratios).log_mean, mcse)

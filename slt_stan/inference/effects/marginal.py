@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.core.weights import log_sum
 from slt_stan.inference.effects import integrals, laplace
 from slt_stan.inference.effects.integrals import FIRST_RULE, Rule
 from slt_stan.inference.effects.laplace import Laplace
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.mixture import log_sum
 from slt_stan.inference.target import LogDensity
 
 _STEP = 1e-4  # of a finite difference

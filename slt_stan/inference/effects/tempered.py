@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import learning
 from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import NO_MODE, Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effort import Budget
-from slt_stan.inference.mixture import Mixture, effective_size, normalised, resample
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import Target
 
 _TOLERANCE = 0.01  # nats
@@ -69,7 +70,7 @@ def sample(
     profiles = outer.proposal(surface, start[layout.outer])
     typical = profiles.draw(60, rng)
     ratios = surface.heights(typical) - profiles.log_density(typical)
-    typical = rng.permutation(typical[resample(normalised(ratios), 30, rng)])
+    typical = rng.permutation(typical[ImportanceWeights(ratios).resample(30, rng)])
     x = surface.joint.settle(typical, _TOLERANCE, rng)
     surface.prior.settle(typical, _TOLERANCE, rng)
     if rivals.has_another_mode(target, surface_at, surface, profiles, x, rng):
@@ -104,8 +105,7 @@ def learn_proposal(drawn: Array, log_ratios: Array, start: Mixture | None) -> Mi
     """Return a mixture that is fitted to these draws, under truncated importance weights."""
     if not np.isfinite(log_ratios).any():
         raise Unsuited(NO_MODE)
-    weights = np.minimum(normalised(log_ratios), len(log_ratios) ** -0.5)
-    return learning.learn(drawn, weights * effective_size(weights) / weights.sum(), start)
+    return learning.learn(drawn, ImportanceWeights(log_ratios).truncate(), start)
 
 
 def run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:
