@@ -1,9 +1,8 @@
 """How a program makes a chain: by NUTS, or by its own sampler in generated quantities."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,13 +25,20 @@ STATS = {
 Named = dict[str, Array]
 
 
-@dataclass(frozen=True)
-class Restart:
-    """Where a chain ended, so that another run can go on from there."""
+_FURTHEST = 1e100  # beyond which a position stands for a value on its bound
 
-    state: Mapping[str, Array]
-    step_size: float | None
-    inv_metric: Array | None
+
+def has_position(positions: Array) -> Array:
+    """Return which draws have usable coordinates, which lie along the last axis."""
+    return np.asarray((np.abs(positions) < _FURTHEST).all(axis=-1))
+
+
+class Restart(NamedTuple):
+    """Where a chain ended, or is to start. What is left out comes from its options."""
+
+    state: Mapping[str, Array] | None = None  # the variables, as they are declared
+    step_size: float | None = None
+    inv_metric: Array | None = None
 
 
 class Scheme(Protocol):
@@ -52,8 +58,8 @@ class Scheme(Protocol):
     def peak_values(self, variables: int, keep: bool) -> int:
         """Return the doubles held for each draw, on the way from Stan's memory to a fit."""
 
-    def chain(self, plain: Chain, restart: Restart | None, keep: bool) -> Chain:
-        """Return the chain to run in place of `plain`, going on from `restart` if there is one."""
+    def chain(self, plain: Chain, start: Restart, keep: bool) -> Chain:
+        """Return the chain to run in place of `plain`, which is NUTS's from `start`."""
 
     def read(
         self, chain: Chain, output: ChainOutput, total: str, keep: bool
@@ -63,8 +69,9 @@ class Scheme(Protocol):
         The draws are the first axis of each array. `total` names the total log likelihood.
         """
 
-    def warmup(self, *, same_temperature: bool) -> dict[str, Any]:
-        """Return the options that change for a chain that goes on from another."""
+    @property
+    def onward_warmup(self) -> dict[str, Any]:
+        """The options that change for a chain that goes on from one at another temperature."""
 
 
 @dataclass(frozen=True)
@@ -80,15 +87,8 @@ class Nuts:
     def peak_values(self, variables: int, keep: bool) -> int:
         return 3 * (variables + 8)
 
-    def chain(self, plain: Chain, restart: Restart | None, keep: bool) -> Chain:
-        if restart is None:
-            return plain
-        return dataclasses.replace(
-            plain,
-            inits=restart.state,
-            step_size=restart.step_size or plain.step_size,
-            inv_metric=restart.inv_metric,
-        )
+    def chain(self, plain: Chain, start: Restart, keep: bool) -> Chain:
+        return plain
 
     def read(
         self, chain: Chain, output: ChainOutput, total: str, keep: bool
@@ -101,19 +101,21 @@ class Nuts:
         }
         if "tree_depth" in stats:
             stats["reached_max_treedepth"] = stats["tree_depth"] >= chain.options.max_treedepth
+        # No run can start where the likelihood is zero, or from a draw rounded onto a bound.
+        is_start = np.isfinite(variables[total])
         if output.position is not None and output.score is not None:
             stats |= {"position": output.position, "score": output.score}
-        # The last draw with a likelihood above zero: a colder run could not start elsewhere.
-        last = -1 - int(np.isfinite(variables[total])[::-1].argmax())
-        state = {name: np.array(values[last]) for name, values in variables.items()}
+            is_start &= has_position(output.position)
+        last = -1 - int(is_start[::-1].argmax())
+        state = {name: np.array(values[last]) for name, values in variables.items() if name}
         if any(":" in name or "." in name for name in state):  # tuples and complex numbers
             state = {}
         return variables, stats, Restart(state, output.step_size, output.inv_metric)
 
-    def warmup(self, *, same_temperature: bool) -> dict[str, Any]:
+    @property
+    def onward_warmup(self) -> dict[str, Any]:
         # A neighbour's state, step size and metric are nearly right, so a short warm-up will do.
-        short = {"iter_warmup": 250, "adapt_init_phase": 25, "adapt_metric_window": 175}
-        return {"iter_warmup": 0} if same_temperature else short
+        return {"iter_warmup": 250, "adapt_init_phase": 25, "adapt_metric_window": 175}
 
 
 @dataclass(frozen=True)
@@ -135,15 +137,15 @@ class InProgram:
         kept = variables if keep else 0
         return 8 * (kept + 8)  # each value has a column name of its own
 
-    def chain(self, plain: Chain, restart: Restart | None, keep: bool) -> Chain:
-        start = restart.state["last_state"] if restart else np.empty(0)
+    def chain(self, plain: Chain, start: Restart, keep: bool) -> Chain:
+        state = start.state["last_state"] if start.state else np.empty(0)
         settings = {
             "n_warmup": plain.options.iter_warmup,
             "n_draws": plain.options.draws,
             "thin": plain.options.thin,
             "keep_parameters": int(keep),
-            "start_size": len(start),
-            "start": start,
+            "start_size": len(state),
+            "start": state,
         }
         data = {**plain.data, **settings}
         return Chain(data, plain.seed, plain.stream, plain.options, moves=False)
@@ -155,7 +157,8 @@ class InProgram:
         last = variables.pop("last_state").copy()
         if np.isnan(last).any():
             raise StanError(f"The sampler failed:\n{output.complaints}")
-        return variables, {}, Restart({"last_state": last}, None, None)
+        return variables, {}, Restart({"last_state": last})
 
-    def warmup(self, *, same_temperature: bool) -> dict[str, Any]:
+    @property
+    def onward_warmup(self) -> dict[str, Any]:
         return {}  # it learns its proposals afresh

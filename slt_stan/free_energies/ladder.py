@@ -45,7 +45,7 @@ class Line:
 class Ladder:
     """Draws of the total log likelihood at inverse temperatures from 0, or a fraction, to 1."""
 
-    HIGHEST_DELTA = diagnostics.CAUTIOUS_DELTAS[-1]  # which a rung that diverges has been given
+    HIGHEST_DELTA = diagnostics.CAUTIOUS_DELTAS[-1]  # a rung that diverges has as small steps
 
     def __init__(
         self, result: "FreeEnergy", rungs: Lazy[tuple[Rung, ...]], fit_doubts: Doubts

@@ -22,6 +22,11 @@ class Rung:
     total: Array
     stats: Mapping[str, Array]  # each starts with (chain, draw)
 
+    def extend(self, later: "Rung") -> "Rung":
+        """Return this rung with the later draws of the same chains."""
+        stats = {name: np.hstack([self.stats[name], later.stats[name]]) for name in later.stats}
+        return Rung(self.inv_temp, np.hstack([self.total, later.total]), stats)
+
     @property
     def gradients(self) -> tuple[Array, Array] | None:
         """The positions and their scores, but not after a divergence, which may mark a boundary."""

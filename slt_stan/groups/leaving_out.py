@@ -21,8 +21,8 @@ from slt_stan.groups.own_effects import GroupTerms, Tied
 from slt_stan.inference import verdict
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
-from slt_stan.posterior import chains
 from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.driver import Driver, Request, Streams
 from slt_stan.posterior.observations import stored_name
 from slt_stan.posterior.target import StanTarget
 from slt_stan.results import InputError, StanError
@@ -168,13 +168,13 @@ class LeavingOut:
             raise StanError(f"{program.source.name} cannot be refitted without some observations.")
         starts = target.whole.constrain(x[:: len(x) // _REFIT.chains][: _REFIT.chains])
         inits = [{k: v[chain] for k, v in starts.items()} for chain in range(_REFIT.chains)]
-        request = chains.Request(
+        request = Request(
             self._fit.inv_temp,
             dataclasses.replace(_REFIT, inits=inits),
-            10 * (group + 1),
+            Streams(10 * group + 9),
             keep_gradients=True,
         )
-        (draws,) = chains.draw(engine, program, [request], self._seed, keep_variables=False)
+        (draws,) = Driver(engine, program, self._seed).run([request])
         log_lik = self._score_refit(terms, np.concatenate(draws.stats["position"]), x[-1])[:, group]
         weights = ImportanceWeights(log_lik.reshape(draws.total.shape))
         predictive, shares = weights.log_mean, weights.relative

@@ -1,4 +1,4 @@
-"""Draws around each site, all of whose chains share one pool."""
+"""Draws around each site. All the chains of all the sites share one pool."""
 
 import dataclasses
 import math
@@ -11,23 +11,38 @@ from slt_stan.core import Array
 from slt_stan.draws import diagnostics
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
+from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
 from slt_stan.inference.metric import Metric
 from slt_stan.local import tuning
 from slt_stan.local.site import Site
-from slt_stan.posterior import chains
+from slt_stan.posterior.chains import Chains
+from slt_stan.posterior.driver import Draws, Driver, Request, Streams
 
 _ROUNDS = 3  # of tuning, which share the warm-up with Stan's own
+_SHORTEST_ROUND = 20  # iterations, under which Stan adapts no metric
 _SCOUTING_DEPTH = 8
+_MOST_RUNS = 100  # of a site, which has a block of random streams for so many
 _STABLE = 1.6  # times the advised step; at 2 the integrator fails where the chains have been
 _LEAST_ACCEPTANCE = 0.6
 
 
 @dataclass(frozen=True)
 class Run:
+    """A site with its chains."""
+
     site: Site
-    draws: chains.Draws
-    adapt_delta: float
+    chains: Chains
+
+    @property
+    def draws(self) -> Draws:
+        """The latest draws."""
+        return self.chains.latest
+
+    @property
+    def adapt_delta(self) -> float:
+        """The acceptance that the steps aim at."""
+        return self.chains.request.options.adapt_delta
 
     @property
     def cloud(self) -> tuple[Array, Array]:
@@ -40,70 +55,78 @@ class Run:
 def sample(
     engine: Engine, sites: Sequence[Site], options: Options, seed: int, first: int
 ) -> list[Run]:
-    """`first` numbers the first site among all of a call's."""
-    turns = iter(range(100))
-
-    def run(jobs: dict[int, Options], after: dict[int, Run]) -> dict[int, Run]:
-        turn = next(turns)
-        requests = [
-            chains.Request(
-                sites[k].inv_temp,
-                dataclasses.replace(own, inits=_starts(after[k]) if after else sites[k].start),
-                1 + (100 * (first + k) + turn) * options.chains,
-                keep_gradients=True,
-                data=sites[k].program.data_at(sites[k].inv_temp),
-            )
-            for k, own in jobs.items()
-        ]
-        drawn = chains.draw(engine, sites[0].program, requests, seed, keep_variables=True)
-        return {k: Run(sites[k], d, jobs[k].adapt_delta) for k, d in zip(jobs, drawn, strict=True)}
-
-    length = max(options.iter_warmup // (_ROUNDS + 2), 20)
+    """Return a finished run at each site. `first` numbers the first site among all of a call's."""
+    length = max(options.iter_warmup // (_ROUNDS + 2), _SHORTEST_ROUND)
     brief = dataclasses.replace(options, iter_sampling=length, thin=1)
-    scouting = dataclasses.replace(
-        brief, iter_warmup=length, max_treedepth=min(options.max_treedepth, _SCOUTING_DEPTH)
-    )
-    runs = run(dict.fromkeys(range(len(sites)), scouting), {})
+    driver = Driver(engine, sites[0].program, seed)
+    runs = [
+        Run(site, Chains(driver.run, _request_scouting(site, brief, number)))
+        for number, site in enumerate(sites, first)
+    ]
+    Chains.run_together([run.chains for run in runs])
     for _ in range(_ROUNDS):
-        runs = run({k: _tuned(last, brief) for k, last in runs.items()}, runs)
-    jobs = {k: _tuned(last, options) for k, last in runs.items()}
-    for _ in range(len(diagnostics.CAUTIOUS_DELTAS) + 1):
-        runs |= run(jobs, runs)
-        jobs = {k: better for k, own in jobs.items() if (better := _improved(runs[k], own))}
-        if not jobs:
+        Chains.run_together([_retune(run, brief) for run in runs])
+    Chains.run_together([_retune(run, options) for run in runs])
+    unsettled = runs
+    for _ in diagnostics.CAUTIOUS_DELTAS:
+        deltas = [(run, _choose_new_delta(run)) for run in unsettled]
+        unsettled = [run for run, delta in deltas if delta]
+        if not unsettled:
             break
-    return list(runs.values())
+        Chains.run_together(
+            [
+                _retune(run, dataclasses.replace(options, adapt_delta=delta))
+                for run, delta in deltas
+                if delta
+            ]
+        )
+    return runs
 
 
-def _starts(run: Run) -> list[dict[str, Array]]:
-    return [{name: each.state[name] for name in run.site.free} for each in run.draws.restarts]
-
-
-def _tuned(last: Run, options: Options) -> Options:
-    position, score = last.cloud
-    metric = tuning.choose_metric(position, score)
-    step = tuning.advise_step(last.site.density, position, score, metric)
-    if not 0 < step < math.inf:  # the chains have not moved, or the density is flat
-        step = min(restart.step_size or 1.0 for restart in last.draws.restarts) / 2
-    return dataclasses.replace(
+def _request_scouting(site: Site, options: Options, number: int) -> Request:
+    """Return a site's first run, in which Stan tunes each chain by itself."""
+    scouting = dataclasses.replace(
         options,
-        iter_warmup=0,
-        inv_metric=metric.inverse,
-        # Rejections grow with the square of the step.
-        step_size=step * math.sqrt(min(1, (1 - options.adapt_delta) / (1 - Options.adapt_delta))),
+        inits=site.start,
+        iter_warmup=options.iter_sampling,
+        max_treedepth=min(options.max_treedepth, _SCOUTING_DEPTH),
+    )
+    return Request(
+        site.inv_temp,
+        scouting,
+        Streams(_MOST_RUNS * number * options.chains),
+        keep_variables=True,
+        keep_gradients=True,
+        data=site.program.data_at(site.inv_temp),
     )
 
 
-def _improved(run: Run, options: Options) -> Options | None:
-    """Smaller steps, if this run needed them."""
-    stats = run.draws.stats
-    if (
-        stats["diverging"].mean() > verdict.RETUNED_DIVERGENCES
-        or stats["acceptance_rate"].mean() < _LEAST_ACCEPTANCE
-    ):
+def _retune(run: Run, options: Options) -> Chains:
+    """Return the run's chains, with these options and the metric and step that its draws advise."""
+    position, score = run.cloud
+    metric = tuning.choose_metric(position, score)
+    step = tuning.advise_step(run.site.density, position, score, metric)
+    if not 0 < step < math.inf:  # the chains have not moved, or the density is flat
+        step = min(restart.step_size or 1.0 for restart in run.draws.restarts) / 2
+    # Rejections grow with the square of the step.
+    step *= math.sqrt(min(1, (1 - options.adapt_delta) / (1 - Options.adapt_delta)))
+    run.chains.request = dataclasses.replace(
+        run.chains.request,
+        options=dataclasses.replace(
+            options, iter_warmup=0, inv_metric=metric.inverse, step_size=step
+        ),
+        restarts=[Restart(restart.state) for restart in run.draws.restarts],
+    )
+    return run.chains
+
+
+def _choose_new_delta(run: Run) -> float | None:
+    """Return the `adapt_delta` at which to retune and repeat a run, or None if it stands."""
+    stats, options = run.draws.stats, run.chains.request.options
+    is_rough = stats["diverging"].mean() > verdict.RETUNED_DIVERGENCES
+    if is_rough or stats["acceptance_rate"].mean() < _LEAST_ACCEPTANCE:
         higher = (delta for delta in diagnostics.CAUTIOUS_DELTAS if delta > options.adapt_delta)
-        delta = next(higher, None)
-        return _tuned(run, dataclasses.replace(options, adapt_delta=delta)) if delta else None
+        return next(higher, None)
     metric = Metric.of_inverse(options.inv_metric)
     advised = tuning.advise_step(run.site.density, *run.cloud, metric)
-    return _tuned(run, options) if options.step_size > _STABLE * advised else None
+    return options.adapt_delta if options.step_size > _STABLE * advised else None

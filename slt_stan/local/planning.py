@@ -18,8 +18,8 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.local import drawing, measuring, points, results
 from slt_stan.local.points import Point, Space
 from slt_stan.local.site import Site
-from slt_stan.posterior import chains
 from slt_stan.posterior.base import Model, Posterior, bind
+from slt_stan.posterior.driver import explained
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 from slt_stan.settings import Settings
@@ -167,7 +167,7 @@ class LocalTask:
         with (
             resources.one_thread(),
             np.errstate(all="ignore"),
-            chains.explained(self.program.explain),
+            explained(self.program.explain),
         ):
             centres = self._find_centres(Space(self.program, engine))
         coefficients = self._iter_coefficients(centres)

@@ -48,8 +48,9 @@ def examine(
     rows = slice(None, None, -(-length // _SEARCHED_DRAWS))
     some = {name: np.concatenate(values[:, rows]) for name, values in parameters.items()}
     try:
-        by_chain = np.split(target.whole.unconstrain(some), chains)
-        return _examine(target, inv_temp, np.array(prior_checks.require_positions(by_chain)), seed)
+        positions = np.array(np.split(target.whole.unconstrain(some), chains))
+        prior_checks.require_positions(positions)
+        return _examine(target, inv_temp, positions, seed)
     except Miscompiled:
         raise
     except (InputError, Refused) as why:

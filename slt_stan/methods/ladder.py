@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,8 +10,6 @@ from slt_stan import progress
 from slt_stan.core import Array, bennett
 from slt_stan.core.control_variates import MAX_DIMENSION
 from slt_stan.draws.diagnostics import CAUTIOUS_DELTAS
-from slt_stan.engines.options import Options
-from slt_stan.engines.schemes import Restart
 from slt_stan.free_energies.rungs import Rung, add_up, judge_sum, rungs_of
 from slt_stan.inference import multimodal, verdict
 from slt_stan.inference.effort import CHAIN_DRAWS, Effort
@@ -19,13 +17,18 @@ from slt_stan.methods.coverage import Coverage
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.task import Task
 from slt_stan.methods.workspace import Workspace
-from slt_stan.posterior import chains, prior_checks
-from slt_stan.posterior.chains import Draws, Request
+from slt_stan.posterior import prior_checks
+from slt_stan.posterior.chains import Chains
+from slt_stan.posterior.driver import Draws, Driver, Request, Streams
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError, UnsampledPrior
 
 _KEPT_STATS = ("diverging", "reached_max_treedepth")
 PILOT_DRAWS = 500
+_FEWEST_FURTHER_DRAWS = 8  # of each chain, that are worth starting it for
+_NARROWEST_GAP = 1.01  # the ratio of two inverse temperatures, under which none is put between
+_LARGEST_ERROR = 1e6  # that a rung is taken to have, so that the shares of the draws stay finite
+_SPARE_DRAWS = 1.1  # times those that should just reach the precision
 _MAX_GROWTH = 30  # of the draws in one round: a first estimate of the error is itself rough
 
 
@@ -78,31 +81,31 @@ class LadderSampler:
         self._max_draws, self._max_rungs = effort.budget.left, effort.max_rungs
         self._first = self._onward = task.options
         if "iter_warmup" not in task.settings.chain_options:
-            shorter = self._program.scheme.warmup(same_temperature=False)
+            shorter = self._program.scheme.onward_warmup
             self._onward = dataclasses.replace(self._first, **shorter)
-        self._rungs: list[Rung] = []
-        self._restarts: dict[float, Sequence[Restart]] = {}
-        self._retries: dict[float, Iterator[float]] = {}
-        self._streams = self._spent = 0
+        self._rungs: dict[float, Rung] = {}  # by inverse temperature
+        self._chains: dict[float, Chains] = {}
+        self._streams, self._spent = Streams(), 0
         self._coverage = Coverage()
-        self._highest_delta = self._first.adapt_delta
 
     @property
     def rungs(self) -> tuple[Rung, ...]:
-        """Those that have been drawn, from the lowest temperature up."""
-        return tuple(self._rungs)
+        """Those that have been drawn, from the prior up."""
+        return tuple(self._rungs[inv_temp] for inv_temp in sorted(self._rungs))
 
     def run(self) -> verdict.Judged:
         """Sample until the sum is precise or the budget ends, and return the free energy."""
         self._ascend()
         while True:
-            summed = add_up(self._rungs)
+            summed = add_up(self.rungs)
             progress.show_estimate(summed.free_energy, summed.mcse)
             if self._coverage.loss or not (
                 self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed)
             ):
                 break
-        judged = judge_sum(self._rungs, summed, self._highest_delta, by_populations=False)
+        has_small_steps = any(chains.halvings for chains in self._chains.values())
+        adapt_delta = CAUTIOUS_DELTAS[-1] if has_small_steps else self._first.adapt_delta
+        judged = judge_sum(self.rungs, summed, adapt_delta, by_populations=False)
         return judged.doubted(*self._coverage.unchecked)
 
     def misses_mass(self) -> bool:
@@ -110,27 +113,38 @@ class LadderSampler:
         do its chains reach mass that is rounded onto a bound."""
         return bool(self._coverage.unvisited or self._coverage.loss)
 
+    @property
+    def _draws_left(self) -> int:
+        return max(0, self._max_draws - self._spent)
+
     def _ascend(self) -> None:
         """Place each rung as far from the last as their overlap allows."""
         self._draw_prior()
-        while (last := self._rungs[-1]).inv_temp < 1:
-            beta = bennett.next_inv_temp(last.total, last.inv_temp, self._effort.stops)
-            if len(self._rungs) + 1 >= self._max_rungs or self._spent >= self._max_draws:
-                beta = 1.0
-            is_checked = beta == 1 and self._program.scheme.has_density
-            (draws,) = self._draw([(beta, self._onward, last.inv_temp)], keep=is_checked)
+        while max(self._rungs) < 1:
+            last = self.rungs[-1]
+            inv_temp = bennett.next_inv_temp(last.total, last.inv_temp, self._effort.stops)
+            if len(self._rungs) + 1 >= self._max_rungs or not self._draws_left:
+                inv_temp = 1.0
+            is_checked = inv_temp == 1 and self._program.scheme.has_density
+            (draws,) = self._draw([self._branch(inv_temp, last.inv_temp, keep=is_checked)])
             if is_checked:
                 self._task.posterior.check_draws(draws.variables, draws.total, self._seed)
                 self._coverage = self._task.examine(draws)
 
     def _draw_prior(self) -> None:
-        program = self._program
-        start = self._task.settings.fraction
+        """Draw the first rung, and check that it covers the prior."""
+        program, start = self._program, self._task.settings.fraction
         is_unsure = (
             not start and program.is_cut_at_zero and (program.prior_is_guess or not program.prior)
         )
-        keep = program.scheme.has_density
-        (prior,) = self._draw([(start, self._first, None)], keep=keep, with_positions=is_unsure)
+        request = Request(
+            start,
+            self._first,
+            self._streams,
+            keep_variables=program.scheme.has_density,
+            keep_gradients=_has_gradients(program) or is_unsure,
+        )
+        (prior,) = self._draw([Chains(Driver(self._engine, program, self._seed).run, request)])
         self._task.posterior.check_reach(prior.variables, start)
         prior_checks.require_likelihood(prior.total)
         if not is_unsure:
@@ -139,95 +153,82 @@ class LadderSampler:
         if not program.prior:
             prior_checks.require_no_wall(self._engine, program, positions)
         elif not prior_checks.guess_holds(self._engine, program, positions, prior.total.ravel()):
-            self._program, self._rungs = dataclasses.replace(program, prior=None), []
+            self._program, self._rungs = dataclasses.replace(program, prior=None), {}
             self._draw_prior()
 
     def _redraw_divergent(self) -> bool:
-        """Tempering can open a funnel that the posterior lacks, as between a mean and its scale."""
-        jobs = []
-        for rung in self._rungs if self._spent < self._max_draws else ():
-            if np.mean(rung.stats.get("diverging", False)) > verdict.RETUNED_DIVERGENCES:
-                higher = (delta for delta in CAUTIOUS_DELTAS if delta > self._first.adapt_delta)
-                if delta := next(self._retries.setdefault(rung.inv_temp, higher), None):
-                    self._highest_delta = max(delta, self._highest_delta)
-                    options = dataclasses.replace(self._onward, adapt_delta=delta)
-                    jobs.append((rung.inv_temp, options, rung.inv_temp))
-        redrawn = {beta for beta, _, _ in jobs}
-        self._rungs = [rung for rung in self._rungs if rung.inv_temp not in redrawn]
-        return bool(jobs and self._draw(jobs))
+        """Replace the rungs that diverge, with smaller steps. Return whether there were any.
+
+        Tempering can open a funnel that the posterior lacks, as between a mean and its scale.
+        """
+        redrawn = []
+        for rung in self.rungs if self._draws_left else ():
+            chains = self._chains[rung.inv_temp]
+            is_rough = np.mean(rung.stats.get("diverging", False)) > verdict.RETUNED_DIVERGENCES
+            if is_rough and chains.halve_steps():
+                del self._rungs[rung.inv_temp]
+                chains.set_length(self._first.draws)
+                redrawn.append(chains)
+        return bool(self._draw(redrawn))
 
     def _fill_gaps(self, summed: bennett.LadderSum) -> bool:
-        """A rung can hold a mode that the one before it never saw."""
-        room = self._max_rungs - len(self._rungs) if self._spent < self._max_draws else 0
-        jobs = []
+        """Put a rung between any two that overlap poorly. Return whether there were any.
+
+        A rung can hold a mode that the one before it never saw.
+        """
+        rungs, added = self.rungs, []
+        room = self._max_rungs - len(rungs) if self._draws_left else 0
         for gap in np.flatnonzero(summed.overlaps < verdict.MIN_OVERLAP)[:room]:
-            low, high = self._rungs[gap].inv_temp, self._rungs[gap + 1].inv_temp
+            low, high = rungs[gap].inv_temp, rungs[gap + 1].inv_temp
             # No rung can mend a gap at the prior that comes from a likelihood of zero.
-            if high > 1.01 * low and np.isfinite(self._rungs[gap].total).all():
-                jobs.append((math.sqrt(low * high) or high / 2, self._onward, high))
-        return bool(jobs and self._draw(jobs))
+            if high > _NARROWEST_GAP * low and np.isfinite(rungs[gap].total).all():
+                added.append(self._branch(math.sqrt(low * high) or high / 2, high))
+        return bool(self._draw(added))
 
     def _sharpen(self, summed: bennett.LadderSum) -> bool:
-        """Spend more draws where they cut the error most: in proportion to each rung's own sd."""
+        """Add draws to each rung in proportion to its own sd. Return whether any were added."""
         if summed.mcse <= self._precision:
             return False
-        have = np.array([rung.total.size for rung in self._rungs])
-        spread = np.minimum(summed.rung_errors, 1e6) * np.sqrt(have)
-        wanted = 1.1 * spread * spread.sum() / self._precision**2
+        have = np.array([rung.total.size for rung in self.rungs])
+        spread = np.minimum(summed.rung_errors, _LARGEST_ERROR) * np.sqrt(have)
+        wanted = _SPARE_DRAWS * spread * spread.sum() / self._precision**2
         extra = np.clip(wanted - have, 0, _MAX_GROWTH * have)
-        extra *= min(1, max(0, self._max_draws - self._spent) / max(extra.sum(), 1))
-        jobs = []
-        for rung, count in zip(
-            self._rungs, (extra // self._first.chains).astype(int).tolist(), strict=True
-        ):
-            if count >= 8:
-                warmup = self._program.scheme.warmup(same_temperature=True)
-                options = dataclasses.replace(
-                    self._first, iter_sampling=count * self._first.thin, **warmup
-                )
-                jobs.append((rung.inv_temp, options, rung.inv_temp))
-        return bool(jobs and self._draw(jobs))
+        extra *= min(1, self._draws_left / max(extra.sum(), 1))
+        lengthened = []
+        for rung, count in zip(self.rungs, extra // self._first.chains, strict=True):
+            if count >= _FEWEST_FURTHER_DRAWS:
+                chains = self._chains[rung.inv_temp]
+                chains.set_length(int(count))
+                lengthened.append(chains)
+        return bool(self._draw(lengthened))
 
-    def _draw(
-        self,
-        jobs: Sequence[tuple[float, Options, float | None]],
-        keep: bool = False,
-        with_positions: bool = False,
-    ) -> list[Draws]:
-        """Each job is an inverse temperature, its options, and the rung to start from."""
-        requests, has_gradients = [], _has_gradients(self._program)
-        kept = _KEPT_STATS + ("position", "score") * has_gradients
-        for beta, options, neighbour in jobs:
-            restarts = None if neighbour is None else self._restarts[neighbour]
-            requests.append(
-                Request(beta, options, self._streams + 1, restarts, has_gradients or with_positions)
-            )
-            self._streams += options.chains
-        results = chains.draw(
-            self._engine, self._program, requests, self._seed, keep_variables=keep
+    def _branch(self, inv_temp: float, neighbour: float, keep: bool = False) -> Chains:
+        """Return the chains of a new rung, which start where those of a neighbour are."""
+        gradients = _has_gradients(self._program)
+        return self._chains[neighbour].branch(
+            inv_temp, self._onward, keep_variables=keep, keep_gradients=gradients
         )
-        rungs = {rung.inv_temp: rung for rung in self._rungs}
-        for request, draws in zip(requests, results, strict=True):
-            beta, total, stats = (
-                request.inv_temp,
-                _defined(draws.total, request.inv_temp),
-                draws.stats,
-            )
-            stats = {name: stats[name] for name in kept if name in stats}
-            if old := rungs.get(beta):
-                total = np.hstack([old.total, total])
-                stats = {
-                    name: np.hstack([old.stats[name], values]) for name, values in stats.items()
-                }
-            rungs[beta], self._restarts[beta] = Rung(beta, total, stats), draws.restarts
+
+    def _draw(self, several: Sequence[Chains]) -> list[Draws]:
+        """Run these chains, add their draws to their rungs, and return those draws."""
+        kept = _KEPT_STATS + ("position", "score") * _has_gradients(self._program)
+        results = Chains.run_together(several) if several else []
+        for chains, draws in zip(several, results, strict=True):
+            inv_temp = chains.request.inv_temp
+            stats = {name: draws.stats[name] for name in kept if name in draws.stats}
+            rung = Rung(inv_temp, _require_defined(draws.total, inv_temp), stats)
+            earlier = self._rungs.get(inv_temp)
+            self._rungs[inv_temp] = earlier.extend(rung) if earlier else rung
+            # Only a rung's first run is examined, and the later ones are far longer.
+            chains.request = dataclasses.replace(chains.request, keep_variables=False)
+            self._chains[inv_temp] = chains
             self._spent += draws.total.size
             self._effort.budget.report(draws.total.size, None)
-        self._rungs = [rungs[beta] for beta in sorted(rungs)]
         return results
 
 
-def _defined(total: Array, inv_temp: float) -> Array:
-    """Stan treats a likelihood that it cannot evaluate as zero, and only the prior visits those."""
+def _require_defined(total: Array, inv_temp: float) -> Array:
+    """Return the totals, with −inf where Stan failed to evaluate them, as only the prior may."""
     if inv_temp > 0 and not np.isfinite(total).all():
         raise StanError(
             f"The log likelihood is not finite at inverse temperature {inv_temp:.3g}: the chains "

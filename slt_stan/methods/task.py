@@ -17,8 +17,8 @@ from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.methods import coverage
-from slt_stan.posterior import chains
 from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.driver import Draws, Driver, Request
 from slt_stan.posterior.observations import Variable
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
@@ -119,33 +119,33 @@ class Task:
             remedy = "Lower iter_sampling or raise thin, or pass pointwise=False."
         resources.require_memory(draws * each, f"A fit of {draws} draws", remedy)
 
-    def draw_chains(self) -> tuple[chains.Draws, Doubts]:
+    def draw_chains(self) -> tuple[Draws, Doubts]:
         """Return the checked draws of the program's own chains, and their doubts."""
-        request, seed = chains.Request(self.inv_temp, self.options), self.settings.seed
         # A program that samples by itself is much faster if it writes only the totals.
         keeps = self.program.scheme.has_density or not self.settings.totals_only
+        request = Request(self.inv_temp, self.options, keep_variables=keeps)
 
-        def draw(program: TemperedProgram) -> chains.Draws:
-            return chains.draw(self.engine, program, [request], seed, keep_variables=keeps)[0]
+        def draw(program: TemperedProgram) -> Draws:
+            return Driver(self.engine, program, self.settings.seed).run([request])[0]
 
         return self._check(draw)
 
-    def draws_at(self, positions: Array, stats: Mapping[str, Array]) -> tuple[chains.Draws, Doubts]:
+    def draws_at(self, positions: Array, stats: Mapping[str, Array]) -> tuple[Draws, Doubts]:
         """Return what `draw_chains` does, for positions given as (chain, draw, dimension)."""
         flat, shape, cores = np.concatenate(positions), positions.shape[:2], self.options.parallel
 
-        def draw(program: TemperedProgram) -> chains.Draws:
+        def draw(program: TemperedProgram) -> Draws:
             posterior = dataclasses.replace(self.posterior, program=program)
             output = posterior.compute_output(
                 self.engine, flat, self.inv_temp, self.settings.seed, cores
             )
             output = {name: each.reshape(*shape, *each.shape[1:]) for name, each in output.items()}
             total = output[program.total_name] + program.log_jacobian
-            return chains.Draws(total, output, dict(stats), [])
+            return Draws(total, output, dict(stats), [])
 
         return self._check(draw)
 
-    def examine(self, draws: chains.Draws) -> coverage.Coverage:
+    def examine(self, draws: Draws) -> coverage.Coverage:
         """Return what these chains miss, even if they agree with each other."""
         if self.posterior.is_vetted or self.program.why_no_target:
             return coverage.Coverage()
@@ -174,7 +174,7 @@ class Task:
             return self.examine_and_fit(draws, sampler, of_output)
         return self.make_fit(draws, sampler, [*(doubts or ()), *of_output])
 
-    def examine_and_fit(self, draws: chains.Draws, sampler: str, doubts: Doubts) -> xr.DataTree:
+    def examine_and_fit(self, draws: Draws, sampler: str, doubts: Doubts) -> xr.DataTree:
         """Return the fit of these chains, or of new ones if NUTS lost mass to rounding."""
         missed = self.examine(draws)
         if sampler == "nuts" and missed.loss and missed.positions is not None:
@@ -187,7 +187,7 @@ class Task:
                 return self.fit_at(positions, stats, sampler, missed.warnings())
         return self.make_fit(draws, sampler, [*doubts, *missed.warnings()])
 
-    def make_fit(self, draws: chains.Draws, sampler: str, doubts: Sequence[Doubt]) -> xr.DataTree:
+    def make_fit(self, draws: Draws, sampler: str, doubts: Sequence[Doubt]) -> xr.DataTree:
         """Return the fit of checked draws."""
         posterior, totals_only = self.posterior, self.settings.totals_only
         variables = {} if totals_only else posterior.to_variables(draws.variables)
@@ -209,9 +209,7 @@ class Task:
             observations=None if totals_only else posterior.observations,
         )
 
-    def _check(
-        self, draw: Callable[[TemperedProgram], chains.Draws]
-    ) -> tuple[chains.Draws, Doubts]:
+    def _check(self, draw: Callable[[TemperedProgram], Draws]) -> tuple[Draws, Doubts]:
         draws, doubts = draw(self.program), []
         if np.isnan(draws.total).any() and self.program.without_extras:
             # An error anywhere in generated quantities blanks the whole block, our total included.

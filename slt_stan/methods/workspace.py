@@ -18,7 +18,7 @@ from slt_stan.inference.exploration import explore, of_draws
 from slt_stan.inference.target import Sampler, Target
 from slt_stan.inference.verdict import Judged
 from slt_stan.methods.task import Task
-from slt_stan.posterior.nuts import Stored
+from slt_stan.posterior.chains import Stored
 from slt_stan.posterior.target import StanTarget
 
 _FEWEST_RUNG_DRAWS, _FEWEST_CHAIN_DRAWS = 64, 20

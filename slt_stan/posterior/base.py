@@ -18,7 +18,7 @@ from slt_stan.doubts import Doubts
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.inference.target import Target
-from slt_stan.posterior import chains
+from slt_stan.posterior.driver import explained
 from slt_stan.posterior.observations import Arrays, Observations, Variable
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
@@ -72,7 +72,7 @@ class Posterior(abc.ABC):
     ) -> dict[str, Array]:
         """Return the program's output at each position, with the total log likelihood."""
         program = self.program
-        with chains.explained(program.explain):
+        with explained(program.explain):
             bound = engine.bind(program.source, program.data_at(inv_temp), seed, cores)
             return bound.outputs(positions)
 

@@ -1,111 +1,134 @@
-"""From a tempered program to arrays of draws, whichever scheme and engine make them."""
+"""Stan's chains as a `Sampler`: they go on from run to run, and are tuned in between.
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+A bridge, a ladder's rungs and a localised posterior are all drawn by these.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Chain, ChainOutput, Engine
 from slt_stan.engines.schemes import Restart
-from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import StanError
+from slt_stan.inference import verdict
+from slt_stan.inference.metric import Metric
+from slt_stan.posterior.driver import Draws, Request
+
+Run = Callable[[Sequence[Request]], list[Draws]]  # `Driver.run`, perhaps with checks around it
+
+_MOST_HALVINGS = 3  # of the step size, which then costs eight times the gradients
+# A dense metric is tried where paths are long, the draws can estimate it, and it differs from a
+# diagonal one.
+_LONG_PATH, _DRAWS_PER_DIMENSION, _MOST_FOR_DENSE, _LEAST_CONDITION = 15, 5, 150, 5
+# Under 20 iterations of warm-up, Stan adapts the step size and leaves the metric as it is given.
+_TRIAL_WARMUP, _TRIAL_DRAWS, _TRIAL_DEPTH, _TRIAL_STEP = 19, 40, 7, 0.5
+_LONGEST_TRIAL_PATH = 80  # leapfrogs; longer ones may have been cut short by the trial's depth
 
 
-@dataclass(frozen=True)
-class Request:
-    inv_temp: float
-    options: Options
-    first_stream: int = 1
-    restarts: Sequence[Restart] | None = None
-    keep_gradients: bool = False  # as the stats "position" and "score"
-    data: Mapping[str, Any] = field(default_factory=dict)  # in place of the program's
+class Chains:
+    """A program's chains at one inverse temperature."""
 
+    latest: Draws  # once they have run
 
-@dataclass(frozen=True)
-class Draws:
-    """Every array starts with (chain, draw)."""
+    def __init__(self, run: Run, request: Request) -> None:
+        self._run = run
+        self.request = request  # of the next run
+        self.halvings = 0
+        self._may_be_dense = request.options.metric is None and request.options.inv_metric is None
 
-    total: Array
-    variables: dict[str, Array]
-    stats: dict[str, Array]
-    restarts: list[Restart]
+    @staticmethod
+    def run_together(several: Sequence["Chains"]) -> list[Draws]:
+        """Make the next run of each, in one pool, and return their draws. They share a program."""
+        results = several[0]._run([chains.request for chains in several])
+        for chains, draws in zip(several, results, strict=True):
+            chains.latest = draws
+            chains.request = dataclasses.replace(chains.request, restarts=draws.restarts)
+            # Chains that cannot hand on their state, or their tuning, have to warm up again.
+            if all(restart.state and restart.step_size for restart in draws.restarts):
+                chains.set_options(iter_warmup=0)
+        return results
 
+    @property
+    def stats(self) -> dict[str, Array]:
+        return {name: self.latest.stats[name] for name in ("diverging", "reached_max_treedepth")}
 
-def draw(
-    engine: Engine,
-    program: TemperedProgram,
-    requests: Sequence[Request],
-    seed: int,
-    *,
-    keep_variables: bool,
-) -> list[Draws]:
-    """Run all the requests' chains in one pool."""
-    if program.is_cut_at_zero and len({request.inv_temp == 0 for request in requests}) > 1:
-        alone = (draw(engine, program, [r], seed, keep_variables=keep_variables) for r in requests)
-        return [draws for (draws,) in alone]
-    prior = program.prior if program.is_cut_at_zero and requests[0].inv_temp == 0 else None
-    chains = [
-        _chain(program, request, number, seed, keep_variables)
-        for request in requests
-        for number in range(request.options.chains)
-    ]
+    def draw(self, count: int) -> Array:
+        self.set_length(count)
+        (draws,) = self.run_together([self])
+        return draws.stats["position"]
 
-    def reduce(number: int, output: ChainOutput) -> Draws:
-        if prior:
-            declared = prior.parsed().declared("parameters")
-            points = {k: v for k, v in output.variables.items() if k in declared}
-            scored = engine.bind(program.source, chains[number].data, seed, 1).generate(points)
-            output.variables[program.total_name] = scored[program.total_name]
-        variables, stats, restart = program.scheme.read(
-            chains[number], output, program.total_name, keep_variables
+    def tune(self, has_walls: bool) -> bool:
+        if self._may_be_dense and self.request.options.adapt_engaged:
+            self._may_be_dense = False
+            self._try_dense_metric()
+        is_rough = verdict.needs_smaller_steps(self.stats["diverging"], self.halvings)
+        return is_rough and not has_walls and self.halve_steps()
+
+    def halve_steps(self) -> bool:
+        """Make the steps smaller, which needs no new warm-up. Return False if they may not be."""
+        if self.halvings == _MOST_HALVINGS or not self.request.options.adapt_engaged:
+            return False
+        self.halvings += 1
+        self._restart_from(
+            [each._replace(step_size=(each.step_size or 1) / 2) for each in self.request.restarts]
         )
-        total = variables[program.total_name] + program.log_jacobian
-        return Draws(total, variables if keep_variables else {}, stats, [restart])
+        return True
 
-    with explained(program.explain_prior if prior else program.explain):
-        results = engine.run_chains(prior or program.source, chains, reduce)
-    return [
-        _stacked([results.pop(0) for _ in range(request.options.chains)]) for request in requests
-    ]
+    def set_length(self, draws: int) -> None:
+        """Let the next run keep so many draws of each chain."""
+        self.set_options(iter_sampling=draws * self.request.options.thin)
+
+    def set_options(self, **changes: Any) -> None:
+        """Change these of the next run's options."""
+        options = dataclasses.replace(self.request.options, **changes)
+        self.request = dataclasses.replace(self.request, options=options)
+
+    def branch(self, inv_temp: float, options: Options, **changes: Any) -> "Chains":
+        """Return new chains that start where these are. `changes` are to their request."""
+        request = dataclasses.replace(self.request, inv_temp=inv_temp, options=options, **changes)
+        return Chains(self._run, request)
+
+    def _restart_from(self, restarts: Sequence[Restart]) -> None:
+        self.request = dataclasses.replace(self.request, restarts=restarts)
+
+    def _try_dense_metric(self) -> None:
+        """Take up a dense metric if a short trial shows that it at least halves the paths."""
+        positions, scores = (np.concatenate(self.latest.stats[k]) for k in ("position", "score"))
+        path, (count, dimension) = self.latest.stats["n_steps"].mean(), positions.shape
+        is_estimable = dimension <= min(_MOST_FOR_DENSE, count / _DRAWS_PER_DIMENSION)
+        if path < _LONG_PATH or not is_estimable or not positions.std(axis=0).all():
+            return
+        metric = Metric.fit(positions, scores)
+        correlation_root = metric.root / np.linalg.norm(metric.root, axis=1, keepdims=True)
+        if np.linalg.cond(correlation_root) < _LEAST_CONDITION:
+            return
+        starts = [
+            Restart(each.state, _TRIAL_STEP, metric.inverse) for each in self.request.restarts
+        ]
+        trial = self.branch(self.request.inv_temp, self.request.options, restarts=starts)
+        trial.set_options(iter_warmup=_TRIAL_WARMUP, max_treedepth=_TRIAL_DEPTH)
+        trial.draw(_TRIAL_DRAWS)
+        is_smooth = trial.stats["diverging"].mean() <= self.stats["diverging"].mean()
+        if is_smooth and trial.latest.stats["n_steps"].mean() < min(path / 2, _LONGEST_TRIAL_PATH):
+            ends = trial.request.restarts
+            step = float(np.median([each.step_size or 1 for each in ends]))
+            self._restart_from([each._replace(step_size=step) for each in ends])
 
 
-@contextlib.contextmanager
-def explained(explain: Callable[[StanError], str]) -> Iterator[None]:
-    try:
-        yield
-    except StanError as error:
-        raise type(error)(explain(error)) from None
+class Stored:
+    """Draws that were made before, as a `Sampler`."""
 
+    def __init__(self, positions: Array, stats: dict[str, Array]) -> None:
+        self._positions, self._all_stats, self._taken = positions, stats, 0
+        self.stats: dict[str, Array] = {}
 
-def _chain(program: TemperedProgram, request: Request, number: int, seed: int, keep: bool) -> Chain:
-    options, stream = request.options, request.first_stream + number
-    inits = options.inits_of(number)
-    if inits is None and program.inits and not request.restarts:
-        inits = program.inits(np.random.default_rng([seed, stream]))
-    plain = Chain(
-        program.data_at(request.inv_temp) | dict(request.data),
-        seed,
-        stream,
-        options,
-        inits=inits,
-        step_size=options.step_size_of(number),
-        inv_metric=options.inv_metric_of(number),
-        keep_gradients=request.keep_gradients,
-    )
-    return program.scheme.chain(plain, request.restarts[number] if request.restarts else None, keep)
+    def draw(self, count: int) -> Array:
+        rows = slice(self._taken, self._taken + count)
+        self._taken += count
+        self.stats = {name: values[:, rows] for name, values in self._all_stats.items()}
+        return self._positions[:, rows]
 
-
-def _stacked(chains: list[Draws]) -> Draws:
-    def stack(parts: list[dict[str, Array]]) -> dict[str, Array]:
-        return {name: np.stack([part.pop(name) for part in parts]) for name in list(parts[0])}
-
-    return Draws(
-        np.stack([chain.total for chain in chains]),
-        stack([chain.variables for chain in chains]),
-        stack([chain.stats for chain in chains]),
-        [chain.restarts[0] for chain in chains],
-    )
+    def tune(self, has_walls: bool) -> bool:
+        return False

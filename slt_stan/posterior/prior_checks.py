@@ -4,6 +4,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.protocol import Engine
+from slt_stan.engines.schemes import has_position
 from slt_stan.inference import verdict
 from slt_stan.inference.smc import NO_START
 from slt_stan.posterior.tempered import TemperedProgram
@@ -16,13 +17,14 @@ NO_TERMS = (
 _MOST_BLANK = 0.05  # of the draws
 
 
-def require_positions(chains: list[Array]) -> list[Array]:
-    """A draw that was rounded onto a bound has no position. Another takes its place, in the array.
+def require_positions(chains: Array) -> None:
+    """Put another draw in the place of each that has no position, or raise if too many have none.
 
-    Stan also blanks a draw that passed its checks with gradients and fails them without.
+    That is so of a draw that was rounded onto a bound. Stan also blanks a draw that passed its
+    checks with gradients and fails them without. `chains` is (chain, draw, dimension).
     """
-    is_lost = np.asarray(~(np.abs(chains) < 1e100).all(axis=2))
-    if (blank := np.isnan(chains).any(axis=2).mean()) > _MOST_BLANK or is_lost.all(axis=1).any():
+    is_lost, blank = ~has_position(chains), np.isnan(chains).any(axis=2).mean()
+    if blank > _MOST_BLANK or is_lost.all(axis=1).any():
         raise UnsampledPrior(
             f"Stan could not write down {blank or is_lost.mean():.0%} of its draws, because a "
             "transformed parameter breaks its bounds there by rounding, as an ODE's solution near "
@@ -30,7 +32,6 @@ def require_positions(chains: list[Array]) -> list[Array]:
         )
     for chain, lost in zip(chains, is_lost, strict=True):
         chain[lost] = chain[lost.argmin()]
-    return chains
 
 
 def require_likelihood(total: Array) -> None:

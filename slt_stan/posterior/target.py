@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Bound, Chain, ChainOutput, Engine
+from slt_stan.engines.protocol import Bound, Engine
+from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
 from slt_stan.inference.target import Target, thinned
-from slt_stan.posterior import chains, prior_checks, prior_constant
-from slt_stan.posterior.nuts import Nuts, Start
+from slt_stan.posterior import prior_checks, prior_constant
+from slt_stan.posterior.chains import Chains
+from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
@@ -42,9 +44,9 @@ class StanTarget(Target):
             options = dataclasses.replace(options, iter_warmup=_WARMUP)
         self._engine, self.options, self._seed = engine, options, seed
         self._original = self  # the target from before any change of coordinates
-        self._streams = _FIRST_STREAM
+        self._streams = Streams(_FIRST_STREAM)
         self._resumed: dict[str, Array] = {}  # draws in the coordinates before these
-        self._prior_samplers: dict[int, Nuts] = {}  # by their number of chains
+        self._prior_samplers: dict[int, Chains] = {}  # by their number of chains
         # A second compile is worth it only where the whole program would give a wrong prior.
         wants_prior = program.is_cut_at_zero or not choice.is_compiled(engine)
         self._program = program.trimmed
@@ -54,11 +56,11 @@ class StanTarget(Target):
         self._prior_bound = self._bind(self._prior, 0.0)
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
-        with chains.explained(self._explain_prior):
+        with explained(self._explain_prior):
             return _with_finite_gradient(*self._prior_bound.density(positions))
 
     def joint(self, positions: Array) -> tuple[Array, Array]:
-        with chains.explained(self._program.explain):
+        with explained(self._program.explain):
             value, gradient = _with_finite_gradient(*self.whole.density(positions))
         return value + (self._offset or 0.0), gradient
 
@@ -76,7 +78,7 @@ class StanTarget(Target):
                 starts.append(self.whole.unconstrain(drawn))
         return starts
 
-    def sampler(self, inv_temp: float, starts: Array | None = None) -> Nuts:
+    def sampler(self, inv_temp: float, starts: Array | None = None) -> Chains:
         options = self.options
         is_scout = starts is not None and len(starts) < options.chains
         if is_scout:
@@ -86,14 +88,19 @@ class StanTarget(Target):
         has_inits = self._resumed or self._program.inits or options.inits is not None
         if starts is None and not has_inits:
             starts = self._pick_starts(inv_temp)
-        each = [Start()] * options.chains if starts is None else list(map(Start, starts))
-        return Nuts(functools.partial(self._run, inv_temp, not is_scout), options, each)
+        if starts is not None:
+            restarts = _restart_at(self.whole.constrain(starts), len(starts))
+        elif self._resumed and inv_temp:
+            restarts = _restart_at(self._resumed, options.chains)
+        else:
+            restarts = []
+        return self._make_chains(inv_temp, options, restarts, is_checked=not is_scout)
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
         if chains not in self._prior_samplers:
             options = dataclasses.replace(self.options, iter_warmup=_SHORT_WARMUP, thin=1)
-            run = functools.partial(self._run, 0.0, True)
-            self._prior_samplers[chains] = Nuts(run, options, [Start()] * chains)
+            restarts = [Restart()] * chains
+            self._prior_samplers[chains] = self._make_chains(0, options, restarts, is_checked=True)
         return self._prior_samplers[chains].draw(draws)
 
     def has_quick_gradients(self) -> bool:
@@ -118,7 +125,7 @@ class StanTarget(Target):
         if not len(best):
             self._offset = self._offset or 0.0
             return
-        with chains.explained(self._program.explain):
+        with explained(self._program.explain):
             recorded = self.whole.outputs(positions[best])[self._program.total_name]
         total = recorded + self._program.log_jacobian
         prior_checks.require_likelihood(total)
@@ -134,73 +141,59 @@ class StanTarget(Target):
 
     def _pick_starts(self, inv_temp: float) -> Array | None:
         """Return the best of a few random starts for each chain. A bad one can cost the most."""
-        rng = np.random.default_rng([self._seed, self._original._streams])
+        rng = np.random.default_rng([self._seed, self._original._streams.last])
         drawn = rng.uniform(-2, 2, (self.options.chains, _TRIED_STARTS, self.whole.dimension()))
         density = self.joint if inv_temp else self.prior
         heights = density(np.concatenate(drawn))[0].reshape(len(drawn), -1)
         is_possible = np.isfinite(heights).any(axis=1).all()
         return drawn[np.arange(len(drawn)), heights.argmax(axis=1)] if is_possible else None
 
-    def _run(
-        self,
-        inv_temp: float,
-        is_checked: bool,
-        options: Options,
-        starts: Sequence[Start],
-        restarts: int = _MOST_RESTARTS,
-    ) -> list[ChainOutput]:
-        """Run a chain from each start: of the prior alone, at an inverse temperature of 0."""
-        source = self._program.source if inv_temp else self._prior
-        is_first = is_checked and starts[0].step_size is None
+    def _make_chains(
+        self, inv_temp: float, options: Options, restarts: Sequence[Restart], *, is_checked: bool
+    ) -> Chains:
+        request = Request(
+            float(inv_temp),
+            options,
+            self._original._streams,
+            restarts,
+            keep_variables=is_checked,
+            keep_gradients=True,
+        )
+        run = self._run_and_check if is_checked else self._run
+        return Chains(lambda requests: [run(each) for each in requests], request)
+
+    def _run(self, request: Request) -> Draws:
+        """Return the request's draws: of the prior alone, at an inverse temperature of 0."""
+        program = dataclasses.replace(self._program, total_name="", is_cut_at_zero=False)
+        if not request.inv_temp:
+            program = dataclasses.replace(program, source=self._prior, explain=self._explain_prior)
+        (draws,) = Driver(self._engine, program, self._seed).run([request])
+        prior_checks.require_positions(draws.stats["position"])
+        return draws
+
+    def _run_and_check(self, request: Request, retries: int = _MOST_RESTARTS) -> Draws:
+        """Return the same, once the chains are seen not to have gone astray."""
+        inv_temp, is_first = request.inv_temp, request.starts[0].step_size is None
         if is_first and not inv_temp:
             self._require_no_flat_axis()
-        runs = [self._plan_chain(inv_temp, options, k, start) for k, start in enumerate(starts)]
-        with chains.explained(self._program.explain if inv_temp else self._explain_prior):
-            outputs = self._engine.run_chains(source, runs, lambda _, output: output)
-        if is_checked:
-            new_starts = self._check_chains(inv_temp, outputs, is_first and restarts > 0)
-            if new_starts:
-                return self._run(inv_temp, is_checked, options, new_starts, restarts - 1)
-        by_chain = prior_checks.require_positions([np.asarray(each.position) for each in outputs])
+        draws = self._run(request)
+        restarts = self._check_chains(inv_temp, draws, is_first and retries > 0)
+        if restarts:
+            return self._run_and_check(dataclasses.replace(request, restarts=restarts), retries - 1)
         if not is_first:
-            return outputs
-        positions = np.concatenate(by_chain)
+            return draws
+        positions, prior = np.concatenate(draws.stats["position"]), self._prior
         if self._offset is None:
             self.calibrate(thinned(positions, _CALIBRATING_DRAWS))
-            if not inv_temp and self._prior != source:  # the guess at the prior was wrong
-                return self._run(inv_temp, is_checked, options, starts)
+            if not inv_temp and self._prior != prior:  # the guess at the prior was wrong
+                return self._run_and_check(request)
         if inv_temp:
             self.verify(positions[np.argsort(-self.joint(positions)[0])[: len(positions) // 2]])
         elif self._program.is_cut_at_zero and not self._program.prior:
             prior_checks.require_no_wall(self._engine, self._program, positions)
-        return outputs
+        return draws
 
-    def _plan_chain(self, inv_temp: float, options: Options, place: int, start: Start) -> Chain:
-        """Return the request for one chain, on a random stream of its own."""
-        self._original._streams += 1
-        number, stream = place % options.chains, self._original._streams
-        inits = options.inits_of(number)
-        if start.position is not None:
-            inits = {name: v[0] for name, v in self.whole.constrain(start.position[None]).items()}
-        elif self._resumed and inv_temp:
-            inits = {name: v[place % len(v)] for name, v in self._resumed.items()}
-        elif inits is None and self._program.inits:
-            inits = self._program.inits(np.random.default_rng([self._seed, stream]))
-        metric = options.inv_metric_of(number) if start.inv_metric is None else start.inv_metric
-        return Chain(
-            self._program.data_at(inv_temp),
-            self._seed,
-            stream,
-            options,
-            inits=inits,
-            step_size=start.step_size or options.step_size_of(number),
-            inv_metric=metric,
-            keep_gradients=True,
-        )
-
-    def _check_chains(
-        self, inv_temp: float, outputs: Sequence[ChainOutput], may_restart: bool
-    ) -> list[Start]:
+    def _check_chains(self, inv_temp: float, draws: Draws, may_restart: bool) -> list[Restart]:
         """Raise if chains have gone astray, or return starts from which to run them again."""
         return []
 
@@ -218,6 +211,14 @@ class StanTarget(Target):
     def _bind(self, source: Source, inv_temp: float) -> Bound:
         data = self._program.data_at(inv_temp)
         return self._engine.bind(source, data, self._seed, self.options.parallel)
+
+
+def _restart_at(points: Mapping[str, Array], chains: int) -> list[Restart]:
+    """Return a start for each chain, going round these points if they are fewer."""
+    return [
+        Restart({name: values[chain % len(values)] for name, values in points.items()})
+        for chain in range(chains)
+    ]
 
 
 def _with_finite_gradient(value: Array, gradient: Array) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ class TemperedProgram:
     smooth_dimension: int | None = None
     log_jacobian: float = 0.0  # brings the total from standardised data to the user's units
     inv_temp_name: str = "inv_temp"
-    total_name: str = "total_log_lik"
+    total_name: str = "total_log_lik"  # empty if no total is to be read
     without_extras: Mapping[str, Any] = field(default_factory=dict)  # data that trim the output
     extras: tuple[str, ...] = ()  # the variables that mean nothing once it is trimmed
     explain: Callable[[StanError], str] = str  # rewords Stan's errors for the user

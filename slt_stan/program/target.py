@@ -1,16 +1,17 @@
 """A user's program as a target: checked as it is sampled, and reparameterised where that helps."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import ChainOutput, Engine, Refused
+from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.engines.schemes import Restart
 from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, tempered, thinned
 from slt_stan.posterior import rounded_mass
-from slt_stan.posterior.nuts import Start
+from slt_stan.posterior.driver import Draws
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import extreme_shapes, funnels, runaways
@@ -109,27 +110,25 @@ class ProgramTarget(StanTarget):
             self._posterior.check_draws(output, output[self._program.total_name], self._seed)
             self._is_verified = True
 
-    def _check_chains(
-        self, inv_temp: float, outputs: Sequence[ChainOutput], may_restart: bool
-    ) -> list[Start]:
+    def _check_chains(self, inv_temp: float, draws: Draws, may_restart: bool) -> list[Restart]:
         watched = {
-            name: np.stack([output.variables[name] for output in outputs])
+            name: draws.variables[name]
             for name in self._posterior.parameter_names
-            if name in outputs[0].variables and name not in self._linked
+            if name in draws.variables and name not in self._linked
         }
         far_out = runaways.find(watched)
         if not (inv_temp and far_out and self.log_prior_constant() is not None):
             self._posterior.check_reach(watched, inv_temp)
             return []
         # With a proper prior, a chain is out there by right, or is trapped by rounding noise.
-        ends = np.array([np.asarray(output.position)[-1] for output in outputs])
+        ends = draws.stats["position"][:, -1]
         is_trapped = np.any([*far_out.values()], axis=0) & runaways.is_noise(self.joint, ends)
         if not is_trapped.any():
             return []
         if is_trapped.all() or not may_restart:
             raise runaways.trapped(next(iter(far_out)))
-        ends[is_trapped] = ends[is_trapped.argmin()]
-        return [Start(end) for end in ends]
+        sources = np.where(is_trapped, is_trapped.argmin(), np.arange(len(ends)))
+        return [Restart(draws.restarts[chain].state) for chain in sources]
 
     def _require_no_flat_axis(self) -> None:
         """A short run along such an axis does not get far enough to be seen running away."""
