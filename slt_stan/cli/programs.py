@@ -48,7 +48,7 @@ def fit(args: Namespace) -> int:
         print(json.dumps({args.show: text}) if args.json else text.rstrip())
         return 0
     wants_priors = args.prior_sensitivity or args.priors
-    wants_evidence = args.free_energy or args.draws or wants_priors or args.fraction
+    wants_evidence = args.free_energy or args.draws or wants_priors or args.fraction is not None
     if pick_given(args, *EVIDENCE_FLAGS) and not wants_evidence:
         raise InputError("--method, --precision and --max-draws need --free-energy.")
     data = Dataset(args.data)

@@ -97,10 +97,10 @@ class Gauge:
                 if moves is not None:
                     return _resolve_owners(_of_single_rows(moves), self.count)
                 continue
-            halves = ((codes >> np.arange(bits)[:, None]) & 1) == 1
-            moves = self._measure_moves(np.vstack([halves, ~halves]), way)
+            coded = ((codes >> np.arange(bits)[:, None]) & 1) == 1
+            moves = self._measure_moves(np.vstack([coded, ~coded]), way)
             if moves is not None:
-                return _resolve_owners(_of_coded_rows(moves, halves, codes), self.count)
+                return _resolve_owners(_of_coded_rows(moves, coded, codes), self.count)
         return None
 
     def used_rows(self) -> Array | None:
