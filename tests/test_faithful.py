@@ -12,12 +12,14 @@ from scipy import special, stats
 import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
+from slt_stan.engines.protocol import Density
 from slt_stan.engines.stanli import workers
 from slt_stan.language import printer, syntax
-from slt_stan.program import faithful, rewrites
+from slt_stan.program import audit, extreme_shapes, faithful, rewrites
 from slt_stan.split import centring, localiser, prior, terms, widening
 from tests.cases import PAIRS, X, Y
 from tests.helpers import assert_agrees, totals
+from tests.oracles import piled
 from tests.oracles.grid import Grid, midpoints
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -31,6 +33,28 @@ NODES = midpoints(-8, 8, 4000)[:, None]
 
 def exact(mean):
     return Grid(stats.norm.logpdf(NODES, 0, 2), stats.norm.logpdf(Y, mean).sum(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("value", "slope", "exactly", "up_to_constant"),
+    [
+        ([-1 + 1e-6, -2, -np.inf], 1 + 1e-6, "", ""),
+        ([-1, -2, -np.inf], np.nan, "", ""),
+        ([4, 3, -np.inf], 1, "value", ""),
+        ([-1, -2.001, -np.inf], 1, "value", "value"),
+        ([-1, -2, -np.inf], 1.001, "gradient", "gradient"),
+        ([-1, -2, -3], 1, "support", "support"),
+        ([-1, np.nan, -np.inf], 1, "support", "support"),
+    ],
+)
+def test_the_audit_says_how_two_densities_differ(value, slope, exactly, up_to_constant):
+    reference = Density(np.array([-1, -2, -np.inf]), np.array([[1.0], [1], [0]]))
+    other = Density(np.array(value), np.array([[1.0], [slope], [0]]))
+    comparison = audit.Comparison.of(reference)
+    assert comparison.differ(other, reference) == exactly
+    assert comparison.differ(other, reference, up_to_constant=True) == up_to_constant
+    at_first = comparison.only(np.array([True, False, False]))
+    assert not at_first.differ(other, reference, up_to_constant=True)
 
 
 @pytest.mark.parametrize("third", ["1./3", "1.*1/3", "3.^-1", "1/3.", "1.e0/3"])
@@ -185,7 +209,20 @@ def test_a_fault_in_non_centring_is_caught(program, monkeypatch, is_faulty):
     alone, whole = (s.rewritten(new) for s, new in zip(sources, written, strict=True))
     positions = np.random.default_rng(0).normal(size=(5, 21))
     changed = dataclasses.replace(usual, source=whole, prior=alone)
-    assert (rewrites.non_centred(usual, changed, positions) is None) == is_faulty
+    assert (rewrites.check_non_centred(usual, changed, positions) is None) == is_faulty
+
+
+@pytest.mark.parametrize("factor", ["1.0", "1.0001"])
+def test_a_fault_on_the_link_scale_is_caught(program, monkeypatch, factor):
+    right, scale = extreme_shapes._log_density_of_linked, syntax.Expr("literal", factor)
+    monkeypatch.setattr(
+        extreme_shapes,
+        "_log_density_of_linked",
+        lambda *given: syntax.binary(scale, "*", right(*given)),
+    )
+    case = piled.beta(piled.unanimous(10, 2))
+    usual = program(case.program).bind(Dataset(case.data)).program.trimmed
+    assert (extreme_shapes.on_link_scale(usual, "u") is None) == (factor != "1.0")
 
 
 def test_a_fault_in_widening_is_caught(program, monkeypatch):
@@ -204,8 +241,8 @@ def test_a_fault_in_widening_is_caught(program, monkeypatch):
         slt.prior_sensitivity(result)
 
 
-@pytest.mark.parametrize("part", ["_pull", "_summing"])
-def test_a_fault_in_localising_is_caught(program, monkeypatch, part):
+@pytest.mark.parametrize(("part", "width"), [("_write_localiser", 5), ("_extract_summing", 8)])
+def test_a_fault_in_localising_is_caught(program, monkeypatch, part, width):
     whole = getattr(localiser, part)
     doubled = syntax.substitute(
         {"b": syntax.grouped(syntax.binary(*[syntax.name("b"), "+"], syntax.name("b")))}
@@ -215,14 +252,12 @@ def test_a_fault_in_localising_is_caught(program, monkeypatch, part):
         made = whole(*given)
         return (
             made.transformed(doubled)
-            if part == "_pull"
+            if part == "_write_localiser"
             else tuple(s.transformed(doubled) for s in made)
         )
 
     monkeypatch.setattr(localiser, part, faulty)
-    model = program(
-        LINE.replace("0, 2)", f"0, {len(part)})")
-    )  # a program that is new to the caches
+    model = program(LINE.replace("0, 2)", f"0, {width})"))  # a program that is new to the caches
     with pytest.raises(slt.StanError, match=OURS):
         slt.llc(model, DATA, at={"b": 0.3}, gamma=1, engine="stanli", seed=1)
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.engines import audit, choice
-from slt_stan.engines.audit import Comparison
+from slt_stan.engines import choice
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.source import Source
 from slt_stan.inference.target import LogDensity
@@ -19,11 +18,11 @@ from slt_stan.language.tokens import tokenize
 from slt_stan.local import landscape
 from slt_stan.local.points import SHARPNESS, Point, as_draws
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.program import rewrites
+from slt_stan.program import audit
+from slt_stan.program.audit import Comparison, Difference, Probes
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 
-_CHECKED = 3  # draws
 _COLLAPSE = 20  # in the log of the distance to a bound
 
 
@@ -65,22 +64,18 @@ class Site:
             )
 
     def require_faithful(self, engine: Engine, positions: Array) -> None:
-        """The localised density must be the user's likelihood, tempered, and the pull."""
-        positions = positions[np.linspace(0, len(positions) - 1, _CHECKED).astype(int)]
-        bound = engine.bind(self.program.source, self.program.data_at(self.inv_temp), 0, 1)
-        ours, outputs = bound.density(positions), bound.outputs(positions)
+        """Raise unless the localised density is the user's likelihood, tempered, and the pull."""
+        source, positions = self.program.source, positions[audit.pick_draws(len(positions))]
+        bound = engine.bind(source, self.program.data_at(self.inv_temp), 0, 1)
+        density, outputs = bound.density(positions), bound.outputs(positions)
         total = outputs[self.tempered.total_name]
-        log_jacobian = self._log_jacobian(positions)
         pull = self.pull({name: outputs[name][None] for name in self.free})[0]
-        fixed = {k: v.repeat(_CHECKED, axis=0) for k, v in as_draws(self.inner).items()}
-        points = fixed | {name: outputs[name] for name in self.free}
-        wanted, kept = self.inv_temp * total - pull + log_jacobian, np.isfinite(total)
-        if not (
-            Comparison.of(self.program.source, ours).at(kept).equal(ours.value[kept], wanted[kept])
-            and rewrites.is_log_likelihood(self.tempered, points, total)
-        ):
-            difference = "localised, it has another likelihood"
-            raise audit.fail(engine, self.program.source, difference)
+        expected = self.inv_temp * total - pull + self._log_jacobian(positions)
+        held = {k: v.repeat(len(positions), axis=0) for k, v in as_draws(self.inner).items()}
+        points = held | {name: outputs[name] for name in self.free}
+        comparison = Comparison.of(density, source=source).only(np.isfinite(total))
+        if comparison.differ(density, expected) or self._differs_from_likelihood(points, total):
+            raise audit.retreat(engine, source, "localised, it has another likelihood")
 
     def log_liks(self, positions: Array) -> Array:
         total = self._plain.outputs(positions)[self.tempered.total_name]
@@ -122,6 +117,21 @@ class Site:
 
         height = self._sharp(self.inv_temp, self.gamma)
         return landscape.survey(height, self.position, draws, between)
+
+    @np.errstate(invalid="ignore")  # a rejected probe has −inf in both densities
+    def _differs_from_likelihood(self, points: Point, total: Array) -> Difference:
+        """Return how `total` differs from what the user's density has beyond its prior."""
+        program, data = self.tempered, self.tempered.data_at(1.0)
+        if not (program.original and program.prior) or program.prior_is_guess:
+            return ""  # a built-in family's is compared with NumPy in the tests
+        probes = Probes(audit.bind("auto", program.source, data).unconstrain(points))
+        whole = audit.try_reference(program.original, data, probes)
+        prior = audit.try_reference(program.prior, data, probes)
+        if not (whole and prior):
+            return ""
+        comparison = Comparison.of(whole, prior, source=program.source)
+        comparison = comparison.only(np.isfinite(whole.value))
+        return comparison.differ(whole.value - prior.value, total, up_to_constant=True)
 
     def _log_jacobian(self, positions: Array) -> Array:
         declarations = self.program.source.up_to("parameters")

@@ -12,17 +12,20 @@ from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
 from slt_stan.language.syntax import TypeSpec
 from slt_stan.posterior.observations import Arrays
+from slt_stan.program import audit
 from slt_stan.program.runner import Runner
 from slt_stan.results import InputError, StanError, UnsampledPrior
 from slt_stan.split import distributions
 
 _MOST_AT_EDGE, _VAGUE_SHAPE = 0.01, 0.05
+# The draws do not fit changed data, so the terms that cancel may be this many times larger.
+_MISFIT = 1e3
 ADVICE = "Look at model.explain(), and correct it with likelihood=, prior= or log_lik=."
 
 
 def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, seed: int) -> bool:
     """False if it could not be tried, because the program accepts no changed data."""
-    density, gradient = runner.density(points, seed, 0.0)
+    prior = runner.density(points, seed, 0.0)
     rng = np.random.default_rng(0)
 
     def resampled(values: Array) -> Array:
@@ -34,15 +37,16 @@ def prior_ignores_data(runner: Runner, observed: Sequence[str], points: Arrays, 
     changed = {name: resampled(runner.values[name]) for name in observed}
     try:
         other = dataclasses.replace(runner, values={**runner.values, **changed})
-        other_density, other_gradient = other.density(points, seed, 0.0)
+        other_prior = other.density(points, seed, 0.0)
     except StanError:
         return False
-    if not np.isfinite(other_density).all():
+    if not np.isfinite(other_prior.value).all():
         return False
+    whole = runner.density(points, seed, 1.0).value
+    tolerance = audit.LEAST_TOLERANCE + audit.VALUE_SHARE * _MISFIT * np.abs(whole).max()
+    comparison = audit.Comparison(tolerance, tolerance).only(np.isfinite(whole))
     # With log_lik=, the likelihood cancels only up to the constants that `~` drops.
-    shift = other_density - density
-    size = 1e3 * np.abs(runner.density(points, seed, 1.0)[0]).max()
-    if not (_close(shift, shift[:1], size) and _close(gradient, other_gradient, size)):
+    if comparison.differ(prior, other_prior, up_to_constant=True):
         raise InputError(
             f"At inverse temperature 0, the density of {runner.name} still depends on "
             f"{', '.join(observed)}, so part of the likelihood is not tempered. {ADVICE}"
@@ -98,8 +102,3 @@ def _misses_vague_half(runner: Runner, name: str, spec: TypeSpec, values: Array)
                 if (logs < -1 / shape).mean(axis=0).max(initial=0) < 0.2:
                     return True
     return False
-
-
-def _close(left: Array, right: Array, size: float) -> bool:
-    """Draws are read back with 15 digits, and a steep density amplifies that rounding."""
-    return bool(np.allclose(left, right, rtol=0, atol=1e-5 + 1e-8 * size))

@@ -21,6 +21,7 @@ from slt_stan.language import syntax
 from slt_stan.language.syntax import Expr, Stmt, binary, call, name, number
 from slt_stan.language.types import Scope, Types
 from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.program import audit
 from slt_stan.results import StanError
 from slt_stan.split import distributions, slicing
 from slt_stan.split.variates import base_of
@@ -30,7 +31,7 @@ _LARGEST_SHAPE = Expr("literal", "1e9")
 _INVERSE_LINKS = {"beta": "inv_logit", "beta_proportion": "inv_logit", "gamma": "exp"}
 _NEAR_ONE, _NEAR_ZERO = 1 - 1e-6, 1e-130  # over a third of the way, in logits, to being rounded
 _LOWEST = number(690)  # minus a logarithm: at 0 itself, a likelihood's gradient can be 0/0
-_CHECKED_POINTS, _AGREEMENT = 6, 1e-6
+_PROBES, _LEAST_PROBES = 6, 2  # any two densities are equal up to a constant at one probe
 
 # A density's family and arguments, and their types' scope -> the expression to put in its place.
 _Change = Callable[[str, tuple[Expr, ...], Types, Scope], Expr | None]
@@ -94,12 +95,12 @@ def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram |
         return None
     prior, whole = (_write_on_link_scale(each, names) for each in parsed)
     try:
-        _measure_gap(program.source, program.source.rewritten(whole), program, names)
+        _measure_constant(program.source, program.source.rewritten(whole), program, names)
         # `~` drops constants, and the prior's normalising constant is known for the old form.
-        gap = _measure_gap(program.prior, program.prior.rewritten(prior), program, names)
+        constant = _measure_constant(program.prior, program.prior.rewritten(prior), program, names)
     except StanError:
         return None
-    restore = Stmt("target", "", (Expr("literal", f"{gap:.17e}"),))
+    restore = Stmt("target", "", (Expr("literal", f"{constant:.17e}"),))
     prior = prior.with_blocks({"model": (*prior.block("model"), restore)})
     return dataclasses.replace(
         program,
@@ -206,27 +207,25 @@ def _log_density_of_linked(family: str, x: Expr, a: Expr, b: Expr) -> Expr:
     return binary(binary(low, "+", high), "-", call("lbeta", a, b))
 
 
-def _measure_gap(old: Source, new: Source, program: TemperedProgram, names: _Names) -> float:
+def _measure_constant(old: Source, new: Source, program: TemperedProgram, names: _Names) -> float:
     """Return the constant by which the old log density exceeds the new, or raise if it is none."""
     data = program.data_at(1.0)
-    before, after = (
-        choice.choose("stanli", s, data).engine.bind(s, data, 0, 1) for s in (old, new)
-    )
-    positions = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_POINTS, before.dimension()))
+    before, after = audit.bind("stanli", old, data), audit.bind("stanli", new, data)
+    positions = audit.draw_positions(_PROBES, before.dimension())
     points = before.constrain(positions)
     sampled = points[names.sampled]
     link = np.log if names.inverse_link == "exp" else logit
     stretched = np.arcsinh(link(sampled) if names.sampled == names.variable else sampled)
-    points = {
-        names.stretched if key == names.sampled else key: stretched if key == names.sampled else own
-        for key, own in points.items()
-    }
+    points[names.sampled] = stretched
+    points = {names.stretched if k == names.sampled else k: v for k, v in points.items()}
     log_jacobian = np.log(np.cosh(stretched)).reshape(len(positions), -1).sum(axis=1)
-    expected = before.density(positions).value + log_jacobian
-    gaps = (expected - after.density_of_points(points).value)[np.isfinite(expected)]
-    if len(gaps) < 2 or not np.ptp(gaps) < _AGREEMENT * (1 + np.abs(expected).min()):
+    density = before.density(positions)
+    expected, actual = density.value + log_jacobian, after.density_of_points(points).value
+    kept = np.isfinite(expected)
+    comparison = audit.Comparison.of(density).only(kept)
+    if kept.sum() < _LEAST_PROBES or comparison.differ(expected, actual, up_to_constant=True):
         raise StanError("On the link scale it is another model.")
-    return float(gaps[0])
+    return float(expected[kept][0] - actual[kept][0])
 
 
 def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Program:

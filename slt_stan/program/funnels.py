@@ -32,7 +32,9 @@ def opened(
             changed = _not_centred(
                 hold.parameter, extreme_shapes.cap_shapes(program, hold.parameter)
             )
-            program = (changed and rewrites.non_centred(program, changed, positions)) or program
+            program = (
+                changed and rewrites.check_non_centred(program, changed, positions)
+            ) or program
     return program
 
 

@@ -18,7 +18,7 @@ from slt_stan.language.printer import headline, lines
 from slt_stan.language.syntax import Program, TypeSpec
 from slt_stan.language.tokens import Token
 from slt_stan.posterior.observations import Arrays, stored_name
-from slt_stan.program import hypothesis_check, reading
+from slt_stan.program import audit, hypothesis_check, reading
 from slt_stan.program.data import shape_of
 from slt_stan.program.runner import Runner
 from slt_stan.results import InputError
@@ -66,7 +66,7 @@ class Hypothesis:
             return
         try:
             size = runner.interpreter.bind(source.up_to("parameters"), data, 0, 1).dimension()
-            positions = np.random.default_rng(0).uniform(-1, 1, (_TRIED_POINTS, size))
+            positions = audit.draw_positions(_TRIED_POINTS, size)
             rejections = choice.rejections(source, data, positions)
         except Refused:  # CmdStan will run it, and will give its own reason
             return

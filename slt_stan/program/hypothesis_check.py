@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.engines import audit, choice
-from slt_stan.engines.audit import Comparison, Places
+from slt_stan.engines import choice
 from slt_stan.engines.protocol import Bound, Density
 from slt_stan.engines.source import Source
 from slt_stan.posterior.observations import Arrays
-from slt_stan.program.reference import find_or_compile
+from slt_stan.program import audit
+from slt_stan.program.audit import Comparison, Probes
 from slt_stan.program.runner import Runner
 from slt_stan.split.conditioning import Conditioned
 from slt_stan.split.hypotheses import Hypotheses, Part
@@ -36,7 +36,7 @@ def require(
     with np.errstate(all="ignore"):
         fault = check.find_fault(points)
     if fault:
-        raise audit.our_fault(runner.name, f"under those hypotheses, {fault}")
+        raise audit.blame_rewrite(runner.name, f"under those hypotheses, {fault}")
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,18 @@ class _Program:
         positions = self.bind(source).unconstrain(self.pick_parameters(values))
         return np.asarray(~np.isnan(positions).any(axis=1))
 
+    def find_density(self, positions: Array) -> Density:
+        """Return the reference density, for which a compile is not too dear."""
+        return audit.find_reference(self.source, self.data, Probes(positions), fallback="cmdstan")
+
+    def draw_positions(self) -> Array:
+        """Return random positions, which reach as far as Stan's own starts."""
+        return audit.draw_positions(_RANDOM_POINTS, self.declarations.dimension(), radius=2)
+
     def find_free_density(self, values: Arrays) -> Density:
         """Return the density in the declared variables, as if they had no constraints."""
-        free = self.source.with_free_parameters()
-        positions = self.bind(free.up_to("parameters")).unconstrain(self.pick_parameters(values))
-        return find_or_compile(free, self.data, Places(positions))
+        free = _Program(self.source.with_free_parameters(), self.data)
+        return free.find_density(free.declarations.unconstrain(self.pick_parameters(values)))
 
     def find_slopes(self, values: Arrays) -> dict[str, Array]:
         """Return that density's gradient, by variable."""
@@ -95,17 +102,16 @@ class _Check:
 
     def find_fault(self, points: Arrays) -> str:
         """Return what is wrong, or nothing."""
-        rng, declarations = np.random.default_rng(0), self.ours.declarations
-        drawn = rng.uniform(-2, 2, (_RANDOM_POINTS, declarations.dimension()))
-        positions = np.vstack([declarations.unconstrain(points), drawn])
+        positions = self.ours.declarations.unconstrain(points)
+        positions = np.vstack([positions, self.ours.draw_positions()])
         is_replaced = self._find_replaced(positions[:1])
         is_idle = self._find_idle(is_replaced)
         positions[:, is_idle] = positions[0, is_idle]
-        density = find_or_compile(self.ours.source, self.ours.data, Places(positions))
+        density = self.ours.find_density(positions)
         values, has_density = self._to_first(positions), np.isfinite(density.value)
         if not (self.first.allows(values) & self._are_ordered(values))[has_density].all():
             return "it allows parameters that they or the declared bounds rule out"
-        if not self.written.collapsed and not self._has_whole_support(rng):
+        if not self.written.collapsed and not self._has_whole_support():
             return "it leaves out parameters that they allow"
         if self.written.collapsed and not self._collapses_rightly(positions[:1], is_replaced):
             return "a scale of zero fixes elements that keep their spread"
@@ -131,8 +137,8 @@ class _Check:
             is_compared = np.ones(len(ours), bool)
         # The first has no density at all where a parameter is held at the edge of its distribution.
         is_compared &= np.isfinite(theirs).any()
-        compare = Comparison.of(self.ours.source, density).at(is_compared)
-        return compare.equal(ours[is_compared], theirs[is_compared], up_to_constant=True)
+        comparison = Comparison.of(density, source=self.ours.source).only(is_compared)
+        return not comparison.differ(ours, theirs, up_to_constant=True)
 
     def _find_replaced(self, position: Array) -> dict[str, Array]:
         """Return, for each copy, which of its elements the first program's parameter ignores."""
@@ -200,10 +206,9 @@ class _Check:
             holds &= (low <= high).all(axis=1)
         return holds
 
-    def _has_whole_support(self, rng: np.random.Generator) -> bool:
+    def _has_whole_support(self) -> bool:
         """Return whether our declarations allow whatever the first's and the hypotheses allow."""
-        drawn = rng.uniform(-2, 2, (_RANDOM_POINTS, self.first.declarations.dimension()))
-        values = self._hold(self.first.declarations.constrain(drawn))
+        values = self._hold(self.first.declarations.constrain(self.first.draw_positions()))
         own = self.ours.declarations.constrain(self.ours.find_origins(_RANDOM_POINTS))
         own |= {self.written.copies.get(name, name): each for name, each in values.items()}
         own |= {name: _select(values, part).ravel() for part, name in self.written.ordered.items()}

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from slt_stan.engines import audit, choice
+from slt_stan.engines import choice
 from slt_stan.language import old_syntax, syntax
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline, lines
 from slt_stan.language.tokens import Token, tokenize
+from slt_stan.program import audit
 from slt_stan.results import InputError
 
 MAX_BYTES = 1_000_000
@@ -38,7 +39,7 @@ def read(path: Path, include_paths: Sequence[Path], text: str = "") -> tuple[str
     source, tokens = canonical(program, path.name)
     # Stan's front end is the judge of whether we read and printed the same program.
     if choice.complaint(source) or choice.meaning(source) != choice.meaning(text, folders):
-        raise audit.our_fault(path.name, "our reprint of it means something else to Stan")
+        raise audit.blame_rewrite(path.name, "our reprint of it means something else to Stan")
     return source, tokens
 
 

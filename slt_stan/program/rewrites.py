@@ -1,63 +1,79 @@
-"""Check the further rewrites of a tempered program against the user's own, with no optimiser."""
+"""What a non-centred program and one with a widened prior must satisfy."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.engines import audit, choice
-from slt_stan.engines.audit import Comparison, Places
-from slt_stan.engines.protocol import Bound, Density
+from slt_stan.engines import choice
+from slt_stan.engines.protocol import Density
 from slt_stan.engines.source import Source
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.program import reference
+from slt_stan.program import audit
+from slt_stan.program.audit import Comparison, Difference, Probes
 from slt_stan.results import StanError
 
-_POINTS = 3
 _STEP = 0.1  # a change of variables is linear in each element, so any step gives its slope
-_MOST_FOR_DETERMINANT = 1500  # elements
+_LEAST_MOVE = 1e-8  # a coordinate that changes by less has only been rounded
+_MOST_FOR_DETERMINANT = 1500  # elements, since its cost grows as their cube
+_VOLUME_TOLERANCE = 1e-3  # nats, since the Jacobian is found by differences
 
 
-def non_centred(
+def check_non_centred(
     program: TemperedProgram, changed: TemperedProgram, positions: Array
 ) -> TemperedProgram | None:
-    """`changed`, if it is the same model in other coordinates at a few of these draws."""
-    positions, data = _few(positions), program.data_at(1.0)
+    """Return `changed` if it is the same model in other coordinates at a few of these draws.
+
+    Its prior must gain the log Jacobian of the change, and its whole density the same.
+    """
+    positions, data = positions[audit.pick_draws(len(positions))], program.data_at(1.0)
     declared = program.source.parsed().declared("parameters")
 
-    def agrees(new: TemperedProgram) -> bool:
+    def differ(new: TemperedProgram) -> Difference:
         assert program.prior and new.prior
 
-        def original(at: Array) -> Array:
-            values = _bind(new.prior or new.source, data).outputs(at)
-            return _bind(program.source, data).unconstrain(
-                {name: values[name] for name in declared if name in values}
-            )
+        def to_centred(new_positions: Array) -> Array:
+            values = audit.bind("auto", new.prior or new.source, data).outputs(new_positions)
+            parameters = {name: values[name] for name in declared if name in values}
+            return audit.bind("auto", program.source, data).unconstrain(parameters)
 
-        moved = (np.abs(original(positions) - positions) > 1e-8).any(axis=0)
-        starts, log_volumes = np.where(moved, 0.0, positions), np.full(len(positions), np.nan)
-        for k in range(len(starts)) if moved.sum() <= _MOST_FOR_DETERMINANT else ():
-            steps = np.zeros((1 + moved.sum(), len(moved)))
-            steps[1:, moved] = _STEP * np.eye(moved.sum())
-            ends = original(starts[k] + steps)[:, moved]
-            jacobian = (ends[1:] - ends[0]).T / _STEP
-            if np.isfinite(log_volume := np.linalg.slogdet(jacobian)[1]):
-                log_volumes[k] = log_volume
-                starts[k, moved] = np.linalg.solve(jacobian, positions[k, moved] - ends[0])
-        places = original(starts)
-        whole, prior = _reference(program, places), _plain(program.prior, data, places)
-        ours, our_prior = (_bind(s, data).density(starts).value for s in (new.source, new.prior))
-        compare, gained = Comparison.of(program.source, whole), our_prior - prior.value
-        is_known = np.isfinite(log_volumes + prior.value)
-        return (
-            bool(np.isfinite(whole.value).any())
-            and compare.equal(ours - gained, whole.value, up_to_constant=True)
-            and np.allclose(gained[is_known], log_volumes[is_known], rtol=0, atol=1e-3)
-        )
+        new_positions, log_volumes = _invert(to_centred, positions)
+        centred = to_centred(new_positions)
+        whole = _find_reference(program.original or program.source, data, centred)
+        prior = _find_reference(program.prior, data, centred)
+        new_whole = audit.bind("auto", new.source, data).density(new_positions)
+        new_prior = audit.bind("auto", new.prior, data).density(new_positions)
+        if not np.isfinite(whole.value).any():
+            return "support"
+        gained = new_prior.value - prior.value
+        densities = Comparison.of(whole, source=program.source)
+        volumes = Comparison(_VOLUME_TOLERANCE).only(np.isfinite(log_volumes + prior.value))
+        difference = densities.differ(new_whole.value - gained, whole, up_to_constant=True)
+        return difference or volumes.differ(gained, log_volumes)
 
-    return _on_agreeing_route(changed, agrees)
+    return _find_agreeing_route(changed, differ)
+
+
+def _invert(change: Callable[[Array], Array], positions: Array) -> tuple[Array, Array]:
+    """Return what `change` maps to these positions, and its log Jacobian there or NaN."""
+    is_moved = (np.abs(change(positions) - positions) > _LEAST_MOVE).any(axis=0)
+    sources, log_volumes = np.where(is_moved, 0.0, positions), np.full(len(positions), np.nan)
+    if is_moved.sum() > _MOST_FOR_DETERMINANT:
+        return sources, log_volumes
+    steps = np.zeros((1 + is_moved.sum(), len(is_moved)))
+    steps[1:, is_moved] = _STEP * np.eye(is_moved.sum())
+    for k, position in enumerate(positions):
+        ends = change(sources[k] + steps)[:, is_moved]
+        jacobian = (ends[1:] - ends[0]).T / _STEP
+        log_volume = np.linalg.slogdet(jacobian)[1]
+        if np.isfinite(log_volume):
+            log_volumes[k] = log_volume
+            sources[k, is_moved] = np.linalg.solve(jacobian, position[is_moved] - ends[0])
+    return sources, log_volumes
 
 
 def widened(
@@ -68,87 +84,60 @@ def widened(
     *,
     is_moved: bool,
 ) -> TemperedProgram:
-    """`changed` must be the user's at a `width` of 1, and at another differ in the prior alone.
+    """Return `changed`, or raise unless the data variable `width` changes its prior alone.
 
-    If its declared bounds move with the width, so do the points, and the latter is not checked.
+    At a width of 1 it must be the user's program. If its declared bounds move with the width, so
+    do the points, and the likelihood at another width is not checked.
     """
-    positions = _few(positions)
-    original = _reference(program, positions)
+    positions = positions[audit.pick_draws(len(positions))]
+    original = _find_reference(program.original or program.source, program.data_at(1.0), positions)
 
-    def agrees(new: TemperedProgram) -> bool:
+    def differ(new: TemperedProgram) -> Difference:
         assert new.prior and program.prior
-        own, unit = (new.data_at(1.0) | {width: value} for value in (2.0, 1.0))
-        whole, prior, whole_before, prior_before = (
-            _bind(source, data).density(positions)
-            for data in (own, unit)
+        wide, unit = (new.data_at(1.0) | {width: value} for value in (2.0, 1.0))
+        wide_whole, wide_prior, whole, prior = (
+            audit.bind("auto", source, data).density(positions)
+            for data in (wide, unit)
             for source in (new.source, new.prior)
         )
-        compare = Comparison.of(program.source, original, whole)
-        is_same = (
-            compare.same(whole_before, original)
-            and compare.same(prior_before, _plain(program.prior, unit, positions))
-            and compare.same(whole, _plain(new.source, own, positions))
+        comparison = Comparison.of(original, wide_whole, source=program.source)
+        compare = functools.partial(comparison.differ, up_to_constant=True)
+        shifts = wide_whole.value - whole.value, wide_prior.value - prior.value
+        return (
+            compare(whole, original)
+            or compare(prior, _find_reference(program.prior, unit, positions))
+            or compare(wide_whole, _find_reference(new.source, wide, positions))
+            or ("" if is_moved else compare(*shifts))
         )
-        shifts = whole.value - whole_before.value, prior.value - prior_before.value
-        return is_same and (is_moved or compare.equal(*shifts, up_to_constant=True))
 
-    if not (found := _on_agreeing_route(changed, agrees)):
-        raise audit.our_fault(program.source.name, "with a prior widened, it is another model")
-    return found
-
-
-def is_log_likelihood(program: TemperedProgram, points: Mapping[str, Array], total: Array) -> bool:
-    """Whether `total` is what the user's density has beyond its prior, at these parameters."""
-    if not (program.original and program.prior) or program.prior_is_guess:
-        return True  # a built-in family's is compared with NumPy in the tests
-    data = program.data_at(1.0)
-    places = Places(_bind(program.source, data).unconstrain(points))
-    whole, prior = (
-        reference.try_density(s, data, places) for s in (program.original, program.prior)
-    )
-    if not (whole and prior):
-        return True
-    kept = np.isfinite(whole.value)
-    compare = Comparison.of(program.source, whole, prior).at(kept)
-    return compare.equal(whole.value[kept] - prior.value[kept], total[kept], up_to_constant=True)
+    agreeing = _find_agreeing_route(changed, differ)
+    if not agreeing:
+        raise audit.blame_rewrite(program.source.name, "with a prior widened, it is another model")
+    return agreeing
 
 
-def _on_agreeing_route(
-    changed: TemperedProgram, agrees: Callable[[TemperedProgram], bool]
+def _find_agreeing_route(
+    changed: TemperedProgram, differ: Callable[[TemperedProgram], Difference]
 ) -> TemperedProgram | None:
-    """With less optimisation, if that is what it takes. The first program keeps its own."""
+    """Return `changed` with the most optimisation at which it does not differ, if there is any.
+
+    It gets a copy of the optimiser, so the program that it was written from keeps its level.
+    """
+    assert changed.prior
     optimiser = dataclasses.replace(changed.source.optimiser)
-    source, prior = (
-        each and dataclasses.replace(each, optimiser=optimiser)
-        for each in (changed.source, changed.prior)
-    )
-    assert source
+    source = dataclasses.replace(changed.source, optimiser=optimiser)
+    prior = dataclasses.replace(changed.prior, optimiser=optimiser)
     changed = dataclasses.replace(changed, source=source, prior=prior, original=None)
     is_interpreted = choice.is_interpreted(source, changed.data_at(1.0))
     while True:
-        try:
-            with np.errstate(all="ignore"):
-                if agrees(changed):
-                    return changed
-        except (StanError, np.linalg.LinAlgError):
-            pass
+        with contextlib.suppress(StanError, np.linalg.LinAlgError), np.errstate(all="ignore"):
+            if not differ(changed):
+                return changed
         if optimiser.level == "looped" or not is_interpreted:
             return None
         optimiser.lower("")
 
 
-def _few(positions: Array) -> Array:
-    return positions.take(np.linspace(0, len(positions) - 1, _POINTS).astype(int), axis=0)
-
-
-def _reference(program: TemperedProgram, positions: Array) -> Density:
-    return _plain(program.original or program.source, program.data_at(1.0), positions)
-
-
-def _plain(source: Source, data: Mapping[str, Any], positions: Array) -> Density:
-    found = reference.try_density(source, data, Places(positions))
-    return found or _bind(source, data).density(positions)
-
-
-def _bind(source: Source, data: Mapping[str, Any]) -> Bound:
-    return choice.choose("auto", source, data).engine.bind(source, data, 0, 1)
+def _find_reference(source: Source, data: Mapping[str, Any], positions: Array) -> Density:
+    """Return the reference or, as that is not worth a compile, the density as the program runs."""
+    return audit.find_reference(source, data, Probes(positions), fallback="auto")

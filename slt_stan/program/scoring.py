@@ -12,10 +12,10 @@ import pandas as pd
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, row_labels
 from slt_stan.doubts import Code, Doubt, Doubts
-from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.posterior.observations import Arrays
-from slt_stan.program import checks, counting, faithful, rows, traits
+from slt_stan.program import audit, checks, counting, faithful, rows, traits
+from slt_stan.program.audit import Probes
 from slt_stan.program.hypothesis import Hypothesis
 from slt_stan.program.runner import Runner
 
@@ -56,7 +56,7 @@ class Scorer:
             chain = runner.short_chain(seed)
             assert chain.position is not None
             recorded = chain.variables[runner.tempered.names.total][-faithful.PROBES :]
-            faithful.require(runner, Places(chain.position[-faithful.PROBES :]), recorded, seed)
+            faithful.require(runner, Probes(chain.position[-faithful.PROBES :]), recorded, seed)
             return passed, ()
         probes, recorded = self._pick(output, total, faithful.count_probes(runner))
         faithful.require(runner, self._places(probes, seed), recorded, seed)
@@ -128,11 +128,10 @@ class Scorer:
 
     def _pick(self, output: Arrays, total: Array, count: int) -> tuple[dict[str, Array], Array]:
         """Return the parameters and the totals of so many evenly spaced draws."""
-        places = np.unique(np.linspace(0, total.size - 1, count).astype(int))
-        chosen = np.unravel_index(places, total.shape)
+        chosen = np.unravel_index(audit.pick_draws(total.size, count), total.shape)
         return self.runner.points({name: v[chosen] for name, v in output.items()}), total[chosen]
 
-    def _places(self, points: dict[str, Array], seed: int) -> Places:
+    def _places(self, points: dict[str, Array], seed: int) -> Probes:
         runner = self.runner
 
         def positions(engine: Engine) -> Array | None:
@@ -141,7 +140,7 @@ class Scorer:
             return None
 
         found = runner.on_engine(runner.source, runner.data(), positions)
-        return Places(found if found is not None and np.isfinite(found).all() else None, points)
+        return Probes(found if found is not None and np.isfinite(found).all() else None, points)
 
     def _doubts(self, points: Arrays, seed: int) -> Doubts:
         count, doubts = self.count, []

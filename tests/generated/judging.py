@@ -5,11 +5,10 @@ from scipy import stats
 
 import slt_stan as slt
 from slt_stan.dataset import Dataset
-from slt_stan.engines.audit import Places
 from slt_stan.engines.protocol import Refused
 from slt_stan.engines.source import Source
 from slt_stan.posterior import prior_constant
-from slt_stan.program import reference
+from slt_stan.program import audit
 from tests.generated import procedures
 from tests.helpers import NeedsCompile
 
@@ -105,8 +104,8 @@ def judge_reference(procedure):
     points = np.random.default_rng(procedure.seed).uniform(-1.5, 1.5, (16, procedures.SIZE))
     source, data = Source("procedure", procedure.stan), procedures.DATA
     try:
-        density = reference.find_density(source, data, Places(points))
-    except reference.Misread:
+        density = audit.interpret_reference(source, data, audit.Probes(points))
+    except audit.Misread:
         return "found wrong"
     except Refused:
         return "refused"
