@@ -85,7 +85,7 @@ def overhead():
     with (
         mock.patch.object(faithful, "route", timed(faithful.route)),
         mock.patch.object(counting, "count", timed(counting.count)),
-        mock.patch.object(scoring.Scorer, "checked", timed(scoring.Scorer.checked)),
+        mock.patch.object(scoring.Scorer, "run_checks", timed(scoring.Scorer.run_checks)),
     ):
         for k in np.random.default_rng(1).permutation(len(cases))[:SAMPLED]:
             name, model, data, _ = cases[k]

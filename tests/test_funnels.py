@@ -73,7 +73,7 @@ def test_new_coordinates_keep_the_model_and_open_the_neck(program, form):
     model = program(FORMS[form])
     changed = centred = model.bind(Dataset(DATA)).program
     for name in "ab" if form == "two levels" else "b":
-        changed = funnels._not_centred(name, changed)
+        changed = funnels._write_non_centred(name, changed)
     old, new = bound(centred.source, centred), bound(changed.source, changed)
     size = old.dimension()
     point = np.random.default_rng(1).uniform(-0.5, 0.5, size)
@@ -98,7 +98,7 @@ def test_new_coordinates_keep_the_model_and_open_the_neck(program, form):
 )
 def test_what_would_be_no_change_of_variables_is_left_alone(program, prior):
     model = program(hierarchy("vector[N] b", prior))
-    assert funnels._not_centred("b", model.bind(Dataset(DATA)).program) is None
+    assert funnels._write_non_centred("b", model.bind(Dataset(DATA)).program) is None
 
 
 @pytest.mark.parametrize(

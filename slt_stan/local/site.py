@@ -23,11 +23,16 @@ from slt_stan.program.audit import Comparison, Difference, Probes
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 
-_COLLAPSE = 20  # in the log of the distance to a bound
+# An optimiser has run into a bound if the log of its distance has fallen by this much, and the log
+# likelihood still has this slope.
+_COLLAPSE, _LEAST_SLOPE = 20, 0.1
+_LOWEST_START = -8  # as a position: any nearer to a bound, there is hardly a slope to follow
 
 
 @dataclass(frozen=True)
 class Site:
+    """A program whose prior is replaced by a pull of strength `gamma` towards `point`."""
+
     tempered: TemperedProgram
     engine: Engine  # evaluates the density; the chains may run on another
     free: tuple[str, ...]
@@ -38,26 +43,31 @@ class Site:
 
     @functools.cached_property
     def program(self) -> TemperedProgram:
-        source, data = self.tempered.source.with_text(self._written[0].text), self._data(self.gamma)
+        """The localised program, with the point and γ among its data."""
+        source = self.tempered.source.with_text(self._localised[0].text)
+        data = self._make_data(self.gamma)
         return dataclasses.replace(
             self.tempered, source=source, data=data, prior=None, original=None, is_cut_at_zero=False
         )
 
     @property
     def start(self) -> Point:
+        """The free parameters, where the chains start."""
         return {name: self.inner[name] for name in self.free}
 
     @functools.cached_property
     def position(self) -> Array:
-        return np.asarray(self._plain.unconstrain(as_draws(self.start))[0])
+        """The start in unconstrained coordinates."""
+        return np.asarray(self._bound.unconstrain(as_draws(self.start))[0])
 
     @functools.cached_property
     def log_lik(self) -> float:
-        """At the point."""
+        """The log likelihood at the point."""
         return float(self.log_liks(self.position[None])[0])
 
     def require_possible(self, label: str) -> None:
-        if not np.isfinite(self._plain.density(self.position[None]).value[0]):
+        """Raise unless the point, which the error calls `label`, has a density."""
+        if not np.isfinite(self._bound.density(self.position[None]).value[0]):
             raise InputError(
                 f"The likelihood is zero or undefined at the values in {label}, or a transformed "
                 "parameter breaks its bounds there. Give values that could produce the data."
@@ -70,7 +80,7 @@ class Site:
         density, outputs = bound.density(positions), bound.outputs(positions)
         total = outputs[self.tempered.total_name]
         pull = self.pull({name: outputs[name][None] for name in self.free})[0]
-        expected = self.inv_temp * total - pull + self._log_jacobian(positions)
+        expected = self.inv_temp * total - pull + self._compute_log_jacobian(positions)
         held = {k: v.repeat(len(positions), axis=0) for k, v in as_draws(self.inner).items()}
         points = held | {name: outputs[name] for name in self.free}
         comparison = Comparison.of(density, source=source).only(np.isfinite(total))
@@ -78,45 +88,51 @@ class Site:
             raise audit.retreat(engine, source, "localised, it has another likelihood")
 
     def log_liks(self, positions: Array) -> Array:
-        total = self._plain.outputs(positions)[self.tempered.total_name]
+        """Return the log likelihood at each position, in the units of the user's data."""
+        total = self._bound.outputs(positions)[self.tempered.total_name]
         return total + self.tempered.log_jacobian
 
     def pull(self, draws: Mapping[str, Array]) -> Array:
-        """γ‖w − w*‖²/2, for draws that start with (chain, draw)."""
+        """Return γ‖w − w*‖²/2, for draws that start with (chain, draw)."""
         offsets = (draws[name] - self.point[name] for name in self.free)
         squares = sum((each**2).reshape(*each.shape[:2], -1).sum(axis=2) for each in offsets)
         return np.asarray(self.gamma / 2 * squares)
 
     def density(self, positions: Array) -> tuple[Array, Array]:
-        return self._plain.density(positions)
+        """Return the localised log density and its gradient at each position."""
+        return self._bound.density(positions)
 
     def at_nearest_maximum(self) -> Point:
-        # On a bound there is no slope to follow.
-        start = self.position if self.inner is self.point else np.clip(self.position, -8, None)
-        end = landscape.nearest_maximum(self._sharp(1.0, 0.0), start)
+        """Return the point with its free parameters at the likelihood's nearest maximum."""
+        is_on_bound = self.inner is not self.point
+        start = np.clip(self.position, _LOWEST_START, None) if is_on_bound else self.position
+        end = landscape.nearest_maximum(self._drop_jacobian(1.0, 0.0), start)
         if end is None or self._has_collapsed(start, end):
             raise InputError(
                 "The likelihood has no maximum near this start: it rises without end, as when a "
                 "variance shrinks onto one observation. Start elsewhere, hold that parameter with "
                 "only=, or give the values themselves as at=."
             )
-        found = self._plain.constrain(end[None])
-        return self.point | {name: found[name][0] for name in self.free}
+        maximum = self._bound.constrain(end[None])
+        return self.point | {name: maximum[name][0] for name in self.free}
 
     def survey(self, draws: Array) -> landscape.Survey:
-        def between(end: Array, shares: Array) -> Array:
-            far = self._plain.constrain(end[None])
+        """Return which minima of the loss an optimiser reaches from some of these draws."""
+
+        def interpolate(end: Array, shares: Array) -> Array:
+            """Return positions at these shares of the way to `end`, on the declared scale."""
+            far = self._bound.constrain(end[None])
             line = {
                 name: value + np.multiply.outer(shares, far[name][0] - value)
                 for name, value in self.start.items()
             }
-            way = self._plain.unconstrain(line)
+            way = self._bound.unconstrain(line)
             # Correlation factors and the like have no straight line between them.
             is_inside = np.isfinite(way).all()
             return way if is_inside else self.position + np.outer(shares, end - self.position)
 
-        height = self._sharp(self.inv_temp, self.gamma)
-        return landscape.survey(height, self.position, draws, between)
+        log_density = self._drop_jacobian(self.inv_temp, self.gamma)
+        return landscape.survey(log_density, self.position, draws, interpolate)
 
     @np.errstate(invalid="ignore")  # a rejected probe has −inf in both densities
     def _differs_from_likelihood(self, points: Point, total: Array) -> Difference:
@@ -133,18 +149,21 @@ class Site:
         comparison = comparison.only(np.isfinite(whole.value))
         return comparison.differ(whole.value - prior.value, total, up_to_constant=True)
 
-    def _log_jacobian(self, positions: Array) -> Array:
+    def _compute_log_jacobian(self, positions: Array) -> Array:
+        """Return the log Jacobian of the constraints at each position."""
         declarations = self.program.source.up_to("parameters")
         bound = choice.frugal_interpreter().bind(declarations, self.program.data_at(0.0), 0, 1)
         return bound.density(positions).value
 
     def _has_collapsed(self, start: Array, end: Array) -> bool:
-        """Whether a climb has run up against a bound, and is as steep there as ever."""
+        """Return whether the optimiser has run into a bound, with the likelihood still rising."""
         before, after = self._bind(0.0, 0.0).density(np.stack([start, end])).value  # log Jacobians
         slope = self._bind(SHARPNESS, 0.0).density(end[None]).gradient / SHARPNESS
-        return bool(after < before - _COLLAPSE and not np.abs(slope).max() < 0.1)  # or NaN
+        is_flat = np.abs(slope).max() < _LEAST_SLOPE  # and NaN is not
+        return bool(after < before - _COLLAPSE and not is_flat)
 
-    def _sharp(self, inv_temp: float, gamma: float) -> LogDensity:
+    def _drop_jacobian(self, inv_temp: float, gamma: float) -> LogDensity:
+        """Return the log density without its Jacobian, which a huge power makes negligible."""
         bound = self._bind(SHARPNESS * inv_temp, SHARPNESS * gamma)
 
         def density(positions: Array) -> tuple[Array, Array]:
@@ -154,31 +173,34 @@ class Site:
         return density
 
     @functools.cached_property
-    def _plain(self) -> Bound:
+    def _bound(self) -> Bound:
+        """The localised program at the site's inverse temperature and γ."""
         return self._bind(self.inv_temp, self.gamma)
 
     def _bind(self, inv_temp: float, gamma: float) -> Bound:
-        data = self._data(gamma) | {self.tempered.inv_temp_name: inv_temp}
+        data = self._make_data(gamma) | {self.tempered.inv_temp_name: inv_temp}
         return self.engine.bind(self.program.source, data, 0, 1)
 
-    def _data(self, gamma: float) -> dict[str, Any]:
-        return {**self.tempered.data, **self._written[1].data(self.point, gamma)}
+    def _make_data(self, gamma: float) -> dict[str, Any]:
+        return {**self.tempered.data, **self._localised[1].data(self.point, gamma)}
 
     @functools.cached_property
-    def _written(self) -> tuple[Source, localiser.Localised]:
+    def _localised(self) -> tuple[Source, localiser.Localised]:
+        """The localised source, with what makes its data. It serves every point and γ."""
         base = self.tempered
         switches = tuple((k, v) for k, v in base.data.items() if isinstance(v, int) and v == 0)
-        return _written(base.source, switches, base.inv_temp_name, base.total_name, self.free)
+        return _localise(base.source, switches, base.inv_temp_name, base.total_name, self.free)
 
 
 @functools.lru_cache(maxsize=64)
-def _written(
+def _localise(
     source: Source,
     switches: tuple[tuple[str, int], ...],
     inv_temp: str,
     total: str,
     free: tuple[str, ...],
 ) -> tuple[Source, localiser.Localised]:
+    """Return the source localised in the `free` parameters, given the data that are zero."""
     fresh = Namer(token.text for token in tokenize(source.text, source.name))
     written = localiser.localised(source.parsed(), fresh, dict(switches), inv_temp, total, free)
     return source.rewritten(written.program), written

@@ -41,24 +41,24 @@ def cap_shapes(program: TemperedProgram, parameter: str) -> TemperedProgram:
     """Return the program with a limit on how narrow this parameter's beta or gamma prior gets."""
 
     def cap(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        """Return the density with its shape capped and its centre kept."""
         if family not in (*_INVERSE_LINKS, "inv_gamma") or base_of(args[0]) != parameter:
             return None
-        amounts = _alike(args[1:], types, scope)
+        amounts = _broadcast(args[1:], types, scope)
         if amounts is None:
             return None
         first, second = amounts
         shape = {"beta": call("fmin", first, second), "beta_proportion": second}.get(family, first)
-        factor = call(
-            "inv", call("fmax", binary(shape, "/", _LARGEST_SHAPE), Expr("literal", "1.0"))
-        )
+        excess = call("fmax", binary(shape, "/", _LARGEST_SHAPE), Expr("literal", "1.0"))
+        factor = call("inv", excess)
         first = first if family == "beta_proportion" else binary(first, ".*", factor)
         return call(f"{family}_lpdf", args[0], first, binary(second, ".*", factor))
 
-    def capped(source: Source) -> Source:
+    def rewrite(source: Source) -> Source:
         return source.rewritten(_replace_densities(source.parsed(), cap))
 
     assert program.prior
-    whole, prior = capped(program.source), capped(program.prior)
+    whole, prior = rewrite(program.source), rewrite(program.prior)
     if choice.complaint(whole.text) or choice.complaint(prior.text):
         return program
     return dataclasses.replace(program, source=whole, prior=prior)
@@ -82,8 +82,8 @@ def find_piled(program: TemperedProgram, bound: Bound, positions: Array) -> dict
 def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram | None:
     """Return the same model with this variable's density computed from its logit or logarithm.
 
-    The tails of that are exponential and very long, so it is sampled through a sinh. Returns None
-    if the program has another form, or if the two densities are found to differ.
+    The tails of that are exponential and very long, so it is sampled through a sinh. Return None
+    if the program has another form, or if the two densities differ.
     """
     program = cap_shapes(program, parameter)
     assert program.prior
@@ -112,6 +112,8 @@ def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram |
 
 @dataclasses.dataclass(frozen=True)
 class _Names:
+    """The variables of one rewrite on the link scale."""
+
     variable: str  # the beta or gamma variable
     inverse_link: str
     linked: str  # its logit or logarithm
@@ -130,6 +132,7 @@ def _find_links(prior: syntax.Program) -> dict[str, str]:
 
 
 def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _Names | None:
+    """Return the rewrite's names, or None if the variable is not declared in a form it takes."""
     parameters, stretched = prior.declared("parameters"), fresh(f"{variable}_stretched")
     inverse = _find_links(prior)[variable]
     if variable in parameters:
@@ -150,6 +153,7 @@ def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _N
 
 
 def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Program:
+    """Return the program whose parameter is `names.stretched`, with the variable derived."""
     old = program.declared("parameters")[names.sampled]
     assert old.type
     plain = dataclasses.replace(old, type=old.type.unconstrained())
@@ -165,14 +169,15 @@ def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Progr
         front = declare(names.linked, call("sinh", stretched)), variable
 
     def from_linked(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        """Return a density of the variable as one of its logit or logarithm."""
         if _INVERSE_LINKS.get(family) != names.inverse_link or base_of(args[0]) != names.variable:
             return None
-        alike = _alike(args, types, scope)
-        if alike is None:
+        amounts = _broadcast(args, types, scope)
+        if amounts is None:
             return None
-        x = alike[0].transformed(syntax.substitute({names.variable: linked}))
-        terms = _log_density_of_linked(family, x, *alike[1:])
-        return terms if alike == args else call("sum", terms)
+        x = amounts[0].transformed(syntax.substitute({names.variable: linked}))
+        terms = _log_density_of_linked(family, x, *amounts[1:])
+        return terms if amounts == args else call("sum", terms)
 
     program = _replace_densities(program, from_linked)
     log_jacobian = Stmt("target", "", (call("log", call("cosh", stretched)),))
@@ -237,7 +242,8 @@ def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Progr
     scopes, replacements = types.scopes(body), dict[Stmt, syntax.Body]()
     for stmt in syntax.walk(body):
 
-        def of_call(node: Expr, scope: Scope = scopes[stmt]) -> Expr:
+        def replace_call(node: Expr, scope: Scope = scopes[stmt]) -> Expr:
+            """Return the node, changed if it is a call of such a density."""
             if node.kind != "call" or not node.text.endswith(syntax.DENSITY_SUFFIXES):
                 return node
             family = node.text.rpartition("_")[0]
@@ -253,13 +259,13 @@ def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Progr
             elif new:
                 replacements[stmt] = (Stmt("target", "", (new,), origin=stmt.origin),)
         elif stmt.kind in ("target", "assign", "declare"):
-            changed = stmt.transformed(of_call)
+            changed = stmt.transformed(replace_call)
             if changed.exprs != stmt.exprs:
                 replacements[stmt] = (changed,)
     return program.with_blocks({"model": slicing.replaced(body, replacements)})
 
 
-def _alike(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ...] | None:
+def _broadcast(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ...] | None:
     """Return the arguments as they are if all are scalars, and otherwise all as vectors."""
     kinds = [types.of(arg, scope) for arg in args]
     if None in kinds:

@@ -14,80 +14,94 @@ from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import extreme_shapes, rewrites
 from slt_stan.split import centring
 
-_DRAWS = 2000
+_MOST_DRAWS = 2000
 # An element's posterior sd over its prior's: from which chains move slowly however many elements
 # there are, and from which a centred hierarchy is measurably wrong, by 0.02 nats or more.
 _LOOSE, _HARMFUL = 0.6, 0.72
 _DEEP = 9  # nats by which the data must disfavour a scale of zero, for the neck to hold nothing
 _NECK = -0.3  # a correlation: in a funnel, the prior pulls hardest where the elements lie closest
+_LEAST_ELEMENTS = 2  # a single one has no spread to measure
 _MEDIAN_OF_NORMAL = 0.674  # of its absolute value
 
 
 def opened(
     program: TemperedProgram, bound: Bound, prior: LogDensity, positions: Array
 ) -> TemperedProgram:
-    """With each hierarchy non-centred that these draws hold only loosely."""
-    for hold in list(_holds(program, bound, prior, positions)):
-        if hold.looseness > _LOOSE or hold.depth < _DEEP:
-            changed = _not_centred(
-                hold.parameter, extreme_shapes.cap_shapes(program, hold.parameter)
-            )
-            program = (
-                changed and rewrites.check_non_centred(program, changed, positions)
-            ) or program
+    """Return the program with each hierarchy non-centred that these draws hold only loosely."""
+    for hierarchy in list(_measure_hierarchies(program, bound, prior, positions)):
+        if hierarchy.looseness > _LOOSE or hierarchy.depth < _DEEP:
+            capped = extreme_shapes.cap_shapes(program, hierarchy.parameter)
+            changed = _write_non_centred(hierarchy.parameter, capped)
+            if changed:
+                program = rewrites.check_non_centred(program, changed, positions) or program
     return program
 
 
 def harmful(
     program: TemperedProgram, bound: Bound, prior: LogDensity, positions: Array
 ) -> list[str]:
-    holds = _holds(program, bound, prior, positions)
-    return [hold.parameter for hold in holds if hold.looseness > _HARMFUL and hold.has_neck]
+    """Return the parameters in whose funnels these draws must have lost some mass."""
+    hierarchies = _measure_hierarchies(program, bound, prior, positions)
+    return [each.parameter for each in hierarchies if each.looseness > _HARMFUL and each.has_neck]
 
 
-class _Hold(NamedTuple):
+class _Hierarchy(NamedTuple):
+    """How firmly the data hold the elements of a centred parameter."""
+
     parameter: str
-    looseness: float
-    depth: float
+    looseness: float  # an element's posterior sd over its prior's
+    depth: float  # nats by which the data disfavour a scale of zero
     has_neck: bool
 
 
-def _holds(
+def _measure_hierarchies(
     program: TemperedProgram, bound: Bound, prior: LogDensity, positions: Array
-) -> Iterator[_Hold]:
-    """Judged by the prior's gradient, whose size is 1 over its width in any family."""
-    if not program.prior or not (names := centring.hierarchies(program.prior.parsed())):
+) -> Iterator[_Hierarchy]:
+    """Yield each centred hierarchy, as these posterior draws show it."""
+    names = centring.hierarchies(program.prior.parsed()) if program.prior else ()
+    if not (program.prior and names):
         return
-    positions = thinned(positions, _DRAWS)
-    pulls, size = prior(positions)[1], positions.shape[1]
-    nudged = bound.constrain(np.vstack([np.zeros(size), np.eye(size)]))
-    for name in filter(nudged.__contains__, names):
-        axes = (nudged[name][1:] != nudged[name][0]).reshape(size, -1).any(axis=1)
+    positions = thinned(positions, _MOST_DRAWS)
+    gradients, dimension = prior(positions)[1], positions.shape[1]
+    nudged = bound.constrain(np.vstack([np.zeros(dimension), np.eye(dimension)]))
+    for name in names:
+        if name not in nudged:
+            continue
+        # These are the coordinates that move the parameter.
+        axes = (nudged[name][1:] != nudged[name][0]).reshape(dimension, -1).any(axis=1)
         # Under a `multiplier=` that is a parameter, it is non-centred already.
         spec = program.prior.parsed().declared("parameters")[name].type
         is_scaled = spec and "multiplier" in dict(spec.constraints)
-        if axes.sum() < 2 or (is_scaled and axes.sum() > nudged[name][0].size):
+        if axes.sum() < _LEAST_ELEMENTS or (is_scaled and axes.sum() > nudged[name][0].size):
             continue
-        own, pull = positions[:, axes], np.abs(pulls[:, axes])
-        # Apart from what moves them all, as an intercept does.
-        own = own - own.mean(axis=1, keepdims=True)
-        looseness = np.median(own.std(axis=0)) * np.median(pull) / _MEDIAN_OF_NORMAL
-        with np.errstate(all="ignore"):
-            correlation = np.corrcoef(np.log(np.linalg.norm([own, pull], axis=2)))[0, 1]
-            ratio = looseness**-2  # of the elements' own estimates' variance to their errors'
-            depth = (axes.sum() - 1) / 2 * (ratio - 1 - np.log(ratio))
-        yield _Hold(name, looseness, depth, correlation < _NECK)
+        yield _measure_hierarchy(name, positions[:, axes], gradients[:, axes])
 
 
-def _not_centred(parameter: str, program: TemperedProgram) -> TemperedProgram | None:
+def _measure_hierarchy(name: str, elements: Array, gradients: Array) -> _Hierarchy:
+    """Return one hierarchy from its draws and the prior's gradients there, both (draw, element).
+
+    The size of that gradient is 1 over the prior's width, in any family.
+    """
+    pulls = np.abs(gradients)
+    # What moves all the elements, as an intercept does, is no part of their spread.
+    deviations = elements - elements.mean(axis=1, keepdims=True)
+    looseness = np.median(deviations.std(axis=0)) * np.median(pulls) / _MEDIAN_OF_NORMAL
+    with np.errstate(all="ignore"):
+        correlation = np.corrcoef(np.log(np.linalg.norm([deviations, pulls], axis=2)))[0, 1]
+        ratio = looseness**-2  # of the variance of the elements' estimates to that of their errors
+        depth = (elements.shape[1] - 1) / 2 * (ratio - 1 - np.log(ratio))
+    return _Hierarchy(name, looseness, depth, correlation < _NECK)
+
+
+def _write_non_centred(parameter: str, program: TemperedProgram) -> TemperedProgram | None:
+    """Return the program with this parameter non-centred, unchecked, or None if it cannot be."""
     assert program.prior
-    sources = program.prior, program.source
-    found = centring.not_centred(
-        parameter, sources[0].parsed(), sources[1].parsed(), choice.complaint
+    written = centring.not_centred(
+        parameter, program.prior.parsed(), program.source.parsed(), choice.complaint
     )
-    if not found:
+    if not written:
         return None
-    prior, whole = (source.rewritten(new) for source, new in zip(sources, found, strict=True))
+    prior, whole = program.prior.rewritten(written[0]), program.source.rewritten(written[1])
     if choice.complaint(prior.text) or choice.complaint(whole.text):
         return None
     return dataclasses.replace(program, source=whole, prior=prior)

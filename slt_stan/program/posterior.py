@@ -96,14 +96,14 @@ class ProgramPosterior(Posterior):
     ) -> Iterator[Array]:
         points = self.to_parameters(variables)
         scorer = self.scorer if new_data is None else self._score_new(new_data, points, seed)
-        return scorer.terms(points, seed)
+        return scorer.compute_terms(points, seed)
 
     def label_terms(self, row_labels: Array, variables: Arrays) -> Array:
-        return self.scorer.by_observation(row_labels, self.to_parameters(variables))
+        return self.scorer.label_observations(row_labels, self.to_parameters(variables))
 
     def leave_out(self, is_left_out: Array, parameters: Arrays) -> TemperedProgram:
         program, names = self.program.trimmed, self.scorer.runner.tempered.names
-        shares = self.scorer.shares_of_terms(is_left_out, parameters)
+        shares = self.scorer.find_shares(is_left_out, parameters)
         key = f"{names.log_lik}_left_out_by_slt"
         written = omission.without_terms(program.source.parsed(), names, key, len(shares))
         source = program.source.rewritten(written)
@@ -129,7 +129,7 @@ class ProgramPosterior(Posterior):
 
     def check_reach(self, output: Arrays, inv_temp: float) -> None:
         if not inv_temp:
-            checks.prior_is_representable(self.scorer.runner, output)
+            checks.require_representable_prior(self.scorer.runner, output)
         runaways.require_none({k: output[k] for k in self.parameter_names if k in output}, inv_temp)
 
     def _score_new(self, data: Dataset, points: Arrays, seed: int) -> Scorer:
@@ -150,20 +150,29 @@ def find_cautions(runner: Runner, n: int | None) -> Cautions:
     """Return the program's cautions, with those that depend on the sizes in its data."""
     program, cautions = runner.tempered.original, runner.tempered.cautions
 
-    def shape(name: str) -> tuple[int, ...] | None:
+    def find_shape(name: str) -> tuple[int, ...] | None:
         return user_data.shape_of(program, program.declared("parameters")[name], runner.values)
 
-    unreached = [e for e in cautions.unreached if e.element <= (shape(e.name) or [0])[0]]
-    latent = [
-        k for k in cautions.latent if math.prod(shape(k) or [n or 0]) * _WELL_HELD > (n or -1)
-    ]
+    def is_loosely_held(name: str) -> bool:
+        """Return whether it has few observations for each element, or may have."""
+        if not n:
+            return True
+        return math.prod(find_shape(name) or [n]) * _WELL_HELD > n
+
+    def exists(name: str, element: int) -> bool:
+        shape = find_shape(name)
+        return element <= (shape[0] if shape else 0)
+
+    unreached = [each for each in cautions.unreached if exists(each.name, each.element)]
+    latent = [name for name in cautions.latent if is_loosely_held(name)]
     return cautions.with_latent(latent).with_improper(unreached)
 
 
 def _describe_observations(
     scorer: Scorer, data: Dataset, cautions: Cautions, stored_settings: Mapping[str, Any]
 ) -> Observations:
-    count, values, labels = scorer.count, scorer.runner.values, scorer.row_labels(data)
+    """Return what a fit records of the data, and of which values in them are observed."""
+    count, values, labels = scorer.count, scorer.runner.values, scorer.find_index(data)
     arrays = {
         name: Variable(numbered_dims(name, value.ndim), value)
         for name, value in values.items()
@@ -200,6 +209,7 @@ def _explain_lack_of_terms(scorer: Scorer) -> str:
 
 
 def _make_program(runner: Runner) -> TemperedProgram:
+    """Return the runner's program in the form that the samplers take."""
     tempered = runner.tempered
     extras = tuple(tempered.original.declared("generated quantities"))
     dimension = user_data.parameter_count(tempered.original, runner.values)

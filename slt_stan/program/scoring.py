@@ -19,7 +19,7 @@ from slt_stan.program.audit import Probes
 from slt_stan.program.hypothesis import Hypothesis
 from slt_stan.program.runner import Runner
 
-_MOST_UNUSED = 0.05  # of the observations
+_MOST_UNUSED = 0.05  # of the observations; if more have no term, n is in doubt
 
 
 @dataclass
@@ -34,6 +34,8 @@ class Findings:
 
 @dataclass(frozen=True)
 class Scorer:
+    """A runner with the count of its observations. It checks draws, and scores them."""
+
     runner: Runner
     count: counting.Count
     observed: Sequence[str]
@@ -42,42 +44,44 @@ class Scorer:
     hypothesis: Hypothesis | None = None
 
     def verify(self, output: Arrays, total: Array, seed: int) -> Doubts:
-        """Returns warnings, and raises if the run cannot stand. The draws may have any shape."""
+        """Return the doubts, or raise if the run cannot stand. The draws may have any shape."""
         route = self.runner.engine, self.runner.optimiser.level
         if route not in self.findings.warnings:
-            self.findings.warnings[route] = self.checked(output, total, seed)[1]
+            self.findings.warnings[route] = self.run_checks(output, total, seed)[1]
         return self.findings.warnings[route]
 
-    def checked(self, output: Arrays, total: Array, seed: int) -> tuple[list[str], Doubts]:
-        """The checks that passed, and warnings."""
-        runner = self.runner
+    def run_checks(self, output: Arrays, total: Array, seed: int) -> tuple[list[str], Doubts]:
+        """Return the checks that passed at these draws, and the doubts. Raise if one fails."""
+        runner, tempered = self.runner, self.runner.tempered
         passed = ["The density is linear in the inverse temperature, with the total as its slope."]
         if not runner.can_evaluate:  # only a chain's own positions can be evaluated again
             chain = runner.short_chain(seed)
             assert chain.position is not None
-            recorded = chain.variables[runner.tempered.names.total][-faithful.PROBES :]
+            recorded = chain.variables[tempered.names.total][-faithful.PROBES :]
             faithful.require(runner, Probes(chain.position[-faithful.PROBES :]), recorded, seed)
             return passed, ()
-        probes, recorded = self._pick(output, total, faithful.count_probes(runner))
-        faithful.require(runner, self._places(probes, seed), recorded, seed)
-        points, _ = self._pick(output, total, faithful.PROBES)
+        points, recorded = self._pick_draws(output, total, faithful.count_probes(runner))
+        faithful.require(runner, self._make_probes(points, seed), recorded, seed)
+        points, _ = self._pick_draws(output, total, faithful.PROBES)
         if self.hypothesis and not self.findings.points:  # else that was done before sampling
             self.hypothesis.require_faithful(runner, points)
-        sees_data = runner.tempered.cautions.prior_sees_data and not runner.tempered.has_own_log_lik
-        if not sees_data and checks.prior_ignores_data(runner, self.observed, points, seed):
+        sees_data = tempered.cautions.prior_sees_data and not tempered.has_own_log_lik
+        if not sees_data and checks.check_prior_ignores_data(runner, self.observed, points, seed):
             passed.append("At inverse temperature 0 the density ignores the observed values.")
         if self.count.why_no_terms or not runner.has_light_terms:
             return passed, ()
-        return [*passed, "The pointwise terms add up to the total."], self._doubts(points, seed)
+        passed.append("The pointwise terms add up to the total.")
+        return passed, self._find_doubts(points, seed)
 
     @property
     def merges_rows(self) -> bool:
+        """Whether the terms of each row of the data are added up into one observation."""
         return counting.merged_rows(self.runner, self.observed[0], self.count)
 
-    def terms(self, points: Arrays, seed: int) -> Iterator[Array]:
-        """Blocks of (draws, observations), in the order of the rows of the data."""
+    def compute_terms(self, points: Arrays, seed: int) -> Iterator[Array]:
+        """Return blocks of (draws, observations), in the order of the rows of the data."""
         runner, sizes = self.runner, self.count.sizes
-        order = np.argsort(self._rows_of_terms(points), kind="stable")
+        order = self._order_terms(points)
         if not self.merges_rows:
             return self.count.observations(runner.log_lik_blocks(points, seed, order), order)
         terms = runner.log_lik(points, seed)[:, order]
@@ -86,36 +90,38 @@ class Scorer:
         by_row = [group.reshape(len(terms), length, -1).sum(axis=2) for group in groups]
         return iter([np.sum(by_row, axis=0)])
 
-    def shares_of_terms(self, is_chosen: Array, points: Arrays) -> Array:
-        """How much of each of the program's terms belongs to the chosen observations."""
-        order, repeats = np.argsort(self._rows_of_terms(points), kind="stable"), self.count.repeats
+    def find_shares(self, is_chosen: Array, points: Arrays) -> Array:
+        """Return how much of each of the program's terms belongs to the chosen observations."""
+        order, repeats = self._order_terms(points), self.count.repeats
         if self.merges_rows:
-            each = [np.repeat(is_chosen, size // len(is_chosen)) for size in self.count.sizes]
-            return np.concatenate(each)[np.argsort(order)].astype(float)
-        repeats = np.ones(len(order), int) if repeats is None else repeats
-        return np.bincount(np.repeat(order, repeats[order]), is_chosen, len(order)) / np.maximum(
-            repeats, 1
-        )
+            groups = [np.repeat(is_chosen, size // len(is_chosen)) for size in self.count.sizes]
+            return np.concatenate(groups)[np.argsort(order)].astype(float)
+        if repeats is None:
+            repeats = np.ones(len(order), int)
+        term_of_observation = np.repeat(order, repeats[order])
+        chosen_counts = np.bincount(term_of_observation, is_chosen, len(order))
+        return chosen_counts / np.maximum(repeats, 1)
 
-    def by_observation(self, labels: Array, points: Arrays) -> Array:
-        """From a label for each row of the data, where the likelihood skips or repeats some."""
+    def label_observations(self, labels: Array, points: Arrays) -> Array:
+        """Return a label for each observation from those of the rows, which may skip or repeat."""
         count = self.count
         if count.repeats is None or len(labels) != (count.row_count or len(count.repeats)):
             return labels
-        return labels.take(np.sort(np.repeat(self._rows_of_terms(points), count.repeats)))
+        return labels.take(np.sort(np.repeat(self._find_rows(points), count.repeats)))
 
     @property
     def traits(self) -> dict[str, str]:
+        """What a comparison must know of the model's priors and of any censored observations."""
         if self.findings.traits is None:
-            found = {"priors": traits.priors(self.runner)}
-            points, owners = self.findings.points, self._rows_of_terms
+            texts = {"priors": traits.priors(self.runner)}
+            points = self.findings.points
             if not self.count.why_no_terms:
-                found["censored"] = traits.censored(self.runner, points, owners)
-            self.findings.traits = {name: text for name, text in found.items() if text}
+                texts["censored"] = traits.censored(self.runner, points, self._find_rows)
+            self.findings.traits = {name: text for name, text in texts.items() if text}
         return self.findings.traits
 
-    def row_labels(self, data: Dataset) -> Any:
-        """The pandas index of each observation, where the observed data have one of their own."""
+    def find_index(self, data: Dataset) -> Any:
+        """Return the pandas index of the observations, or None if the data bring none that fits."""
         labels, count = row_labels(data[self.observed[0]]), self.count
         if labels is None or labels.equals(pd.RangeIndex(len(labels))) or count.why_no_terms:
             return None
@@ -124,25 +130,34 @@ class Scorer:
         if count.repeats is None:
             return labels
         points = self.findings.points
-        return labels[self.by_observation(np.arange(len(labels)), points)] if points else None
+        return labels[self.label_observations(np.arange(len(labels)), points)] if points else None
 
-    def _pick(self, output: Arrays, total: Array, count: int) -> tuple[dict[str, Array], Array]:
-        """Return the parameters and the totals of so many evenly spaced draws."""
+    def on(self, engine: str) -> "Scorer":
+        """Return the same scorer, run by the named engine."""
+        return dataclasses.replace(self, runner=dataclasses.replace(self.runner, engine=engine))
+
+    def _pick_draws(
+        self, output: Arrays, total: Array, count: int
+    ) -> tuple[dict[str, Array], Array]:
+        """Return the parameters and the totals of at most `count` evenly spaced draws."""
         chosen = np.unravel_index(audit.pick_draws(total.size, count), total.shape)
         return self.runner.points({name: v[chosen] for name, v in output.items()}), total[chosen]
 
-    def _places(self, points: dict[str, Array], seed: int) -> Probes:
+    def _make_probes(self, points: dict[str, Array], seed: int) -> Probes:
+        """Return the points as probes, with their positions if every one of them has one."""
         runner = self.runner
 
-        def positions(engine: Engine) -> Array | None:
-            with contextlib.suppress(Refused):  # CmdStan has them only from the interpreter
+        def unconstrain(engine: Engine) -> Array | None:
+            with contextlib.suppress(Refused):  # CmdStan has positions only from the interpreter
                 return engine.bind(runner.source, runner.data(), seed, 1).unconstrain(points)
             return None
 
-        found = runner.on_engine(runner.source, runner.data(), positions)
-        return Probes(found if found is not None and np.isfinite(found).all() else None, points)
+        positions = runner.on_engine(runner.source, runner.data(), unconstrain)
+        has_positions = positions is not None and np.isfinite(positions).all()
+        return Probes(positions if has_positions else None, points)
 
-    def _doubts(self, points: Arrays, seed: int) -> Doubts:
+    def _find_doubts(self, points: Arrays, seed: int) -> Doubts:
+        """Return the doubts about whether the terms match the observations."""
         count, doubts = self.count, []
         unused = int((self.runner.log_lik(points, seed) == 0).all(axis=0).sum())
         is_read = not self.is_n_given and count.repeats is None
@@ -155,7 +170,7 @@ class Scorer:
                     f"{counting.PASS_N}",
                 )
             )
-        if self._owners(points).is_lost.any():
+        if self._find_owners(points).is_lost.any():
             doubts.append(
                 Doubt(
                     Code.UNMATCHED_TERMS,
@@ -166,15 +181,22 @@ class Scorer:
             )
         return tuple(doubts)
 
-    def _rows_of_terms(self, points: Arrays) -> Array:
-        return self._owners(points).rows
+    def _order_terms(self, points: Arrays) -> Array:
+        """Return the indices that put the program's terms in the order of the data's rows."""
+        return np.argsort(self._find_rows(points), kind="stable")
 
-    def _owners(self, points: Arrays) -> rows.Owners:
+    def _find_rows(self, points: Arrays) -> Array:
+        """Return the row of the data that each term belongs to."""
+        return self._find_owners(points).rows
+
+    def _find_owners(self, points: Arrays) -> rows.Owners:
+        """Return the terms' owners, which are measured once, at the first and last points."""
         if self.findings.owners is None:
-            self.findings.owners = self._measured({k: v[[0, -1]] for k, v in points.items()})
+            self.findings.owners = self._measure_owners({k: v[[0, -1]] for k, v in points.items()})
         return self.findings.owners
 
-    def _measured(self, points: Arrays) -> rows.Owners:
+    def _measure_owners(self, points: Arrays) -> rows.Owners:
+        """Return the row of each term: as counted, as measured, or else as the program reads."""
         runner, unmoved = self.runner, rows.Owners.as_read(sum(self.count.sizes))
         if self.count.owners is not None:
             return unmoved._replace(rows=self.count.owners)
@@ -185,6 +207,3 @@ class Scorer:
             return rows.Gauge(runner, engine, points, runner.layout.rows).owners(must_decode=False)
 
         return runner.on_engine(runner.source, runner.data(log_lik=True), measure) or unmoved
-
-    def on(self, engine: str) -> "Scorer":
-        return dataclasses.replace(self, runner=dataclasses.replace(self.runner, engine=engine))

@@ -234,7 +234,7 @@ class StanModel:
             """Return the checks that pass on this engine."""
             scorer = posterior.scorer.on(chosen.request_after(running))
             output = scorer.runner.short_chain(seed).variables
-            return scorer.checked(output, output[scorer.runner.tempered.names.total], seed)[0]
+            return scorer.run_checks(output, output[scorer.runner.tempered.names.total], seed)[0]
 
         passed = chosen.run(run_checks)
         original = "At inverse temperature 1 it has the original's density and gradients."
