@@ -21,6 +21,7 @@ from slt_stan.language import syntax
 from slt_stan.language.syntax import Expr, Stmt, binary, call, name, number
 from slt_stan.language.types import Scope, Types
 from slt_stan.posterior.tempered import TemperedProgram
+from slt_stan.program import audit
 from slt_stan.results import StanError
 from slt_stan.split import distributions, slicing
 from slt_stan.split.variates import base_of
@@ -30,7 +31,7 @@ _LARGEST_SHAPE = Expr("literal", "1e9")
 _INVERSE_LINKS = {"beta": "inv_logit", "beta_proportion": "inv_logit", "gamma": "exp"}
 _NEAR_ONE, _NEAR_ZERO = 1 - 1e-6, 1e-130  # over a third of the way, in logits, to being rounded
 _LOWEST = number(690)  # minus a logarithm: at 0 itself, a likelihood's gradient can be 0/0
-_CHECKED_POINTS, _AGREEMENT = 6, 1e-6
+_PROBES, _LEAST_PROBES = 6, 2  # any two densities are equal up to a constant at one probe
 
 # A density's family and arguments, and their types' scope -> the expression to put in its place.
 _Change = Callable[[str, tuple[Expr, ...], Types, Scope], Expr | None]
@@ -40,24 +41,24 @@ def cap_shapes(program: TemperedProgram, parameter: str) -> TemperedProgram:
     """Return the program with a limit on how narrow this parameter's beta or gamma prior gets."""
 
     def cap(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        """Return the density with its shape capped and its centre kept."""
         if family not in (*_INVERSE_LINKS, "inv_gamma") or base_of(args[0]) != parameter:
             return None
-        amounts = _alike(args[1:], types, scope)
+        amounts = _broadcast(args[1:], types, scope)
         if amounts is None:
             return None
         first, second = amounts
         shape = {"beta": call("fmin", first, second), "beta_proportion": second}.get(family, first)
-        factor = call(
-            "inv", call("fmax", binary(shape, "/", _LARGEST_SHAPE), Expr("literal", "1.0"))
-        )
+        excess = call("fmax", binary(shape, "/", _LARGEST_SHAPE), Expr("literal", "1.0"))
+        factor = call("inv", excess)
         first = first if family == "beta_proportion" else binary(first, ".*", factor)
         return call(f"{family}_lpdf", args[0], first, binary(second, ".*", factor))
 
-    def capped(source: Source) -> Source:
+    def rewrite(source: Source) -> Source:
         return source.rewritten(_replace_densities(source.parsed(), cap))
 
     assert program.prior
-    whole, prior = capped(program.source), capped(program.prior)
+    whole, prior = rewrite(program.source), rewrite(program.prior)
     if choice.complaint(whole.text) or choice.complaint(prior.text):
         return program
     return dataclasses.replace(program, source=whole, prior=prior)
@@ -81,8 +82,8 @@ def find_piled(program: TemperedProgram, bound: Bound, positions: Array) -> dict
 def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram | None:
     """Return the same model with this variable's density computed from its logit or logarithm.
 
-    The tails of that are exponential and very long, so it is sampled through a sinh. Returns None
-    if the program has another form, or if the two densities are found to differ.
+    The tails of that are exponential and very long, so it is sampled through a sinh. Return None
+    if the program has another form, or if the two densities differ.
     """
     program = cap_shapes(program, parameter)
     assert program.prior
@@ -94,12 +95,12 @@ def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram |
         return None
     prior, whole = (_write_on_link_scale(each, names) for each in parsed)
     try:
-        _measure_gap(program.source, program.source.rewritten(whole), program, names)
+        _measure_constant(program.source, program.source.rewritten(whole), program, names)
         # `~` drops constants, and the prior's normalising constant is known for the old form.
-        gap = _measure_gap(program.prior, program.prior.rewritten(prior), program, names)
+        constant = _measure_constant(program.prior, program.prior.rewritten(prior), program, names)
     except StanError:
         return None
-    restore = Stmt("target", "", (Expr("literal", f"{gap:.17e}"),))
+    restore = Stmt("target", "", (Expr("literal", f"{constant:.17e}"),))
     prior = prior.with_blocks({"model": (*prior.block("model"), restore)})
     return dataclasses.replace(
         program,
@@ -111,6 +112,8 @@ def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram |
 
 @dataclasses.dataclass(frozen=True)
 class _Names:
+    """The variables of one rewrite on the link scale."""
+
     variable: str  # the beta or gamma variable
     inverse_link: str
     linked: str  # its logit or logarithm
@@ -129,6 +132,7 @@ def _find_links(prior: syntax.Program) -> dict[str, str]:
 
 
 def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _Names | None:
+    """Return the rewrite's names, or None if the variable is not declared in a form it takes."""
     parameters, stretched = prior.declared("parameters"), fresh(f"{variable}_stretched")
     inverse = _find_links(prior)[variable]
     if variable in parameters:
@@ -149,6 +153,7 @@ def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _N
 
 
 def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Program:
+    """Return the program whose parameter is `names.stretched`, with the variable derived."""
     old = program.declared("parameters")[names.sampled]
     assert old.type
     plain = dataclasses.replace(old, type=old.type.unconstrained())
@@ -164,14 +169,15 @@ def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Progr
         front = declare(names.linked, call("sinh", stretched)), variable
 
     def from_linked(family: str, args: tuple[Expr, ...], types: Types, scope: Scope) -> Expr | None:
+        """Return a density of the variable as one of its logit or logarithm."""
         if _INVERSE_LINKS.get(family) != names.inverse_link or base_of(args[0]) != names.variable:
             return None
-        alike = _alike(args, types, scope)
-        if alike is None:
+        amounts = _broadcast(args, types, scope)
+        if amounts is None:
             return None
-        x = alike[0].transformed(syntax.substitute({names.variable: linked}))
-        terms = _log_density_of_linked(family, x, *alike[1:])
-        return terms if alike == args else call("sum", terms)
+        x = amounts[0].transformed(syntax.substitute({names.variable: linked}))
+        terms = _log_density_of_linked(family, x, *amounts[1:])
+        return terms if amounts == args else call("sum", terms)
 
     program = _replace_densities(program, from_linked)
     log_jacobian = Stmt("target", "", (call("log", call("cosh", stretched)),))
@@ -206,27 +212,25 @@ def _log_density_of_linked(family: str, x: Expr, a: Expr, b: Expr) -> Expr:
     return binary(binary(low, "+", high), "-", call("lbeta", a, b))
 
 
-def _measure_gap(old: Source, new: Source, program: TemperedProgram, names: _Names) -> float:
+def _measure_constant(old: Source, new: Source, program: TemperedProgram, names: _Names) -> float:
     """Return the constant by which the old log density exceeds the new, or raise if it is none."""
     data = program.data_at(1.0)
-    before, after = (
-        choice.choose("stanli", s, data).engine.bind(s, data, 0, 1) for s in (old, new)
-    )
-    positions = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_POINTS, before.dimension()))
+    before, after = audit.bind("stanli", old, data), audit.bind("stanli", new, data)
+    positions = audit.draw_positions(_PROBES, before.dimension())
     points = before.constrain(positions)
     sampled = points[names.sampled]
     link = np.log if names.inverse_link == "exp" else logit
     stretched = np.arcsinh(link(sampled) if names.sampled == names.variable else sampled)
-    points = {
-        names.stretched if key == names.sampled else key: stretched if key == names.sampled else own
-        for key, own in points.items()
-    }
+    points[names.sampled] = stretched
+    points = {names.stretched if k == names.sampled else k: v for k, v in points.items()}
     log_jacobian = np.log(np.cosh(stretched)).reshape(len(positions), -1).sum(axis=1)
-    expected = before.density(positions).value + log_jacobian
-    gaps = (expected - after.density_of_points(points).value)[np.isfinite(expected)]
-    if len(gaps) < 2 or not np.ptp(gaps) < _AGREEMENT * (1 + np.abs(expected).min()):
+    density = before.density(positions)
+    expected, actual = density.value + log_jacobian, after.density_of_points(points).value
+    kept = np.isfinite(expected)
+    comparison = audit.Comparison.of(density).only(kept)
+    if kept.sum() < _LEAST_PROBES or comparison.differ(expected, actual, up_to_constant=True):
         raise StanError("On the link scale it is another model.")
-    return float(gaps[0])
+    return float(expected[kept][0] - actual[kept][0])
 
 
 def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Program:
@@ -238,7 +242,8 @@ def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Progr
     scopes, replacements = types.scopes(body), dict[Stmt, syntax.Body]()
     for stmt in syntax.walk(body):
 
-        def of_call(node: Expr, scope: Scope = scopes[stmt]) -> Expr:
+        def replace_call(node: Expr, scope: Scope = scopes[stmt]) -> Expr:
+            """Return the node, changed if it is a call of such a density."""
             if node.kind != "call" or not node.text.endswith(syntax.DENSITY_SUFFIXES):
                 return node
             family = node.text.rpartition("_")[0]
@@ -254,13 +259,13 @@ def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Progr
             elif new:
                 replacements[stmt] = (Stmt("target", "", (new,), origin=stmt.origin),)
         elif stmt.kind in ("target", "assign", "declare"):
-            changed = stmt.transformed(of_call)
+            changed = stmt.transformed(replace_call)
             if changed.exprs != stmt.exprs:
                 replacements[stmt] = (changed,)
     return program.with_blocks({"model": slicing.replaced(body, replacements)})
 
 
-def _alike(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ...] | None:
+def _broadcast(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ...] | None:
     """Return the arguments as they are if all are scalars, and otherwise all as vectors."""
     kinds = [types.of(arg, scope) for arg in args]
     if None in kinds:
