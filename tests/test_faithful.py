@@ -12,10 +12,11 @@ from scipy import special, stats
 import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.engines import choice
+from slt_stan.engines.comparison import Comparison
 from slt_stan.engines.protocol import Density
 from slt_stan.engines.stanli import workers
 from slt_stan.language import printer, syntax
-from slt_stan.program import audit, extreme_shapes, faithful, rewrites
+from slt_stan.program import extreme_shapes, faithful, rewrites
 from slt_stan.split import centring, localiser, prior, terms, widening
 from tests.cases import PAIRS, X, Y
 from tests.helpers import assert_agrees, totals
@@ -50,7 +51,7 @@ def exact(mean):
 def test_the_audit_says_how_two_densities_differ(value, slope, exactly, up_to_constant):
     reference = Density(np.array([-1, -2, -np.inf]), np.array([[1.0], [1], [0]]))
     other = Density(np.array(value), np.array([[1.0], [slope], [0]]))
-    comparison = audit.Comparison.of(reference)
+    comparison = Comparison.of(reference)
     assert comparison.differ(other, reference) == exactly
     assert comparison.differ(other, reference, up_to_constant=True) == up_to_constant
     at_first = comparison.only(np.array([True, False, False]))

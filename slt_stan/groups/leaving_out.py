@@ -15,8 +15,9 @@ from slt_stan.core.weights import ImportanceWeights
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import diagnostics
 from slt_stan.draws.fits import Fit
+from slt_stan.engines.comparison import Comparison
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.engines.protocol import Density, Engine, Refused
 from slt_stan.groups.own_effects import GroupTerms, Tied
 from slt_stan.inference import verdict
 from slt_stan.inference.effects.layout import Layout
@@ -32,7 +33,7 @@ T = TypeVar("T")
 _FEWEST_DRAWS, _MOST_THINNING = 4000, 4  # fewer draws make Pareto k too noisy
 _MOST_FOR_AN_EFFECT = 5  # observations to a parameter, from which no own effects are looked for
 _AT_BOUND = 30.0  # a logit that is still apart from 0 and 1
-_MAX_MISMATCH = 1e-5  # nats, between the density that a refit's program drops and the group's term
+
 _REFIT = Options(iter_warmup=300, iter_sampling=500)
 
 
@@ -163,8 +164,9 @@ class LeavingOut:
         terms = GroupTerms(target, posterior, self._members, self._seed)
         few = x[:: len(x) // 4]
         bound = engine.bind(program.source, program.data_at(1.0), self._seed, 1)
-        dropped = target.joint(few)[0] - bound.density(few).value
-        if not np.ptp(dropped - terms.given_effects(few)[:, group]) < _MAX_MISMATCH:
+        whole = Density(*target.joint(few))
+        without_group = whole.value - terms.given_effects(few)[:, group]
+        if Comparison.of(whole).differ(bound.density(few), without_group, up_to_constant=True):
             raise StanError(f"{program.source.name} cannot be refitted without some observations.")
         starts = target.whole.constrain(x[:: len(x) // _REFIT.chains][: _REFIT.chains])
         inits = [{k: v[chain] for k, v in starts.items()} for chain in range(_REFIT.chains)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
+from slt_stan.engines.comparison import Comparison, Difference
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.source import Source
 from slt_stan.inference.target import LogDensity
@@ -19,7 +20,7 @@ from slt_stan.local import landscape
 from slt_stan.local.points import SHARPNESS, Point, as_draws
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import audit
-from slt_stan.program.audit import Comparison, Difference, Probes
+from slt_stan.program.audit import Probes
 from slt_stan.results import InputError
 from slt_stan.split import localiser
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.engines.comparison import LEAST_TOLERANCE, VALUE_SHARE, Comparison
 from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
 from slt_stan.language.syntax import TypeSpec
 from slt_stan.posterior.observations import Arrays
-from slt_stan.program import audit
 from slt_stan.program.runner import Runner
 from slt_stan.results import InputError, StanError, UnsampledPrior
 from slt_stan.split import distributions
@@ -52,8 +52,10 @@ def check_prior_ignores_data(
     if not np.isfinite(other_prior.value).all():
         return False
     whole = runner.density(points, seed, 1.0).value
-    tolerance = audit.LEAST_TOLERANCE + audit.VALUE_SHARE * _MISFIT * np.abs(whole).max()
-    comparison = audit.Comparison(tolerance, tolerance).only(np.isfinite(whole))
+    has_density = np.isfinite(whole)
+    largest = np.abs(whole).max(where=has_density, initial=0)
+    tolerance = LEAST_TOLERANCE + VALUE_SHARE * _MISFIT * largest
+    comparison = Comparison(tolerance, tolerance).only(has_density)
     # With log_lik=, the likelihood cancels only up to the constants that `~` drops.
     if comparison.differ(prior, other_prior, up_to_constant=True):
         raise InputError(

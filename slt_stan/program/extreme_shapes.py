@@ -15,6 +15,7 @@ from scipy.special import logit
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
+from slt_stan.engines.comparison import Comparison
 from slt_stan.engines.protocol import Bound
 from slt_stan.engines.source import Source
 from slt_stan.language import syntax
@@ -227,7 +228,7 @@ def _measure_constant(old: Source, new: Source, program: TemperedProgram, names:
     density = before.density(positions)
     expected, actual = density.value + log_jacobian, after.density_of_points(points).value
     kept = np.isfinite(expected)
-    comparison = audit.Comparison.of(density).only(kept)
+    comparison = Comparison.of(density).only(kept)
     if kept.sum() < _LEAST_PROBES or comparison.differ(expected, actual, up_to_constant=True):
         raise StanError("On the link scale it is another model.")
     return float(expected[kept][0] - actual[kept][0])

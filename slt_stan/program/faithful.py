@@ -13,12 +13,13 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
+from slt_stan.engines.comparison import Comparison
 from slt_stan.engines.optimiser import LEVELS, Optimiser
 from slt_stan.engines.protocol import Density, Engine, Refused
 from slt_stan.language.syntax import SOLVERS
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program import audit
-from slt_stan.program.audit import Comparison, Probes
+from slt_stan.program.audit import Probes
 from slt_stan.program.checks import ADVICE
 from slt_stan.program.runner import Runner
 from slt_stan.results import InputError, StanError

@@ -14,11 +14,12 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
+from slt_stan.engines.comparison import Comparison
 from slt_stan.engines.protocol import Bound, Density
 from slt_stan.engines.source import Source
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program import audit
-from slt_stan.program.audit import Comparison, Probes
+from slt_stan.program.audit import Probes
 from slt_stan.program.runner import Runner
 from slt_stan.split.conditioning import Conditioned
 from slt_stan.split.hypotheses import Hypotheses, Part

@@ -10,11 +10,12 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines import choice
+from slt_stan.engines.comparison import Comparison, Difference
 from slt_stan.engines.protocol import Density
 from slt_stan.engines.source import Source
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import audit
-from slt_stan.program.audit import Comparison, Difference, Probes
+from slt_stan.program.audit import Probes
 from slt_stan.results import StanError
 
 _STEP = 0.1  # a change of variables is linear in each element, so any step gives its slope
