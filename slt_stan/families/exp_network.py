@@ -10,17 +10,27 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
+from slt_stan.families import normal_regression
 from slt_stan.families.base import BuiltIn
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import checked_array, store
 from slt_stan.families.simulation import Seed, Simulation, generator_for
-from slt_stan.families.terms import in_blocks, normal_log_density, prior_of, values_of
+from slt_stan.families.terms import prior_of, values_of
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 MAX_UNITS = 50
 MAX_EXPONENT = 300  # the square of exp(bound · x) must stay a finite double
+
+
+def _compute_mean(variables: Arrays, x: Array) -> Array:
+    """Return the mean of y, as (draw, output, row). This is the model's one statement in NumPy."""
+    a, b = variables["a"], variables["b"]
+    with np.errstate(over="ignore", invalid="ignore"):  # new x can be far out
+        mean = np.einsum("du,dur->dr", a, np.expm1(b[..., None] * x.T))
+    mean[np.isnan(mean)] = np.inf
+    return np.asarray(mean[:, None])
 
 
 @dataclass(frozen=True)
@@ -117,18 +127,7 @@ class ExpNetworkPosterior(FamilyPosterior):
 
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
         x, y = values_of(new_data, *self.data.tables("x", "y"))
-
-        def log_lik_of(rows: slice) -> Array:
-            with np.errstate(over="ignore", invalid="ignore"):  # new x can be far out
-                mean = _network(variables["a"].T, variables["b"].T, x[rows])
-                density = normal_log_density(y[rows] - mean, self.model.noise_sd)
-            return np.where(np.isnan(density), -np.inf, density).T
-
-        return in_blocks(len(x), variables, log_lik_of)
-
-
-def _network(a: Array, b: Array, x: Array) -> Array:
-    return sum((a_k * np.expm1(b_k * x) for a_k, b_k in zip(a, b, strict=True)), np.zeros_like(x))
+        return normal_regression.compute_terms(_compute_mean, variables, x, y, self.model.noise_sd)
 
 
 class ExpNetworkTruth:
@@ -144,6 +143,6 @@ class ExpNetworkTruth:
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
         rng = generator_for(n, 2, seed)
-        x, noise = rng.normal(size=n), rng.normal(0, self.noise_sd, n)
-        data = {"x": x, "y": _network(self.a, self.b, x) + noise}
-        return Simulation(data, normal_log_density(noise, self.noise_sd))
+        x, values = rng.normal(size=(n, 1)), {"a": self.a, "b": self.b}
+        data, log_lik = normal_regression.simulate(_compute_mean, values, x, self.noise_sd, rng)
+        return Simulation({key: column[:, 0] for key, column in data.items()}, log_lik)

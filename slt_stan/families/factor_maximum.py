@@ -1,4 +1,4 @@
-"""The maximum-likelihood factor model: by its profile in the noise, within EM over the gaps."""
+"""The maximum-likelihood factor model: its profile in the noise, within EM for missing values."""
 
 from typing import NamedTuple
 
@@ -7,58 +7,75 @@ from scipy.optimize import OptimizeResult, minimize
 
 from slt_stan.core import Array
 from slt_stan.families import restarts
+from slt_stan.families.densities.factor_likelihood import TotalLikelihood, compute_covariance
 from slt_stan.families.densities.patterns import Patterns
 from slt_stan.results import InputError
 
-_STARTS = 12
-_MOST_STEPS, _LEAST_GAIN = 2000, 1e-6  # of EM; the second is in nats
+_STARTS = 12  # in a batch
+_MOST_STEPS = 2000  # of EM
+_LEAST_GAIN = 1e-6  # nats. EM has converged once a step gains less
+_LEAST_NOISE = 1e-7  # variance, which keeps the profile finite where a factor fits a column exactly
+_COLLINEAR = 1e-10  # of the largest singular value; a smaller one is taken for rounding
 
 
 class Maximum(NamedTuple):
+    """The best fit to standardised columns."""
+
     log_lik: float
     mean: Array
     covariance: Array
     is_settled: bool = True  # whether EM converged, and several starts agreed
 
 
-def rough_moments(patterns: Patterns) -> Array:
-    """Of standardised columns, as if a gap were unrelated to the other values."""
+def estimate_moments(patterns: Patterns) -> Array:
+    """Return standardised columns' second moments, as if missing values were unrelated noise."""
     width = patterns.seen.shape[1]
     return patterns.expected(np.zeros(width), np.eye(width))[1]
 
 
-def found(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Maximum:
-    """For standardised columns."""
-    width, rng = patterns.seen.shape[1], np.random.default_rng(seed)
-    mean, covariance = np.zeros(width), np.eye(width)
-    shift, moments, log_lik = patterns.expected(mean, covariance)
+def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Maximum:
+    """Return the maximum-likelihood fit to standardised columns."""
+    width, n = patterns.seen.shape[1], patterns.counts.sum()
+    rng = np.random.default_rng(seed)
+    total = TotalLikelihood(patterns)
+
+    def evaluate(mean: Array, ratios: Array, noise: Array) -> Maximum:
+        """Return the fit that has these ratios of loadings to noise sds, and noise variances."""
+        (log_lik,) = total.evaluate(mean[None], ratios[None], 0.5 * np.log(noise)[None]).log_lik
+        return Maximum(float(log_lik), mean, compute_covariance(ratios, np.sqrt(noise)))
+
+    fit = evaluate(np.zeros(width), np.zeros((width, 0)), np.ones(width))
     if not factors:
-        return Maximum(log_lik, mean, covariance)
-    is_collinear = (
-        np.linalg.matrix_rank(patterns.rescaled(shift * has_mean).rows, rtol=1e-10) < width
-    )
-    if is_collinear or patterns.answered.min() <= factors + has_mean:
-        raise InputError(
-            "The columns of y are collinear, or have too few values, so the likelihood may have "
-            "no maximum. Drop any redundant columns; with few rows, use the free energy."
-        )
+        return fit
+    shift, moments = patterns.expected(fit.mean, fit.covariance)
+    _require_maximum(patterns.rescaled(shift * has_mean), factors + has_mean)
     noise = 1 / np.diag(np.linalg.inv(moments))
     is_wide = True  # the search is, at first and whenever EM has converged
     for _ in range(_MOST_STEPS):
         shift *= has_mean
-        mean, moments = mean + shift, moments - np.outer(shift, shift)
+        moments = moments - np.outer(shift, shift)
         if is_wide:
-            noise, is_met_again = _search_noise(moments, factors, noise, patterns.counts.sum(), rng)
+            noise, is_met_again = _search_noise(moments, factors, noise, n, rng)
         else:
             noise = _fit_noise(moments, factors, noise).x
-        _, fitted, vectors = _spectrum(noise, moments, factors)
-        covariance = (vectors * fitted) @ vectors.T * np.sqrt(np.outer(noise, noise))
-        shift, moments, higher = patterns.expected(mean, covariance)
-        has_converged, log_lik = higher - log_lik < _LEAST_GAIN, higher
+        previous = fit
+        fit = evaluate(previous.mean + shift, _fit_ratios(noise, moments, factors), noise)
+        has_converged = fit.log_lik - previous.log_lik < _LEAST_GAIN
         if patterns.seen.all() or (has_converged and is_wide):
-            return Maximum(log_lik, mean, covariance, is_met_again)
+            return fit._replace(is_settled=is_met_again)
         is_wide = has_converged
-    return Maximum(log_lik, mean, covariance, is_settled=False)
+        shift, moments = patterns.expected(fit.mean, fit.covariance)
+    return fit._replace(is_settled=False)
+
+
+def _require_maximum(centred: Patterns, coefficients: int) -> None:
+    """Raise if a column could be fitted exactly: by the others, or by so many coefficients."""
+    is_collinear = np.linalg.matrix_rank(centred.rows, rtol=_COLLINEAR) < centred.rows.shape[1]
+    if is_collinear or centred.answered.min() <= coefficients:
+        raise InputError(
+            "The columns of y are collinear, or have too few values, so the likelihood may have "
+            "no maximum. Drop any redundant columns; with few rows, use the free energy."
+        )
 
 
 def _search_noise(
@@ -79,18 +96,25 @@ def _search_noise(
 
 
 def _fit_noise(moments: Array, factors: int, start: Array) -> OptimizeResult:
+    """Return where L-BFGS ends on the profile, from these noise variances."""
     return minimize(
         _profile_loss,
-        np.maximum(start, 1e-7),
+        np.maximum(start, _LEAST_NOISE),
         args=(moments, factors),
         jac=True,
-        bounds=[(1e-7, 2 * variance) for variance in np.diag(moments)],
+        bounds=[(_LEAST_NOISE, 2 * variance) for variance in np.diag(moments)],
         options={"ftol": 1e-14, "gtol": 1e-8},
     )
 
 
-def _spectrum(noise: Array, moments: Array, factors: int) -> tuple[Array, Array, Array]:
-    """In units of the noise: the data's eigenvalues, those of the best fit, and their vectors."""
+def _fit_ratios(noise: Array, moments: Array, factors: int) -> Array:
+    """Return the best loadings over the noise sds, as (column, factor), given the variances."""
+    _, fitted, vectors = _decompose(noise, moments, factors)
+    return np.asarray(vectors[:, -factors:] * np.sqrt(fitted[-factors:] - 1))
+
+
+def _decompose(noise: Array, moments: Array, factors: int) -> tuple[Array, Array, Array]:
+    """Return the data's eigenvalues, the best fit's, and their vectors, in units of the noise."""
     values, vectors = np.linalg.eigh(moments / np.sqrt(np.outer(noise, noise)))
     fitted = np.ones_like(values)
     fitted[-factors:] = np.maximum(values[-factors:], 1)
@@ -98,7 +122,11 @@ def _spectrum(noise: Array, moments: Array, factors: int) -> tuple[Array, Array,
 
 
 def _profile_loss(noise: Array, moments: Array, factors: int) -> tuple[float, Array]:
-    """log det Σ + tr(Σ⁻¹S) at the best loadings for these noise variances, and its gradient."""
-    values, fitted, vectors = _spectrum(noise, moments, factors)
+    """Return log det Σ + tr(Σ⁻¹S) at the best loadings for this noise, and its gradient.
+
+    This closed form only steers the search, for speed: the eigenvalues that give the best loadings
+    give it too. The log likelihood that is reported is that of `TotalLikelihood`.
+    """
+    values, fitted, vectors = _decompose(noise, moments, factors)
     loss = np.log(noise).sum() + (np.log(fitted) + values / fitted).sum()
     return float(loss), (vectors**2 @ ((fitted - values) / fitted**2)) / noise

@@ -1,6 +1,5 @@
 """Factor analysis, with the factors integrated out."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -14,19 +13,23 @@ from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.source import packaged
 from slt_stan.families import factor_maximum, redundancy, slips, zero_weights
 from slt_stan.families.base import MAX_PARAMETERS, Sized, make_program
-from slt_stan.families.densities.factor import Factors, Prior, triangular
+from slt_stan.families.densities.factor import Factors, Prior, rotate_to_triangle
+from slt_stan.families.densities.factor_likelihood import (
+    compute_covariance,
+    compute_sd_ratio,
+    make_log_lik,
+)
 from slt_stan.families.densities.patterns import Patterns, by_pattern
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import PerColumn, checked_array, checked_prior, per_column, store
 from slt_stan.families.simulation import Seed, Simulation, generator_for
-from slt_stan.families.terms import digest, in_blocks, normal_log_density
+from slt_stan.families.terms import digest, in_blocks
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 MAX_VARIABLES = 200
 MAX_PATTERNS = 10_000  # of missing values, each of which costs as much as all the whole rows
-_KEPT_PATTERNS = 16  # whose matrices serve again, from one block of rows to the next
 
 
 class _Standardised(NamedTuple):
@@ -99,7 +102,7 @@ class FactorModel(Sized):
             raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
         level, spread = self.mean_prior or (centre, unit)
         median, log_spread = self.sd_prior or (unit, 1.0)
-        order, ratios = _triangular_start(factor_maximum.rough_moments(patterns), self.factors)
+        order, ratios = _triangular_start(factor_maximum.estimate_moments(patterns), self.factors)
         prior = Prior(
             int(self.mean),
             (per_column("mean_prior", level, y) - centre) / unit,
@@ -164,7 +167,7 @@ class FactorModel(Sized):
     def _maximum(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
         patterns = self._standardised(data).patterns
         return data.remember(
-            (self, seed), lambda: factor_maximum.found(patterns, self.factors, self.mean, seed)
+            (self, seed), lambda: factor_maximum.maximise(patterns, self.factors, self.mean, seed)
         )
 
     def _standardised(self, data: Dataset) -> _Standardised:
@@ -212,8 +215,8 @@ class FactorPosterior(FamilyPosterior):
         ratios = np.zeros((*shape, 0))  # of each loading to its noise sd
         if self.model.factors:
             parts = (np.concatenate(output[name]) for name in ("pivot", "below"))
-            ratios = self.density.ratios(*parts).reshape(*shape, -1)[:, :, back]
-        noise = output["total_sd"][..., back] * unit / np.sqrt(1 + (ratios**2).sum(axis=3))
+            ratios = self.density.to_ratios(*parts).reshape(*shape, -1)[:, :, back]
+        noise = output["total_sd"][..., back] * unit / compute_sd_ratio(ratios)
         variables = {"noise_sd": Variable(("column",), noise)}
         if self.model.mean:
             variables["mean"] = Variable(("column",), centre + output["location"][..., back] * unit)
@@ -222,20 +225,16 @@ class FactorPosterior(FamilyPosterior):
         return variables
 
     def to_parameters(self, variables: Arrays) -> dict[str, Array]:
-        centre, unit, noise = (
-            self.standardised.centre,
-            self.standardised.unit,
-            variables["noise_sd"],
-        )
-        ratios = variables.get("loadings", np.empty((*noise.shape, 0))) / noise[..., None]
-        total_sd = noise / unit * np.sqrt(1 + (ratios**2).sum(axis=2))
+        centre, unit = self.standardised.centre, self.standardised.unit
+        mean, ratios, noise = _unpack(variables)
+        total_sd = noise / unit * compute_sd_ratio(ratios)
         location = noise[:, :0]
         if self.model.mean:
-            location = ((variables["mean"] - centre) / unit)[:, self.order]
+            location = ((mean - centre) / unit)[:, self.order]
         return {
             "location": location,
             "total_sd": total_sd[:, self.order],
-            **self.density.of_ratios(triangular(ratios[:, self.order])),
+            **self.density.of_ratios(rotate_to_triangle(ratios[:, self.order])),
         }
 
     def make_likelihood_program(self) -> TemperedProgram:
@@ -248,7 +247,31 @@ class FactorPosterior(FamilyPosterior):
         )
 
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
-        return _log_lik(self.standardised.y, self.standardised.weights, variables, new_data)
+        """Yield a term for each person, so that a row is repeated as often as its weight says."""
+        y, weights = self.standardised.y.values, self.standardised.weights
+        if new_data is not None:
+            y = new_data.tables("y", gaps=True)[0].ordered_like(self.standardised.y)
+            weights = new_data.weights(len(y))
+        log_lik = make_log_lik(*_unpack(variables))
+        ends = weights.cumsum()
+        n = int(ends[-1])
+
+        def log_lik_of(people: slice) -> Array:
+            rows = y[np.searchsorted(ends, np.arange(*people.indices(n)), "right")]
+            terms = np.empty((len(rows), len(variables["noise_sd"])))
+            for is_seen, members in by_pattern(rows, np.ones(len(rows), bool)):
+                terms[members] = log_lik(rows[members], is_seen)
+            return terms.T
+
+        return in_blocks(n, variables, log_lik_of)
+
+
+def _unpack(variables: Arrays) -> tuple[Array, Array, Array]:
+    """Return a fit's means, its loadings over the noise sds, and those sds."""
+    noise_sd = variables["noise_sd"]
+    mean = variables.get("mean", np.zeros_like(noise_sd))
+    loadings = variables.get("loadings", np.zeros((*noise_sd.shape, 0)))
+    return mean, loadings / noise_sd[..., None], noise_sd
 
 
 def _triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
@@ -265,44 +288,6 @@ def _triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
     return order, upper.T * np.where(np.diag(upper) < 0, -1, 1)
 
 
-def _log_lik(
-    y: Table, weights: Array, posterior: Arrays, new_data: Dataset | None
-) -> Iterator[Array]:
-    """A term for each person."""
-    values = y.values
-    if new_data is not None:
-        values = new_data.tables("y", gaps=True)[0].ordered_like(y)
-        weights = new_data.weights(len(values))
-    sd, ends = posterior["noise_sd"], weights.cumsum()
-    mean = posterior.get("mean", np.zeros_like(sd))
-    ratios = posterior.get("loadings", np.zeros((*sd.shape, 0))) / sd[..., np.newaxis]
-    centre = mean.mean(axis=0)  # about which the squares are expanded
-
-    @functools.lru_cache(maxsize=_KEPT_PATTERNS)
-    def terms_of(key: bytes) -> tuple[Array, Array]:
-        """Woodbury's identity keeps the cost at p × factors for each draw, not p²."""
-        own = ratios[:, (seen := np.frombuffer(key, bool))]
-        root = np.linalg.cholesky(np.eye(own.shape[2]) + own.mT @ own)
-        explained = np.linalg.inv(root) @ (own / sd[:, seen, np.newaxis]).mT
-        return -np.log(np.diagonal(root, axis1=1, axis2=2)).sum(axis=1), explained
-
-    def log_lik_of(people: slice) -> Array:
-        rows = np.searchsorted(ends, np.arange(people.start, min(people.stop, ends[-1])), "right")
-        block, result = values[rows], np.empty((len(rows), len(sd)))
-        for seen, members in by_pattern(block, np.ones(len(rows), bool)):
-            (constant, explained), own = terms_of(seen.tobytes()), block[members]
-            own, level = own[:, seen] - centre[seen], (mean - centre)[:, seen]
-            precision = sd[:, seen] ** -2
-            total = own @ (level * precision).T - 0.5 * own**2 @ precision.T
-            total += constant + normal_log_density(level, sd[:, seen]).sum(axis=1)
-            for direction in explained.transpose(1, 2, 0):
-                total += 0.5 * (own @ direction - (level.T * direction).sum(axis=0)) ** 2
-            result[members] = total
-        return result.T
-
-    return in_blocks(int(ends[-1]), posterior, log_lik_of)
-
-
 class FactorModelTruth:
     """y ~ N(0, L Lᵀ + noise_sd² I), with `loadings` L of shape (variables, factors)."""
 
@@ -317,8 +302,7 @@ class FactorModelTruth:
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
         width = len(self.loadings)
         white = generator_for(n, width, seed).normal(size=(n, width))
-        root = np.linalg.cholesky(
-            self.loadings @ self.loadings.T + self.noise_sd**2 * np.eye(width)
-        )
-        density = normal_log_density(white, 1).sum(axis=1) - np.log(np.diag(root)).sum()
-        return Simulation({"y": white @ root.T}, density)
+        ratios, noise_sd = self.loadings / self.noise_sd, np.full(width, self.noise_sd)
+        y = white @ np.linalg.cholesky(compute_covariance(ratios, noise_sd)).T
+        log_lik = make_log_lik(np.zeros((1, width)), ratios[None], noise_sd[None])
+        return Simulation({"y": y}, log_lik(y, np.ones(width, bool))[:, 0])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from slt_stan import arguments, theory
+from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.families import sequences, zero_weights
 from slt_stan.families.base import checked_shares
@@ -15,7 +16,6 @@ from slt_stan.families.items.columns import NORMAL, Kinds
 from slt_stan.families.items.measurements import NoisePrior
 from slt_stan.families.settings import PerColumn
 from slt_stan.families.simulation import Seed, Simulation, generator_for
-from slt_stan.families.terms import normal_log_density
 from slt_stan.results import InputError
 
 MAX_STATES = 20
@@ -110,12 +110,22 @@ class HiddenMarkovTruth:
         initial = np.full(len(self.means), 1 / len(self.means))
         path = sequences.path(initial, self.transition, n, firsts, rng)
         y = measurements.emitted({"mean": self.means, "noise_sd": self.sds}, path, None, rng)
-        each = normal_log_density(y[:, None] - self.means, self.sds).sum(axis=2)
-        totals, largest = np.zeros(self.sequences), each.max(axis=1)
-        for k, steps in enumerate(np.split(np.exp(each - largest[:, None]), firsts[1:])):
-            ahead = initial
-            for density in steps:
-                totals[k] += np.log(total := ahead @ density)
-                ahead = ahead * density @ self.transition / total
+        log_densities = measurements.compute_true_log_densities(y, self.means, self.sds)
         data = {"y": y, "sequence": sequence} if self.sequences > 1 else {"y": y}
-        return Simulation(data, totals + np.add.reduceat(largest, firsts))
+        return Simulation(data, self._run_forward(log_densities, initial, firsts))
+
+    def _run_forward(self, log_densities: Array, initial: Array, firsts: Array) -> Array:
+        """Return each sequence's log likelihood, given the log densities as (row, state).
+
+        `Markov` has the same recursion for many points at once, which is slower on one sequence.
+        """
+        largest = log_densities.max(axis=1)
+        relative = np.exp(log_densities - largest[:, None], order="C")
+        totals = np.add.reduceat(largest, firsts)
+        for k, steps in enumerate(np.split(relative, firsts[1:])):
+            ahead = initial  # the states' probabilities, given the steps before
+            for density in steps:
+                scale = ahead @ density
+                totals[k] += np.log(scale)
+                ahead = ahead * density @ self.transition / scale
+        return np.asarray(totals)

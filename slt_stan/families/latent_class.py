@@ -5,11 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.families import zero_weights
+from slt_stan.families import true_classes, zero_weights
 from slt_stan.families.answers import Answers
 from slt_stan.families.base import checked_shares, drawn_labels
 from slt_stan.families.composed import COVARIATE_SD, Composed
@@ -102,9 +101,5 @@ class LatentClassTruth:
         rng = generator_for(n, len(self.tables) + len(self.weights), seed)
         codes = answered(drawn_labels(self.weights, n, rng), self.tables, rng)
         codes[:, 1:][rng.uniform(size=codes[:, 1:].shape) < self.missing] = -1
-        each = sum(
-            special.xlogy(item[:, None] >= 0, table.T[item])
-            for item, table in zip(codes.T, self.tables, strict=True)
-        )
         y = as_categories(codes, [table.shape[1] for table in self.tables])
-        return Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))
+        return Simulation({"y": y}, true_classes.score_answers(codes, self.weights, self.tables))

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
@@ -218,9 +218,5 @@ class NormalMixtureTruth:
         rng = generator_for(n, self.means.size, seed)
         fitted = {"mean": self.means, "noise_sd": self.sds, "correlation": self.correlations}
         y = measurements.emitted(fitted, drawn_labels(self.weights, n, rng), None, rng)
-        each = [
-            stats.multivariate_normal.logpdf((y - mean) / sd, cov=correlation) - np.log(sd).sum()
-            for mean, sd, correlation in zip(self.means, self.sds, self.correlations, strict=True)
-        ]
-        density = special.logsumexp(np.reshape(each, (-1, n)).T, axis=1, b=self.weights)
-        return Simulation({"y": y}, density)
+        each = measurements.compute_true_log_densities(y, self.means, self.sds, self.correlations)
+        return Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))

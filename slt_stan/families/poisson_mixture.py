@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
+from slt_stan.families import true_classes
 from slt_stan.families.base import checked_shares, drawn_labels
 from slt_stan.families.composed import COVARIATE_SD, Composed
 from slt_stan.families.items.columns import POISSON
@@ -75,8 +75,7 @@ class PoissonMixtureTruth:
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
         rng = generator_for(n, self.rates.size, seed)
         exposure = rng.lognormal(0, self.exposure_spread or 0, n)
-        means = exposure[:, None, None] * self.rates
-        y = rng.poisson(means[np.arange(n), drawn_labels(self.weights, n, rng)])
-        each = stats.poisson.logpmf(y[:, None], means).sum(axis=2)
+        labels = drawn_labels(self.weights, n, rng)
+        y = rng.poisson(exposure[:, None] * self.rates[labels])
         data = {"y": y, "exposure": exposure} if self.exposure_spread else {"y": y}
-        return Simulation(data, special.logsumexp(each, axis=1, b=self.weights))
+        return Simulation(data, true_classes.score_counts(y, exposure, self.weights, self.rates))

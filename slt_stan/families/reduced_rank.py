@@ -15,7 +15,7 @@ from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import packaged
-from slt_stan.families import slips
+from slt_stan.families import normal_regression, slips
 from slt_stan.families.base import Sized
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.protocol import CLEAR_LEAD
@@ -29,12 +29,22 @@ from slt_stan.families.settings import (
     store,
 )
 from slt_stan.families.simulation import Seed, Simulation, generator, generator_for
-from slt_stan.families.terms import in_blocks, normal_log_density, prior_of, values_of
+from slt_stan.families.terms import prior_of, values_of
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 MAX_RANK = 200
+
+
+def _compute_mean(variables: Arrays, x: Array) -> Array:
+    """Return the mean of y, as (draw, output, row). This is the model's statement for each row."""
+    coef = variables["coef"]
+    if "intercept" in variables:  # as one more input, which saves a pass over the means
+        coef = np.concatenate([coef, variables["intercept"][..., None]], axis=2)
+        x = normal_regression.append_ones(x)
+    count, outputs, inputs = coef.shape
+    return np.asarray(coef.reshape(count * outputs, inputs) @ x.T).reshape(count, outputs, len(x))
 
 
 @dataclass(frozen=True)
@@ -137,8 +147,10 @@ class ReducedRank(Sized):
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
         best, summary, (x,) = self._maximum(data, seed), self._summary(data), data.tables("x")
-        mean = summary.y_centre + (x.values - summary.x_centre) @ best.coef.T
-        return {"x": x.values, "y": rng.normal(mean, best.noise_sd)}
+        values = {"coef": best.coef, "intercept": summary.y_centre}
+        centred = x.values - summary.x_centre
+        y = normal_regression.draw(_compute_mean, values, centred, best.noise_sd, rng)
+        return {"x": x.values, "y": y}
 
     def is_saturated(self, data: Dataset) -> bool:
         return self.rank >= min(self._summary(data).input_rank, data.tables("y")[0].width)
@@ -272,31 +284,8 @@ class ReducedRankPosterior(FamilyPosterior):
         return parameters
 
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
-        model, (x, y) = self.model, self.data.tables("x", "y")
-        inputs, outputs = values_of(new_data, x, y)
-        coef = variables["coef"]
-        shape = coef.shape[:2]
-        level = variables["intercept"] if model.intercept else np.zeros(shape)
-        known = model.noise_sd is not None
-        sd = np.broadcast_to(np.asarray(model.noise_sd) if known else variables["noise_sd"], shape)
-        constant = -np.log(np.sqrt(2 * np.pi) * sd).sum(axis=1)
-        # One product for each output then gives its scaled residuals.
-        weights = [
-            np.vstack([coef[:, j].T, level[:, j], -np.ones(len(coef))]) / (np.sqrt(2) * sd[:, j])
-            for j in range(y.width)
-        ]
-
-        def log_lik_of(rows: slice) -> Array:
-            design = np.pad(inputs[rows], ((0, 0), (0, 2)), constant_values=1)
-            result = np.tile(constant, (len(design), 1))
-            residual = np.empty_like(result)
-            for j, weight in enumerate(weights):
-                design[:, -1] = outputs[rows, j]
-                np.matmul(design, weight, out=residual)
-                result -= np.square(residual, out=residual)
-            return result.T
-
-        return in_blocks(len(inputs), variables, log_lik_of)
+        x, y = values_of(new_data, *self.data.tables("x", "y"))
+        return normal_regression.compute_terms(_compute_mean, variables, x, y, self.model.noise_sd)
 
 
 class ReducedRankTruth:
@@ -332,6 +321,4 @@ class ReducedRankTruth:
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
         rng = generator_for(n, sum(self.coef.shape), seed)
         x = rng.normal(0, self.input_sd, (n, self.coef.shape[1]))
-        noise = rng.normal(0, self.noise_sd, (n, len(self.coef)))
-        true_log_lik = normal_log_density(noise, self.noise_sd).sum(axis=1)
-        return Simulation({"x": x, "y": x @ self.coef.T + noise}, true_log_lik)
+        return normal_regression.simulate(_compute_mean, {"coef": self.coef}, x, self.noise_sd, rng)

@@ -1,4 +1,8 @@
-"""The sufficient statistics of a multivariate regression, and its best fit of a given rank."""
+"""The sufficient statistics of a multivariate regression, and its best fit of a given rank.
+
+The likelihood is written here in terms of those statistics for speed: the search for the noise
+takes many steps, and their cost does not grow with n.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -13,9 +13,9 @@ from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.doubts import Code, Doubt
-from slt_stan.families import slips
+from slt_stan.families import normal_regression, slips
 from slt_stan.families.base import OptimisedFamily, make_program, require_size
-from slt_stan.families.densities.network import Network
+from slt_stan.families.densities.network import Network, propagate
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.protocol import CLEAR_LEAD
 from slt_stan.families.settings import (
@@ -26,12 +26,26 @@ from slt_stan.families.settings import (
     store,
 )
 from slt_stan.families.simulation import Seed, Simulation, generator_for
-from slt_stan.families.terms import in_blocks, normal_log_density, values_of
+from slt_stan.families.terms import count_draws, values_of
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.results import InputError
 
 MAX_UNITS = 50
 _SPREAD = 2.0  # of each default prior, in the units that the program works in
+
+
+def _compute_mean(variables: Arrays, x: Array) -> Array:
+    """Return the mean of y, as (draw, output, row), by `propagate` in the data's own units."""
+    count = count_draws(variables)
+    intercept = variables.get("intercept", np.empty((count, 0)))
+    if "a" not in variables:  # there are no units
+        level = intercept if intercept.size else np.zeros_like(variables["noise_sd"])
+        return np.repeat(level[..., None], len(x), axis=2)
+    b = variables["b"]
+    if "bias" in variables:
+        b = np.concatenate([b, variables["bias"][..., None]], axis=2)
+        x = normal_regression.append_ones(x)
+    return propagate(variables["a"], b, intercept, x.T)[1]
 
 
 @dataclass(frozen=True)
@@ -88,7 +102,10 @@ class TanhNetwork(OptimisedFamily):
         priors: dict[str, Any] = {"a": (0, sd), "b": (0, b_sd)}
         priors |= {"intercept": (0, sd)} if self.bias else {}
         priors |= {} if self.noise_sd else {"noise_sd": (np.log(noise), _SPREAD)}
-        inputs, outputs = _with_ones(x.values) @ mapping, (y.values - centre) / unit
+        inputs, outputs = (
+            normal_regression.append_ones(x.values) @ mapping,
+            (y.values - centre) / unit,
+        )
         jacobian = -n * float(np.log(unit).sum())
         twin = Network(self.units, inputs, outputs, priors, noise, jacobian)
         stan_data = {
@@ -161,10 +178,10 @@ class TanhNetwork(OptimisedFamily):
         return data.remember((TanhNetwork, self.bias), lambda: _whitening(x, self.bias))
 
     def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
-        x, y = data.tables("x", "y")
-        mean = _expected({name: value[None] for name, value in fitted.items()}, x.values)[0]
+        (x,) = data.tables("x")
         sd = self.noise_sd or fitted["noise_sd"]
-        return {"x": x.values, "y": rng.normal(mean, sd, y.values.shape)}
+        y = normal_regression.draw(_compute_mean, fitted, x.values, sd, rng)
+        return {"x": x.values, "y": y}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -193,7 +210,7 @@ class TanhNetworkPosterior(FamilyPosterior):
         return variables
 
     def to_parameters(self, variables: Arrays) -> dict[str, Array]:
-        model, unit, count = self.model, self.y_unit, len(next(iter(variables.values())))
+        model, unit, count = self.model, self.y_unit, count_draws(variables)
         fields = self.density.layout.fields
         parameters = {field.name: np.empty((count, *field.shape)) for field in fields}
         if model.units:
@@ -208,19 +225,8 @@ class TanhNetworkPosterior(FamilyPosterior):
         return parameters
 
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
-        inputs, outputs = values_of(new_data, *self.data.tables("x", "y"))
-        known_sd = self.model.noise_sd
-        sd = np.asarray(known_sd) if known_sd else variables["noise_sd"][:, None]
-
-        def log_lik_of(rows: slice) -> Array:
-            residual = outputs[rows] - _expected(variables, inputs[rows])
-            return np.asarray(normal_log_density(residual, sd).sum(axis=2))
-
-        return in_blocks(len(inputs), variables, log_lik_of)
-
-
-def _with_ones(x: Array) -> Array:
-    return np.pad(x, ((0, 0), (0, 1)), constant_values=1)
+        x, y = values_of(new_data, *self.data.tables("x", "y"))
+        return normal_regression.compute_terms(_compute_mean, variables, x, y, self.model.noise_sd)
 
 
 def _whitening(x: Table, has_bias: bool) -> Array:
@@ -233,16 +239,6 @@ def _whitening(x: Table, has_bias: bool) -> Array:
     white = (directions[kept] / sizes[kept, None] / np.where(spread, spread, 1)).T
     mapping = np.vstack([white, -centre @ white])
     return np.column_stack([mapping, np.eye(len(mapping))[-1]]) if has_bias else mapping
-
-
-def _expected(fitted: Arrays, x: Array) -> Array:
-    """(draw, observation, output)"""
-    count = len(next(iter(fitted.values())))
-    expected = np.zeros((count, len(x), 1)) + fitted.get("intercept", np.zeros((1, 1)))[:, None]
-    for k in range(fitted["a"].shape[1] if "a" in fitted else 0):
-        hidden = fitted["b"][:, k] @ x.T + (fitted["bias"][:, k, None] if "bias" in fitted else 0)
-        expected = expected + np.tanh(hidden)[..., None] * fitted["a"][:, None, k]
-    return np.asarray(expected)
 
 
 class TanhNetworkTruth:
@@ -269,6 +265,5 @@ class TanhNetworkTruth:
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
         rng = generator_for(n, sum(self.a.shape) + self.b.shape[1], seed)
         x = rng.normal(0, self.input_sd, (n, self.b.shape[1]))
-        noise = rng.normal(0, self.noise_sd, (n, self.a.shape[1]))
-        true_log_lik = normal_log_density(noise, self.noise_sd).sum(axis=1)
-        return Simulation({"x": x, "y": np.tanh(x @ self.b.T) @ self.a + noise}, true_log_lik)
+        values = {"a": self.a, "b": self.b}
+        return normal_regression.simulate(_compute_mean, values, x, self.noise_sd, rng)

@@ -4,8 +4,6 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from slt_stan.core import BLOCK_VALUES, Array
 from slt_stan.dataset import Dataset, Table
 from slt_stan.engines.source import Source
@@ -24,8 +22,19 @@ def prior_of(source: Source) -> Source:
     )
 
 
-def in_blocks(n: int, posterior: Arrays, log_lik_of: Callable[[slice], Array]) -> Iterator[Array]:
-    rows = max(1, BLOCK_VALUES // len(next(iter(posterior.values()))))
+def count_draws(variables: Arrays) -> int:
+    """Return the length of the first axis, which a fit's variables share."""
+    return len(next(iter(variables.values())))
+
+
+def as_one_draw(values: Arrays) -> dict[str, Array]:
+    """Return one value of each variable, such as a truth's, with a first axis for the draws."""
+    return {name: value[None] for name, value in values.items()}
+
+
+def in_blocks(n: int, variables: Arrays, log_lik_of: Callable[[slice], Array]) -> Iterator[Array]:
+    """Yield `log_lik_of` the n rows, so few at a time that memory stays bounded."""
+    rows = max(1, BLOCK_VALUES // count_draws(variables))
     return (log_lik_of(slice(first, first + rows)) for first in range(0, n, rows))
 
 
@@ -40,8 +49,3 @@ def values_of(new_data: Dataset | None, *fitted: Table) -> list[Array]:
 def digest(weights: Array) -> str:
     """Return `Observations.used` for rows with frequency weights."""
     return hashlib.sha256(weights.tobytes()).hexdigest() if (weights != 1).any() else ""
-
-
-def normal_log_density(residual: Array, sd: Array | float) -> Array:
-    density: Array = -0.5 * (residual / sd) ** 2 - np.log(np.sqrt(2 * np.pi) * sd)
-    return density

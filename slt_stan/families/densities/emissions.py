@@ -128,6 +128,16 @@ class Poisson:
     def n_features(self) -> int:
         return 1 + 2 * len(self.centre)
 
+    def encode(self, y: Array, exposure: Array) -> tuple[Array, Array]:
+        """Return the features, and the part of each row's log density that no rate changes.
+
+        y is (row, column) with NaN where missing, and `exposure` is (row, 1).
+        """
+        is_seen = ~np.isnan(y)
+        y = np.where(is_seen, y, 0)
+        features = np.column_stack([np.ones(len(y)), exposure * is_seen, y])
+        return features, (y * np.log(exposure) - gammaln(y + 1)).sum(axis=1)
+
     def prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, gradient = priors.normal(raw["rate"], self.centre, self.spread)
         return value, {"rate": gradient}
@@ -189,6 +199,12 @@ class Categorical:
     @property
     def n_features(self) -> int:
         return 1 + len(self.member)
+
+    def features(self, codes: Array) -> Array:
+        """Return the features, as (row, feature), of codes as (row, item), negative if missing."""
+        sizes = self.member.sum(axis=0).astype(int)
+        flags = [v[:, None] == np.arange(size) for v, size in zip(codes.T, sizes, strict=True)]
+        return np.column_stack([np.ones(len(codes)), *flags])
 
     def log_probabilities(self, log_odds: Array) -> Array:
         """Return the answers' log probabilities, as (point, component, answer)."""

@@ -69,17 +69,15 @@ class Patterns:
         """Return the statistics with the columns in this order."""
         return dataclasses.replace(self, seen=self.seen[:, columns], rows=self.rows[:, columns])
 
-    def expected(self, mean: Array, covariance: Array) -> tuple[Array, Array, float]:
+    def expected(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
         """Return the E step of EM under this normal distribution.
 
-        That is the expected mean and second moments of whole rows, both about `mean`, and the log
-        likelihood of the values that are there.
+        That is the expected mean and second moments of whole rows, both about `mean`.
         """
         precision = np.linalg.inv(covariance)
         rows = self.rescaled(mean).rows
         n = self.counts.sum()
         second = np.zeros_like(covariance)
-        log_dets = n * np.linalg.slogdet(covariance)[1]
         for k, seen in enumerate(self.seen):
             missing = np.flatnonzero(seen == 0)
             if len(missing):
@@ -88,15 +86,11 @@ class Patterns:
                 spread = np.linalg.inv(precision[block])
                 pattern_rows[:, missing] = -pattern_rows @ precision[:, missing] @ spread
                 second[block] += self.counts[k] * spread
-                log_dets -= self.counts[k] * np.linalg.slogdet(spread)[1]
-        scatter = rows.T @ rows
-        constant = self.answered.sum() * math.log(2 * math.pi)
-        log_lik = -0.5 * (constant + log_dets + (precision * scatter).sum())
-        return self.lift @ rows / n, (second + scatter) / n, float(log_lik)
+        return self.lift @ rows / n, (second + rows.T @ rows) / n
 
     def filled(self, mean: Array, covariance: Array) -> "Patterns":
         """Return the statistics of whole rows, with the moments that this normal expects."""
-        shift, second, _ = self.expected(mean, covariance)
+        shift, second = self.expected(mean, covariance)
         values, vectors = np.linalg.eigh(second - np.outer(shift, shift))
         rows = np.vstack([mean + shift, (vectors * np.sqrt(np.maximum(values, 0))).T])
         n = self.counts.sum(keepdims=True)

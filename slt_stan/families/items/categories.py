@@ -46,8 +46,7 @@ class Categories:
     def encoded(self, values: Array) -> Encoded:
         sizes, emission = self.answers.sizes, self.emission
         resources.require_memory(4 * len(values) * sum(sizes), "These answers", "Use fewer rows.")
-        flags = [v[:, None] == np.arange(size) for v, size in zip(values.T, sizes, strict=True)]
-        features = np.column_stack([np.ones(len(values)), *flags])
+        features = emission.features(values)
         stan_data = {
             "J": len(sizes),
             "A": sum(sizes),

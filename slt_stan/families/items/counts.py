@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table, place
@@ -67,7 +66,7 @@ class Counts:
         y = np.nan_to_num(values[:, 1:])
         exposure = values[:, :1] * is_seen
         emission = self.emission
-        constants = (y * np.log(values[:, :1]) - special.gammaln(y + 1)).sum(axis=1)
+        features, constants = emission.encode(values[:, 1:], values[:, :1])
         places = np.sqrt(np.where(is_seen, y / values[:, :1], np.exp(emission.centre)))
         stan_data = {
             "C": self.y.width,
@@ -76,7 +75,6 @@ class Counts:
             "rate_centre": emission.centre,
             "rate_spread": emission.spread,
         }
-        features = np.column_stack([np.ones(len(y)), exposure, y])
         return Encoded(emission, features, places / (places.std() or 1), constants, stan_data)
 
     def variables(self, output: Arrays) -> dict[str, Variable]:

@@ -244,6 +244,26 @@ def emitted(fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generat
     return np.asarray(mean + sd[labels] * noise)
 
 
+def compute_true_log_densities(
+    y: Array, means: Array, sds: Array, correlations: Array | None = None
+) -> Array:
+    """Return each row's log density in each of a truth's components, as (row, component).
+
+    `Normal` has the same density as a product with features, which pays over many points. At one
+    point that is slower with many columns, and loses digits where components lie far apart.
+    """
+    log_densities = np.empty((len(means), len(y)))
+    for k, (mean, sd) in enumerate(zip(means, sds, strict=True)):
+        z = (y - mean) / sd
+        log_normaliser = np.log(np.sqrt(2 * np.pi) * sd).sum()
+        if correlations is not None:
+            root = np.linalg.cholesky(correlations[k])
+            z = z @ np.linalg.inv(root).T
+            log_normaliser += np.log(np.diag(root)).sum()
+        log_densities[k] = -0.5 * np.einsum("rc,rc->r", z, z) - log_normaliser
+    return log_densities.T
+
+
 def checked_emissions(count: int, means: Any, sds: Any) -> tuple[Array, Array]:
     """Return a true distribution's means and sds, once checked, as (component, column)."""
     means = checked_array("means", means, 2 if np.ndim(means) > 1 else 1)
