@@ -1,4 +1,4 @@
-"""The families with a twin: honest error bars, and their learning coefficients."""
+"""The families with a NumPy density: honest error bars, and their learning coefficients."""
 
 import dataclasses
 import functools
@@ -72,13 +72,13 @@ def scatter():
 def _excess(case, n):
     """F less the truth's own loss, when each outcome occurs exactly as often as it should."""
     model, outcomes, chances, _ = case
-    twin = model.bind(Dataset({"y": outcomes})).density
-    rows = dataclasses.replace(twin.rows, counts=n * chances)
-    twin = Mixture(model.size, twin.emission, rows, model.concentration)
+    numpy_density = model.bind(Dataset({"y": outcomes})).density
+    rows = dataclasses.replace(numpy_density.rows, counts=n * chances)
+    numpy_density = Mixture(model.size, numpy_density.emission, rows, model.concentration)
     with resources.one_thread():
         # Sweeps allocate whole people, and these counts are not whole.
         effort = Effort(np.random.default_rng(1), Budget(10**6), precision=0.03)
-        explored = explore(Labelled(twin, twin.layout.dimension), 1.0, effort)
+        explored = explore(Labelled(numpy_density, numpy_density.layout.dimension), 1.0, effort)
         estimates, _ = constants.by_populations(
             constants.prepare_ratio(explored, 0, effort), effort
         )

@@ -52,11 +52,14 @@ def test_every_order_of_the_variables_has_the_same_posterior(seed):
     rng = np.random.default_rng(seed)
     y = oracle.simulated(rng.normal(size=(5, 2)), 30, seed)
     model = slt.FactorModel(seed, mean=seed != 2, sd_prior=([1, 2, 3, 4, 5], 0.5))
-    twin = model.bind(Dataset({"y": y})).density
-    x = twin.starts(1, rng)
-    expected, steps = twin.prior(x)[0] + 0.7 * twin.likelihood(x)[0], 1e-6 * np.eye(x.size)
+    numpy_density = model.bind(Dataset({"y": y})).density
+    x = numpy_density.starts(1, rng)
+    expected, steps = (
+        numpy_density.prior(x)[0] + 0.7 * numpy_density.likelihood(x)[0],
+        1e-6 * np.eye(x.size),
+    )
     differences = []
-    for density, forward, back in twin.coordinates(0.7):
+    for density, forward, back in numpy_density.coordinates(0.7):
         height, score = density(z := forward(x))
         assert back(z) == pytest.approx(x)
         slopes = (density(z + steps)[0] - density(z - steps)[0]) / 2e-6
@@ -113,11 +116,11 @@ def test_chains_give_it_with_or_without_a_guide(with_chains, monkeypatch, allowe
 def test_stan_numpy_and_each_persons_term_agree_with_scipy(seed):
     (data, people), rng = with_weights(seed, width=4), np.random.default_rng(seed)
     posterior = slt.FactorModel(seed, mean=seed != 1).bind(Dataset(data))
-    program, twin = posterior.program, posterior.density
+    program, numpy_density = posterior.program, posterior.density
     stan = program.choose("stanli").engine.bind(program.source, program.data_at(0.4), 1, 1)
-    x = rng.normal(0, 0.7, (3, twin.layout.dimension))
-    (total, slope), outputs = twin.likelihood(x), stan.outputs(x)
-    assert stan.density(x)[1] == pytest.approx(twin.prior(x)[1] + 0.4 * slope, abs=1e-8)
+    x = rng.normal(0, 0.7, (3, numpy_density.layout.dimension))
+    (total, slope), outputs = numpy_density.likelihood(x), stan.outputs(x)
+    assert stan.density(x)[1] == pytest.approx(numpy_density.prior(x)[1] + 0.4 * slope, abs=1e-8)
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(total)
     fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
@@ -261,7 +264,7 @@ def test_the_command_takes_gaps_and_weights_and_writes_loadings(command, tmp_pat
     assert f"{len(people)} observations" in printed and "standardised loadings" in printed
     written = pd.read_csv(tmp_path / "out.csv", index_col="variable")
     assert [*written.index] == ["'=a", "b", "c"]
-    covariance = slt.FactorModel(1)._maximum(Dataset({"y": people}), 1).covariance
+    covariance = slt.FactorModel(1)._maximise(Dataset({"y": people}), 1).covariance
     correlation = covariance[0, 1] / np.sqrt(covariance[0, 0] * covariance[1, 1])
     assert written["mean"][:2].prod() == pytest.approx(correlation, abs=0.05)
     assert (tmp_path / "out.png").stat().st_size

@@ -1,4 +1,4 @@
-"""The families that have a twin: against exact integrals, against Stan, and on bad input."""
+"""The families with a NumPy density: against exact integrals, against Stan, and on bad input."""
 
 import itertools
 
@@ -83,29 +83,33 @@ def test_the_ladder_agrees_on_both_engines(make):
 
 
 @each_model
-def test_a_twin_has_its_stan_programs_density_and_gradient(model, truth):
+def test_a_numpy_density_has_its_stan_programs_density_and_gradient(model, truth):
     posterior = bound(model, truth)
-    program, twin = posterior.program, posterior.density
+    program, numpy_density = posterior.program, posterior.density
     stan = program.choose("stanli").engine.bind(program.source, program.data_at(0.4), 1, 1)
-    x = np.random.default_rng(1).normal(0, 0.7, (20, twin.layout.dimension))
-    (value, gradient), prior, likelihood = stan.density(x), twin.prior(x), twin.likelihood(x)
+    x = np.random.default_rng(1).normal(0, 0.7, (20, numpy_density.layout.dimension))
+    (value, gradient), prior, likelihood = (
+        stan.density(x),
+        numpy_density.prior(x),
+        numpy_density.likelihood(x),
+    )
     assert np.ptp(value - prior[0] - 0.4 * likelihood[0]) < 1e-8
     assert gradient == pytest.approx(prior[1] + 0.4 * likelihood[1], abs=1e-8)
     outputs = stan.outputs(x)
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(likelihood[0])
     fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
-    assert twin.layout.unconstrained(posterior.to_parameters(fitted)) == pytest.approx(x)
+    assert numpy_density.layout.unconstrained(posterior.to_parameters(fitted)) == pytest.approx(x)
     terms = np.hstack(list(posterior.compute_terms(fitted, 0, None)))
     assert terms.sum(axis=1) == pytest.approx(likelihood[0])
 
 
 @each_model
-def test_a_twins_draws_are_of_its_prior_with_or_without_a_labelling(model, truth):
+def test_a_numpy_densitys_draws_are_of_its_prior_with_or_without_a_labelling(model, truth):
     """Under its own density, a score has mean 0, and its product with the position has mean −1."""
-    twin, rng = bound(model, truth).density, np.random.default_rng(1)
-    plain = Labelled(twin, twin.layout.dimension)
-    for target in (plain, plain.fitted(twin.draw(400, rng))):
+    numpy_density, rng = bound(model, truth).density, np.random.default_rng(1)
+    plain = Labelled(numpy_density, numpy_density.layout.dimension)
+    for target in (plain, plain.fitted(numpy_density.draw(400, rng))):
         (x,) = target.prior_draws(1, 4000, rng)
         score = target.prior(x)[1]
         values = np.hstack([score, score * (x - x.mean(axis=0)) + 1])
@@ -115,16 +119,16 @@ def test_a_twins_draws_are_of_its_prior_with_or_without_a_labelling(model, truth
 @settings(max_examples=15)
 @given(st.integers(0, 10**6), st.sampled_from([0, 5, 7, 8]))
 def test_a_labelling_only_shares_the_prior_out_among_the_copies(seed, which):
-    twin, rng = bound(*MODELS[which]).density, np.random.default_rng(seed)
-    x, count = twin.draw(1, rng), MODELS[which][0].size
-    target = Labelled(twin, x.shape[1]).fitted(twin.draw(100, rng))
+    numpy_density, rng = bound(*MODELS[which]).density, np.random.default_rng(seed)
+    x, count = numpy_density.draw(1, rng), MODELS[which][0].size
+    target = Labelled(numpy_density, x.shape[1]).fitted(numpy_density.draw(100, rng))
     orders = np.array(list(itertools.permutations(range(count))))
-    copies = twin.relabelled(np.repeat(x, len(orders), axis=0), orders)
-    if twin.is_mirrored:
+    copies = numpy_density.relabelled(np.repeat(x, len(orders), axis=0), orders)
+    if numpy_density.is_mirrored:
         signs = np.repeat([[1, 1], [1, -1], [-1, 1], [-1, -1]], 2, axis=0)
-        copies = twin.relabelled(np.tile(copies, (4, 1)), np.tile([0, 1], (8, 1)), signs)
-    assert np.exp(target.prior(copies)[0] - twin.prior(x)[0]).mean() == pytest.approx(1)
-    assert twin.likelihood(copies)[0] == pytest.approx(twin.likelihood(x)[0][0])
+        copies = numpy_density.relabelled(np.tile(copies, (4, 1)), np.tile([0, 1], (8, 1)), signs)
+    assert np.exp(target.prior(copies)[0] - numpy_density.prior(x)[0]).mean() == pytest.approx(1)
+    assert numpy_density.likelihood(copies)[0] == pytest.approx(numpy_density.likelihood(x)[0][0])
 
 
 @pytest.mark.parametrize("which", [3, 5, 6, 7, 8], ids=lambda k: type(MODELS[k][0]).__name__)

@@ -59,17 +59,21 @@ def test_one_class_has_a_closed_form_and_exact_draws():
 
 
 @each_case
-def test_the_twin_has_the_stan_programs_density_and_gradient(name):
+def test_the_numpy_density_has_the_stan_programs_density_and_gradient(name):
     posterior = bound(name)
-    program, twin = posterior.program, posterior.density
+    program, numpy_density = posterior.program, posterior.density
     stan = program.choose("stanli").engine.bind(program.source, program.data_at(0.4), 1, 1)
-    x = np.random.default_rng(1).normal(0, 0.7, (5, twin.layout.dimension))
-    (value, gradient), prior, likelihood = stan.density(x), twin.prior(x), twin.likelihood(x)
+    x = np.random.default_rng(1).normal(0, 0.7, (5, numpy_density.layout.dimension))
+    (value, gradient), prior, likelihood = (
+        stan.density(x),
+        numpy_density.prior(x),
+        numpy_density.likelihood(x),
+    )
     assert np.ptp(value - prior[0] - 0.4 * likelihood[0]) < 1e-8
     assert gradient == pytest.approx(prior[1] + 0.4 * likelihood[1], abs=1e-8)
     outputs = stan.outputs(x)
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(likelihood[0])
-    assert twin.log_lik(x) == pytest.approx(likelihood[0])
+    assert numpy_density.log_lik(x) == pytest.approx(likelihood[0])
     fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
     assert stan.unconstrain(posterior.to_parameters(fitted)) == pytest.approx(x)
@@ -81,12 +85,12 @@ def test_the_twin_has_the_stan_programs_density_and_gradient(name):
 @each_case
 def test_sweeps_alone_reach_the_posterior(name):
     """Under its own density, a score has mean 0, and its product with the position has mean −1."""
-    twin, rng = bound(name).density, np.random.default_rng(1)
-    x, sums = twin.draw(150, rng), 0
+    numpy_density, rng = bound(name).density, np.random.default_rng(1)
+    x, sums = numpy_density.draw(150, rng), 0
     for step in range(-40, 40):
-        x = twin.sweep(x, rng)
+        x = numpy_density.sweep(x, rng)
         if step >= 0 and step % 4 == 0:
-            score = twin.prior(x)[1] + twin.likelihood(x)[1]
+            score = numpy_density.prior(x)[1] + numpy_density.likelihood(x)[1]
             sums += np.hstack([score, score * x + 1])
     assert (np.abs(sums.mean(axis=0)) < 4.5 * stats.sem(sums)).all()
 
@@ -94,15 +98,20 @@ def test_sweeps_alone_reach_the_posterior(name):
 @settings(max_examples=10)
 @given(st.integers(0, 10**6))
 def test_sticks_are_a_change_of_variables(seed):
-    twin, rng = _SPARSE.bind(Dataset({"y": GIVEN})).density, np.random.default_rng(seed)
-    size = twin.layout.dimension
-    sticks, x = Sticks(twin.simplexes(), twin.draw(5, rng)), rng.normal(0, 1.5, (1, size))
+    numpy_density, rng = _SPARSE.bind(Dataset({"y": GIVEN})).density, np.random.default_rng(seed)
+    size = numpy_density.layout.dimension
+    sticks, x = (
+        Sticks(numpy_density.simplexes(), numpy_density.draw(5, rng)),
+        rng.normal(0, 1.5, (1, size)),
+    )
     y, log_slope = sticks.forward(x)
     assert sticks.backward(y) == pytest.approx(x)
     up, down = (sticks.backward(y + step * np.eye(size)) for step in (1e-6, -1e-6))
     assert np.linalg.slogdet((up - down) / 2e-6)[1] == pytest.approx(-log_slope[0], abs=1e-5)
-    up, down = (twin.prior(end)[0] - sticks.forward(end)[1] for end in (up, down))
-    assert sticks.score(y, twin.prior(x)[1])[0] == pytest.approx((up - down) / 2e-6, abs=1e-4)
+    up, down = (numpy_density.prior(end)[0] - sticks.forward(end)[1] for end in (up, down))
+    assert sticks.score(y, numpy_density.prior(x)[1])[0] == pytest.approx(
+        (up - down) / 2e-6, abs=1e-4
+    )
 
 
 @settings(max_examples=10)
@@ -127,8 +136,8 @@ def test_new_rows_get_the_memberships_that_they_had_when_fitted(name):
         new["y"] = new["y"].iloc[:, ::-1]
     x = np.random.default_rng(1).normal(size=(2, posterior.density.layout.dimension))
     old, again = (
-        twin.memberships(x)[..., twin.rows.of_observation]
-        for twin in (posterior.density, posterior.make_density_of(Dataset(new)))
+        numpy_density.memberships(x)[..., numpy_density.rows.of_observation]
+        for numpy_density in (posterior.density, posterior.make_density_of(Dataset(new)))
     )
     assert again == pytest.approx(old[..., rows])
 
@@ -138,7 +147,7 @@ def test_a_replica_has_everyone_with_their_own_gaps(name):
     (model, data), posterior, rng = CASES[name], bound(name), np.random.default_rng(1)
     values = posterior.density.layout.constrained(np.zeros((1, posterior.density.layout.dimension)))
     fitted = posterior.to_variables({key: value[None] for key, value in values.items()})
-    made = model._simulated({k: v.values[0, 0] for k, v in fitted.items()}, Dataset(data), rng)
+    made = model._simulate({k: v.values[0, 0] for k, v in fitted.items()}, Dataset(data), rng)
     assert model.bind(Dataset(made)).observations.n == posterior.observations.n
     gaps = posterior.density.rows.weights @ np.isnan(posterior.observations.observed["y"].values)
     assert made["y"].isna().sum().tolist() == gaps.tolist()

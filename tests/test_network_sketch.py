@@ -13,20 +13,22 @@ from tests.helpers import assert_agrees
 
 
 def guided(model, data):
-    twin = model.bind(Dataset(data)).density
+    numpy_density = model.bind(Dataset(data)).density
     with np.errstate(all="ignore"):
-        target, tops = Labelled(twin, twin.layout.dimension).own_peaks(1, np.random.default_rng(1))
-    return twin, target.model, tops[0]
+        target, tops = Labelled(numpy_density, numpy_density.layout.dimension).own_peaks(
+            1, np.random.default_rng(1)
+        )
+    return numpy_density, target.model, tops[0]
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "noise"), [(1, 2, 0.5), (2, 1, 1e-4), (8, 1, 0.5)])
-def test_a_guided_twin_has_the_likelihood_of_all_the_rows(inputs, outputs, noise):
+def test_a_guided_density_has_the_likelihood_of_all_the_rows(inputs, outputs, noise):
     rng = np.random.default_rng(inputs)
     a, b = rng.uniform(1, 2, (1, outputs)), rng.uniform(0.4, 0.8, (1, inputs))
     data = slt.truths.TanhNetworkTruth(a, b, noise_sd=noise).simulate(1100, seed=1).data
-    twin, near, top = guided(slt.TanhNetwork(1, bias=True), data)
+    numpy_density, near, top = guided(slt.TanhNetwork(1, bias=True), data)
     x = top + 0.02 * noise * rng.normal(size=(20, len(top)))
-    exact, slope = twin.likelihood(x)
+    exact, slope = numpy_density.likelihood(x)
     assert near.likelihood(x)[0] == pytest.approx(exact, abs=0.005)
     assert np.linalg.norm(near.guide.likelihood(x)[1] - slope) < 0.2 * np.linalg.norm(slope)
 

@@ -16,14 +16,20 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 )
 def test_redrawing_the_units_keeps_the_tempered_posterior(settings):
     truth = slt.truths.TanhNetworkTruth([[2, 1], [-1, 0]], [[1, 0], [1, 2]], noise_sd=0.5)
-    twin = slt.TanhNetwork(2, **settings).bind(Dataset(truth.simulate(6, 1).data)).density
+    numpy_density = slt.TanhNetwork(2, **settings).bind(Dataset(truth.simulate(6, 1).data)).density
     rng, inv_temp = np.random.default_rng(1), 0.3
-    prior = twin.draw(300_000, rng)
-    before = rng.choice(prior, 3000, p=softmax(inv_temp * twin.likelihood(prior)[0]))
-    after = twin.refreshed(before, inv_temp, rng)
-    change = np.c_[after**2 - before**2, twin.likelihood(after)[0] - twin.likelihood(before)[0]]
+    prior = numpy_density.draw(300_000, rng)
+    before = rng.choice(prior, 3000, p=softmax(inv_temp * numpy_density.likelihood(prior)[0]))
+    after = numpy_density.refreshed(before, inv_temp, rng)
+    change = np.c_[
+        after**2 - before**2,
+        numpy_density.likelihood(after)[0] - numpy_density.likelihood(before)[0],
+    ]
     assert (np.abs(change.mean(axis=0)) <= 4.5 * change.std(axis=0) / len(change) ** 0.5).all()
-    assert np.mean(twin.layout.split(after)["b"] != twin.layout.split(before)["b"]) > 0.5
+    assert (
+        np.mean(numpy_density.layout.split(after)["b"] != numpy_density.layout.split(before)["b"])
+        > 0.5
+    )
 
 
 @pytest.mark.full

@@ -32,7 +32,10 @@ LEVELS = "y_levels"
 # The key of y with its rows of weight 0, whose answers count as possible ones.
 EVERY_ROW = "y_every_row"
 _FEWEST_FOR_LONE = 20  # rows, from which an answer that nobody else gave stands out
-_RARE = 0.03  # a chance
+_RARE = 0.03  # a chance below which a row's lone answers are no accident
+_VERY_RARE = _RARE / 10  # likewise, for rows that never repeat
+_FAR = 3  # a code for a missing answer lies further than this from the points of a scale
+_MOST_NAMED = 10  # rows in a message
 _FEWEST_FOR_COPIES = 25  # of an item's rarer answers; with fewer, two may agree by chance
 _SCALES = (  # whose words are kept in order; others go by the alphabet
     "strongly disagree, disagree, somewhat disagree, slightly disagree, neither, neutral, "
@@ -48,38 +51,45 @@ Level = int | str
 
 @dataclass(frozen=True)
 class Answers:
+    """The categorical columns of a data set, checked and coded."""
+
     codes: Table  # each answer's place among its item's levels; −1 where it is missing
     levels: list[list[Level]]
 
     @classmethod
     def of(cls, data: Dataset) -> "Answers":
+        """Return the answers in the data's y, which are read only once."""
         return data.remember("answers", lambda: cls._read(data))
 
     @property
     def sizes(self) -> list[int]:
-        return [len(own) for own in self.levels]
+        """The number of levels of each item."""
+        return [len(levels) for levels in self.levels]
 
     def like(self, new_data: Dataset) -> Array:
-        """The codes of new answers to the same items."""
+        """Return the codes of new answers to the same items, as (row, item)."""
         frame = frame_of(new_data)
         columns = column_labels("y", frame, frame.shape[1])
         places = Table("y", np.arange(len(columns), dtype=float)[None], columns)
         order = places.ordered_like(self.codes)[0].astype(int)
-        return np.column_stack(
-            [_coded(frame.iloc[:, k], own) for k, own in zip(order, self.levels, strict=True)]
-        )
+        pairs = zip(order, self.levels, strict=True)
+        return np.column_stack([_encode(frame.iloc[:, k], levels) for k, levels in pairs])
 
-    def doubts(self) -> Doubts:
-        return (*self._of_codes(), *self._of_copies())
+    def find_doubts(self) -> Doubts:
+        """Return doubts about numbers that may stand for no answer, and about copied items."""
+        return (*self._doubt_codes(), *self._doubt_copies())
 
-    def of_patterns(self) -> Doubts:
-        """People repeat each other's answers, as they share birthdays; a table's rows never do."""
+    def doubt_patterns(self) -> Doubts:
+        """Return a doubt if the rows seem to be those of a frequency table.
+
+        People repeat each other's answers, as they share birthdays; a table's rows never do.
+        """
         codes = self.codes.values
         possible = math.prod(map(len, self.levels))
         if (codes < 0).any() or not len(codes) <= possible < len(codes) ** 2:
             return ()
         chance = np.prod(1 - np.arange(len(codes)) / possible)  # the most that any model gives
-        if chance > _RARE / 10 or pd.DataFrame(codes).duplicated().any():
+        if chance > _VERY_RARE or pd.DataFrame(codes).duplicated().any():
             return ()
         return (
             Doubt(
@@ -90,13 +100,16 @@ class Answers:
             ),
         )
 
-    def _of_copies(self) -> Doubts:
-        """A recoded copy divides the people exactly as its original does."""
+    def _doubt_copies(self) -> Doubts:
+        """Return a doubt if an item divides the people just as another does, as a copy would."""
         firsts: dict[bytes, int] = {}
         for k, item in enumerate(self.codes.values.T):
             division = pd.factorize(item)[0].astype(np.int8)
             is_telling = len(item) - np.bincount(division).max() >= _FEWEST_FOR_COPIES
-            if is_telling and (first := firsts.setdefault(division.tobytes(), k)) != k:
+            if not is_telling:
+                continue
+            first = firsts.setdefault(division.tobytes(), k)
+            if first != k:
                 return (
                     Doubt(
                         Code.REDUNDANT_COLUMN,
@@ -107,9 +120,10 @@ class Answers:
                 )
         return ()
 
-    def _of_codes(self) -> Doubts:
-        """Survey files often mark a gap with a number."""
-        codes = {k: code for k, own in enumerate(self.levels) if (code := _code_for_missing(own))}
+    def _doubt_codes(self) -> Doubts:
+        """Return a doubt if a number seems to mark missing answers, as in many survey files."""
+        suspects = map(_find_code_for_missing, self.levels)
+        codes = {k: code for k, code in enumerate(suspects) if code}
         if not codes:
             return ()
         return (
@@ -123,53 +137,72 @@ class Answers:
         )
 
     def stored(self) -> Array:
-        """Whole numbers stand for themselves, so that other models of them can be compared."""
-        return np.column_stack(
-            [
-                np.array([*_stored(own), np.nan])[codes]
-                for codes, own in zip(self.codes.values.T, self.levels, strict=True)
-            ]
-        )
+        """Return the answers as a fit stores them, as (row, item), with NaN where missing.
+
+        Whole numbers stand for themselves, so that other models of them can be compared.
+        """
+        columns = []
+        for codes, levels in zip(self.codes.values.T, self.levels, strict=True):
+            columns.append(np.array([*_store_levels(levels), np.nan])[codes])
+        return np.column_stack(columns)
 
     def codes_of_stored(self, stored: Array) -> Array:
         """Return the inverse of `stored`. An answer that is not among the levels is missing."""
-        pairs = zip(stored.T, self.levels, strict=True)
-        return np.column_stack([pd.Index(_stored(own)).get_indexer(item) for item, own in pairs])
+        columns = []
+        for item, levels in zip(stored.T, self.levels, strict=True):
+            columns.append(pd.Index(_store_levels(levels)).get_indexer(item))
+        return np.column_stack(columns)
 
     @classmethod
     def _read(cls, data: Dataset) -> "Answers":
+        """Return the answers, with the levels that a fit stored or else those that y holds."""
         frame = frame_of(data)
         items = [item for _, item in frame.items()]
         every_row = data[EVERY_ROW][frame.columns] if EVERY_ROW in data else frame
-        levels = data[LEVELS] if LEVELS in data else [_levels(own) for _, own in every_row.items()]
-        known = map(_stored, levels) if LEVELS in data else levels
-        codes = np.column_stack([_coded(item, own) for item, own in zip(items, known, strict=True)])
+        if LEVELS in data:
+            levels = data[LEVELS]
+            written = [_store_levels(of_item) for of_item in levels]
+        else:
+            levels = [_read_levels(item) for _, item in every_row.items()]
+            written = levels
+        codes = np.column_stack([_encode(*pair) for pair in zip(items, written, strict=True)])
         table = Table("y", codes, column_labels("y", frame, len(items)))
-        if LEVELS not in data and (is_odd := _headings(codes, levels)).any():
-            raise InputError(
-                f"y, {rows_named(frame, is_odd)} no answer in common with any other row, and so "
-                "may hold the questions or their units. Remove such rows."
-            )
-        if LEVELS not in data and (is_odd := _repeated_headers(table, levels)).any():
-            raise InputError(
-                f"y, {rows_named(frame, is_odd)} the columns' names for answers, as where exports "
-                "were joined. Remove such rows."
-            )
+        if LEVELS not in data:
+            _require_people(frame, table, levels)
         return cls(table, levels)
 
 
-def rows_named(frame: pd.DataFrame, is_named: Array) -> str:
-    first, *more = map(str, frame.index[is_named][:10])
-    rest = f" and {is_named.sum() - 10} more" if is_named.sum() > 10 else ""
+def name_rows(frame: pd.DataFrame, is_named: Array) -> str:
+    """Return the start of a sentence about the flagged rows, such as "rows 3, 7 have"."""
+    first, *more = map(str, frame.index[is_named][:_MOST_NAMED])
+    unnamed = is_named.sum() - _MOST_NAMED
+    rest = f" and {unnamed} more" if unnamed > 0 else ""
     return f"rows {', '.join([first, *more])}{rest} have" if more else f"row {first} has"
 
 
-def _headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
-    """Rows whose every answer is a text that nobody else gave."""
+def _require_people(frame: pd.DataFrame, codes: Table, levels: Sequence[Sequence[Level]]) -> None:
+    """Raise if some rows hold headings, and not a person's answers."""
+    is_odd = _find_headings(codes.values, levels)
+    if is_odd.any():
+        raise InputError(
+            f"y, {name_rows(frame, is_odd)} no answer in common with any other row, and so "
+            "may hold the questions or their units. Remove such rows."
+        )
+    is_odd = _find_repeated_headers(codes, levels)
+    if is_odd.any():
+        raise InputError(
+            f"y, {name_rows(frame, is_odd)} the columns' names for answers, as where exports "
+            "were joined. Remove such rows."
+        )
+
+
+def _find_headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
+    """Return a flag for each row whose every answer is a text that nobody else gave."""
     is_lone = np.zeros(codes.shape, bool)
-    for k, (item, own) in enumerate(zip(codes.T, levels, strict=True)):
-        is_text = np.array([False, *(isinstance(level, str) for level in own)])
-        is_lone[:, k] = (is_text & (np.bincount(item + 1, minlength=len(is_text)) == 1))[item + 1]
+    for k, (item, item_levels) in enumerate(zip(codes.T, levels, strict=True)):
+        is_text = np.array([False, *(isinstance(level, str) for level in item_levels)])
+        counts = np.bincount(item + 1, minlength=len(is_text))  # the first is of missing answers
+        is_lone[:, k] = (is_text & (counts == 1))[item + 1]
     lone = is_lone.sum(axis=1)
     is_odd: Array = (lone == (codes >= 0).sum(axis=1)) & (lone > 1)
     if len(codes) >= _FEWEST_FOR_LONE:
@@ -181,12 +214,12 @@ def _headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
     return np.asarray(is_odd & (chance * np.where(is_leading, 1, len(codes)) < _RARE))
 
 
-def _repeated_headers(codes: Table, levels: Sequence[Sequence[Level]]) -> Array:
-    """Rows that give most items' names as answers, where no other row gives any of them."""
+def _find_repeated_headers(codes: Table, levels: Sequence[Sequence[Level]]) -> Array:
+    """Return a flag for each row that gives most items' names, if no other row gives any."""
     is_name = np.column_stack(
         [
-            np.array([*(_is_name(level, name) for level in own), False])[item]
-            for item, own, name in zip(codes.values.T, levels, codes.columns, strict=True)
+            np.array([*(_is_name(level, name) for level in item_levels), False])[item]
+            for item, item_levels, name in zip(codes.values.T, levels, codes.columns, strict=True)
         ]
     )
     is_header: Array = is_name.sum(axis=1) > max(codes.width / 2, 1)
@@ -194,12 +227,16 @@ def _repeated_headers(codes: Table, levels: Sequence[Sequence[Level]]) -> Array:
 
 
 def _is_name(level: Level, column: object) -> bool:
+    """Tell whether an answer is the name of its column, and no mere number."""
     text = str(level).lstrip("\ufeff").casefold()
     return not text.isdigit() and text == str(column).strip().casefold()
 
 
-def _code_for_missing(levels: Sequence[Level]) -> Level | None:
-    """One that is far from an item's other numbers, the only number among its words, or SAS's."""
+def _find_code_for_missing(levels: Sequence[Level]) -> Level | None:
+    """Return the level of an item that seems to mark a missing answer, if any.
+
+    That is a number far from the others, the only number among words, or a mark of SAS's.
+    """
     dotted = [level for level in levels if str(level).startswith(".")]
     if 0 < len(dotted) < len(levels) and all(str(v).lower() in SAS_GAP_MARKS for v in dotted):
         return repr(dotted[0])
@@ -209,17 +246,19 @@ def _code_for_missing(levels: Sequence[Level]) -> Level | None:
     whole = set(map(int, numerals))
     others = whole.difference(slips.CODES_FOR_MISSING)
     for code in sorted(whole - others):
-        is_far = all(abs(level - code) > 3 for level in others)
+        is_far = all(abs(level - code) > _FAR for level in others)
         if is_far and len(levels) > len(whole - others):
             return code
     return None
 
 
-def _stored(levels: Sequence[Level]) -> Sequence[Level]:
+def _store_levels(levels: Sequence[Level]) -> Sequence[Level]:
+    """Return what a fit stores for each level: itself or, if any is text, its place."""
     return range(len(levels)) if any(isinstance(level, str) for level in levels) else levels
 
 
 def frame_of(data: Dataset) -> pd.DataFrame:
+    """Return y as a table, once it is known to be one of a size that can be held."""
     if "y" not in data:
         raise InputError(f"data has no 'y'; it has {list(data)[:20]}.")
     y = data["y"]
@@ -235,7 +274,8 @@ def frame_of(data: Dataset) -> pd.DataFrame:
     return frame
 
 
-def _level(value: Any, item: pd.Series) -> Level | None:
+def _read_level(value: Any, item: pd.Series) -> Level | None:
+    """Return a cell of an item as a level, or None if it marks a missing answer."""
     if isinstance(value, str):
         if is_spreadsheet_error(value):
             raise InputError(
@@ -251,7 +291,8 @@ def _level(value: Any, item: pd.Series) -> Level | None:
     )
 
 
-def _levels(item: pd.Series) -> list[Level]:
+def _read_levels(item: pd.Series) -> list[Level]:
+    """Return an item's checked levels: its declared categories, or else its answers in order."""
     is_declared = isinstance(item.dtype, pd.CategoricalDtype)
     seen = item.cat.categories if is_declared else item.dropna().unique()
     if len(seen) > MAX_LEVELS:
@@ -260,9 +301,9 @@ def _levels(item: pd.Series) -> list[Level]:
             f"{MAX_LEVELS}. Leave it out if it names the people, merge some answers, or name it in "
             "kinds as a measurement or a count."
         )
-    found = (_level(value, item) for value in _plain(seen, is_declared))
-    levels = list(dict.fromkeys(level for level in found if level is not None))
-    if len(levels) == 1 and (_coded(item, levels) < 0).any():
+    read = (_read_level(value, item) for value in _make_plain(seen, is_declared))
+    levels = list(dict.fromkeys(level for level in read if level is not None))
+    if len(levels) == 1 and (_encode(item, levels) < 0).any():
         raise InputError(
             f"y, column {item.name!r} holds only {levels[0]!r} and blanks. If a blank means no, as "
             "in a tick box, pass --tick-boxes on the command line, or in Python give "
@@ -273,40 +314,54 @@ def _levels(item: pd.Series) -> list[Level]:
             f"y, column {item.name!r} has fewer than two different answers, so it cannot tell "
             "classes apart. Leave it out."
         )
+    if is_declared:
+        return levels
+    _require_one_spelling(item, levels)
+    return _sort_levels(levels)
+
+
+def _require_one_spelling(item: pd.Series, levels: list[Level]) -> None:
+    """Raise if two levels are written alike but for their case."""
     spellings: dict[str, Level] = {}
-    for level in () if is_declared else levels:
-        if (other := spellings.setdefault(str(level).casefold(), level)) != level:
+    for level in levels:
+        other = spellings.setdefault(str(level).casefold(), level)
+        if other != level:
             raise InputError(
                 f"y, column {item.name!r} has both {other!r} and {level!r}. Write them alike or, "
                 "if they are different answers, make the column a pandas category."
             )
-    return levels if is_declared else _in_order(levels)
 
 
-def _in_order(levels: list[Level]) -> list[Level]:
+def _sort_levels(levels: list[Level]) -> list[Level]:
+    """Return the levels sorted: numbers, then the words of a known scale, then other text."""
     scales = (scale.split(", ") for scale in _SCALES)
-    words = max(scales, key=lambda own: sum(str(level).casefold() in own for level in levels))
+    words = max(scales, key=lambda scale: sum(str(level).casefold() in scale for level in levels))
     place = {word: k for k, word in enumerate(words)}
     return sorted(
         levels, key=lambda v: (isinstance(v, str), place.get(str(v).casefold(), len(place)), v)
     )
 
 
-def _plain(values: Any, is_declared: bool) -> list[Any]:
-    """A declared category may be anything, such as the intervals that pandas.cut makes."""
+def _make_plain(values: Any, is_declared: bool) -> list[Any]:
+    """Return an item's values as numbers or text.
+
+    A declared category may be anything, such as the intervals that pandas.cut makes.
+    """
     if is_declared and not all(isinstance(v, numbers.Real) and v % 1 == 0 for v in values):
         return [str(value) for value in values]
     return list(values)
 
 
-def _coded(item: pd.Series, levels: Sequence[Level]) -> Array:
+def _encode(item: pd.Series, levels: Sequence[Level]) -> Array:
+    """Return each answer's place among the levels, or −1 where it is missing."""
     codes, seen = item.factorize()
     is_text = isinstance(item.dtype, pd.CategoricalDtype) and isinstance(levels[0], str)
     places = {None: -1} | {level: place for place, level in enumerate(levels)}
-    found = [_level(str(value) if is_text else value, item) for value in seen]
-    if unknown := [level for level in found if level not in places]:
+    given = [_read_level(str(value) if is_text else value, item) for value in seen]
+    unknown = [level for level in given if level not in places]
+    if unknown:
         raise InputError(
             f"y, column {item.name!r} has the answer {unknown[0]!r}, which the fitted data lack. "
             "Fit to a pandas category that lists every possible answer."
         )
-    return np.asarray(np.array([*map(places.get, found), -1], np.int16)[codes])
+    return np.asarray(np.array([*map(places.get, given), -1], np.int16)[codes])

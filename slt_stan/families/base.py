@@ -20,7 +20,7 @@ from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.network import Network
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import checked_array
-from slt_stan.families.terms import prior_of
+from slt_stan.families.terms import as_one_draw, prior_of
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
@@ -54,13 +54,14 @@ class BuiltIn(abc.ABC):
             posterior = self._bind(data)
             doubts = (*posterior.doubts, *data_keys.check(self, data))
             coords = {**posterior.observations.coords, **data_keys.find_row_labels(self, data)}
-            posterior = _BOUND[self, id(data)] = dataclasses.replace(
+            posterior = dataclasses.replace(
                 posterior,
                 data=data,
                 observations=dataclasses.replace(posterior.observations, coords=coords),
                 doubts=doubts,
                 evidence_doubts=doubts,
             )
+            _BOUND[self, id(data)] = posterior
         return posterior
 
     def settings(self) -> dict[str, Any]:
@@ -74,12 +75,15 @@ class Sized(BuiltIn):
 
     @property
     def size(self) -> int:
+        """The number of components, factors or units, or the rank."""
         return int(getattr(self, dataclasses.fields(self)[0].name))
 
     def resized(self, size: int) -> Self:
+        """Return the same family with another size."""
         return dataclasses.replace(self, **{dataclasses.fields(self)[0].name: size})
 
     def is_saturated(self, data: Dataset) -> bool:
+        """Tell whether no larger size could fit these data better."""
         return False
 
     def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
@@ -87,6 +91,7 @@ class Sized(BuiltIn):
         return True
 
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
+        """Return why the prior or the form may have misled, given that this size won."""
         return []
 
 
@@ -97,80 +102,91 @@ class OptimisedFamily(Sized):
     collapse_remedy: ClassVar[str] = "Use a smaller size, or WBIC or the free energy."
 
     @abc.abstractmethod
-    def n_parameters(self, data: Dataset) -> int: ...
+    def n_parameters(self, data: Dataset) -> int:
+        """Return the dimension of the model, which is what BIC charges for."""
 
     @abc.abstractmethod
-    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
-        """From one value of each of a fit's variables."""
+    def _simulate(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
+        """Return data like these, simulated from one value of each of a fit's variables."""
 
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
+        """Return the log likelihood at `maximum`."""
         return self.maximum(data, seed).log_lik
 
     def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
         return self.maximum(data, seed).is_settled
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
-        posterior, position = self.bind(data), self.maximum(data, seed).position
+        """Return data like these, simulated from the fit at `maximum`."""
+        posterior = self.bind(data)
         assert posterior.density is not None
-        values = posterior.density.layout.constrained(position[None])
-        variables = posterior.to_variables({name: value[None] for name, value in values.items()})
-        return self._simulated({name: v.values[0, 0] for name, v in variables.items()}, data, rng)
+        position = self.maximum(data, seed).position
+        output = posterior.density.layout.constrained(position[None])
+        variables = posterior.to_variables(as_one_draw(output))
+        fitted = {name: variable.values[0, 0] for name, variable in variables.items()}
+        return self._simulate(fitted, data, rng)
 
     def rough_bic(self, data: Dataset, seed: int) -> float:
-        """At the posterior's peak, which unlike the likelihood's always exists."""
+        """Return BIC at the posterior's mode, which unlike the likelihood's always exists."""
         posterior = self.bind(data)
         assert posterior.density is not None
         best = maxima.of_posterior(posterior.density, seed).log_lik
         return self.n_parameters(data) / 2 * math.log(posterior.observations.n or 1) - best
 
     def maximum(self, data: Dataset, seed: int) -> maxima.Maximum:
-        def search() -> maxima.Maximum | None:
-            twin = self.bind(data).density
-            assert isinstance(twin, Latent | Network)
-            return maxima.of_likelihood(twin, seed)
+        """Return the maximum-likelihood fit, which is sought once for these data and this seed."""
 
-        if (found := data.remember((self, seed), search)) is None:
+        def search() -> maxima.Maximum | None:
+            density = self.bind(data).density
+            assert isinstance(density, Latent | Network)
+            return maxima.of_likelihood(density, seed)
+
+        best = data.remember((self, seed), search)
+        if best is None:
             raise InputError(
                 f"At size {self.size}, every maximum-likelihood fit collapses onto tied or lone "
                 f"values, so BIC and sBIC do not exist. {self.collapse_remedy}"
             )
-        return found
+        return best
 
 
 def make_program(
-    name: str, data: dict[str, Any], twin: NumpyDensity, log_jacobian: float = 0.0
+    name: str, data: dict[str, Any], density: NumpyDensity, log_jacobian: float = 0.0
 ) -> TemperedProgram:
     """Return a program of stan_models/, with the starts that its NumPy density suggests."""
 
     def start(rng: np.random.Generator) -> dict[str, Any]:
-        """Each chain has its own, so that they can find different modes."""
-        values = twin.layout.constrained(twin.starts(1, rng))
+        """Return one chain's start. Each has another, so that they can find different modes."""
+        values = density.layout.constrained(density.starts(1, rng))
         return {name: value[0] for name, value in values.items()}
 
+    source = packaged(name)
     return TemperedProgram(
-        source := packaged(name),
+        source,
         data,
         defaults={"iter_sampling": 2500, "adapt_delta": 0.95},
         inits=start,
-        smooth_dimension=twin.layout.dimension,
+        smooth_dimension=density.layout.dimension,
         log_jacobian=log_jacobian,
         prior=prior_of(source),
     )
 
 
 def require_size(count: int, remedy: str) -> None:
+    """Raise if a model has too many parameters, and say what the remedy is."""
     if count > MAX_PARAMETERS:
         raise InputError(
             f"This model has {count} parameters, and the limit is {MAX_PARAMETERS}. {remedy}"
         )
 
 
-def drawn_labels(weights: Array, count: int, rng: np.random.Generator) -> Array:
+def draw_labels(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """Return the components of `count` observations, drawn with these weights."""
     return rng.choice(len(weights), count, p=weights / weights.sum())
 
 
 def checked_shares(name: str, values: Any, ndim: int = 1) -> Array:
-    """Probabilities that add up to 1 along the last axis."""
+    """Return probabilities, once they are known to add up to 1 along the last axis."""
     shares = checked_array(name, values, ndim)
     if not shares.size or (shares < 0).any() or not np.allclose(shares.sum(axis=-1), 1):
         rows = " in each row" * (ndim > 1)

@@ -30,7 +30,7 @@ from slt_stan.families.items.measurements import LEARNED, Measurements, NoisePri
 from slt_stan.families.memberships import Independent, Membership
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import checked_prior, store
-from slt_stan.families.terms import digest
+from slt_stan.families.terms import count_draws, digest
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
@@ -53,6 +53,8 @@ _SETTINGS_OF = {
 
 @dataclass(frozen=True)
 class Composed(OptimisedFamily):
+    """A family with classes. A subclass gives its settings as fields, and its `usual_kind`."""
+
     usual_kind: ClassVar[str]  # of the columns that `kinds` does not name
     membership_keys: ClassVar[tuple[str, ...]] = (covariates.KEY,)
 
@@ -62,52 +64,61 @@ class Composed(OptimisedFamily):
         return ("y", *exposure, "weights", *self.membership_keys)
 
     def n_parameters(self, data: Dataset) -> int:
-        return int(2 * self._bound(data, self.size).value)
+        return int(2 * self._bound_coefficient(data, self.size).value)
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
-        return self._bound(data, true_size, sharp=True)
+        return self._bound_coefficient(data, true_size, sharp=True)
 
-    def _bound(
+    def _bound_coefficient(
         self, data: Dataset, true_size: int, sharp: bool = False
     ) -> theory.LearningCoefficient:
-        """A class's coefficients count as its own, but for those of one class, which are zero."""
-        own, shared = self._counted(data)
-        terms = len(found.terms) if (found := self._covariates(data)) else 0
+        """Return a bound on λ, from the numbers of parameters.
+
+        Each class has its coefficients to itself, but for those of one class, which are zero.
+        """
+        per_class, shared = self._count_item_parameters(data)
+        given = self._covariates(data)
+        terms = len(given.terms) if given else 0
         bound = theory.mixture(
             self.size,
             true_size,
-            own=own + terms,
+            own=per_class + terms,
             shared=shared,
             concentration=self._setting("concentration"),
             sharp=sharp and not terms,
         )
         return dataclasses.replace(bound, value=bound.value - Fraction(terms, 2))
 
-    def _counted(self, data: Dataset) -> tuple[int, int]:
-        """The items' parameters: those of each class, and those that all share."""
-        found, parts = self._split(data)
-        width, variance = len(found.places.get(NORMAL, ())), self._setting("variance")
+    def _count_item_parameters(self, data: Dataset) -> tuple[int, int]:
+        """Return how many parameters the items have in each class, and how many all share."""
+        columns, parts = self._split(data)
+        width = len(columns.places.get(NORMAL, ()))
+        variance = self._setting("variance")
         spread = width * (width + 1) // 2 if self._setting("covariance") == "full" else width
-        own = width + spread * (variance == "separate") + len(found.places.get(POISSON, ()))
+        per_class = width + spread * (variance == "separate") + len(columns.places.get(POISSON, ()))
         if CATEGORICAL in parts:
-            own += sum(size - 1 for size in Answers.of(parts[CATEGORICAL]).sizes)
-        return own, spread * (variance == "shared")
+            per_class += sum(size - 1 for size in Answers.of(parts[CATEGORICAL]).sizes)
+        return per_class, spread * (variance == "shared")
 
     def _is_plain(self, data: Dataset) -> bool:
-        """Whether it has only its usual kind of item, and no covariates."""
+        """Tell whether it has only its usual kind of item, and no covariates."""
         return [*self._split(data)[1]] == [self.usual_kind] and covariates.KEY not in data
 
     def columns(self, data: Dataset) -> Columns:
+        """Return the names of the columns of y, and the places of each kind of them."""
         return self._split(data)[0]
 
     def membership(self, data: Dataset) -> Membership:
+        """Return how these rows come to be in their classes."""
         return Independent(self, self._weights(data), self._covariates(data))
 
     @property
     def _noise_prior(self) -> NoisePrior:
+        """The prior of unknown variances, with the family's default filled in."""
         return self._setting("noise_prior") or LEARNED
 
     def _require_size(self, data: Dataset) -> None:
+        """Raise if the model has too many parameters on these data."""
         remedy = "Use fewer columns or answers, or a smaller size."
         require_size(self.n_parameters(data), remedy)
 
@@ -129,21 +140,20 @@ class Composed(OptimisedFamily):
 
     def _store_dropped(self, data: Dataset) -> Array:
         """Return y in the rows of weight 0, as a fit stores it."""
-        (found, parts), cells = self._split(data), zero_weights.cells(data, "y")
+        columns, parts = self._split(data)
+        cells = zero_weights.cells(data, "y")
         y = zero_weights.as_numbers(cells)
         if CATEGORICAL in parts and answers.LEVELS not in data:
-            each = zip(
-                found.places[CATEGORICAL], Answers.of(parts[CATEGORICAL]).levels, strict=True
-            )
-            for place, levels in each:
+            all_levels = Answers.of(parts[CATEGORICAL]).levels
+            for place, levels in zip(columns.places[CATEGORICAL], all_levels, strict=True):
                 if any(isinstance(level, str) for level in levels):
                     y[:, place] = zero_weights.as_codes(cells.iloc[:, place], levels)
         return y
 
     def twin_of_dropped(self, data: Dataset) -> Latent:
-        """Return the twin on the rows of weight 0 of a fit's stored data.
+        """Return the NumPy density on the rows of weight 0 of a fit's stored data.
 
-        Those rows were never checked, so a cell that the model cannot read is taken as a gap.
+        Those rows were never checked, so a cell that the model cannot read is taken as missing.
         """
         y = zero_weights.as_numbers(zero_weights.cells(data, "y"))
         exposure = np.ones(len(y))
@@ -152,25 +162,27 @@ class Composed(OptimisedFamily):
         items, places = self.items(data), self.columns(data).places
         values = [item.read_stored(y[:, places[kind]], exposure) for kind, item in items.items()]
         membership = self.membership(data).of_dropped(data)
-        return membership.joined([*items.values()], values, None).twin
+        return membership.join([*items.values()], values, None).density
 
     def _bind_people(self, data: Dataset) -> "ClassesPosterior":
-        (found, parts), weights = self._split(data), self._weights(data)
+        """Return the posterior of data that have no rows of weight 0."""
+        columns, parts = self._split(data)
+        weights = self._weights(data)
         self._require_size(data)
-        items, membership = self.items(data), self.membership(data)
+        items = self.items(data)
+        membership = self.membership(data)
         observed = np.hstack([item.observed for item in items.values()])
         if len(items) > 1:
-            observed = observed[:, np.argsort(np.concatenate([*found.places.values()]))]
+            observed = observed[:, _find_data_order(columns)]
         n = membership.count(observed, data)
-        kinds = list(items.values())
-        twin, stan_data, log_jacobian = membership.joined(
-            kinds, [k.values(None) for k in kinds], None
-        )
+        values = [item.values(None) for item in items.values()]
+        density, stan_data, log_jacobian = membership.join(list(items.values()), values, None)
         dim = "item" if self._setting("kinds") or CATEGORICAL in items else "column"
         coords = {k: v for item in items.values() for k, v in item.coords.items()}
-        constants, other_data = membership.stored()
-        if isinstance(counts := items.get(POISSON), Counts) and counts.exposure is not None:
-            constants["exposure"] = Variable((OBSERVATION,), counts.exposure)
+        constants, other_data = membership.store()
+        exposure = _get_exposure(items)
+        if exposure is not None:
+            constants["exposure"] = Variable((OBSERVATION,), exposure)
         if CATEGORICAL in parts:
             other_data[answers.LEVELS] = Answers.of(parts[CATEGORICAL]).levels
         if (weights != 1).any():
@@ -183,44 +195,46 @@ class Composed(OptimisedFamily):
                 n=n,
                 observed={"y": Variable((OBSERVATION, dim), observed)},
                 covariates=constants,
-                coords={dim: found.names, **coords, **membership.coords},
+                coords={dim: columns.names, **coords, **membership.coords},
                 terms=sequences,
                 is_discrete=NORMAL not in items,
                 used=digest(weights),
                 stored_settings={"other_data": other_data} if other_data else {},
             ),
-            program=make_program("classes.stan", stan_data, twin, log_jacobian),
-            density=twin,
+            program=make_program("classes.stan", stan_data, density, log_jacobian),
+            density=density,
             prefers_populations=True,
-            values_per_draw=4 * twin.layout.dimension + 2 * self.size,
+            values_per_draw=4 * density.layout.dimension + 2 * self.size,
             row_weights=None if sequences else weights,
-            doubts=_doubts(parts),
+            doubts=_find_doubts(parts),
             why_no_terms=_ONE_SEQUENCE if sequences == 1 else "",
             membership=membership,
             items=items,
-            columns=found,
+            columns=columns,
         )
 
-    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
-        """A row for each person, with the data's own gaps, exposures and covariates."""
-        found, items = self.columns(data), self.items(data)
-        rows, labels, more = self.membership(data).drawn(fitted, rng)
+    def _simulate(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
+        """Return a row for each person, with the data's missing cells, exposures and covariates."""
+        columns, items = self.columns(data), self.items(data)
+        rows, labels, more = self.membership(data).draw(fitted, rng)
         tables = [pd.DataFrame(item.emitted(fitted, labels, rows, rng)) for item in items.values()]
-        y = pd.concat(tables, axis=1).iloc[:, np.argsort(np.concatenate([*found.places.values()]))]
-        if isinstance(counts := items.get(POISSON), Counts) and counts.exposure is not None:
-            more["exposure"] = counts.exposure[rows]
-        return {"y": y.set_axis(found.names, axis=1), **more}
+        y = pd.concat(tables, axis=1).iloc[:, _find_data_order(columns)]
+        exposure = _get_exposure(items)
+        if exposure is not None:
+            more["exposure"] = exposure[rows]
+        return {"y": y.set_axis(columns.names, axis=1), **more}
 
     def items(self, data: Dataset) -> dict[str, Kind]:
+        """Return the columns of each kind with their priors, in the Stan program's order."""
         parts, weights = self._split(data)[1], self._weights(data)
         items: dict[str, Kind] = {}
         is_mixed = bool(self._setting("kinds"))
         if CATEGORICAL in parts:
             items[CATEGORICAL] = Categories.of(self, parts[CATEGORICAL])
         if NORMAL in parts:
-            dim, prior = "measurement" if is_mixed else "column", self._noise_prior
+            dim = "measurement" if is_mixed else "column"
             items[NORMAL] = Measurements.of(
-                self, parts[NORMAL], weights, prior, dim, len(parts) == 1
+                self, parts[NORMAL], weights, self._noise_prior, dim, is_alone=len(parts) == 1
             )
         if POISSON in parts:
             dim = "count" if is_mixed else "column"
@@ -229,16 +243,19 @@ class Composed(OptimisedFamily):
 
     def _split(self, data: Dataset) -> tuple[Columns, dict[str, Dataset]]:
         """Return the columns, and the people's data for each kind of them."""
-        data, key = zero_weights.drop(data), (self._setting("kinds"), self.usual_kind)
-        found = data.remember(key, lambda: Columns.of(data, *key))
-        return found, data.remember((key, "split"), lambda: found.split(data))
+        data = zero_weights.drop(data)
+        key = (self._setting("kinds"), self.usual_kind)
+        columns = data.remember(key, lambda: Columns.of(data, *key))
+        return columns, data.remember((key, "split"), lambda: columns.split(data))
 
     def _weights(self, data: Dataset) -> Array:
+        """Return how many people each row stands for, without the rows of weight 0."""
         kind, part = next(iter(self._split(data)[1].items()))
         y = Answers.of(part).codes if kind == CATEGORICAL else part.tables("y", gaps=True)[0]
         return zero_weights.drop(data).weights(len(y.values))
 
     def _covariates(self, data: Dataset) -> covariates.Covariates | None:
+        """Return the checked covariates, if the data have any and the family reads them."""
         if covariates.KEY not in data or covariates.KEY not in self.membership_keys:
             return None
         data = zero_weights.drop(data)
@@ -248,14 +265,15 @@ class Composed(OptimisedFamily):
 
     @property
     def _kinds(self) -> set[str]:
-        """Those that it may have."""
+        """The kinds of item that it may have."""
         return {self.usual_kind, *dict(self._setting("kinds") or ()).values()}
 
     def _setting(self, name: str) -> Any:
+        """Return a setting, or None if the family has no such field."""
         return getattr(self, name, None)
 
     def _check_settings(self, most: int = MAX_COMPONENTS) -> None:
-        """Those that the family has are replaced by their checked forms."""
+        """Replace the family's settings by their checked forms. `most` limits the size."""
         size, *fields = dataclasses.fields(self)
         checks: dict[str, Callable[[str, Any], Any]] = {
             "concentration": arguments.positive,
@@ -264,20 +282,19 @@ class Composed(OptimisedFamily):
             "kinds": lambda _, kinds: checked_kinds(kinds),
             "rate_prior": lambda name, pair: checked_prior(name, pair, "median, spread"),
         }
-        store(
-            self,
-            **{size.name: arguments.whole(size.name, getattr(self, size.name), 1, most)},
-            **{
-                f.name: checks[f.name](f.name, getattr(self, f.name))
-                for f in fields
-                if f.name in checks
-            },
-        )
+        store(self, **{size.name: arguments.whole(size.name, getattr(self, size.name), 1, most)})
+        for name in (field.name for field in fields if field.name in checks):
+            store(self, **{name: checks[name](name, getattr(self, name))})
         if hasattr(self, "variance"):
             measurements.check_settings(self)
-        changed = {f.name for f in fields if getattr(self, f.name) != f.default}
+        self._require_items_for({f.name for f in fields if getattr(self, f.name) != f.default})
+
+    def _require_items_for(self, changed: set[str]) -> None:
+        """Raise if one of these settings concerns a kind of item that the model lacks."""
         for kind, names in _SETTINGS_OF.items():
-            for name in filter(changed.__contains__, names * (kind not in self._kinds)):
+            idle = [name for name in names if name in changed and kind not in self._kinds]
+            if idle:
+                name = idle[0]
                 raise InputError(
                     f"{name} is for {kind} items, and this model has none. Name them in kinds, as "
                     f'in kinds={{"column": "{kind}"}}.'
@@ -295,7 +312,7 @@ class ClassesPosterior(FamilyPosterior):
     columns: Columns
 
     def to_variables(self, output: Arrays) -> dict[str, Variable]:
-        variables = self.membership.variables(self.density, output)
+        variables = self.membership.to_variables(self.density, output)
         for item in self.items.values():
             variables |= item.variables(output)
         return variables
@@ -307,13 +324,14 @@ class ClassesPosterior(FamilyPosterior):
         """Return the density of the same model on other rows."""
         parts = self.columns.split(new_data)
         values = [self.items[kind].values(part) for kind, part in parts.items()]
-        return self.membership.joined(list(self.items.values()), values, new_data).twin
+        return self.membership.join(list(self.items.values()), values, new_data).density
 
     def make_likelihood_program(self) -> TemperedProgram | None:
         return self.model.make_likelihood_program(self)
 
     def _to_present_parameters(self, variables: Arrays) -> dict[str, Array]:
-        parameters = self.membership.parameters(variables)
+        """Return those of the program's parameters that this model has."""
+        parameters = self.membership.to_parameters(variables)
         for item in self.items.values():
             parameters |= item.parameters(variables)
         return parameters
@@ -324,22 +342,34 @@ class ClassesPosterior(FamilyPosterior):
         return scored.log_liks(self.density.layout.unconstrained(parameters))
 
 
-def _doubts(parts: dict[str, Dataset]) -> Doubts:
-    found: list[Doubt] = []
+def _find_data_order(columns: Columns) -> Array:
+    """Return the order that takes the columns, grouped by kind, back to their places in y."""
+    return np.argsort(np.concatenate([*columns.places.values()]))
+
+
+def _get_exposure(items: Mapping[str, Kind]) -> Array | None:
+    """Return each row's exposure, if there are counts and the data give one."""
+    counts = items.get(POISSON)
+    return counts.exposure if isinstance(counts, Counts) else None
+
+
+def _find_doubts(parts: dict[str, Dataset]) -> Doubts:
+    """Return the doubts about the data of each kind."""
+    doubts: list[Doubt] = []
     for kind, part in parts.items():
         if kind == CATEGORICAL:
-            is_raw = len(parts) == 1 and "weights" not in part
             answered = Answers.of(part)
-            found += part.remember("doubts", answered.doubts)
-            found += part.remember("table", answered.of_patterns) if is_raw else ()
+            doubts += part.remember("doubts", answered.find_doubts)
+            if len(parts) == 1 and "weights" not in part:
+                doubts += part.remember("table", answered.doubt_patterns)
         else:
-            found += slips.of_measurements(part)
-    return tuple(found)
+            doubts += slips.of_measurements(part)
+    return tuple(doubts)
 
 
 def _with_absent(parameters: dict[str, Array], stan_data: Mapping[str, Any]) -> dict[str, Array]:
-    """With those of the program's parameters that this model lacks, which are empty."""
-    count, size = len(next(iter(parameters.values()))), stan_data["K"]
+    """Return the parameters, with those that the program has and this model lacks left empty."""
+    count, size = count_draws(parameters), stan_data["K"]
     variances = (stan_data["n_variances"], 0)
     shapes = {"weight": (1,), "initial": (1,), "transition": (0, size)}  # in the program's order
     shapes |= {"log_odds": (size, 0), "location": (size, 0), "noise_variance": variances}

@@ -31,6 +31,8 @@ _OF_SURVEYS = (
     r"|^(an|d|p|per|pers|person|hh|fin|final|pop|rep|llcp)(weight|wght|wgt|wt)[sp]?$"
 )
 _MOST_CELLS = 10  # of all possible answers for each row: people would then repeat some by chance
+_SCALED_MEAN = 0.02  # how near to 1 the mean of weights is, if they were scaled to add up to n
+_MOST_NAMED = 8  # keys in a message
 _COVARIATES = r"covariates?|predictors?|regressors?|concomitants?|exog"
 _SYNONYMS = {
     "exposure": (
@@ -52,14 +54,15 @@ def check(model: "BuiltIn", data: Dataset) -> Doubts:
     require_no_change(model, data)
     _require_one_role(data, known)
     unread = [key for key in data if key not in (*known, *_STORED_KEYS)]
-    return _of_unread(model, unread, known) + _of_frequencies(data, known)
+    return _doubt_unread(model, unread, known) + _doubt_frequencies(data, known)
 
 
 def require_no_change(model: "BuiltIn", data: Dataset) -> None:
     """Raise if the data have a key that the model ignores, though it is meant for the model."""
     known = model.data_keys
     for key in data:
-        if key not in known and (remedy := _remedy(key, data, known)):
+        remedy = "" if key in known else _find_remedy(key, data, known)
+        if remedy:
             raise InputError(
                 f"{type(model).__name__} does not read the data key {key!r}, and would give the "
                 f"result without it. {remedy} If it is not meant for the model, remove it."
@@ -67,10 +70,13 @@ def require_no_change(model: "BuiltIn", data: Dataset) -> None:
 
 
 def _require_one_role(data: Dataset, known: Sequence[str]) -> None:
-    if not isinstance(y := data[known[0]], pd.DataFrame) or not y.columns.is_unique:
+    """Raise if a column of y is also given under another key."""
+    y = data[known[0]]
+    if not isinstance(y, pd.DataFrame) or not y.columns.is_unique:
         return
     for key in {"weights", "covariates", "exposure", "sequence"}.intersection(known, data):
-        if isinstance(value := data[key], pd.Series | pd.DataFrame):
+        value = data[key]
+        if isinstance(value, pd.Series | pd.DataFrame):
             for name, column in pd.DataFrame(value).items():
                 if isinstance(name, str) and name in y and y[name].equals(column):
                     raise InputError(
@@ -78,17 +84,15 @@ def _require_one_role(data: Dataset, known: Sequence[str]) -> None:
                     )
 
 
-def _of_frequencies(data: Dataset, known: Sequence[str]) -> Doubts:
-    """In a frequency table, no two rows have the same answers."""
+def _doubt_frequencies(data: Dataset, known: Sequence[str]) -> Doubts:
+    """Return a doubt if y has a column of counts, and no two rows have the same answers."""
     y = data[known[0]]
     if "weights" in data or "weights" not in known or not isinstance(y, pd.DataFrame):
         return ()
     for name in y.columns[y.dtypes.map(pd.api.types.is_integer_dtype).to_numpy(bool)]:
-        is_named = re.fullmatch(f"{_WEIGHTS}|counts?|n", re.sub("[^a-z]", "", str(name).lower()))
+        is_named = re.fullmatch(f"{_WEIGHTS}|counts?|n", _keep_letters(name))
         rest = y.drop(columns=name)
-        is_coarse = rest.shape[1] > 1 and rest.nunique().astype(float).prod() <= _MOST_CELLS * len(
-            y
-        )
+        is_coarse = rest.shape[1] > 1 and _count_cells(rest) <= _MOST_CELLS * len(y)
         if is_named and is_coarse and not rest.duplicated().any():
             return (
                 Doubt(
@@ -101,9 +105,19 @@ def _of_frequencies(data: Dataset, known: Sequence[str]) -> Doubts:
     return ()
 
 
-def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
-    """For a key that is plainly meant to change the model; otherwise nothing."""
-    word, value = re.sub("[^a-z]", "", str(key).lower()), data[key]
+def _count_cells(table: pd.DataFrame) -> float:
+    """Return how many different rows the columns' values could make."""
+    return float(table.nunique().astype(float).prod())
+
+
+def _keep_letters(name: Any) -> str:
+    """Return a name in lower case, with only its letters."""
+    return re.sub("[^a-z]", "", str(name).lower())
+
+
+def _find_remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
+    """Return the remedy for an unread key that is plainly meant for the model, or else nothing."""
+    word, value = _keep_letters(key), data[key]
     for name, (pattern, remedy) in _SYNONYMS.items():
         if name in known and (name == "x" or name not in data) and re.fullmatch(pattern, word):
             return remedy
@@ -111,7 +125,8 @@ def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
         value = list(value.values()) if all(map(np.isscalar, value.values())) else None
     if not (np.iterable(value) and isinstance(value, Sized)) or isinstance(value, str):
         return ""
-    if isinstance(y := data[known[0]], Mapping):
+    y = data[known[0]]
+    if isinstance(y, Mapping):
         y = pd.DataFrame(y)
     if len(value) != len(y):
         return ""
@@ -123,7 +138,7 @@ def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
             else "Each row counts once, so repeat those of a frequency table, as in "
             "frame.loc[frame.index.repeat(counts)]; other weights need a StanModel."
         )
-        return remedy * bool(np.any(np.asarray(value, dtype=object) != 1))
+        return remedy if np.any(np.asarray(value, dtype=object) != 1) else ""
     if re.fullmatch(_COVARIATES, word):
         if "covariates" in known:
             return "Give all that predict the class as the columns of 'covariates'."
@@ -134,6 +149,7 @@ def _remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
 
 
 def _is_weights(word: str, value: Any) -> bool:
+    """Tell whether a key's letters, and its values, show that it holds weights."""
     if re.fullmatch(_WEIGHTS, word):
         return True
     if not re.fullmatch(_ANY_WEIGHT, word):
@@ -142,20 +158,22 @@ def _is_weights(word: str, value: Any) -> bool:
         numbers = pd.Series(np.asarray(value, dtype=float))
     except (TypeError, ValueError):
         return False
-    is_scaled = abs(numbers.mean() - 1) < 0.02
+    is_scaled = abs(numbers.mean() - 1) < _SCALED_MEAN
     return bool(numbers.min() >= 0 and (is_scaled or re.search(_OF_SURVEYS, word)))
 
 
-def _of_unread(model: Any, keys: list[Any], known: Sequence[str]) -> Doubts:
+def _doubt_unread(model: Any, keys: list[Any], known: Sequence[str]) -> Doubts:
+    """Return a doubt that names the keys which the model does not read, if there are any."""
     if not keys:
         return ()
-    name, more = type(model).__name__, f" and {len(keys) - 8} more" * (len(keys) > 8)
+    name = type(model).__name__
+    more = f" and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
     settings = [key for key in keys if key in model.settings()]
     return (
         Doubt(
             Code.UNREAD_KEY,
             f"{name} reads only {', '.join(map(repr, known))}, so the data's "
-            f"{', '.join(map(repr, keys[:8]))}{more} had no effect. "
+            f"{', '.join(map(repr, keys[:_MOST_NAMED]))}{more} had no effect. "
             + (
                 f"Give {settings[0]} as a keyword of {name}."
                 if settings
@@ -169,5 +187,8 @@ def find_row_labels(model: "BuiltIn", data: Dataset) -> dict[str, Any]:
     """Return the first pandas index among the data, as the coordinate of the observations."""
     values = (data[key] for key in model.data_keys if key in data)
     frames = (pd.DataFrame(value) if isinstance(value, Mapping) else value for value in values)
-    found = [labels for frame in frames if (labels := row_labels(frame)) is not None]
-    return {OBSERVATION: found[0]} if found else {}
+    for frame in frames:
+        labels = row_labels(frame)
+        if labels is not None:
+            return {OBSERVATION: labels}
+    return {}

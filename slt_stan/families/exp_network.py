@@ -27,10 +27,12 @@ MAX_EXPONENT = 300  # the square of exp(bound · x) must stay a finite double
 def _compute_mean(variables: Arrays, x: Array) -> Array:
     """Return the mean of y, as (draw, output, row). This is the model's one statement in NumPy."""
     a, b = variables["a"], variables["b"]
+    mean = np.zeros((len(a), len(x)))
     with np.errstate(over="ignore", invalid="ignore"):  # new x can be far out
-        mean = np.einsum("du,dur->dr", a, np.expm1(b[..., None] * x.T))
+        for k in range(a.shape[1]):
+            mean += a[:, k, None] * np.expm1(b[:, k, None] * x.T)
     mean[np.isnan(mean)] = np.inf
-    return np.asarray(mean[:, None])
+    return mean[:, None]
 
 
 @dataclass(frozen=True)
@@ -113,16 +115,17 @@ class ExpNetworkPosterior(FamilyPosterior):
         return {name: Variable(("unit",), output[name]) for name in "ab"}
 
     def to_parameters(self, variables: Arrays) -> dict[str, Array]:
-        def gaps(values: Array) -> Array:
+        def to_gaps(values: Array) -> Array:
             return np.diff((values / self.model.bound + 1) / 2, prepend=0, append=1)
 
         a, b = variables["a"], variables["b"]
         if self.model.ordered:
-            return {"a_gaps": gaps(a), "b_gaps": gaps(b)}
-        return {"a_gaps": np.ones((len(a), 1)), "a_free": a, "b_gaps": gaps(b)}
+            return {"a_gaps": to_gaps(a), "b_gaps": to_gaps(b)}
+        return {"a_gaps": np.ones((len(a), 1)), "a_free": a, "b_gaps": to_gaps(b)}
 
     def make_likelihood_program(self) -> TemperedProgram:
-        source, dimension = packaged("exp_network_likelihood.stan"), 2 * self.model.units
+        source = packaged("exp_network_likelihood.stan")
+        dimension = 2 * self.model.units
         return TemperedProgram(source, self.program.data, compiled=True, smooth_dimension=dimension)
 
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
@@ -142,7 +145,9 @@ class ExpNetworkTruth:
         self.noise_sd = arguments.positive("noise_sd", noise_sd)
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         rng = generator_for(n, 2, seed)
-        x, values = rng.normal(size=(n, 1)), {"a": self.a, "b": self.b}
+        x = rng.normal(size=(n, 1))
+        values = {"a": self.a, "b": self.b}
         data, log_lik = normal_regression.simulate(_compute_mean, values, x, self.noise_sd, rng)
         return Simulation({key: column[:, 0] for key, column in data.items()}, log_lik)

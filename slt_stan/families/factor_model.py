@@ -33,6 +33,8 @@ MAX_PATTERNS = 10_000  # of missing values, each of which costs as much as all t
 
 
 class _Standardised(NamedTuple):
+    """The data with their sufficient statistics, on columns of unit size."""
+
     y: Table
     weights: Array
     centre: Array
@@ -95,24 +97,19 @@ class FactorModel(Sized):
         return zero_weights.restore(posterior, data, {"y": y})
 
     def _bind_people(self, data: Dataset) -> "FactorPosterior":
-        y, weights, centre, unit, patterns = standardised = self._standardised(data)
-        width, jacobian = y.width, standardised.log_jacobian
-        doubts, whole = slips.of_measurements(data, has_factors=True), slips.complete_rows(data)
-        if whole and not data.is_stored and (relation := redundancy.relation(whole)):
-            raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
-        level, spread = self.mean_prior or (centre, unit)
-        median, log_spread = self.sd_prior or (unit, 1.0)
-        order, ratios = _triangular_start(factor_maximum.estimate_moments(patterns), self.factors)
-        prior = Prior(
-            int(self.mean),
-            (per_column("mean_prior", level, y) - centre) / unit,
-            per_column("mean_prior", spread, y) / unit,
-            per_column("sd_prior", median, y) / unit,
-            log_spread,
-            self.loading_sd,
-        ).reordered(order)
-        twin = Factors(patterns.reordered(order), prior, ratios, jacobian)
-        stan_data = {"K": self.factors} | patterns.reordered(order).as_stan_data() | prior._asdict()
+        """Return the posterior of data that have no rows of weight 0."""
+        standardised = self._standardise(data)
+        y, weights, patterns = standardised.y, standardised.weights, standardised.patterns
+        jacobian = standardised.log_jacobian
+        doubts = slips.of_measurements(data, has_factors=True)
+        _require_no_relation(data)
+        order, ratios = _find_triangular_start(
+            factor_maximum.estimate_moments(patterns), self.factors
+        )
+        prior = self._make_prior(standardised).reordered(order)
+        reordered = patterns.reordered(order)
+        density = Factors(reordered, prior, ratios, jacobian)
+        stan_data = {"K": self.factors} | reordered.as_stan_data() | prior._asdict()
         is_weighted = bool((weights != 1).any())
         return FactorPosterior(
             model=self,
@@ -124,16 +121,30 @@ class FactorModel(Sized):
                 coords={"column": y.columns},
                 used=digest(weights),
             ),
-            program=make_program("factor_model.stan", stan_data, twin, jacobian),
-            density=twin,
-            is_density_usable=twin.layout.dimension <= MAX_PARAMETERS,
+            program=make_program("factor_model.stan", stan_data, density, jacobian),
+            density=density,
+            is_density_usable=density.layout.dimension <= MAX_PARAMETERS,
             # NUTS diverges where spare factors' ridges meet, and is slow with many patterns.
             prefers_populations=self.factors > 1 or not patterns.seen.all(),
-            values_per_draw=width * (2 * self.factors + 4),
+            values_per_draw=y.width * (2 * self.factors + 4),
             row_weights=weights,
             doubts=doubts,
             standardised=standardised,
             order=order,
+        )
+
+    def _make_prior(self, standardised: _Standardised) -> Prior:
+        """Return the prior's settings for the standardised columns."""
+        y, centre, unit = standardised.y, standardised.centre, standardised.unit
+        level, spread = self.mean_prior or (centre, unit)
+        median, log_spread = self.sd_prior or (unit, 1.0)
+        return Prior(
+            has_mean=int(self.mean),
+            mean_centre=(per_column("mean_prior", level, y) - centre) / unit,
+            mean_spread=per_column("mean_prior", spread, y) / unit,
+            sd_median=per_column("sd_prior", median, y) / unit,
+            sd_spread=log_spread,
+            loading_sd=self.loading_sd,
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
@@ -144,33 +155,36 @@ class FactorModel(Sized):
         return int(2 * self.learning_coefficient(data, self.factors).value)
 
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
-        return self._maximum(data, seed).log_lik + self._standardised(data).log_jacobian
+        return self._maximise(data, seed).log_lik + self._standardise(data).log_jacobian
 
     def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
-        return self._maximum(data, seed).is_settled
+        return self._maximise(data, seed).is_settled
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
-        """With one row for each person, and the same gaps."""
-        y, weights, centre, unit, _ = self._standardised(data)
+        """Return data from the best fit, with a row for each person and the same values missing."""
+        y, weights, centre, unit, _ = self._standardise(data)
         resources.require_memory(
             4 * weights.sum() * y.width, "A simulation of everyone", "Use fewer people."
         )
-        best, is_gap = self._maximum(data, seed), np.isnan(y.values).repeat(weights.astype(int), 0)
-        drawn = rng.multivariate_normal(best.mean, best.covariance, len(is_gap), method="eigh")
-        return {"y": np.where(is_gap, np.nan, centre + drawn * unit)}
+        best = self._maximise(data, seed)
+        is_missing = np.isnan(y.values).repeat(weights.astype(int), 0)
+        drawn = rng.multivariate_normal(best.mean, best.covariance, len(is_missing), method="eigh")
+        return {"y": np.where(is_missing, np.nan, centre + drawn * unit)}
 
     def is_saturated(self, data: Dataset) -> bool:
-        """At Ledermann's bound, it has as many parameters as a whole covariance matrix."""
+        """Tell whether it has as many parameters as a covariance matrix (Ledermann's bound)."""
         width = zero_weights.drop(data).tables("y", gaps=True)[0].width
         return (width - self.factors) ** 2 <= width + self.factors
 
-    def _maximum(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
-        patterns = self._standardised(data).patterns
+    def _maximise(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
+        """Return the best fit to the standardised columns, which is sought once for each seed."""
+        patterns = self._standardise(data).patterns
         return data.remember(
             (self, seed), lambda: factor_maximum.maximise(patterns, self.factors, self.mean, seed)
         )
 
-    def _standardised(self, data: Dataset) -> _Standardised:
+    def _standardise(self, data: Dataset) -> _Standardised:
+        """Return the checked data with their statistics, which all sizes share."""
         data = zero_weights.drop(data)
         (y,) = data.tables("y", gaps=True)
         if y.width > MAX_VARIABLES:
@@ -211,7 +225,8 @@ class FactorPosterior(FamilyPosterior):
 
     def to_variables(self, output: Arrays) -> dict[str, Variable]:
         centre, unit = self.standardised.centre, self.standardised.unit
-        back, shape = np.argsort(self.order), output["total_sd"].shape
+        back = np.argsort(self.order)
+        shape = output["total_sd"].shape
         ratios = np.zeros((*shape, 0))  # of each loading to its noise sd
         if self.model.factors:
             parts = (np.concatenate(output[name]) for name in ("pivot", "below"))
@@ -238,7 +253,8 @@ class FactorPosterior(FamilyPosterior):
         }
 
     def make_likelihood_program(self) -> TemperedProgram:
-        model, (y, _, centre, unit, patterns) = self.model, self.standardised
+        model = self.model
+        y, _, centre, unit, patterns = self.standardised
         data = {"K": model.factors, "has_mean": int(model.mean), "centre": centre}
         return TemperedProgram(
             packaged("factor_model_likelihood.stan"),
@@ -274,8 +290,18 @@ def _unpack(variables: Arrays) -> tuple[Array, Array, Array]:
     return mean, loadings / noise_sd[..., None], noise_sd
 
 
-def _triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
-    """An order of the variables that puts strong pivots first, and rough loadings in that order.
+def _require_no_relation(data: Dataset) -> None:
+    """Raise if the others fix a column, among the complete rows of data that are not a fit's."""
+    complete = slips.complete_rows(data)
+    if not complete or data.is_stored:
+        return
+    relation = redundancy.relation(complete)
+    if relation:
+        raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
+
+
+def _find_triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
+    """Return an order of the variables with strong pivots first, and rough ratios in that order.
 
     The prior is the same in any order. A pivot near zero would split the posterior into modes.
     """
@@ -297,9 +323,11 @@ class FactorModelTruth:
 
     @property
     def size(self) -> int:
+        """The rank of the loadings."""
         return int(np.linalg.matrix_rank(self.loadings)) if self.loadings.size else 0
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         width = len(self.loadings)
         white = generator_for(n, width, seed).normal(size=(n, width))
         ratios, noise_sd = self.loadings / self.noise_sd, np.full(width, self.noise_sd)

@@ -50,7 +50,8 @@ class HiddenMarkov(Composed):
     answer_concentration: float = 1.0
     rate_prior: tuple[PerColumn, PerColumn] | None = None
 
-    usual_kind, membership_keys = NORMAL, ("sequence",)
+    usual_kind = NORMAL
+    membership_keys = ("sequence",)
     collapse_remedy = 'Use fewer states, variance="shared", or WBIC or the free energy.'
 
     def __post_init__(self) -> None:
@@ -60,21 +61,25 @@ class HiddenMarkov(Composed):
         sequences.require_joined(data)
         return super()._bind(data)
 
-    def _bound(
+    def _bound_coefficient(
         self, data: Dataset, true_size: int, sharp: bool = False
     ) -> theory.LearningCoefficient:
-        """The first state's probabilities count if there are several sequences. One sequence
-        shows one first state however long it is, so there they add no multiple of log n."""
-        own, shared = self._counted(data)
+        """Return the bound on λ, in which the first state counts if there are several sequences.
+
+        One sequence shows one first state however long it is, so there its probabilities add no
+        multiple of log n.
+        """
+        per_state, shared = self._count_item_parameters(data)
+        has_several = data.remember(
+            "several sequences", lambda: len(self.membership(data).firsts) > 1
+        )
         return theory.hidden_markov(
             self.states,
             true_size,
-            own=own,
+            own=per_state,
             shared=shared,
             concentration=self.concentration,
-            initial=data.remember(
-                "several sequences", lambda: len(self.membership(data).firsts) > 1
-            ),
+            initial=has_several,
         )
 
     def membership(self, data: Dataset) -> sequences.MarkovChain:
@@ -101,14 +106,16 @@ class HiddenMarkovTruth:
 
     @property
     def size(self) -> int:
+        """The number of states."""
         return len(self.transition)
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n steps, with the true log density of each sequence."""
         rng = generator_for(n, self.means.size + self.transition.size, seed)
         sequence = np.arange(arguments.whole("n", n, self.sequences)) * self.sequences // n
         firsts = np.flatnonzero(np.diff(sequence, prepend=-1))
         initial = np.full(len(self.means), 1 / len(self.means))
-        path = sequences.path(initial, self.transition, n, firsts, rng)
+        path = sequences.draw_path(initial, self.transition, n, firsts, rng)
         y = measurements.emitted({"mean": self.means, "noise_sd": self.sds}, path, None, rng)
         log_densities = measurements.compute_true_log_densities(y, self.means, self.sds)
         data = {"y": y, "sequence": sequence} if self.sequences > 1 else {"y": y}

@@ -10,7 +10,7 @@ from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
 from slt_stan.families import true_classes, zero_weights
 from slt_stan.families.answers import Answers
-from slt_stan.families.base import checked_shares, drawn_labels
+from slt_stan.families.base import checked_shares, draw_labels
 from slt_stan.families.composed import COVARIATE_SD, Composed
 from slt_stan.families.items.categories import answered, as_categories
 from slt_stan.families.items.columns import CATEGORICAL, Kinds
@@ -18,6 +18,9 @@ from slt_stan.families.items.measurements import NoisePrior
 from slt_stan.families.settings import PerColumn, checked_array
 from slt_stan.families.simulation import Seed, Simulation, generator_for
 from slt_stan.results import InputError
+
+# With more, the parameters can overstate the dimension, as for three classes of four binary items.
+_MOST_SATURATED_ITEMS = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ class LatentClass(Composed):
         if not self._is_plain(data):
             return False
         sizes = Answers.of(zero_weights.drop(data)).sizes
-        return self.n_parameters(data) >= math.prod(sizes) - 1 and len(sizes) < 4
+        return (
+            self.n_parameters(data) >= math.prod(sizes) - 1 and len(sizes) <= _MOST_SATURATED_ITEMS
+        )
 
 
 class LatentClassTruth:
@@ -86,7 +91,7 @@ class LatentClassTruth:
         if np.ndim(probabilities[0]) < 2:
             yes = checked_array("probabilities", probabilities, 2)
             probabilities = np.stack([1 - yes.T, yes.T], axis=2)
-        self.tables = [checked_shares("probabilities", own, 2) for own in probabilities]
+        self.tables = [checked_shares("probabilities", table, 2) for table in probabilities]
         if any(len(table) != len(self.weights) for table in self.tables):
             raise InputError("probabilities needs a row for each weight.")
         if not 0 <= arguments.finite("missing", missing) < 1:
@@ -95,11 +100,13 @@ class LatentClassTruth:
 
     @property
     def size(self) -> int:
+        """The number of distinct classes that have any weight."""
         return len(np.unique(np.hstack(self.tables)[self.weights > 0], axis=0))
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         rng = generator_for(n, len(self.tables) + len(self.weights), seed)
-        codes = answered(drawn_labels(self.weights, n, rng), self.tables, rng)
+        codes = answered(draw_labels(self.weights, n, rng), self.tables, rng)
         codes[:, 1:][rng.uniform(size=codes[:, 1:].shape) < self.missing] = -1
         y = as_categories(codes, [table.shape[1] for table in self.tables])
         return Simulation({"y": y}, true_classes.score_answers(codes, self.weights, self.tables))

@@ -13,7 +13,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.source import packaged
 from slt_stan.families import covariates, zero_weights
-from slt_stan.families.base import drawn_labels, require_size
+from slt_stan.families.base import draw_labels, require_size
 from slt_stan.families.composed import COVARIATE_SD, ClassesPosterior, Composed
 from slt_stan.families.items import measurements
 from slt_stan.families.items.columns import NORMAL
@@ -24,7 +24,8 @@ from slt_stan.families.simulation import Seed, Simulation, generator_for
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
-_MOST_CHECKED_COLUMNS = 20
+_MOST_CHECKED_COLUMNS = 20  # for correlations, since a full covariance grows with their square
+_COLLINEAR = 1e-10  # an eigenvalue of the correlations that is taken for a rounded 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class NormalMixture(Composed):
 
     def _bind(self, data: Dataset) -> ClassesPosterior:
         posterior = super()._bind(data)
-        is_learned, is_full = posterior.program.data["is_learned"], self.covariance == "full"
+        is_learned = posterior.program.data["is_learned"]
+        is_full = self.covariance == "full"
         prefers_populations = bool(is_learned or is_full or not self._is_simple(posterior))
         return dataclasses.replace(posterior, prefers_populations=prefers_populations)
 
@@ -88,16 +90,16 @@ class NormalMixture(Composed):
         )
 
     def _is_simple(self, posterior: ClassesPosterior) -> bool:
-        """Tell whether it has no correlations, and its data no weights, covariates or gaps."""
+        """Tell whether it has no correlations, weights, covariates or missing values."""
         people = zero_weights.drop(posterior.data)
-        has_gaps = np.isnan(people.tables("y", gaps=True)[0].values).any()
-        has_more = (self._weights(people) != 1).any() or covariates.KEY in people or has_gaps
+        has_missing = np.isnan(people.tables("y", gaps=True)[0].values).any()
+        has_more = (self._weights(people) != 1).any() or covariates.KEY in people or has_missing
         return not (posterior.program.data["is_full"] or has_more)
 
     def learning_coefficient(
         self, data: Dataset, true_size: int, *, sharp: bool = False
     ) -> theory.LearningCoefficient:
-        return self._bound(data, true_size, sharp)
+        return self._bound_coefficient(data, true_size, sharp)
 
     @property
     def _noise_prior(self) -> NoisePrior:
@@ -109,20 +111,11 @@ class NormalMixture(Composed):
         data = zero_weights.drop(data)
         robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
         to_beat = robust.rough_bic(data, seed) - CLEAR_LEAD
-        found = []
+        doubts = []
         if self.noise_prior != LEARNED and (self.noise_prior or self.covariance == "diagonal"):
-            found += [
-                Doubt(
-                    Code.UNSUITED_PRIOR,
-                    f"Size {size} fits these data far better, with components that are narrower "
-                    "than the prior on their variances allows, as when clusters lie far apart or a "
-                    'value is wild. Pass noise_prior="learned".',
-                )
-                for size in sorted(larger)[:2]
-                if robust.resized(size).rough_bic(data, seed) < to_beat
-            ][:1]
+            doubts += _doubt_narrow_components(robust, data, larger, seed, to_beat)
             if self.size > 1 and self.rough_bic(data, seed) < to_beat:
-                found.append(
+                doubts.append(
                     Doubt(
                         Code.UNSUITED_PRIOR,
                         "Some components sit on tied values, where a density gains without limit, "
@@ -132,39 +125,68 @@ class NormalMixture(Composed):
                 )
         width = data.tables("y", gaps=True)[0].width
         if self.covariance == "diagonal" and self.size > 1 and 1 < width <= _MOST_CHECKED_COLUMNS:
-            tilted = dataclasses.replace(robust, covariance="full")
-            for size in range(1, self.size) if _has_full_rank(data) else ():
-                try:
-                    tilted.resized(size).bind(data)
-                except InputError:  # too many parameters, or patterns of gaps
-                    break
-                if tilted.resized(size).rough_bic(data, seed) < to_beat:
-                    found.append(
-                        Doubt(
-                            Code.UNSUITED_FORM,
-                            "The columns are correlated within the clusters, and diagonal "
-                            "components must split them to follow that: with full covariances, "
-                            f'size {size} fits far better. Pass covariance="full".',
-                        )
-                    )
-                    break
-        return found
+            doubts += _doubt_correlations(robust, data, seed, to_beat)
+        return doubts
+
+
+def _doubt_narrow_components(
+    robust: NormalMixture, data: Dataset, larger: Sequence[int], seed: int, to_beat: float
+) -> list[Doubt]:
+    """Return a doubt if, under the prior of `robust`, one of the next two sizes beats this BIC."""
+    for size in sorted(larger)[:2]:
+        if robust.resized(size).rough_bic(data, seed) < to_beat:
+            return [
+                Doubt(
+                    Code.UNSUITED_PRIOR,
+                    f"Size {size} fits these data far better, with components that are narrower "
+                    "than the prior on their variances allows, as when clusters lie far apart or a "
+                    'value is wild. Pass noise_prior="learned".',
+                )
+            ]
+    return []
+
+
+def _doubt_correlations(
+    robust: NormalMixture, data: Dataset, seed: int, to_beat: float
+) -> list[Doubt]:
+    """Return a doubt if fewer components than `robust` has beat this BIC with full covariances."""
+    if not _has_full_rank(data):
+        return []
+    for size in range(1, robust.size):
+        full = dataclasses.replace(robust, components=size, covariance="full")
+        try:
+            full.bind(data)
+        except InputError:  # too many parameters, or patterns of missing values
+            break
+        if full.rough_bic(data, seed) < to_beat:
+            return [
+                Doubt(
+                    Code.UNSUITED_FORM,
+                    "The columns are correlated within the clusters, and diagonal "
+                    "components must split them to follow that: with full covariances, "
+                    f'size {size} fits far better. Pass covariance="full".',
+                )
+            ]
+    return []
 
 
 def _has_full_rank(data: Dataset) -> bool:
-    """Among the people who have every value, or if those are too few to tell."""
+    """Tell whether the complete rows have full rank, or are too few to show that they lack it."""
     (y,) = data.tables("y", gaps=True)
     y.require_values(in_rows=False)
     y.require_variation()
-    whole = y.values[~np.isnan(y.values).any(axis=1)]
-    if len(whole) < len(y.values) > y.width and (
-        len(whole) <= 2 * y.width or not np.ptp(whole, axis=0).all()
-    ):
-        return True
-    return data.remember(
-        "full rank",
-        lambda: len(whole) > 1 and bool(np.linalg.eigvalsh(np.corrcoef(whole.T))[0] > 1e-10),
-    )
+    complete = y.values[~np.isnan(y.values).any(axis=1)]
+    if len(complete) < len(y.values) and len(y.values) > y.width:
+        are_too_few = len(complete) <= 2 * y.width or not np.ptp(complete, axis=0).all()
+        if are_too_few:
+            return True
+
+    def test_rank() -> bool:
+        if len(complete) < 2:
+            return False
+        return bool(np.linalg.eigvalsh(np.corrcoef(complete.T))[0] > _COLLINEAR)
+
+    return data.remember("full rank", test_rank)
 
 
 def _require_full_rank(data: Dataset) -> None:
@@ -207,16 +229,14 @@ class NormalMixtureTruth:
 
     @property
     def size(self) -> int:
-        return len(
-            np.unique(
-                np.hstack([self.means, self.sds, self.correlations.reshape(len(self.sds), -1)]),
-                axis=0,
-            )
-        )
+        """The number of distinct components."""
+        correlations = self.correlations.reshape(len(self.sds), -1)
+        return len(np.unique(np.hstack([self.means, self.sds, correlations]), axis=0))
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         rng = generator_for(n, self.means.size, seed)
         fitted = {"mean": self.means, "noise_sd": self.sds, "correlation": self.correlations}
-        y = measurements.emitted(fitted, drawn_labels(self.weights, n, rng), None, rng)
+        y = measurements.emitted(fitted, draw_labels(self.weights, n, rng), None, rng)
         each = measurements.compute_true_log_densities(y, self.means, self.sds, self.correlations)
         return Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))

@@ -67,7 +67,7 @@ def _add_noise(mean: Array, sd: PerColumn | Array, rng: np.random.Generator) -> 
     y = rng.standard_normal(mean[0].T.shape)
     y *= sd
     y += mean[0].T
-    return y
+    return np.asarray(y)
 
 
 def _log_lik(y: Array, mean: Array, sd: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
 from slt_stan.families import true_classes
-from slt_stan.families.base import checked_shares, drawn_labels
+from slt_stan.families.base import checked_shares, draw_labels
 from slt_stan.families.composed import COVARIATE_SD, Composed
 from slt_stan.families.items.columns import POISSON
 from slt_stan.families.settings import PerColumn, checked_array
@@ -46,7 +46,7 @@ class PoissonMixture(Composed):
         return theory.poisson_mixture(
             self.components,
             true_size,
-            columns=self._counted(data)[0],
+            columns=self._count_item_parameters(data)[0],
             concentration=self.concentration,
         )
 
@@ -64,18 +64,20 @@ class PoissonMixtureTruth:
         if len(rates) != len(self.weights) or (rates < 0).any():
             raise InputError("rates needs a row for each weight, and none may be negative.")
         self.rates = rates.reshape(len(rates), -1)
-        self.exposure_spread = exposure_spread and arguments.positive(
-            "exposure_spread", exposure_spread
-        )
+        if exposure_spread:
+            exposure_spread = arguments.positive("exposure_spread", exposure_spread)
+        self.exposure_spread = exposure_spread
 
     @property
     def size(self) -> int:
+        """The number of distinct components that have any weight."""
         return len(np.unique(self.rates[self.weights > 0], axis=0))
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         rng = generator_for(n, self.rates.size, seed)
         exposure = rng.lognormal(0, self.exposure_spread or 0, n)
-        labels = drawn_labels(self.weights, n, rng)
+        labels = draw_labels(self.weights, n, rng)
         y = rng.poisson(exposure[:, None] * self.rates[labels])
         data = {"y": y, "exposure": exposure} if self.exposure_spread else {"y": y}
         return Simulation(data, true_classes.score_counts(y, exposure, self.weights, self.rates))

@@ -43,6 +43,7 @@ class FamilyPosterior(Posterior):
 
     @property
     def _fast_density(self) -> NumpyDensity | None:
+        """The NumPy density, if it may stand in for the Stan program."""
         return self.density if self.is_density_usable else None
 
     def compute_output(
@@ -92,11 +93,9 @@ class FamilyPosterior(Posterior):
 
     @property
     def _is_small(self) -> bool:
-        """Populations fit whole covariance matrices, whose cost soon outgrows that of NUTS."""
-        return (
-            self._fast_density is not None
-            and self._fast_density.layout.dimension <= LARGEST_DIMENSION
-        )
+        """Whether populations suit it. Their covariance matrices soon cost more than NUTS."""
+        density = self._fast_density
+        return density is not None and density.layout.dimension <= LARGEST_DIMENSION
 
     @property
     def has_symmetry(self) -> bool:
@@ -108,13 +107,11 @@ class FamilyPosterior(Posterior):
         if not self._fast_density:
             return stan
         if sampler == "hmc":
-            return hamiltonian.HamiltonianTarget(
-                self._fast_density, self._fast_density.layout.dimension, rng
-            )
+            dimension = self._fast_density.layout.dimension
+            return hamiltonian.HamiltonianTarget(self._fast_density, dimension, rng)
         density = self._fast_density.on_cores(stan.options.parallel)
-        return Labelled(
-            density, density.layout.dimension, plain=stan if sampler == "stan" else None
-        )
+        plain = stan if sampler == "stan" else None
+        return Labelled(density, density.layout.dimension, plain=plain)
 
     def with_prior(self, program: TemperedProgram) -> Self:
         return dataclasses.replace(super().with_prior(program), is_density_usable=False)

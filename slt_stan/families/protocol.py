@@ -18,16 +18,20 @@ class NestedModel(Model, Protocol):
     """One size of a nested family, which gives it a theoretical λ and an sBIC."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of components, factors or units, or the rank."""
 
-    def resized(self, size: int) -> "NestedModel": ...
+    def resized(self, size: int) -> "NestedModel":
+        """Return the same family with another size."""
 
-    def learning_coefficient(self, data: Dataset, true_size: int) -> LearningCoefficient: ...
+    def learning_coefficient(self, data: Dataset, true_size: int) -> LearningCoefficient:
+        """Return λ and its multiplicity, or a bound, if the truth has the size `true_size`."""
 
     def n_parameters(self, data: Dataset) -> int:
-        """The dimension of the model, which is what BIC charges for."""
+        """Return the dimension of the model, which is what BIC charges for."""
 
-    def maximum_log_lik(self, data: Dataset, seed: int) -> float: ...
+    def maximum_log_lik(self, data: Dataset, seed: int) -> float:
+        """Return the highest log likelihood that a search with this seed finds."""
 
 
 @runtime_checkable
@@ -35,10 +39,10 @@ class Family(NestedModel, Protocol):
     """A nested family that also has WsBIC, and whose rankings are checked for misleading priors."""
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
-        """Data like these, simulated from the fit that `maximum_log_lik` finds with `seed`."""
+        """Return data like these, simulated from the fit that `maximum_log_lik` finds."""
 
     def is_saturated(self, data: Dataset) -> bool:
-        """Whether no larger size could fit these data better."""
+        """Tell whether no larger size could fit these data better."""
 
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        """Given that this size won: why its prior or its form may have misled, and the remedy."""
+        """Return why the prior or the form may have misled, given that this size won."""

@@ -1,6 +1,5 @@
 """Reduced-rank regression."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +18,7 @@ from slt_stan.families import normal_regression, slips
 from slt_stan.families.base import Sized
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.protocol import CLEAR_LEAD
-from slt_stan.families.regression import Maximum, Summary, maximum, summarize
+from slt_stan.families.regression import Maximum, Summary, maximise, summarize
 from slt_stan.families.settings import (
     PerColumn,
     checked_array,
@@ -35,6 +34,7 @@ from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 MAX_RANK = 200
+_FEWEST_ROWS_A_COLUMN = 2  # of x and y; with fewer for each coefficient, BIC is no witness
 
 
 def _compute_mean(variables: Arrays, x: Array) -> Array:
@@ -96,8 +96,8 @@ class ReducedRank(Sized):
 
     def _bind(self, data: Dataset) -> "ReducedRankPosterior":
         x, y = data.tables("x", "y")
-        summary = self._summary(data)
-        stan_data = self._stan_data(summary, y)
+        summary = self._summarize(data)
+        stan_data = self._make_stan_data(summary, y)
         jacobian = -summary.n * float(np.log(summary.y_unit).sum())
         source = packaged("reduced_rank.stan")
         return ReducedRankPosterior(
@@ -125,7 +125,7 @@ class ReducedRank(Sized):
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
-        summary = self._summary(data)
+        summary = self._summarize(data)
         inputs, outputs = summary.input_rank, len(summary.y_unit)
         return theory.reduced_rank(
             inputs,
@@ -140,71 +140,78 @@ class ReducedRank(Sized):
         return int(2 * self.learning_coefficient(data, self.rank).value)
 
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
-        return self._maximum(data, seed).log_lik
+        return self._maximise(data, seed).log_lik
 
     def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
-        return self._maximum(data, seed).is_settled
+        return self._maximise(data, seed).is_settled
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
-        best, summary, (x,) = self._maximum(data, seed), self._summary(data), data.tables("x")
+        best = self._maximise(data, seed)
+        summary = self._summarize(data)
+        (x,) = data.tables("x")
         values = {"coef": best.coef, "intercept": summary.y_centre}
         centred = x.values - summary.x_centre
         y = normal_regression.draw(_compute_mean, values, centred, best.noise_sd, rng)
         return {"x": x.values, "y": y}
 
     def is_saturated(self, data: Dataset) -> bool:
-        return self.rank >= min(self._summary(data).input_rank, data.tables("y")[0].width)
+        return self.rank >= min(self._summarize(data).input_rank, data.tables("y")[0].width)
 
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        summary = self._summary(data)
+        summary = self._summarize(data)
 
         def bic(rank: int) -> float:
             model = self.resized(rank)
             charge = model.n_parameters(data) / 2 * math.log(summary.n)
             return charge - model.maximum_log_lik(data, seed)
 
-        # With few rows for each coefficient, BIC is no witness.
-        has_rows = summary.n > 2 * (summary.input_rank + len(summary.y_unit))
+        has_rows = summary.n > _FEWEST_ROWS_A_COLUMN * (summary.input_rank + len(summary.y_unit))
         if (self.whiten and not self.prior_sd) or not larger or not has_rows:
             return []
-        with contextlib.suppress(InputError):
-            if (lead := bic(self.rank) - bic(min(larger))) > CLEAR_LEAD:
-                return [
-                    Doubt(
-                        Code.UNSUITED_PRIOR,
-                        f"Rank {min(larger)} fits these data far better, by {lead:.0f} nats of "
-                        "BIC, with coefficients that the prior hardly allows, as when the inputs "
-                        "are strongly correlated. Pass whiten=True"
-                        + (", and no prior_sd." if self.prior_sd else "."),
-                    )
-                ]
+        try:
+            lead = bic(self.rank) - bic(min(larger))
+        except InputError:  # the likelihood has no maximum
+            return []
+        if lead > CLEAR_LEAD:
+            return [
+                Doubt(
+                    Code.UNSUITED_PRIOR,
+                    f"Rank {min(larger)} fits these data far better, by {lead:.0f} nats of "
+                    "BIC, with coefficients that the prior hardly allows, as when the inputs "
+                    "are strongly correlated. Pass whiten=True"
+                    + (", and no prior_sd." if self.prior_sd else "."),
+                )
+            ]
         return []
 
-    def _maximum(self, data: Dataset, seed: int) -> Maximum:
-        summary, (y,) = self._summary(data), data.tables("y")
+    def _maximise(self, data: Dataset, seed: int) -> Maximum:
+        """Return the maximum-likelihood fit, which is sought once for these data and this seed."""
+        summary = self._summarize(data)
+        (y,) = data.tables("y")
         known = self.noise_sd and per_column("noise_sd", self.noise_sd, y) / summary.y_unit
-        return data.remember((self, seed), lambda: maximum(summary, self.rank, known, seed))
+        return data.remember((self, seed), lambda: maximise(summary, self.rank, known, seed))
 
-    def _summary(self, data: Dataset) -> Summary:
+    def _summarize(self, data: Dataset) -> Summary:
+        """Return the sufficient statistics, which all ranks share."""
         x, y = data.tables("x", "y")
         choices = self.intercept, self.prior_sd is None, self.whiten
         return data.remember((Summary, *choices), lambda: summarize(x, y, *choices))
 
-    def _stan_data(self, summary: Summary, y: Table) -> dict[str, Any]:
-        def scaled(name: str, value: PerColumn, power: int = 1) -> Array:
+    def _make_stan_data(self, summary: Summary, y: Table) -> dict[str, Any]:
+        """Return the data of reduced_rank.stan, with the priors in the summary's units."""
+
+        def rescale(name: str, value: PerColumn, power: int = 1) -> Array:
             values: Array = per_column(name, value, y) / summary.y_unit**power
             return values
 
         level, spread = np.zeros(y.width), np.sqrt(summary.variance)
         if self.intercept_prior:
-            level = (
-                scaled("intercept_prior", self.intercept_prior[0])
-                - summary.y_centre / summary.y_unit
-            )
-            spread = scaled("intercept_prior", self.intercept_prior[1])
+            level = rescale("intercept_prior", self.intercept_prior[0])
+            level -= summary.y_centre / summary.y_unit
+            spread = rescale("intercept_prior", self.intercept_prior[1])
         shape, scale = 0.5, 0.5 * summary.residual_variance
         if self.noise_prior:
-            shape, scale = self.noise_prior[0], scaled("noise_prior", self.noise_prior[1], 2)
+            shape, scale = self.noise_prior[0], rescale("noise_prior", self.noise_prior[1], 2)
         return {
             "n": summary.n,
             "M": len(summary.d),
@@ -219,7 +226,7 @@ class ReducedRank(Sized):
             "intercept_mean": level,
             "intercept_sd": spread,
             "noise_is_known": int(self.noise_sd is not None),
-            "known_variance": scaled("noise_sd", self.noise_sd or 1.0) ** 2,
+            "known_variance": rescale("noise_sd", self.noise_sd or 1.0) ** 2,
             "variance_shape": shape,
             "variance_scale": scale,
         }
@@ -233,7 +240,8 @@ class ReducedRankPosterior(FamilyPosterior):
     summary: Summary
 
     def make_likelihood_program(self) -> TemperedProgram:
-        model, summary, (x, y) = self.model, self.summary, self.data.tables("x", "y")
+        model, summary = self.model, self.summary
+        x, y = self.data.tables("x", "y")
         centre = np.concatenate([summary.x_centre, summary.y_centre])
         data = {
             "n": summary.n,
@@ -298,6 +306,7 @@ class ReducedRankTruth:
 
     @property
     def size(self) -> int:
+        """The rank of `coef`."""
         return int(np.linalg.matrix_rank(self.coef))
 
     @classmethod
@@ -311,7 +320,7 @@ class ReducedRankTruth:
         seed: Seed = None,
         **settings: float,
     ) -> "ReducedRankTruth":
-        """The truth BA, with the entries of A and B drawn from N(0, factor_sd²)."""
+        """Return the truth BA, with the entries of A and B drawn from N(0, factor_sd²)."""
         sizes = arguments.whole("inputs", inputs, 1), arguments.whole("outputs", outputs, 1)
         arguments.whole("rank", rank, 0, min(sizes))
         rng, sd = generator(seed), arguments.positive("factor_sd", factor_sd)
@@ -319,6 +328,7 @@ class ReducedRankTruth:
         return cls(rng.normal(0, sd, (outputs, rank)) @ a, **settings)
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         rng = generator_for(n, sum(self.coef.shape), seed)
         x = rng.normal(0, self.input_sd, (n, self.coef.shape[1]))
         return normal_regression.simulate(_compute_mean, {"coef": self.coef}, x, self.noise_sd, rng)

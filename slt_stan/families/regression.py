@@ -16,6 +16,9 @@ from slt_stan.families import restarts
 from slt_stan.results import InputError
 
 _MOST_STEPS = 2000  # of the alternation between the coefficients and the noise
+_LEAST_CHANGE = 1e-7  # relative, in a noise sd; a step that changes each by less has converged
+_COLLINEAR = 1e-10  # of the largest singular value; a smaller one is taken for rounding
+_EXACT_FIT = 1e-20  # a share of an output's variance; a smaller residual is taken for rounding
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Summary:
 
 
 def summarize(x: Table, y: Table, centre: bool, standardise: bool, whiten: bool) -> Summary:
+    """Return the statistics in the coordinates that the prior is set in.
+
+    The inputs are always rotated to be orthogonal. The flags say whether the columns are centred,
+    whether they are standardised, and whether the rotated inputs are given unit variance.
+    """
     y.require_variation()
     n, inputs = x.values.shape
     centres = np.concatenate([table.values.mean(axis=0) for table in (x, y)]) * centre
@@ -47,13 +55,12 @@ def summarize(x: Table, y: Table, centre: bool, standardise: bool, whiten: bool)
     spread = np.linalg.norm(root, axis=0) / np.sqrt(n)
     spread[spread == 0] = 1
     unit = spread if standardise else np.ones_like(spread)
-    input_rank = int(np.linalg.matrix_rank(root[:, :inputs] / spread[:inputs], rtol=1e-10))
+    input_rank = int(np.linalg.matrix_rank(root[:, :inputs] / spread[:inputs], rtol=_COLLINEAR))
     root = root / unit
     left, d, rotation = np.linalg.svd(root[:inputs, :inputs])
     projected = root[:inputs, inputs:].T @ left
-    leftover = (root[inputs:, inputs:] ** 2).sum(axis=0) + (projected[:, input_rank:] ** 2).sum(
-        axis=1
-    )
+    leftover = (root[inputs:, inputs:] ** 2).sum(axis=0)
+    leftover += (projected[:, input_rank:] ** 2).sum(axis=1)
     d[input_rank:] = projected[:, input_rank:] = 0
     stretch = np.ones(inputs)
     if whiten:
@@ -79,7 +86,7 @@ def summarize(x: Table, y: Table, centre: bool, standardise: bool, whiten: bool)
 
 
 class Maximum(NamedTuple):
-    """In the data's units."""
+    """The best fit of a given rank, in the data's units."""
 
     log_lik: float
     coef: Array
@@ -87,16 +94,17 @@ class Maximum(NamedTuple):
     is_settled: bool = True  # whether it converged, and several starts agreed
 
 
-def maximum(summary: Summary, rank: int, known_sd: Any, seed: int) -> Maximum:
-    """`known_sd` is None, or an array in the summary's units."""
+def maximise(summary: Summary, rank: int, known_sd: Any, seed: int) -> Maximum:
+    """Return the maximum-likelihood fit. `known_sd` is None, or an array in the summary's units."""
     n = summary.n
 
     def missed_at(sd: Array) -> Array:
-        """Given the noise, the best fit is a truncated SVD (Izenman 1975)."""
+        """Return what the best fit at this noise misses. It is a truncated SVD (Izenman 1975)."""
         left, values, right = np.linalg.svd(summary.projected / sd[:, None], full_matrices=False)
         return np.asarray(sd[:, None] * (left[:, rank:] * values[rank:]) @ right[rank:])
 
     def squares_at(sd: Array) -> Array:
+        """Return each output's sum of squared residuals, for the best fit at this noise."""
         return np.asarray(summary.leftover + (missed_at(sd) ** 2).sum(axis=1))
 
     def fit_at(sd: Array) -> Maximum:
@@ -108,7 +116,7 @@ def maximum(summary: Summary, rank: int, known_sd: Any, seed: int) -> Maximum:
 
     if known_sd is not None:
         return fit_at(known_sd)
-    if rank and (summary.leftover < 1e-20 * n * summary.variance).any():
+    if rank and (summary.leftover < _EXACT_FIT * n * summary.variance).any():
         raise InputError(
             "The inputs fit an output exactly, so the likelihood has no maximum and BIC and "
             "sBIC do not exist. Give noise_sd, or use WBIC or the free energy."
@@ -116,10 +124,11 @@ def maximum(summary: Summary, rank: int, known_sd: Any, seed: int) -> Maximum:
     rng, outputs = np.random.default_rng(seed), len(summary.y_unit)
 
     def alternate() -> Maximum:
+        """Return the fit from a random noise, by fitting the coefficients and the noise in turn."""
         sd = np.sqrt(summary.variance * np.exp(rng.uniform(-6, 0, outputs)))
         for _ in range(_MOST_STEPS):
             previous, sd = sd, np.sqrt(squares_at(sd) / n)
-            if np.abs(sd / previous - 1).max() < 1e-7:
+            if np.abs(sd / previous - 1).max() < _LEAST_CHANGE:
                 return fit_at(sd)
         return fit_at(sd)._replace(is_settled=False)
 

@@ -14,6 +14,7 @@ PerColumn = float | Sequence[float]
 
 
 def checked_array(name: str, value: Any, ndim: int) -> Array:
+    """Return a setting as an array, once it is known to be finite and to have `ndim` axes."""
     array = numeric(name, value)
     if array.ndim != ndim:
         raise InputError(f"{name} must have {ndim} dimension(s); its shape is {array.shape}.")
@@ -22,14 +23,14 @@ def checked_array(name: str, value: Any, ndim: int) -> Array:
 
 
 def checked_per_column(name: str, value: Any, *, positive: bool = True) -> PerColumn:
-    """One number, or a tuple of one for each column."""
+    """Return a checked setting that is one number, or a tuple of one for each column."""
     if np.ndim(value) == 1 and len(value):
         return tuple(_checked_number(name, entry, positive) for entry in value)
     return _checked_number(name, value, positive)
 
 
 def checked_prior(name: str, prior: Any, parts: str) -> tuple[PerColumn, PerColumn] | None:
-    """A pair such as (mean, sd) or (shape, scale). Only a mean may be negative or zero."""
+    """Return a checked pair whose `parts` are such as "mean, sd". Only a mean may be 0 or less."""
     if prior is None:
         return None
     if not isinstance(prior, tuple | list) or len(prior) != 2:
@@ -43,6 +44,7 @@ def checked_prior(name: str, prior: Any, parts: str) -> tuple[PerColumn, PerColu
 
 
 def per_column(name: str, value: PerColumn | Array, table: Table) -> Array:
+    """Return a setting with one entry for each of the table's columns."""
     values = np.asarray(value, dtype=float)
     if values.ndim and len(values) != table.width:
         raise InputError(

@@ -19,12 +19,13 @@ class Simulation(NamedTuple):
 
 
 def generator(seed: Seed) -> np.random.Generator:
+    """Return the generator that was given, or one with this seed."""
     if isinstance(seed, np.random.Generator):
         return seed
     return np.random.default_rng(arguments.seed_or_random(seed))
 
 
 def generator_for(n: int, columns: int, seed: Seed) -> np.random.Generator:
-    """The generator for simulating n observations, once n is known to be sound."""
+    """Return the generator for simulating n observations, once n is known to be sound."""
     resources.require_memory(4 * arguments.whole("n", n, 1) * columns, f"n={n}", "Lower n.")
     return generator(seed)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from slt_stan.results import InputError
 
 MAX_UNITS = 50
 _SPREAD = 2.0  # of each default prior, in the units that the program works in
+_COLLINEAR = 1e-10  # a singular value of the standardised inputs that is taken for a rounded 0
 
 
 def _compute_mean(variables: Arrays, x: Array) -> Array:
@@ -46,6 +47,14 @@ def _compute_mean(variables: Arrays, x: Array) -> Array:
         b = np.concatenate([b, variables["bias"][..., None]], axis=2)
         x = normal_regression.append_ones(x)
     return propagate(variables["a"], b, intercept, x.T)[1]
+
+
+class _Prior(NamedTuple):
+    """The priors' scales, in the units that the program works in."""
+
+    sd: float  # of the output weights and the intercepts
+    b_sd: Array  # of the slope on each input, and then of any bias
+    noise: Array  # each output's known sd, or the median of its unknown one
 
 
 @dataclass(frozen=True)
@@ -90,39 +99,16 @@ class TanhNetwork(OptimisedFamily):
         require_size(self.n_parameters(data), "Use fewer inputs, outputs or units.")
         if not (self.units or self.bias or self.noise_sd is None):
             raise InputError("With no units, no bias and known noise there is nothing to fit.")
-        mapping, n = self._input_map(data), len(y.values)
-        centre = y.values.mean(axis=0) * (self.bias and not self.prior_sd)
-        unit = np.sqrt(((y.values - centre) ** 2).mean(axis=0))
-        unit = np.ones(y.width) if self.prior_sd else unit
-        sd, free_inputs = self.prior_sd or _SPREAD, mapping.shape[1] - self.bias
-        b_sd = np.full(mapping.shape[1], sd)
-        b_sd[:free_inputs] /= 1 if self.prior_sd else math.sqrt(free_inputs)
-        usual = y.values.std(axis=0) / 2
-        noise = per_column("noise_sd", self.noise_sd or usual, y) / unit
-        priors: dict[str, Any] = {"a": (0, sd), "b": (0, b_sd)}
-        priors |= {"intercept": (0, sd)} if self.bias else {}
-        priors |= {} if self.noise_sd else {"noise_sd": (np.log(noise), _SPREAD)}
-        inputs, outputs = (
-            normal_regression.append_ones(x.values) @ mapping,
-            (y.values - centre) / unit,
-        )
+        mapping = self._find_input_map(data)
+        n = len(y.values)
+        centre, unit = self._scale_outputs(y)
+        prior = self._make_prior(mapping.shape[1], y, unit)
+        inputs = normal_regression.append_ones(x.values) @ mapping
+        outputs = (y.values - centre) / unit
         jacobian = -n * float(np.log(unit).sum())
-        twin = Network(self.units, inputs, outputs, priors, noise, jacobian)
-        stan_data = {
-            "n": n,
-            "M": len(b_sd),
-            "N": y.width,
-            "H": self.units,
-            "x": inputs,
-            "y": outputs,
-            "a_sd": np.full(y.width, sd),
-            "b_sd": b_sd,
-            "has_intercept": int(self.bias),
-            "intercept_sd": sd,
-            "noise_is_known": int(self.noise_sd is not None),
-            "noise_median": noise,
-            "noise_spread": _SPREAD,
-        }
+        priors = self._name_priors(prior)
+        density = Network(self.units, inputs, outputs, priors, prior.noise, jacobian)
+        stan_data = self._make_stan_data(inputs, outputs, prior)
         return TanhNetworkPosterior(
             model=self,
             data=data,
@@ -132,19 +118,63 @@ class TanhNetwork(OptimisedFamily):
                 covariates={"x": Variable((OBSERVATION, "input"), x.values)},
                 coords={"input": x.columns, "output": y.columns},
             ),
-            program=make_program("tanh_network.stan", stan_data, twin, jacobian),
-            density=twin,
+            program=make_program("tanh_network.stan", stan_data, density, jacobian),
+            density=density,
             prefers_populations=True,
-            values_per_draw=twin.layout.dimension,
+            values_per_draw=density.layout.dimension,
             doubts=slips.of_measurements(data),
             input_map=mapping,
             y_centre=centre,
             y_unit=unit,
         )
 
+    def _scale_outputs(self, y: Table) -> tuple[Array, Array]:
+        """Return the centre and the unit of each output. With `prior_sd`, they are 0 and 1."""
+        if self.prior_sd:
+            return np.zeros(y.width), np.ones(y.width)
+        centre = y.values.mean(axis=0) * self.bias
+        return centre, np.sqrt(((y.values - centre) ** 2).mean(axis=0))
+
+    def _make_prior(self, inputs: int, y: Table, unit: Array) -> _Prior:
+        """Return the priors' scales, for units that see so many inputs, counting a bias as one."""
+        sd = self.prior_sd or _SPREAD
+        b_sd = np.full(inputs, sd)
+        if not self.prior_sd:  # so that a unit's input has the same spread however many there are
+            free_inputs = inputs - self.bias
+            b_sd[:free_inputs] /= math.sqrt(free_inputs)
+        usual_noise = y.values.std(axis=0) / 2
+        return _Prior(sd, b_sd, per_column("noise_sd", self.noise_sd or usual_noise, y) / unit)
+
+    def _name_priors(self, prior: _Prior) -> dict[str, Any]:
+        """Return the mean and sd of the normal prior of each parameter that the model has."""
+        priors: dict[str, Any] = {"a": (0, prior.sd), "b": (0, prior.b_sd)}
+        if self.bias:
+            priors["intercept"] = (0, prior.sd)
+        if self.noise_sd is None:
+            priors["noise_sd"] = (np.log(prior.noise), _SPREAD)
+        return priors
+
+    def _make_stan_data(self, inputs: Array, outputs: Array, prior: _Prior) -> dict[str, Any]:
+        """Return the data of tanh_network.stan."""
+        return {
+            "n": len(outputs),
+            "M": inputs.shape[1],
+            "N": outputs.shape[1],
+            "H": self.units,
+            "x": inputs,
+            "y": outputs,
+            "a_sd": np.full(outputs.shape[1], prior.sd),
+            "b_sd": prior.b_sd,
+            "has_intercept": int(self.bias),
+            "intercept_sd": prior.sd,
+            "noise_is_known": int(self.noise_sd is not None),
+            "noise_median": prior.noise,
+            "noise_spread": _SPREAD,
+        }
+
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
         return theory.three_layer_network(
-            self._input_map(data).shape[1] - self.bias,
+            self._find_input_map(data).shape[1] - self.bias,
             data.tables("y")[0].width,
             self.units,
             true_size,
@@ -170,14 +200,14 @@ class TanhNetwork(OptimisedFamily):
             )
         ]
 
-    def _input_map(self, data: Dataset) -> Array:
-        """From the inputs and a 1 to what the program's units see."""
+    def _find_input_map(self, data: Dataset) -> Array:
+        """Return the matrix from the inputs and a 1 to what the program's units see."""
         (x,) = data.tables("x")
         if self.prior_sd:
             return np.eye(x.width + 1)[:, : x.width + self.bias]
-        return data.remember((TanhNetwork, self.bias), lambda: _whitening(x, self.bias))
+        return data.remember((TanhNetwork, self.bias), lambda: _find_whitening(x, self.bias))
 
-    def _simulated(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
+    def _simulate(self, fitted: Arrays, data: Dataset, rng: np.random.Generator) -> Data:
         (x,) = data.tables("x")
         sd = self.noise_sd or fitted["noise_sd"]
         y = normal_regression.draw(_compute_mean, fitted, x.values, sd, rng)
@@ -195,7 +225,8 @@ class TanhNetworkPosterior(FamilyPosterior):
     y_unit: Array
 
     def to_variables(self, output: Arrays) -> dict[str, Variable]:
-        model, unit, variables = self.model, self.y_unit, {}
+        model, unit = self.model, self.y_unit
+        variables = {}
         if model.units:
             b = output["b"] @ self.input_map.T
             variables["a"] = Variable(("unit", "output"), output["a"] * unit)
@@ -210,7 +241,8 @@ class TanhNetworkPosterior(FamilyPosterior):
         return variables
 
     def to_parameters(self, variables: Arrays) -> dict[str, Array]:
-        model, unit, count = self.model, self.y_unit, count_draws(variables)
+        model, unit = self.model, self.y_unit
+        count = count_draws(variables)
         fields = self.density.layout.fields
         parameters = {field.name: np.empty((count, *field.shape)) for field in fields}
         if model.units:
@@ -229,14 +261,17 @@ class TanhNetworkPosterior(FamilyPosterior):
         return normal_regression.compute_terms(_compute_mean, variables, x, y, self.model.noise_sd)
 
 
-def _whitening(x: Table, has_bias: bool) -> Array:
+def _find_whitening(x: Table, has_bias: bool) -> Array:
+    """Return the matrix from x and a 1 to uncorrelated inputs of unit size, and a 1 for a bias."""
     centre = np.where(x.constant_columns(), x.values[0], x.values.mean(axis=0)) * has_bias
     root = scatter_root([x.values], centre) / math.sqrt(len(x.values))
     spread = np.linalg.norm(root, axis=0)
-    _, sizes, directions = np.linalg.svd(root / np.where(spread, spread, 1))
-    if not (kept := sizes > 1e-10).any():
+    spread[spread == 0] = 1
+    _, sizes, directions = np.linalg.svd(root / spread)
+    is_kept = sizes > _COLLINEAR
+    if not is_kept.any():
         raise InputError("x is constant, so no unit has anything to respond to.")
-    white = (directions[kept] / sizes[kept, None] / np.where(spread, spread, 1)).T
+    white = (directions[is_kept] / sizes[is_kept, None] / spread).T
     mapping = np.vstack([white, -centre @ white])
     return np.column_stack([mapping, np.eye(len(mapping))[-1]]) if has_bias else mapping
 
@@ -251,7 +286,8 @@ class TanhNetworkTruth:
     def __init__(
         self, a: Any = (0.0,), b: Any = (0.0,), *, noise_sd: float = 1.0, input_sd: float = 1.0
     ) -> None:
-        a, b = (checked_array(k, v, 1 + (np.ndim(v) > 1)) for k, v in (("a", a), ("b", b)))
+        a = checked_array("a", a, 2 if np.ndim(a) > 1 else 1)
+        b = checked_array("b", b, 2 if np.ndim(b) > 1 else 1)
         if len(a) != len(b) or not a.size or not b.size:
             raise InputError("a and b must each have a row for every unit.")
         self.a, self.b = a.reshape(len(a), -1), b.reshape(len(b), -1)
@@ -260,9 +296,11 @@ class TanhNetworkTruth:
 
     @property
     def size(self) -> int:
+        """The number of units that have any effect."""
         return int((self.a.any(axis=1) & self.b.any(axis=1)).sum())
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         rng = generator_for(n, sum(self.a.shape) + self.b.shape[1], seed)
         x = rng.normal(0, self.input_sd, (n, self.b.shape[1]))
         values = {"a": self.a, "b": self.b}

@@ -13,7 +13,7 @@ from slt_stan.split import slicing
 
 @functools.cache
 def prior_of(source: Source) -> Source:
-    """Of a program whose model block uses inv_temp for the likelihood alone."""
+    """Return the prior of a program whose model block uses inv_temp for the likelihood alone."""
     program = source.without("generated quantities").parsed()
     model = tuple(stmt for stmt in program.block("model") if "inv_temp" not in stmt.reads())
     derived = slicing.only(program.block("transformed parameters"), [], slicing.reads(model))
@@ -39,7 +39,7 @@ def in_blocks(n: int, variables: Arrays, log_lik_of: Callable[[slice], Array]) -
 
 
 def values_of(new_data: Dataset | None, *fitted: Table) -> list[Array]:
-    """The tables' values, or those of the same variables and columns in new data."""
+    """Return the tables' values, or those of the same variables and columns in new data."""
     if new_data is None:
         return [table.values for table in fitted]
     new = new_data.tables(*(table.name for table in fitted))

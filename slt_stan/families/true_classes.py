@@ -1,4 +1,4 @@
-"""The log likelihood of a true mixture of counts or answers, by the NumPy density that fits such data.
+"""The log likelihood of a true mixture of counts or answers, by the density that fits them.
 
 A density also holds a prior. That plays no part in the likelihood, so any will do here.
 """

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Bound = TypeVar("Bound", bound="FamilyPosterior")
 
 _BY_ROW = ("y", "weights", "exposure", "covariates", "sequence")
+_LARGEST = 1e100  # that a Table holds
 
 
 def find(data: Dataset) -> Array:
@@ -54,14 +55,14 @@ def cells(data: Dataset, key: str) -> pd.DataFrame:
 
 
 def as_numbers(table: pd.DataFrame) -> Array:
-    """Return unchecked cells as numbers, with a gap for each that is no finite number."""
-    columns = [pd.to_numeric(own.astype(object), errors="coerce") for _, own in table.items()]
-    values = np.column_stack([own.to_numpy(float, na_value=np.nan) for own in columns])
-    return np.where(np.abs(values) <= 1e100, values, np.nan)  # a Table's limit
+    """Return unchecked cells as numbers, with NaN for each that is no finite number."""
+    columns = [pd.to_numeric(column.astype(object), errors="coerce") for _, column in table.items()]
+    values = np.column_stack([column.to_numpy(float, na_value=np.nan) for column in columns])
+    return np.where(np.abs(values) <= _LARGEST, values, np.nan)
 
 
 def as_codes(column: pd.Series, levels: Sequence[Any]) -> Array:
-    """Return each cell's place among the levels as text, or a gap if it has none."""
+    """Return each cell's place among the levels as text, or NaN if it has none."""
     places = {str(level): place for place, level in enumerate(levels)}
     texts = column.astype(object).map(lambda cell: str(cell).strip(), na_action="ignore")
     return np.asarray(texts.map(places), float)
@@ -83,9 +84,8 @@ def restore(posterior: Bound, data: Dataset, stored: Mapping[str, Array]) -> Bou
 
     constants = {k: fill(k, v) for k, v in observations.covariates.items() if k != "weights"}
     if "sequence" in stored and "sequence" not in constants:  # the people have only one
-        constants["sequence"] = fill(
-            "sequence", Variable((OBSERVATION,), np.zeros((~is_zero).sum(), int))
-        )
+        one_sequence = Variable((OBSERVATION,), np.zeros((~is_zero).sum(), int))
+        constants["sequence"] = fill("sequence", one_sequence)
     constants["weights"] = Variable((OBSERVATION,), weights)
     observed = {"y": fill("y", observations.observed["y"])}
     return dataclasses.replace(

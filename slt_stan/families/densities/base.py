@@ -32,80 +32,96 @@ class NumpyDensity(abc.ABC):
 
     @abc.abstractmethod
     def starts(self, count: int, rng: np.random.Generator) -> Array:
-        """Positions near local maxima, each from another random beginning."""
+        """Return positions near local maxima, each from another random beginning."""
 
     @abc.abstractmethod
-    def _prior(self, raw: Raw) -> tuple[Array, Raw]: ...
+    def _prior(self, raw: Raw) -> tuple[Array, Raw]:
+        """Return the log prior density, as (point,), and its gradient by name."""
 
     @abc.abstractmethod
-    def _likelihood(self, raw: Raw) -> tuple[Array, Raw]: ...
+    def _likelihood(self, raw: Raw) -> tuple[Array, Raw]:
+        """Return the total log likelihood, as (point,), and its gradient by name."""
 
     @abc.abstractmethod
-    def _draw(self, count: int, rng: np.random.Generator) -> Raw: ...
+    def _draw(self, count: int, rng: np.random.Generator) -> Raw:
+        """Return `count` draws from the prior, by name."""
 
     def on_cores(self, count: int) -> Self:
+        """Return the same density, with its work shared among so many threads."""
         other = copy.copy(self)
         other._cores = count
         return other
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
+        """Return the log prior density, as (point,), and its gradient, as (point, coordinate)."""
         with np.errstate(all="ignore"):
-            return self._finite(*self._prior(self.layout.split(positions)))
+            return self._join_finite(*self._prior(self.layout.split(positions)))
 
     def likelihood(self, positions: Array) -> tuple[Array, Array]:
-        def of_rows(rows: slice) -> tuple[Array, Array]:
-            return self._finite(*self._likelihood(self.layout.split(positions[rows])))
+        """Return the log likelihood, as (point,), and its gradient, as (point, coordinate)."""
+
+        def evaluate(points: slice) -> tuple[Array, Array]:
+            return self._join_finite(*self._likelihood(self.layout.split(positions[points])))
 
         # The shares do not depend on the cores, so that any number of those rounds alike.
-        each = max(4 * positions.shape[1], self.shareable_values)
-        if not (shares := blocks(len(positions), each, BLOCK_VALUES)):
+        values_each = max(4 * positions.shape[1], self.shareable_values)
+        shares = blocks(len(positions), values_each, BLOCK_VALUES)
+        if not shares:
             return np.empty(0), positions
-        parts = self._on_cores(of_rows, shares)
-        return np.concatenate([value for value, _ in parts]), np.vstack([g for _, g in parts])
+        values, gradients = zip(*self._on_cores(evaluate, shares), strict=True)
+        return np.concatenate(values), np.vstack(gradients)
 
     def work(self, points: int) -> int:
         """Return the cost of one call of `likelihood`, in units of about ten nanoseconds."""
         return points * self.shareable_values
 
-    def near(self, top: Array, around: Array, rng: np.random.Generator) -> "NumpyDensity":
-        """With the same values, and a `guide` if one suits this peak and the points around it."""
+    def near(self, mode: Array, around: Array, rng: np.random.Generator) -> "NumpyDensity":
+        """Return the same density, with a `guide` if one suits a mode and the points around it."""
         return self
 
     def coordinates(self, inv_temp: float) -> list[Coordinates]:
-        """Those in which Hamiltonian chains should move, if it `has_chains`."""
+        """Return the coordinates in which Hamiltonian chains should move, if it `has_chains`."""
         return []
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Return `count` positions from the prior."""
         with np.errstate(all="ignore"):
             return self.layout.join(self._draw(count, rng))
 
     def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+        """Return the positions after any Markov moves that are special to the model."""
         return positions
 
     def parts(self, positions: Array) -> Array:
+        """Return what each component has to itself, as (point, component, value)."""
         return self.layout.parts(positions)
 
     def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
+        """Return the positions with their components in another order, as `Layout` does."""
         return self.layout.relabelled(positions, order, signs)
 
     def in_order(self, positions: Array) -> Array:
-        """With the labels in their natural order, where there is one."""
+        """Return the positions with the labels in their natural order, where there is one."""
         return positions
 
     def _on_cores(self, work: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
-        quietly = np.errstate(all="ignore")(work)
+        """Return `work` mapped over the arguments, in threads if there are cores to share it."""
+        quiet_work = np.errstate(all="ignore")(work)
         if len(arguments[0]) < 2 or self._cores < 2:
-            return list(map(quietly, *arguments))
+            return list(map(quiet_work, *arguments))
         with ThreadPoolExecutor(self._cores) as pool:
-            return list(pool.map(quietly, *arguments))
+            return list(pool.map(quiet_work, *arguments))
 
-    def _finite(self, value: Array, by_name: Raw) -> tuple[Array, Array]:
+    def _join_finite(self, value: Array, by_name: Raw) -> tuple[Array, Array]:
+        """Return the value and the joined gradient, with −∞ and 0 where either is not finite."""
         gradient = self.layout.join(by_name)
         is_lost = ~np.isfinite(value + gradient.sum(axis=1))
-        value[is_lost], gradient[is_lost] = -np.inf, 0
+        value[is_lost] = -np.inf
+        gradient[is_lost] = 0
         return value, gradient
 
 
 def blocks(count: int, values_each: int, most: int = _CACHED_VALUES) -> list[slice]:
+    """Return slices that take `count` things in blocks of at most `most` values, or one by one."""
     step = max(1, most // max(values_each, 1))
     return [slice(first, first + step) for first in range(0, count, step)]

@@ -142,7 +142,7 @@ class Factors(NumpyDensity):
         def density(z: Array) -> tuple[Array, Array]:
             raw = self.layout.split(expand(z))
             slope = np.cosh(z[:, first:])
-            log_density, score = self._finite(*other._density(raw, inv_temp, with_prior=True))
+            log_density, score = self._join_finite(*other._density(raw, inv_temp, with_prior=True))
             score[:, first:] = score[:, first:] * _SMALL_LOADING * slope + np.tanh(z[:, first:])
             return log_density + np.log(slope).sum(axis=1), score
 

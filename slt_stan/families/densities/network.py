@@ -84,7 +84,7 @@ class Network(NumpyDensity):
         return self.layout.join(raw | {"intercept": 0 * raw["intercept"]})
 
     def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
-        """Return the positions after their units are moved with the output weights integrated out."""
+        """Return the positions after a move of the units, with their weights integrated out."""
         raw = self.layout.split(positions.copy())
         count, units, outputs = raw["a"].shape
         if not units:
