@@ -1,6 +1,5 @@
 """Factor analysis, with the factors integrated out."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -14,22 +13,28 @@ from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.source import packaged
 from slt_stan.families import factor_maximum, redundancy, slips, zero_weights
 from slt_stan.families.base import MAX_PARAMETERS, Sized, make_program
-from slt_stan.families.densities.factor import Factors, Prior, triangular
+from slt_stan.families.densities.factor import Factors, Prior, rotate_to_triangle
+from slt_stan.families.densities.factor_likelihood import (
+    compute_covariance,
+    compute_sd_ratio,
+    make_log_lik,
+)
 from slt_stan.families.densities.patterns import Patterns, by_pattern
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import PerColumn, checked_array, checked_prior, per_column, store
 from slt_stan.families.simulation import Seed, Simulation, generator_for
-from slt_stan.families.terms import digest, in_blocks, normal_log_density
+from slt_stan.families.terms import digest, in_blocks
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 MAX_VARIABLES = 200
 MAX_PATTERNS = 10_000  # of missing values, each of which costs as much as all the whole rows
-_KEPT_PATTERNS = 16  # whose matrices serve again, from one block of rows to the next
 
 
 class _Standardised(NamedTuple):
+    """The data with their sufficient statistics, on columns of unit size."""
+
     y: Table
     weights: Array
     centre: Array
@@ -92,24 +97,19 @@ class FactorModel(Sized):
         return zero_weights.restore(posterior, data, {"y": y})
 
     def _bind_people(self, data: Dataset) -> "FactorPosterior":
-        y, weights, centre, unit, patterns = standardised = self._standardised(data)
-        width, jacobian = y.width, standardised.log_jacobian
-        doubts, whole = slips.of_measurements(data, has_factors=True), slips.complete_rows(data)
-        if whole and not data.is_stored and (relation := redundancy.relation(whole)):
-            raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
-        level, spread = self.mean_prior or (centre, unit)
-        median, log_spread = self.sd_prior or (unit, 1.0)
-        order, ratios = _triangular_start(factor_maximum.rough_moments(patterns), self.factors)
-        prior = Prior(
-            int(self.mean),
-            (per_column("mean_prior", level, y) - centre) / unit,
-            per_column("mean_prior", spread, y) / unit,
-            per_column("sd_prior", median, y) / unit,
-            log_spread,
-            self.loading_sd,
-        ).reordered(order)
-        twin = Factors(patterns.reordered(order), prior, ratios, jacobian)
-        stan_data = {"K": self.factors} | patterns.reordered(order).as_stan_data() | prior._asdict()
+        """Return the posterior of data that have no rows of weight 0."""
+        standardised = self._standardise(data)
+        y, weights, patterns = standardised.y, standardised.weights, standardised.patterns
+        jacobian = standardised.log_jacobian
+        doubts = slips.of_measurements(data, has_factors=True)
+        _require_no_relation(data)
+        order, ratios = _find_triangular_start(
+            factor_maximum.estimate_moments(patterns), self.factors
+        )
+        prior = self._make_prior(standardised).reordered(order)
+        reordered = patterns.reordered(order)
+        density = Factors(reordered, prior, ratios, jacobian)
+        stan_data = {"K": self.factors} | reordered.as_stan_data() | prior._asdict()
         is_weighted = bool((weights != 1).any())
         return FactorPosterior(
             model=self,
@@ -121,16 +121,30 @@ class FactorModel(Sized):
                 coords={"column": y.columns},
                 used=digest(weights),
             ),
-            program=make_program("factor_model.stan", stan_data, twin, jacobian),
-            density=twin,
-            is_density_usable=twin.layout.dimension <= MAX_PARAMETERS,
+            program=make_program("factor_model.stan", stan_data, density, jacobian),
+            density=density,
+            is_density_usable=density.layout.dimension <= MAX_PARAMETERS,
             # NUTS diverges where spare factors' ridges meet, and is slow with many patterns.
             prefers_populations=self.factors > 1 or not patterns.seen.all(),
-            values_per_draw=width * (2 * self.factors + 4),
+            values_per_draw=y.width * (2 * self.factors + 4),
             row_weights=weights,
             doubts=doubts,
             standardised=standardised,
             order=order,
+        )
+
+    def _make_prior(self, standardised: _Standardised) -> Prior:
+        """Return the prior's settings for the standardised columns."""
+        y, centre, unit = standardised.y, standardised.centre, standardised.unit
+        level, spread = self.mean_prior or (centre, unit)
+        median, log_spread = self.sd_prior or (unit, 1.0)
+        return Prior(
+            has_mean=int(self.mean),
+            mean_centre=(per_column("mean_prior", level, y) - centre) / unit,
+            mean_spread=per_column("mean_prior", spread, y) / unit,
+            sd_median=per_column("sd_prior", median, y) / unit,
+            sd_spread=log_spread,
+            loading_sd=self.loading_sd,
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
@@ -141,33 +155,36 @@ class FactorModel(Sized):
         return int(2 * self.learning_coefficient(data, self.factors).value)
 
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
-        return self._maximum(data, seed).log_lik + self._standardised(data).log_jacobian
+        return self._maximise(data, seed).log_lik + self._standardise(data).log_jacobian
 
     def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
-        return self._maximum(data, seed).is_settled
+        return self._maximise(data, seed).is_settled
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
-        """With one row for each person, and the same gaps."""
-        y, weights, centre, unit, _ = self._standardised(data)
+        """Return data from the best fit, with a row for each person and the same values missing."""
+        y, weights, centre, unit, _ = self._standardise(data)
         resources.require_memory(
             4 * weights.sum() * y.width, "A simulation of everyone", "Use fewer people."
         )
-        best, is_gap = self._maximum(data, seed), np.isnan(y.values).repeat(weights.astype(int), 0)
-        drawn = rng.multivariate_normal(best.mean, best.covariance, len(is_gap), method="eigh")
-        return {"y": np.where(is_gap, np.nan, centre + drawn * unit)}
+        best = self._maximise(data, seed)
+        is_missing = np.isnan(y.values).repeat(weights.astype(int), 0)
+        drawn = rng.multivariate_normal(best.mean, best.covariance, len(is_missing), method="eigh")
+        return {"y": np.where(is_missing, np.nan, centre + drawn * unit)}
 
     def is_saturated(self, data: Dataset) -> bool:
-        """At Ledermann's bound, it has as many parameters as a whole covariance matrix."""
+        """Tell whether it has as many parameters as a covariance matrix (Ledermann's bound)."""
         width = zero_weights.drop(data).tables("y", gaps=True)[0].width
         return (width - self.factors) ** 2 <= width + self.factors
 
-    def _maximum(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
-        patterns = self._standardised(data).patterns
+    def _maximise(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
+        """Return the best fit to the standardised columns, which is sought once for each seed."""
+        patterns = self._standardise(data).patterns
         return data.remember(
-            (self, seed), lambda: factor_maximum.found(patterns, self.factors, self.mean, seed)
+            (self, seed), lambda: factor_maximum.maximise(patterns, self.factors, self.mean, seed)
         )
 
-    def _standardised(self, data: Dataset) -> _Standardised:
+    def _standardise(self, data: Dataset) -> _Standardised:
+        """Return the checked data with their statistics, which all sizes share."""
         data = zero_weights.drop(data)
         (y,) = data.tables("y", gaps=True)
         if y.width > MAX_VARIABLES:
@@ -208,12 +225,13 @@ class FactorPosterior(FamilyPosterior):
 
     def to_variables(self, output: Arrays) -> dict[str, Variable]:
         centre, unit = self.standardised.centre, self.standardised.unit
-        back, shape = np.argsort(self.order), output["total_sd"].shape
+        back = np.argsort(self.order)
+        shape = output["total_sd"].shape
         ratios = np.zeros((*shape, 0))  # of each loading to its noise sd
         if self.model.factors:
             parts = (np.concatenate(output[name]) for name in ("pivot", "below"))
-            ratios = self.density.ratios(*parts).reshape(*shape, -1)[:, :, back]
-        noise = output["total_sd"][..., back] * unit / np.sqrt(1 + (ratios**2).sum(axis=3))
+            ratios = self.density.to_ratios(*parts).reshape(*shape, -1)[:, :, back]
+        noise = output["total_sd"][..., back] * unit / compute_sd_ratio(ratios)
         variables = {"noise_sd": Variable(("column",), noise)}
         if self.model.mean:
             variables["mean"] = Variable(("column",), centre + output["location"][..., back] * unit)
@@ -222,24 +240,21 @@ class FactorPosterior(FamilyPosterior):
         return variables
 
     def to_parameters(self, variables: Arrays) -> dict[str, Array]:
-        centre, unit, noise = (
-            self.standardised.centre,
-            self.standardised.unit,
-            variables["noise_sd"],
-        )
-        ratios = variables.get("loadings", np.empty((*noise.shape, 0))) / noise[..., None]
-        total_sd = noise / unit * np.sqrt(1 + (ratios**2).sum(axis=2))
+        centre, unit = self.standardised.centre, self.standardised.unit
+        mean, ratios, noise = _unpack(variables)
+        total_sd = noise / unit * compute_sd_ratio(ratios)
         location = noise[:, :0]
         if self.model.mean:
-            location = ((variables["mean"] - centre) / unit)[:, self.order]
+            location = ((mean - centre) / unit)[:, self.order]
         return {
             "location": location,
             "total_sd": total_sd[:, self.order],
-            **self.density.of_ratios(triangular(ratios[:, self.order])),
+            **self.density.of_ratios(rotate_to_triangle(ratios[:, self.order])),
         }
 
     def make_likelihood_program(self) -> TemperedProgram:
-        model, (y, _, centre, unit, patterns) = self.model, self.standardised
+        model = self.model
+        y, _, centre, unit, patterns = self.standardised
         data = {"K": model.factors, "has_mean": int(model.mean), "centre": centre}
         return TemperedProgram(
             packaged("factor_model_likelihood.stan"),
@@ -248,11 +263,45 @@ class FactorPosterior(FamilyPosterior):
         )
 
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
-        return _log_lik(self.standardised.y, self.standardised.weights, variables, new_data)
+        """Yield a term for each person, so that a row is repeated as often as its weight says."""
+        y, weights = self.standardised.y.values, self.standardised.weights
+        if new_data is not None:
+            y = new_data.tables("y", gaps=True)[0].ordered_like(self.standardised.y)
+            weights = new_data.weights(len(y))
+        log_lik = make_log_lik(*_unpack(variables))
+        ends = weights.cumsum()
+        n = int(ends[-1])
+
+        def log_lik_of(people: slice) -> Array:
+            rows = y[np.searchsorted(ends, np.arange(*people.indices(n)), "right")]
+            terms = np.empty((len(rows), len(variables["noise_sd"])))
+            for is_seen, members in by_pattern(rows, np.ones(len(rows), bool)):
+                terms[members] = log_lik(rows[members], is_seen)
+            return terms.T
+
+        return in_blocks(n, variables, log_lik_of)
 
 
-def _triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
-    """An order of the variables that puts strong pivots first, and rough loadings in that order.
+def _unpack(variables: Arrays) -> tuple[Array, Array, Array]:
+    """Return a fit's means, its loadings over the noise sds, and those sds."""
+    noise_sd = variables["noise_sd"]
+    mean = variables.get("mean", np.zeros_like(noise_sd))
+    loadings = variables.get("loadings", np.zeros((*noise_sd.shape, 0)))
+    return mean, loadings / noise_sd[..., None], noise_sd
+
+
+def _require_no_relation(data: Dataset) -> None:
+    """Raise if the others fix a column, among the complete rows of data that are not a fit's."""
+    complete = slips.complete_rows(data)
+    if not complete or data.is_stored:
+        return
+    relation = redundancy.relation(complete)
+    if relation:
+        raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
+
+
+def _find_triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
+    """Return an order of the variables with strong pivots first, and rough ratios in that order.
 
     The prior is the same in any order. A pivot near zero would split the posterior into modes.
     """
@@ -265,44 +314,6 @@ def _triangular_start(correlation: Array, factors: int) -> tuple[Array, Array]:
     return order, upper.T * np.where(np.diag(upper) < 0, -1, 1)
 
 
-def _log_lik(
-    y: Table, weights: Array, posterior: Arrays, new_data: Dataset | None
-) -> Iterator[Array]:
-    """A term for each person."""
-    values = y.values
-    if new_data is not None:
-        values = new_data.tables("y", gaps=True)[0].ordered_like(y)
-        weights = new_data.weights(len(values))
-    sd, ends = posterior["noise_sd"], weights.cumsum()
-    mean = posterior.get("mean", np.zeros_like(sd))
-    ratios = posterior.get("loadings", np.zeros((*sd.shape, 0))) / sd[..., np.newaxis]
-    centre = mean.mean(axis=0)  # about which the squares are expanded
-
-    @functools.lru_cache(maxsize=_KEPT_PATTERNS)
-    def terms_of(key: bytes) -> tuple[Array, Array]:
-        """Woodbury's identity keeps the cost at p × factors for each draw, not p²."""
-        own = ratios[:, (seen := np.frombuffer(key, bool))]
-        root = np.linalg.cholesky(np.eye(own.shape[2]) + own.mT @ own)
-        explained = np.linalg.inv(root) @ (own / sd[:, seen, np.newaxis]).mT
-        return -np.log(np.diagonal(root, axis1=1, axis2=2)).sum(axis=1), explained
-
-    def log_lik_of(people: slice) -> Array:
-        rows = np.searchsorted(ends, np.arange(people.start, min(people.stop, ends[-1])), "right")
-        block, result = values[rows], np.empty((len(rows), len(sd)))
-        for seen, members in by_pattern(block, np.ones(len(rows), bool)):
-            (constant, explained), own = terms_of(seen.tobytes()), block[members]
-            own, level = own[:, seen] - centre[seen], (mean - centre)[:, seen]
-            precision = sd[:, seen] ** -2
-            total = own @ (level * precision).T - 0.5 * own**2 @ precision.T
-            total += constant + normal_log_density(level, sd[:, seen]).sum(axis=1)
-            for direction in explained.transpose(1, 2, 0):
-                total += 0.5 * (own @ direction - (level.T * direction).sum(axis=0)) ** 2
-            result[members] = total
-        return result.T
-
-    return in_blocks(int(ends[-1]), posterior, log_lik_of)
-
-
 class FactorModelTruth:
     """y ~ N(0, L Lᵀ + noise_sd² I), with `loadings` L of shape (variables, factors)."""
 
@@ -312,13 +323,14 @@ class FactorModelTruth:
 
     @property
     def size(self) -> int:
+        """The rank of the loadings."""
         return int(np.linalg.matrix_rank(self.loadings)) if self.loadings.size else 0
 
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
+        """Return n observations, with the true log density of each."""
         width = len(self.loadings)
         white = generator_for(n, width, seed).normal(size=(n, width))
-        root = np.linalg.cholesky(
-            self.loadings @ self.loadings.T + self.noise_sd**2 * np.eye(width)
-        )
-        density = normal_log_density(white, 1).sum(axis=1) - np.log(np.diag(root)).sum()
-        return Simulation({"y": white @ root.T}, density)
+        ratios, noise_sd = self.loadings / self.noise_sd, np.full(width, self.noise_sd)
+        y = white @ np.linalg.cholesky(compute_covariance(ratios, noise_sd)).T
+        log_lik = make_log_lik(np.zeros((1, width)), ratios[None], noise_sd[None])
+        return Simulation({"y": y}, log_lik(y, np.ones(width, bool))[:, 0])
