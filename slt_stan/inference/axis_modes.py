@@ -1,8 +1,8 @@
-"""Weigh a mode that differs from the draws' own in one coordinate, as an outlier's effect makes.
+"""Weigh a mode that differs from that of the draws in one coordinate, as an outlier's effect makes.
 
 Along that axis through a draw, the density is the coordinate's exact conditional. Its mass beyond
 the valley over its mass before it, averaged over the draws, is the ratio of the two modes' masses.
-That holds in a hierarchy too, where a peak says little about the mass around it.
+That holds in a hierarchy too, where an optimum says little about the mass around it.
 """
 
 import math
@@ -16,97 +16,125 @@ from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import peaks
 from slt_stan.inference.target import LogDensity, thinned
 
-_DRAWS, _FEWEST_EFFECTIVE = 96, 12
+_DRAWS = 96  # through which the conditionals are integrated
+_FEWEST_EFFECTIVE = 12  # of those draws: with fewer, the ratio of masses is not trusted
+_TRIAL_DRAWS, _FEWEST_IN_TRIAL = 4, 3  # a cheap first look: most draws must show the other mode
+_MOST_JOINED = 0.1  # the share of draws that may lack a valley, if the modes are to count as two
 _BISECTIONS = 16
-_MOST_AXES, _MOST_OF_A_TOP = 8, 3
+_MOST_AXES, _MOST_AXES_OF_AN_OPTIMUM = 8, 3  # these bound the cost
 _APART = 4  # standard deviations of the draws, from which a coordinate has left them
+_HALFWAY = 0.5  # where one mode is taken to end and the other to begin
 _STEPS = np.linspace(-4, 4, 33)  # the nodes lie at the sinh of these, in conditional sd
 
 
 def weighed(
-    density: LogDensity, x: Array, tops: Array, count: int, rng: np.random.Generator
+    density: LogDensity, x: Array, optima: Array, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[float, Array, float, Array]]:
-    """Modes along the axes in which these tops, highest first, lie far from the draws `x`.
+    """Yield modes along the axes in which these optima, highest first, lie far from the draws `x`.
 
-    For each: the log of its mass over that of the draws, `count` draws of it, the log's MCSE,
-    and the rows of `x` that those draws were moved from.
+    Each is a tuple: the log of its mass over that of the draws, `count` draws of it, the log's
+    MCSE, and the rows of `x` that those draws were moved from.
     """
     low, centre, high = np.quantile(x, [0.16, 0.5, 0.84], axis=0)
     spread = (high - low) / 2 + 1e-300
-    gaps: dict[tuple[int, bool], float] = {}
-    for distance in (tops - centre) / spread:
-        for axis in np.argsort(-np.abs(distance))[:_MOST_OF_A_TOP].tolist():
+    offsets: dict[tuple[int, bool], float] = {}  # of the highest optimum, by axis and side
+    for distance in (optima - centre) / spread:
+        for axis in np.argsort(-np.abs(distance))[:_MOST_AXES_OF_AN_OPTIMUM].tolist():
             if abs(distance[axis]) > _APART:
-                gaps.setdefault((axis, distance[axis] > 0), distance[axis] * spread[axis])
-    for (axis, _), gap in list(gaps.items())[:_MOST_AXES]:
-        around = centre[axis] + spread[axis] * np.linspace(-_APART, _APART, 9)
-        beyond = np.sort(centre[axis] + gap * np.geomspace(1 / 4, 8, 21))
-        if found := _weighed(density, x, axis, around, beyond, count, rng):
-            yield found
+                offsets.setdefault((axis, distance[axis] > 0), distance[axis] * spread[axis])
+    for (axis, _), offset in list(offsets.items())[:_MOST_AXES]:
+        near_grid = centre[axis] + spread[axis] * np.linspace(-_APART, _APART, 9)
+        far_grid = np.sort(centre[axis] + offset * np.geomspace(1 / 4, 8, 21))
+        mode = _weigh_along(density, x, axis, near_grid, far_grid, count, rng)
+        if mode:
+            yield mode
 
 
-def _weighed(
+def _weigh_along(
     density: LogDensity,
     x: Array,
     axis: int,
-    around: Array,
-    beyond: Array,
+    near_grid: Array,
+    far_grid: Array,
     count: int,
     rng: np.random.Generator,
 ) -> tuple[float, Array, float, Array] | None:
-    if len(_summits(density, thinned(x, 4), axis, beyond)[0]) < 3:
+    """Return the mode within `far_grid`, unless it is absent, visited or cannot be weighed."""
+    trial, _ = _find_maxima(density, thinned(x, _TRIAL_DRAWS), axis, far_grid)
+    if len(trial) < _FEWEST_IN_TRIAL:
         return None
-    far, has_far = _summits(density, some := thinned(x, _DRAWS), axis, beyond)
-    near, has_near = _summits(density, some[has_far], axis, around)
+    some = thinned(x, _DRAWS)
+    far, has_far = _find_maxima(density, some, axis, far_grid)
+    near, has_near = _find_maxima(density, some[has_far], axis, near_grid)
     far = far[has_near]
-    if len(far) < _FEWEST_EFFECTIVE or peaks.are_joined(density, near, far).mean() > 0.1:
+    if len(far) < _FEWEST_EFFECTIVE or peaks.are_joined(density, near, far).mean() > _MOST_JOINED:
         return None
-    places, other = _masses(density, far, near, axis)
-    other -= log_sum(_masses(density, near, far, axis)[1].T)[:, None]
-    ratios = log_sum(other.T)
-    effective = ImportanceWeights(ratios).effective_size
+
+    nodes, far_masses = _weigh_nodes(density, far, near, axis)
+    _, near_masses = _weigh_nodes(density, near, far, axis)
+    node_shares = far_masses - log_sum(near_masses.T)[:, None]
+    log_ratios = log_sum(node_shares.T)
+    effective = ImportanceWeights(log_ratios).effective_size
     if not effective > _FEWEST_EFFECTIVE:
         return None  # other coordinates must move too
-    cells = rng.permutation(ImportanceWeights(other).resample(count, rng))
-    drawn = far[cells // len(_STEPS)]
-    drawn[:, axis] = places.ravel()[cells]
-    log_share = float(log_sum(ratios)) - math.log(len(some))
+
+    cells = rng.permutation(ImportanceWeights(node_shares).resample(count, rng))
+    rows = cells // len(_STEPS)
+    drawn = far[rows]
+    drawn[:, axis] = nodes.ravel()[cells]
+    log_share = float(log_sum(log_ratios)) - math.log(len(some))
+
     # The draws may cross now and then. It is missed if they give it under half of its due.
-    is_there = np.abs(x[:, axis] - np.median(far[:, axis])) < np.abs(
-        x[:, axis] - np.median(near[:, axis])
-    )
-    if is_there.mean() > expit(log_share) / 2:
+    to_far = np.abs(x[:, axis] - np.median(far[:, axis]))
+    to_near = np.abs(x[:, axis] - np.median(near[:, axis]))
+    if (to_far < to_near).mean() > expit(log_share) / 2:
         return None
-    origins = some[has_far][has_near][cells // len(_STEPS)]
-    return log_share, drawn, math.sqrt(max(1 / effective - 1 / len(some), 0)), origins
+    mcse = math.sqrt(max(1 / effective - 1 / len(some), 0))
+    origins = some[has_far][has_near][rows]
+    return log_share, drawn, mcse, origins
 
 
-def _summits(density: LogDensity, x: Array, axis: int, grid: Array) -> tuple[Array, Array]:
-    """The rows of `x` that have a maximum within the grid, moved to the highest; and which do."""
-    height, slope = _along(density, x, axis, np.tile(grid, (len(x), 1)))
+def _find_maxima(density: LogDensity, x: Array, axis: int, grid: Array) -> tuple[Array, Array]:
+    """Return the rows of `x` with a maximum in the grid, moved to the highest, and their mask."""
+    log_density, slope = _evaluate_along(density, x, axis, np.tile(grid, (len(x), 1)))
     is_bracket = (slope[:, :-1] > 0) & (slope[:, 1:] <= 0)
-    cell = np.where(is_bracket, np.maximum(height[:, :-1], height[:, 1:]), -np.inf).argmax(axis=1)
-    has_one = np.asarray(is_bracket.any(axis=1))
-    x, low, high = x[has_one], grid[cell[has_one]], grid[cell[has_one] + 1]
-    for _ in range(_BISECTIONS if len(x) else 0):
-        x[:, axis] = (low + high) / 2
-        rises = density(x)[1][:, axis] > 0
-        low, high = np.where(rises, x[:, axis], low), np.where(rises, high, x[:, axis])
-    return x, has_one
+    higher_edge = np.maximum(log_density[:, :-1], log_density[:, 1:])
+    cell = np.where(is_bracket, higher_edge, -np.inf).argmax(axis=1)
+    has_maximum = np.asarray(is_bracket.any(axis=1))
+    moved = x[has_maximum]
+    if not len(moved):
+        return moved, has_maximum
+    low = grid[cell[has_maximum]]
+    high = grid[cell[has_maximum] + 1]
+    for _ in range(_BISECTIONS):
+        moved[:, axis] = (low + high) / 2
+        rises = density(moved)[1][:, axis] > 0
+        low = np.where(rises, moved[:, axis], low)
+        high = np.where(rises, high, moved[:, axis])
+    return moved, has_maximum
 
 
-def _masses(density: LogDensity, tops: Array, others: Array, axis: int) -> tuple[Array, Array]:
-    """Nodes around each top, and the log mass at each. They end halfway to the other top."""
-    own, gap = tops[:, [axis]], (others - tops)[:, [axis]]
-    slope = _along(density, tops, axis, own + 1e-5 * gap * [-1, 1])[1]
-    sd = np.fmax(-np.diff(slope) / (2e-5 * gap), gap**-2) ** -0.5
-    heights = _along(density, tops, axis, places := own + sd * np.sinh(_STEPS))[0]
-    is_own = np.isfinite(heights) & ((places - own) / gap < 0.5)
-    return places, np.where(is_own, heights + np.log(sd * np.cosh(_STEPS)), -np.inf)
+def _weigh_nodes(
+    density: LogDensity, maxima: Array, others: Array, axis: int
+) -> tuple[Array, Array]:
+    """Return nodes around each maximum and the log mass at each, both as (maximum, node).
+
+    The mass ends halfway to the maximum in the same row of `others`.
+    """
+    centre = maxima[:, [axis]]
+    offset = (others - maxima)[:, [axis]]
+    _, slope = _evaluate_along(density, maxima, axis, centre + 1e-5 * offset * [-1, 1])
+    curvature = -np.diff(slope) / (2e-5 * offset)
+    sd = np.fmax(curvature, offset**-2) ** -0.5
+    nodes = centre + sd * np.sinh(_STEPS)
+    log_density, _ = _evaluate_along(density, maxima, axis, nodes)
+    is_inside = np.isfinite(log_density) & ((nodes - centre) / offset < _HALFWAY)
+    return nodes, np.where(is_inside, log_density + np.log(sd * np.cosh(_STEPS)), -np.inf)
 
 
-def _along(density: LogDensity, x: Array, axis: int, places: Array) -> tuple[Array, Array]:
+def _evaluate_along(density: LogDensity, x: Array, axis: int, places: Array) -> tuple[Array, Array]:
+    """Return the log density and its slope, with each row of `x` moved to its row of `places`."""
     points = np.repeat(x, places.shape[1], axis=0)
     points[:, axis] = places.ravel()
-    height, gradient = density(points)
-    return height.reshape(places.shape), gradient[:, axis].reshape(places.shape)
+    log_density, gradient = density(points)
+    return log_density.reshape(places.shape), gradient[:, axis].reshape(places.shape)

@@ -1,4 +1,4 @@
-"""Before any estimate: a pilot run, a search for peaks, and whether the pilot's chains serve."""
+"""Before any estimate: a pilot run, a search for modes, and whether the pilot's chains serve."""
 
 import contextlib
 import math
@@ -12,18 +12,22 @@ from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, Effort
 from slt_stan.inference.search import Found, search
 from slt_stan.inference.smc import Annealing, anneal
-from slt_stan.inference.target import Sampler, Target, tempered, thinned
+from slt_stan.inference.target import LogDensity, Sampler, Target, tempered, thinned
 from slt_stan.results import InputError, NoStart, UnsampledPrior
 
 _MOST_PILOTS = 4
-_LIGHT = math.log(verdict.LIGHT_SHARE)
+_LIGHT = math.log(verdict.LIGHT_SHARE)  # a mode with a lower log share does not count
+_BENEFIT_OF_DOUBT = 3  # standard errors that are added to a chain's log mass before it is dropped
+_LARGEST_ERROR = 3  # nats: the cap on such an error, or a very noisy chain could never be dropped
 
 
 @dataclass(frozen=True)
 class Exploration:
+    """What is known of a target at one temperature, before any estimate is made."""
+
     target: Target
     inv_temp: float
-    tops: Array  # the ends of the climbs that converged
+    tops: Array  # the optima that were found, as (optimum, dimension)
     has_modes: bool = True  # several with mass, or it may have
     chains: tuple[Sampler, Array] | None = None  # with their latest draws
     others: list[missed.Mode] = field(default_factory=list)  # that the chains miss
@@ -31,14 +35,17 @@ class Exploration:
 
     def diverged_in_pilot(self) -> float:
         """Return the share of its chains' latest transitions that diverged, or 0 with no chains."""
-        return self.diverged(self.chains[1], self.chains[0].stats) if self.chains else 0.0
+        if not self.chains:
+            return 0.0
+        sampler, positions = self.chains
+        return self.diverged(positions, sampler.stats)
 
     def diverged(self, positions: Array, stats: Mapping[str, Array]) -> float:
-        """The share of these draws of its chains that did, unless they meet a wall."""
+        """Return the share of these draws that diverged, or 0 if they meet a boundary."""
         share = float(np.mean(stats.get("diverging", 0)))
-        return share and share * (
-            not bridge.has_walls(tempered(self.target, self.inv_temp), positions)
-        )
+        if share and bridge.has_walls(tempered(self.target, self.inv_temp), positions):
+            return 0.0
+        return share
 
 
 def explore(
@@ -51,12 +58,11 @@ def explore(
     """
     sampler = target.sampler(inv_temp)
     if not sampler:
-        own = target.own_peaks(inv_temp, effort.rng)
-        return (
-            Exploration(own[0], inv_temp, own[1])
-            if own
-            else _by_annealing(target, inv_temp, effort)
-        )
+        optimised = target.own_peaks(inv_temp, effort.rng)
+        if not optimised:
+            return _by_annealing(target, inv_temp, effort)
+        labelled, optima = optimised
+        return Exploration(labelled, inv_temp, optima)
     if may_anneal and 0 < target.rough_dimension() <= CHEAP_DIMENSION:
         with contextlib.suppress(UnsampledPrior):
             return _by_annealing(target, inv_temp, effort)
@@ -73,22 +79,25 @@ def explore(
 def _by_pilot(
     target: Target, inv_temp: float, sampler: Sampler, effort: Effort, widely: bool
 ) -> Exploration:
-    """Until the chains are where the mass is, in coordinates that suit them."""
-    found = None
+    """Run pilots until the chains are where the mass is, in coordinates that suit them."""
+    searched = None
     for pilots_left in reversed(range(_MOST_PILOTS)):
-        x, starts = sampler.draw(max(effort.chain_draws // 5, 20)), None
+        x = sampler.draw(max(effort.chain_draws // 5, 20))
         effort.budget.spend(x[..., 0].size)
-        if opened := pilots_left and target.opened(np.concatenate(x)):
-            target, found = opened, None
+        reparameterised = target.opened(np.concatenate(x)) if pilots_left else None
+        if reparameterised:
+            target = reparameterised
+            searched = None  # its optima are in the old coordinates
+            starts = None
         else:
-            known, found, starts = of_draws(
-                target, inv_temp, (sampler, x), effort.rng, widely, found
+            exploration, searched, starts = of_draws(
+                target, inv_temp, (sampler, x), effort.rng, widely, searched
             )
             if starts is None or not pilots_left:
                 break
             starts = starts[effort.rng.integers(len(starts), size=len(x))]
         sampler = target.sampler(inv_temp, starts) or sampler
-    return known
+    return exploration
 
 
 def of_draws(
@@ -99,37 +108,72 @@ def of_draws(
     widely: bool = True,
     earlier: Found | None = None,
 ) -> tuple[Exploration, Found, Array | None]:
-    """What these draws show, the search's result, and starts for new chains if these are in the
-    wrong place."""
-    target = target.fitted(np.concatenate(x := chains[1]))
-    x = kept = target.relabelled(np.concatenate(x), rng).reshape(x.shape)
-    density, is_mixed = tempered(target, inv_temp), bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT
-    if not is_mixed:  # some chains may be stuck where there is no mass
-        mass, *errors = np.array([bridge.roughly(density, c[None], rng)[:3] for c in x]).T
-        mass[np.isinf(error := np.hypot(*errors))] = -np.inf  # one that never moved
-        kept = x[mass + 3 * np.minimum(error, 3) >= np.nanmax(mass) + _LIGHT]
-    widely, also = widely and not earlier, [x[:, -1]] * (len(kept) < len(x))
-    found = search(target, inv_temp, kept, rng, widely=widely, earlier=earlier, also=also)
-    others = missed.modes(target, inv_temp, kept, found, rng)
+    """Return what these chains' draws show, the search's result, and starts for new chains.
+
+    The starts are None unless these chains are in the wrong place.
+    """
+    sampler, x = chains
+    target = target.fitted(np.concatenate(x))
+    x = target.relabelled(np.concatenate(x), rng).reshape(x.shape)
+    density = tempered(target, inv_temp)
+    is_mixed = bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT
+    kept = x if is_mixed else _drop_stuck_chains(density, x, rng)
+    has_stuck_chains = len(kept) < len(x)
+
+    searched = search(
+        target,
+        inv_temp,
+        kept,
+        rng,
+        widely=widely and not earlier,
+        earlier=earlier,
+        also=[x[:, -1]] if has_stuck_chains else [],
+    )
+    others = missed.modes(target, inv_temp, kept, searched, rng)
     has_modes = missed.log_share(others) > _LIGHT
     if not (is_mixed or has_modes):
-        has_modes = bool(peaks.modes_of(density, found.own.tops).any())
-    starts = np.concatenate(kept) if len(kept) < len(x) and not has_modes else None
-    if others and np.logaddexp(0, missed.log_share(others[1:])) < others[0].log_share + _LIGHT:
+        has_modes = bool(peaks.modes_of(density, searched.own.tops).any())
+
+    starts = None
+    if _has_dominant_mode(others):
         starts = others[0].draws
-    return (
-        Exploration(target, inv_temp, found.ends.tops, has_modes, (chains[0], x), others),
-        found,
-        starts,
-    )
+    elif has_stuck_chains and not has_modes:
+        starts = np.concatenate(kept)
+    exploration = Exploration(target, inv_temp, searched.ends.tops, has_modes, (sampler, x), others)
+    return exploration, searched, starts
+
+
+def _drop_stuck_chains(density: LogDensity, x: Array, rng: np.random.Generator) -> Array:
+    """Return the chains of `x`, less those that are stuck where there is no mass."""
+    estimates = [bridge.roughly(density, chain[None], rng)[:3] for chain in x]
+    log_mass, *errors = np.array(estimates).T
+    error = np.hypot(*errors)
+    log_mass[np.isinf(error)] = -np.inf  # a chain that never moved
+    at_best = log_mass + _BENEFIT_OF_DOUBT * np.minimum(error, _LARGEST_ERROR)
+    kept: Array = x[at_best >= np.nanmax(log_mass) + _LIGHT]
+    return kept
+
+
+def _has_dominant_mode(others: list[missed.Mode]) -> bool:
+    """Return whether the draws and all other missed modes are light beside the first of these."""
+    if not others:
+        return False
+    log_rest = np.logaddexp(0, missed.log_share(others[1:]))
+    return bool(log_rest < others[0].log_share + _LIGHT)
 
 
 def _by_annealing(target: Target, inv_temp: float, effort: Effort) -> Exploration:
+    """Explore by sequential Monte Carlo, and keep that run if it missed no mode that counts."""
     annealing = anneal(target, np.empty(0), effort, effort.rung_draws)
-    target.verify(thinned(x := annealing.last.position, 8))
-    if opened := target.opened(x):
-        return _by_annealing(opened, inv_temp, effort)
+    x = annealing.last.position
+    target.verify(thinned(x, 8))
+    reparameterised = target.opened(x)
+    if reparameterised:
+        return _by_annealing(reparameterised, inv_temp, effort)
     x = x.reshape(effort.populations, -1, x.shape[1])
-    found = search(target, inv_temp, x, effort.rng, widely=True)
-    is_whole = missed.log_share(missed.modes(target, inv_temp, x, found, effort.rng)) < _LIGHT
-    return Exploration(target, inv_temp, found.ends.tops, annealing=annealing if is_whole else None)
+    searched = search(target, inv_temp, x, effort.rng, widely=True)
+    others = missed.modes(target, inv_temp, x, searched, effort.rng)
+    is_whole = missed.log_share(others) < _LIGHT
+    return Exploration(
+        target, inv_temp, searched.ends.tops, annealing=annealing if is_whole else None
+    )

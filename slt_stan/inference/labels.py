@@ -16,7 +16,9 @@ from slt_stan.core import Array
 from slt_stan.inference import peaks
 from slt_stan.inference.target import Points, Sampler, Target, centre_and_scale, tempered, thinned
 
-_STARTS, _MOST_PEAKS = 32, 6
+_STARTS = 32  # of the optimiser
+_MOST_OPTIMA = 6  # that are handed on
+_FITTING_DRAWS, _FITTING_ROUNDS = 2000, 4  # for the slots
 
 
 class Exchangeable(Protocol):
@@ -24,47 +26,57 @@ class Exchangeable(Protocol):
 
     @property
     def is_mirrored(self) -> bool:
-        """Whether a component's sign does not matter either."""
+        """Return whether a component's sign does not matter either."""
 
     @property
     def guide(self) -> "Exchangeable | None":
-        """A cheap approximation, as for `Target.guide`."""
+        """Return a cheap approximation, as for `Target.guide`."""
 
     def near(self, top: Array, around: Array, rng: np.random.Generator) -> "Exchangeable":
-        """With the same values, and a `guide` if one suits this peak and the points around it."""
+        """Return the same model, with a `guide` if one suits this optimum and its surroundings."""
 
-    def prior(self, positions: Array) -> tuple[Array, Array]: ...
+    def prior(self, positions: Array) -> tuple[Array, Array]:
+        """Return the log prior and its gradient."""
 
-    def likelihood(self, positions: Array) -> tuple[Array, Array]: ...
+    def likelihood(self, positions: Array) -> tuple[Array, Array]:
+        """Return the log likelihood and its gradient."""
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """From the prior."""
+        """Return draws of the prior, as (draw, dimension)."""
 
     def starts(self, count: int, rng: np.random.Generator) -> Array:
-        """To climb from."""
+        """Return positions to optimise from."""
 
     def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
-        """As `Target.refreshed`."""
+        """Return the positions after any Markov moves of its own, as a `Target` does."""
 
     def parts(self, positions: Array) -> Array:
-        """(point, component, value), linear in the positions."""
+        """Return the components' values as (point, component, value), linear in the positions."""
 
-    def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array: ...
+    def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
+        """Return the positions with components reordered and signed, by (point, component)."""
 
 
 @dataclass(frozen=True)
 class Slots:
+    """What the component under each label is expected to look like."""
+
     centre: Array  # (slot, value)
     spread: Array
 
     @classmethod
     def of(cls, parts: Array) -> "Slots":
+        """Return the slots that describe these (point, component, value)."""
         centre, scale = centre_and_scale(parts)
         return cls(centre, np.maximum(scale, 1e-9))
 
 
 class Labelled(Target):
-    """Without slots it has no preference. `plain` is the same model with a sampler of its own."""
+    """An exchangeable model whose prior prefers the labelling that suits the slots.
+
+    Without slots it has no preference. `plain` is the same model with a sampler of its own.
+    A slot picks among candidates: the components, and then their negatives if it is mirrored.
+    """
 
     def __init__(
         self,
@@ -73,9 +85,11 @@ class Labelled(Target):
         slots: Slots | None = None,
         plain: Target | None = None,
     ) -> None:
-        self.model, self.dimension, self._plain = model, dimension, plain
+        self.model = model
+        self.dimension = dimension
+        self._plain = plain
         self._count = model.parts(np.zeros((1, dimension))).shape[1]
-        self._copies = 1 + model.is_mirrored
+        self._copies = 2 if model.is_mirrored else 1
         self._slots = slots if self._count * self._copies > 1 else None
         if self._slots:
             self._linear = model.parts(np.eye(dimension)).reshape(dimension, -1)
@@ -83,34 +97,43 @@ class Labelled(Target):
             self._turns = np.argsort(np.log(self._slots.spread).sum(axis=1))
             turn = self._turns.argsort()
             self._is_taken = np.tile(turn < turn[:, None], self._copies)
-            self._log_labellings = math.lgamma(self._count + 1) + self._count * math.log(
-                self._copies
-            )
+            log_orders = math.lgamma(self._count + 1)
+            self._log_labellings = log_orders + self._count * math.log(self._copies)
 
     def fitted(self, positions: Array) -> "Labelled":
-        """With slots that suit these draws, whatever their labels."""
-        some, result = thinned(positions, 2000), self
+        """Return the model with slots that suit these draws, whatever their labels."""
         if not self._count:
             return self
+        some = thinned(positions, _FITTING_DRAWS)
+        result = self
         if not self._slots:
-            parts = self.model.parts(some[: max(len(some) // 40, 10)])
-            result = Labelled(self.model, self.dimension, Slots.of(parts), self._plain)
-        for _ in range(4):
-            parts = self.model.parts(result.relabelled(some))
-            result = Labelled(self.model, self.dimension, Slots.of(parts), self._plain)
+            result = self._with_slots_of(some[: max(len(some) // 40, 10)])
+        for _ in range(_FITTING_ROUNDS):
+            result = self._with_slots_of(result.relabelled(some))
         return result
 
+    def _with_slots_of(self, positions: Array) -> "Labelled":
+        """Return the model with slots that describe these draws, as they are labelled now."""
+        slots = Slots.of(self.model.parts(positions))
+        return Labelled(self.model, self.dimension, slots, self._plain)
+
     def own_peaks(self, inv_temp: float, rng: np.random.Generator) -> tuple[Target, Array]:
-        tops = starts = self.model.starts(_STARTS, rng)
-        density, scale = tempered(self, inv_temp), np.ones(self.dimension)
+        starts = self.model.starts(_STARTS, rng)
+        density = tempered(self, inv_temp)
+        scale = np.ones(self.dimension)
+        optima = starts
         for steps in (40, 160):
-            ends, heights, _ = peaks.climb(density, tops, scale, steps)
-            tops = ends[np.unique(-heights.round(1), return_index=True)[1][: 2 * _MOST_PEAKS]]
-        best = peaks.distinct(density, tops[:1], scale)
-        near = peaks.as_mixture(best, 1, 0 * scale, scale).draw(200, rng) if best else starts
-        slots = Slots(self.model.parts(tops[:1])[0], Slots.of(self.model.parts(near)).spread)
-        labelled = Labelled(self.model.near(tops[0], near, rng), self.dimension, slots)
-        return labelled, labelled.relabelled(tops[:_MOST_PEAKS])
+            ends, log_densities, _ = peaks.climb(density, optima, scale, steps)
+            # Ends of equal log density are taken for copies with other labels.
+            _, unique_rows = np.unique(-log_densities.round(1), return_index=True)
+            optima = ends[unique_rows[: 2 * _MOST_OPTIMA]]
+        best = peaks.distinct(density, optima[:1], scale)
+        around = peaks.as_mixture(best, 1, 0 * scale, scale).draw(200, rng) if best else starts
+        centre = self.model.parts(optima[:1])[0]
+        spread = Slots.of(self.model.parts(around)).spread
+        model = self.model.near(optima[0], around, rng)
+        labelled = Labelled(model, self.dimension, Slots(centre, spread))
+        return labelled, labelled.relabelled(optima[:_MOST_OPTIMA])
 
     def guide(self) -> Target:
         return Labelled(self.model.guide, self.dimension, self._slots) if self.model.guide else self
@@ -124,13 +147,17 @@ class Labelled(Target):
     def relabelled(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
         if not self._slots or not len(positions):
             return positions
-        scores = self._scores(positions)[0]
-        scores += rng.gumbel(size=scores.shape) if rng else 0
-        picks, rows = np.empty((len(positions), self._count), int), np.arange(len(positions))
+        logits = self._match(positions)[0]
+        if rng:
+            # With Gumbel noise, the largest logit is a draw from their softmax.
+            logits += rng.gumbel(size=logits.shape)
+        picks = np.empty((len(positions), self._count), int)
+        rows = np.arange(len(positions))
         for slot in self._turns:
-            picks[:, slot] = pick = scores[:, slot].argmax(axis=1)
+            pick = logits[:, slot].argmax(axis=1)
+            picks[:, slot] = pick
             for copy in range(self._copies):
-                scores[rows, :, pick % self._count + copy * self._count] = -np.inf
+                logits[rows, :, pick % self._count + copy * self._count] = -np.inf
         signs = np.where(picks < self._count, 1, -1) if self.model.is_mirrored else None
         return self.model.relabelled(positions, picks % self._count, signs)
 
@@ -139,32 +166,20 @@ class Labelled(Target):
         return self.relabelled(self.model.refreshed(positions, inv_temp, rng), rng)
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
-        value, gradient = self.model.prior(positions)
+        log_prior, gradient = self.model.prior(positions)
         if not self._slots or not len(positions):
-            return value, gradient
-        scores, parts, by_distance = self._scores(positions)
-        scores[:, self._is_taken] = -np.inf
-        scores -= scores.max(axis=2, keepdims=True)
-        chances, slots = np.exp(scores), np.arange(self._count)
-        whole = chances.sum(axis=2)
-        value = value + (scores[:, slots, slots] - np.log(whole)).sum(axis=1) + self._log_labellings
-        pull = (np.eye(*scores.shape[1:]) - chances / whole[..., None]) * (2 * by_distance)
-        pull, precision = pull.mT.reshape(-1, self._count), self._slots.spread**-2
-        by_parts = parts * (pull @ precision) - pull @ (self._slots.centre * precision)
-        by_parts = by_parts.reshape(len(positions), self._copies, -1)
-        by_parts = by_parts[:, 0] - by_parts[:, 1] if self.model.is_mirrored else by_parts[:, 0]
-        is_sound = np.isfinite(value)
-        gradient = np.where(is_sound[:, None], gradient + by_parts @ self._linear.T, 0)
-        return np.where(is_sound, value, -np.inf), gradient
+            return log_prior, gradient
+        log_chance, by_position = self._log_chance_of_labels(positions)
+        log_prior = log_prior + log_chance + self._log_labellings
+        is_sound = np.isfinite(log_prior)
+        gradient = np.where(is_sound[:, None], gradient + by_position, 0)
+        return np.where(is_sound, log_prior, -np.inf), gradient
 
     def points(self, positions: Array) -> Points:
-        (prior, by_prior), (total, by_total) = (
-            self.prior(positions),
-            self.model.likelihood(positions),
-        )
-        return Points(
-            positions, prior, np.where(prior > -np.inf, total, -np.inf), by_prior, by_total
-        )
+        prior, prior_score = self.prior(positions)
+        total, total_score = self.model.likelihood(positions)
+        total = np.where(prior > -np.inf, total, -np.inf)
+        return Points(positions, prior, total, prior_score, total_score)
 
     def joint(self, positions: Array) -> tuple[Array, Array]:
         points = self.points(positions)
@@ -177,14 +192,43 @@ class Labelled(Target):
     def log_prior_constant(self) -> float:
         return 0.0
 
-    def _scores(self, positions: Array) -> tuple[Array, Array, Array]:
-        """(point, slot, candidate); the candidates, in rows; the scores' slopes in the squared
-        distance. They fall as a power of it, which keeps them gentle far from the posterior."""
+    def _log_chance_of_labels(self, positions: Array) -> tuple[Array, Array]:
+        """Return log r(w), the log chance that the slots pick w's labels, and its gradient."""
         assert self._slots
-        centre, precision = self._slots.centre, self._slots.spread**-2
-        parts, size = positions @ self._linear, centre.shape[1]
-        parts = (np.hstack([parts, -parts]) if self.model.is_mirrored else parts).reshape(-1, size)
-        squares = parts**2 @ precision.T - parts @ (2 * centre * precision).T
+        logits, candidates, by_distance = self._match(positions)
+        logits[:, self._is_taken] = -np.inf
+        logits -= logits.max(axis=2, keepdims=True)
+        weights = np.exp(logits)
+        whole = weights.sum(axis=2)
+        slots = np.arange(self._count)
+        log_chance = (logits[:, slots, slots] - np.log(whole)).sum(axis=1)
+
+        by_logits = np.eye(*logits.shape[1:]) - weights / whole[..., None]
+        pull = (by_logits * (2 * by_distance)).mT.reshape(-1, self._count)
+        precision = self._slots.spread**-2
+        by_candidates = candidates * (pull @ precision) - pull @ (self._slots.centre * precision)
+        by_candidates = by_candidates.reshape(len(positions), self._copies, -1)
+        by_parts = by_candidates[:, 0]
+        if self.model.is_mirrored:
+            by_parts = by_parts - by_candidates[:, 1]
+        return log_chance, by_parts @ self._linear.T
+
+    def _match(self, positions: Array) -> tuple[Array, Array, Array]:
+        """Return the slots' logits, the candidates, and the logits' slopes in squared distance.
+
+        Logits and slopes are (point, slot, candidate), and the candidates are in rows. The odds
+        fall as a power of the distance, which keeps them gentle far from the posterior.
+        """
+        assert self._slots
+        centre = self._slots.centre
+        precision = self._slots.spread**-2
+        size = centre.shape[1]
+        candidates = positions @ self._linear
+        if self.model.is_mirrored:
+            candidates = np.hstack([candidates, -candidates])
+        candidates = candidates.reshape(-1, size)
+        squares = candidates**2 @ precision.T - candidates @ (2 * centre * precision).T
         squares = np.maximum(squares + np.vecdot(centre**2, precision), 0) + size
-        squares, power = squares.reshape(len(positions), -1, self._count).mT, 4 + size / 2
-        return -power * np.log(squares), parts, -power / squares
+        squares = squares.reshape(len(positions), -1, self._count).mT
+        power = 4 + size / 2
+        return -power * np.log(squares), candidates, -power / squares

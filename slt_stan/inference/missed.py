@@ -19,9 +19,17 @@ _MOST_SCOUTS = 3  # chains that are sent to modes with no such approximation
 _FAILING = 0.4  # the share of such a chain's transitions that diverge
 _WIDEST_AXIS = 1500.0  # nats: the log of the range of floating point, which no mode can exceed
 _HESSIAN_ROWS = 600  # in all, though two peaks are always measured
+_SAME_LEVEL = 1  # nats: two ends that differ by more are not the same optimum
+_MOST_OF_THE_WAY = 0.3  # the share of the way to an optimum by which a draw may miss it
+_MOST_JOINED = 0.4  # the share of a mode's draws that may be joined to known ones, if it is new
+# A mode is a mere copy if its mean log likelihood is within these nats, plus these sd, of the
+# draws' mean.
+_ALIKE_NATS, _ALIKE_SD = 0.3, 0.4
 
 
 class Mode(NamedTuple):
+    """A mode that the chains missed, with its weight and some draws of it."""
+
     log_share: float  # its mass over that of the draws
     draws: Array
     mcse: float = math.inf  # of the log share, where that is more than a rough figure
@@ -29,99 +37,159 @@ class Mode(NamedTuple):
 
 
 def measured_gain(modes: list[Mode]) -> verdict.Judged | None:
-    """What the modes whose shares have an MCSE add to the log constant, if there are any."""
-    if not (own := [mode for mode in modes if mode.mcse < math.inf]):
+    """Return what the modes whose shares have an MCSE add to the log constant, if there are any."""
+    precise = [mode for mode in modes if mode.mcse < math.inf]
+    if not precise:
         return None
-    gain = float(np.logaddexp(0, log_share(own)))
-    return verdict.Judged(gain, sum(math.exp(m.log_share - gain) * m.mcse for m in own))
+    gain = float(np.logaddexp(0, log_share(precise)))
+    mcse = sum(math.exp(mode.log_share - gain) * mode.mcse for mode in precise)
+    return verdict.Judged(gain, mcse)
 
 
 def log_share(modes: list[Mode]) -> float:
-    """The log of these modes' mass over that of the draws."""
+    """Return the log of these modes' mass over that of the draws."""
     return float(np.logaddexp.reduce([-np.inf, *(mode.log_share for mode in modes)]))
 
 
 def modes(
-    target: Target, inv_temp: float, positions: Array, found: Found, rng: np.random.Generator
+    target: Target, inv_temp: float, positions: Array, searched: Found, rng: np.random.Generator
 ) -> list[Mode]:
-    """The modes that `positions`, as (chain, draw, dimension), never visit. Heaviest first."""
-    density, x = tempered(target, inv_temp), thinned(np.concatenate(positions), 1000)
-    ends = found.ends
-    # A climb into the neck of a funnel never ends, and is the highest of all.
+    """Return the modes that `positions`, (chain, draw, dimension), never visit, heaviest first."""
+    density = tempered(target, inv_temp)
+    x = thinned(np.concatenate(positions), 1000)
+    dimension = x.shape[1]
+    ends = searched.ends
+    # Optima go first: a run into the neck of a funnel never converges, and is the highest of all.
     rows = np.r_[np.flatnonzero(ends.is_peak), np.flatnonzero(~ends.is_peak)]
-    is_apart = _are_apart(density, ends.position[rows], x, found.own.position)
-    # A spike on a slab has no valley around it, but its draws would lie at other heights.
+    is_apart = _are_apart(density, ends.position[rows], x, searched.own.position)
     low, high = np.quantile(density(thinned(x, 400))[0], [0.01, 0.99])
+
     high_ends = ends.position[ends.height > low - peaks.NEGLIGIBLE]
-    weighed = [Mode(*each) for each in axis_modes.weighed(density, x, high_ends, _DRAWS, rng)]
-    typical = ends.height[rows] - x.shape[1] / 2
-    is_wanted = is_apart | (ends.is_peak[rows] & ((typical < low) | (typical > high)))
-    is_wanted &= ends.height[rows] > low - _WIDEST_AXIS * x.shape[1]
-    if not is_wanted.any():
-        return sorted(weighed, key=lambda mode: -mode.log_share)
-    home, size = bridge.roughly(density, positions, rng).log_constant, x.shape[1]
-    seen, scouts = list[Array](), _MOST_SCOUTS
-    hessians, unfinished = max(2, min(_HESSIAN_ROWS // size, 2 * peaks.MAX_PEAKS)), _MOST_SCOUTS
-    for row, has_valley in zip(rows[is_wanted], is_apart[is_wanted], strict=True):
-        top, height, is_peak = (values[row] for values in ends)
-        if not (hessians if is_peak else unfinished) or _is_near(density, top, seen):
-            continue
-        hessians, unfinished = hessians - is_peak, unfinished - (not is_peak)
-        seen.append(top)
-        scale, heaviest = found.prior_scale + np.abs(top) + 1, home + max(log_share(weighed), 0)
-        # Laplace's approximation, and then its importance weights, err more in more dimensions.
-        peak = peaks.measured(density, top, height, scale)
-        if not peak or peak.log_mass < heaviest - min(8 + size, peaks.NEGLIGIBLE + size / 10):
-            continue
-        normal = peaks.as_mixture([peak], 1, top, scale)
-        ratios = density(drawn := normal.draw(_DRAWS, rng))[0] - normal.log_density(drawn)
-        weights = ImportanceWeights(ratios)
-        mass = weights.log_mean
-        is_normal = weights.effective_size > _NORMAL_ENOUGH * _DRAWS
-        is_light = is_peak and max(mass, peak.log_mass) < heaviest - 3 - size / 2
-        if (
-            sampler := has_valley
-            and scouts
-            and not (is_normal or is_light)
-            and target.sampler(inv_temp, top[None])
-        ):
-            scouts -= 1
-            mass, drawn = _scouted(target, density, sampler, rng)
-        elif np.isfinite(mass) and is_peak and (is_normal or has_valley):
-            drawn = drawn[weights.resample(_DRAWS, rng)]
+    others = [Mode(*each) for each in axis_modes.weighed(density, x, high_ends, _DRAWS, rng)]
+
+    # A spike on a slab has no valley around it, but its draws would have other log densities.
+    typical = ends.height[rows] - dimension / 2
+    may_be_spike = ends.is_peak[rows] & ((typical < low) | (typical > high))
+    may_have_mass = ends.height[rows] > low - _WIDEST_AXIS * dimension
+    is_wanted = (is_apart | may_be_spike) & may_have_mass
+    if is_wanted.any():
+        weigher = _Weigher(target, inv_temp, positions, (low, high), others, rng)
+        for row, has_valley in zip(rows[is_wanted], is_apart[is_wanted], strict=True):
+            end, log_density, is_optimum = (values[row] for values in ends)
+            if weigher.admit(end, is_optimum):
+                scale = searched.prior_scale + np.abs(end) + 1
+                weigher.weigh(end, log_density, scale, is_optimum=is_optimum, has_valley=has_valley)
+        others = weigher.others
+    return sorted(others, key=lambda mode: -mode.log_share)
+
+
+class _Weigher:
+    """Weighs the optimiser's ends in turn, within a budget, and adds the new modes to `others`."""
+
+    def __init__(
+        self,
+        target: Target,
+        inv_temp: float,
+        positions: Array,
+        usual_range: tuple[float, float],
+        others: list[Mode],
+        rng: np.random.Generator,
+    ) -> None:
+        self.others = list(others)
+        self._target = target
+        self._inv_temp = inv_temp
+        self._density = tempered(target, inv_temp)
+        self._positions = positions
+        self._usual_range = usual_range  # of the log density at those positions
+        self._rng = rng
+        self._visited_log_mass = bridge.roughly(self._density, positions, rng).log_constant
+        self._seen: list[Array] = []
+        self._optima_left = max(2, min(_HESSIAN_ROWS // positions.shape[2], 2 * peaks.MAX_PEAKS))
+        self._unconverged_left = _MOST_SCOUTS
+        self._scouts_left = _MOST_SCOUTS
+
+    def admit(self, end: Array, is_optimum: bool) -> bool:
+        """Return whether this end is new and within the budget, and if so charge for it."""
+        left = self._optima_left if is_optimum else self._unconverged_left
+        if not left or _is_near(self._density, end, self._seen):
+            return False
+        if is_optimum:
+            self._optima_left -= 1
         else:
-            continue
-        if not np.isfinite(mass):
-            continue
-        is_spike = is_normal and not low < np.median(density(thinned(drawn, 8))[0]) < high
-        if is_spike or _stays_apart(density, drawn, [*positions, *(m.draws for m in weighed)]):
-            weighed.append(Mode(mass - home, drawn))
-    return sorted(weighed, key=lambda mode: -mode.log_share)
+            self._unconverged_left -= 1
+        self._seen.append(end)
+        return True
+
+    def weigh(
+        self, end: Array, log_density: float, scale: Array, *, is_optimum: bool, has_valley: bool
+    ) -> None:
+        """Add the mode around this end to `others`, if it has mass and is new."""
+        heaviest = self._visited_log_mass + max(log_share(self.others), 0)
+        # Laplace's approximation, and then its importance weights, err more in more dimensions.
+        dimension = len(end)
+        negligible_log_mass = heaviest - min(8 + dimension, peaks.NEGLIGIBLE + dimension / 10)
+        light_log_mass = heaviest - 3 - dimension / 2
+        peak = peaks.measured(self._density, end, log_density, scale)
+        if not peak or peak.log_mass < negligible_log_mass:
+            return
+
+        normal = peaks.as_mixture([peak], 1, end, scale)
+        drawn = normal.draw(_DRAWS, self._rng)
+        weights = ImportanceWeights(self._density(drawn)[0] - normal.log_density(drawn))
+        log_mass = weights.log_mean
+        is_normal = weights.effective_size > _NORMAL_ENOUGH * _DRAWS
+        is_light = is_optimum and max(log_mass, peak.log_mass) < light_log_mass
+
+        scout = None
+        if has_valley and self._scouts_left and not (is_normal or is_light):
+            scout = self._target.sampler(self._inv_temp, end[None])
+        if scout:
+            self._scouts_left -= 1
+            log_mass, drawn = _run_scout(self._target, self._density, scout, self._rng)
+        elif np.isfinite(log_mass) and is_optimum and (is_normal or has_valley):
+            drawn = drawn[weights.resample(_DRAWS, self._rng)]
+        else:
+            return
+        if np.isfinite(log_mass) and self._is_new(drawn, is_normal):
+            self.others.append(Mode(log_mass - self._visited_log_mass, drawn))
+
+    def _is_new(self, drawn: Array, is_normal: bool) -> bool:
+        """Return whether these draws are of a spike, or lie apart from all that are known."""
+        low, high = self._usual_range
+        is_spike = is_normal and not low < np.median(self._density(thinned(drawn, 8))[0]) < high
+        known = [*self._positions, *(mode.draws for mode in self.others)]
+        return is_spike or _stays_apart(self._density, drawn, known)
 
 
 @np.errstate(all="ignore")
 def warnings(
     target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
 ) -> list[Doubt]:
-    """Of modes that would change what is estimated from these draws, as a mere copy would not."""
-    if not (others := search_modes(target, inv_temp, positions, rng)):
+    """Return doubts about missed modes that would change an estimate, as a mere copy would not."""
+    others = search_modes(target, inv_temp, positions, rng)
+    if not others:
         return []
-    own = target.points(thinned(np.concatenate(positions), 200)).total
+    visited_totals = target.points(thinned(np.concatenate(positions), 200)).total
 
     def is_unlike(mode: Mode) -> bool:
         totals = target.points(mode.draws).total
         if mode.origins is None:
-            return bool(abs(totals.mean() - own.mean()) > 0.3 + 0.4 * own.std())
-        # In pairs, the scatter of all the other parameters cancels.
-        gaps = totals - target.points(mode.origins).total
-        return bool(abs(gaps.mean()) > 0.3 + 0.4 * gaps.std())
+            shift = totals.mean() - visited_totals.mean()
+            scatter = visited_totals.std()
+        else:
+            # In pairs, the scatter of all the other parameters cancels.
+            differences = totals - target.points(mode.origins).total
+            shift = differences.mean()
+            scatter = differences.std()
+        return bool(abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter)
 
-    return verdict.of_unvisited(log_share([*filter(is_unlike, others)]))
+    unlike = [mode for mode in others if is_unlike(mode)]
+    return verdict.of_unvisited(log_share(unlike))
 
 
 @np.errstate(all="ignore")
 def has_mass_elsewhere(target: Target, positions: Array, rng: np.random.Generator) -> bool:
-    """Whether the posterior has a mode that counts, apart from these (chain, draw, dimension)."""
+    """Return whether these (chain, draw, dimension) miss a posterior mode that counts."""
     return log_share(search_modes(target, 1.0, positions, rng)) > math.log(verdict.LIGHT_SHARE)
 
 
@@ -129,21 +197,23 @@ def search_modes(
     target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
 ) -> list[Mode]:
     """Return the modes that a narrow search finds, and that these draws never visit."""
-    found = search(target, inv_temp, positions, rng, widely=False)
-    return modes(target, inv_temp, positions, found, rng)
+    searched = search(target, inv_temp, positions, rng, widely=False)
+    return modes(target, inv_temp, positions, searched, rng)
 
 
 def unvisited(density: LogDensity, known: list[Mode], x: Array) -> list[Mode]:
-    """Those of the modes that count, and that these draws lack."""
+    """Return those of the known modes that count, and that these draws lack."""
     heavy = (mode for mode in known if mode.log_share > math.log(verdict.LIGHT_SHARE))
     return [mode for mode in heavy if _stays_apart(density, mode.draws, [x])]
 
 
-def _scouted(
+def _run_scout(
     target: Target, density: LogDensity, sampler: Sampler, rng: np.random.Generator
 ) -> tuple[float, Array]:
-    """The log mass where one chain goes, and its draws. Deep in a funnel, rounding can make a
-    density far too high, and there the chain fails."""
+    """Return the log mass where one chain goes, and its draws. The mass is zero if it fails.
+
+    Deep in a funnel, rounding can make a density far too high, and there the chain fails.
+    """
     try:
         drawn = target.relabelled(sampler.draw(_DRAWS)[0], rng)
     except (StanError, UnsampledPrior) as error:
@@ -151,45 +221,56 @@ def _scouted(
         if type(error) not in (StanError, UnsampledPrior):
             raise
         return -math.inf, np.empty(0)
-    found = bridge.roughly(density, drawn[None], rng)
-    is_sound = np.isfinite(found.mcse) and sampler.stats["diverging"].mean() < _FAILING
-    return found.log_constant if is_sound else -math.inf, drawn
+    estimate = bridge.roughly(density, drawn[None], rng)
+    is_sound = np.isfinite(estimate.mcse) and sampler.stats["diverging"].mean() < _FAILING
+    log_mass = estimate.log_constant if is_sound else -math.inf
+    return log_mass, drawn
 
 
-def _are_apart(density: LogDensity, tops: Array, x: Array, reached: Array) -> Array:
-    """From the ends that climbs from the draws reach, and from the draws themselves."""
+def _are_apart(density: LogDensity, ends: Array, x: Array, reached: Array) -> Array:
+    """Return whether a valley parts each end from the draws `x`.
+
+    `reached` holds the ends that the optimiser reaches from those draws.
+    """
     spread = x.std(axis=0) + 1e-300
-    homes = _nearest(tops, reached if len(reached) else x, spread)
-    rows = np.flatnonzero(is_apart := ~peaks.are_joined(density, tops, homes))
-    # In many dimensions a draw lies so far below any peak that a valley between them may not
+    homes = _nearest(ends, reached if len(reached) else x, spread)
+    is_apart = ~peaks.are_joined(density, ends, homes)
+    rows = np.flatnonzero(is_apart)
+    # In many dimensions a draw lies so far below any optimum that a valley between them may not
     # show. So some draws must also have come most of the way.
-    ways = (tops - homes)[rows] / spread
+    ways = (ends - homes)[rows] / spread
     along = (x / spread @ ways.T - np.vecdot(homes[rows] / spread, ways)) / np.vecdot(ways, ways)
-    rows = rows[(np.abs(along - 1) < 0.3).any(axis=0)]
-    is_apart[rows] = ~peaks.are_joined(density, tops[rows], _nearest(tops[rows], x, spread))
+    rows = rows[(np.abs(along - 1) < _MOST_OF_THE_WAY).any(axis=0)]
+    is_apart[rows] = ~peaks.are_joined(density, ends[rows], _nearest(ends[rows], x, spread))
     return is_apart
 
 
 def _stays_apart(density: LogDensity, drawn: Array, groups: list[Array]) -> bool:
-    """A mode's draws may have rolled into that of a chain, or into one that is weighed already."""
-    x, some, centre = np.vstack(groups), thinned(drawn, 8), drawn.mean(axis=0)[None]
-    spread, centres = x.std(axis=0) + 1e-300, np.array([group.mean(axis=0) for group in groups])
-    is_joined = (
-        peaks.are_joined(density, some, _nearest(some, thinned(x, 1000), spread)).mean() > 0.4
-    )
-    return not (
-        is_joined and peaks.are_joined(density, centre, _nearest(centre, centres, spread))[0]
-    )
+    """Return whether a valley parts a mode's draws from these groups of draws.
+
+    They may have rolled into the mode of a chain, or into one that is weighed already.
+    """
+    x = np.vstack(groups)
+    spread = x.std(axis=0) + 1e-300
+    some = thinned(drawn, 8)
+    is_joined = peaks.are_joined(density, some, _nearest(some, thinned(x, 1000), spread))
+    if not is_joined.mean() > _MOST_JOINED:
+        return True
+    centre = drawn.mean(axis=0)[None]
+    centres = np.array([group.mean(axis=0) for group in groups])
+    return not peaks.are_joined(density, centre, _nearest(centre, centres, spread))[0]
 
 
 def _nearest(points: Array, others: Array, spread: Array) -> Array:
+    """Return the nearest row of `others` to each point, in units of `spread`."""
     rows = [(((others - point) / spread) ** 2).sum(axis=1).argmin() for point in points]
     return others.take(np.array(rows, int), axis=0)
 
 
-def _is_near(density: LogDensity, top: Array, seen: list[Array]) -> bool:
+def _is_near(density: LogDensity, end: Array, seen: list[Array]) -> bool:
+    """Return whether the nearest end that was seen is level with this one, and joined to it."""
     if not seen:
         return False
-    nearest = min(seen, key=lambda other: float(np.linalg.norm(other - top)))
-    is_level = np.ptp(density(np.array([top, nearest]))[0]) < 1
-    return bool(is_level and peaks.are_joined(density, top[None], nearest[None])[0])
+    nearest = min(seen, key=lambda other: float(np.linalg.norm(other - end)))
+    is_level = np.ptp(density(np.array([end, nearest]))[0]) < _SAME_LEVEL
+    return bool(is_level and peaks.are_joined(density, end[None], nearest[None])[0])

@@ -1,4 +1,4 @@
-"""Look for the peaks of a density, near the draws that are in hand and far from them.
+"""Look for the optima of a density, near the draws that are in hand and far from them.
 
 Chains stay in the mode that they fall into, and tempering loses one that gains its mass late. Each
 kind of start below is the way into one kind of mode that both miss.
@@ -19,17 +19,23 @@ _OFFSETS = np.r_[-2 * 1.5 ** np.arange(29, -1, -1), 0, 2 * 1.5 ** np.arange(30)]
 _CENTRE = len(_OFFSETS) // 2
 _MOST_AXES = 240  # that are scanned: the first and the last, where programs put their scalars
 _PRIOR_REACH = 30  # nats by which the prior may fall along a scan
-_PRIOR_POWERS = (0.001, 0.03)
+_FLAT_PRIOR = 1  # nats: a prior that falls by less at one end of a scan is flat there
+_MOST_ROUGH_AXES = 24  # with a valley, that are scanned again finely
+_MOST_RESCANS = 3  # each through the best optimum so far
+_BATCH_VALUES = 500_000  # coordinates in one call of the density, which bounds the memory
+_PRIOR_POWERS = (0.001, 0.03)  # by which the prior is weakened, in turn
 _LOPSIDED = 5  # the ratio of the falls to either side that marks an axis as a scale
 _FINE_POINTS, _WIDE_DRAWS = 3000, 3000
-_RUGGED = 6  # peaks of different heights
+_RUGGED = 6  # optima of different log densities, from which more starts are tried
 WIDEST_SEARCH = 50  # dimensions, beyond which no random point comes near anything
 
 
 class Found(NamedTuple):
-    own: Ends  # of the climbs from the draws
-    ends: Ends  # of all climbs
-    prior_scale: Array
+    """The result of a search."""
+
+    own: Ends  # of the runs that started at draws
+    ends: Ends  # of all runs
+    prior_scale: Array  # roughly, and never below the scale of the draws
 
 
 def search(
@@ -42,134 +48,191 @@ def search(
     earlier: Found | None = None,
     also: Sequence[Array] = (),
 ) -> Found:
-    """`positions` is (chain, draw, dimension). `widely` adds climbs from all over the prior, and
-    `also` from these starts. What was found `earlier` is kept."""
-    density, x = tempered(target, inv_temp), np.concatenate(positions)
-    scale = np.median(centre_and_scale(positions.swapaxes(0, 1))[1], axis=0)
-    scale = np.maximum(scale, 1e-6 * (1e-3 + np.abs(x[0])))  # of chains that never moved
+    """Return the optimiser's ends, from the draws `positions` and from starts far from them.
 
-    def climbed(*starts: Array) -> Ends:
+    `positions` is (chain, draw, dimension). `widely` adds starts from all over the prior, and
+    `also` holds any further starts. What was found `earlier` is kept.
+    """
+    density = tempered(target, inv_temp)
+    x = np.concatenate(positions)
+    _, chain_scales = centre_and_scale(positions.swapaxes(0, 1))
+    scale = np.median(chain_scales, axis=0)
+    scale = np.maximum(scale, 1e-6 * (1e-3 + np.abs(x[0])))  # for chains that never moved
+
+    def optimise_from(starts: Sequence[Array]) -> Ends:
         return peaks.climb(density, target.relabelled(np.vstack(starts)), scale)
 
-    own = climbed(thinned(positions[:, -1], 8), thinned(x, 4))
-    some = thinned(x, 50)
-    home = own.tops[0] if own.is_peak.any() else some[-1]
+    from_draws = optimise_from([thinned(positions[:, -1], 8), thinned(x, 4)])
+    late_draw = thinned(x, 50)[-1]
+    home = from_draws.tops[0] if from_draws.is_peak.any() else late_draw
+
+    # A step of the optimiser costs much the same for any number of starts, so they go together.
     scan = _Scan(target, density, home, scale)
     random = rng.uniform(-2, 2, (12 if widely else 4, len(home)))
     starts = [-home, *also, *target.starts(rng), random, *scan.starts()]
     if inv_temp:
-        starts += _out_of_conflict(target, inv_temp, np.vstack([some[-1], random[0]]), scale)
-    # A step of a climb costs much the same for any number of starts, so they go together.
-    if wide := widely and len(home) <= WIDEST_SEARCH and _Wide(target, density, scan, rng):
-        starts += [*wide.starts(), *wide.starts_around(own.tops)]
-    ends = Ends.joined([own, climbed(*starts), *([earlier.ends] if earlier else [])])
+        starts += _escape_conflict(target, inv_temp, np.vstack([late_draw, random[0]]), scale)
+    wide = None
+    if widely and len(home) <= WIDEST_SEARCH:
+        wide = _Wide(target, density, scan, rng)
+        starts += [*wide.starts(), *wide.starts_around(from_draws.tops)]
+    ends = Ends.joined([from_draws, optimise_from(starts), *([earlier.ends] if earlier else [])])
+
+    # Look harder if there are many optima, and look around any new ones.
     if wide and len(np.unique(ends.height[ends.is_peak].round(2))) >= _RUGGED:
-        ends = Ends.joined([ends, climbed(*wide.further_starts())])
-    is_new = len(ends.without_repeats(scale).tops) > len(own.without_repeats(scale).tops)
-    if wide and is_new and (more := wide.starts_around(ends.tops)):
-        ends = Ends.joined([ends, climbed(*more)])
-    for _ in range(3):  # other axes may have better modes too, or only from there
+        ends = Ends.joined([ends, optimise_from(wide.further_starts())])
+    if wide and _count_optima(ends, scale) > _count_optima(from_draws, scale):
+        starts = wide.starts_around(ends.tops)
+        if starts:
+            ends = Ends.joined([ends, optimise_from(starts)])
+
+    # Other axes may have better modes too, or have them only when scanned from the best optimum.
+    for _ in range(_MOST_RESCANS):
         best = ends.position[ends.is_peak.argmax()]
         if not ends.is_peak.any() or peaks.are_joined(density, home[None], best[None])[0]:
             break
-        if more := _Scan(target, density, home := best, scale).starts():
-            ends = Ends.joined([ends, climbed(*more)])
-    return Found(
-        own,
-        ends.without_repeats(scale),
-        np.maximum(centre_and_scale(scan.draws(500, rng))[1], scale),
-    )
+        home = best
+        starts = _Scan(target, density, home, scale).starts()
+        if starts:
+            ends = Ends.joined([ends, optimise_from(starts)])
+
+    _, prior_scale = centre_and_scale(scan.draws(500, rng))
+    return Found(from_draws, ends.without_repeats(scale), np.maximum(prior_scale, scale))
 
 
-def _out_of_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> list[Array]:
-    """A prior that is too narrow makes two modes: one at the data's own values, and one where a
-    wide scale explains them, which is the one that chains find. Weaken the prior, or hold the
-    scales small, and a climb reaches the other."""
-    weakened, density = starts, tempered(target, inv_temp)
+def _count_optima(ends: Ends, scale: Array) -> int:
+    """Return the number of different optima among these ends."""
+    return len(ends.without_repeats(scale).tops)
+
+
+def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> list[Array]:
+    """Return starts near the mode that a conflict between the prior and the data may hide.
+
+    A prior that is too narrow makes two modes: one at the data's own values, and one where a wide
+    scale explains them, which is the one that chains find. Weaken the prior, or hold the scales
+    small, and the optimiser reaches the other.
+    """
+    weakened = starts
     for power in _PRIOR_POWERS:
-        hotter = tempered(target, inv_temp / power)
-        weakened = peaks.climb(hotter, weakened, scale, 50, level=0.01 / power).position
-    steps = 2 * np.eye(len(scale))[axes := _axes(len(scale))]
-    heights = density(starts[0] + np.vstack([steps, -steps, 0 * scale]))[0]
-    up, down = np.split(heights[-1] - heights[:-1], 2)
+        colder = tempered(target, inv_temp / power)
+        weakened = peaks.climb(colder, weakened, scale, 50, level=0.01 / power).position
+    return [weakened, *_hold_scales(tempered(target, inv_temp), starts[0], scale)]
+
+
+def _hold_scales(density: LogDensity, start: Array, scale: Array) -> list[Array]:
+    """Return the ends that are reached with the axes that look like scales shifted and held."""
+    axes = _choose_axes(len(scale))
+    steps = 2 * np.eye(len(scale))[axes]
+    log_densities, _ = density(start + np.vstack([steps, -steps, 0 * scale]))
+    fall_up, fall_down = np.split(log_densities[-1] - log_densities[:-1], 2)
     # The density falls steeply towards a small scale, and gently towards a large one. A scale that
     # multiplies its effects is the other way round, so both ways are tried.
-    side = 1.0 * (up > _LOPSIDED * np.abs(down)) - (down > _LOPSIDED * np.abs(up))
-    if not 0 < len(held := np.flatnonzero(side)) <= len(scale) - 1:
-        return [weakened]
-    alone = steps[held[np.argsort(-np.abs(starts[0, axes[held]]))[:3]]]
+    is_steep_up = fall_up > _LOPSIDED * np.abs(fall_down)
+    is_steep_down = fall_down > _LOPSIDED * np.abs(fall_up)
+    side = 1.0 * is_steep_up - is_steep_down
+    held = np.flatnonzero(side)
+    if not 0 < len(held) < len(scale):
+        return []
+    alone = steps[held[np.argsort(-np.abs(start[axes[held]]))[:3]]]
     shifts = np.vstack([side @ steps, 2.5 * side @ steps, -2.5 * alone, 2.5 * alone])
     free = np.where(np.isin(np.arange(len(scale)), axes[held]), 0, scale)
-    return [weakened, peaks.climb(density, starts[0] + shifts, free, 50, level=0.01).position]
+    return [peaks.climb(density, start + shifts, free, 50, level=0.01).position]
 
 
-def _axes(dimension: int) -> Array:
+def _choose_axes(dimension: int) -> Array:
+    """Return the axes to scan: all of them, or the first and the last if there are too many."""
     every = np.arange(dimension)
     return every[(every < _MOST_AXES // 2) | (every >= dimension - _MOST_AXES // 2)]
 
 
 class _Scan:
-    """The density along each axis through a point, as far as the prior reaches."""
+    """The density along each axis through a point, as far as the prior reaches.
+
+    Its grid is (line, place), with a line for each axis that is scanned.
+    """
 
     def __init__(self, target: Target, density: LogDensity, centre: Array, scale: Array) -> None:
-        self._density, self._centre, self._axes = density, centre, _axes(len(centre))
+        self._density = density
+        self._centre = centre
+        self._axes = _choose_axes(len(centre))
         self._grid = centre[self._axes, None] + scale[self._axes, None] * _OFFSETS
-        prior, _ = self._along(target.prior, self._grid, np.ones(self._grid.shape, bool))
+        prior, _ = self._evaluate(target.prior, np.ones(self._grid.shape, bool))
         self._is_near = prior > prior[:, [_CENTRE]] - _PRIOR_REACH
+
         # Where the prior never falls, the scan ends where a second mode is still plausible.
-        is_flat = prior[:, [0, -1]].max(axis=1) > prior[:, _CENTRE] - 1
-        far = 4 * np.abs(centre[self._axes]) + 4 + 100 * scale[self._axes]
-        self._is_near &= (
-            ~is_flat[:, None] | (far > np.abs(self._grid - self._grid[:, [_CENTRE]]).T).T
-        )
+        is_flat = prior[:, [0, -1]].max(axis=1) > prior[:, _CENTRE] - _FLAT_PRIOR
+        reach = 4 * np.abs(centre[self._axes]) + 4 + 100 * scale[self._axes]
+        distance = np.abs(self._grid - self._grid[:, [_CENTRE]])
+        self._is_near &= ~is_flat[:, None] | (distance < reach[:, None])
+
+        # The prior's mass below each place, up to a factor for each line.
         mass = np.exp(np.where(self._is_near, prior, -np.inf) - prior.max(axis=1, keepdims=True))
         cells = np.nan_to_num(np.sqrt(mass[:, 1:] * mass[:, :-1])) + 1e-300 * self._is_near[:, 1:]
         self._below = np.c_[np.zeros(len(cells)), np.cumsum(cells * np.diff(self._grid), axis=1)]
 
     def starts(self) -> list[Array]:
-        """Beyond the valleys, of the axes that have any: a parameter with modes of its own."""
-        height, slope = self._along(self._density, self._grid, self._is_near)
-        inner = np.where(_OFFSETS > 0, np.roll(height, 1, axis=1), np.roll(height, -1, axis=1))
-        rises = np.isfinite(height) & ((slope * _OFFSETS > 0) | (height > inner))
-        rises[:, _CENTRE - 1 : _CENTRE + 2] = False
-        beyond = np.where(rises, height, -np.inf)
-        rough = np.argsort(-beyond.max(axis=1), kind="stable")[: min(rises.any(axis=1).sum(), 24)]
-        moves, together = [], self._centre.copy()
-        for k in rough:
-            fine = self._quantiles(k, np.linspace(0, 1, _FINE_POINTS // max(len(rough), 2)))
-            places = np.unique(np.r_[fine, self._grid[k, self._is_near[k]]])
-            line = self._density(self._moved(self._axes[k], places))[0]
-            tops = 1 + np.flatnonzero((line[1:-1] > line[:-2]) & (line[1:-1] >= line[2:]))
-            tops = tops[np.argsort(-line[tops])[: 2 + 8 // len(rough)]]
-            # The deepest trough is a peak once some amplitude has changed its sign.
-            moves.append(self._moved(self._axes[k], places[np.r_[tops, line.argmin()]]))
-            together[self._axes[k]] = places[line.argmax()]
-        return [*moves, together] if moves else []
+        """Return starts beyond the valleys of any axis, for a parameter with modes of its own."""
+        rough = self._find_rough_lines()
+        if not len(rough):
+            return []
+        shares = np.linspace(0, 1, _FINE_POINTS // max(len(rough), 2))
+        starts = []
+        together = self._centre.copy()  # with every rough axis at its best
+        for line in rough:
+            axis = self._axes[line]
+            fine = self._quantiles(line, shares)
+            places = np.unique(np.r_[fine, self._grid[line, self._is_near[line]]])
+            log_density, _ = self._density(self._move_centre(axis, places))
+            inner = log_density[1:-1]
+            maxima = 1 + np.flatnonzero((inner > log_density[:-2]) & (inner >= log_density[2:]))
+            maxima = maxima[np.argsort(-log_density[maxima])[: 2 + 8 // len(rough)]]
+            # The deepest trough is a maximum once some amplitude has changed its sign.
+            starts.append(self._move_centre(axis, places[np.r_[maxima, log_density.argmin()]]))
+            together[axis] = places[log_density.argmax()]
+        return [*starts, together]
 
     def draws(self, count: int, rng: np.random.Generator) -> Array:
-        """Roughly of the prior, with each axis by itself."""
+        """Return rough draws of the prior, with each axis drawn by itself."""
         x = np.tile(self._centre, (count, 1))
-        for k, axis in enumerate(self._axes):
-            x[:, axis] = self._quantiles(k, rng.uniform(size=count))
+        for line, axis in enumerate(self._axes):
+            x[:, axis] = self._quantiles(line, rng.uniform(size=count))
         return x
 
-    def _quantiles(self, k: int, shares: Array) -> Array:
-        return np.asarray(np.interp(shares * self._below[k, -1], self._below[k], self._grid[k]))
+    def _find_rough_lines(self) -> Array:
+        """Return the lines on which the density rises away from the centre, highest first."""
+        log_density, slope = self._evaluate(self._density, self._is_near)
+        before = np.roll(log_density, 1, axis=1)
+        after = np.roll(log_density, -1, axis=1)
+        inwards = np.where(_OFFSETS > 0, before, after)
+        rises = np.isfinite(log_density) & ((slope * _OFFSETS > 0) | (log_density > inwards))
+        rises[:, _CENTRE - 1 : _CENTRE + 2] = False
+        highest = np.where(rises, log_density, -np.inf).max(axis=1)
+        count = min(rises.any(axis=1).sum(), _MOST_ROUGH_AXES)
+        return np.argsort(-highest, kind="stable")[:count]
 
-    def _moved(self, axes: Array, places: Array) -> Array:
+    def _quantiles(self, line: int, shares: Array) -> Array:
+        """Return the places on this line that have these shares of the prior below them."""
+        below = self._below[line]
+        return np.asarray(np.interp(shares * below[-1], below, self._grid[line]))
+
+    def _move_centre(self, axes: Array, places: Array) -> Array:
+        """Return a copy of the centre for each place, moved to it along its axis."""
         x = np.tile(self._centre, (len(places), 1))
         x[np.arange(len(x)), axes] = places
         return x
 
-    def _along(self, density: LogDensity, grid: Array, wanted: Array) -> tuple[Array, Array]:
-        height, slope = np.full(grid.shape, -np.inf), np.zeros(grid.shape)
-        cells = np.argwhere(wanted)
-        for part in np.array_split(cells, 1 + len(cells) * len(self._centre) // 500_000):
-            rows, columns = part.T
-            values, gradients = density(self._moved(self._axes[rows], grid[rows, columns]))
-            height[rows, columns] = values
-            slope[rows, columns] = gradients[np.arange(len(rows)), self._axes[rows]]
-        return height, slope
+    def _evaluate(self, density: LogDensity, is_wanted: Array) -> tuple[Array, Array]:
+        """Return the log density and its slope on the grid. They are −∞ and 0 where unwanted."""
+        log_density = np.full(self._grid.shape, -np.inf)
+        slope = np.zeros(self._grid.shape)
+        cells = np.argwhere(is_wanted)
+        for batch in np.array_split(cells, 1 + len(cells) * len(self._centre) // _BATCH_VALUES):
+            lines, columns = batch.T
+            axes = self._axes[lines]
+            values, gradients = density(self._move_centre(axes, self._grid[lines, columns]))
+            log_density[lines, columns] = values
+            slope[lines, columns] = gradients[np.arange(len(lines)), axes]
+        return log_density, slope
 
 
 class _Wide:
@@ -178,41 +241,50 @@ class _Wide:
     def __init__(
         self, target: Target, density: LogDensity, scan: _Scan, rng: np.random.Generator
     ) -> None:
-        self._target, self._density, self._scan, self._rng = target, density, scan, rng
+        self._target = target
+        self._density = density
+        self._scan = scan
+        self._rng = rng
         x = scan.draws(_WIDE_DRAWS, rng)
-        (self._centre, self._scale), (height, score) = centre_and_scale(x), density(x)
-        self._points = [values[np.isfinite(height)] for values in (x, height, score)]
+        self._centre, self._scale = centre_and_scale(x)
+        log_density, score = density(x)
+        is_possible = np.isfinite(log_density)
+        self._x = x[is_possible]
+        self._log_density = log_density[is_possible]
+        self._score = score[is_possible]
 
     def starts(self) -> list[Array]:
-        x, height, _ = self._points
+        """Return the highest of the points, a few at random, and some on the axes and diagonal."""
+        highest = self._x[np.argsort(-self._log_density)[:12]]
         spread = peaks.spread_starts(self._centre, self._scale, self._rng)
-        return [x[np.argsort(-height)[:12]], x[:6], spread]
+        return [highest, self._x[:6], spread]
 
     def further_starts(self) -> list[Array]:
-        """Where there are many peaks, the highest may have a very thin basin."""
-        many = (self._scan.draws(4 * _WIDE_DRAWS, self._rng) for _ in range(2))
-        return [x[np.argsort(-self._density(x)[0])[:12]] for x in many]
+        """Return the highest of many more points: the best of many optima may have a thin basin."""
+        batches = (self._scan.draws(4 * _WIDE_DRAWS, self._rng) for _ in range(2))
+        return [x[np.argsort(-self._density(x)[0])[:12]] for x in batches]
 
-    def starts_around(self, tops: Array) -> list[Array]:
-        """A spike can hide beside a wide peak: at the likelihood's own maximum, or close by."""
+    def starts_around(self, optima: Array) -> list[Array]:
+        """Return starts that may lead from these optima to others.
+
+        A spike can hide beside a wide peak: at the likelihood's own maximum, or close by.
+        """
         centre, scale = self._centre, self._scale
-        if not (known := peaks.distinct(self._density, tops, scale, 4)):
+        known = peaks.distinct(self._density, optima, scale, 4)
+        if not known:
             return []
 
         def likelihood(positions: Array) -> tuple[Array, Array]:
             points = self._target.points(positions)
             return points.total, points.total_score
 
-        tops, wide = (
-            np.array([p.position for p in known]),
-            peaks.as_mixture(known, 1, centre, scale),
-        )
-        closer = (Mixture(wide.weight, wide.mean, wide.root / k) for k in (3, 10, 30))
-        near = np.vstack([part.draw(400, self._rng) for part in closer])
-        x, height, score = self._points
+        optima = np.array([peak.position for peak in known])
+        normals = peaks.as_mixture(known, 1, centre, scale)
+        narrower = (Mixture(normals.weight, normals.mean, normals.root / k) for k in (3, 10, 30))
+        near = np.vstack([mixture.draw(400, self._rng) for mixture in narrower])
         return [
-            2 * centre - tops,  # a change of sign is the commonest way from one mode to another
-            peaks.unexplained(known, x, height, score, scale),
+            2 * centre - optima,  # a change of sign is the commonest way from one mode to another
+            peaks.unexplained(known, self._x, self._log_density, self._score, scale),
             peaks.unexplained(known, near, *self._density(near), scale)[::3],
-            peaks.climb(likelihood, tops, scale, 30).position,
+            peaks.climb(likelihood, optima, scale, 30).position,
         ]

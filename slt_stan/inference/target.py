@@ -1,6 +1,7 @@
 """What is sampled: a prior and a likelihood, on the unconstrained scale."""
 
 import abc
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +10,8 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.core import LogDensity as LogDensity
 
-FREE, POSITIVE, CONSTRAINED = range(3)  # the second has one bound, as a scale does
+# The kinds of coordinate. POSITIVE is any with one bound, as a scale has.
+FREE, POSITIVE, CONSTRAINED = range(3)
 
 
 class Sampler(Protocol):
@@ -17,39 +19,46 @@ class Sampler(Protocol):
 
     @property
     def stats(self) -> Mapping[str, Array]:
-        """Of the latest draws, under ArviZ's names."""
+        """Return the statistics of the latest draws, under ArviZ's names."""
 
     def draw(self, count: int) -> Array:
-        """The next positions, as (chain, draw, dimension)."""
+        """Return the next `count` positions of each chain, as (chain, draw, dimension)."""
 
     def tune(self, has_walls: bool) -> bool:
-        """Adapt to the latest draws, and return whether the steps were made smaller. They are not
-        where the density `has_walls`, at which steps of any size diverge."""
+        """Adapt to the latest draws, and return whether the steps were made smaller.
+
+        They are not made smaller if the density has a boundary, where steps of any size diverge.
+        """
 
 
 class Points(NamedTuple):
     """Positions, with all that is needed to judge them at any temperature."""
 
-    position: Array
-    prior: Array
-    total: Array
+    position: Array  # (point, dimension)
+    prior: Array  # the log prior
+    total: Array  # the log likelihood
     prior_score: Array
     total_score: Array
 
     @classmethod
     def joined(cls, parts: Sequence["Points"]) -> "Points":
+        """Return the points of all the parts, in order."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def density(self, inv_temp: float) -> Array:
+        """Return each point's log density at this inverse temperature."""
         return self.prior + inv_temp * self.total if inv_temp else self.prior
 
     def score(self, inv_temp: float) -> Array:
+        """Return the gradient of that log density, as (point, dimension)."""
         return self.prior_score + inv_temp * self.total_score if inv_temp else self.prior_score
 
     def take(self, rows: Any) -> "Points":
+        """Return the points that this NumPy index selects."""
         return Points(*(values[rows] for values in self))
 
     def replaced(self, rows: Array, others: "Points") -> "Points":
+        """Return a copy with `others` in these rows."""
         result = Points(*(values.copy() for values in self))
         for values, new in zip(result, others, strict=True):
             values[rows] = new
@@ -57,53 +66,86 @@ class Points(NamedTuple):
 
 
 class Target(abc.ABC):
-    """A user's program and a built-in family differ only in the target that they supply."""
+    """A user's program and a built-in family differ only in the target that they supply.
+
+    A subclass must give `prior`, `joint` and `prior_draws`. The other methods have defaults.
+    Positions are (point, dimension), unless another shape is given.
+    """
 
     @abc.abstractmethod
     def prior(self, positions: Array) -> tuple[Array, Array]:
-        """The log prior and its gradient. It need not be normalised."""
+        """Return the log prior and its gradient. The prior need not be normalised."""
 
     @abc.abstractmethod
     def joint(self, positions: Array) -> tuple[Array, Array]:
-        """The prior plus the whole log likelihood."""
+        """Return the log prior plus the whole log likelihood, and the gradient of that sum."""
 
     @abc.abstractmethod
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
-        """As (chain, draw, dimension)."""
+        """Return draws of the prior, as (chain, draw, dimension)."""
+
+    def points(self, positions: Array) -> Points:
+        """Return the positions with their log prior, log likelihood and both gradients."""
+        prior, prior_score = self.prior(positions)
+        joint, joint_score = self.joint(positions)
+        is_possible = np.isfinite(joint) & np.isfinite(prior)
+        total = np.where(is_possible, joint - prior, -np.inf)
+        total_score = np.where(is_possible[:, None], joint_score - prior_score, 0)
+        return Points(positions, prior, total, prior_score, total_score)
+
+    # The prior
 
     def log_prior_constant(self) -> float | None:
-        """The log of the prior's integral, if known exactly. With no `sampler` it must be."""
+        """Return the log of the prior's integral, or None if it is not known exactly.
+
+        A target with no `sampler` must know it.
+        """
         return None
 
+    def constraints(self) -> Array | None:
+        """Return FREE, POSITIVE or CONSTRAINED for each coordinate.
+
+        Return None if the target cannot be a mixed model.
+        """
+        return None
+
+    # Its own chains, and its own help with moving and optimising
+
+    def sampler(self, inv_temp: float, starts: Array | None = None) -> Sampler | None:
+        """Return its own Markov chains, if it has any: one from each of `starts`, if given."""
+        return None
+
+    def rough_dimension(self) -> int:
+        """Return its dimension if its density may have jumps, where its chains stall, or else 0."""
+        return 0
+
+    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+        """Return the positions after its own Markov moves, which reach what general ones do not."""
+        return positions
+
+    def guide(self) -> "Target":
+        """Return a cheap approximation, for the inner steps of Hamiltonian paths.
+
+        The target itself judges the ends of the paths, so a poor guide only gets them rejected.
+        """
+        return self
+
     def starts(self, rng: np.random.Generator) -> list[Array]:
-        """Positions to climb from."""
+        """Return batches of positions to optimise from."""
         return []
 
     def own_peaks(self, inv_temp: float, rng: np.random.Generator) -> "tuple[Target, Array] | None":
-        """If it can find its peaks with no search: itself, with labels that suit them, and the
-        peaks."""
-        return None
+        """Return itself with labels that suit its optima, and those optima.
 
-    def sampler(self, inv_temp: float, starts: Array | None = None) -> Sampler | None:
-        """Its own Markov chains, if any: one from each of the `starts`, if they are given."""
-        return None
-
-    def guide(self) -> "Target":
-        """A cheap approximation, for the inner steps of Hamiltonian paths. Their ends are judged
-        by the target itself, so a poor one only gets them rejected."""
-        return self
-
-    def rough_dimension(self) -> int:
-        """Its dimension if its density may have jumps, at which its own chains stall; else 0."""
-        return 0
-
-    def constraints(self) -> Array | None:
-        """For each coordinate: FREE, POSITIVE or CONSTRAINED. None if it can be no mixed model."""
+        Return None if it cannot find them without the general search.
+        """
         return None
 
     def has_quick_gradients(self) -> bool:
-        """Whether Newton's method suits it: it is smooth, and a small batch costs little."""
+        """Return whether Newton's method suits it: it is smooth, and a small batch costs little."""
         return False
+
+    # Checks
 
     def verify(self, positions: Array) -> None:  # noqa: B027
         """Raise if these first draws of the posterior show its density to be wrong."""
@@ -111,51 +153,55 @@ class Target(abc.ABC):
     def require_representable(self, inv_temp: float, positions: Array) -> None:  # noqa: B027
         """Raise if these draws lack mass that floating point cannot represent."""
 
-    def opened(self, positions: Array) -> "Target | None":
-        """The same model in other coordinates, if these draws show a funnel or a pile-up."""
-        return None
-
     def funnels(self, positions: Array) -> list[str]:
-        """The parameters in whose funnels these draws must have lost some mass."""
+        """Return the parameters in whose funnels these draws must have lost some mass."""
         return []
 
+    # Other coordinates
+
+    def opened(self, positions: Array) -> "Target | None":
+        """Return the model in other coordinates, if these draws show a funnel or a pile-up."""
+        return None
+
     def restored(self, positions: Array) -> Array:
-        """In the coordinates from before any was `opened`."""
+        """Return the positions in the coordinates from before any reparameterisation."""
         return positions
 
+    # Label symmetry
+
     def fitted(self, positions: Array) -> "Target":
-        """With a preference for the labelling of these draws, if it has a symmetry."""
+        """Return itself with a preference for these draws' labelling, if it has a symmetry."""
         return self
 
     def relabelled(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
-        """With labels drawn by that preference or, with no `rng`, the likeliest."""
-        return positions
+        """Return the positions with labels drawn by that preference.
 
-    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
-        """After any Markov moves of its own, which reach what the general ones do not."""
+        With no `rng`, each takes its likeliest labels.
+        """
         return positions
-
-    def points(self, positions: Array) -> Points:
-        (prior, prior_score), (joint, joint_score) = self.prior(positions), self.joint(positions)
-        is_possible = np.isfinite(joint) & np.isfinite(prior)
-        total = np.where(is_possible, joint - prior, -np.inf)
-        total_score = np.where(is_possible[:, None], joint_score - prior_score, 0)
-        return Points(positions, prior, total, prior_score, total_score)
 
 
 def tempered(target: Target, inv_temp: float) -> LogDensity:
+    """Return the function that gives log prior + β log likelihood, and its gradient."""
+    if inv_temp == 0:
+        return target.prior
+    if inv_temp == 1:
+        return target.joint
+
     def density(positions: Array) -> tuple[Array, Array]:
         points = target.points(positions)
         return points.density(inv_temp), points.score(inv_temp)
 
-    ends: dict[float, LogDensity] = {0: target.prior, 1: target.joint}
-    return ends.get(inv_temp, density)
+    return density
 
 
-def thinned(x: Array, most: int) -> Array:
-    return x[:: -(-len(x) // most) or 1]
+def thinned(draws: Array, max_draws: int) -> Array:
+    """Keep at most `max_draws` evenly spaced rows of `draws`."""
+    step = max(1, math.ceil(len(draws) / max_draws))
+    return draws[::step]
 
 
-def centre_and_scale(x: Array) -> tuple[Array, Array]:
-    low, centre, high = np.quantile(x, [0.16, 0.5, 0.84], axis=0)
+def centre_and_scale(draws: Array) -> tuple[Array, Array]:
+    """Return the median of the rows, and a robust standard deviation that is never zero."""
+    low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
     return centre, np.maximum((high - low) / 2, 1e-12 * (1 + np.abs(centre)))
