@@ -10,42 +10,44 @@ from slt_stan.core import Array
 from slt_stan.inference.effects import integrals, laplace
 from slt_stan.inference.effects.laplace import Laplace
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import settled_rule
+from slt_stan.inference.effects.marginal import choose_rule
 from slt_stan.inference.target import LogDensity, Target, thinned
 
 _TOLERANCE = 0.01  # nats, over all groups
-_PILOT, _REPEATS = 12, 8
-_PATH_NODES = 12
+_PILOT_DRAWS = 12  # at which the rule is chosen
+_REPEATS = 8  # of an integral with new random frames, to measure their noise
+_MIN_PATH_NODES = 12  # on the line from the joint density's mode to the prior's
 
 
 class Averager:
-    def __init__(self, target: Target, layout: Layout, x: Array, rng: np.random.Generator) -> None:
-        """`layout` has independent blocks and no dense coordinates. `x` is typical draws."""
+    """Gauss rules that integrate each block out of the joint density and out of the prior.
+
+    `layout` must have independent blocks and no dense coordinates. `draws` are typical positions.
+    """
+
+    def __init__(
+        self, target: Target, layout: Layout, draws: Array, rng: np.random.Generator
+    ) -> None:
         self.layout, self._rng = layout, rng
-        y = layout.arranged(thinned(x, _PILOT))
-        self._joint, self._prior = (
-            _Integral(f, layout, y, rng) for f in (target.joint, target.prior)
-        )
+        pilot = layout.arranged(thinned(draws, _PILOT_DRAWS))
+        self._joint = _Integral(target.joint, layout, pilot, rng)
+        self._prior = _Integral(target.prior, layout, pilot, rng)
 
     def corrections(self, positions: Array) -> tuple[Array, Array]:
-        """The positions with the effects at their mode, and (position, block) to add there.
+        """Return the positions with the effects at their mode, and (position, block) to add there.
 
         Both are NaN for a position at which an integral fails.
         """
+        layout, joint, prior = self.layout, self._joint, self._prior
+        path_nodes = max(_MIN_PATH_NODES, prior.rule.order)
         modes, corrections = [], []
-        for rows in self.layout.batches(len(positions), self._joint.rule.order * self.layout.width):
-            mode, volumes = self._joint.at(self.layout.arranged(positions[rows]), self._rng)
-            centre, wholes = self._prior.at(mode, self._rng)
-            steps = self.layout.by_block(centre - mode)
-            rises = integrals.rises(
-                self._prior.density,
-                self.layout,
-                mode,
-                steps,
-                max(_PATH_NODES, self._prior.rule.order),
-            )
-            modes.append(self.layout.restored(mode))
-            corrections.append(volumes - wholes - rises)
+        for rows in layout.batches(len(positions), joint.rule.order * layout.width):
+            mode, joint_volumes = joint.integrate(layout.arranged(positions[rows]), self._rng)
+            prior_mode, prior_volumes = prior.integrate(mode, self._rng)
+            steps = layout.by_block(prior_mode - mode)
+            rises = integrals.measure_rises(prior.density, layout, mode, steps, path_nodes)
+            modes.append(layout.restored(mode))
+            corrections.append(joint_volumes - prior_volumes - rises)
         return np.vstack(modes), np.vstack(corrections)
 
     @property
@@ -55,26 +57,28 @@ class Averager:
 
 
 class _Integral:
+    """One density's integral over each block, by a rule that is chosen at the `pilot` draws."""
+
     def __init__(
-        self, density: LogDensity, layout: Layout, y: Array, rng: np.random.Generator
+        self, density: LogDensity, layout: Layout, pilot: Array, rng: np.random.Generator
     ) -> None:
         self.density, self._layout = layout.density(density), layout
-        found = laplace.fitted(self.density, layout, Laplace.guess(layout, y))
-        found = found.take(np.isfinite(found.mode).all(axis=1))
-        self.rule = settled_rule(
-            self.density, layout, found.mode, found.block_root, _TOLERANCE, rng
+        normal = laplace.fit(self.density, layout, Laplace.guess(layout, pilot)).drop_failed()
+        self.rule = choose_rule(
+            self.density, layout, normal.mode, normal.block_root, _TOLERANCE, rng
         )
-        repeats = [
-            self._log_volumes(found, rng) for _ in range(_REPEATS if layout.width > 1 else 2)
-        ]
+        count = _REPEATS if layout.width > 1 else 2  # a block of one effect has only one line
+        repeats = [self._compute_log_volumes(normal, rng) for _ in range(count)]
         self.noise = np.nan_to_num(np.nanmean(np.var(repeats, axis=0, ddof=1), axis=0))
 
-    def at(self, y: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        found = laplace.fitted(self.density, self._layout, Laplace.guess(self._layout, y))
-        return found.mode, self._log_volumes(found, rng)
+    def integrate(self, arranged: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return the modes, and each block's log integral relative to its density there."""
+        normal = laplace.fit(self.density, self._layout, Laplace.guess(self._layout, arranged))
+        return normal.mode, self._compute_log_volumes(normal, rng)
 
-    def _log_volumes(self, found: Laplace, rng: np.random.Generator) -> Array:
-        root = found.block_root
-        frames = integrals.random_frames(root, rng)
-        exact = integrals.integrate(self.density, self._layout, found.mode, root, self.rule, frames)
-        return np.asarray(exact.log_volumes + 0 * exact.height[:, None])
+    def _compute_log_volumes(self, normal: Laplace, rng: np.random.Generator) -> Array:
+        """Return (position, block), which is NaN wherever the density failed at a node."""
+        mode, root = normal.mode, normal.block_root
+        frames = integrals.draw_frames(root, rng)
+        exact = integrals.integrate(self.density, self._layout, mode, root, self.rule, frames)
+        return np.asarray(exact.log_volumes + 0 * exact.log_density[:, None])

@@ -22,101 +22,139 @@ from slt_stan.inference.effort import Draws, Effort
 from slt_stan.inference.target import FREE, Target, thinned
 from slt_stan.inference.verdict import Judged
 
-MOST_OUTER = 30
+MOST_OUTER = 30  # coordinates, since importance sampling suits only a few dimensions
 # The run has at least this many outer draws, and more where they are cheap.
-_FEWEST, _MOST_UNASKED, _CHEAP_WORK = 160, 1600, 1_500_000
-_MOST_DRAWS = 100_000
-# In gradients for each outer draw. NUTS costs about this much, and one more for each parameter.
-_COST_OF_NUTS = 300
+_MIN_DRAWS, _MAX_UNASKED_DRAWS = 160, 1600
+_CHEAP_WORK = 1_500_000  # gradients × coordinates, which may be spent whatever the precision
+_GRADIENT_OVERHEAD = 40  # the fixed work of one gradient, in coordinates
+_MAX_DRAWS = 100_000
+_NUTS_BASE_COST = 300  # gradients for each outer draw that NUTS would replace
 _DOUBLING_OUTER = 6  # so many outer coordinates take about twice the draws that none would
+_SEPARATION_DRAWS, _VERIFIED_DRAWS = 24, 32
+_NEGLIGIBLE_ROUND = 20  # a round that adds only one draw in so many is not worth running
+_HEAVY_TAIL_PATIENCE = 8  # times the first round's draws, after which a heavy tail is no chance
+_TUNINGS = 3
 
 
 class Integrated(NamedTuple):
+    """An estimator of the constant that has passed its checks."""
+
     log_constant: Callable[[float], Judged]  # to a given error
     positions: Array  # roughly of the posterior
 
 
 def prepared(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Integrated:
     """Return the estimator, once its checks have passed. Any `draws` show where to start."""
-    layout = _layout(target, effort, insists)
+    layout = _find_layout(target, effort, insists)
+    if not insists and _cost_of_integrating(layout) > _cost_of_nuts(layout):
+        raise Unsuited("NUTS is cheaper")
     start = layout.restored(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
     surface_at = functools.partial(Marginal, target.joint, layout)
     marginal = surface_at(start)
-    proposal = outer.proposal(marginal, start[layout.outer])
-    work = marginal.cost * (layout.size + 40)
-    fewest = int(np.clip(_CHEAP_WORK // work, _FEWEST, _MOST_UNASKED))
+    proposal = outer.fit_proposal(marginal, start[layout.outer])
+    work = marginal.cost * (layout.size + _GRADIENT_OVERHEAD)
+    min_draws = int(np.clip(_CHEAP_WORK // work, _MIN_DRAWS, _MAX_UNASKED_DRAWS))
 
-    pilot = proposal.draw(fewest // 8, effort.rng)
-    ratios = marginal.weighed(pilot, effort.rng).log_density - proposal.log_density(pilot)
-    if not np.isfinite(ratios).any():
-        raise Unsuited(marginals.NO_MODE)
-    rows = ImportanceWeights(ratios).resample(len(pilot) // 3, effort.rng)
-    pilot = effort.rng.permutation(pilot[rows])
+    pilot = _draw_pilot(marginal, proposal, min_draws // 8, effort.rng)
     # The run's MCSE is seldom under 0.3 / √draws, and quadrature must err by far less.
-    x = marginal.settle(pilot, min(effort.precision / 10, 0.07 / math.sqrt(fewest)), effort.rng)
-    if not layout.separates(target.joint, thinned(x, 24), effort.rng):
+    tolerance = min(effort.precision / 10, 0.07 / math.sqrt(min_draws))
+    positions = marginal.settle(pilot, tolerance, effort.rng)
+    if not layout.separates(target.joint, thinned(positions, _SEPARATION_DRAWS), effort.rng):
         raise Unsuited("its groups are not independent, given the other parameters")
-    if rivals.has_another_mode(target, surface_at, marginal, proposal, x, effort.rng):
+    if rivals.has_another_mode(target, surface_at, marginal, proposal, positions, effort.rng):
         raise SeveralModes("its posterior has several modes")
-    some = thinned(x, 32)
-    target.verify(some[np.argsort(-target.joint(some)[0])[: len(some) // 2]])
-    return Integrated(lambda error: _run(marginal, proposal, error, fewest, effort), x)
+    some = thinned(positions, _VERIFIED_DRAWS)
+    likeliest_first = np.argsort(-target.joint(some)[0])
+    target.verify(some[likeliest_first[: len(some) // 2]])
+    return Integrated(lambda error: _run(marginal, proposal, error, min_draws, effort), positions)
 
 
-def posterior(target: Target, x: Array, chains: int, draws: int) -> Draws:
-    """By the target's own chains, since no draw above has all of the effects."""
-    opened = target.opened(x)
-    sampler = (opened or target).sampler(1.0, None if opened else x[np.arange(chains) % len(x)])
+def posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:
+    """Return posterior draws from the target's chains, since no outer draw has the effects."""
+    non_centred = target.opened(positions)
+    sampled = non_centred or target
+    starts = None if non_centred else positions[np.arange(chains) % len(positions)]
+    sampler = sampled.sampler(1.0, starts)
     assert sampler
-    for _ in range(3):
+    for _ in range(_TUNINGS):
         sampler.draw(max(draws // 5, 20))
         if not sampler.tune(False):
             break
     drawn = sampler.draw(draws)
-    return (opened or target).restored(drawn), {
-        **sampler.stats,
-        "mode": np.ones(drawn.shape[:2], int),
-    }
+    return sampled.restored(drawn), {**sampler.stats, "mode": np.ones(drawn.shape[:2], int)}
 
 
-def _layout(target: Target, effort: Effort, insists: bool) -> Layout:
+def _cost_of_integrating(layout: Layout) -> float:
+    """Return the gradients of one outer draw, scaled up by how many such draws are needed.
+
+    Each draw finds the effects' mode and integrates around it, so wide blocks and dense
+    coordinates are dear. Each outer coordinate makes the weights less even, which takes more draws.
+    """
+    return marginals.count_gradients(layout) * (1 + len(layout.outer) / _DOUBLING_OUTER)
+
+
+def _cost_of_nuts(layout: Layout) -> int:
+    """Return a rough count of the gradients that NUTS would take in the place of one outer draw.
+
+    It samples every effect too, so its cost grows with the number of parameters. Both costs count
+    gradients and not seconds, so that the choice of method is the same on every machine.
+    """
+    return _NUTS_BASE_COST + layout.dimension
+
+
+def _find_layout(target: Target, effort: Effort, insists: bool) -> Layout:
+    """Return the target's outer coordinates, dense coordinates and blocks, or raise `Unsuited`."""
     kinds = target.constraints()
     if kinds is None or not (insists or target.has_quick_gradients()):
         raise Unsuited("that needs a Stan program of your own")
-    if (labels := layouts.blocks(target.joint, len(kinds), effort.rng)) is None:
+    labels = layouts.blocks(target.joint, len(kinds), effort.rng)
+    if labels is None:
         raise Unsuited(
             "its parameters do not fall into independent groups of at most "
             f"{layouts.LARGEST_BLOCK}, given at most {layouts.MOST_SHARED} shared ones"
         )
     shared = np.flatnonzero(labels < 0)
-    is_outer = layouts.is_outer(target.joint, target.prior, labels, effort.rng)
+    is_outer = layouts.find_outer(target.joint, target.prior, labels, effort.rng)
     is_outer[shared] |= kinds[shared] != FREE
-    is_outer[shared[0]] |= not is_outer.any()
+    is_outer[shared[0]] |= not is_outer.any()  # the proposal needs at least one coordinate
     if is_outer.sum() > MOST_OUTER:
         raise Unsuited(f"it has over {MOST_OUTER} scales, correlations and the like")
-    layout = Layout.of(labels, is_outer)
-    cost = marginals.cost(layout) * (1 + len(layout.outer) / _DOUBLING_OUTER)
-    if not insists and cost > _COST_OF_NUTS + len(kinds):
-        raise Unsuited("NUTS is cheaper")
-    return layout
+    return Layout.of(labels, is_outer)
+
+
+def _draw_pilot(
+    marginal: Marginal, proposal: outer.Profiles, count: int, rng: np.random.Generator
+) -> Array:
+    """Return a third of `count` proposal draws, resampled so that they follow the posterior."""
+    drawn = proposal.draw(count, rng)
+    log_ratios = marginal.estimate(drawn, rng).log_density - proposal.log_density(drawn)
+    if not np.isfinite(log_ratios).any():
+        raise Unsuited(marginals.NO_MODE)
+    rows = ImportanceWeights(log_ratios).resample(len(drawn) // 3, rng)
+    return rng.permutation(drawn[rows])
 
 
 def _run(
-    marginal: Marginal, proposal: outer.Profiles, error: float, fewest: int, effort: Effort
+    marginal: Marginal, proposal: outer.Profiles, error: float, min_draws: int, effort: Effort
 ) -> Judged:
-    ratios, is_rough, count = np.empty(0), np.empty(0, bool), fewest
-    while count > len(ratios) // 20:
+    """Return the log constant, by rounds of importance sampling until its MCSE is `error`."""
+    log_ratios, is_rough = np.empty(0), np.empty(0, bool)
+    count = min_draws
+    while count > len(log_ratios) // _NEGLIGIBLE_ROUND:
         drawn = proposal.draw(count, effort.rng)
-        weighed = marginal.weighed(drawn, effort.rng)
-        ratios = np.r_[ratios, weighed.log_density - proposal.log_density(drawn)]
-        is_rough = np.r_[is_rough, weighed.is_rough]
+        estimate = marginal.estimate(drawn, effort.rng)
+        log_ratios = np.r_[log_ratios, estimate.log_density - proposal.log_density(drawn)]
+        is_rough = np.r_[is_rough, estimate.is_rough]
         effort.budget.spend(count)
-        weights = ImportanceWeights(ratios).relative
+
+        weights = ImportanceWeights(log_ratios).relative
         is_heavy = verdict.have_heavy_tail(weights)
-        if verdict.are_failing(weights, is_rough) or (is_heavy and len(ratios) >= 8 * fewest):
+        stays_heavy = is_heavy and len(log_ratios) >= _HEAVY_TAIL_PATIENCE * min_draws
+        if verdict.are_failing(weights, is_rough) or stays_heavy:
             raise Unsuited("the importance weights of its scales are too uneven")
         mcse = float(weights.std(ddof=1)) / math.sqrt(len(weights))
+        # The MCSE falls as 1 / √draws. A round at most doubles them, since it is itself noisy.
         growth = np.clip(1.1 * (mcse / error) ** 2 - 1, 0.25, 1) if mcse > error else 0
-        wanted = max(growth, is_heavy / 2) * len(ratios)
-        count = int(min(wanted, effort.budget.left, _MOST_DRAWS - len(ratios)))
-    return Judged(ImportanceWeights(ratios).log_mean, mcse)
+        wanted = max(growth, is_heavy / 2) * len(log_ratios)
+        count = int(min(wanted, effort.budget.left, _MAX_DRAWS - len(log_ratios)))
+    return Judged(ImportanceWeights(log_ratios).log_mean, mcse)

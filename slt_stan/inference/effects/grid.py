@@ -33,12 +33,14 @@ _STRIDE = 0.7  # on the sinh scale, which doubles the distance
 # Places at which to look for a rise, each about 1.28 times as far as the last, to 3,000 scales out.
 _LOOKOUTS = np.arange(0.25, 9, 0.25)
 _SHARP = 4.0  # nats: a second difference between nodes from which a peak is not resolved
+_UNRESOLVED = 1  # nats: a rise between nodes, or its error, that may hide mass
 _FIRST_PANELS = 4
 _OFF_ORIGIN = 1e-3  # a spike at the origin has no slope there, but it has one just beside it
 _BATCH_VALUES = 3_000_000
-_TYPICAL_NODES = 100
+_TYPICAL_NODES = 100  # on one axis, for the size of a batch
 _MISMATCH = 0.05  # nats for each block, between the recovered prior and the prior itself
 
+# A panel has five evenly spaced nodes, and these rules integrate over it.
 _PLACES = np.linspace(0, 1, 5)
 _BOOLE = np.array([7, 32, 12, 32, 7]) / 90
 _SIMPSON = np.array([1, 4, 2, 4, 1]) / 12
@@ -61,20 +63,39 @@ class _Axis(NamedTuple):
     scale: Array  # (block,)
 
     def values(self, rows: Array, places: Array) -> Array:
+        """Return the coordinate's values at `places`, which are (row, block, node)."""
         return np.asarray(self.centre[rows, :, None] + self.scale[:, None] * np.sinh(places))
 
     def places(self, values: Array) -> Array:
+        """Return the places of these values, which are (row, block, node) for all rows."""
         return np.asarray(np.arcsinh((values - self.centre[..., None]) / self.scale[:, None]))
 
 
 class _Sums(NamedTuple):
+    """The integrals over the present panels."""
+
     log_masses: Array  # (2, row, block): of the prior, and of prior × likelihood
     errors: Array  # (row, block, panel), relative to those
     shares: Array  # (row, block, panel), of the second mass
     log_priors: Array  # (row, block, panel, node), which is 0 at the centre
 
 
+class _PanelPrior(NamedTuple):
+    """Each block's log prior on its panels, as recovered from the slopes."""
+
+    log_priors: Array  # (row, block, panel, node), which is 0 at the centre
+    rise_errors: Array  # (row, block, panel): of the rise across it
+    peaks: Array  # (row, block, panel): a bound on any peak between its nodes, or −inf
+    may_hide_mass: Array  # (row, block, panel)
+
+
 class Grid:
+    """Adaptive quadrature over each block's effects.
+
+    `log_lik` maps positions to (position, block). `kinds` has each coordinate's constraint, and
+    `draws` of the posterior give its scale.
+    """
+
     def __init__(
         self,
         prior: LogDensity,
@@ -83,8 +104,6 @@ class Grid:
         kinds: Array,
         draws: Array,
     ) -> None:
-        """`log_lik` maps positions to (position, block). `kinds` has each coordinate's constraint,
-        and `draws` of the posterior give its scale."""
         self._layout, self._prior, self._log_lik = layout, layout.density(prior), log_lik
         self._reach = np.where(layout.blocks < 0, REACH[0], REACH[kinds[layout.blocks]])
         effects = np.clip(layout.by_block(layout.arranged(draws)), -self._reach, self._reach)
@@ -97,19 +116,23 @@ class Grid:
 
         The effects in `positions` must be plausible given their data, as a posterior draw's are.
         """
-        prior_mass, joint_mass = self._integrate(self._within_reach(positions), 0)
+        prior_mass, joint_mass = self._integrate(self._clip_to_reach(positions), 0)
         return np.asarray(joint_mass - prior_mass)
 
     def draw(self, positions: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-        """Return the positions with each block's one effect drawn given its data, the log prior of
-        the other coordinates, and the blocks' marginal log likelihoods."""
-        arranged = self._within_reach(positions)
+        """Draw each block's one effect given its data.
+
+        Returns the positions with those effects, the log prior of the other coordinates, and the
+        blocks' marginal log likelihoods.
+        """
+        arranged = self._clip_to_reach(positions)
         log_prior = self._prior(arranged)[0]
         prior_mass, joint_mass = self._integrate(arranged, 0, rng)
         log_prior = log_prior + prior_mass.sum(axis=1)
         return self._layout.restored(arranged), log_prior, joint_mass - prior_mass
 
-    def _within_reach(self, positions: Array) -> Array:
+    def _clip_to_reach(self, positions: Array) -> Array:
+        """Return arranged positions, with no effect so far out that rounding spoils the density."""
         arranged = self._layout.arranged(positions)
         effects = self._layout.by_block(arranged)
         np.clip(effects, -self._reach, self._reach, out=effects)
@@ -132,9 +155,10 @@ class Grid:
     def _integrate_batch(
         self, arranged: Array, index: int, rng: np.random.Generator | None
     ) -> Array:
+        """Do the work of `_integrate`, halving each block's worst panel until its row is done."""
         axis = _Axis(index, self._layout.by_block(arranged)[..., index], self._scale[:, index])
         rows = np.arange(len(arranged))
-        places, nodes, usable = self._first_panels(arranged, axis)
+        places, nodes, usable = self._make_first_panels(arranged, axis)
         log_masses = np.empty((2, *axis.centre.shape))
         for _ in range(_MOST_HALVINGS):
             sums = _sum_panels(places, nodes, axis.scale)
@@ -146,9 +170,8 @@ class Grid:
                 log_masses[:, done] = sums.log_masses[:, is_done]
                 if rng:
                     drawn = _draw_places(places, nodes, sums, axis.scale, rng)[is_done]
-                    self._layout.by_block(arranged)[done, :, index] = axis.values(done, drawn)[
-                        ..., 0
-                    ]
+                    effects = axis.values(done, drawn)[..., 0]
+                    self._layout.by_block(arranged)[done, :, index] = effects
             if is_done.all():
                 return log_masses
             rows, places, nodes = rows[~is_done], places[~is_done], nodes[:, ~is_done]
@@ -158,12 +181,16 @@ class Grid:
             new_nodes = self._evaluate(arranged, axis, rows, new_places, usable[rows])
             if np.isnan(new_nodes).any():
                 raise Unsuited(_REJECTED)
-            places, nodes = _halve(places, worst, new_places), _halve(nodes, worst[None], new_nodes)
+            places = _halve(places, worst, new_places)
+            nodes = _halve(nodes, worst[None], new_nodes)
         raise Unsuited(_UNSETTLED)
 
-    def _first_panels(self, arranged: Array, axis: _Axis) -> tuple[Array, Array, Array]:
-        """Return their places as (row, block, panel, node), what `_evaluate` gives there, and the
-        two places between which the likelihood can be evaluated."""
+    def _make_first_panels(self, arranged: Array, axis: _Axis) -> tuple[Array, Array, Array]:
+        """Return the first panels' places, their nodes, and the usable range.
+
+        The places are (row, block, panel, node), and the nodes are what `_evaluate` gives there.
+        The range is the two places between which the likelihood can be evaluated.
+        """
         rows = np.arange(len(arranged))
         low, high = (self._find_end(arranged, axis, side)[..., None] for side in (-1, 1))
         even = low + (high - low) * np.linspace(0, 1, _FIRST_PANELS + 1)
@@ -192,26 +219,22 @@ class Grid:
         return places, nodes[..., picks], usable
 
     def _find_end(self, arranged: Array, axis: _Axis, side: int) -> Array:
-        """Return (row, block): the place on this side beyond which the prior has no mass, or
-        beyond which floating point cannot follow it."""
+        """Return (row, block): the place on this side at which the panels end.
+
+        Beyond it the prior has no mass, or floating point cannot follow it.
+        """
         reach = np.broadcast_to(side * self._reach[:, axis.number], axis.centre.shape)
         last = side * axis.places(reach[..., None])[..., 0]
-        # A prior's further modes lie among the other blocks' effects.
-        farthest = (side * axis.centre).max(axis=1)[:, None, None]
-        first = np.minimum(side * axis.places(side * farthest)[..., 0], last)
+        first = self._find_tail_start(arranged, axis, side, last)
         rows = np.arange(len(arranged))
-        # Any others show as a rise, far from all of those.
-        far = np.minimum(_LOOKOUTS, last[..., None])
-        is_rising = side * self._slopes(arranged, axis, rows, side * far) > 0
-        first = np.maximum(
-            first, (is_rising * (far + _STRIDE)).max(axis=2).clip(max=last - _STRIDE)
-        )
         distance, fall = np.zeros((2, *last.shape))
-        slope = side * self._slopes(arranged, axis, rows, distance[..., None])[..., 0]
+        slope = side * self._compute_slopes(arranged, axis, rows, distance[..., None])[..., 0]
         is_open = np.ones(last.shape, bool)
         for _ in range(_MOST_STRIDES):
             ahead = np.where(is_open, np.minimum(distance + _STRIDE, last), distance)[rows]
-            new_slope = side * self._slopes(arranged, axis, rows, side * ahead[..., None])[..., 0]
+            new_slope = (
+                side * self._compute_slopes(arranged, axis, rows, side * ahead[..., None])[..., 0]
+            )
             if np.isnan(new_slope).any():
                 raise Unsuited(_BROKEN)
             # On the sinh scale a power law has a constant slope, and a lighter tail's grows.
@@ -229,13 +252,26 @@ class Grid:
             raise ImproperEffect("one of them has no proper prior")
         return np.asarray(side * distance)
 
+    def _find_tail_start(self, arranged: Array, axis: _Axis, side: int, last: Array) -> Array:
+        """Return (row, block): the distance on this side beyond which the prior has no mode."""
+        # A prior's further modes lie among the other blocks' effects.
+        farthest = (side * axis.centre).max(axis=1)[:, None, None]
+        beyond_effects = np.minimum(side * axis.places(side * farthest)[..., 0], last)
+        # Any others show as a rise, far from all of those.
+        far = np.minimum(_LOOKOUTS, last[..., None])
+        slopes = self._compute_slopes(arranged, axis, np.arange(len(arranged)), side * far)
+        is_rising = side * slopes > 0
+        beyond_rises = (is_rising * (far + _STRIDE)).max(axis=2).clip(max=last - _STRIDE)
+        return np.asarray(np.maximum(beyond_effects, beyond_rises))
+
     def _move(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
         """Return (row, node, coordinate), from `places` as (row, block, node)."""
         points = np.repeat(arranged[rows, None], places.shape[2], axis=1)
         self._layout.by_block(points)[..., axis.number] = axis.values(rows, places).mT
         return points
 
-    def _slopes(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
+    def _compute_slopes(self, arranged: Array, axis: _Axis, rows: Array, places: Array) -> Array:
+        """Return (row, block, node): the log prior's slope on the axis, or NaN where it fails."""
         value, gradient = self._prior(self._move(arranged, axis, rows, places))
         slopes = self._layout.by_block(gradient)[..., axis.number]
         return np.asarray(np.where(np.isfinite(value)[..., None], slopes, np.nan).mT)
@@ -243,8 +279,10 @@ class Grid:
     def _evaluate(
         self, arranged: Array, axis: _Axis, rows: Array, places: Array, usable: Array
     ) -> Array:
-        """Return (3, row, block, node): the prior's slope, and the logs of the factors that turn
-        its density into the two integrands."""
+        """Return (3, row, block, node): the prior's slope, and two log factors.
+
+        The factors turn its density into the two integrands, with any later effect integrated out.
+        """
         if axis.number + 1 < self._layout.width:
             points = self._move(arranged, axis, rows, places)
             factors = self._integrate(np.concatenate(points), axis.number + 1)
@@ -253,7 +291,7 @@ class Grid:
             log_lik = self._log_lik(self._layout.restored(np.concatenate(points)))
             factors = np.stack([np.zeros(log_lik.shape), log_lik])
         factors = factors.reshape(2, *points.shape[:2], -1).mT
-        return np.concatenate([self._slopes(arranged, axis, rows, places)[None], factors])
+        return np.concatenate([self._compute_slopes(arranged, axis, rows, places)[None], factors])
 
     def _check_prior(
         self, arranged: Array, axis: _Axis, rows: Array, places: Array, log_priors: Array
@@ -264,8 +302,9 @@ class Grid:
         there = np.take_along_axis(places, highest, axis=2)
         values = self._prior(self._move(arranged, axis, rows, np.dstack([0 * there, there])))[0]
         recovered = log_priors.max(axis=2).sum(axis=1)
-        room = _MISMATCH * (np.sqrt(places.shape[1]) + recovered)
-        if not axis.number and not (np.abs(values[:, 1] - values[:, 0] - recovered) < room).all():
+        tolerance = _MISMATCH * (np.sqrt(places.shape[1]) + recovered)
+        mismatch = np.abs(values[:, 1] - values[:, 0] - recovered)
+        if not axis.number and not (mismatch < tolerance).all():
             raise Unsuited(_BROKEN)
 
 
@@ -282,74 +321,98 @@ def _halve(panels: Array, worst: Array, new: Array) -> Array:
     `new` has the values midway between that panel's nodes.
     """
     merged = np.empty((*new.shape[:-1], 1, 9))
-    merged[..., ::2], merged[..., 0, 1::2] = np.take_along_axis(panels, worst, axis=-2), new
+    merged[..., ::2] = np.take_along_axis(panels, worst, axis=-2)
+    merged[..., 0, 1::2] = new
     halved = np.concatenate([panels, merged[..., 4:]], axis=-2)
     np.put_along_axis(halved, worst, merged[..., :5], axis=-2)
     return halved
 
 
-def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
-    """Integrate over panels that may come in any order, one of which starts or ends at 0."""
-    widths = places[..., -1] - places[..., 0]
-    stretch = scale[:, None, None] * np.cosh(places) * widths[..., None]
-    slopes = nodes[0] * stretch
-    rises = slopes @ _RISES.T
-    # Accumulated outwards from the centre, so that a steep far tail spoils no digits near it.
-    middles = places[..., 2]
-    order = np.argsort(np.abs(middles), axis=2)
-    back = np.argsort(order, axis=2)
+class _Sides:
+    """The order of the panels on either side of the centre, from their `middles`."""
 
-    def accumulate(values: Array, *, outwards: bool) -> Array:
-        """Sum over the panels on the same side, from the centre or from the end up to each."""
-        total, step = np.zeros(values.shape), 1 if outwards else -1
-        for is_side in (middles < 0, middles >= 0):
-            ordered = np.take_along_axis(values * is_side, order, axis=2)[..., ::step]
-            total += is_side * np.take_along_axis(ordered.cumsum(2)[..., ::step], back, axis=2)
+    def __init__(self, middles: Array) -> None:
+        self.middles = middles
+        self._order = np.argsort(np.abs(middles), axis=2)
+        self._back = np.argsort(self._order, axis=2)
+
+    def accumulate(self, values: Array, *, outwards: bool) -> Array:
+        """Return sums over the panels on the same side, from the centre or the end up to each."""
+        total = np.zeros(values.shape)
+        step = 1 if outwards else -1
+        for is_side in (self.middles < 0, self.middles >= 0):
+            ordered = np.take_along_axis(values * is_side, self._order, axis=2)[..., ::step]
+            sums = ordered.cumsum(2)[..., ::step]
+            total += is_side * np.take_along_axis(sums, self._back, axis=2)
         return total
 
-    gains = np.sign(middles) * rises[..., -1]
-    outer_ends = accumulate(gains, outwards=True)
-    log_priors = (outer_ends - np.where(middles < 0, 0, gains))[..., None] + rises
+
+def _recover_prior(slopes: Array, sides: _Sides) -> _PanelPrior:
+    """Return the log prior and its errors, from `slopes` in nats for the width of each panel."""
+    direction = np.sign(sides.middles)
+    rises = slopes @ _RISES.T
+    gains = direction * rises[..., -1]
+    # Accumulated outwards from the centre, so that a steep far tail spoils no digits near it.
+    outer_ends = sides.accumulate(gains, outwards=True)
+    log_priors = (outer_ends - np.where(sides.middles < 0, 0, gains))[..., None] + rises
+    # An unresolved panel's polynomial may overshoot, by far more than its slopes allow.
+    outward_slopes = direction[..., None] * slopes
+    ceiling = (outer_ends - gains) + np.maximum(outward_slopes, 0).max(axis=3)
+    log_priors = np.minimum(log_priors, ceiling[..., None] + 1)
+
     rise_errors = np.abs(slopes @ (_SIMPSON - _CRUDE_SIMPSON)) / 4
     # At the bottom of a valley the slope may jump, and the two rules can then agree by chance.
     turns = np.minimum(-slopes[..., :-1], slopes[..., 1:]).max(axis=3)
     rise_errors = np.maximum(rise_errors, turns / 4)
-    # An unresolved panel's polynomial may overshoot, by far more than its slopes allow.
-    ceiling = (outer_ends - gains) + np.maximum(np.sign(middles)[..., None] * slopes, 0).max(axis=3)
-    log_priors = np.minimum(log_priors, ceiling[..., None] + 1)
+    # Beyond a valley, any mass may hide behind such an error.
+    is_rising = (outward_slopes > 0).any(axis=3)
+    is_valley = sides.accumulate(is_rising.astype(float), outwards=False) > 0
+
     # Where the prior's slope turns between two nodes, its tangents bound the peak there.
-    climbs = np.minimum(slopes[..., :-1], -slopes[..., 1:]) / 4
-    tops = np.maximum(log_priors[..., :-1], log_priors[..., 1:]) + climbs
-    prior_peaks = np.where(climbs > 1, tops, -np.inf).max(axis=3)
+    excess = np.minimum(slopes[..., :-1], -slopes[..., 1:]) / 4
+    bounds = np.maximum(log_priors[..., :-1], log_priors[..., 1:]) + excess
+    peaks = np.where(excess > _UNRESOLVED, bounds, -np.inf).max(axis=3)
+    return _PanelPrior(log_priors, rise_errors, peaks, is_valley & (rise_errors > _UNRESOLVED))
+
+
+def _sum_panels(places: Array, nodes: Array, scale: Array) -> _Sums:
+    """Return the integrals over panels in any order, one of which starts or ends at 0."""
+    widths = places[..., -1] - places[..., 0]
+    stretch = scale[:, None, None] * np.cosh(places) * widths[..., None]
+    log_stretch = np.log(stretch)
+    middles = places[..., 2]
+    sides = _Sides(middles)
+    prior = _recover_prior(nodes[0] * stretch, sides)
     log_masses, errors = [], np.zeros(widths.shape)
     for log_factors in nodes[1:]:
-        logs = log_priors + log_factors
-        peak = (logs + np.log(stretch)).max(axis=(2, 3), keepdims=True)
-        heights = np.exp(logs + np.log(stretch) - peak)
-        masses = heights @ _BOOLE
-        tails = _log_tails(places, logs, nodes[0]) - peak[..., 0]
+        logs = prior.log_priors + log_factors
+        largest = (logs + log_stretch).max(axis=(2, 3), keepdims=True)
+        integrand = np.exp(logs + log_stretch - largest)
+        masses = integrand @ _BOOLE
+        tails = _log_tails(places, logs, nodes[0]) - largest[..., 0]
         log_total = logsumexp(np.dstack([np.log(masses.sum(axis=2)), tails]), axis=2)
+        log_masses.append(log_total + largest[..., 0, 0])
         total = np.exp(log_total)[..., None]
         for side, end in enumerate([middles.argmin(axis=2), middles.argmax(axis=2)]):
             masses += (np.arange(masses.shape[2]) == end[..., None]) * np.exp(tails[..., [side]])
+
+        errors += np.abs(integrand @ (_SIMPSON - _CRUDE_SIMPSON)) / (4 * total)
         # An error in a panel's rise scales all the mass that lies beyond it.
-        beyond = accumulate(masses, outwards=False) / total
-        errors += np.abs(heights @ (_SIMPSON - _CRUDE_SIMPSON)) / (4 * total)
-        errors += beyond * np.expm1(np.minimum(rise_errors, 2 * _NEGLIGIBLE))
-        hidden = (log_priors + np.log(stretch)).max(axis=3) + _hidden_peaks(middles, log_factors)
-        hidden = np.maximum(hidden, prior_peaks + (log_factors + np.log(stretch)).max(axis=3))
-        errors += np.exp(np.minimum(hidden - peak[..., 0], 0)) / total
-        # Beyond a valley, any mass may hide behind such an error.
-        is_climbing = (np.sign(middles)[..., None] * slopes > 0).any(axis=3)
-        is_valley = accumulate(is_climbing.astype(float), outwards=False) > 0
-        errors += is_valley * (rise_errors > 1)
-        log_masses.append(log_total + peak[..., 0, 0])
-    return _Sums(
-        np.array(log_masses), np.nan_to_num(errors, nan=np.inf), masses / total, log_priors
-    )
+        beyond = sides.accumulate(masses, outwards=False) / total
+        errors += beyond * np.expm1(np.minimum(prior.rise_errors, 2 * _NEGLIGIBLE))
+        # Either factor may have a peak between the nodes.
+        factor_peaks = _bound_hidden_peaks(middles, log_factors)
+        hidden = np.maximum(
+            (prior.log_priors + log_stretch).max(axis=3) + factor_peaks,
+            prior.peaks + (log_factors + log_stretch).max(axis=3),
+        )
+        errors += np.exp(np.minimum(hidden - largest[..., 0], 0)) / total
+        errors += prior.may_hide_mass
+    errors = np.nan_to_num(errors, nan=np.inf)
+    return _Sums(np.array(log_masses), errors, masses / total, prior.log_priors)
 
 
-def _hidden_peaks(middles: Array, logs: Array) -> Array:
+def _bound_hidden_peaks(middles: Array, logs: Array) -> Array:
     """Return (row, block, panel): how high a sharp peak between its nodes could be, or −inf.
 
     Such a peak may leave all the nodes without mass, but one still stands above its neighbours.
@@ -360,9 +423,9 @@ def _hidden_peaks(middles: Array, logs: Array) -> Array:
     line = np.concatenate([padded[:, :, :-2, [-2]], ordered, padded[:, :, 2:, [1]]], axis=3)
     left, right = ordered - line[..., :-2], ordered - line[..., 2:]
     is_peak = (left >= 0) & (right >= 0) & (left + right > _SHARP)
-    heights = np.where(is_peak, ordered + left + right, -np.inf).max(axis=3)
-    heights = np.take_along_axis(heights, np.argsort(order, axis=2), axis=2)
-    return np.asarray(np.minimum(heights, logs.max(axis=(2, 3))[..., None]))
+    bounds = np.where(is_peak, ordered + left + right, -np.inf).max(axis=3)
+    bounds = np.take_along_axis(bounds, np.argsort(order, axis=2), axis=2)
+    return np.asarray(np.minimum(bounds, logs.max(axis=(2, 3))[..., None]))
 
 
 def _draw_places(
@@ -371,12 +434,12 @@ def _draw_places(
     """Return (row, block, 1): a place by prior × likelihood, taken as log-linear between nodes."""
     logs = sums.log_priors + nodes[2] + np.log(scale[:, None, None] * np.cosh(places))
     logs = np.maximum(logs - sums.log_masses[1][..., None, None], -_FLOOR)
-    starts, widths, heights, gains = (
+    starts, widths, start_logs, gains = (
         each.reshape(*places.shape[:2], -1)
         for each in (places[..., :-1], np.diff(places), logs[..., :-1], np.diff(logs))
     )
     gains = np.where(gains == 0, np.finfo(float).eps, gains)
-    cells = heights + np.log(widths * np.expm1(gains) / gains)
+    cells = start_logs + np.log(widths * np.expm1(gains) / gains)
     tails = _log_tails(places, sums.log_priors + nodes[2], nodes[0]) - sums.log_masses[1][..., None]
     masses = np.concatenate([cells, tails], axis=2)
     chosen = (masses + rng.gumbel(size=masses.shape)).argmax(axis=2)[..., None]

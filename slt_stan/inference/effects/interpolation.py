@@ -28,7 +28,7 @@ def interpolate(evaluate: Callable[[Array], Array], points: Array, most: int) ->
     if size > _MOST_DIMENSIONS:
         return None
     points = (points - points.mean(axis=0)) / points.std(axis=0)
-    order = _farthest_first(points, min(most, _MOST_POINTS))
+    order = _order_farthest_first(points, min(most, _MOST_POINTS))
     count = max(_FIRST_POINTS, (size + 1) * (size + 2))  # twice the terms of a quadratic
     if count >= len(order):
         return None
@@ -46,13 +46,13 @@ def interpolate(evaluate: Callable[[Array], Array], points: Array, most: int) ->
         except np.linalg.LinAlgError:  # the points lie on a surface
             return None
         values = np.vstack([values, new])
-        is_close = np.sqrt((misses**2).mean(axis=0)).max() < _COLUMN_ERROR
-        if is_close and np.sqrt((misses.sum(axis=1) ** 2).mean()) < _SUM_ERROR:
+        column_error = np.sqrt((misses**2).mean(axis=0)).max()
+        if column_error < _COLUMN_ERROR and np.sqrt((misses.sum(axis=1) ** 2).mean()) < _SUM_ERROR:
             return predict(slice(None))
     return None
 
 
-def _farthest_first(points: Array, count: int) -> Array:
+def _order_farthest_first(points: Array, count: int) -> Array:
     """Return row numbers of distinct points, each the farthest from those before it."""
     order, distances = [0], np.full(len(points), np.inf)
     while len(order) < count:

@@ -19,7 +19,12 @@ from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.target import LogDensity
 
 _STEP = 1e-4  # of a finite difference
-_ROUGH_DRAWS = 200
+_ROUGH_DRAWS = 200  # from the normal approximation, for the checks
+_SAME_MODE_SDS = 3  # in every coordinate, within which two searches have found one mode
+_SAME_MODE_NATS = 1  # between the log densities of what counts as one mode
+_ANCHOR_SLACK = 0.5  # nats below the anchor, within which a new point is as good a start
+_SEARCHED_DRAWS = 4  # at which a block's second mode is looked for
+_MIN_FINITE_SHARE = 0.7  # of the draws, since rules that mostly fail cannot be said to agree
 NO_MODE = "its effects have no mode, given the other parameters"
 
 
@@ -35,88 +40,89 @@ class ImproperEffect(Unsuited):
     """An effect has no proper prior to be integrated over."""
 
 
-class Weighed(NamedTuple):
+class Estimate(NamedTuple):
+    """A random estimate of the marginal density at each outer position."""
+
     log_density: Array  # unbiased on the scale of the density itself
     is_rough: Array  # where a block's integral failed, and Laplace's value stands in
 
 
 class Marginal:
+    """A density of the outer coordinates. `start` is where to look for the effects' mode."""
+
     def __init__(self, density: LogDensity, layout: Layout, start: Array) -> None:
-        """`start` is a position from which to look for the effects' mode."""
         self.layout, self.density, self.rule = layout, layout.density(density), FIRST_RULE
         self._anchor = Laplace.guess(layout, layout.arranged(start[None]))
-        self._top = -math.inf  # the height there
+        self._anchor_log_density = -math.inf
         self._drift = np.zeros((len(layout.outer), layout.size))  # of the mode, with the outer
         # From the joint mode of the dense coordinates to their mean, whitened.
         self._shift = np.zeros(len(layout.dense))
-        rng = np.random.default_rng(0)  # the same frames everywhere make `heights` smooth
-        self._frames = [integrals.random_frames(self._anchor.block_root, rng) for _ in range(2)]
+        rng = np.random.default_rng(0)  # the same frames everywhere make `log_density` smooth
+        self._frames = [integrals.draw_frames(self._anchor.block_root, rng) for _ in range(2)]
 
     @property
     def cost(self) -> int:
-        """In gradients, of one outer position."""
-        return cost(self.layout, self.rule)
+        """The number of gradients that one outer position takes."""
+        return count_gradients(self.layout, self.rule)
 
     def has_mode_of(self, other: "Marginal") -> bool:
-        """Whether the two find the same effects, at the highest point that `other` has seen."""
-        found = self._fitted(other._anchor.mode[:, : len(self.layout.outer)])
-        gap, dense = (
-            (found.mode - other._anchor.mode)[0],
-            slice(len(self.layout.outer), self.layout.shared),
-        )
-        own = np.linalg.solve(found.block_root[0], self.layout.by_block(gap)[..., None])
-        return bool(
-            (np.abs(np.r_[own.ravel(), np.linalg.solve(found.dense_root[0], gap[dense])]) < 3).all()
-        )
+        """Return whether the two find the same effects, at the best point that `other` has seen."""
+        layout, other_mode = self.layout, other._anchor.mode
+        normal = self._fit(other_mode[:, : len(layout.outer)])
+        difference = (normal.mode - other_mode)[0]
+        of_blocks = np.linalg.solve(normal.block_root[0], layout.by_block(difference)[..., None])
+        of_dense = np.linalg.solve(normal.dense_root[0], difference[layout.dense_columns])
+        return bool((np.abs(np.r_[of_blocks.ravel(), of_dense]) < _SAME_MODE_SDS).all())
 
-    def has_peaks(self, positions: Array) -> bool:
-        """Whether these peaks of the joint density are the modes that it finds at their scales."""
-        y = self.layout.arranged(positions)
-        own = self._fitted(y[:, : len(self.layout.outer)]).mode
-        return not (np.abs(self.density(y)[0] - self.density(own)[0]) > 1).any()
+    def finds_modes(self, positions: Array) -> bool:
+        """Return whether these modes of the joint density are those it finds at their scales."""
+        arranged = self.layout.arranged(positions)
+        modes = self._fit(arranged[:, : len(self.layout.outer)]).mode
+        differences = np.abs(self.density(arranged)[0] - self.density(modes)[0])
+        return not (differences > _SAME_MODE_NATS).any()
 
-    def heights(self, outer: Array) -> Array:
-        """A smooth approximation, with Laplace's method for the dense coordinates."""
-        return np.concatenate([self._height(found)[0] for found in self._batches(outer)])
+    def log_density(self, outer: Array) -> Array:
+        """Return a smooth approximation, with Laplace's method for the dense coordinates."""
+        return np.concatenate([self._approximate(normal)[0] for normal in self._fit_batches(outer)])
 
-    def slopes(self, outer: Array) -> tuple[Array, Array]:
-        """`heights`, with their gradients by Fisher's identity."""
-        heights, gradients = [], []
-        for found in self._batches(outer):
-            height, gradient, step = self._slope(found)
-            heights.append(height)
+    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]:
+        """Return `log_density`, and its gradient by Fisher's identity.
+
+        A single position that is about as good as the anchor becomes the new anchor.
+        """
+        values, gradients = [], []
+        for normal in self._fit_batches(outer):
+            value, gradient, step = self._differentiate(normal)
+            values.append(value)
             gradients.append(gradient)
-        if len(outer) == 1 and height[0] > self._top - 0.5:
-            self._top, self._shift = height[0], self._shift + step[0]
-            self._anchor_at(found)
-        return np.concatenate(heights), np.concatenate(gradients)
+        if len(outer) == 1 and value[0] > self._anchor_log_density - _ANCHOR_SLACK:
+            self._anchor_log_density = value[0]
+            self._shift = self._shift + step[0]
+            self._anchor_at(normal)
+        return np.concatenate(values), np.concatenate(gradients)
 
-    def weighed(self, outer: Array, rng: np.random.Generator) -> Weighed:
+    def estimate(self, outer: Array, rng: np.random.Generator) -> Estimate:
+        """Return unbiased estimates, by importance sampling of the dense coordinates."""
         values, are_rough = [], []
-        for found in self._batches(outer):
-            centres, log_proposal = self._around(found, rng)
-            roots = np.repeat(found.block_root, centres.shape[1], axis=0)
-            flat = np.concatenate(centres)
-            frames = integrals.random_frames(roots, rng)
-            exact = integrals.integrate(self.density, self.layout, flat, roots, self.rule, frames)
-            ratios = exact.log_marginal
-            if (is_rough := ~np.isfinite(ratios)).any():
-                volumes = integrals.log_volume(roots[is_rough]).sum(axis=1)
-                ratios[is_rough] = self.density(flat[is_rough])[0] + volumes
-            ratios = np.nan_to_num(
-                ratios.reshape(log_proposal.shape) - log_proposal, nan=-np.inf, neginf=-np.inf
-            )
-            values.append(log_sum(ratios.T) - math.log(centres.shape[1]))
-            are_rough.append(is_rough.reshape(ratios.shape).any(axis=1))
-        return Weighed(np.concatenate(values), np.concatenate(are_rough))
+        for normal in self._fit_batches(outer):
+            centres, log_proposal = self._draw_dense(normal, rng)
+            roots = np.repeat(normal.block_root, centres.shape[1], axis=0)
+            log_marginal, is_rough = self._integrate_blocks(np.concatenate(centres), roots, rng)
+            log_ratios = log_marginal.reshape(log_proposal.shape) - log_proposal
+            log_ratios = np.nan_to_num(log_ratios, nan=-np.inf, neginf=-np.inf)
+            values.append(log_sum(log_ratios.T) - math.log(centres.shape[1]))
+            are_rough.append(is_rough.reshape(log_ratios.shape).any(axis=1))
+        return Estimate(np.concatenate(values), np.concatenate(are_rough))
 
-    def positions(self, outer: Array, rng: np.random.Generator) -> Array:
-        """With the blocks drawn exactly. There must be no dense coordinates."""
-        parts = (
-            integrals.drawn(self.density, self.layout, found.mode, found.block_root, self.rule, rng)
-            for found in self._batches(outer)
-        )
-        return np.vstack([self.layout.restored(y) for y in parts])
+    def draw_effects(self, outer: Array, rng: np.random.Generator) -> Array:
+        """Return positions with the blocks drawn exactly. There must be no dense coordinates."""
+        parts = []
+        for normal in self._fit_batches(outer):
+            drawn = integrals.draw_blocks(
+                self.density, self.layout, normal.mode, normal.block_root, self.rule, rng
+            )
+            parts.append(self.layout.restored(drawn))
+        return np.vstack(parts)
 
     def settle(self, outer: Array, tolerance: float, rng: np.random.Generator) -> Array:
         """Lengthen the quadrature rule until it is within `tolerance` nats at these draws.
@@ -124,95 +130,124 @@ class Marginal:
         Returns positions whose effects are drawn from the normal approximation.
         """
         centres, roots, drawn = [], [], []
-        for found in self._batches(outer):
-            found = found.take(np.isfinite(found.mode).all(axis=1))
-            centres.append(self._around(found, rng)[0][:, 0])
-            roots.append(found.block_root)
-            shape = len(found.mode), -(-_ROUGH_DRAWS // len(outer))
-            z = rng.standard_normal((*shape, self.layout.size))
-            y = found.mode[:, None] + found.offsets(z[..., : len(self._shift)] + self._shift)
-            own = np.einsum("sgik,sngk->sngi", found.block_root, self.layout.by_block(z))
-            self.layout.by_block(y)[:] += own
-            drawn.append(self.layout.restored(y.reshape(-1, self.layout.size)))
+        for batch in self._fit_batches(outer):
+            normal = batch.drop_failed()
+            centres.append(self._draw_dense(normal, rng)[0][:, 0])
+            roots.append(normal.block_root)
+            drawn.append(self._draw_normal(normal, math.ceil(_ROUGH_DRAWS / len(outer)), rng))
         centre, root = np.concatenate(centres), np.concatenate(roots)
-        self.rule = settled_rule(self.density, self.layout, centre, root, tolerance, rng)
+        self.rule = choose_rule(self.density, self.layout, centre, root, tolerance, rng)
         return rng.permutation(np.vstack(drawn))
 
-    def _anchor_at(self, found: Laplace) -> None:
-        """The search for each later mode starts from this one."""
+    def _integrate_blocks(
+        self, centres: Array, roots: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        """Return the log density without the blocks, and where Laplace's value had to stand in."""
+        frames = integrals.draw_frames(roots, rng)
+        exact = integrals.integrate(self.density, self.layout, centres, roots, self.rule, frames)
+        log_marginal = exact.log_marginal
+        is_rough = ~np.isfinite(log_marginal)
+        if is_rough.any():
+            volumes = integrals.log_volume(roots[is_rough]).sum(axis=1)
+            log_marginal[is_rough] = self.density(centres[is_rough])[0] + volumes
+        return log_marginal, is_rough
+
+    def _draw_normal(self, normal: Laplace, count: int, rng: np.random.Generator) -> Array:
+        """Return `count` positions from each of these approximations."""
+        layout = self.layout
+        z = rng.standard_normal((len(normal.mode), count, layout.size))
+        drawn = normal.mode[:, None] + normal.unwhiten(z[..., : len(self._shift)] + self._shift)
+        block_moves = np.einsum("sgik,sngk->sngi", normal.block_root, layout.by_block(z))
+        layout.by_block(drawn)[:] += block_moves
+        return layout.restored(drawn.reshape(-1, layout.size))
+
+    def _anchor_at(self, normal: Laplace) -> None:
+        """Start each later search from this mode, and measure how it drifts with the outer."""
         count = len(self.layout.outer)
-        gradient = self.density(found.mode + np.eye(count + 1, self.layout.size, k=-1) * _STEP)[1]
-        each = found.take(np.zeros(count, int))
-        self._anchor, self._drift = found, each.newton_step(gradient[1:] - gradient[0]) / _STEP
+        gradient = self.density(normal.mode + np.eye(count + 1, self.layout.size, k=-1) * _STEP)[1]
+        copies = normal.take(np.zeros(count, int))
+        self._anchor = normal
+        self._drift = copies.newton_step(gradient[1:] - gradient[0]) / _STEP
 
-    def _batches(self, outer: Array) -> Iterator[Laplace]:
+    def _fit_batches(self, outer: Array) -> Iterator[Laplace]:
+        """Yield the normal approximations, in batches that bound the memory."""
         for rows in self.layout.batches(len(outer), self.cost):
-            yield self._fitted(outer[rows])
+            yield self._fit(outer[rows])
 
-    def _fitted(self, outer: Array) -> Laplace:
-        start, count = self._anchor.take(np.zeros(len(outer), int)), outer.shape[1]
+    def _fit(self, outer: Array) -> Laplace:
+        """Return the normal approximation to the effects at each outer position."""
+        count = outer.shape[1]
+        start = self._anchor.take(np.zeros(len(outer), int))
         moves = outer - start.mode[:, :count]
+        # The drift is linear, so it is followed for at most one unit in any coordinate.
         start.mode[:] += moves / np.abs(moves).max(axis=1, keepdims=True, initial=1) @ self._drift
         start.mode[:, :count] = outer
-        return laplace.fitted(self.density, self.layout, start)
+        return laplace.fit(self.density, self.layout, start)
 
-    def _height(self, found: Laplace) -> tuple[Array, Array, Array]:
-        """Also its centre, and the mean gradient there over the blocks."""
-        centre = found.mode + found.offsets(self._shift[None, None])[:, 0]
-        root, (frames, others) = found.block_root, self._frames
+    def _approximate(self, normal: Laplace) -> tuple[Array, Array, Array]:
+        """Return the smooth log density, the effects' mean, and the gradient's mean over blocks."""
+        centre = normal.mode + normal.unwhiten(self._shift[None, None])[:, 0]
+        root = normal.block_root
+        frames, sigma_frames = self._frames
         exact = integrals.integrate(self.density, self.layout, centre, root, self.rule, frames)
-        offsets, shares = exact.sigma_points(others)
+        offsets, shares = exact.sigma_points(sigma_frames)
         points = np.repeat(centre[:, None], len(shares), axis=1)
         self.layout.by_block(points)[:] += offsets
         gradient = shares @ self.density(points)[1]
         self.layout.by_block(gradient)[:] = 0
-        gain = (found.whitened(gradient)[0] ** 2).sum(axis=1) / 2
-        height = exact.log_marginal + gain + integrals.log_volume(found.dense_root)
-        return np.where(np.isfinite(height), height, -np.inf), shares @ points, gradient
+        gain = (normal.whiten(gradient)[0] ** 2).sum(axis=1) / 2  # on the way to the dense mode
+        value = exact.log_marginal + gain + integrals.log_volume(normal.dense_root)
+        return np.where(np.isfinite(value), value, -np.inf), shares @ points, gradient
 
-    def _slope(self, found: Laplace) -> tuple[Array, Array, Array]:
-        height, centre, gradient = self._height(found)
+    def _differentiate(self, normal: Laplace) -> tuple[Array, Array, Array]:
+        """Return the smooth log density, its gradient, and a correction to the dense shift."""
+        value, centre, gradient = self._approximate(normal)
         dense, count = len(self.layout.dense), len(self.layout.outer)
         if not dense:
-            return height, gradient[:, :count], gradient[:, :0]
+            return value, gradient[:, :count], gradient[:, :0]
         # Second differences give what the spread of the dense coordinates adds to the mean.
-        axes = found.offsets(np.vstack([np.zeros(dense), np.eye(dense), -np.eye(dense)])[None])
+        axes = normal.unwhiten(np.vstack([np.zeros(dense), np.eye(dense), -np.eye(dense)])[None])
         around = self.density(centre[:, None] + axes)[1]
         gradient += (around[:, 1:] - around[:, :1]).sum(axis=1) / 2
         # The mean gradient of the effects must be zero, which corrects for their skew.
-        shifted = self.density(centre + found.newton_step(gradient))[1]
+        shifted = self.density(centre + normal.newton_step(gradient))[1]
         gradient[:, :count] += (shifted - around[:, 0])[:, :count]
-        return height, gradient[:, :count], found.whitened(gradient)[0]
+        return value, gradient[:, :count], normal.whiten(gradient)[0]
 
-    def _around(self, found: Laplace, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Mirrored pairs of draws of the dense coordinates from a t, with their log densities."""
-        if not (dense := len(self.layout.dense)):
-            return found.mode[:, None].copy(), np.zeros((len(found.mode), 1))
-        shape, freedom = (len(found.mode), _pairs(self.layout, self.rule)), 6 + 3 * dense
+    def _draw_dense(self, normal: Laplace, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return mirrored pairs of Student t draws of the dense coordinates, and log densities."""
+        dense = len(self.layout.dense)
+        if not dense:
+            return normal.mode[:, None].copy(), np.zeros((len(normal.mode), 1))
+        shape = len(normal.mode), _count_pairs(self.layout, self.rule)
+        freedom = 6 + 3 * dense
         z = rng.standard_normal((*shape, dense))
         z *= np.sqrt(freedom / rng.chisquare(freedom, (*shape, 1)))
         z = np.hstack([z, -z])
         constant = math.lgamma((freedom + dense) / 2) - math.lgamma(freedom / 2)
         log_density = constant - dense / 2 * math.log(freedom / 2)
         log_density -= (freedom + dense) / 2 * np.log1p(np.vecdot(z, z) / freedom)
-        centres = found.mode[:, None] + found.offsets(z + self._shift)
-        return centres, log_density - integrals.log_volume(found.dense_root)[:, None]
+        centres = normal.mode[:, None] + normal.unwhiten(z + self._shift)
+        return centres, log_density - integrals.log_volume(normal.dense_root)[:, None]
 
 
-def cost(layout: Layout, rule: Rule = FIRST_RULE) -> int:
-    draws = 2 * _pairs(layout, rule) if len(layout.dense) else 1
-    return _newton_cost(layout) + draws * (1 + layout.width * rule.order)
+def count_gradients(layout: Layout, rule: Rule = FIRST_RULE) -> int:
+    """Return the gradients that one outer position takes: for its mode, and for its integrals."""
+    draws = 2 * _count_pairs(layout, rule) if len(layout.dense) else 1
+    return _count_newton_gradients(layout) + draws * (1 + layout.width * rule.order)
 
 
-def _newton_cost(layout: Layout) -> int:
+def _count_newton_gradients(layout: Layout) -> int:
+    """Return the gradients for a few Newton steps and one measurement of the curvature."""
     return 5 + layout.width + len(layout.dense)
 
 
-def _pairs(layout: Layout, rule: Rule) -> int:
-    return max(1, _newton_cost(layout) // (3 * layout.width * rule.order))
+def _count_pairs(layout: Layout, rule: Rule) -> int:
+    """Return how many pairs of dense draws share one mode: more where finding it is dear."""
+    return max(1, _count_newton_gradients(layout) // (3 * layout.width * rule.order))
 
 
-def settled_rule(
+def choose_rule(
     density: LogDensity,
     layout: Layout,
     centre: Array,
@@ -220,25 +255,29 @@ def settled_rule(
     tolerance: float,
     rng: np.random.Generator,
 ) -> Rule:
-    """The shortest by which the log marginal is, on average over these draws, within `tolerance`
-    nats of what the next two give."""
+    """Return the shortest rule that agrees with the next two, or raise `Unsuited`.
+
+    Their log marginals must be within `tolerance` nats, on average over these draws.
+    """
     if not len(centre):
         raise Unsuited(NO_MODE)
-    if integrals.has_other_modes(density, layout, centre[:4], root[:4], rng):
+    few = slice(_SEARCHED_DRAWS)
+    if integrals.has_other_modes(density, layout, centre[few], root[few], rng):
         raise Unsuited("a group's effects have several modes, given the other parameters")
-    frames = integrals.random_frames(root, rng)
+    frames = integrals.draw_frames(root, rng)
+
+    def integrate_by(rule: Rule) -> Array:
+        parts = (
+            integrals.integrate(density, layout, centre[rows], root[rows], rule, frames[:, rows])
+            for rows in layout.batches(len(centre), rule.order * layout.width)
+        )
+        return np.concatenate([part.log_marginal for part in parts])
+
     for series in integrals.RULES:
-        found = list[Array]()
-        for rule in series:
-            parts = (
-                integrals.integrate(
-                    density, layout, centre[rows], root[rows], rule, frames[:, rows]
-                )
-                for rows in layout.batches(len(centre), rule.order * layout.width)
-            )
-            found.append(np.concatenate([part.log_marginal for part in parts]))
-            if len(found) > 2:
-                gaps = np.abs(np.array(found[-2:]) - found[-3]).max(axis=0)
-                if np.isfinite(gaps).mean() > 0.7 and np.nanmean(gaps) < tolerance:
-                    return series[len(found) - 3]
+        results = [integrate_by(rule) for rule in series[:2]]
+        for k, rule in enumerate(series[:-2]):
+            results.append(integrate_by(series[k + 2]))
+            errors = np.abs(np.array(results[k + 1 :]) - results[k]).max(axis=0)
+            if np.isfinite(errors).mean() > _MIN_FINITE_SHARE and np.nanmean(errors) < tolerance:
+                return rule
     raise Unsuited("a group's effects are too far from normal, given the other parameters")

@@ -28,72 +28,101 @@ _CELLS = 400
 # A profile is narrower than the marginal density: a scale near zero frees its correlations.
 _POWERS, _SHARES = (1.0, 0.5), (0.6, 0.35, 0.05)  # the last share is the t's
 _WIDE_FREEDOM, _WIDE_SCALE = 3, 1.3
-_MOST_CLIMBS, _MOST_POLISHES, _FIRST_SPREAD = 60, 8, 0.1
+
+_MAX_EVALUATIONS = 60  # of L-BFGS, which need only come near the mode
+# It stops once so many evaluations gain under so many nats, since Newton's steps do the rest.
+_STALL_EVALUATIONS, _STALL_GAIN = 5, 0.2
+_FAILURE_LOSS = 1e3  # nats, which send the line search back from where the density fails
+
+_MAX_NEWTON_STEPS = 8
+_FIRST_SPREAD = 0.1  # a first guess at each standard deviation
+_MAX_WIDENING = 30  # of an axis in one step, since a flat direction would have no end
+_NOISE = 0.5  # nats that a step may lose, since the density is only approximate
+# In standard deviations: the last step, and the distance left, at which the mode is near enough.
+_NEAR_STEP, _NEAR_MODE = 2, 0.7
+# An axis that is rescaled beyond these factors had its curvature measured over the wrong width.
+_MIN_RESCALING, _MAX_RESCALING = 0.3, 10
 
 
 class Surface(Protocol):
-    def heights(self, outer: Array) -> Array: ...
+    """A smooth log density of the outer coordinates, which are (position, coordinate)."""
 
-    def slopes(self, outer: Array) -> tuple[Array, Array]: ...
+    def log_density(self, outer: Array) -> Array: ...
+
+    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]: ...
 
 
 @dataclass(frozen=True)
 class Profiles:
+    """The proposal: a table of the log density along each axis through the mode."""
+
     mode: Array
-    root: Array
-    height: float  # at the mode
+    root: Array  # its columns are the axes, each one standard deviation long
+    mode_log_density: float
     edges: Array  # (axis, cell + 1), in standard deviations
-    falls: Array  # (axis, cell), from that height
+    falls: Array  # (axis, cell), of the log density from the mode
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Return (draw, coordinate)."""
         parts = []
-        for below in self._below:
+        for below in self._cumulative_mass:
             shares = rng.random((len(self.mode), count))
             parts.append(np.array(list(map(np.interp, shares, below, self.edges))).T)
         stretch = _WIDE_SCALE * np.sqrt(_WIDE_FREEDOM / rng.chisquare(_WIDE_FREEDOM, (count, 1)))
         parts.append(stretch * rng.standard_normal(parts[0].shape))
-        z = np.array(parts)[rng.choice(len(parts), count, p=_SHARES), np.arange(count)]
+        components = rng.choice(len(parts), count, p=_SHARES)
+        z = np.array(parts)[components, np.arange(count)]
         return np.asarray(self.mode + z @ self.root.T)
 
     def log_density(self, positions: Array) -> Array:
+        """Return the proposal's normalised log density at each position."""
         z = np.linalg.solve(self.root, (positions - self.mode).T)
-        heights = np.pad(np.diff(self._below) / np.diff(self.edges), [(0, 0), (0, 0), (1, 1)])
+        densities = np.pad(
+            np.diff(self._cumulative_mass) / np.diff(self.edges), [(0, 0), (0, 0), (1, 1)]
+        )
         cells = np.array(list(map(np.searchsorted, self.edges, z)))
         with np.errstate(divide="ignore"):
-            products = np.log(np.take_along_axis(heights, cells[None], axis=2)).sum(axis=1)
+            products = np.log(np.take_along_axis(densities, cells[None], axis=2)).sum(axis=1)
         wide = multivariate_t(shape=_WIDE_SCALE**2 * np.eye(len(z)), df=_WIDE_FREEDOM).logpdf(z.T)
         mixed = log_sum(np.log(_SHARES)[:, None] + np.vstack([products, wide]))
         return np.asarray(mixed - np.linalg.slogdet(self.root)[1])
 
     @property
-    def _below(self) -> Array:
-        """(power, axis, edge): the mass below."""
+    def _cumulative_mass(self) -> Array:
+        """The share of the mass below each edge, as (power, axis, edge)."""
         mass = np.exp(-np.multiply.outer(_POWERS, self.falls)) * np.diff(self.edges)
         below = np.pad(mass.cumsum(axis=2), [(0, 0), (0, 0), (1, 0)])
         return np.asarray(below / below[:, :, -1:])
 
 
-def proposal(surface: Surface, start: Array) -> Profiles:
-    mode, root, top = _polished(surface, climbed(surface, start)[0])
+def fit_proposal(surface: Surface, start: Array) -> Profiles:
+    """Return a proposal around the mode that is reached from `start`, or raise `Unsuited`."""
+    near_mode, _ = optimise(surface, start)
+    mode, root, mode_log_density = _refine_mode(surface, near_mode)
     rays = np.vstack([root.T, -root.T])
-    falls, rows = np.full((len(rays), len(_RADII)), np.nan), np.arange(len(rays))
+    falls = np.full((len(rays), len(_RADII)), np.nan)
+    rows = np.arange(len(rays))
     for k, radius in enumerate(_RADII):
-        falls[rows, k] = np.minimum(top - surface.heights(mode + radius * rays[rows]), 4 * _FLOOR)
-        if not len(rows := rows[falls[rows, k] < _DEPTH]):
+        log_density = surface.log_density(mode + radius * rays[rows])
+        falls[rows, k] = np.minimum(mode_log_density - log_density, 4 * _FLOOR)
+        rows = rows[falls[rows, k] < _DEPTH]
+        if not len(rows):
             break
     else:
         raise Unsuited("the posterior of a scale has no end")
     if np.nanmin(falls) < -_HIGHER:
         raise Unsuited(_NO_CLEAR_MODE)
-    tables = map(_tabulated, *np.split(falls, 2))
-    return Profiles(mode, root, top, *map(np.array, zip(*tables, strict=True)))
+    tables = map(_tabulate, *np.split(falls, 2))
+    edges, cell_falls = map(np.array, zip(*tables, strict=True))
+    return Profiles(mode, root, mode_log_density, edges, cell_falls)
 
 
-def _tabulated(right: Array, left: Array) -> tuple[Array, Array]:
-    """Edges of cells and the fall in each, from the falls to either side."""
+def _tabulate(right: Array, left: Array) -> tuple[Array, Array]:
+    """Return the edges of one axis's cells and the fall in each, from the falls to either side."""
     sides = []
     for falls in (left, right):
         known = np.c_[np.r_[0, _RADII], np.r_[0, falls]][: 1 + np.isfinite(falls).sum()]
+        # The last stretch is continued in a straight line.
         run, drop = known[-1] - known[-2]
         more = max(_FLOOR - known[-1, 1], 1)
         sides.append(np.vstack([known[1:], known[-1] + [more * run / drop, more]]))
@@ -103,58 +132,77 @@ def _tabulated(right: Array, left: Array) -> tuple[Array, Array]:
 
 
 class _Near(Exception):
-    """The climb has come near enough."""
+    """The optimiser has come near enough."""
 
 
-def climbed(
+def optimise(
     surface: Surface, start: Array, is_done: Callable[[Array, float], bool] = lambda *_: False
 ) -> tuple[Array, float]:
-    """A place near a mode, and its height."""
-    tops, best = [-np.inf], start
+    """Return a position near a mode, and its log density.
+
+    It stops early if `is_done` accepts the best position so far and its log density.
+    """
+    records = [-np.inf]  # the highest log density so far, after each evaluation
+    best = start
 
     def loss(outer: Array) -> tuple[float, Array]:
         nonlocal best
-        (height,), (gradient,) = surface.slopes(outer[None])
-        if not np.isfinite(height + gradient.sum()):
-            return 1e3 + abs(tops[-1]) - tops[-1], np.zeros(len(outer))
-        best = outer.copy() if height > tops[-1] else best
-        tops.append(max(tops[-1], height))
-        is_level = len(tops) > 5 and tops[-1] - min(tops[-5], height) < 0.2
-        if is_level or (height == tops[-1] and is_done(best, height)):
+        (value,), (gradient,) = surface.log_density_and_gradient(outer[None])
+        if not np.isfinite(value + gradient.sum()):
+            return _FAILURE_LOSS + abs(records[-1]) - records[-1], np.zeros(len(outer))
+        if value > records[-1]:
+            best = outer.copy()
+        records.append(max(records[-1], value))
+        has_stalled = (
+            len(records) > _STALL_EVALUATIONS
+            and records[-1] - min(records[-_STALL_EVALUATIONS], value) < _STALL_GAIN
+        )
+        if has_stalled or (value == records[-1] and is_done(best, value)):
             raise _Near
-        return -height, -gradient
+        return -value, -gradient
 
     with contextlib.suppress(_Near):
-        limits = {"maxfun": _MOST_CLIMBS, "maxls": 8, "gtol": 1e-3, "ftol": 1e-12}
+        limits = {"maxfun": _MAX_EVALUATIONS, "maxls": 8, "gtol": 1e-3, "ftol": 1e-12}
         minimize(loss, start, jac=True, method="L-BFGS-B", options=limits)
-    return best, float(tops[-1])
+    return best, float(records[-1])
 
 
-def _polished(surface: Surface, mode: Array) -> tuple[Array, Array, float]:
-    """Newton's steps, with differences over about a standard deviation to smooth any noise."""
+def _refine_mode(surface: Surface, mode: Array) -> tuple[Array, Array, float]:
+    """Return the mode, a root of the covariance there, and its log density.
+
+    It takes Newton's steps, with differences over about a standard deviation to smooth any noise.
+    """
     root = _FIRST_SPREAD * np.eye(len(mode))
-    (height,), (gradient,) = surface.slopes(mode[None])
-    if not np.isfinite(height):
+    (value,), (gradient,) = surface.log_density_and_gradient(mode[None])
+    if not np.isfinite(value):
         raise Unsuited(NO_MODE)
-    for _ in range(_MOST_POLISHES):
-        heights, gradients = surface.slopes(mode + np.vstack([root.T, -root.T]))
-        if not np.isfinite(heights).all():
+    for _ in range(_MAX_NEWTON_STEPS):
+        values, gradients = surface.log_density_and_gradient(mode + np.vstack([root.T, -root.T]))
+        if not np.isfinite(values).all():
             root = root / 4
             continue
         ahead, behind = np.split(gradients, 2)
-        values, vectors = np.linalg.eigh(inverse_root((behind - ahead) @ root / 2))
-        root = root @ (vectors * np.minimum(values, 30)) @ vectors.T
+        rescaling, vectors = np.linalg.eigh(inverse_root((behind - ahead) @ root / 2))
+        root = root @ (vectors * np.minimum(rescaling, _MAX_WIDENING)) @ vectors.T
         step = root.T @ gradient
         for share in (1, 0.3, 0.05):
             trial = mode + share * root @ step
-            (value,), (slope,) = surface.slopes(trial[None])
-            if value > height - 0.5:
-                mode, height, gradient = trial, value, slope
+            (trial_value,), (trial_gradient,) = surface.log_density_and_gradient(trial[None])
+            if trial_value > value - _NOISE:
+                mode, value, gradient = trial, trial_value, trial_gradient
                 break
-        is_near = np.linalg.norm(step) < 2 and np.linalg.norm(root.T @ gradient) < 0.7
-        if is_near and values.min() > 0.3 and values.max() < 10:
-            # Axes as near to the coordinates as can be, since it is those that are skewed.
-            scale = np.linalg.norm(root, axis=1, keepdims=True)
-            left, sizes, _ = np.linalg.svd(root / scale)
-            return mode, scale * (left * sizes) @ left.T, float(height)
+        distance = np.linalg.norm(root.T @ gradient)
+        is_near = np.linalg.norm(step) < _NEAR_STEP and distance < _NEAR_MODE
+        if is_near and rescaling.min() > _MIN_RESCALING and rescaling.max() < _MAX_RESCALING:
+            return mode, _align_axes(root), float(value)
     raise Unsuited(_NO_CLEAR_MODE)
+
+
+def _align_axes(root: Array) -> Array:
+    """Return a root of the same covariance, along the coordinates as far as can be.
+
+    It is the coordinates themselves that are skewed, and a profile follows skew only along an axis.
+    """
+    scale = np.linalg.norm(root, axis=1, keepdims=True)
+    left, sizes, _ = np.linalg.svd(root / scale)
+    return np.asarray(scale * (left * sizes) @ left.T)

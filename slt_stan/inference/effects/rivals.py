@@ -1,7 +1,7 @@
 """Look for a second mode of a mixed model's posterior.
 
-The joint density misleads here: it has necks that hold no mass, and peaks that are no modes of the
-scales. So it only supplies starts, and the marginal density is what is climbed.
+The joint density misleads here: it has necks that hold no mass, and maxima that are no modes of the
+scales. So it only supplies starts, and the marginal density is what is optimised.
 """
 
 import functools
@@ -18,17 +18,22 @@ from slt_stan.inference.effort import CHEAP_DIMENSION
 from slt_stan.inference.search import WIDEST_SEARCH, search
 from slt_stan.inference.target import FREE, POSITIVE, LogDensity, Target, centre_and_scale
 
-_MOST_PEAKS = 3
+_MAX_STARTS = 3  # from each source of starts
 _FAR = 4.0  # in the logarithm of every scale at once
 _DIP = 1.0  # nats, from which a valley counts
+_NEGLIGIBLE = 4  # nats below the known mode, and one more for each outer coordinate
+_LOW_QUANTILE = 0.1  # of the draws' log densities, below which a joint mode is not compared
+_BATCH_VALUES = 1_000_000
 
 
 class _Marginal(outer.Surface, Protocol):
+    """What the search needs of `Marginal` and of `Tempered`."""
+
     layout: Layout
 
     def has_mode_of(self, other: Self) -> bool: ...
 
-    def has_peaks(self, positions: Array) -> bool: ...
+    def finds_modes(self, positions: Array) -> bool: ...
 
 
 M = TypeVar("M", bound=_Marginal)
@@ -39,60 +44,75 @@ def has_another_mode(
     surface_at: Callable[[Array], M],
     marginal: M,
     proposal: outer.Profiles,
-    x: Array,
+    draws: Array,
     rng: np.random.Generator,
 ) -> bool:
-    """`x` is draws of the mode that the proposal covers. `surface_at` takes a start."""
-    layout, kinds = marginal.layout, np.asarray(target.constraints())
-    lowest = proposal.height - 4 - len(proposal.mode)  # of a mode that counts
+    """Return whether optimisation finds a mode that counts, and that the proposal does not cover.
 
-    def is_home(other: M, place: Array, height: float) -> bool:
-        is_near = height > lowest or np.abs(place - proposal.mode).max() < _FAR / 2
-        if not is_near or height > proposal.height + 2 * _DIP:
+    `draws` are of the mode that it does cover. `surface_at` makes a marginal density from a start.
+    """
+    layout, kinds = marginal.layout, np.asarray(target.constraints())
+    known_value = proposal.mode_log_density
+    lowest = known_value - _NEGLIGIBLE - len(proposal.mode)  # of a mode that counts
+
+    def is_known_mode(other: M, place: Array, value: float) -> bool:
+        """Return whether no valley parts `place` from the known mode, and their effects agree."""
+        is_near = value > lowest or np.abs(place - proposal.mode).max() < _FAR / 2
+        if not is_near or value > known_value + 2 * _DIP:
             return False
         way = place + np.array([[0.25], [0.5], [0.75]]) * (proposal.mode - place)
-        is_joined = marginal.heights(way).min() > min(height, proposal.height) - _DIP
+        is_joined = marginal.log_density(way).min() > min(value, known_value) - _DIP
         return bool(is_joined) and marginal.has_mode_of(other)
 
     # A change of sign is the commonest way from one mode to another.
-    mirrored = np.where(kinds == POSITIVE, x[0], -x[0])
+    mirrored = np.where(kinds == POSITIVE, draws[0], -draws[0])
     place = np.where(kinds[layout.outer] == POSITIVE, proposal.mode, -proposal.mode)
     if (kinds[layout.outer] != POSITIVE).any():
         other = surface_at(mirrored)
-        (height,), _ = other.slopes(place[None])
-        if height > lowest and not is_home(other, place, height):
+        (value,), _ = other.log_density_and_gradient(place[None])
+        if value > lowest and not is_known_mode(other, place, value):
             return True
-    tops = _joint_peaks(target, layout, x, rng)
-    if len(tops):
-        high = tops[target.joint(tops)[0] > np.quantile(target.joint(x)[0], 0.1)]
-        if len(high) and not marginal.has_peaks(high):
+
+    modes = _find_joint_modes(target, layout, draws, rng)
+    if len(modes):
+        is_high = target.joint(modes)[0] > np.quantile(target.joint(draws)[0], _LOW_QUANTILE)
+        if is_high.any() and not marginal.finds_modes(modes[is_high]):
             return True
-    for start in [*tops[:_MOST_PEAKS], *_starts(target, layout, x, rng)]:
+
+    for start in [*modes[:_MAX_STARTS], *_generate_starts(target, layout, draws, rng)]:
         other = surface_at(start)
-        place, height = outer.climbed(other, start[layout.outer], functools.partial(is_home, other))
-        if height > lowest and not is_home(other, place, height):
+        is_done = functools.partial(is_known_mode, other)
+        place, value = outer.optimise(other, start[layout.outer], is_done)
+        if value > lowest and not is_known_mode(other, place, value):
             return True
     return False
 
 
-def _joint_peaks(target: Target, layout: Layout, x: Array, rng: np.random.Generator) -> Array:
-    """By the search that a small model would get on any other path. Those in the neck of a funnel
-    are left out: it lies far below the draws' scales, where rounding makes false peaks."""
-    if x.shape[1] > WIDEST_SEARCH:
-        return x[:0]
-    tops = search(target, 1.0, x[None], rng, widely=True).ends.tops
+def _find_joint_modes(
+    target: Target, layout: Layout, draws: Array, rng: np.random.Generator
+) -> Array:
+    """Return the joint density's modes, by the search that a small model gets on any other path.
+
+    Those in the neck of a funnel are left out. It lies far below the draws' scales, where rounding
+    makes false modes.
+    """
+    if draws.shape[1] > WIDEST_SEARCH:
+        return draws[:0]
+    modes = search(target, 1.0, draws[None], rng, widely=True).ends.tops
     is_scale = np.asarray(target.constraints())[layout.outer] == POSITIVE
-    is_neck = (tops[:, layout.outer] < x[:, layout.outer].min(axis=0) - _FAR)[:, is_scale]
-    return np.asarray(tops[~is_neck.any(axis=1)][: peaks.MAX_PEAKS])
+    is_neck = (modes[:, layout.outer] < draws[:, layout.outer].min(axis=0) - _FAR)[:, is_scale]
+    return np.asarray(modes[~is_neck.any(axis=1)][: peaks.MAX_PEAKS])
 
 
-def _starts(target: Target, layout: Layout, x: Array, rng: np.random.Generator) -> Iterator[Array]:
+def _generate_starts(
+    target: Target, layout: Layout, draws: Array, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield positions from which a mixed model is likely to reach a second mode, if it has one."""
     kinds = np.asarray(target.constraints())
-    centre, scale = centre_and_scale(x)
-    is_outer, is_dense = (
-        np.isin(np.arange(len(centre)), part) for part in (layout.outer, layout.dense)
-    )
-    yield from target.starts(rng)[:_MOST_PEAKS]
+    centre, scale = centre_and_scale(draws)
+    is_outer = np.isin(np.arange(len(centre)), layout.outer)
+    is_dense = np.isin(np.arange(len(centre)), layout.dense)
+    yield from target.starts(rng)[:_MAX_STARTS]
     # A prior that is too narrow makes two modes: one at the data's own values, and one where a
     # wide scale explains them.
     is_scale = is_outer & (kinds == POSITIVE)
@@ -101,14 +121,14 @@ def _starts(target: Target, layout: Layout, x: Array, rng: np.random.Generator) 
         held = np.where(is_outer & (is_scale | (kinds != FREE)), 0, scale)
         yield from peaks.climb(target.joint, start[None], held, 50, level=0.01).position
     # With the blocks and the hierarchy held, what is left is an ordinary regression.
-    if (is_free := is_dense | (is_outer & (kinds != POSITIVE))).any():
-        part = _Part(target, x[0], np.flatnonzero(is_free))
+    is_free = is_dense | (is_outer & (kinds != POSITIVE))
+    if is_free.any():
+        part = _Part(target, draws[0], np.flatnonzero(is_free))
         is_small = len(centre) <= CHEAP_DIMENSION
-        own, ends, *_ = search(part, 1.0, x[None, :, is_free], rng, widely=is_small)
-        homes = np.repeat(own.position[:1], len(ends.tops), axis=0)
-        yield from part.whole(
-            ends.tops[~peaks.are_joined(part.joint, ends.tops, homes)][:_MOST_PEAKS]
-        )
+        from_draws, ends, *_ = search(part, 1.0, draws[None, :, is_free], rng, widely=is_small)
+        known = np.repeat(from_draws.position[:1], len(ends.tops), axis=0)
+        is_new = ~peaks.are_joined(part.joint, ends.tops, known)
+        yield from part.embed(ends.tops[is_new][:_MAX_STARTS])
 
 
 class _Part(Target):
@@ -117,21 +137,23 @@ class _Part(Target):
     def __init__(self, target: Target, held: Array, axes: Array) -> None:
         self._target, self._held, self._axes = target, held, axes
 
-    def whole(self, positions: Array) -> Array:
-        x = np.tile(self._held, (len(positions), 1))
-        x[:, self._axes] = positions
-        return x
+    def embed(self, positions: Array) -> Array:
+        """Return these positions among the held coordinates."""
+        whole = np.tile(self._held, (len(positions), 1))
+        whole[:, self._axes] = positions
+        return whole
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
-        return self._of(self._target.prior, positions)
+        return self._restrict(self._target.prior, positions)
 
     def joint(self, positions: Array) -> tuple[Array, Array]:
-        return self._of(self._target.joint, positions)
+        return self._restrict(self._target.joint, positions)
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
         return self._target.prior_draws(chains, draws, rng)[..., self._axes]
 
-    def _of(self, density: LogDensity, positions: Array) -> tuple[Array, Array]:
-        parts = np.array_split(positions, 1 + len(positions) * len(self._held) // 1_000_000)
-        values, gradients = zip(*(density(self.whole(part)) for part in parts), strict=True)
+    def _restrict(self, density: LogDensity, positions: Array) -> tuple[Array, Array]:
+        """Return the log density, and its gradient in the free coordinates."""
+        parts = np.array_split(positions, 1 + len(positions) * len(self._held) // _BATCH_VALUES)
+        values, gradients = zip(*(density(self.embed(part)) for part in parts), strict=True)
         return np.concatenate(values), np.vstack([each[:, self._axes] for each in gradients])

@@ -21,8 +21,9 @@ from slt_stan.inference.target import Target
 
 _TOLERANCE = 0.01  # nats
 _PILOTS, _PILOT_DRAWS = 2, 500
-_LEARNT_SHARE = 0.75
-WARMUP = 20
+_LEARNT_SHARE = 0.75  # of the proposal draws. The rest are the profiles', which bound the weights.
+_TYPICAL_DRAWS = 30  # at which the quadrature rule is chosen
+WARMUP = 20  # steps of each chain
 
 
 class Tempered:
@@ -30,27 +31,32 @@ class Tempered:
 
     def __init__(self, target: Target, layout: Layout, inv_temp: float, start: Array) -> None:
         self.layout, self._inv_temp = layout, inv_temp
-        self.joint, self.prior = (Marginal(f, layout, start) for f in (target.joint, target.prior))
+        self.joint = Marginal(target.joint, layout, start)
+        self.prior = Marginal(target.prior, layout, start)
 
-    def heights(self, outer: Array) -> Array:
-        return self.blend(self.joint.heights(outer), self.prior.heights(outer))
+    def log_density(self, outer: Array) -> Array:
+        return self.blend(self.joint.log_density(outer), self.prior.log_density(outer))
 
-    def slopes(self, outer: Array) -> tuple[Array, Array]:
-        (high, steep), (low, gentle) = self.joint.slopes(outer), self.prior.slopes(outer)
-        return self.blend(high, low), self.blend(steep, gentle)
+    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]:
+        joint, joint_gradient = self.joint.log_density_and_gradient(outer)
+        prior, prior_gradient = self.prior.log_density_and_gradient(outer)
+        return self.blend(joint, prior), self.blend(joint_gradient, prior_gradient)
 
     def has_mode_of(self, other: "Tempered") -> bool:
         return self.joint.has_mode_of(other.joint)
 
-    def has_peaks(self, positions: Array) -> bool:
-        return self.joint.has_peaks(positions)
+    def finds_modes(self, positions: Array) -> bool:
+        return self.joint.finds_modes(positions)
 
     def blend(self, joint: Array, prior: Array) -> Array:
+        """Return β joint + (1 − β) prior, or −inf where that is not finite."""
         blended = self._inv_temp * joint + (1 - self._inv_temp) * prior
         return np.where(np.isfinite(blended), blended, -np.inf)
 
 
 class Chains(NamedTuple):
+    """Metropolis chains, which often stay where they are, as their distinct states."""
+
     positions: Array  # each state once, with its effects drawn given the data of their group
     totals: Array  # the marginal log likelihood of each, up to a constant
     states: Array  # (chain, draw), as rows of the above
@@ -65,18 +71,21 @@ def sample(
     rng: np.random.Generator,
     budget: Budget,
 ) -> Chains:
+    """Return chains of this (chain, draw) `shape`, or raise `Unsuited` if a check fails."""
     surface_at = functools.partial(Tempered, target, layout, inv_temp)
     surface = surface_at(start)
-    profiles = outer.proposal(surface, start[layout.outer])
-    typical = profiles.draw(60, rng)
-    ratios = surface.heights(typical) - profiles.log_density(typical)
-    typical = rng.permutation(typical[ImportanceWeights(ratios).resample(30, rng)])
-    x = surface.joint.settle(typical, _TOLERANCE, rng)
+    profiles = outer.fit_proposal(surface, start[layout.outer])
+    typical = profiles.draw(2 * _TYPICAL_DRAWS, rng)
+    log_ratios = surface.log_density(typical) - profiles.log_density(typical)
+    rows = ImportanceWeights(log_ratios).resample(_TYPICAL_DRAWS, rng)
+    typical = rng.permutation(typical[rows])
+    positions = surface.joint.settle(typical, _TOLERANCE, rng)
     surface.prior.settle(typical, _TOLERANCE, rng)
-    if rivals.has_another_mode(target, surface_at, surface, profiles, x, rng):
+    if rivals.has_another_mode(target, surface_at, surface, profiles, positions, rng):
         raise SeveralModes("its posterior has several modes")
 
-    def proposed(count: int, learnt: Mixture | None) -> tuple[Array, Array, Array]:
+    def propose(count: int, learnt: Mixture | None) -> tuple[Array, Array, Array]:
+        """Return outer draws, their marginal log likelihoods, and their log importance ratios."""
         drawn = profiles.draw(count, rng)
         log_proposal = profiles.log_density(drawn)
         if learnt:
@@ -86,19 +95,18 @@ def sample(
                 np.log1p(-_LEARNT_SHARE) + profiles.log_density(drawn),
                 np.log(_LEARNT_SHARE) + learnt.log_density(drawn),
             )
-        joint, prior = (
-            part.weighed(drawn, rng).log_density for part in (surface.joint, surface.prior)
-        )
+        joint = surface.joint.estimate(drawn, rng).log_density
+        prior = surface.prior.estimate(drawn, rng).log_density
         budget.spend(count)
         return drawn, joint - prior, surface.blend(joint, prior) - log_proposal
 
     learnt = None
     for _ in range(_PILOTS):
-        drawn, _, ratios = proposed(_PILOT_DRAWS, learnt)
-        learnt = learn_proposal(drawn, ratios, learnt)
-    drawn, totals, ratios = proposed(shape[0] * (WARMUP + shape[1]), learnt)
-    kept, states = np.unique(run_chains(ratios, shape[0], rng), return_inverse=True)
-    return Chains(surface.joint.positions(drawn[kept], rng), totals[kept], states.reshape(shape))
+        drawn, _, log_ratios = propose(_PILOT_DRAWS, learnt)
+        learnt = learn_proposal(drawn, log_ratios, learnt)
+    drawn, totals, log_ratios = propose(shape[0] * (WARMUP + shape[1]), learnt)
+    kept, states = np.unique(run_chains(log_ratios, shape[0], rng), return_inverse=True)
+    return Chains(surface.joint.draw_effects(drawn[kept], rng), totals[kept], states.reshape(shape))
 
 
 def learn_proposal(drawn: Array, log_ratios: Array, start: Mixture | None) -> Mixture:
@@ -112,6 +120,7 @@ def run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Arra
     """Return (chain, draw): the proposal at which each chain stands, after its warm-up."""
     states = np.arange(len(log_ratios)).reshape(-1, chains)
     for previous, current in itertools.pairwise(states):
-        is_refused = ~(log_ratios[previous] - log_ratios[current] < rng.exponential(size=chains))
+        fall = log_ratios[previous] - log_ratios[current]
+        is_refused = ~(fall < rng.exponential(size=chains))
         current[is_refused] = previous[is_refused]
     return states[WARMUP:].T
