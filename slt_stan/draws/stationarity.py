@@ -2,7 +2,7 @@
 
 Each draw takes a few steps of Hamiltonian Monte Carlo, and a jump. The moves are reversible, so for
 a true draw the change in any statistic is symmetric about zero. Unlike an identity for the score,
-that also holds at a wall and in a funnel's neck. It says nothing of modes that no draw visits.
+that also holds at a boundary and in a funnel's neck. It cannot see modes that no draw visits.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,10 @@ _LEAPFROGS = 3
 _MOST_ROUNDS, _MOVED_DRAWS = 6, 6000
 _TUNING_DRAWS, _TUNING_ROUNDS, _ACCEPTANCE = 48, 12, 0.7
 _DRAWS_PER_DIMENSION = 5  # from which a whole covariance matrix is estimated
+_MIN_RELATIVE_SD, _MIN_SINGULAR_VALUE = 1e-12, 1e-8  # for draws that do not vary in some direction
+_SOFT_LIMIT = 3  # mean absolute changes, to which a change is bounded so that no outlier decides
+_TESTED_STATISTICS = 3  # those that drift most, since each needs its effective size
+_TINY = 1e-300  # keeps 0 / 0 out
 
 _CENTRE = "are off centre, or weigh their modes wrongly"
 _WIDTH = "are too wide or too narrow, as at another temperature"
@@ -41,17 +45,19 @@ class _Normal:
     correlation: Metric  # the identity, if the draws are too few to estimate it
 
     @classmethod
-    def fit(cls, x: Array) -> "_Normal":
-        centre = x.mean(axis=0)
-        sd = np.maximum(x.std(axis=0), 1e-12 * (1 + np.abs(centre)))
-        if not _suffice_for_covariance(x):
+    def fit(cls, draws: Array) -> "_Normal":
+        """Return the approximation to these (draw, dimension) positions."""
+        centre = draws.mean(axis=0)
+        sd = np.maximum(draws.std(axis=0), _MIN_RELATIVE_SD * (1 + np.abs(centre)))
+        if not _suffice_for_covariance(draws):
             return cls(centre, sd, Metric(np.ones_like(sd)))
-        _, singular, axes = np.linalg.svd((x - centre) / sd / np.sqrt(len(x)), full_matrices=False)
-        return cls(centre, sd, Metric(axes.T * np.maximum(singular, 1e-8)))
+        scaled = (draws - centre) / sd / np.sqrt(len(draws))
+        _, singular, axes = np.linalg.svd(scaled, full_matrices=False)
+        return cls(centre, sd, Metric(axes.T * np.maximum(singular, _MIN_SINGULAR_VALUE)))
 
 
-def _suffice_for_covariance(x: Array) -> bool:
-    return bool(len(x) >= _DRAWS_PER_DIMENSION * x.shape[1])
+def _suffice_for_covariance(draws: Array) -> bool:
+    return bool(len(draws) >= _DRAWS_PER_DIMENSION * draws.shape[1])
 
 
 def fault(
@@ -62,39 +68,42 @@ def fault(
     is_relabelled: bool = False,
     false_alarms: float = _FALSE_ALARMS,
 ) -> str:
-    """How (chain, draw, dimension) differ from the density, as in "the draws …"; or nothing.
+    """Return how the draws differ from the density, to follow "the draws", or else "".
 
-    is_relabelled: whether their components may have been sorted, which only the density ignores.
+    `positions` is (chain, draw, dimension). `is_relabelled` says that their components may have
+    been sorted, which only the density ignores.
     """
     rounds = int(np.clip(_MOVED_DRAWS // positions[..., 0].size, 1, _MOST_ROUNDS))
     with np.errstate(all="ignore"):
         halves = [
-            [_statistics(fitted, *draws) for draws in path]
-            for fitted, path in _moved_halves(density, positions, rng, rounds, jumps=True)
+            [_compute_statistics(normal, *draws) for draws in path]
+            for normal, path in _move_halves(density, positions, rng, rounds, jumps=True)
         ]
         drifts = {}
         for name in (_LEVEL,) if is_relabelled else halves[0][0]:
-            path = np.concatenate([[found[name] for found in half] for half in halves], axis=2)
+            path = np.concatenate([[stage[name] for stage in half] for half in halves], axis=2)
             # Each half is compared with a normal fitted to the other, so both tell much the same.
-            drifts[name] = _drift(path[0], path[1:], 0.5 if name == _SHAPE else 1.0, false_alarms)
+            share = 0.5 if name == _SHAPE else 1.0
+            drifts[name] = _measure_drift(path[0], path[1:], share, false_alarms)
     # A wrong centre or width also shows in the other two, and is the plainer thing to say.
-    found = [name for name in drifts if drifts[name] > 1]
-    return min(found, key=lambda name: (name in (_SHAPE, _LEVEL), -drifts[name]), default="")
+    faults = [name for name in drifts if drifts[name] > 1]
+    return min(faults, key=lambda name: (name in (_SHAPE, _LEVEL), -drifts[name]), default="")
 
 
 def refreshed(density: LogDensity, positions: Array, rng: np.random.Generator) -> Array:
-    """The draws after a few steps each, which undoes a small disturbance such as rounding."""
+    """Return the draws after a few steps each, which undo a small disturbance such as rounding."""
     with np.errstate(all="ignore"):
-        halves = _moved_halves(density, positions, rng, 1, jumps=False)
+        halves = _move_halves(density, positions, rng, 1, jumps=False)
         return np.concatenate([path[-1][0] for _, path in halves], axis=1)
 
 
-def _moved_halves(
+def _move_halves(
     density: LogDensity, positions: Array, rng: np.random.Generator, rounds: int, *, jumps: bool
 ) -> Iterator[tuple[_Normal, list[_Draws]]]:
-    """Each half of the chains, at first and after each round, with a normal fitted to the other.
+    """Yield a normal fitted to one half of the chains, and the other half after each round.
 
-    A half is moved and judged by what the other shows, so that no draw chooses its own test.
+    A half is moved and judged by what the other shows, so that no draw chooses its own test. The
+    list starts with the half as it was.
     """
     halves = np.array_split(positions, 2, axis=1)
     states = [State.at(density, np.concatenate(half)) for half in halves]
@@ -148,14 +157,16 @@ def _jump(density: LogDensity, others: Array, state: State, rng: np.random.Gener
 
 
 def _choose(is_taken: Array, proposal: State, state: State) -> State:
+    """Return the proposal in the rows that are taken, and the old state in the rest."""
     pairs = zip(proposal, state, strict=True)
     return State(*(np.where(is_taken, new.T, old.T).T for new, old in pairs))
 
 
-def _statistics(fitted: _Normal, x: Array, log_density: Array) -> dict[str, Array]:
-    """For each fault, those that would show it, as (chain, draw, statistic)."""
-    z, level = (x - fitted.centre) / fitted.sd, log_density[..., None]
-    white = fitted.correlation.whiten(np.concatenate(z)).reshape(x.shape)
+def _compute_statistics(normal: _Normal, draws: Array, log_density: Array) -> dict[str, Array]:
+    """Return, for each fault, the statistics that would show it, as (chain, draw, statistic)."""
+    z = (draws - normal.centre) / normal.sd
+    level = log_density[..., None]
+    white = normal.correlation.whiten(np.concatenate(z)).reshape(draws.shape)
     distances = np.stack([(z**2).sum(axis=2), (white**2).sum(axis=2)], axis=2)
     return {
         _CENTRE: z,
@@ -166,14 +177,18 @@ def _statistics(fitted: _Normal, x: Array, log_density: Array) -> dict[str, Arra
     }
 
 
-def _drift(start: Array, ends: Array, share: float, false_alarms: float) -> float:
-    """The largest mean change over what chance allows, at this share of the effective size."""
+def _measure_drift(start: Array, ends: Array, share: float, false_alarms: float) -> float:
+    """Return the largest mean change, as a multiple of what chance allows.
+
+    Only this `share` of the effective size is counted.
+    """
     change = ends - start
-    bounded = np.tanh(change / (3 * np.abs(change).mean(axis=(0, 1, 2)) + 1e-300)).mean(axis=0)
-    effect = np.abs(bounded.mean(axis=(0, 1))) / (bounded.std(axis=(0, 1)) + 1e-300)
+    limit = _SOFT_LIMIT * np.abs(change).mean(axis=(0, 1, 2)) + _TINY
+    bounded = np.tanh(change / limit).mean(axis=0)
+    effect = np.abs(bounded.mean(axis=(0, 1))) / (bounded.std(axis=(0, 1)) + _TINY)
     chance = false_alarms / (8 * len(effect))  # four faults, in either direction
     ratios = []
-    for k in np.argsort(-effect)[:3]:
+    for k in np.argsort(-effect)[:_TESTED_STATISTICS]:
         size = share * min(mcse.effective_size(values[..., k]) for values in (start, bounded))
         ratios.append(effect[k] * np.sqrt(size) / -stdtrit(max(size - 1, 1), chance))
     return float(max(ratios))

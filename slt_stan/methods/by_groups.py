@@ -34,6 +34,8 @@ from slt_stan.results import InputError
 from slt_stan.settings import Settings
 
 _MOST_APART = 0.05  # nats, besides what the random frames explain
+_NOISE_SDS = 2  # how many standard deviations of that noise are allowed for
+_RANDOM_STARTS, _START_RADIUS = 8, 0.4  # near zero, where few terms are saturated
 _PILOT_DRAWS = 100  # of each chain of NUTS
 DRAWS = 2000  # of each chain
 _STREAM = 13  # with the seed, it starts this method's random numbers
@@ -61,31 +63,42 @@ class ByGroups:
 
     def run(self, task: Task, earlier: Sequence[xr.DataTree]) -> Outcome[xr.DataTree]:
         posterior, settings, options = task.posterior, task.settings, task.options
-        target, rng = task.make_stan_target(), np.random.default_rng([settings.seed, _STREAM])
-        near_zero = (8, target.whole.dimension())
-        starts = np.vstack([*target.starts(rng), rng.uniform(-0.4, 0.4, near_zero)])
-        start = starts[target.joint(starts)[0].argmax()]
+        target = task.make_stan_target()
+        rng = np.random.default_rng([settings.seed, _STREAM])
+        start = _pick_start(target, rng)
         groups = grouping.by_observation(
             grouping.named(settings.groups, posterior.observations.covariates),
             posterior,
             variables_at(target, np.array([start, start / 2])),
         )
-        count, shape = len(groups.labels), (options.chains, options.iter_sampling)
+        count = len(groups.labels)
+        shape = options.chains, options.iter_sampling
         beta = fits.resolve_inv_temp(settings.inv_temp, count, "That is the number of groups.")
         values = 3 * math.prod(shape) * count
         resources.require_memory(values, f"{count} groups", "Lower iter_sampling.")
         terms = GroupTerms(target, posterior, groups.members, settings.seed)
         try:
             with resources.one_thread(), np.errstate(all="ignore"):
-                drawn = _drawn(target, terms, beta, start, shape, rng)
+                drawn = _sample(target, terms, beta, start, shape, rng)
         except Unsuited as why:
             raise InputError(
                 f"groups= integrates out each group's own effects, and here it cannot: {why}. "
                 "Leave groups= out, and compare models by the free energy."
             ) from None
         task = dataclasses.replace(task, posterior=_regroup(posterior, groups), inv_temp=beta)
-        fit, by_group = _fit_drawn(task, *drawn) if drawn else _fit_without_effects(task, groups)
+        if drawn:
+            fit, by_group = _fit_from_draws(task, *drawn)
+        else:
+            fit, by_group = _fit_without_effects(task, groups)
         return Outcome([fits.with_terms(fit, by_group, task.posterior.observations)])
+
+
+def _pick_start(target: StanTarget, rng: np.random.Generator) -> Array:
+    """Return the likeliest of the user's inits and a few random positions."""
+    inits = target.starts(rng)
+    shape = _RANDOM_STARTS, target.whole.dimension()
+    starts = np.vstack([*inits, rng.uniform(-_START_RADIUS, _START_RADIUS, shape)])
+    return np.asarray(starts[target.joint(starts)[0].argmax()])
 
 
 def _regroup(posterior: Posterior, groups: Groups) -> Posterior:
@@ -100,7 +113,8 @@ def _regroup(posterior: Posterior, groups: Groups) -> Posterior:
     return dataclasses.replace(posterior, observations=observations, doubts=doubts)
 
 
-def _fit_drawn(task: Task, positions: Array, terms: Array) -> tuple[xr.DataTree, Array]:
+def _fit_from_draws(task: Task, positions: Array, terms: Array) -> tuple[xr.DataTree, Array]:
+    """Return the fit of these Metropolis draws and the groups' terms, both thinned as asked."""
     positions, terms = positions[:, :: task.options.thin], terms[:, :: task.options.thin]
     stats = {"diverging": np.zeros(terms.shape[:2], bool)}
     return task.fit_at(positions, stats, "metropolis", doubts=()), terms
@@ -115,7 +129,7 @@ def _fit_without_effects(task: Task, groups: Groups) -> tuple[xr.DataTree, Array
     return fit, sums.reshape(*view.total.shape, -1)
 
 
-def _drawn(
+def _sample(
     target: StanTarget,
     terms: GroupTerms,
     inv_temp: float,
@@ -123,7 +137,10 @@ def _drawn(
     shape: tuple[int, int],
     rng: np.random.Generator,
 ) -> tuple[Array, Array] | None:
-    """Positions and the groups' terms, each from (chain, draw) on."""
+    """Return positions and the groups' terms, or None if no group has effects of its own.
+
+    Both start with (chain, draw). The grid takes over where the Gauss rule fails on single effects.
+    """
     layout = terms.find(start)
     terms.require_no_tied_effects(layout, start)
     if layout is None:
@@ -136,14 +153,14 @@ def _drawn(
     with progress.bar("Sampling", unit="draws") as advance:
         budget = Budget(sys.maxsize, lambda draws, _: advance(draws))
         try:
-            return _by_gauss_rule(target, terms, layout, inv_temp, start, shape, rng, budget)
+            return _sample_by_gauss_rule(target, terms, layout, inv_temp, start, shape, rng, budget)
         except (Unsuited, np.linalg.LinAlgError) as why:
             if isinstance(why, Tied | SeveralModes) or layout.width > 1:
                 raise Unsuited(str(why)) from None
-        return _by_grid(target, terms, layout, inv_temp, shape, rng, budget)
+        return _sample_by_grid(target, terms, layout, inv_temp, shape, rng, budget)
 
 
-def _by_grid(
+def _sample_by_grid(
     target: StanTarget,
     terms: GroupTerms,
     layout: Layout,
@@ -152,6 +169,7 @@ def _by_grid(
     rng: np.random.Generator,
     budget: Budget,
 ) -> tuple[Array, Array]:
+    """Return positions and the groups' terms, with a proposal that starts from a pilot of NUTS."""
     pilot = target.sampler(1.0).draw(_PILOT_DRAWS)
     # The proposal starts from every mode that counts, whether or not the pilot visits it.
     others = missed.search_modes(target, 1.0, pilot, rng)
@@ -162,7 +180,7 @@ def _by_grid(
     return tempered_grid.sample(draw, layout, inv_temp, posterior, shape, rng, budget)
 
 
-def _by_gauss_rule(
+def _sample_by_gauss_rule(
     target: StanTarget,
     terms: GroupTerms,
     layout: Layout,
@@ -172,12 +190,14 @@ def _by_gauss_rule(
     rng: np.random.Generator,
     budget: Budget,
 ) -> tuple[Array, Array]:
-    x, totals, states = tempered.sample(target, layout, inv_temp, start, shape, rng, budget)
-    target.verify(x)
-    terms.prepare(layout, x)
-    each = terms.integrated(x)
+    """Return positions and the groups' terms, once those are seen to sum to what was sampled."""
+    positions, totals, states = tempered.sample(target, layout, inv_temp, start, shape, rng, budget)
+    target.verify(positions)
+    terms.prepare(layout, positions)
+    by_group = terms.integrated(positions)
     # The chains saw only the density, and the terms come from the pointwise log likelihood.
-    gaps = each.sum(axis=1) - totals
-    if not np.median(np.abs(gaps - np.median(gaps))) < _MOST_APART + 2 * math.sqrt(terms.noise):
+    differences = by_group.sum(axis=1) - totals
+    spread = np.median(np.abs(differences - np.median(differences)))
+    if not spread < _MOST_APART + _NOISE_SDS * math.sqrt(terms.noise):
         raise Unsuited("their terms do not add up to the likelihood that was sampled")
-    return x[states], each[states]
+    return positions[states], by_group[states]

@@ -1,5 +1,6 @@
 """What a user's chains may miss although they agree: other modes, and mass lost to rounding."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,26 +17,30 @@ from slt_stan.posterior.target import StanTarget
 from slt_stan.results import InputError
 
 _FEWEST_TO_SEARCH, _SEARCHED_DRAWS = 50, 200  # of each chain
-_REFUSED_LOSS = 0.05  # nats. Chains seldom reach the wall, so the true loss is often far larger.
+# In nats. Chains seldom reach the boundary, so the true loss is often far larger.
+_REFUSED_LOSS = 0.05
 _TUNINGS = 3
+_CALIBRATING_DRAWS = 16
 
 
 class Coverage(NamedTuple):
+    """What an examination of some chains showed them to miss."""
+
     unvisited: Doubts = ()  # warnings of modes that the chains miss
     loss: Loss | None = None
     unchecked: Doubts = ()  # a warning, if the search failed
     positions: Array | None = None  # (chain, draw, dimension), of the draws that were examined
 
     def warnings(self) -> list[Doubt]:
-        """Return all of them, or raise if the draws lack too much to stand for the posterior."""
-        found = [*self.unvisited, *self.unchecked]
+        """Return the doubts, or raise if the draws lack too much to stand for the posterior."""
+        doubts = [*self.unvisited, *self.unchecked]
         if not self.loss:
-            return found
+            return doubts
         share = -np.expm1(-self.loss.nats)
         text = f"{self.loss.cause} The draws lack {share:.0%} or more of it. {self.loss.remedy}"
         if self.loss.nats > _REFUSED_LOSS:
             raise InputError(text)
-        return [*found, Doubt(Code.ROUNDED_ONTO_BOUND, text)]
+        return [*doubts, Doubt(Code.ROUNDED_ONTO_BOUND, text)]
 
 
 def examine(
@@ -45,7 +50,7 @@ def examine(
     chains, length = next((v.shape[:2] for v in parameters.values()), (0, 0))
     if length < _FEWEST_TO_SEARCH:  # the fit warns of so few draws in any case
         return Coverage()
-    rows = slice(None, None, -(-length // _SEARCHED_DRAWS))
+    rows = slice(None, None, math.ceil(length / _SEARCHED_DRAWS))
     some = {name: np.concatenate(values[:, rows]) for name, values in parameters.items()}
     try:
         positions = np.array(np.split(target.whole.unconstrain(some), chains))
@@ -66,21 +71,23 @@ def redraw(
     The positions are in the coordinates of `target`. Returns None if it has no others.
     """
     with np.errstate(all="ignore"):
-        opened = target.opened(np.concatenate(positions))
-    if opened is None:
+        reparameterised = target.opened(np.concatenate(positions))
+    if reparameterised is None:
         return None
-    sampler = opened.sampler(inv_temp)
+    sampler = reparameterised.sampler(inv_temp)
     for _ in range(_TUNINGS):
         sampler.draw(_SEARCHED_DRAWS)
         if not sampler.tune(has_walls=False):
             break
     drawn = sampler.draw(draws)
-    some = drawn[:, :: -(-draws // _SEARCHED_DRAWS)]
-    return opened.restored(drawn), sampler.stats, _examine(opened, inv_temp, some, seed)
+    some = drawn[:, :: math.ceil(draws / _SEARCHED_DRAWS)]
+    restored, stats = reparameterised.restored(drawn), sampler.stats
+    return restored, stats, _examine(reparameterised, inv_temp, some, seed)
 
 
 def _examine(target: StanTarget, inv_temp: float, positions: Array, seed: int) -> Coverage:
-    target.calibrate(positions[0, :16])
+    """Return the modes and the rounded mass that (chain, draw, dimension) `positions` miss."""
+    target.calibrate(positions[0, :_CALIBRATING_DRAWS])
     with resources.one_thread(), np.errstate(all="ignore"):
         loss = target.measure_lost_mass(inv_temp, np.concatenate(positions))
         rng = np.random.default_rng(seed)

@@ -15,6 +15,9 @@ NO_TERMS = (
     "such as prior_only=1, or a count of zero."
 )
 _MOST_BLANK = 0.05  # of the draws
+_COMPARED_DRAWS = 8  # the likeliest, at which rounding is least
+_GRADIENT_RTOL = 1e-6  # the whole program finds the prior as a difference, which loses digits
+_OUTREACH = 1.3  # times each draw's distance from the median, where a boundary would show
 
 
 def require_positions(chains: Array) -> None:
@@ -23,7 +26,8 @@ def require_positions(chains: Array) -> None:
     That is so of a draw that was rounded onto a bound. Stan also blanks a draw that passed its
     checks with gradients and fails them without. `chains` is (chain, draw, dimension).
     """
-    is_lost, blank = ~has_position(chains), np.isnan(chains).any(axis=2).mean()
+    is_lost = ~has_position(chains)
+    blank = np.isnan(chains).any(axis=2).mean()
     if blank > _MOST_BLANK or is_lost.all(axis=1).any():
         raise UnsampledPrior(
             f"Stan could not write down {blank or is_lost.mean():.0%} of its draws, because a "
@@ -35,6 +39,7 @@ def require_positions(chains: Array) -> None:
 
 
 def require_likelihood(total: Array) -> None:
+    """Raise if the log likelihood is 0 at every draw, or is finite at no draw of some chain."""
     if not total.any():
         raise InputError(
             f"{NO_TERMS} Or else the model fits the data perfectly, as when a predictor separates "
@@ -45,23 +50,25 @@ def require_likelihood(total: Array) -> None:
 
 
 def guess_holds(engine: Engine, program: TemperedProgram, positions: Array, total: Array) -> bool:
-    """Whether the prior program has the gradients that the whole one has at temperature 0."""
+    """Return whether the prior program has the whole one's gradients at inverse temperature 0."""
     assert program.prior is not None
-    best = positions[np.argsort(-np.nan_to_num(total, nan=-np.inf))[:8]]
-    ours, theirs, posterior = (
+    best = positions[np.argsort(-np.nan_to_num(total, nan=-np.inf))[:_COMPARED_DRAWS]]
+    guessed, whole, posterior = (
         engine.bind(source, program.data_at(beta), 0, 1).density(best)
         for source, beta in ((program.prior, 0.0), (program.source, 0.0), (program.source, 1.0))
     )
-    # The whole program finds the prior as a difference, which loses digits.
-    room = 1e-6 * (1 + np.abs(posterior.gradient).max(axis=1, keepdims=True))
-    is_close = np.abs(ours.gradient - theirs.gradient) <= room
-    return bool(is_close[np.isfinite(theirs.value)].all())
+    tolerance = _GRADIENT_RTOL * (1 + np.abs(posterior.gradient).max(axis=1, keepdims=True))
+    is_close = np.abs(guessed.gradient - whole.gradient) <= tolerance
+    return bool(is_close[np.isfinite(whole.value)].all())
 
 
 def require_no_wall(engine: Engine, program: TemperedProgram, positions: Array) -> None:
-    """For a program whose prior cannot be had apart: a little beyond the draws, it must go on."""
+    """Raise if the density ends a little beyond these prior draws.
+
+    This is for a program whose prior cannot be had apart from its likelihood.
+    """
     centre = np.median(positions, axis=0)
-    beyond = centre + 1.3 * (positions - centre)
+    beyond = centre + _OUTREACH * (positions - centre)
     density = engine.bind(program.source, program.data_at(0.0), 0, 1).density(beyond)
     if np.isinf(density.value).mean() > verdict.WALLED_SHARE:
         raise InputError(

@@ -25,11 +25,17 @@ from slt_stan.results import StanError
 from slt_stan.split import normalised
 from slt_stan.split.normalised import Normalised
 
-_QUADRATURE_ROOM = 0.003  # in nats, for one element
-_CONSTANT_ROOM, _LARGEST_DENSITY = 1e-5, 1e9  # beyond the latter, rounding exceeds the former
-_DRAWS, _WALL_DRAWS, _WALL_BATCHES = 512, 2048, 16
+_QUADRATURE_TOLERANCE = 0.003  # in nats, for one element
+# The prior and its normalised form must differ by a constant, to within these tolerances.
+_CONSTANT_ATOL, _CONSTANT_RTOL = 1e-5, 1e-13
+_LARGEST_DENSITY = 1e9  # beyond it, rounding exceeds the absolute tolerance
+_MIN_PROBES = 8  # fewer could agree by chance
+_MAX_LOG_END_SHARE = -8  # more mass at the end of the range means that a term is improper
+_TYPICAL_POINTS, _DRAWS = 64, 512
+_BOUNDARY_DRAWS, _BOUNDARY_BATCHES = 2048, 16
+_MIN_BATCHES = 4  # from which their spread gives an error
 # In nats: the error to stop at, and the largest that may go unreported.
-_WALL_PRECISION, _WALL_ERROR = 0.001, 0.005
+_BOUNDARY_PRECISION, _BOUNDARY_ERROR = 0.001, 0.005
 _MOST_STRETCH = 30  # of an element that depends on others, since those were held fixed
 _MOST_VALUES = 500_000  # in one batch of draws
 # Half the range of an unconstrained coordinate, by its number of bounds, within floating point.
@@ -39,33 +45,49 @@ _NUMBER = re.compile(r"-?\d[\d.]*(?:e[-+]?\d+)?")
 
 
 class _Unconfirmed(Exception):
-    pass
+    """The constant that was read from the text could not be confirmed."""
 
 
 def read(program: TemperedProgram, prior: LogDensity) -> float | None:
-    """The log of the integral of exp(`prior`), or None unless it can be read and confirmed."""
-    if not program.prior or not (found := _normalised(program.prior)):
+    """Return the log integral of exp(`prior`), or None unless it can be read and confirmed."""
+    if not program.prior:
+        return None
+    normalised_prior = _normalise(program.prior)
+    if not normalised_prior:
         return None
     with contextlib.suppress(_Unconfirmed, StanError), np.errstate(all="ignore"):
-        return _Prior(program.prior, found, program.data_at(0.0)).log_constant(prior)
+        return _Prior(program.prior, normalised_prior, program.data_at(0.0)).log_constant(prior)
     return None
 
 
 @functools.lru_cache(maxsize=64)
-def _normalised(prior: Source) -> Normalised | None:
+def _normalise(prior: Source) -> Normalised | None:
     return normalised.written(prior.parsed(), choice.complaint)
 
 
 def _is_overflow(message: str) -> bool:
-    """Whether Stan rejects a value for having been rounded to infinity, or onto its own limit.
+    """Return whether Stan rejects a value for having been rounded to infinity, or onto its limit.
 
     A value of 0 that must be at least 0.3 has met a true bound.
     """
-    if not (match := _EXTREME_VALUE.search(message)):
+    match = _EXTREME_VALUE.search(message)
+    if not match:
         return False
     requirement = match[2].partition(" (in ")[0]
     limits = [float(number.rstrip(".")) for number in _NUMBER.findall(requirement)]
     return not limits or float(match[1]) in limits
+
+
+def _measure_offset(values: Array, normalised_values: Array) -> float:
+    """Return the constant by which the two log densities differ, or raise if it is not one."""
+    is_usable = np.isfinite(values) & (np.abs(values) < _LARGEST_DENSITY)
+    offsets = (values - normalised_values)[is_usable]
+    sizes = np.abs(values[is_usable])
+    if len(offsets) < _MIN_PROBES:
+        raise _Unconfirmed
+    if not np.ptp(offsets) <= _CONSTANT_ATOL + _CONSTANT_RTOL * sizes.max():
+        raise _Unconfirmed  # the prior has a term that is no distribution of a parameter
+    return float(offsets[sizes.argmin()])  # where rounding is least
 
 
 class _Block(NamedTuple):
@@ -77,93 +99,109 @@ class _Block(NamedTuple):
 
     @property
     def bounds(self) -> int:
+        """The number of its declared bounds: 0, 1 or 2."""
         return sum(key in ("lower", "upper") for key, _ in self.spec.constraints)
 
 
 class _Prior:
-    def __init__(self, source: Source, found: Normalised, data: Mapping[str, Any]) -> None:
-        self._source, self._found, self._data = source, found, data
-        self._weighted = source.with_text(text_of(found.program))
+    """A prior beside its normalised form, in which each element's density has a weight.
+
+    The gradient in a weight is then that element's log density. A generation is the parameters
+    that depend only on those of earlier generations.
+    """
+
+    def __init__(
+        self, source: Source, normalised_prior: Normalised, data: Mapping[str, Any]
+    ) -> None:
+        self._source, self._normalised, self._data = source, normalised_prior, data
+        self._weighted = source.with_text(text_of(normalised_prior.program))
         self._rng = np.random.default_rng(0)
         self._declarations = self._bind(source.up_to("parameters"), data)
         self._size = self._declarations.dimension()
-        values = self._declarations.constrain(np.full((1, self._size), 0.1))
-        self._blocks: dict[str, _Block] = {}
-        first, weight = 0, self._size
-        for name, stmt in source.parsed().declared("parameters").items():
-            assert stmt.type is not None
-            shape = values[name].shape[1:] if name in values else (0,)
-            size, count = stmt.type.dimension(shape), math.prod(shape)
-            self._blocks[name] = _Block(
-                stmt.type, first + np.arange(size), weight + np.arange(count)
-            )
-            first, weight = first + size, weight + count
-        if first != self._size:
-            raise _Unconfirmed
+        self._blocks = self._locate_blocks()
         self._weights = np.concatenate(
-            [np.full(len(b.weights), k not in found.joint) for k, b in self._blocks.items()]
+            [
+                np.full(len(b.weights), k not in normalised_prior.joint)
+                for k, b in self._blocks.items()
+            ]
         )
         self._by_hand: dict[int, float] = {}  # the log integrals that no formula gives
         self._tables: list[tuple[Array, quadrature.Tabulated, bool]] = []
 
     def log_constant(self, prior: LogDensity) -> float:
-        typical = self._rng.uniform(-0.5, 0.5, (64, self._size))
-        for depth, generation in enumerate(self._found.generations):
+        """Return the log integral of exp(`prior`), or raise `_Unconfirmed`."""
+        typical = self._rng.uniform(-0.5, 0.5, (_TYPICAL_POINTS, self._size))
+        for depth, generation in enumerate(self._normalised.generations):
             names = [name for name in generation if len(self._blocks[name].weights)]
-            self._confirm(names, typical, is_top=not depth)
-        draws = self._draws(_DRAWS)
+            self._confirm(names, typical, is_first=not depth)
+        draws = self._draw(_DRAWS)
         probes = np.vstack([typical, draws])
-        ours, theirs = self._density(list(self._blocks), probes)[0], prior(probes)[0]
-        usable = np.isfinite(theirs) & (np.abs(theirs) < _LARGEST_DENSITY)
-        gaps = (theirs - ours)[usable]
-        if (
-            len(gaps) < 8
-            or not np.ptp(gaps) <= _CONSTANT_ROOM + 1e-13 * np.abs(theirs[usable]).max()
-        ):
-            raise _Unconfirmed  # the prior has a term that is no distribution of a parameter
-        gap = float(gaps[np.abs(theirs[usable]).argmin()] + sum(self._by_hand.values()))
-        is_walled = self._is_rejected(draws, theirs[len(typical) :]).any()
-        return gap + (self._log_share_within_walls(prior) if is_walled else 0.0)
+        normalised_values = self._evaluate(list(self._blocks), probes)[0]
+        values = prior(probes)[0]
+        offset = _measure_offset(values, normalised_values)
+        constant = float(offset + sum(self._by_hand.values()))
+        has_boundary = self._is_rejected(draws, values[len(typical) :]).any()
+        return constant + (self._estimate_log_share_accepted(prior) if has_boundary else 0.0)
 
-    def _confirm(self, names: Sequence[str], typical: Array, is_top: bool) -> None:
-        """Also moves these parameters' coordinates in `typical` to near their peaks."""
-        joint = [name for name in names if name in self._found.joint]
+    def _locate_blocks(self) -> dict[str, _Block]:
+        """Return each parameter's places. The weights come after all of the coordinates."""
+        values = self._declarations.constrain(np.full((1, self._size), 0.1))
+        blocks = {}
+        first, weight = 0, self._size
+        for name, stmt in self._source.parsed().declared("parameters").items():
+            assert stmt.type is not None
+            shape = values[name].shape[1:] if name in values else (0,)
+            size, count = stmt.type.dimension(shape), math.prod(shape)
+            blocks[name] = _Block(stmt.type, first + np.arange(size), weight + np.arange(count))
+            first, weight = first + size, weight + count
+        if first != self._size:
+            raise _Unconfirmed
+        return blocks
+
+    def _confirm(self, names: Sequence[str], typical: Array, is_first: bool) -> None:
+        """Raise unless each parameter of this generation has one proper distribution.
+
+        It also moves their coordinates in `typical` to near their modes.
+        """
+        joint = [name for name in names if name in self._normalised.joint]
         single = [name for name in names if name not in joint]
         if joint:
-            value, factors = self._density(joint, typical)
+            value, factors = self._evaluate(joint, typical)
             weights = np.concatenate([self._blocks[name].weights for name in joint])
             if not np.isfinite(value).any() or (factors[value.argmax(), weights] != 1).any():
                 raise _Unconfirmed  # an element has no distribution, or two
         if not single:
             return
         try:
-            tables = [self._integrated(single, typical)]
+            tables = [self._integrate(single, typical)]
         except _Unconfirmed:
             # Where one is outside its distribution's range, Stan gives none of their densities.
             if len(single) == 1:
                 raise
-            tables = [self._integrated([name], typical) for name in single]
+            tables = [self._integrate([name], typical) for name in single]
         for coordinates, table in tables:
-            self._tables.append((coordinates, table, is_top))
+            self._tables.append((coordinates, table, is_first))
             low, high = table.peaks()
             typical[:, coordinates] = self._rng.uniform(low, high, (len(typical), len(low)))
 
-    def _integrated(
+    def _integrate(
         self, names: Sequence[str], typical: Array
     ) -> tuple[Array, quadrature.Tabulated]:
+        """Return these parameters' coordinates, and a table of each one's confirmed density."""
         blocks = [self._blocks[name] for name in names]
         coordinates = np.concatenate([block.coordinates for block in blocks])
         weights = np.concatenate([block.weights for block in blocks])
         bounds = np.concatenate([np.full(len(b.coordinates), b.bounds) for b in blocks])
         # Values of the earlier generations at which these have a distribution at all.
-        base = typical[self._density(names, typical)[0].argmax()]
+        base = typical[self._evaluate(names, typical)[0].argmax()]
 
-        def at(nodes: Array) -> Array:
+        def place(nodes: Array) -> Array:
             positions = np.tile(base, (len(nodes), 1))
             positions[:, coordinates] = nodes
             return positions
 
-        ends = self._declarations.constrain(at(np.array([[0.0], [1.0]])))
+        # Each transform's scale is read from its values at the coordinates 0 and 1.
+        ends = self._declarations.constrain(place(np.array([[0.0], [1.0]])))
         by_position = [
             (ends[name].mT if block.spec.plain_base == "matrix" else ends[name]).reshape(2, -1)
             for name, block in zip(names, blocks, strict=True)
@@ -172,7 +210,7 @@ class _Prior:
         log_scale = np.log(np.abs(np.diff(np.hstack(by_position), axis=0)) / unit)
 
         def log_density(nodes: Array) -> Array:
-            value, factors = self._density(names, at(nodes))
+            value, factors = self._evaluate(names, place(nodes))
             logistic = special.log_expit(nodes) + special.log_expit(-nodes)
             log_jacobian = log_scale + np.choose(bounds, [0 * nodes, nodes, logistic])
             return np.where(
@@ -180,75 +218,93 @@ class _Prior:
             )
 
         table = quadrature.tabulate(log_density, np.take(_REACH, bounds))
+        self._check_integrals(names, coordinates, table)
+        return coordinates, table
+
+    def _check_integrals(
+        self, names: Sequence[str], coordinates: Array, table: quadrature.Tabulated
+    ) -> None:
+        """Raise unless each integral is 1. That of a term written by hand is recorded instead."""
         integrals = table.log_integrals()[table.kinds]
+        by_hand = self._normalised.by_hand
         is_by_hand = np.concatenate(
-            [np.full(len(self._blocks[k].coordinates), k in self._found.by_hand) for k in names]
+            [np.full(len(self._blocks[name].coordinates), name in by_hand) for name in names]
         )
-        # Mass at the end of the range means that a term written by hand is improper.
-        is_open = (
-            table.heights[[0, -1]] + np.log(np.abs(table.nodes[[0, -1]])) - table.log_integrals()
-        ).max(axis=0) > -8
+        log_end_masses = table.heights[[0, -1]] + np.log(np.abs(table.nodes[[0, -1]]))
+        is_improper = (log_end_masses - table.log_integrals()).max(axis=0) > _MAX_LOG_END_SHARE
         is_right = np.where(
             is_by_hand,
-            np.isfinite(integrals) & ~is_open[table.kinds],
-            np.abs(integrals) < _QUADRATURE_ROOM,
+            np.isfinite(integrals) & ~is_improper[table.kinds],
+            np.abs(integrals) < _QUADRATURE_TOLERANCE,
         )
         if not is_right.all():
             raise _Unconfirmed
         self._by_hand |= dict(
             zip(coordinates[is_by_hand].tolist(), integrals[is_by_hand], strict=True)
         )
-        return coordinates, table
 
-    def _draws(self, count: int, top: Array | None = None) -> Array:
-        """Exact for the first generation, unless that is kept from `top`. The rest go wider."""
+    def _draw(self, count: int, held: Array | None = None) -> Array:
+        """Return draws that are exact for the first generation, and wider for the rest.
+
+        The first generation is copied from `held`, if that is given.
+        """
         count = min(count, max(64, _MOST_VALUES // self._size))
         draws = self._rng.normal(size=(count, self._size))
         stretch = _MOST_STRETCH ** self._rng.random((count, 1))
-        for name in self._found.joint:
+        for name in self._normalised.joint:
             if self._blocks[name].spec.base in ("vector", "row_vector", "matrix"):
                 draws[:, self._blocks[name].coordinates] *= stretch**2
-        for coordinates, table, is_top in self._tables:
+        for coordinates, table, is_first in self._tables:
             strata = self._rng.permuted(np.tile(np.arange(count), (len(coordinates), 1)), axis=1).T
-            own = table.quantiles((strata + self._rng.random(strata.shape)) / count)
-            if not is_top:
-                middle = np.median(own, axis=0)
+            values = table.quantiles((strata + self._rng.random(strata.shape)) / count)
+            if not is_first:
+                middle = np.median(values, axis=0)
                 reach = table.nodes[-1, table.kinds]
-                own = np.clip(middle + stretch * (own - middle), -reach, reach)
-            draws[:, coordinates] = top[:, coordinates] if is_top and top is not None else own
+                values = np.clip(middle + stretch * (values - middle), -reach, reach)
+            elif held is not None:
+                values = held[:, coordinates]
+            draws[:, coordinates] = values
         return draws
 
-    def _is_rejected(self, draws: Array, heights: Array) -> Array:
-        """Overflow is no part of the prior as it was meant, and so is no wall."""
-        is_rejected = ~np.isfinite(heights)
+    def _is_rejected(self, draws: Array, log_densities: Array) -> Array:
+        """Return whether each draw lies beyond a boundary of the prior.
+
+        Overflow is no part of the prior as it was meant, and so does not count.
+        """
+        is_rejected = ~np.isfinite(log_densities)
         if is_rejected.any():
-            said = choice.rejections(self._source, self._data, draws[is_rejected])
-            is_rejected[is_rejected] = [bool(text) and not _is_overflow(text) for text in said]
+            messages = choice.rejections(self._source, self._data, draws[is_rejected])
+            is_rejected[is_rejected] = [bool(text) and not _is_overflow(text) for text in messages]
         return is_rejected
 
-    def _log_share_within_walls(self, prior: LogDensity) -> float:
-        """It can be had only if the walls lie among the parameters that were drawn exactly."""
-        shares = []
-        for batch in range(_WALL_BATCHES):
-            draws = self._draws(_WALL_DRAWS)
+    def _estimate_log_share_accepted(self, prior: LogDensity) -> float:
+        """Return the log share of the prior's mass that the program does not reject.
+
+        It can be had only if the boundaries lie among the parameters that were drawn exactly.
+        """
+        shares, error = [], np.inf
+        for batch in range(_BOUNDARY_BATCHES):
+            draws = self._draw(_BOUNDARY_DRAWS)
             is_rejected = self._is_rejected(draws, prior(draws)[0])
             if not batch:
-                others = self._draws(len(draws), top=draws)
+                others = self._draw(len(draws), held=draws)
                 if (self._is_rejected(others, prior(others)[0]) != is_rejected).any():
                     raise _Unconfirmed
             shares.append(1 - is_rejected.mean())
-            error = np.std(shares) / np.sqrt(batch) / np.mean(shares) if batch > 2 else np.inf
-            if error < _WALL_PRECISION:
+            if len(shares) < _MIN_BATCHES:
+                continue
+            error = np.std(shares) / np.sqrt(batch) / np.mean(shares)
+            if error < _BOUNDARY_PRECISION:
                 break
-        if not error < _WALL_ERROR:
+        if not error < _BOUNDARY_ERROR:
             raise _Unconfirmed
         return math.log(np.mean(shares))
 
-    def _density(self, names: Sequence[str], positions: Array) -> tuple[Array, Array]:
-        """Of these parameters alone. The gradient holds each element's part of it."""
-        declared = self._found.program.declared("data")
+    def _evaluate(self, names: Sequence[str], positions: Array) -> tuple[Array, Array]:
+        """Return these parameters' normalised log density, and a gradient that holds its terms."""
+        declared = self._normalised.program.declared("data")
         data = {name: value for name, value in self._data.items() if name in declared}
-        data[self._found.switches] = [int(name in names) for name in self._blocks]
+        data[self._normalised.switches] = [int(name in names) for name in self._blocks]
         weights = np.tile(self._weights, (len(positions), 1))
         return self._bind(self._weighted, data).density(np.hstack([positions, weights]))
 

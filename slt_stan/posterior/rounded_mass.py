@@ -1,7 +1,7 @@
 """The mass that is lost where a parameter lies closer to its bound than a double can tell.
 
 Stan rounds such a value onto the bound, and rejects it if the density is infinite there. So the
-chains meet a wall that the model does not have.
+chains meet a boundary that the model does not have.
 """
 
 from collections.abc import Callable
@@ -15,13 +15,15 @@ from slt_stan.inference.target import FREE, LogDensity, thinned
 
 MOST_LOST = 0.01  # nats, a fifth of the default precision of a free energy
 # In unconstrained coordinates: where 1 − exp(−x) rounds to 1, and from where exp(−x) underflows,
-# or its square does. A wall anywhere else is the model's own.
+# or its square does. A boundary anywhere else is the model's own.
 _ROUNDING, _UNDERFLOW = (30.0, 40.0), 300.0
-_CLEAR_OF_NOISE = 0.8  # the share of the way to a wall at which the density is still accurate
+_CLEAR_OF_NOISE = 0.8  # the share of the way to a boundary at which the density is accurate
 _MOST_DRAWS, _MOST_PROBES, _BISECTIONS = 2000, 200, 8
 
 
 class Loss(NamedTuple):
+    """Mass that the draws lack, with the words that tell the user of it."""
+
     nats: float
     name: str  # of the parameter that loses most
 
@@ -50,7 +52,7 @@ def measure(
     """Return the loss that these draws imply, if it is more than `MOST_LOST`.
 
     Near a bound the density is a power, and so linear in the coordinate. Each draw in the last half
-    of the way to a wall thus tells how much mass lies beyond it.
+    of the way to a boundary thus tells how much mass lies beyond it.
 
     `restore` takes positions to the coordinates of the user's program, which `bound` and `kinds`
     describe.
@@ -65,36 +67,55 @@ def measure(
         return None
     chosen = thinned(np.arange(len(rows)), _MOST_PROBES)
     weight = len(rows) / len(chosen) / len(draws)
-    starts, axes = draws[rows[chosen]], axes[chosen]
-    each, values = np.arange(len(axes)), starts[np.arange(len(axes)), axes]
+    axes = axes[chosen]
+    shares = _measure_shares(density, draws[rows[chosen]], axes, restore)
+    nats = weight * float(np.nansum(shares))
+    if not nats > MOST_LOST:
+        return None
+    return Loss(nats, _name_coordinate(bound, axes[np.nanargmax(shares)], draws.shape[1]))
 
-    def at(factors: Array) -> tuple[Array, Array]:
-        """Return the log density and its outward slope, with each coordinate multiplied."""
+
+def _measure_shares(
+    density: LogDensity, starts: Array, axes: Array, restore: Callable[[Array], Array]
+) -> Array:
+    """Return the mass beyond the boundary on each start's axis, relative to that of the start."""
+    each = np.arange(len(axes))
+    values = starts[each, axes]
+
+    def stretch(factors: Array) -> Array:
+        """Return the starts, with each one's coordinate multiplied by its factor."""
         points = starts.copy()
         points[each, axes] = factors * values
-        height, gradient = density(points)
-        return height, np.sign(values) * gradient[each, axes]
+        return points
+
+    def evaluate(factors: Array) -> tuple[Array, Array]:
+        """Return the log density and its outward slope there."""
+        log_density, gradient = density(stretch(factors))
+        return log_density, np.sign(values) * gradient[each, axes]
 
     inside, outside = np.ones(len(axes)), np.full(len(axes), 2.0)
-    is_walled = ~np.isfinite(at(outside)[0])
-    if not is_walled.any():
-        return None
+    has_boundary = ~np.isfinite(evaluate(outside)[0])
+    if not has_boundary.any():
+        return np.zeros(len(axes))
     for _ in range(_BISECTIONS):
         middle = (inside + outside) / 2
-        is_finite = np.isfinite(at(middle)[0])
-        inside, outside = np.where(is_finite, middle, inside), np.where(is_finite, outside, middle)
-    walls = inside * np.abs(values)
-    at_walls = starts.copy()
-    at_walls[each, axes] = inside * values
-    places = np.abs(restore(at_walls)[each, axes])
-    is_walled &= ((_ROUNDING[0] < places) & (places < _ROUNDING[1])) | (places > _UNDERFLOW)
+        is_finite = np.isfinite(evaluate(middle)[0])
+        inside = np.where(is_finite, middle, inside)
+        outside = np.where(is_finite, outside, middle)
+    boundaries = inside * np.abs(values)
+    places = np.abs(restore(stretch(inside))[each, axes])
+    is_rounding = ((_ROUNDING[0] < places) & (places < _ROUNDING[1])) | (places > _UNDERFLOW)
     with np.errstate(all="ignore"):
-        height, slope = at(_CLEAR_OF_NOISE * inside)
-        fall = height + slope * (1 - _CLEAR_OF_NOISE) * walls - at(np.ones(len(axes)))[0]
-        shares = np.where(is_walled & (slope < 0), np.exp(fall) / -slope / (walls / 2), 0)
-    if not weight * np.nansum(shares) > MOST_LOST:
-        return None
-    moved = np.zeros((2, draws.shape[1]))
-    moved[1, axes[np.nanargmax(shares)]] = 1
-    name = next(key for key, own in bound.constrain(moved).items() if (own[0] != own[1]).any())
-    return Loss(weight * float(np.nansum(shares)), name)
+        log_density, slope = evaluate(_CLEAR_OF_NOISE * inside)
+        at_boundary = log_density + slope * (1 - _CLEAR_OF_NOISE) * boundaries
+        fall = at_boundary - evaluate(np.ones(len(axes)))[0]
+        is_lost = has_boundary & is_rounding & (slope < 0)
+        return np.where(is_lost, np.exp(fall) / -slope / (boundaries / 2), 0)
+
+
+def _name_coordinate(bound: Bound, axis: int, dimension: int) -> str:
+    """Return the name of the parameter that changes when this coordinate does."""
+    points = np.zeros((2, dimension))
+    points[1, axis] = 1
+    parameters = bound.constrain(points)
+    return next(name for name, (before, after) in parameters.items() if (before != after).any())

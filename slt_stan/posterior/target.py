@@ -25,6 +25,9 @@ _SCOUT_DEPTH = 7  # of the tree, for a scout: one chain that is sent to weigh a 
 _TRIED_STARTS = 10  # for each chain
 _FIRST_STREAM = 1000  # of random numbers, clear of those that a plain fit takes
 _CALIBRATING_DRAWS = 200
+_COMPARED_DRAWS = 8  # the likeliest of those, at which rounding is least
+_OFFSET_ATOL, _OFFSET_RTOL = 1e-5, 1e-9  # the rounding in what should be one constant
+_INIT_RADIUS = 2  # Stan's default, for random starts on the unconstrained scale
 _MOST_RESTARTS = 2
 
 
@@ -72,7 +75,8 @@ class StanTarget(Target):
         starts = []
         for inits in map(self.options.inits_of, range(self.options.chains)):
             if isinstance(inits, dict):
-                drawn = self.whole.constrain(rng.uniform(-2, 2, (1, self.whole.dimension())))
+                position = rng.uniform(-_INIT_RADIUS, _INIT_RADIUS, (1, self.whole.dimension()))
+                drawn = self.whole.constrain(position)
                 for name in drawn.keys() & inits.keys():
                     drawn[name] = np.reshape(inits[name], drawn[name].shape)
                 starts.append(self.whole.unconstrain(drawn))
@@ -120,8 +124,10 @@ class StanTarget(Target):
 
     def calibrate(self, positions: Array) -> None:
         """Make `joint` − `prior` the log likelihood with all its constants, judging by these."""
-        heights = self.joint(positions)[0]
-        best = np.argsort(-heights)[: min(8, int(np.isfinite(heights).sum()))]
+        log_densities = self.joint(positions)[0]
+        best = np.argsort(-log_densities)[
+            : min(_COMPARED_DRAWS, int(np.isfinite(log_densities).sum()))
+        ]
         if not len(best):
             self._offset = self._offset or 0.0
             return
@@ -129,8 +135,8 @@ class StanTarget(Target):
             recorded = self.whole.outputs(positions[best])[self._program.total_name]
         total = recorded + self._program.log_jacobian
         prior_checks.require_likelihood(total)
-        missing = total - (heights[best] - self.prior(positions[best])[0])
-        is_constant = np.abs(missing - missing[0]) <= 1e-5 + 1e-9 * np.abs(total)
+        missing = total - (log_densities[best] - self.prior(positions[best])[0])
+        is_constant = np.abs(missing - missing[0]) <= _OFFSET_ATOL + _OFFSET_RTOL * np.abs(total)
         has_guessed_prior = self._program.prior_is_guess and self._prior != self._program.source
         if has_guessed_prior and not is_constant.all():
             self._program = dataclasses.replace(self._program, prior=None)
@@ -142,15 +148,17 @@ class StanTarget(Target):
     def _pick_starts(self, inv_temp: float) -> Array | None:
         """Return the best of a few random starts for each chain. A bad one can cost the most."""
         rng = np.random.default_rng([self._seed, self._original._streams.last])
-        drawn = rng.uniform(-2, 2, (self.options.chains, _TRIED_STARTS, self.whole.dimension()))
+        shape = self.options.chains, _TRIED_STARTS, self.whole.dimension()
+        drawn = rng.uniform(-_INIT_RADIUS, _INIT_RADIUS, shape)
         density = self.joint if inv_temp else self.prior
-        heights = density(np.concatenate(drawn))[0].reshape(len(drawn), -1)
-        is_possible = np.isfinite(heights).any(axis=1).all()
-        return drawn[np.arange(len(drawn)), heights.argmax(axis=1)] if is_possible else None
+        log_densities = density(np.concatenate(drawn))[0].reshape(len(drawn), -1)
+        is_possible = np.isfinite(log_densities).any(axis=1).all()
+        return drawn[np.arange(len(drawn)), log_densities.argmax(axis=1)] if is_possible else None
 
     def _make_chains(
         self, inv_temp: float, options: Options, restarts: Sequence[Restart], *, is_checked: bool
     ) -> Chains:
+        """Return chains that run when they are asked for draws."""
         request = Request(
             float(inv_temp),
             options,
@@ -172,8 +180,9 @@ class StanTarget(Target):
         return draws
 
     def _run_and_check(self, request: Request, retries: int = _MOST_RESTARTS) -> Draws:
-        """Return the same, once the chains are seen not to have gone astray."""
-        inv_temp, is_first = request.inv_temp, request.starts[0].step_size is None
+        """Return the request's draws, once the chains are seen not to have gone astray."""
+        inv_temp = request.inv_temp
+        is_first = request.starts[0].step_size is None
         if is_first and not inv_temp:
             self._require_no_flat_axis()
         draws = self._run(request)
@@ -182,13 +191,15 @@ class StanTarget(Target):
             return self._run_and_check(dataclasses.replace(request, restarts=restarts), retries - 1)
         if not is_first:
             return draws
-        positions, prior = np.concatenate(draws.stats["position"]), self._prior
+        positions = np.concatenate(draws.stats["position"])
+        earlier_prior = self._prior
         if self._offset is None:
             self.calibrate(thinned(positions, _CALIBRATING_DRAWS))
-            if not inv_temp and self._prior != prior:  # the guess at the prior was wrong
+            if not inv_temp and self._prior != earlier_prior:  # the guess at the prior was wrong
                 return self._run_and_check(request)
         if inv_temp:
-            self.verify(positions[np.argsort(-self.joint(positions)[0])[: len(positions) // 2]])
+            likeliest_first = np.argsort(-self.joint(positions)[0])
+            self.verify(positions[likeliest_first[: len(positions) // 2]])
         elif self._program.is_cut_at_zero and not self._program.prior:
             prior_checks.require_no_wall(self._engine, self._program, positions)
         return draws
@@ -205,6 +216,7 @@ class StanTarget(Target):
         return prior_constant.read(self._program, self.prior)
 
     def _explain_prior(self, error: StanError) -> str:
+        """Return Stan's error in the terms of whichever program stands for the prior."""
         is_whole = self._prior == self._program.source
         return (self._program.explain if is_whole else self._program.explain_prior)(error)
 
@@ -222,6 +234,7 @@ def _restart_at(points: Mapping[str, Array], chains: int) -> list[Restart]:
 
 
 def _with_finite_gradient(value: Array, gradient: Array) -> tuple[Array, Array]:
+    """Return both, with 0 for each part of the gradient that is not finite."""
     if not np.isfinite(gradient).all():
         gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
     return value, gradient

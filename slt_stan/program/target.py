@@ -24,6 +24,9 @@ _PROBED_AXES = 64
 _MOST_EXAMINED = 1000  # draws
 _VERIFIED_DRAWS = 8
 _FAR = 700.0  # the position of a value that was rounded onto its bound
+# Where any proper prior has fallen off: for a free coordinate, and for the logarithm of a bounded
+# one, which must stay short of overflow.
+_FAR_FREE, _FAR_LOG = (-1e100, 1e100), (600, 650)
 
 
 class ProgramTarget(StanTarget):
@@ -39,7 +42,8 @@ class ProgramTarget(StanTarget):
         chosen: Collection[str] = (),
     ) -> None:
         super().__init__(engine, program, options, seed, chosen)
-        self._posterior, self._is_verified = posterior, False
+        self._posterior = posterior
+        self._is_verified = False
         self._linked: set[str] = set()  # variables that may be rounded onto a bound, to no harm
 
     def rough_dimension(self) -> int:
@@ -52,12 +56,15 @@ class ProgramTarget(StanTarget):
             spec = declaration.type
             assert spec is not None
             bounds = len({"lower", "upper"} & dict(spec.constraints).keys())
-            kind = (FREE, POSITIVE, CONSTRAINED)[bounds if spec.base == spec.plain_base else 2]
-            kinds += [kind] * spec.dimension(values[name].shape[1:] if name in values else (0,))
+            is_plain = spec.base == spec.plain_base
+            kind = (FREE, POSITIVE, CONSTRAINED)[bounds] if is_plain else CONSTRAINED
+            shape = values[name].shape[1:] if name in values else (0,)
+            kinds += [kind] * spec.dimension(shape)
         return np.array(kinds, int)
 
     def opened(self, positions: Array) -> "ProgramTarget | None":
-        program, some = self._program, thinned(positions, _MOST_EXAMINED)
+        program = self._program
+        some = thinned(positions, _MOST_EXAMINED)
         piled = extreme_shapes.find_piled(program, self._prior_bound, some)
         # A gamma variable underflows only at a shape so small that non-centring does harm.
         if "exp" not in piled.values():
@@ -71,10 +78,12 @@ class ProgramTarget(StanTarget):
         if program is self._program:
             return None
         other = ProgramTarget(self._posterior, self._engine, program, self.options, self._seed)
-        other._original, other.options, other._linked = self._original, self.options, linked
+        other._original = self._original
+        other.options = self.options
+        other._linked = linked
         other._resumed = self.whole.constrain(thinned(positions, self.options.chains))
         try:
-            other.whole.dimension()
+            other.whole.dimension()  # raises if the engine refuses the rewritten program
         except Refused:
             return None
         return other
@@ -93,7 +102,8 @@ class ProgramTarget(StanTarget):
         return funnels.harmful(self._program, self.whole, self.prior, positions)
 
     def measure_lost_mass(self, inv_temp: float, positions: Array) -> rounded_mass.Loss | None:
-        density, original = tempered(self, inv_temp), self._original
+        density = tempered(self, inv_temp)
+        original = self._original
         kinds = original.constraints()
         return rounded_mass.measure(density, positions, self.restored, original.whole, kinds)
 
@@ -131,16 +141,19 @@ class ProgramTarget(StanTarget):
         return [Restart(draws.restarts[chain].state) for chain in sources]
 
     def _require_no_flat_axis(self) -> None:
-        """A short run along such an axis does not get far enough to be seen running away."""
+        """Raise if the prior is flat along a coordinate.
+
+        A short run along such an axis does not get far enough to be seen running away.
+        """
         position = np.linspace(0.1, 0.3, self._prior_bound.dimension())
-        (height,), (slope,) = self.prior(position[None])
-        if not np.isfinite(height):
+        (log_density,), (slope,) = self.prior(position[None])
+        if not np.isfinite(log_density):
             return
         # A slope of 1 is the Jacobian of a parameter with one bound, and no prior.
         for axis in np.flatnonzero((slope == 0) | (slope == 1))[:_PROBED_AXES].tolist():
             far = np.tile(position, (2, 1))
-            far[:, axis] = [600, 650] if slope[axis] else [-1e100, 1e100]
-            if (self.prior(far)[0] >= height).any():
+            far[:, axis] = _FAR_LOG if slope[axis] else _FAR_FREE
+            if (self.prior(far)[0] >= log_density).any():
                 far[0, axis] = position[axis] + 1
                 values = self._prior_bound.constrain(np.vstack([position, far[0]]))
                 raise runaways.improper(self._posterior.parameter_names, values)
