@@ -24,16 +24,22 @@ _TOLERANCE = 1e-8  # nats
 _SOLVABLE_OVERLAP = 0.01  # below it, a Newton step divides noise by nothing
 _UNKNOWN_ERROR = 1e3
 _KEPT_SHARE = 0.4  # of a rung's draws that stay effective when reweighted to the next rung
+# Control variates must cut an error to this share of itself, since a small gain may be luck.
+_MOST_REMAINING = 0.8
+_LARGEST_SHIFT = 5  # errors. If controls move a mean further, Stein's identity fails there.
 
 
 @dataclass(frozen=True)
 class LadderSum:
+    """The free energy of a ladder, with where its error comes from."""
+
     free_energy: float
     rung_errors: Array  # each rung's share of the MCSE; the shares add in squares
     overlaps: Array  # of each rung with the next
 
     @property
     def mcse(self) -> float:
+        """Return the Monte Carlo standard error of the free energy."""
         return float(np.linalg.norm(self.rung_errors))
 
 
@@ -76,11 +82,11 @@ class Bridge:
 
     @property
     def independent_error(self) -> float:
-        """Bennett's own, for independent draws and little overlap."""
+        """Return Bennett's own error, which holds for independent draws and little overlap."""
         return min(1 / math.sqrt(self._slope), _UNKNOWN_ERROR)
 
     def influences(self) -> tuple[Array, Array]:
-        """Return those of each rung's draws on the log ratio. Their means make a Newton step."""
+        """Return each rung's influences on the log ratio. Their means make a Newton step."""
         up, down = self._mistake_chances()
         return up * (up.size / self._slope), -down * (down.size / self._slope)
 
@@ -92,11 +98,11 @@ class Bridge:
 def sum_ladder(
     inv_temps: Sequence[float], totals: Sequence[Array], gradients: Sequence[Gradients] = ()
 ) -> LadderSum:
-    """F = −Σ log ratios. `gradients` holds each rung's positions and scores, where it has them."""
-    bridges = [
-        Bridge(*pair, step)
-        for pair, step in zip(itertools.pairwise(totals), np.diff(inv_temps), strict=True)
-    ]
+    """Return F = −Σ log ratios, from each rung's log likelihoods as (chain, draw).
+
+    `gradients` holds each rung's positions and scores, where it has them.
+    """
+    bridges = _join_rungs(inv_temps, totals)
     # Control variates move each ratio by about its raw error. One Newton step would leave a bias of
     # that error squared, which matters beside the much smaller error that remains.
     errors = _newton_step(bridges, gradients)
@@ -111,19 +117,28 @@ def sum_ladder(
 
 
 def sum_populations(inv_temps: Sequence[float], totals: Sequence[Array]) -> tuple[LadderSum, Array]:
-    """For rungs that descend from each other, row by row. Also each row's own error in F."""
+    """Return the sum of rungs that descend from each other row by row, and each row's error in F.
+
+    The MCSE is raised to what the scatter of the rows implies, if that is more.
+    """
     summed = sum_ladder(inv_temps, totals)
     misses = sum(
         -influence.mean(axis=1)
-        for pair, step in zip(itertools.pairwise(totals), np.diff(inv_temps), strict=True)
-        for influence in Bridge(*pair, step).influences()
+        for bridge in _join_rungs(inv_temps, totals)
+        for influence in bridge.influences()
     )
     misses = np.asarray(misses)
     scatter = between_chains(misses[:, None])
-    errors = (
-        summed.rung_errors * max(1, scatter / summed.mcse) if summed.mcse else summed.rung_errors
-    )
+    errors = summed.rung_errors
+    if summed.mcse:
+        errors = errors * max(1, scatter / summed.mcse)
     return LadderSum(summed.free_energy, errors, summed.overlaps), misses
+
+
+def _join_rungs(inv_temps: Sequence[float], totals: Sequence[Array]) -> list[Bridge]:
+    """Return the bridge from each rung to the next."""
+    pairs = zip(itertools.pairwise(totals), np.diff(inv_temps), strict=True)
+    return [Bridge(lower, upper, step) for (lower, upper), step in pairs]
 
 
 def _newton_step(bridges: Sequence[Bridge], gradients: Sequence[Gradients]) -> Array:
@@ -134,17 +149,14 @@ def _newton_step(bridges: Sequence[Bridge], gradients: Sequence[Gradients]) -> A
     errors, moves = [], []
     from_below: Array | float = 0.0
     for bridge, controls in itertools.zip_longest([*bridges, None], gradients):
-        own, following = bridge.influences() if bridge else (0.0, 0.0)
-        both = np.stack(np.broadcast_arrays(from_below, own), axis=-1)
+        from_above, following = bridge.influences() if bridge else (0.0, 0.0)
+        both = np.stack(np.broadcast_arrays(from_below, from_above), axis=-1)
         error = standard_error(both.sum(axis=-1))
         if controls:
             sharper = controlled(both, *controls)
-            shift, remaining = (
-                (sharper - both).sum(axis=-1).mean(),
-                standard_error(sharper.sum(axis=-1)),
-            )
-            # A small gain may be luck, and a large shift means that Stein's identity fails here.
-            if remaining < 0.8 * error and abs(shift) < 5 * error:
+            shift = (sharper - both).sum(axis=-1).mean()
+            remaining = standard_error(sharper.sum(axis=-1))
+            if remaining < _MOST_REMAINING * error and abs(shift) < _LARGEST_SHIFT * error:
                 both, error = sharper, remaining
         errors.append(error)
         moves.append(both.mean(axis=(0, 1)))
@@ -156,15 +168,20 @@ def _newton_step(bridges: Sequence[Bridge], gradients: Sequence[Gradients]) -> A
 
 
 def next_inv_temp(total: Array, last: float, stops: Sequence[float]) -> float:
-    """The furthest that keeps a fixed share of these draws at `last` effective, and passes no
-    stop. A step is stretched a little rather than leave a sliver before one."""
-    finite, stop = total[np.isfinite(total)], next(beta for beta in stops if beta > last)
+    """Return the furthest inverse temperature that keeps a fixed share of these draws effective.
+
+    The draws are at `last`. No stop is passed, and a step is stretched a little rather than leave
+    a sliver before one.
+    """
+    finite = total[np.isfinite(total)]
+    stop = next(beta for beta in stops if beta > last)
 
     def surplus(log_step: float) -> float:
         weights = ImportanceWeights(math.exp(log_step) * (finite - finite.max()))
         return weights.effective_size / finite.size - _KEPT_SHARE
 
-    if surplus(longest := math.log((stop - last) / 1.3)) >= 0:
+    longest = math.log((stop - last) / 1.3)
+    if surplus(longest) >= 0:
         return stop
     shortest = math.log(0.01) - math.log(finite.max() - finite.min())
     return last + math.exp(brentq(surplus, shortest, longest, xtol=0.01))

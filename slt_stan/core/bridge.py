@@ -14,39 +14,48 @@ from scipy.special import expit
 from slt_stan.core import Array, bennett, mcse
 
 _HITS = 100  # the proposal's draws, for each unit of mass, from which a region counts as covered
-_MANY_CHAINS = 8
+_MANY_CHAINS = 8  # the means of fewer give too rough an error, and their effective size must serve
+LARGE_TERM_SHARE = 0.02  # of a sum. While no term is above it, their tail does not matter.
 
 
 class Bridged(NamedTuple):
+    """A log normalising constant, with its errors and the signs of how well the bridge held."""
+
     log_constant: float
-    own_error: float  # the two parts of the MCSE, from each kind of draw
+    chain_error: float  # the two parts of the MCSE, from each kind of draw
     proposal_error: float
     covered: float  # the share of the density's mass that the proposal's draws reach
     pareto_k: float  # of the terms, where the largest of them matters
 
     @property
     def mcse(self) -> float:
-        return math.hypot(self.own_error, self.proposal_error)
+        return math.hypot(self.chain_error, self.proposal_error)
 
 
-def bridge(own: Array, proposed: Array) -> Bridged:
-    """Each holds log density − log proposal: `own` as (chain, draw), and `proposed` flat."""
-    if not np.isfinite(proposed).any():
-        return Bridged(float(np.median(own)), math.inf, math.inf, 0.0, math.inf)
-    ranks = np.searchsorted(np.sort(own, axis=None), own).astype(float)
-    worth = min(mcse.effective_size(ranks), own.size)
-    log_constant = bennett.solve(proposed, own, worth)
-    offset = math.log(worth / proposed.size) - log_constant
-    theirs, ours = bennett.mistake_chances(proposed, own, offset)
-    if not ours.any():
+def bridge(chain_ratios: Array, proposal_ratios: Array) -> Bridged:
+    """Return the log constant, from log density − log proposal at the two kinds of draw.
+
+    `chain_ratios` is at the density's draws, as (chain, draw). `proposal_ratios` is flat.
+    """
+    if not np.isfinite(proposal_ratios).any():
+        return Bridged(float(np.median(chain_ratios)), math.inf, math.inf, 0.0, math.inf)
+    ranks = np.searchsorted(np.sort(chain_ratios, axis=None), chain_ratios).astype(float)
+    effective_size = min(mcse.effective_size(ranks), chain_ratios.size)
+    log_constant = bennett.solve(proposal_ratios, chain_ratios, effective_size)
+
+    offset = math.log(effective_size / proposal_ratios.size) - log_constant
+    proposal_terms, chain_terms = bennett.mistake_chances(proposal_ratios, chain_ratios, offset)
+    if not chain_terms.any():
         return Bridged(log_constant, math.inf, math.inf, 0.0, math.inf)
-    shapes = [mcse.pareto_k(v) for v in (ours, theirs) if v.max() > 0.02 * v.sum()]
-    # The means of a few chains give too rough an error, and their effective size allows for them.
-    scatter = mcse.between_chains(ours) if len(ours) >= _MANY_CHAINS else 0.0
+    shapes = [
+        mcse.pareto_k(terms)
+        for terms in (chain_terms, proposal_terms)
+        if terms.max() > LARGE_TERM_SHARE * terms.sum()
+    ]
+    scatter = mcse.between_chains(chain_terms) if len(chain_terms) >= _MANY_CHAINS else 0.0
+    chain_error = max(mcse.standard_error(chain_terms), scatter) / float(chain_terms.mean())
+    proposal_error = proposal_terms.std() / proposal_terms.mean() / math.sqrt(proposal_terms.size)
+    covered = expit(log_constant - chain_ratios + math.log(proposal_ratios.size / _HITS)).mean()
     return Bridged(
-        log_constant,
-        max(mcse.standard_error(ours), scatter) / float(ours.mean()),
-        float(theirs.std() / theirs.mean() / math.sqrt(theirs.size)),
-        float(expit(log_constant - own + math.log(proposed.size / _HITS)).mean()),
-        max(shapes, default=0.0),
+        log_constant, chain_error, float(proposal_error), float(covered), max(shapes, default=0.0)
     )

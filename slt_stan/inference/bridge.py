@@ -5,7 +5,7 @@ The pilot shapes the proposal and is thrown away. Every draw of the run counts, 
 
 import math
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,13 @@ _SAFETY = 1.3  # on the draws that a pilot calls for, since its own error is rou
 # Only a long run shows a tail that the proposal lacks. So it is cut below its usual length only
 # where it still has this many times the draws that the pilot calls for.
 _MARGIN = 12
+_FEWEST_PROPOSED = 1000  # draws of the proposal in one round, even if the budget has ended
+_MOST_PROPOSED_FOR_EACH = 16  # of the chains' draws, where those cannot be added to
+_ROOM_FOR_PILOTS = 4  # another pilot is run only if this many of its length can be afforded
+_HOPELESS_NEED = 4  # times the affordable draws, beyond which a poor bridge is not pursued
+_MOST_FIRST_ROUND = 4  # times a usual run or the last pilot, as a pilot may call for too many
+_PATIENCE = 3  # usual runs. Slow chains come to agree in so many; those in other modes never do.
+_LEAST_GROWTH = 1 / 8  # of the draws so far, below which another round is not worth its refit
 
 
 class Bridgeable(Protocol):
@@ -31,22 +38,30 @@ class Bridgeable(Protocol):
 
     @property
     def room(self) -> float:
-        """For further draws."""
+        """Return how many more draws the chains may make."""
 
     def refit(self) -> None:
         """Fit the proposal to the draws so far."""
 
-    def own(self, count: int) -> Array:
-        """Ratios at about so many further draws, as (chain, draw)."""
+    def draw_from_chains(self, count: int) -> Array:
+        """Return the ratios at about `count` further draws of the chains, as (chain, draw)."""
 
-    def proposed(self, count: int) -> Array:
-        """Ratios at draws of the proposal."""
+    def draw_from_proposal(self, count: int) -> Array:
+        """Return the ratios at about `count` draws of the proposal, in a flat array."""
 
     def adjust(self) -> bool:
-        """Mend what the latest draws show to be amiss. Whether that calls for another pilot."""
+        """Mend what the latest draws show to be amiss, and tell whether another pilot is due."""
 
     def r_hat(self, count: int) -> float:
-        """Of so many latest draws."""
+        """Return the R-hat of the latest `count` draws."""
+
+
+class _Sizing(NamedTuple):
+    """What the pilots say of the run."""
+
+    needed: float  # draws of all chains
+    error: float  # to aim at; infinite where no affordable run would be trusted
+    pilot: int  # the draws that the pilots had grown to
 
 
 def constant(
@@ -58,54 +73,107 @@ def constant(
     *,
     may_shorten: bool = False,
 ) -> Run:
-    """Bridge until the MCSE is below `error`, or the budget ends. Every sampler uses this loop.
+    """Return a bridge that has run until its MCSE is below `error`, or the budget has ended.
 
-    `pilot` and `fewest` are the draws of all chains in the first pilot, and in a usual run.
+    Every sampler uses this loop. `pilot` and `fewest` are the draws of all chains in the first
+    pilot, and in a usual run. With a `pilot` of 0 there is none.
     """
-
-    def proposed(count: float) -> Array:
-        budget.spend(count := max(min(int(count), budget.left), 1000))
-        return source.proposed(count)
-
-    def affordable(count: float) -> int:
-        return int(min(count, budget.left / (1 + _PROPOSED_FOR_EACH), source.room))
-
-    needed = math.inf
-    for _ in range(_MOST_PILOTS if pilot else 0):
+    if pilot:
+        sizing = _run_pilots(source, error, budget, pilot, fewest)
+    else:
+        sizing = _Sizing(needed=math.inf, error=error, pilot=0)
+    if sizing.needed > fewest / 2:
         source.refit()
-        own = source.own(pilot)
-        trial = bridge(own, proposed(own.size))
-        # The run has more of the proposal's draws, which about halves the variance.
-        needed = _SAFETY * own.size * (trial.mcse / error) ** 2 / 2
-        needed = needed if source.r_hat(own.size) < verdict.HOPELESS_R_HAT else fewest
+    count = _size_first_round(source, budget, sizing, fewest, may_shorten=may_shorten)
+    return _run_rounds(source, budget, sizing, count, fewest)
+
+
+def _run_pilots(
+    source: Bridgeable, error: float, budget: Budget, pilot: int, fewest: int
+) -> _Sizing:
+    """Run pilots until the chains and the proposal will serve, and return what the run needs."""
+    for _ in range(_MOST_PILOTS):
+        source.refit()
+        chain_ratios = source.draw_from_chains(pilot)
+        draws = chain_ratios.size
+        trial = bridge(chain_ratios, _propose(source, budget, draws))
+        if source.r_hat(draws) < verdict.HOPELESS_R_HAT:
+            # The run has more of the proposal's draws, which about halves the variance.
+            needed = _SAFETY * draws * (trial.mcse / error) ** 2 / 2
+        else:
+            needed = fewest
         # A proposal gains from more draws, which is worth having where the run would be long.
-        is_short = needed > 2 * own.size + fewest
-        pilot *= 2 if is_short else 1
-        if not (source.adjust() or is_short) or affordable(4 * pilot) < 4 * pilot:
+        is_too_short = needed > 2 * draws + fewest
+        if is_too_short:
+            pilot *= 2
+        was_adjusted = source.adjust()
+        if not (was_adjusted or is_too_short):
             break
-    if pilot and verdict.is_poor(trial) and needed > 4 * affordable(math.inf):
-        needed, error = 0, math.inf  # it would end with a warning all the same
-    if needed > fewest / 2:
-        source.refit()
-    shortest = int(np.clip(_MARGIN * needed, fewest / 4, fewest)) if may_shorten else fewest
-    own = source.own(max(shortest, affordable(min(needed, 4 * max(pilot, fewest)))))
-    theirs = proposed(_PROPOSED_FOR_EACH * own.size)
+        if _afford(source, budget, _ROOM_FOR_PILOTS * pilot) < _ROOM_FOR_PILOTS * pilot:
+            break
+    if verdict.is_poor(trial) and needed > _HOPELESS_NEED * _afford(source, budget, math.inf):
+        # A long run would end with a warning all the same.
+        return _Sizing(needed=0, error=math.inf, pilot=pilot)
+    return _Sizing(needed, error, pilot)
+
+
+def _size_first_round(
+    source: Bridgeable, budget: Budget, sizing: _Sizing, fewest: int, *, may_shorten: bool
+) -> int:
+    """Return the number of the chains' draws with which the run begins."""
+    shortest = fewest
+    if may_shorten:
+        shortest = int(np.clip(_MARGIN * sizing.needed, fewest / 4, fewest))
+    wanted = min(sizing.needed, _MOST_FIRST_ROUND * max(sizing.pilot, fewest))
+    return max(shortest, _afford(source, budget, wanted))
+
+
+def _run_rounds(
+    source: Bridgeable, budget: Budget, sizing: _Sizing, count: int, fewest: int
+) -> Run:
+    """Return a bridge from `count` draws of the chains, and from more for as long as they help."""
+    chain_ratios = source.draw_from_chains(count)
+    proposal_ratios = _propose(source, budget, _PROPOSED_FOR_EACH * chain_ratios.size)
     while True:
-        found, r_hat = bridge(own, theirs), source.r_hat(own.size)
-        # Slow chains come to agree in a few times the draws. Those in other modes never do.
-        is_slow = r_hat > verdict.MAX_R_HAT and own.size < 3 * fewest
-        growth = np.clip(_SAFETY * (found.mcse / error) ** 2 - 1, 1 if is_slow else 0.5, 2)
-        more = affordable(growth * own.size) if r_hat < verdict.HOPELESS_R_HAT else 0
-        if (found.mcse > error or is_slow) and more > own.size / 8:
+        draws = chain_ratios.size
+        run = Run(bridge(chain_ratios, proposal_ratios), draws, source.r_hat(draws))
+        more = _size_next_round(source, budget, run, sizing.error, fewest)
+        may_propose = len(proposal_ratios) < min(_MOST_PROPOSED_FOR_EACH * draws, budget.left)
+        if more:
             # Rounds with different proposals pool, as long as each has both kinds of draw alike.
             source.refit()
-            own = np.hstack([own, latest := source.own(more)])
-            theirs = np.r_[theirs, proposed(_PROPOSED_FOR_EACH * latest.size)]
-        elif found.mcse > error and not pilot and len(theirs) < min(16 * own.size, budget.left):
-            theirs = np.r_[theirs, proposed(len(theirs))]
+            latest = source.draw_from_chains(more)
+            chain_ratios = np.hstack([chain_ratios, latest])
+            proposal_count = _PROPOSED_FOR_EACH * latest.size
+        elif run.bridged.mcse > sizing.error and not sizing.pilot and may_propose:
+            proposal_count = len(proposal_ratios)
         else:
-            break
-    return Run(found, own.size, r_hat)
+            return run
+        proposal_ratios = np.r_[proposal_ratios, _propose(source, budget, proposal_count)]
+
+
+def _size_next_round(
+    source: Bridgeable, budget: Budget, run: Run, error: float, fewest: int
+) -> int:
+    """Return how many draws the chains should add: 0 if none are needed, or none would help."""
+    is_slow = run.r_hat > verdict.MAX_R_HAT and run.draws < _PATIENCE * fewest
+    shortfall = _SAFETY * (run.bridged.mcse / error) ** 2 - 1
+    growth = np.clip(shortfall, 1 if is_slow else 0.5, 2)
+    more = _afford(source, budget, growth * run.draws) if run.r_hat < verdict.HOPELESS_R_HAT else 0
+    is_needed = run.bridged.mcse > error or is_slow
+    return more if is_needed and more > _LEAST_GROWTH * run.draws else 0
+
+
+def _propose(source: Bridgeable, budget: Budget, count: int) -> Array:
+    """Return the ratios at about `count` draws of the proposal, and charge them to the budget."""
+    count = max(min(count, budget.left), _FEWEST_PROPOSED)
+    budget.spend(count)
+    return source.draw_from_proposal(count)
+
+
+def _afford(source: Bridgeable, budget: Budget, count: float) -> int:
+    """Return how many of `count` draws the chains can make, with the proposal's to match."""
+    return int(min(count, budget.left / (1 + _PROPOSED_FOR_EACH), source.room))
 
 
 class Chains:
@@ -121,17 +189,21 @@ class Chains:
         rng: np.random.Generator,
         budget: Budget,
     ) -> None:
-        self._target, self._sampler, self._rng, self._budget = target, sampler, rng, budget
-        self._density, self._positions = tempered(target, inv_temp), first
+        self._target = target
+        self._sampler = sampler
+        self._rng = rng
+        self._budget = budget
+        self._density = tempered(target, inv_temp)
+        self._positions = first
         self.room = min(room, MOST_VALUES / first.shape[2])
         self._stats: list[Mapping[str, Array]] = []
         self.adjust()
 
     def refit(self) -> None:
-        self._proposal = _fitted(self._density, self._positions, self._rng, refines=True)
+        self._proposal = _fit_proposal(self._density, self._positions, self._rng, refines=True)
 
-    def own(self, count: int) -> Array:
-        drawn = self._sampler.draw(-(-count // len(self._positions)))
+    def draw_from_chains(self, count: int) -> Array:
+        drawn = self._sampler.draw(math.ceil(count / len(self._positions)))
         x = self._target.relabelled(np.concatenate(drawn), self._rng)
         self._positions = np.hstack([self._positions, x.reshape(drawn.shape)])
         self._stats.append(self._sampler.stats)
@@ -140,62 +212,78 @@ class Chains:
         ratios: Array = self._density(x)[0] - self._proposal.log_density(x)
         return ratios.reshape(drawn.shape[:2])
 
-    def proposed(self, count: int) -> Array:
+    def draw_from_proposal(self, count: int) -> Array:
         return proposals.log_ratios(self._density, self._proposal, count, self._rng)
 
     def adjust(self) -> bool:
         return self._sampler.tune(has_walls(self._density, self._positions))
 
     def leave_budget(self) -> None:
-        """Later draws are no part of the estimate."""
+        """Stop charging draws to the budget, since later ones are no part of the estimate."""
         self._budget = Budget(0)
 
     def r_hat(self, count: int) -> float:
         return largest_r_hat(self.latest(count)[0])
 
     def latest(self, count: int) -> tuple[Array, dict[str, Array]]:
-        """So many positions, with the sampler's statistics."""
-        each = count // len(self._positions)
-        stats = {k: np.hstack([s[k] for s in self._stats])[:, -each:] for k in self._stats[0]}
-        return self._positions[:, -each:], stats
+        """Return the latest `count` positions, as (chain, draw, dimension), with statistics."""
+        per_chain = count // len(self._positions)
+        stats = {
+            name: np.hstack([batch[name] for batch in self._stats])[:, -per_chain:]
+            for name in self._stats[0]
+        }
+        return self._positions[:, -per_chain:], stats
 
 
 def roughly(density: LogDensity, positions: Array, rng: np.random.Generator) -> Bridged:
-    """A quick bridge with no further draws of the chains, whose first half shapes the proposal."""
-    shaping, held = np.array_split(positions[:, :: -(-positions[..., 0].size // 4000)], 2, axis=1)
+    """Return a quick bridge from these (chain, draw, dimension), with no further draws of them.
+
+    The first half of each chain shapes the proposal, and the second half is bridged to it.
+    """
+    step = math.ceil(positions[..., 0].size / 4000)
+    shaping, held_out = np.array_split(positions[:, ::step], 2, axis=1)
     with np.errstate(all="ignore"):
-        proposal = _fitted(density, shaping, rng, refines=False)
-        x = np.concatenate(held)
-        own = (density(x)[0] - proposal.log_density(x)).reshape(held.shape[:2])
-        return bridge(own, proposals.log_ratios(density, proposal, max(2 * len(x), 500), rng))
+        proposal = _fit_proposal(density, shaping, rng, refines=False)
+        x = np.concatenate(held_out)
+        chain_ratios = (density(x)[0] - proposal.log_density(x)).reshape(held_out.shape[:2])
+        proposal_ratios = proposals.log_ratios(density, proposal, max(2 * len(x), 500), rng)
+        return bridge(chain_ratios, proposal_ratios)
 
 
-def _fitted(
+def _fit_proposal(
     density: LogDensity, positions: Array, rng: np.random.Generator, *, refines: bool
 ) -> proposals.Proposal:
+    """Return a proposal for these (chain, draw, dimension), of a kind that suits the dimension."""
     x = np.concatenate(positions)
     if x.shape[1] > _MOST_FOR_A_MIXTURE:
         x = thinned(x, 4000 + 4 * x.shape[1])
-        height, score = density(x)
+        log_density, score = density(x)
         # Powers can also bend a thin, straight ridge.
         both: list[proposals.Proposal] = [learning.by_windows(x, score), skewed.fitted(x, score)]
-        return min(both, key=lambda proposal: np.var(height - proposal.log_density(x)))
+        return min(both, key=lambda proposal: np.var(log_density - proposal.log_density(x)))
     x = thinned(x, 3000)
-    return proposals.with_tails(density, proposals.fitted(density, x, rng, refines=refines), x)
+    mixture = proposals.fitted(density, x, rng, refines=refines)
+    return proposals.with_tails(density, mixture, x)
 
 
 def has_walls(density: LogDensity, positions: Array) -> bool:
+    """Tell whether these (chain, draw, dimension) lie near a boundary, where the density ends."""
     x = thinned(np.concatenate(positions), 400)
     return walled_share(density, x) > verdict.WALLED_SHARE
 
 
 def walled_share(density: LogDensity, x: Array) -> float:
-    """Of points half as far again from the centre as these draws, at which the density is zero."""
-    return float(np.isinf(density(1.5 * x - 0.5 * x.mean(axis=0))[0]).mean())
+    """Return the share of draws at zero density, once moved half as far again from their centre."""
+    beyond = 1.5 * x - 0.5 * x.mean(axis=0)
+    return float(np.isinf(density(beyond)[0]).mean())
 
 
 def largest_r_hat(positions: Array) -> float:
-    """Of (chain, draw, dimension), over the three coordinates whose chains lie furthest apart."""
-    halves = np.concatenate(np.split(positions[:, : positions.shape[1] // 2 * 2], 2, axis=1))
+    """Return the largest R-hat of (chain, draw, dimension).
+
+    Only the three coordinates whose chains lie furthest apart are tried.
+    """
+    even_length = positions.shape[1] // 2 * 2
+    halves = np.concatenate(np.split(positions[:, :even_length], 2, axis=1))
     apart = halves.mean(axis=1).std(axis=0) / (positions.std(axis=(0, 1)) + 1e-300)
     return max(mcse.r_hat(positions[..., k]) for k in np.argsort(-apart)[:3])

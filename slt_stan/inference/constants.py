@@ -37,7 +37,8 @@ class Ratio(NamedTuple):
 def prepare_ratio(posterior: Exploration, fraction: float, effort: Effort) -> Ratio:
     """Estimate the lower constant, and return what the posterior's is to be set against."""
     _require_representable(posterior)
-    target, error = posterior.target, _allow_error(effort)
+    target = posterior.target
+    error = _allow_error(effort)
     if fraction and posterior.chains:
         tails.require_proper(target, np.concatenate(posterior.chains[1]), fraction)
         lower = _estimate_constant(target, fraction, error, effort, widely=len(posterior.tops) > 1)
@@ -76,11 +77,13 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
     """Return a bridge from the pilot's own chains, which make new draws only if they `may_draw`."""
     explored, lower, error, _ = ratio
     assert explored.chains
-    target, fewest = explored.target, len(explored.chains[1]) * effort.chain_draws
-    room, pilot = (MOST_GROWTH * fewest, max(fewest // 6, 80)) if may_draw else (fewest, 0)
-    inv_temp, budget = explored.inv_temp, effort.budget
-    chains = bridge.Chains(target, inv_temp, *explored.chains, room, effort.rng, budget)
-    run = bridge.constant(chains, error, budget, pilot, fewest, may_shorten=True)
+    target, inv_temp = explored.target, explored.inv_temp
+    sampler, pilot_draws = explored.chains
+    fewest = len(pilot_draws) * effort.chain_draws
+    room = MOST_GROWTH * fewest if may_draw else fewest
+    pilot = max(fewest // 6, 80) if may_draw else 0
+    chains = bridge.Chains(target, inv_temp, sampler, pilot_draws, room, effort.rng, effort.budget)
+    run = bridge.constant(chains, error, effort.budget, pilot, fewest, may_shorten=True)
     x, stats = chains.latest(run.draws)
     target.require_representable(inv_temp, np.concatenate(x))
     diverged = explored.diverged(x, stats)
@@ -91,9 +94,10 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
     def draws() -> tuple[Array, dict[str, Array]]:
         """Return the run's draws, and more of the same chains if it was short."""
         if may_draw and run.draws < fewest:
-            chains.own(fewest - run.draws)
+            chains.draw_from_chains(fewest - run.draws)
         x, stats = chains.latest(max(run.draws, fewest))
-        stats |= {} if explored.has_modes else {"mode": np.ones(x.shape[:2], int)}
+        if not explored.has_modes:
+            stats["mode"] = np.ones(x.shape[:2], int)
         return target.restored(x), stats
 
     return Candidate(judged, draws, "nuts", "bridge", run.bridged.pareto_k)
@@ -122,22 +126,34 @@ def by_populations(
     if has_diverged and not estimates[0].judged.doubts:
         # NUTS may then miss part of the prior too, and a sum that starts from its draws is too low.
         estimates = estimates[:1]
-    density, (sampler, x) = tempered(explored.target, explored.inv_temp), explored.chains
-    rough = bridge.roughly(density, x, effort.rng)
+    density = tempered(explored.target, explored.inv_temp)
+    rough = bridge.roughly(density, explored.chains[1], effort.rng)
     of_chains = bridged[0].judged if bridged else lower.less(Judged(rough.log_constant, rough.mcse))
     if verdict.may_be_below(of_chains, estimates[0].judged):
         estimates.insert(0, multimodal.by_ensemble(explored, None, lower, error, effort))
-    others = explored.others
-    is_lost = missed.measured_gain(others) and multimodal.lacks_a_mode(explored, annealing)
+    is_lost = missed.measured_gain(explored.others) and multimodal.lacks_a_mode(explored, annealing)
     if is_lost and not bridged:
-        # Such a mode may be too thin for the ensemble. Its share adds to chains that keep out.
-        alone = ratio._replace(upper=dataclasses.replace(explored, others=[]))
-        home = by_chains(alone, effort).judged
-        left_out = missed.unvisited(density, others, np.concatenate(sampler.draw(20)))
-        gain = None if home.doubts else missed.measured_gain(left_out)
-        if gain:
-            estimates.append(estimates[0]._replace(judged=home.less(gain)))
+        with_lost_modes = _add_lost_modes(ratio, effort)
+        if with_lost_modes:
+            estimates.append(estimates[0]._replace(judged=with_lost_modes))
     return estimates, annealing
+
+
+def _add_lost_modes(ratio: Ratio, effort: Effort) -> Judged | None:
+    """Return the estimate of the pilot's chains, with the mass of the modes that they keep out of.
+
+    Such a mode may be too thin for the ensemble. Return None if the chains are in doubt, or if no
+    mass that they miss has been measured.
+    """
+    explored = ratio.upper
+    assert explored.chains
+    alone = ratio._replace(upper=dataclasses.replace(explored, others=[]))
+    of_chains = by_chains(alone, effort).judged
+    density = tempered(explored.target, explored.inv_temp)
+    further_draws = np.concatenate(explored.chains[0].draw(20))
+    left_out = missed.unvisited(density, explored.others, further_draws)
+    gain = None if of_chains.doubts else missed.measured_gain(left_out)
+    return of_chains.less(gain) if gain else None
 
 
 def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Candidate:
@@ -149,8 +165,8 @@ def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: 
     # It has a stream of its own, so that a failed attempt changes no other estimate.
     effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
     log_constant, x = effects.prepared(target, effort, draws, insists=insists)
-    opened = target.opened(x) if target.log_prior_constant() is None else None
-    lower = prior_constant(opened or target, _allow_error(effort), effort)
+    non_centred = target.opened(x) if target.log_prior_constant() is None else None
+    lower = prior_constant(non_centred or target, _allow_error(effort), effort)
     upper = log_constant(_allow_error(effort, lower))
     posterior = functools.partial(effects.posterior, target, x, effort.chains, effort.chain_draws)
     return Candidate(lower.less(upper), posterior, "nuts", "effects")
@@ -175,6 +191,7 @@ def _estimate_constant(
 
 
 def _require_representable(explored: Exploration) -> None:
+    """Raise if the pilot's draws, where there are any, reach what the target cannot represent."""
     if explored.chains:
         explored.target.require_representable(explored.inv_temp, np.concatenate(explored.chains[1]))
 

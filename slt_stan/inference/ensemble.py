@@ -17,16 +17,19 @@ from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.moves import Kernel, Mover
 from slt_stan.inference.target import LogDensity, Points, Target, tempered
 
-_CHAINS, _SWEEPS = 256, 16  # of all the populations together; and in one batch
+_CHAINS = 256  # of all the populations together
+_SWEEPS = 16  # in one batch
 BATCH = _CHAINS * _SWEEPS
 _SHAPING_POINTS = 3000  # of each half, and 20 more for each dimension
 _REACH = 5.0  # long paths fill the thin ridges of spare components, which jumps miss
 _MOST_SETTLING = 5  # rounds
 _JUMPS = 5  # that a chain should take before the run, and again in it, to forget the annealing
+_FEW_CHAINS = 0.25  # the share near a heavy peak, below which more are sent to it
+_FREQUENT_JUMPS = 0.6  # the share that are taken, above which draws need less thinning
 
 
 class Ensemble:
-    """A `bridge.Bridgeable`."""
+    """Chains that jump between modes and take Hamiltonian steps, as a `bridge.Bridgeable`."""
 
     room = math.inf
 
@@ -40,21 +43,27 @@ class Ensemble:
         rng: np.random.Generator,
         budget: Budget,
     ) -> None:
-        """They go on from `x`, the populations' points in turn. Each proposal has `fixed` parts."""
+        """Start from `x`, the populations' points in turn. Each proposal has the `fixed` parts."""
         self._density = tempered(target, inv_temp)
-        self._refreshed = functools.partial(target.refreshed, inv_temp=inv_temp, rng=rng)
-        self._populations, self._fixed, self._rng, self.budget = populations, fixed, rng, budget
-        self._points = functools.partial(_points, self._density)
-        guide = functools.partial(_points, tempered(target.guide(), inv_temp))
-        self._mover, points = Mover(self._points, guide, rng, _REACH), self._points(x)
+        self._refresh = functools.partial(target.refreshed, inv_temp=inv_temp, rng=rng)
+        self._populations = populations
+        self._fixed = fixed
+        self._rng = rng
+        self.budget = budget
+        self._evaluate = functools.partial(_evaluate_points, self._density)
+        guide = functools.partial(_evaluate_points, tempered(target.guide(), inv_temp))
+        self._mover = Mover(self._evaluate, guide, rng, _REACH)
+        points = self._evaluate(x)
         self._count = populations * 2 * math.ceil(_CHAINS / populations / 2)
         self._ends = points.take(np.arange(1, self._count + 1) * len(x) // self._count - 1)
         self._recent = [points.take(half) for half in _halves(len(x))]
-        self._kernels, self._heights = list[Kernel](), list[Array]()
-        self.patience = 1  # the most batches that are spent on those jumps
+        self._kernels: list[Kernel] = []
+        self._log_densities: list[Array] = []  # of each batch that was bridged
+        self.patience = 1  # the most batches that are spent waiting for `_JUMPS` jumps
 
     @property
     def ends(self) -> Array:
+        """Return where the chains now stand, as (chain, dimension)."""
         return self._ends.position
 
     def visit(self, at_peaks: Mixture, least_log_mass: float) -> None:
@@ -63,15 +72,19 @@ class Ensemble:
         log_mass = self._density(centres)[0] + at_peaks.log_volume
         is_heavy = log_mass + centres.shape[1] / 2 * math.log(2 * math.pi) > least_log_mass
         near = at_peaks.squares(self._ends.position) < 2 * centres.shape[1]
-        if len(centres := centres[is_heavy & (near.mean(axis=1) < 0.25)]):
+        centres = centres[is_heavy & (near.mean(axis=1) < _FEW_CHAINS)]
+        if len(centres):
             rows = np.arange(0, self._count, 4)
-            starts = self._points(centres[np.arange(len(rows)) % len(centres)])
+            starts = self._evaluate(centres[np.arange(len(rows)) % len(centres)])
             self._ends = self._ends.replaced(rows, starts)
             self.refit(refines=False)
             self._move(3)
 
     def settle(self) -> None:
-        """Until the modes have their shares. Jumps need not fit as well as a bridge's proposal."""
+        """Move the chains until the modes have their shares.
+
+        Jumps need not fit as well as a bridge's proposal, so the mixtures are not refined.
+        """
         for _ in range(_MOST_SETTLING):
             self.refit(refines=False)
             self._move(1)
@@ -86,43 +99,49 @@ class Ensemble:
             jumps = proposals.with_tails(self._density, regions, x)
             self._kernels.append(Kernel.of(jumps, regions, x, score, np.full(len(x), 0.5)))
 
-    def own(self, count: int) -> Array:
-        own, batches = [], max(1, round(count / (self._count * _SWEEPS)))
-        if self._heights:  # the first pilot has shown how often jumps are taken
-            fewest = min(round(_JUMPS / _SWEEPS / max(self._mover.jump_rate, 0.01)), self.patience)
-            if len(self._heights) == 1 and fewest > batches:
+    def draw_from_chains(self, count: int) -> Array:
+        batches = max(1, round(count / (self._count * _SWEEPS)))
+        if self._log_densities:  # the first pilot has shown how often jumps are taken
+            for_jumps = round(_JUMPS / _SWEEPS / max(self._mover.jump_rate, 0.01))
+            fewest = min(for_jumps, self.patience)
+            if len(self._log_densities) == 1 and fewest > batches:
                 self._move(fewest - 1)
                 self.refit()
             batches = max(batches, fewest)
-        for points in self._batches(batches):
-            self._heights.append(points.total)
-            own.append(points.total.copy())
-            for kernel, half in zip(self._kernels, _halves(len(points.total)), strict=True):
-                own[-1][half] -= kernel.jumps.log_density(points.position[half])
-        return self._by_population(own)
+        by_batch = []
+        for points in self._run_batches(batches):
+            self._log_densities.append(points.total)
+            ratios = points.total.copy()
+            for kernel, half in zip(self._kernels, _halves(len(ratios)), strict=True):
+                ratios[half] -= kernel.jumps.log_density(points.position[half])
+            by_batch.append(ratios)
+        return self._by_population(by_batch)
 
-    def proposed(self, count: int) -> Array:
-        each = (kernel.jumps for kernel in self._kernels)
-        return np.hstack(
-            [proposals.log_ratios(self._density, q, count // 2, self._rng) for q in each]
-        )
+    def draw_from_proposal(self, count: int) -> Array:
+        halves = [
+            proposals.log_ratios(self._density, kernel.jumps, count // 2, self._rng)
+            for kernel in self._kernels
+        ]
+        return np.hstack(halves)
 
     def r_hat(self, count: int) -> float:
-        """Of the density's height, between the populations."""
-        return mcse.r_hat(self._by_population(self._heights[-count // (self._count * _SWEEPS) :]))
+        """Return the R-hat of the latest `count` log densities, between the populations."""
+        batches = math.ceil(count / (self._count * _SWEEPS))
+        return mcse.r_hat(self._by_population(self._log_densities[-batches:]))
 
     def adjust(self) -> bool:
-        """Move chains from modes that hold too many to those with too few. Whether any were."""
+        """Move chains from modes with too many to those with too few, and tell whether any were."""
         both = Mixture.blend([(1, kernel.regions) for kernel in self._kernels])
-        both = both.weighted(both.weight + 0.5 / len(both))
+        both = both.with_weights(both.weight + 0.5 / len(both))
         points = Points.joined(self._recent)
         drawn = both.draw(len(points.total), self._rng)
-        ours, theirs = both.each(points.position), both.each(drawn)
+        chain_terms = both.each(points.position)
+        proposal_terms = both.each(drawn)
         weights = balance.weights(
-            points.total - log_sum(ours),
-            ours.argmax(axis=0),
-            self._density(drawn)[0] - log_sum(theirs),
-            theirs.argmax(axis=0),
+            points.total - log_sum(chain_terms),
+            chain_terms.argmax(axis=0),
+            self._density(drawn)[0] - log_sum(proposal_terms),
+            proposal_terms.argmax(axis=0),
         )
         self.budget.spend(len(drawn))
         if not balance.needs_resampling(weights, self._count):
@@ -133,28 +152,35 @@ class Ensemble:
         return True
 
     def draws(self, count: int) -> tuple[Array, Array]:
-        """The positions, as (population, draw, dimension), and their modes, the heaviest first."""
-        thin = 2 if self._mover.jump_rate > 0.6 else 4  # so that one is worth about one of NUTS
+        """Return `count` positions of each population, and the number of each one's mode.
+
+        The positions are (population, draw, dimension). Modes are numbered from the heaviest.
+        """
+        # They are thinned so that one is worth about one of NUTS.
+        thin = 2 if self._mover.jump_rate > _FREQUENT_JUMPS else 4
         batches = math.ceil(thin * count * self._populations / (self._count * _SWEEPS))
         with np.errstate(all="ignore"):
-            kept = [points.take(slice(thin - 1, None, thin)) for points in self._batches(batches)]
+            kept = [
+                points.take(slice(thin - 1, None, thin)) for points in self._run_batches(batches)
+            ]
             x = self._by_population([points.position for points in kept])[:, :count]
-            heights = self._by_population([points.total for points in kept])[:, :count].ravel()
+            log_density = self._by_population([points.total for points in kept])[:, :count].ravel()
             region = self._kernels[0].regions.each(np.concatenate(x)).argmax(axis=0)
-            mode = peaks.mode_numbers(self._density, np.concatenate(x), heights, region)
+            mode = peaks.mode_numbers(self._density, np.concatenate(x), log_density, region)
         return x, mode.reshape(x.shape[:2])
 
     def _move(self, batches: int) -> None:
-        for _ in self._batches(batches):
+        """Run so many batches, and keep only what the next proposal learns from."""
+        for _ in self._run_batches(batches):
             pass
 
-    def _batches(self, batches: int) -> Iterator[Points]:
-        """Each holds its states chain by chain. Some of them are kept to learn from."""
+    def _run_batches(self, batches: int) -> Iterator[Points]:
+        """Yield each batch's states, chain by chain, and keep some of them to learn from."""
         wanted = _SHAPING_POINTS + 20 * self._ends.position.shape[1]
         stride = min(max(1, batches * _SWEEPS * self._count // (2 * wanted)), batches * _SWEEPS)
         kept: tuple[list[Points], list[Points]] = [], []
         for batch in range(batches):
-            self._ends = self._points(self._refreshed(self._ends.position))
+            self._ends = self._evaluate(self._refresh(self._ends.position))
             points = self._mover.run(self._ends, 1, self._kernels, _SWEEPS)
             sweep = np.arange(len(points.total)) % _SWEEPS + 1
             self._ends = points.take(sweep == _SWEEPS)
@@ -166,16 +192,21 @@ class Ensemble:
         self._recent = [Points.joined(parts) for parts in kept]
 
     def _by_population(self, batches: list[Array]) -> Array:
+        """Return the batches' values as (population, draw, ...), with chains end to end."""
         rest = batches[0].shape[1:]
         by_chain = np.hstack([values.reshape(self._count, -1, *rest) for values in batches])
         return by_chain.reshape(self._populations, -1, *rest)
 
 
-def _points(density: LogDensity, x: Array) -> Points:
-    """At one temperature the prior is not needed apart, which saves evaluating it."""
-    height, score = density(x)
-    return Points(x, np.zeros(len(x)), height, np.zeros_like(x), score)
+def _evaluate_points(density: LogDensity, x: Array) -> Points:
+    """Return points whose `total` is the whole log density.
+
+    At one temperature the prior is not needed apart, which saves evaluating it.
+    """
+    log_density, score = density(x)
+    return Points(x, np.zeros(len(x)), log_density, np.zeros_like(x), score)
 
 
 def _halves(count: int) -> list[Array]:
+    """Return the indices of the first and second halves of so many rows."""
     return np.array_split(np.arange(count), 2)

@@ -24,23 +24,27 @@ _BATCH = 16 * _CHAINS  # draws
 _BURN_IN = 32  # sweeps; as many again shape the first proposal
 _MOST_SWEEPS = 4  # for each jump
 _SHAPING_POINTS = 3000  # and 4 more for each dimension
-_DEPTH = 4  # nats, for the root of each dimension
+_DEPTH = 4  # nats times √dimension: how far below the lowest chain a point may shape the proposal
 _MOST_BATCHES = 64  # at the default precision, beyond which populations do better
 _LARGEST_DIMENSION = 2500  # the proposal has a whole covariance matrix
-_FIT_DRAWS = 4000
+_FIT_DRAWS = 4000  # of a fit, unless another shape is asked for
 
 
 @runtime_checkable
 class HasGibbsSweep(Exchangeable, Protocol):
+    """A model with a Gibbs sampler of its own."""
+
     def sweep(self, positions: Array, rng: np.random.Generator) -> Array:
-        """A Markov step from each, which leaves the posterior as it is."""
+        """Return a Markov step from each position, which leaves the posterior as it is."""
 
     def log_lik(self, positions: Array) -> Array:
-        """Without its gradient."""
+        """Return the log likelihood at each position, without its gradient."""
 
-    def simplexes(self) -> Sequence[Simplex]: ...
+    def simplexes(self) -> Sequence[Simplex]:
+        """Return the simplexes among the parameters."""
 
-    def exact_free_energy(self) -> float | None: ...
+    def exact_free_energy(self) -> float | None:
+        """Return the free energy if it has a closed form, and else None."""
 
 
 def why_not(target: Target) -> str:
@@ -54,16 +58,17 @@ def estimate(target: Target, effort: Effort, shape: tuple[int, int] | None = Non
     """Return the free energy of a target that has a Gibbs sampler. Its draws have this `shape`."""
     assert isinstance(target, Labelled) and isinstance(target.model, HasGibbsSweep)
     model = target.model
-    shape = shape or (effort.populations, -(-_FIT_DRAWS // effort.populations))
-    if (exact := model.exact_free_energy()) is not None:
+    shape = shape or (effort.populations, math.ceil(_FIT_DRAWS / effort.populations))
+    exact = model.exact_free_energy()
+    if exact is not None:
         rng, count = effort.rng, math.prod(shape)
         probes = model.sweep(model.draw(2, rng), rng)
 
-        def independent() -> Draws:
+        def draw_exactly() -> Draws:
             x = model.sweep(model.draw(count, rng), rng)
             return x.reshape(*shape, -1), mode_statistics(np.ones(shape, int))
 
-        return Candidate(verdict.Judged(exact, 0.0), independent, "gibbs", "exact", 0.0, probes)
+        return Candidate(verdict.Judged(exact, 0.0), draw_exactly, "gibbs", "exact", 0.0, probes)
     chains = Chains(model, effort)
     fewest = _BATCH * effort.chain_draws // CHAIN_DRAWS
     run = bridge.constant(chains, effort.precision, effort.budget, _BATCH, fewest)
@@ -73,48 +78,52 @@ def estimate(target: Target, effort: Effort, shape: tuple[int, int] | None = Non
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])
 
 
-def is_sound(found: Candidate, effort: Effort) -> bool:
-    return not found.judged.doubts and found.judged.mcse <= effort.precision
+def is_sound(candidate: Candidate, effort: Effort) -> bool:
+    """Tell whether an estimate has no doubts, and is as precise as was asked."""
+    return not candidate.judged.doubts and candidate.judged.mcse <= effort.precision
 
 
 class _State(NamedTuple):
+    """Some positions, with what the density and the proposal say of each."""
+
     position: Array
-    height: Array
+    log_density: Array
     ratio: Array  # the log density less the log proposal
     region: Array  # the proposal's likeliest component
 
 
 class Chains:
-    """A `bridge.Bridgeable`."""
+    """Chains that sweep and then try a jump, as a `bridge.Bridgeable`."""
 
     def __init__(self, model: HasGibbsSweep, effort: Effort) -> None:
-        self._model, self._rng, self.budget = model, effort.rng, effort.budget
-        # Those from the prior find where components are empty, which no climb does.
-        x = np.vstack(
-            [model.starts(_CHAINS * 3 // 4, effort.rng), model.draw(_CHAINS // 4, effort.rng)]
-        )
-        path = [x := model.sweep(x, effort.rng) for _ in range(2 * _BURN_IN)]
-        heights = model.prior(x)[0] + model.log_lik(x)
-        best = np.argsort(-heights)[: np.isfinite(heights).sum()]
-        first = np.stack(path[_BURN_IN:], axis=1)[np.resize(best, _CHAINS)]
-        self._target = Labelled(model, x.shape[1]).fitted(np.concatenate(first))
-        self._recent, self.ends, self._heights = [first], first[:, -1], list[Array]()
+        self._model = model
+        self._rng = effort.rng
+        self.budget = effort.budget
+        first = _burn_in(model, effort.rng)
+        dimension = first.shape[2]
+        self._target = Labelled(model, dimension).fitted(np.concatenate(first))
+        self._recent = [first]
+        self.ends = first[:, -1]
+        self._log_densities: list[Array] = []
         self._sweeps = 1
         most = _MOST_BATCHES * _BATCH * max(1, (Effort.precision / effort.precision) ** 2)
-        self.room = min(most, bridge.MOST_VALUES / x.shape[1])
+        self.room = min(most, bridge.MOST_VALUES / dimension)
         self.refit()
-        self.own(_BATCH)
+        self.draw_from_chains(_BATCH)
         self.adjust()
         self._target = self._target.fitted(np.concatenate(self._recent[-1]))
 
     def refit(self) -> None:
-        """Earlier batches keep the light modes in it, and the latest says what each weighs."""
+        """Fit the proposal to the recent batches.
+
+        The earlier ones keep the light modes in it, and the latest says what each mode weighs.
+        """
         x = np.concatenate(np.hstack(self._recent))
         x = self._target.relabelled(thinned(x, _SHAPING_POINTS + 4 * x.shape[1]), self._rng)
-        height, score = self._target.joint(x)
+        log_density, score = self._target.joint(x)
         # Where chains began far below any that is left, their steep gradients would spoil the fit.
         ends = self._target.joint(self._target.relabelled(self.ends))[0]
-        is_kept = height > ends.min() - _DEPTH * math.sqrt(x.shape[1])
+        is_kept = log_density > ends.min() - _DEPTH * math.sqrt(x.shape[1])
         self._sticks = Sticks(self._model.simplexes(), x[is_kept])
         y = self._sticks.forward(x[is_kept])[0]
         score = self._sticks.score(y, score[is_kept])
@@ -124,75 +133,111 @@ class Chains:
         y = self._sticks.forward(latest)[0]
         self._proposal = learning.reweighted(whole, y, np.ones(len(y)))
 
-    def own(self, count: int) -> Array:
-        states, x, jumps = [], self.ends, 0.0
-        for _ in range(max(-(-count // _CHAINS), 4)):
-            for _ in range(self._sweeps):
-                x = self._model.sweep(x, self._rng)
-            x = self._target.relabelled(x, self._rng)
-            both = self._judged(np.vstack([x, self._drawn(_CHAINS)]))
-            gain = both.ratio[_CHAINS:] - both.ratio[:_CHAINS]
-            is_taken = gain > -self._rng.exponential(size=_CHAINS)
-            rows = np.arange(_CHAINS) + _CHAINS * is_taken
-            states.append(_State(*(values[rows] for values in both)))
-            x, jumps = states[-1].position, jumps + is_taken.mean()
+    def draw_from_chains(self, count: int) -> Array:
+        states = []
+        x = self.ends
+        jumps = 0.0  # that a chain has taken, on average
+        for _ in range(max(math.ceil(count / _CHAINS), 4)):
+            state, jump_rate = self._step(x)
+            states.append(state)
+            x = state.position
+            jumps += jump_rate
             self.budget.spend(_CHAINS)
         # Chains that seldom jump must sweep away from the points that shaped their proposal.
         self._sweeps = min(math.ceil(0.15 * (len(states) / (jumps + 1e-9)) ** 2), _MOST_SWEEPS)
-        self.ends, self.room = x, self.room - _CHAINS * len(states)
-        self._latest = _State(*(np.stack(v, axis=1) for v in zip(*states, strict=True)))
+        self.ends = x
+        self.room -= _CHAINS * len(states)
+        self._latest = _State(*(np.stack(field, axis=1) for field in zip(*states, strict=True)))
         self._recent = [*self._recent[-2:], self._latest.position]
-        self._heights.append(self._latest.height)
+        self._log_densities.append(self._latest.log_density)
         return self._latest.ratio
 
-    def proposed(self, count: int) -> Array:
-        return self._offers(count)[0]
+    def draw_from_proposal(self, count: int) -> Array:
+        return self._weigh_proposals(count)[0]
 
     def adjust(self) -> bool:
-        """Move chains from regions that hold too many to those with too few. Whether any were."""
+        """Move chains from regions with too many to those with too few, and tell if any were."""
         x, _, ratio, region = map(np.concatenate, self._latest)
         if np.ptp(region) == 0:
             return False
-        weights = balance.weights(ratio, region, *self._offers(len(ratio)))
+        weights = balance.weights(ratio, region, *self._weigh_proposals(len(ratio)))
         if not balance.needs_resampling(weights, _CHAINS):
             return False
         self.ends = x[self._rng.permutation(resample(weights, _CHAINS, self._rng))]
-        self.own(_BATCH)
+        self.draw_from_chains(_BATCH)
         return True
 
     def r_hat(self, count: int) -> float:
-        """Of the density's height, between groups of chains."""
-        return mcse.r_hat(np.hstack(self._heights)[:, -count // _CHAINS :].reshape(8, -1))
+        """Return the R-hat of the latest `count` log densities, between groups of chains."""
+        steps = math.ceil(count / _CHAINS)
+        return mcse.r_hat(np.hstack(self._log_densities)[:, -steps:].reshape(8, -1))
 
     def draws(self, chains: int, count: int) -> Draws:
-        """The run's latest, and more. Each of these chains is several of ours, end to end."""
+        """Return the run's latest draws, and more if needed, as (chains, count, dimension).
+
+        Each of these chains is several of the sampler's, end to end.
+        """
         states = [self._latest]
-        if (lacking := chains * count - self._latest.ratio.size) > 0:
+        wanted = chains * count
+        lacking = wanted - self._latest.ratio.size
+        if lacking > 0:
             self._sweeps = 1  # these are bridged to nothing
-            self.own(lacking)
+            self.draw_from_chains(lacking)
             states.append(self._latest)
-        steps = -(-chains * count // _CHAINS)
-        x, height, _, region = (
-            np.concatenate(np.hstack(v)[:, -steps:])[: chains * count]
-            for v in zip(*states, strict=True)
+        steps = math.ceil(wanted / _CHAINS)
+        x, log_density, _, region = (
+            np.concatenate(np.hstack(field)[:, -steps:])[:wanted]
+            for field in zip(*states, strict=True)
         )
-        mode = peaks.mode_numbers(self._target.joint, x, height, region)
+        mode = peaks.mode_numbers(self._target.joint, x, log_density, region)
         return x.reshape(chains, count, -1), mode_statistics(mode.reshape(chains, count))
 
-    def _drawn(self, count: int) -> Array:
+    def _step(self, x: Array) -> tuple[_State, float]:
+        """Return the chains' states after their sweeps and one jump, and the share that jumped."""
+        for _ in range(self._sweeps):
+            x = self._model.sweep(x, self._rng)
+        x = self._target.relabelled(x, self._rng)
+        both = self._evaluate(np.vstack([x, self._propose(_CHAINS)]))
+        gain = both.ratio[_CHAINS:] - both.ratio[:_CHAINS]
+        is_taken = gain > -self._rng.exponential(size=_CHAINS)
+        rows = np.arange(_CHAINS) + _CHAINS * is_taken
+        return _State(*(field[rows] for field in both)), is_taken.mean()
+
+    def _propose(self, count: int) -> Array:
+        """Return `count` draws of the proposal, in the model's coordinates."""
         return self._sticks.backward(self._proposal.draw(count, self._rng))
 
-    def _offers(self, count: int) -> tuple[Array, Array]:
+    def _weigh_proposals(self, count: int) -> tuple[Array, Array]:
+        """Return the ratio and the region of each of `count` draws of the proposal."""
         sizes = (min(count - first, _BATCH) for first in range(0, count, _BATCH))
-        parts = [self._judged(self._drawn(size))[2:] for size in sizes]
+        parts = [self._evaluate(self._propose(size))[2:] for size in sizes]
         ratio, region = map(np.concatenate, zip(*parts, strict=True))
         return ratio, region
 
-    def _judged(self, x: Array) -> _State:
+    def _evaluate(self, x: Array) -> _State:
+        """Return the states at these positions. One that is not finite has zero density."""
         is_inside = np.isfinite(x.sum(axis=1))
-        height, inside = np.full(len(x), -np.inf), x[is_inside]
-        height[is_inside] = self._target.prior(inside)[0] + self._model.log_lik(inside)
+        inside = x[is_inside]
+        log_density = np.full(len(x), -np.inf)
+        log_density[is_inside] = self._target.prior(inside)[0] + self._model.log_lik(inside)
         y, log_slope = self._sticks.forward(x)
-        each = self._proposal.each(y)
-        ratio = height - log_slope - log_sum(each)
-        return _State(x, height, np.where(np.isfinite(ratio), ratio, -np.inf), each.argmax(axis=0))
+        log_terms = self._proposal.each(y)
+        ratio = log_density - log_slope - log_sum(log_terms)
+        ratio = np.where(np.isfinite(ratio), ratio, -np.inf)
+        return _State(x, log_density, ratio, log_terms.argmax(axis=0))
+
+
+def _burn_in(model: HasGibbsSweep, rng: np.random.Generator) -> Array:
+    """Return the chains' first draws after a burn-in, as (chain, draw, dimension).
+
+    Chains that end at zero density are replaced by copies of the best.
+    """
+    # Those from the prior find where components are empty, which no optimiser does.
+    x = np.vstack([model.starts(_CHAINS * 3 // 4, rng), model.draw(_CHAINS // 4, rng)])
+    path = []
+    for _ in range(2 * _BURN_IN):
+        x = model.sweep(x, rng)
+        path.append(x)
+    log_density = model.prior(x)[0] + model.log_lik(x)
+    best = np.argsort(-log_density)[: np.isfinite(log_density).sum()]
+    return np.stack(path[_BURN_IN:], axis=1)[np.resize(best, _CHAINS)]

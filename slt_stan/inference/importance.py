@@ -11,6 +11,8 @@ from slt_stan.inference import verdict
 
 
 class Resampled(NamedTuple):
+    """A density's constant and draws, as found from the draws of another."""
+
     log_ratio: Measured  # of its constant to that of the draws' own density
     influence: Array  # of each draw on that: its weight over the mean weight
     positions: Array  # (chain, draw, dimension), unweighted
@@ -19,7 +21,10 @@ class Resampled(NamedTuple):
 def resampled(
     positions: Array, log_weights: Array, precision: float, rng: np.random.Generator
 ) -> Resampled | None:
-    """None where the weights cannot be trusted. They do not show a mode that no draw visits."""
+    """Return these (chain, draw, dimension) resampled, or None if the weights cannot be trusted.
+
+    The weights do not show a mode that no draw visits.
+    """
     weights = ImportanceWeights(log_weights)
     if not math.isfinite(weights.log_mean):
         return None

@@ -17,10 +17,16 @@ from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import Points
 
 _MOST_LEAPFROGS = 12
+# Shares of jumps that are taken. The more that are, the less often gradients are worth their cost.
+_RARE_JUMPS, _FREQUENT_JUMPS = 0.2, 0.4
+_SHORT_STEP_SHARE = 0.15  # of paths, which let a chain out of a neck that the others cannot leave
+_ACCEPTANCE = 0.7  # of paths, that the step size is adapted to
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """What some chains move by: a mixture to jump to, and regions for their Hamiltonian steps."""
+
     jumps: Mixture
     regions: Mixture  # each component has a metric
     metric: Array  # (component, dimension, dimension): a root of the inverse metric
@@ -29,10 +35,15 @@ class Kernel:
     def of(
         cls, jumps: Mixture, regions: Mixture, x: Array, score: Array, counts: Array
     ) -> "Kernel":
-        """A region that spans several modes is narrowed to what its gradients say of each."""
-        owner, metric = regions.each(x).argmax(axis=0), regions.root.copy()
+        """Return a kernel whose metrics suit these points, their scores and their weights.
+
+        A region that spans several modes is narrowed to what its gradients say of each.
+        """
+        owner = regions.each(x).argmax(axis=0)
+        metric = regions.root.copy()
         for k, root in enumerate(regions.root):
-            if (weight := counts[owner == k]).sum() > 2 * x.shape[1]:
+            weight = counts[owner == k]
+            if weight.sum() > 2 * x.shape[1]:
                 force = score[owner == k] @ root
                 size = np.linalg.norm(force, axis=1, keepdims=True) + 1e-100
                 force *= np.minimum(1, 3 * np.median(size) / size)
@@ -42,7 +53,7 @@ class Kernel:
 
 
 class Mover:
-    """It keeps its step size from one temperature to the next."""
+    """Runs chains with given kernels, and keeps its step size from one temperature to the next."""
 
     def __init__(
         self,
@@ -51,71 +62,70 @@ class Mover:
         rng: np.random.Generator,
         reach: float = 1.5,
     ) -> None:
-        """`guide` is as `Target.guide`. `reach` is the length of a Hamiltonian path, in the local
-        standard deviation."""
-        self._evaluate, self._guide = evaluate, guide
-        self._rng, self._step, self._reach = rng, 0.6, reach
+        """Accept moves by `evaluate`, and steer paths by `guide`, which is as `Target.guide`.
+
+        `reach` is the length of a Hamiltonian path, in local standard deviations.
+        """
+        self._evaluate = evaluate
+        self._guide = guide
+        self._rng = rng
+        self._step = 0.6
+        self._reach = reach
         self.jump_rate = 0.0  # the share that were taken, in the latest run
 
     def run(
         self, starts: Points, inv_temp: float, kernels: Sequence[Kernel], sweeps: int
     ) -> Points:
-        """Every state after the start, chain by chain. The kernels share the chains in order."""
+        """Return every state after the start, chain by chain. The kernels share them in order."""
         parts = np.array_split(np.arange(len(starts.total)), len(kernels))
-        state, states = starts, []
+        state = starts
+        states = []
         for sweep in range(sweeps):
-            state, accepted = self._jump(state, inv_temp, kernels, parts)
-            # The more jumps are accepted, the less often gradients are worth their cost.
-            if sweep % (1 if accepted < 0.2 else 2 if accepted < 0.4 else 8) == 0:
-                state = self._hamiltonian(state, inv_temp, kernels, parts)
+            state, jump_rate = self._jump(state, inv_temp, kernels, parts)
+            if sweep % _space_paths(jump_rate) == 0:
+                state = self._step_hamiltonian(state, inv_temp, kernels, parts)
             states.append(state)
-            self.jump_rate += (accepted - self.jump_rate) / (sweep + 1)
-        return Points(
-            *(np.stack(v, 1).reshape(-1, *v[0].shape[1:]) for v in zip(*states, strict=True))
-        )
+            self.jump_rate += (jump_rate - self.jump_rate) / (sweep + 1)
+        fields = zip(*states, strict=True)
+        return Points(*(np.stack(field, 1).reshape(-1, *field[0].shape[1:]) for field in fields))
 
     def _jump(
         self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
     ) -> tuple[Points, float]:
+        """Return the state after each chain has tried a jump, and the share that took theirs."""
         pairs = [(kernel.jumps, rows) for kernel, rows in zip(kernels, parts, strict=True)]
-        offer = self._evaluate(np.vstack([q.draw(len(r), self._rng) for q, r in pairs]))
+        drawn = [jumps.draw(len(rows), self._rng) for jumps, rows in pairs]
+        proposed = self._evaluate(np.vstack(drawn))
 
-        def surplus(points: Points) -> Array:
-            proposal = np.concatenate([q.log_density(points.position[r]) for q, r in pairs])
-            return np.asarray(points.density(inv_temp) - proposal)
+        def log_ratio(points: Points) -> Array:
+            log_proposal = [jumps.log_density(points.position[rows]) for jumps, rows in pairs]
+            return np.asarray(points.density(inv_temp) - np.concatenate(log_proposal))
 
-        taken = leapfrog.accept(surplus(offer) - surplus(state), self._rng)
-        return state.replaced(taken, offer.take(taken)), float(taken.mean())
+        is_taken = leapfrog.accept(log_ratio(proposed) - log_ratio(state), self._rng)
+        return state.replaced(is_taken, proposed.take(is_taken)), float(is_taken.mean())
 
-    def _hamiltonian(
+    def _step_hamiltonian(
         self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
     ) -> Points:
-        """Each chain draws a region, and the chance of that draw enters its acceptance."""
+        """Return the state after each chain has tried a Hamiltonian path.
+
+        Each chain draws a region for its metric, and the chance of that draw enters its acceptance.
+        """
         count, rng = len(state.total), self._rng
-
-        def chances(position: Array) -> list[Array]:
-            each = (k.regions.each(position[r]) for k, r in zip(kernels, parts, strict=True))
-            return [values - log_sum(values) for values in each]
-
-        def of_region(tables: list[Array]) -> Array:
-            return np.concatenate(
-                [t[k, np.arange(len(k))] for t, k in zip(tables, regions, strict=True)]
-            )
-
-        before = chances(state.position)
+        before = _weigh_regions(state.position, kernels, parts)
         regions = [(table + rng.gumbel(size=table.shape)).argmax(axis=0) for table in before]
-        owner = np.concatenate(
-            [k + sum(len(o.regions) for o in kernels[:h]) for h, k in enumerate(regions)]
-        )
-        roots = np.concatenate([kernel.metric for kernel in kernels])
-        # Some short steps let a chain out of a neck that the usual ones cannot leave.
+        metric = _join_metrics(kernels, regions)
+
         step = self._step * np.exp(rng.uniform(-0.5, 0.3, (count, 1)))
-        step *= np.where(rng.uniform(size=(count, 1)) < 0.15, 0.2, 1)
-        end, errors = self._follow_paths(state, inv_temp, _RegionalMetric(roots, owner), step)
+        step *= np.where(rng.uniform(size=(count, 1)) < _SHORT_STEP_SHARE, 0.2, 1)
+        end, errors = self._follow_paths(state, inv_temp, metric, step)
         rate = leapfrog.expect_acceptance(errors)
-        self._step = float(np.clip(self._step * math.exp(1.5 * (rate - 0.7)), 1e-4, 1.5))
-        taken = leapfrog.accept(of_region(chances(end.position)) - of_region(before) - errors, rng)
-        return state.replaced(taken, end.take(taken))
+        self._step = float(np.clip(self._step * math.exp(1.5 * (rate - _ACCEPTANCE)), 1e-4, 1.5))
+
+        after = _weigh_regions(end.position, kernels, parts)
+        log_odds = _pick_regions(after, regions) - _pick_regions(before, regions)
+        is_taken = leapfrog.accept(log_odds - errors, rng)
+        return state.replaced(is_taken, end.take(is_taken))
 
     def _follow_paths(
         self, state: Points, inv_temp: float, metric: leapfrog.Whitening, step: Array
@@ -133,6 +143,36 @@ class Mover:
         if paths.is_alive.any():
             end = state.replaced(paths.is_alive, self._evaluate(paths.position[paths.is_alive]))
         return end, paths.measure_error(end.density(inv_temp), end.score(inv_temp))
+
+
+def _space_paths(jump_rate: float) -> int:
+    """Return the number of sweeps from one Hamiltonian path to the next."""
+    if jump_rate < _RARE_JUMPS:
+        return 1
+    return 2 if jump_rate < _FREQUENT_JUMPS else 8
+
+
+def _weigh_regions(position: Array, kernels: Sequence[Kernel], parts: list[Array]) -> list[Array]:
+    """Return each kernel's log chances of its regions at its own chains, as (region, chain)."""
+    tables = []
+    for kernel, rows in zip(kernels, parts, strict=True):
+        log_terms = kernel.regions.each(position[rows])
+        tables.append(log_terms - log_sum(log_terms))
+    return tables
+
+
+def _pick_regions(tables: list[Array], regions: list[Array]) -> Array:
+    """Return each chain's entry in the tables, for the region that it has drawn."""
+    pairs = zip(tables, regions, strict=True)
+    return np.concatenate([table[drawn, np.arange(len(drawn))] for table, drawn in pairs])
+
+
+def _join_metrics(kernels: Sequence[Kernel], regions: list[Array]) -> "_RegionalMetric":
+    """Return the metric of all chains, from the regions that each kernel's chains have drawn."""
+    roots = np.concatenate([kernel.metric for kernel in kernels])
+    offsets = np.cumsum([0] + [len(kernel.regions) for kernel in kernels[:-1]])
+    owner = np.concatenate([drawn + offset for drawn, offset in zip(regions, offsets, strict=True)])
+    return _RegionalMetric(roots, owner)
 
 
 class _RegionalMetric:

@@ -2,10 +2,11 @@
 chains at the last temperature."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from slt_stan.core import bennett
+from slt_stan.core import Array, bennett
 from slt_stan.core.bridge import Bridged
 from slt_stan.core.weights import ImportanceWeights, resample
 from slt_stan.doubts import Doubt
@@ -18,7 +19,8 @@ from slt_stan.inference.target import Target, centre_and_scale, tempered, thinne
 from slt_stan.inference.verdict import Judged
 
 _MOST_FOR_JUMPS = 15  # dimensions, beyond which a jump to a peak is seldom taken
-_HEAVY = 3  # nats below the heaviest peak
+_HEAVY = 3  # nats below the heaviest peak, or the whole mass, within which a peak counts
+_EXACT_WITHIN = 1e-9  # nats: an MCSE below it is only rounding, as under a constant likelihood
 _DRIFT = 0.05  # nats by which an estimate can fall over the first four batches of slow chains
 _MOST_VALUES = 4_000_000  # coordinates of all the points of one rung
 _NO_BRIDGE = verdict.Run(Bridged(0.0, math.inf, math.inf, 0.0, 0.0), 0, 1.0)
@@ -26,8 +28,9 @@ _NO_BRIDGE = verdict.Run(Bridged(0.0, math.inf, math.inf, 0.0, 0.0), 0, 1.0)
 
 @np.errstate(all="ignore")
 def sample(target: Target, effort: Effort, draws: int) -> tuple[Draws, list[Doubt]]:
-    """Draws at the last temperature, with every mode's right weight, and their doubts."""
-    target, ensemble, _ = _ensemble(*annealed(target, effort), effort)
+    """Return draws at the last temperature, with every mode's right weight, and their doubts."""
+    explored, annealing = annealed(target, effort)
+    target, ensemble, _ = _start_ensemble(explored, annealing, effort)
     ensemble.settle()
     x, modes = ensemble.draws(draws)
     target.require_representable(effort.stops[-1], np.concatenate(x))
@@ -37,55 +40,113 @@ def sample(target: Target, effort: Effort, draws: int) -> tuple[Draws, list[Doub
 
 @np.errstate(all="ignore")
 def annealed(target: Target, effort: Effort) -> tuple[Exploration, Annealing]:
-    known = explore(target, effort.stops[-1], effort)
-    return known, known.annealing or anneal(known.target, known.tops, effort, effort.rung_draws)
+    """Return an exploration of the target at the last temperature, and an annealing down to it."""
+    explored = explore(target, effort.stops[-1], effort)
+    return explored, _anneal_once(explored, effort)
+
+
+def _anneal_once(explored: Exploration, effort: Effort) -> Annealing:
+    """Return the exploration's annealing, or a first one if it made none."""
+    return explored.annealing or anneal(explored.target, explored.tops, effort, effort.rung_draws)
 
 
 def by_populations(
-    known: Exploration, prior: Judged, error: float, effort: Effort
+    explored: Exploration, prior: Judged, error: float, effort: Effort
 ) -> tuple[list[Candidate], Annealing]:
-    """The bridge is far the sharper, but sees only the modes that the last points hold. The sum
-    over the rungs needs no proposal, and does not mind losing copies of a mode."""
-    annealing = known.annealing or anneal(known.target, known.tops, effort, effort.rung_draws)
-    funnels, size = known.target.funnels(annealing.last.position), effort.rung_draws
+    """Return the free energy by a bridge and by the sum over the rungs, and the last annealing.
+
+    The bridge comes first, unless it failed or the sum is exact. It is far the sharper, but sees
+    only the modes that the last points hold. The sum needs no proposal, and does not mind losing
+    copies of a mode. `prior` is the log of the prior's constant.
+    """
+    annealing = _anneal_once(explored, effort)
+    funnels = explored.target.funnels(annealing.last.position)
     rungs = verdict.of_populations(annealing.inv_temps, annealing.totals, funnels)
     effort.budget.report(0, rungs)
-    found = by_ensemble(known, annealing, prior, error, effort)
-    is_doubtful = len(found.judged.doubts) > len(prior.doubts) + len(funnels)
+
+    bridged = by_ensemble(explored, annealing, prior, error, effort)
+    is_doubtful = len(bridged.judged.doubts) > len(prior.doubts) + len(funnels)
+    annealing, rungs, is_relied_on = _sharpen_rungs(
+        explored, annealing, rungs, bridged.judged, funnels, effort, doubts_bridge=is_doubtful
+    )
+
+    has_exact_prior_draws = not (explored.chains or explored.annealing)  # as a family has
+    needs_check = is_relied_on or verdict.is_below(bridged.judged, rungs, effort.precision)
+    if needs_check and not has_exact_prior_draws:
+        drawn = bridge.roughly(explored.target.prior, annealing.first, effort.rng)
+        judged, rungs = verdict.of_prior(prior, drawn, bridged.judged, rungs, effort.precision)
+        bridged = bridged._replace(judged=judged)
+
+    summed = Candidate(rungs.doubted(*prior.doubts), bridged.draws, "population", "rungs")
+    if rungs.mcse < _EXACT_WITHIN or not np.isfinite(bridged.judged.mcse):
+        return [summed], annealing
+    return [bridged, summed], annealing
+
+
+def _sharpen_rungs(
+    explored: Exploration,
+    annealing: Annealing,
+    rungs: Judged,
+    bridged: Judged,
+    funnels: Sequence[str],
+    effort: Effort,
+    *,
+    doubts_bridge: bool,
+) -> tuple[Annealing, Judged, bool]:
+    """Anneal again while the bridge is in doubt or the sum lies below it, until the sum is precise.
+
+    Return the last annealing, the pooled sum, and whether that sum is now relied on.
+    """
+    size = effort.rung_draws
     # Runs are pooled by their sizes. One that is looked at only for being low does not count.
-    pooled = size * is_doubtful
-    while is_doubtful or verdict.is_below(rungs, found.judged, effort.precision):
-        wanted = (pooled or size) * 1.2 * min(rungs.mcse / effort.precision, 10) ** 2 - pooled
-        most = min(effort.budget.left / len(annealing.totals), _MOST_VALUES / known.tops.shape[1])
-        size = int(min(np.clip(wanted, size, MOST_GROWTH * size), most / effort.populations))
-        if (pooled and rungs.mcse <= effort.precision) or size < effort.rung_draws:
+    pooled_size = size if doubts_bridge else 0
+    while doubts_bridge or verdict.is_below(rungs, bridged, effort.precision):
+        size = _size_next_annealing(explored, annealing, rungs.mcse, size, pooled_size, effort)
+        is_precise = pooled_size > 0 and rungs.mcse <= effort.precision
+        if is_precise or size < effort.rung_draws:
             break
-        annealing, pooled = anneal(known.target, known.tops, effort, size), pooled + size
+        annealing = anneal(explored.target, explored.tops, effort, size)
+        pooled_size += size
         latest = verdict.of_populations(annealing.inv_temps, annealing.totals, funnels)
-        effort.budget.report(0, rungs := latest.pooled(rungs, size / pooled))
-    is_exact = not (known.chains or known.annealing)  # as a family's draws of its prior are
-    if not is_exact and (pooled or verdict.is_below(found.judged, rungs, effort.precision)):
-        drawn = bridge.roughly(known.target.prior, annealing.first, effort.rng)
-        bridged, rungs = verdict.of_prior(prior, drawn, found.judged, rungs, effort.precision)
-        found = found._replace(judged=bridged)
-    summed = Candidate(rungs.doubted(*prior.doubts), found.draws, "population", "rungs")
-    is_alone = rungs.mcse < 1e-9 or not np.isfinite(found.judged.mcse)
-    return [summed] if is_alone else [found, summed], annealing
+        rungs = latest.pool(rungs, size / pooled_size)
+        effort.budget.report(0, rungs)
+    return annealing, rungs, pooled_size > 0
+
+
+def _size_next_annealing(
+    explored: Exploration,
+    annealing: Annealing,
+    mcse: float,
+    last_size: int,
+    pooled_size: int,
+    effort: Effort,
+) -> int:
+    """Return the draws for each population and rung that bring the sum's `mcse` to the precision.
+
+    They are fewer where the budget or the memory does not allow so many.
+    """
+    variance_ratio = min(mcse / effort.precision, 10) ** 2
+    lacking = (pooled_size or last_size) * 1.2 * variance_ratio - pooled_size
+    wanted = np.clip(lacking, last_size, MOST_GROWTH * last_size)
+    within_budget = effort.budget.left / len(annealing.totals)
+    within_memory = _MOST_VALUES / explored.tops.shape[1]
+    return int(min(wanted, min(within_budget, within_memory) / effort.populations))
 
 
 def by_ensemble(
-    known: Exploration, annealing: Annealing | None, lower: Judged, error: float, effort: Effort
+    explored: Exploration, annealing: Annealing | None, lower: Judged, error: float, effort: Effort
 ) -> Candidate:
-    """`lower` less the log constant, by a bridge from the ensemble's chains."""
-    target, ensemble, modes = _ensemble(known, annealing, effort)
+    """Return `lower` less the log constant, by a bridge from the ensemble's chains."""
+    target, ensemble, modes = _start_ensemble(explored, annealing, effort)
     is_skipped = bool(annealing and modes > verdict.MOST_MODES)
     ensemble.patience = 4 if effort.precision < _DRIFT * 2 else 1
-    if not annealing or lacks_a_mode(known, annealing):
+    if not annealing or lacks_a_mode(explored, annealing):
         ensemble.settle()
-    run = (
-        _NO_BRIDGE if is_skipped else bridge.constant(ensemble, error, effort.budget, BATCH, BATCH)
-    )
-    judged = verdict.of_bridge(run, known.inv_temp, target.funnels(ensemble.ends), 0.0, modes)
+    if is_skipped:
+        run = _NO_BRIDGE
+    else:
+        run = bridge.constant(ensemble, error, effort.budget, pilot=BATCH, fewest=BATCH)
+    judged = verdict.of_bridge(run, explored.inv_temp, target.funnels(ensemble.ends), 0.0, modes)
     ensemble.budget = Budget(0)
 
     def draws() -> Draws:
@@ -97,39 +158,56 @@ def by_ensemble(
     return Candidate(lower.less(judged), draws, "population", "bridge", run.bridged.pareto_k)
 
 
-def lacks_a_mode(known: Exploration, annealing: Annealing) -> bool:
-    density = tempered(known.target, known.inv_temp)
-    return bool(missed.unvisited(density, known.others, annealing.last.position))
+def lacks_a_mode(explored: Exploration, annealing: Annealing) -> bool:
+    """Tell whether the annealing's last points miss a mode that the exploration knows of."""
+    density = tempered(explored.target, explored.inv_temp)
+    return bool(missed.unvisited(density, explored.others, annealing.last.position))
 
 
-def _ensemble(
-    known: Exploration, annealing: Annealing | None, effort: Effort
+def _start_ensemble(
+    explored: Exploration, annealing: Annealing | None, effort: Effort
 ) -> tuple[Target, Ensemble, int]:
-    """Started from the annealing's last points, or else from the pilot's draws. Also the target
-    with fitted labels, and the number of heavy peaks."""
-    if annealing and not lacks_a_mode(known, annealing):
+    """Return the target with fitted labels, an ensemble on it, and the number of heavy modes.
+
+    The chains start from the annealing's last points, or else from the pilot's draws.
+    """
+    if annealing and not lacks_a_mode(explored, annealing):
         x = annealing.last.position
     else:
-        assert known.chains
-        modes = [missed.Mode(0.0, np.concatenate(known.chains[1])), *known.others]
-        log_shares = np.array([mode.log_share for mode in modes])
-        shares = ImportanceWeights(log_shares).normalised + 0.1 / len(modes)
-        sizes = np.array([len(mode.draws) for mode in modes])
-        rows = resample(np.repeat(shares / sizes, sizes), BATCH // 2, effort.rng)
-        x = np.vstack([mode.draws for mode in modes])[effort.rng.permutation(rows)]
-    target = known.target.fitted(x)
-    x, density = target.relabelled(x, effort.rng), tempered(target, known.inv_temp)
+        x = _resample_modes(explored, effort.rng)
+    target = explored.target.fitted(x)
+    x = target.relabelled(x, effort.rng)
+    density = tempered(target, explored.inv_temp)
     scale = centre_and_scale(np.concatenate(annealing.first) if annealing else x)[1]
-    tops = target.relabelled(known.tops)
-    if known.chains:  # the annealing may have found what the search did not
-        tops = np.vstack([tops, peaks.climb(density, thinned(x, 16), centre_and_scale(x)[1]).tops])
-    found = peaks.distinct(density, tops, scale)
-    fixed = [peaks.as_mixture(found, 1, 0 * scale, scale)] if found else []
+
+    optima = target.relabelled(explored.tops)
+    if explored.chains:  # the annealing may have found what the search did not
+        ends = peaks.climb(density, thinned(x, 16), centre_and_scale(x)[1])
+        optima = np.vstack([optima, ends.tops])
+    modes = peaks.distinct(density, optima, scale)
+    fixed = [peaks.as_mixture(modes, 1, 0 * scale, scale)] if modes else []
+
     ensemble = Ensemble(
-        target, known.inv_temp, x, effort.populations, fixed, effort.rng, effort.budget
+        target, explored.inv_temp, x, effort.populations, fixed, effort.rng, effort.budget
     )
-    if found and annealing and len(scale) > _MOST_FOR_JUMPS:
-        summed = bennett.sum_ladder(annealing.inv_temps, annealing.totals).free_energy
-        ensemble.visit(fixed[0], (target.log_prior_constant() or 0) - summed - 3)
-    heavy = (p for p in found if p.is_isolated and p.log_mass > found[0].log_mass - _HEAVY)
-    return target, ensemble, len(list(heavy))
+    if modes and annealing and len(scale) > _MOST_FOR_JUMPS:
+        free_energy = bennett.sum_ladder(annealing.inv_temps, annealing.totals).free_energy
+        log_constant = (target.log_prior_constant() or 0) - free_energy
+        ensemble.visit(fixed[0], log_constant - _HEAVY)
+    heavy = [
+        mode for mode in modes if mode.is_isolated and mode.log_mass > modes[0].log_mass - _HEAVY
+    ]
+    return target, ensemble, len(heavy)
+
+
+def _resample_modes(explored: Exploration, rng: np.random.Generator) -> Array:
+    """Return draws of the pilot and of the modes that it missed, by mass and in random order."""
+    assert explored.chains
+    modes = [missed.Mode(0.0, np.concatenate(explored.chains[1])), *explored.others]
+    log_shares = np.array([mode.log_share for mode in modes])
+    # A tenth more is spread evenly, so that the light modes have some.
+    shares = ImportanceWeights(log_shares).normalised + 0.1 / len(modes)
+    sizes = np.array([len(mode.draws) for mode in modes])
+    rows = resample(np.repeat(shares / sizes, sizes), BATCH // 2, rng)
+    draws: Array = np.vstack([mode.draws for mode in modes])[rng.permutation(rows)]
+    return draws

@@ -1,5 +1,6 @@
 """Fit a proposal to a density, and weigh its draws."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -18,9 +19,13 @@ _TAILS, _TAIL_WEIGHT = 8, 0.01  # the most parts that are added for tails, and e
 
 
 class Proposal(Protocol):
-    def draw(self, count: int, rng: np.random.Generator) -> Array: ...
+    """A normalised density that can be drawn from."""
 
-    def log_density(self, positions: Array) -> Array: ...
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Return `count` independent draws, as (draw, dimension)."""
+
+    def log_density(self, positions: Array) -> Array:
+        """Return the log density at each position."""
 
 
 def fitted(
@@ -31,14 +36,17 @@ def fitted(
     *,
     refines: bool,
 ) -> Mixture:
-    """From draws `x` of the density, each worth half an independent one. If it `refines`, also
-    from its own weighted draws. `fixed` parts keep their shapes."""
+    """Return a mixture fitted to the density's draws `x`, each worth half an independent one.
+
+    If it `refines`, it also learns from its own weighted draws. `fixed` parts keep their shapes.
+    """
 
     def with_fixed(learnt: Mixture, points: Array, counts: Array) -> Mixture:
         whole = Mixture.blend([(1, part) for part in (learnt, *fixed)])
         return learning.reweighted(whole, points, counts)
 
-    learnt = learning.learn(x, counts := np.full(len(x), 0.5))
+    counts = np.full(len(x), 0.5)
+    learnt = learning.learn(x, counts)
     proposal = with_fixed(learnt, x, counts)
     if not refines:
         return proposal
@@ -49,38 +57,51 @@ def fitted(
     weights = ImportanceWeights(ratios)
     if weights.effective_size > _GOOD_FIT * len(ratios):
         return proposal
-    points, counts = np.vstack([x, drawn]), np.r_[counts, weights.truncate()]
+    points = np.vstack([x, drawn])
+    counts = np.r_[counts, weights.truncate()]
     return with_fixed(learning.learn(points, counts, learnt, rounds=2), points, counts)
 
 
 def with_tails(density: LogDensity, proposal: Mixture, x: Array) -> Mixture:
-    """With a part on each axis along which the density, whose draws `x` are, outlasts it.
+    """Return the proposal with a part on each axis along which the density outlasts it.
 
-    A parameter that the data allow at its bound has such a tail: too thin for the draws to show,
-    yet heavy enough to shift the constant by more than its error.
+    A parameter that the data allow at its bound has such a tail: too thin for the draws `x` to
+    show, yet heavy enough to shift the constant by more than its error.
     """
-    dimension = x.shape[1]
-    parts, axes = np.ix_(np.argsort(-proposal.weight)[:_TAILS], np.arange(dimension))
-    steps = (np.linalg.norm(proposal.root, axis=2)[parts, axes, None] * np.eye(dimension)).reshape(
-        -1, dimension
-    )
-    parts, steps = np.tile(np.repeat(parts, dimension), 2), np.vstack([steps, -steps])
+    parts, steps = _list_axis_steps(proposal)
     probes = np.vstack([proposal.mean[parts] + 6 * steps, thinned(x, 50)])
-    height = density(probes)[0]
-    ratios, typical = np.split(height - proposal.log_density(probes), [len(parts)])
+    log_density = density(probes)[0]
+    ratios, typical = np.split(log_density - proposal.log_density(probes), [len(parts)])
     missed = np.flatnonzero(ratios > np.median(typical))
-    if not len(missed := missed[np.argsort(-height[missed])[:_TAILS]]):
+    missed = missed[np.argsort(-log_density[missed])[:_TAILS]]
+    if not len(missed):
         return proposal
+    # A tail has the scale of its component, widened along the step.
     wide = np.concatenate([proposal.root[parts[missed]], 3 * steps[missed, :, None]], axis=2)
     root = np.linalg.qr(wide.mT).R.mT
     tails = Mixture(np.full(len(missed), 1 / len(missed)), probes[missed], root)
     return Mixture.blend([(1, proposal), (_TAIL_WEIGHT * len(missed), tails)])
 
 
+def _list_axis_steps(proposal: Mixture) -> tuple[Array, Array]:
+    """Return steps of one scale both ways along every axis, from the heaviest components.
+
+    The first array holds each step's component, and the second is (step, dimension).
+    """
+    dimension = proposal.mean.shape[1]
+    heaviest = np.argsort(-proposal.weight)[:_TAILS]
+    scales = np.linalg.norm(proposal.root, axis=2)[heaviest]
+    steps = (scales[:, :, None] * np.eye(dimension)).reshape(-1, dimension)
+    return np.tile(np.repeat(heaviest, dimension), 2), np.vstack([steps, -steps])
+
+
 def log_ratios(
     density: LogDensity, proposal: Proposal, count: int, rng: np.random.Generator
 ) -> Array:
-    """Of the density to the proposal, at fresh draws, of which only these numbers are kept."""
-    blocks = -(-count // _BLOCK_DRAWS)
-    drawn = (proposal.draw(-(-count // blocks), rng) for _ in range(blocks))
+    """Return log density − log proposal at `count` fresh draws, or a few more, in a flat array.
+
+    They are made in blocks, so that the positions need not all be kept.
+    """
+    blocks = math.ceil(count / _BLOCK_DRAWS)
+    drawn = (proposal.draw(math.ceil(count / blocks), rng) for _ in range(blocks))
     return np.concatenate([density(x)[0] - proposal.log_density(x) for x in drawn])

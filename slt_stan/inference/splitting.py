@@ -15,35 +15,46 @@ _EXCESS = 1.5  # of the variance along some axis, beyond what chance would give
 
 
 def fitted(x: Array, score: Array) -> Mixture:
+    """Return a mixture fitted to a density's draws and scores. The largest part is cut first."""
     waiting = [(np.arange(len(x)), learning.by_scores(x, score))]
     done: list[tuple[float, Mixture]] = []
     while waiting:
         waiting.sort(key=lambda each: len(each[0]))
         rows, part = waiting.pop()
         # In these units, a side with too few points to fix its own shape keeps that of the whole.
-        (mean,), (root,) = part.mean, part.root
-        z, force = (x[rows] - mean) @ np.linalg.inv(root).T, score[rows] @ root
-        side = _far_side(z - z.mean(axis=0)) if len(waiting) + len(done) + 1 < _MOST_PARTS else None
+        mean, root = part.mean[0], part.root[0]
+        z = (x[rows] - mean) @ np.linalg.inv(root).T
+        force = score[rows] @ root
+        has_room = len(waiting) + len(done) + 1 < _MOST_PARTS
+        side = _find_cut(z - z.mean(axis=0)) if has_room else None
         if side is None:
             done.append((float(len(rows)), part))
             continue
-        for own in (side, ~side):
-            half = learning.by_scores(z[own], force[own])
+        for is_inside in (side, ~side):
+            half = learning.by_scores(z[is_inside], force[is_inside])
             half = Mixture(half.weight, mean + half.mean @ root.T, root @ half.root)
-            waiting.append((rows[own], half))
+            waiting.append((rows[is_inside], half))
     whole = Mixture.blend(done)
-    if len(x) < x.shape[1] ** 2 / 2:
+    covariance_entries = x.shape[1] ** 2 / 2
+    if len(x) < covariance_entries:
         return whole
     # Gradients make too little of long tails, which so many points can show by themselves.
     return Mixture.blend([(1, whole), (1, learning.learn(x, np.full(len(x), 0.5), whole, 0))])
 
 
-def _far_side(z: Array) -> Array | None:
-    """Of the cut across the widest axis that leaves the least variance within its two sides."""
+def _find_cut(z: Array) -> Array | None:
+    """Return a mask of one side of the best cut across the widest axis, or None if none is due.
+
+    The best leaves the least variance within its two sides. `z` is centred and whitened.
+    """
     count, dimension = z.shape
     values, vectors = np.linalg.eigh(z.T @ z / count)
-    if count < 2 * _FEWEST_POINTS or values[-1] < _EXCESS * (1 + (dimension / count) ** 0.5) ** 2:
+    widest_by_chance = (1 + (dimension / count) ** 0.5) ** 2  # the Marchenko-Pastur edge
+    if count < 2 * _FEWEST_POINTS or values[-1] < _EXCESS * widest_by_chance:
         return None
-    ordered, below = np.sort(along := z @ vectors[:, -1]), np.arange(1, count)
-    side: Array = along > ordered[np.argmax(ordered.cumsum()[:-1] ** 2 / (below * below[::-1]))]
+    along = z @ vectors[:, -1]
+    ordered = np.sort(along)
+    below = np.arange(1, count)
+    between_sides = ordered.cumsum()[:-1] ** 2 / (below * below[::-1])
+    side: Array = along > ordered[np.argmax(between_sides)]
     return side if _FEWEST_POINTS <= side.sum() <= count - _FEWEST_POINTS else None

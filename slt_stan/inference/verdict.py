@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 from slt_stan.core import Array, bennett, mcse
-from slt_stan.core.bridge import Bridged
+from slt_stan.core.bridge import LARGE_TERM_SHARE, Bridged
 from slt_stan.doubts import Code, Doubt, Doubts, has_code
 
 # R-hat: of a fit's log likelihood; of a bridge's run; of a pilot, which is short; and beyond which
@@ -26,7 +26,8 @@ MOST_MODES = 6  # that hold mass, beyond which a proposal may well lack others
 # rung does not get that check, so it is held to the first.
 RETUNED_DIVERGENCES, MAX_DIVERGENCES = 0.002, 0.01
 PILOT_DIVERGENCES = 0.05  # before any step is made smaller
-WALLED_SHARE = 0.005  # of points just beyond the draws, at zero density. A wall biases nothing.
+# Of points just beyond the draws, at zero density. Divergences at such a boundary bias nothing.
+WALLED_SHARE = 0.005
 _MIN_COVERED = 0.15  # of the mass, that the proposal's draws must reach
 _MAX_SATURATED_SHARE = 0.05  # of transitions, that stop at the tree-depth limit
 MIN_OVERLAP = 0.3  # of a rung with the next
@@ -38,7 +39,12 @@ MILD_PARETO_K, MAX_PARETO_K = 0.5, 0.7
 _LARGEST_TRUSTED_ERROR = 0.25  # the MCSE is a first-order one
 _LARGEST_SCATTER = 0.7  # nats between populations, beyond which their mean is biased
 _MOST_UNEVEN = 30  # draws for each effective one
-_APART = 4  # errors
+_APART = 4  # errors between two estimates, beyond which they disagree
+_MAYBE_APART = 1.5  # errors between two estimates, beyond which more work may show that they do
+_HIGH_ADAPT_DELTA = 0.99  # from which the remedy for divergences is no longer to raise it
+# Importance weights of mean 1, to resample by: the largest that needs no check of the tail; the
+# most draws for each effective one; and the most of the precision that their error may take.
+_LARGE_WEIGHT, _MOST_UNEVEN_TO_RESAMPLE, _SHARE_OF_PRECISION = 10, 10, 0.6
 
 _MORE = "Raise iter_sampling and max_draws."
 _LONGER = "If there is only one mode, raise iter_warmup and iter_sampling."
@@ -61,31 +67,38 @@ class Judged(NamedTuple):
     doubts: Doubts = ()
 
     def less(self, other: "Judged") -> "Judged":
+        """Return this estimate minus an independent one, with the doubts of both."""
         error = math.hypot(self.mcse, other.mcse)
         return Judged(self.value - other.value, error, self.doubts + other.doubts)
 
-    def pooled(self, earlier: "Judged", share: float) -> "Judged":
+    def pool(self, earlier: "Judged", share: float) -> "Judged":
+        """Return the weighted mean with an earlier estimate, in which this one has `share`.
+
+        Only this one's doubts are kept.
+        """
         error = math.hypot(share * self.mcse, (1 - share) * earlier.mcse)
         return Judged(share * self.value + (1 - share) * earlier.value, error, self.doubts)
 
     def doubted(self, *doubts: Doubt) -> "Judged":
+        """Return the same estimate with these doubts added."""
         return self._replace(doubts=self.doubts + doubts)
 
 
 def of_bridge(
     run: Run, inv_temp: float, funnels: Sequence[str], diverged: float = 0.0, modes: int = 1
 ) -> Judged:
-    """The log constant at one temperature, with its doubts."""
-    found, doubts = run.bridged, list(map(of_funnel, funnels))
+    """Return the log constant at one temperature, with its doubts."""
+    bridged = run.bridged
+    doubts = list(map(of_funnel, funnels))
     if run.r_hat > MAX_R_HAT:
-        doubts.append(_disagreeing(run.r_hat, f"{_ACROSS} {_LONGER}"))
-    if is_poor(found):
+        doubts.append(_of_r_hat(run.r_hat, f"{_ACROSS} {_LONGER}"))
+    if is_poor(bridged):
         doubts.append(
             Doubt(
                 Code.POOR_OVERLAP,
                 "The draws and their fitted proposal overlap poorly (it covers "
-                f"{found.covered:.0%}, with Pareto k {found.pareto_k:.2f}), so the estimate may be "
-                'off by more than its MCSE. Use more draws, or method="ladder".',
+                f"{bridged.covered:.0%}, with Pareto k {bridged.pareto_k:.2f}), so the estimate "
+                'may be off by more than its MCSE. Use more draws, or method="ladder".',
             )
         )
     if modes > MOST_MODES:
@@ -97,16 +110,17 @@ def of_bridge(
             )
         )
     if diverged > MAX_DIVERGENCES:
-        doubts.append(_diverging(diverged, 0.0))
+        doubts.append(_of_divergences(diverged, 0.0))
     if inv_temp == 0:
         subject = "For the prior's constant, which cannot be read from the program"
         doubts = [doubt.about(subject) for doubt in doubts]
     elif inv_temp != 1:
         doubts = [doubt.about(f"At the fraction {inv_temp:g}") for doubt in doubts]
-    return Judged(found.log_constant, found.mcse, tuple(doubts))
+    return Judged(bridged.log_constant, bridged.mcse, tuple(doubts))
 
 
-def _disagreeing(r_hat: float, remedy: str) -> Doubt:
+def _of_r_hat(r_hat: float, remedy: str) -> Doubt:
+    """Return the doubt of chains that disagree."""
     return Doubt(
         Code.CHAINS_DISAGREE,
         f"The chains disagree (R-hat {r_hat:.2f}), so they may cover only some modes or "
@@ -114,8 +128,12 @@ def _disagreeing(r_hat: float, remedy: str) -> Doubt:
     )
 
 
-def _diverging(share: float, adapt_delta: float) -> Doubt:
-    remedy = "Raise adapt_delta to 0.99, or" if adapt_delta < 0.99 else "The steps are small, so"
+def _of_divergences(share: float, adapt_delta: float) -> Doubt:
+    """Return the doubt of chains in which this share of transitions diverged."""
+    if adapt_delta < _HIGH_ADAPT_DELTA:
+        remedy = f"Raise adapt_delta to {_HIGH_ADAPT_DELTA}, or"
+    else:
+        remedy = "The steps are small, so"
     return Doubt(
         Code.DIVERGENCES,
         f"{share:.1%} of NUTS transitions diverged, which can bias the estimate by more than its "
@@ -125,30 +143,35 @@ def _diverging(share: float, adapt_delta: float) -> Doubt:
 
 
 def needs_smaller_steps(diverging: Array, halvings: int) -> bool:
-    """Each halving of the step size doubles the cost, so takes more divergences than the last."""
+    """Tell whether enough transitions diverged to halve the step size again.
+
+    Each halving doubles the cost, so takes more divergences than the last.
+    """
     return bool(diverging.mean() > RETUNED_DIVERGENCES * 2**halvings)
 
 
-def of_modes(found: Judged) -> bool:
-    """Whether its doubts say that the chains do not cross between modes."""
-    return has_code(found.doubts, Code.CHAINS_DISAGREE, Code.UNVISITED_MODE)
+def of_modes(estimate: Judged) -> bool:
+    """Tell whether its doubts say that the chains do not cross between modes."""
+    return has_code(estimate.doubts, Code.CHAINS_DISAGREE, Code.UNVISITED_MODE)
 
 
-def is_poor(found: Bridged) -> bool:
+def is_poor(bridged: Bridged) -> bool:
+    """Tell whether a bridge's two kinds of draw overlap too little for its MCSE to be trusted."""
     return (
-        found.covered < _MIN_COVERED
-        or found.pareto_k > MAX_PARETO_K
-        or found.mcse > _LARGEST_TRUSTED_ERROR
+        bridged.covered < _MIN_COVERED
+        or bridged.pareto_k > MAX_PARETO_K
+        or bridged.mcse > _LARGEST_TRUSTED_ERROR
     )
 
 
 def of_populations(
     inv_temps: Sequence[float], totals: Sequence[Array], funnels: Sequence[str]
 ) -> Judged:
-    """The free energy from the rungs, with its doubts. Each row of `totals` is a population."""
+    """Return the rungs' free energy, with its doubts. Each of `totals` is (population, draw)."""
     summed, misses = bennett.sum_populations(inv_temps, totals)
     doubts = [*map(of_funnel, funnels), *of_overlaps(inv_temps, summed.overlaps)]
-    if (r_hat := mcse.r_hat(totals[-1])) > PILOT_R_HAT or misses.std() > _LARGEST_SCATTER:
+    r_hat = mcse.r_hat(totals[-1])
+    if r_hat > PILOT_R_HAT or misses.std() > _LARGEST_SCATTER:
         doubts.append(
             Doubt(
                 Code.POPULATIONS_DISAGREE,
@@ -161,6 +184,7 @@ def of_populations(
 
 
 def of_overlaps(inv_temps: Sequence[float], overlaps: Array) -> list[Doubt]:
+    """Return a doubt of the two neighbouring rungs that overlap least, if that is too little."""
     worst = int(overlaps.argmin())
     doubt = Doubt(
         Code.POOR_OVERLAP,
@@ -172,7 +196,7 @@ def of_overlaps(inv_temps: Sequence[float], overlaps: Array) -> list[Doubt]:
 
 
 def of_ladder(doubts: Mapping[float, Sequence[Doubt]], rungs: int) -> list[Doubt]:
-    """One warning from the doubts of all rungs, by inverse temperature. It quotes the worst."""
+    """Return one doubt from those of all rungs, by inverse temperature. It quotes the worst."""
     if not doubts:
         return []
     worst = max(doubts, key=lambda inv_temp: (len(doubts[inv_temp]), inv_temp))
@@ -188,23 +212,30 @@ def of_ladder(doubts: Mapping[float, Sequence[Doubt]], rungs: int) -> list[Doubt
 def of_rung(
     ranks: Array, stats: Mapping[str, Array], adapt_delta: float, is_population: bool
 ) -> list[Doubt]:
-    """Of one rung's chains, from the ranks of their log likelihoods."""
-    doubts, remedy = [], _MORE if is_population else f'Use method="population". {_LONGER}'
-    if (r_hat := mcse.r_hat(ranks)) > MAX_R_HAT:
-        doubts.append(_disagreeing(r_hat, remedy))
-    elif (effective := min(mcse.effective_size(ranks), ranks.size)) < _MIN_RUNG_DRAWS:
-        doubts.append(
-            Doubt(
-                Code.FEW_DRAWS,
-                f"Only {effective:.0f} draws are effective, too few for an MCSE. {_MORE}",
-            )
-        )
-    if (diverged := float(np.mean(stats.get("diverging", 0)))) > RETUNED_DIVERGENCES:
-        doubts.append(_diverging(diverged, adapt_delta))
+    """Return the doubts of one rung's chains, from the ranks of their log likelihoods."""
+    r_hat = mcse.r_hat(ranks)
+    if r_hat > MAX_R_HAT:
+        remedy = _MORE if is_population else f'Use method="population". {_LONGER}'
+        doubts = [_of_r_hat(r_hat, remedy)]
+    else:
+        doubts = _of_effective_size(ranks)
+    diverged = float(np.mean(stats.get("diverging", 0)))
+    if diverged > RETUNED_DIVERGENCES:
+        doubts.append(_of_divergences(diverged, adapt_delta))
     return doubts + of_tree_depth(stats)
 
 
+def _of_effective_size(ranks: Array) -> list[Doubt]:
+    """Return a doubt if too few of a rung's draws are effective."""
+    effective = min(mcse.effective_size(ranks), ranks.size)
+    doubt = Doubt(
+        Code.FEW_DRAWS, f"Only {effective:.0f} draws are effective, too few for an MCSE. {_MORE}"
+    )
+    return [doubt] if effective < _MIN_RUNG_DRAWS else []
+
+
 def of_tree_depth(stats: Mapping[str, Array]) -> list[Doubt]:
+    """Return a doubt if many transitions stopped at the tree-depth limit."""
     share = np.mean(stats.get("reached_max_treedepth", 0))
     doubt = Doubt(
         Code.TREE_DEPTH,
@@ -217,30 +248,30 @@ def of_tree_depth(stats: Mapping[str, Array]) -> list[Doubt]:
 def of_prior(
     constant: Judged, drawn: Bridged, bridged: Judged, rungs: Judged, precision: float
 ) -> tuple[Judged, Judged]:
-    """Reconcile the bridge, which starts from the prior's `constant`, with the rungs, which start
-    from draws of the prior whose mass is `drawn`.
+    """Return the estimates of the bridge and of the rungs, reconciled on the prior's mass.
 
+    The bridge starts from the prior's `constant`, and the rungs from draws whose mass is `drawn`.
     Draws may miss some mass, and the rungs are then corrected. To find more shows the constant to
     be wrong, and both estimates are doubted.
     """
-    found = Judged(drawn.log_constant, drawn.mcse)
-    if is_below(constant, found, precision):
-        return bridged.doubted(_disagreement(bridged, rungs)), rungs.doubted(
-            _disagreement(rungs, bridged)
+    drawn_mass = Judged(drawn.log_constant, drawn.mcse)
+    if is_below(constant, drawn_mass, precision):
+        return (
+            bridged.doubted(_of_disagreement(bridged, rungs)),
+            rungs.doubted(_of_disagreement(rungs, bridged)),
         )
-    if is_below(found, constant, precision):
-        rungs = Judged(
-            constant.less(found).value + rungs.value,
-            math.hypot(rungs.mcse, constant.less(found).mcse),
-            rungs.doubts,
-        )
+    if is_below(drawn_mass, constant, precision):
+        missed = constant.less(drawn_mass)
+        error = math.hypot(rungs.mcse, missed.mcse)
+        rungs = Judged(missed.value + rungs.value, error, rungs.doubts)
     return bridged, rungs
 
 
-def with_missed(found: Judged, log_share: float) -> Judged:
-    """A log constant, with the mass of the modes that its chains never visit."""
+def with_missed(visited: Judged, log_share: float) -> Judged:
+    """Return a log constant, with the mass added of the modes that its chains never visit."""
     gain = float(np.logaddexp(0, log_share))
-    whole = Judged(found.value + gain, math.hypot(found.mcse, min(gain / 3, 0.1)), found.doubts)
+    error = math.hypot(visited.mcse, min(gain / 3, 0.1))
+    whole = Judged(visited.value + gain, error, visited.doubts)
     doubt = Doubt(
         Code.UNVISITED_MODE,
         f"There is a mode or a labelling that these draws never visit. The estimate includes the "
@@ -250,7 +281,7 @@ def with_missed(found: Judged, log_share: float) -> Judged:
 
 
 def of_unvisited(log_share: float) -> list[Doubt]:
-    """For a fit, whose chains have missed modes with this mass over their own."""
+    """Return a doubt of a fit that misses much. `log_share` is that mass over the visited mass."""
     doubt = Doubt(
         Code.UNVISITED_MODE,
         f"The chains never visit a mode that holds about {expit(log_share):.0%} of the posterior, "
@@ -261,7 +292,7 @@ def of_unvisited(log_share: float) -> list[Doubt]:
 
 
 def of_crossing(diverged: float) -> list[Doubt]:
-    """For an estimate across modes, where this share of NUTS transitions diverged."""
+    """Return a doubt of an estimate across modes, if a large share of NUTS transitions diverged."""
     doubt = Doubt(
         Code.DIVERGENCES,
         f"{diverged:.0%} of a pilot's NUTS transitions diverged. Populations lose mass in such a "
@@ -272,6 +303,7 @@ def of_crossing(diverged: float) -> list[Doubt]:
 
 
 def of_funnel(parameter: str) -> Doubt:
+    """Return the doubt of a parameter whose elements form a funnel."""
     return Doubt(
         Code.FUNNEL,
         f"The data allow the elements of {parameter} to have almost no spread, and the sampler "
@@ -282,17 +314,17 @@ def of_funnel(parameter: str) -> Doubt:
 
 
 def is_below(one: Judged, other: Judged, precision: float) -> bool:
-    """Whether `one` is lower than `other` by more than their errors and the precision allow."""
+    """Tell whether `one` is lower than `other` by more than their errors and `precision` allow."""
     return other.value - one.value > _APART * math.hypot(one.mcse, other.mcse) + precision
 
 
 def may_be_below(one: Judged, other: Judged) -> bool:
-    """Enough of a sign to spend more work on."""
-    return other.value - one.value > 1.5 * math.hypot(one.mcse, other.mcse)
+    """Tell whether `one` seems enough lower than `other` to spend more work on."""
+    return other.value - one.value > _MAYBE_APART * math.hypot(one.mcse, other.mcse)
 
 
 def settled(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]:
-    """The free energy to show and its place, among estimates that stand in order of preference.
+    """Return the index and value of the free energy to show, from estimates in order of preference.
 
     A sampler can miss mass, and cannot invent it. So of two sound ones that disagree, the lower
     is right.
@@ -301,14 +333,17 @@ def settled(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]
     best = places[0]
     for k in places[1:]:
         is_as_sound = bool(estimates[k].doubts) <= bool(estimates[best].doubts)
-        best = k if is_as_sound and is_below(estimates[k], estimates[best], precision) else best
+        if is_as_sound and is_below(estimates[k], estimates[best], precision):
+            best = k
     shown = estimates[best]
-    for other in filter(lambda other: is_below(other, shown, precision), estimates):
-        return best, shown.doubted(_disagreement(shown, other))
+    for other in estimates:
+        if is_below(other, shown, precision):
+            return best, shown.doubted(_of_disagreement(shown, other))
     return best, shown
 
 
-def _disagreement(shown: Judged, other: Judged) -> Doubt:
+def _of_disagreement(shown: Judged, other: Judged) -> Doubt:
+    """Return the doubt of an estimate that another contradicts."""
     return Doubt(
         Code.ESTIMATES_DISAGREE,
         f"Two estimates disagree: {shown.value:.2f} ± {shown.mcse:.2f}, which is shown, and "
@@ -317,6 +352,7 @@ def _disagreement(shown: Judged, other: Judged) -> Doubt:
 
 
 def of_precision(error: float, precision: float, remedy: str) -> list[Doubt]:
+    """Return a doubt if the MCSE is above the precision that was asked for."""
     doubt = Doubt(
         Code.IMPRECISE,
         f"The MCSE is {error:.2g}, short of the {precision:g} asked for. {remedy}, or ask for "
@@ -326,21 +362,30 @@ def of_precision(error: float, precision: float, remedy: str) -> list[Doubt]:
 
 
 def are_failing(weights: Array, is_rough: Array) -> bool:
-    """A mixed model's importance weights, over their mean. Some may be only Laplace's, and some
-    zero for want of a mode."""
-    is_sound = max(np.mean(weights * is_rough), np.mean(is_rough & (weights == 0))) < LIGHT_SHARE
+    """Tell whether a mixed model's importance weights, of mean 1, cannot give an estimate.
+
+    Those that are rough are only Laplace's, or are zero for want of a mode.
+    """
+    rough_mass = np.mean(weights * is_rough)
+    lost_share = np.mean(is_rough & (weights == 0))
+    is_sound = max(rough_mass, lost_share) < LIGHT_SHARE
     return not (is_sound and np.mean(weights**2) < _MOST_UNEVEN)
 
 
 def have_heavy_tail(weights: Array) -> bool:
-    return bool(weights.max() > 0.02 * weights.sum() and mcse.pareto_k(weights) > MAX_PARETO_K)
+    """Tell whether the largest weights matter, and have too heavy a tail for a usable mean."""
+    largest_matters = weights.max() > LARGE_TERM_SHARE * weights.sum()
+    return bool(largest_matters and mcse.pareto_k(weights) > MAX_PARETO_K)
 
 
 def are_sound_weights(weights: Array, precision: float) -> bool:
-    """Whether importance weights of mean 1 have a variance, and no few of them dominate.
+    """Tell whether importance weights of mean 1 have a variance, and no few of them dominate.
 
     Uneven weights also understate their own error, so that must be well within the precision.
     """
-    is_wild = weights.max() > 10 and mcse.pareto_k(weights) > MILD_PARETO_K
-    is_vague = np.mean(weights**2) > 10 or mcse.standard_error(weights) > 0.6 * precision
+    is_wild = weights.max() > _LARGE_WEIGHT and mcse.pareto_k(weights) > MILD_PARETO_K
+    is_vague = (
+        np.mean(weights**2) > _MOST_UNEVEN_TO_RESAMPLE
+        or mcse.standard_error(weights) > _SHARE_OF_PRECISION * precision
+    )
     return not (is_wild or is_vague)
