@@ -157,11 +157,13 @@ def _size_next_round(
 ) -> int:
     """Return how many draws the chains should add: 0 if none are needed, or none would help."""
     is_slow = run.r_hat > verdict.MAX_R_HAT and run.draws < _PATIENCE * fewest
-    shortfall = _SAFETY * (run.bridged.mcse / error) ** 2 - 1
+    is_imprecise = run.bridged.mcse > error
+    if run.r_hat >= verdict.HOPELESS_R_HAT or not (is_imprecise or is_slow):
+        return 0
+    shortfall = _SAFETY * (run.bridged.mcse / error) ** 2 - 1 if is_imprecise else 0
     growth = np.clip(shortfall, 1 if is_slow else 0.5, 2)
-    more = _afford(source, budget, growth * run.draws) if run.r_hat < verdict.HOPELESS_R_HAT else 0
-    is_needed = run.bridged.mcse > error or is_slow
-    return more if is_needed and more > _LEAST_GROWTH * run.draws else 0
+    more = _afford(source, budget, growth * run.draws)
+    return more if more > _LEAST_GROWTH * run.draws else 0
 
 
 def _propose(source: Bridgeable, budget: Budget, count: int) -> Array:
@@ -216,7 +218,7 @@ class Chains:
         return proposals.log_ratios(self._density, self._proposal, count, self._rng)
 
     def adjust(self) -> bool:
-        return self._sampler.tune(has_walls(self._density, self._positions))
+        return self._sampler.tune(has_boundary(self._density, self._positions))
 
     def leave_budget(self) -> None:
         """Stop charging draws to the budget, since later ones are no part of the estimate."""
@@ -266,7 +268,7 @@ def _fit_proposal(
     return proposals.with_tails(density, mixture, x)
 
 
-def has_walls(density: LogDensity, positions: Array) -> bool:
+def has_boundary(density: LogDensity, positions: Array) -> bool:
     """Tell whether these (chain, draw, dimension) lie near a boundary, where the density ends."""
     x = thinned(np.concatenate(positions), 400)
     return walled_share(density, x) > verdict.WALLED_SHARE

@@ -43,7 +43,7 @@ class Exploration:
     def diverged(self, positions: Array, stats: Mapping[str, Array]) -> float:
         """Return the share of these draws that diverged, or 0 if they meet a boundary."""
         share = float(np.mean(stats.get("diverging", 0)))
-        if share and bridge.has_walls(tempered(self.target, self.inv_temp), positions):
+        if share and bridge.has_boundary(tempered(self.target, self.inv_temp), positions):
             return 0.0
         return share
 

@@ -106,9 +106,9 @@ class Hamiltonian:
         self.stats = {"diverging": errors.reshape(self._count, -1)[:, :count] > leapfrog.DIVERGENT}
         return x.reshape(self._count, -1, x.shape[2])[:, :count]
 
-    def tune(self, has_walls: bool) -> bool:
+    def tune(self, has_boundary: bool) -> bool:
         is_rough = verdict.needs_smaller_steps(self.stats["diverging"], self._halvings)
-        if has_walls or not is_rough or self._halvings == _MOST_HALVINGS:
+        if has_boundary or not is_rough or self._halvings == _MOST_HALVINGS:
             return False
         self._halvings += 1
         for kernel in self._kernels:
@@ -263,7 +263,7 @@ def sample(target: Target, effort: Effort, chains: int, draws: int) -> Draws | N
         return None
     assert explored.chains
     sampler = explored.chains[0]
-    sampler.tune(has_walls=False)
+    sampler.tune(has_boundary=False)
     x = sampler.draw(share_draws(chains * draws))
 
     def regroup(values: Array) -> Array:

@@ -24,7 +24,7 @@ class Sampler(Protocol):
     def draw(self, count: int) -> Array:
         """Return the next `count` positions of each chain, as (chain, draw, dimension)."""
 
-    def tune(self, has_walls: bool) -> bool:
+    def tune(self, has_boundary: bool) -> bool:
         """Adapt to the latest draws, and return whether the steps were made smaller.
 
         They are not made smaller if the density has a boundary, where steps of any size diverge.

@@ -77,7 +77,7 @@ def redraw(
     sampler = reparameterised.sampler(inv_temp)
     for _ in range(_TUNINGS):
         sampler.draw(_SEARCHED_DRAWS)
-        if not sampler.tune(has_walls=False):
+        if not sampler.tune(has_boundary=False):
             break
     drawn = sampler.draw(draws)
     some = drawn[:, :: math.ceil(draws / _SEARCHED_DRAWS)]

@@ -59,12 +59,12 @@ class Chains:
         (draws,) = self.run_together([self])
         return draws.stats["position"]
 
-    def tune(self, has_walls: bool) -> bool:
+    def tune(self, has_boundary: bool) -> bool:
         if self._may_be_dense and self.request.options.adapt_engaged:
             self._may_be_dense = False
             self._try_dense_metric()
         is_rough = verdict.needs_smaller_steps(self.stats["diverging"], self.halvings)
-        return is_rough and not has_walls and self.halve_steps()
+        return is_rough and not has_boundary and self.halve_steps()
 
     def halve_steps(self) -> bool:
         """Make the steps smaller, which needs no new warm-up. Return False if they may not be."""
@@ -130,5 +130,5 @@ class Stored:
         self.stats = {name: values[:, rows] for name, values in self._all_stats.items()}
         return self._positions[:, rows]
 
-    def tune(self, has_walls: bool) -> bool:
+    def tune(self, has_boundary: bool) -> bool:
         return False

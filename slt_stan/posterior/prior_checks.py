@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from slt_stan.engines.comparison import Comparison
 from slt_stan.core import Array
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import has_position
@@ -50,16 +51,16 @@ def require_likelihood(total: Array) -> None:
 
 
 def guess_holds(engine: Engine, program: TemperedProgram, positions: Array, total: Array) -> bool:
-    """Return whether the prior program has the whole one's gradients at inverse temperature 0."""
+    """Return whether the prior program has the whole one's density at inverse temperature 0."""
     assert program.prior is not None
     best = positions[np.argsort(-np.nan_to_num(total, nan=-np.inf))[:_COMPARED_DRAWS]]
     guessed, whole, posterior = (
         engine.bind(source, program.data_at(beta), 0, 1).density(best)
         for source, beta in ((program.prior, 0.0), (program.source, 0.0), (program.source, 1.0))
     )
-    tolerance = _GRADIENT_RTOL * (1 + np.abs(posterior.gradient).max(axis=1, keepdims=True))
-    is_close = np.abs(guessed.gradient - whole.gradient) <= tolerance
-    return bool(is_close[np.isfinite(whole.value)].all())
+    # The whole program finds the prior as a difference, which loses digits.
+    comparison = Comparison.of(whole, posterior).only(np.isfinite(whole.value))
+    return not comparison.differ(guessed, whole, up_to_constant=True)
 
 
 def require_no_wall(engine: Engine, program: TemperedProgram, positions: Array) -> None:
