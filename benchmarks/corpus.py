@@ -36,7 +36,7 @@ def with_data():
 
 def observed_in(program):
     """The data that stand, as they are or transformed, where a density takes its variate."""
-    data = program.declared("data")
+    data = program.find_declarations("data")
     sizes = {name for stmt in data.values() for size in stmt.type.shape for name in size.names()}
     flow = Flow(program, data.keys() - sizes)
     found = set()
@@ -105,7 +105,7 @@ def _varied(programs):
     """Each is the one that brings the most functions and types that are not yet covered."""
 
     def features(program):
-        parsed = program.source.parsed()
+        parsed = program.source.parse()
         statements = list(syntax.walk(s for body in parsed.blocks.values() for s in body))
         return {
             word

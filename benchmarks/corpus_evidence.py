@@ -41,7 +41,9 @@ def _floor(model, data, seed):
     """4 × (1,000 + 1,000) iterations of the untouched program."""
     program = model.bind(Dataset(data)).program
     original = Source(program.source.name, model.settings()["source"])
-    values = {k: v for k, v in program.data.items() if k in original.parsed().declared("data")}
+    values = {
+        k: v for k, v in program.data.items() if k in original.parse().find_declarations("data")
+    }
     chains = [Chain(values, seed, k, Options(parallel_chains=1)) for k in range(1, 5)]
     program.choose("auto").engine.run_chains(original, chains, lambda number, output: None)
     return {"outcome": "answered"}

@@ -82,7 +82,9 @@ def _excess(case, n):
         estimates, _ = constants.by_populations(
             constants.prepare_ratio(explored, 0, effort), effort
         )
-    found = verdict.settled([estimate.judged for estimate in estimates], effort.precision)[1]
+    found = verdict.choose_estimate([estimate.judged for estimate in estimates], effort.precision)[
+        1
+    ]
     return found.value + n * chances @ np.log(chances), found.mcse
 
 

@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.common import header, is_wanted, row
 from slt_stan.engines.cmdstan import compiler
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import load_packaged
 
 SCRIPT = """
 import time
@@ -83,7 +83,9 @@ def measure(data, call):
 
 def sizes():
     # Compiled first, so that no case's time includes it.
-    compiler.executables(map(packaged, ["reduced_rank_gibbs.stan", "exp_network_metropolis.stan"]))
+    compiler.executables(
+        map(load_packaged, ["reduced_rank_gibbs.stan", "exp_network_metropolis.stan"])
+    )
     header("case", "time (s)", "Python's peak memory (MB)")
     for label, case in CASES.items():
         if is_wanted(label):

@@ -128,10 +128,10 @@ class Dataset(Mapping[str, Any]):
         value: T = self._remembered[key]
         return value
 
-    def tables(self, *names: str, gaps: bool = False) -> list[Table]:
+    def tables(self, *names: str, allow_missing: bool = False) -> list[Table]:
         """Return the named variables as tables with the same rows.
 
-        With `gaps`, the first may have missing values.
+        With `allow_missing`, the first may have missing values.
         """
         for name in names:
             if name not in self:
@@ -139,7 +139,7 @@ class Dataset(Mapping[str, Any]):
                 if self.is_frame:
                     message += f" Name the columns to use, as in {{{name!r}: frame[columns]}}."
                 raise InputError(message)
-        tables = [self._table(name, gaps and name == names[0]) for name in names]
+        tables = [self._table(name, allow_missing and name == names[0]) for name in names]
         for table in tables[1:]:
             if len(table.values) != len(tables[0].values):
                 raise InputError(
@@ -186,9 +186,11 @@ class Dataset(Mapping[str, Any]):
             )
         return counts
 
-    def _table(self, name: str, gaps: bool) -> Table:
+    def _table(self, name: str, allow_missing: bool) -> Table:
         """Return one variable as a table, which is checked only once."""
-        return self.remember(("table", name, gaps), lambda: as_table(name, self[name], gaps))
+        return self.remember(
+            ("table", name, allow_missing), lambda: as_table(name, self[name], allow_missing)
+        )
 
 
 def is_spreadsheet_error(text: str) -> bool:
@@ -250,15 +252,15 @@ def place(name: str, value: Any, index: tuple[int, ...]) -> str:
     return f"{name}{list(index) if index else ''}"
 
 
-def as_table(name: str, value: Any, gaps: bool = False) -> Table:
-    """Return `value` as a checked, read-only table. With `gaps`, values may be missing."""
+def as_table(name: str, value: Any, allow_missing: bool = False) -> Table:
+    """Return `value` as a checked, read-only table. With `allow_missing`, values may be missing."""
     array = numeric(name, value)
     if array.ndim not in (1, 2) or array.size == 0:
         raise InputError(
             f"{name} must have one row for each observation and at least one column; its shape "
             f"is {array.shape}."
         )
-    require_finite(name, value, np.where(np.isnan(array), 0, array) if gaps else array)
+    require_finite(name, value, np.where(np.isnan(array), 0, array) if allow_missing else array)
     array = array.reshape(len(array), -1)
     if array.shape[1] > MAX_COLUMNS:
         raise InputError(

@@ -16,7 +16,7 @@ from slt_stan.dataset import Data, Dataset, numeric, require_finite
 from slt_stan.doubts import Code, Doubt, has_code
 from slt_stan.draws import diagnostics
 from slt_stan.draws.fits import Fit, resolve_inv_temp
-from slt_stan.groups.units import Units, counted, require_rows_of
+from slt_stan.groups.units import Units, require_rows_of, show_progress
 from slt_stan.inference import verdict
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 
@@ -75,7 +75,7 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
             Doubt(
                 Code.WAIC_BREAKS_DOWN,
                 "WAIC has broken down: single observations sway this posterior so much that it may "
-                f"be nats from cross-validation (most of all {units.named(sway.argmax())}). Use "
+                f"be nats from cross-validation (most of all {units.name_unit(sway.argmax())}). Use "
                 "slt.loo.",
             )
         )
@@ -109,17 +109,17 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimat
     doubts = [] if refit else [*units.doubts]
     if bad and refit:
         error = leave_one_out.losses(units.blocks(is_bad), units.shape, view.inv_temp).total.mcse
-        for unit, (loss, faults) in zip(bad, units.refitted(bad), strict=True):
+        for unit, (loss, faults) in zip(bad, units.refit(bad), strict=True):
             terms[unit] = loss.value
             error = math.hypot(error, loss.mcse)
-            doubts += [fault.about(f"Without {units.named(unit)}") for fault in faults]
+            doubts += [fault.about(f"Without {units.name_unit(unit)}") for fault in faults]
     elif bad:
         doubts.append(
             Doubt(
                 Code.INFLUENTIAL_OBSERVATIONS,
                 f"{len(bad)} of {len(terms)} {units.kind} sway the posterior too much to be left "
                 f"out by reweighting (Pareto k up to {np.nanmax(psis.pareto_k):.2f}; the first is "
-                f"{units.named(bad[0])}). {units.remedy}, or use a likelihood with heavier tails.",
+                f"{units.name_unit(bad[0])}). {units.remedy}, or use a likelihood with heavier tails.",
             )
         )
     return Loss(
@@ -279,7 +279,7 @@ def _summarize(
 ) -> pointwise.Summary:
     """Return the pointwise summary of the log likelihood, on the fit's data or on new data."""
     return pointwise.summarize(
-        counted(fit.log_lik_blocks(new_data), n or fit.n), fit.total.shape, fit.inv_temp
+        show_progress(fit.log_lik_blocks(new_data), n or fit.n), fit.total.shape, fit.inv_temp
     )
 
 

@@ -219,7 +219,7 @@ def _estimate_free_energy(task: Task) -> FreeEnergy:
         work = Workspace(task, _choose_explorer(task), advance)
         estimates, record = _try_in_order(_FREE_ENERGY_METHODS[settings.method], work)
     estimates.sort(key=lambda estimate: estimate.is_fallback)
-    best, judged = verdict.settled([each.judged for each in estimates], settings.precision)
+    best, judged = verdict.choose_estimate([each.judged for each in estimates], settings.precision)
     shown = estimates[best]
     attrs = {
         **fits.common_attributes(),

@@ -60,7 +60,7 @@ def from_draws(
     shape = next(iter(given.variables.values())).shape[:2]
 
     def import_draws(task: Task) -> xr.DataTree:
-        imported = importing.taken(task.posterior, task.make_stan_target(), draws, given)
+        imported = importing.take_positions(task.posterior, task.make_stan_target(), draws, given)
         return task.fit_at(imported.positions, imported.stats, "imported")
 
     with progress.bar("Reading draws"):

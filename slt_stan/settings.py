@@ -46,7 +46,10 @@ class Settings:
         """Return the settings that these keywords give. One that nothing would take is refused."""
         rest = dict(options)
         sampler = arguments.one_of("sampler", rest.pop("sampler", "auto"), SAMPLERS)
-        engine, pointwise = choice.checked(rest.pop("engine", "auto")), rest.pop("pointwise", None)
+        engine, pointwise = (
+            choice.check_name(rest.pop("engine", "auto")),
+            rest.pop("pointwise", None),
+        )
         of_free_energy = {}
         if for_free_energy:
             given = {name: rest.pop(name) for name in _OF_FREE_ENERGY if name in rest}

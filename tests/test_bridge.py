@@ -15,7 +15,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.engines.cmdstan import compiler, toolchain
 from slt_stan.engines.options import Options
 from slt_stan.engines.source import Source
-from slt_stan.inference.bridge import roughly
+from slt_stan.inference.bridge import estimate_roughly
 from tests.cases import X, Y
 from tests.helpers import PROGRAMS, assert_agrees
 from tests.oracles import conjugate, modes
@@ -170,7 +170,7 @@ def test_the_priors_constant_is_read_only_where_it_is_right(program, parameters,
     assert (exact is not None) == is_known
     if is_known:
         rng = np.random.default_rng(1)
-        found = roughly(target.prior, target.prior_draws(4, 1000, rng), rng)
+        found = estimate_roughly(target.prior, target.prior_draws(4, 1000, rng), rng)
         assert_agrees(slt.Estimate(found.log_constant, found.mcse), exact, mcse_below=0.03)
 
 

@@ -223,7 +223,7 @@ thread.start(); thread.join()
 
 def test_idle_workers_that_died_are_replaced(regression):
     first = totals(slt.sample(regression, DATA, seed=1, iter_sampling=10))
-    with workers.borrowed() as (worker,):
+    with workers.borrow() as (worker,):
         pass
     worker.process.kill()
     worker.process.wait()

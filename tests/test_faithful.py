@@ -206,7 +206,7 @@ def test_a_fault_in_non_centring_is_caught(program, monkeypatch, is_faulty):
         )
     usual = program(HIERARCHY).bind(Dataset(DATA)).program.trimmed
     sources = usual.prior, usual.source
-    written = centring.not_centred("u", *(s.parsed() for s in sources), choice.complaint)
+    written = centring.not_centred("u", *(s.parse() for s in sources), choice.complaint)
     alone, whole = (s.rewritten(new) for s, new in zip(sources, written, strict=True))
     positions = np.random.default_rng(0).normal(size=(5, 21))
     changed = dataclasses.replace(usual, source=whole, prior=alone)
@@ -223,11 +223,11 @@ def test_a_fault_on_the_link_scale_is_caught(program, monkeypatch, factor):
     )
     case = piled.beta(piled.unanimous(10, 2))
     usual = program(case.program).bind(Dataset(case.data)).program.trimmed
-    assert (extreme_shapes.on_link_scale(usual, "u") is None) == (factor != "1.0")
+    assert (extreme_shapes.move_to_link_scale(usual, "u") is None) == (factor != "1.0")
 
 
 def test_a_fault_in_widening_is_caught(program, monkeypatch):
-    result, whole = slt.free_energy(program(LINE), DATA, seed=1), widening.widened
+    result, whole = slt.free_energy(program(LINE), DATA, seed=1), widening.widen
 
     def also_the_likelihood(parsed, densities, *rest):
         likelihoods = {
@@ -237,7 +237,7 @@ def test_a_fault_in_widening_is_caught(program, monkeypatch):
         }
         return whole(parsed, densities | likelihoods, *rest)
 
-    monkeypatch.setattr(widening, "widened", also_the_likelihood)
+    monkeypatch.setattr(widening, "widen", also_the_likelihood)
     with pytest.raises(slt.StanError, match=OURS):
         slt.prior_sensitivity(result)
 
@@ -246,15 +246,15 @@ def test_a_fault_in_widening_is_caught(program, monkeypatch):
 def test_a_fault_in_localising_is_caught(program, monkeypatch, part, width):
     whole = getattr(localiser, part)
     doubled = syntax.substitute(
-        {"b": syntax.grouped(syntax.binary(*[syntax.name("b"), "+"], syntax.name("b")))}
+        {"b": syntax.bracket(syntax.binary(*[syntax.name("b"), "+"], syntax.name("b")))}
     )
 
     def faulty(*given):
         made = whole(*given)
         return (
-            made.transformed(doubled)
+            made.transform(doubled)
             if part == "_write_localiser"
-            else tuple(s.transformed(doubled) for s in made)
+            else tuple(s.transform(doubled) for s in made)
         )
 
     monkeypatch.setattr(localiser, part, faulty)
@@ -288,12 +288,12 @@ def test_the_prior_does_not_solve_the_likelihoods_equations(program):
             array[3] vector<lower=0>[1] z = path(k, at); vector[3] m = to_vector(z[:, 1]); }
         model { k ~ exponential(1); y ~ normal(m, 0.1); }""")
     alone = model.bind(Dataset({"at": [1, 2, 3], "y": [0.6, 0.4, 0.2]})).program.prior
-    assert list(alone.parsed().declared("transformed parameters")) == ["checked"]
+    assert list(alone.parse().find_declarations("transformed parameters")) == ["checked"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_workers_children_would_inherit_the_null_device():
-    with workers.borrowed() as (worker,):
+    with workers.borrow() as (worker,):
         worker.call("version", None)
         assert Path(f"/proc/{worker.process.pid}/fd/0").readlink() == Path(os.devnull)
 

@@ -99,7 +99,7 @@ def test_a_numpy_density_has_its_stan_programs_density_and_gradient(model, truth
     assert outputs["total_log_lik"] + program.log_jacobian == pytest.approx(likelihood[0])
     fitted = posterior.to_variables({name: values[None] for name, values in outputs.items()})
     fitted = {name: variable.values[0] for name, variable in fitted.items()}
-    assert numpy_density.layout.unconstrained(posterior.to_parameters(fitted)) == pytest.approx(x)
+    assert numpy_density.layout.unconstrain(posterior.to_parameters(fitted)) == pytest.approx(x)
     terms = np.hstack(list(posterior.compute_terms(fitted, 0, None)))
     assert terms.sum(axis=1) == pytest.approx(likelihood[0])
 
@@ -109,7 +109,7 @@ def test_a_numpy_densitys_draws_are_of_its_prior_with_or_without_a_labelling(mod
     """Under its own density, a score has mean 0, and its product with the position has mean −1."""
     numpy_density, rng = bound(model, truth).density, np.random.default_rng(1)
     plain = Labelled(numpy_density, numpy_density.layout.dimension)
-    for target in (plain, plain.fitted(numpy_density.draw(400, rng))):
+    for target in (plain, plain.fit_labels(numpy_density.draw(400, rng))):
         (x,) = target.prior_draws(1, 4000, rng)
         score = target.prior(x)[1]
         values = np.hstack([score, score * (x - x.mean(axis=0)) + 1])
@@ -121,12 +121,12 @@ def test_a_numpy_densitys_draws_are_of_its_prior_with_or_without_a_labelling(mod
 def test_a_labelling_only_shares_the_prior_out_among_the_copies(seed, which):
     numpy_density, rng = bound(*MODELS[which]).density, np.random.default_rng(seed)
     x, count = numpy_density.draw(1, rng), MODELS[which][0].size
-    target = Labelled(numpy_density, x.shape[1]).fitted(numpy_density.draw(100, rng))
+    target = Labelled(numpy_density, x.shape[1]).fit_labels(numpy_density.draw(100, rng))
     orders = np.array(list(itertools.permutations(range(count))))
-    copies = numpy_density.relabelled(np.repeat(x, len(orders), axis=0), orders)
+    copies = numpy_density.relabel(np.repeat(x, len(orders), axis=0), orders)
     if numpy_density.is_mirrored:
         signs = np.repeat([[1, 1], [1, -1], [-1, 1], [-1, -1]], 2, axis=0)
-        copies = numpy_density.relabelled(np.tile(copies, (4, 1)), np.tile([0, 1], (8, 1)), signs)
+        copies = numpy_density.relabel(np.tile(copies, (4, 1)), np.tile([0, 1], (8, 1)), signs)
     assert np.exp(target.prior(copies)[0] - numpy_density.prior(x)[0]).mean() == pytest.approx(1)
     assert numpy_density.likelihood(copies)[0] == pytest.approx(numpy_density.likelihood(x)[0][0])
 

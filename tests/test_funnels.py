@@ -78,7 +78,9 @@ def test_new_coordinates_keep_the_model_and_open_the_neck(program, form):
     size = old.dimension()
     point = np.random.default_rng(1).uniform(-0.5, 0.5, size)
     values = new.outputs(point + 1e-6 * np.vstack([np.zeros(size), np.eye(size)]))
-    moved = old.unconstrain({k: values[k] for k in centred.source.parsed().declared("parameters")})
+    moved = old.unconstrain(
+        {k: values[k] for k in centred.source.parse().find_declarations("parameters")}
+    )
     log_volume = np.linalg.slogdet((moved[1:] - moved[0]) / 1e-6)[1]
     assert new.density(point[None]).value == pytest.approx(
         old.density(moved[:1]).value + log_volume, abs=1e-3

@@ -129,7 +129,9 @@ def lose_the_bound(monkeypatch):
     rebuild = conditioning._Writer._rebuild
     monkeypatch.setattr(conditioning._Writer, "_with_implied_orders", lambda _, given: given)
     monkeypatch.setattr(
-        conditioning._Writer, "_rebuild", lambda *a: conditioning.syntax.unconstrained(rebuild(*a))
+        conditioning._Writer,
+        "_rebuild",
+        lambda *a: conditioning.syntax.drop_constraints(rebuild(*a)),
     )
     return ABOVE, "b == 0"
 

@@ -111,7 +111,7 @@ def test_true_draws_of_funnels_modes_walls_and_heavy_tails_pass(seed, case, memo
     rng, (density, transform) = np.random.default_rng(seed), case
     noise = rng.normal(0, np.sqrt(1 - memory**2), (4, 600, 2 + seed % 7))
     chains = signal.lfilter([1], [1, -memory], noise, axis=1)[:, 200:]
-    assert stationarity.fault(density, transform(chains), rng) == ""
+    assert stationarity.find_fault(density, transform(chains), rng) == ""
 
 
 def test_modes_in_the_wrong_proportions_are_caught():
@@ -121,14 +121,16 @@ def test_modes_in_the_wrong_proportions_are_caught():
     rng = np.random.default_rng(1)
     for share, is_wrong in ((0.5, False), (0.8, True)):
         x = rng.normal(rng.choice([-9, 9], (4, 1000, 1), p=[share, 1 - share]))
-        assert ("modes" in stationarity.fault(density, x, rng)) == is_wrong
+        assert ("modes" in stationarity.find_fault(density, x, rng)) == is_wrong
 
 
 def test_the_best_normal_fit_to_a_skewed_density_is_told_from_it():
     """Its score has the right mean and the right product with the position."""
     rng = np.random.default_rng(1)
     x = rng.normal(np.log(3) - 1 / 6, 3**-0.5, (4, 1000, 2))
-    assert stationarity.fault(lambda x: ((3 * x - np.exp(x)).sum(axis=1), 3 - np.exp(x)), x, rng)
+    assert stationarity.find_fault(
+        lambda x: ((3 * x - np.exp(x)).sum(axis=1), 3 - np.exp(x)), x, rng
+    )
 
 
 @pytest.mark.parametrize(("n", "noise"), [(60, 1.0), (600, 0.1)])
@@ -147,9 +149,9 @@ def test_the_digits_of_rounded_values_are_found(digits, power):
     rng = np.random.default_rng(1)
     exact = rng.uniform(2, 9, 300) * 10.0**power
     values = np.array([float(f"{value:.{digits}g}") for value in exact])
-    moved = np.abs(rounding.jittered(values, rng) - values).max()
+    moved = np.abs(rounding.jitter(values, rng) - values).max()
     assert moved == pytest.approx(np.abs(exact - values).max(), rel=0.1)
-    assert (rounding.jittered(exact, rng) == exact).all()
+    assert (rounding.jitter(exact, rng) == exact).all()
 
 
 @pytest.mark.parametrize("digits", [6, pytest.param(8, marks=pytest.mark.full)])

@@ -145,7 +145,7 @@ def test_new_rows_get_the_memberships_that_they_had_when_fitted(name):
 @each_case
 def test_a_replica_has_everyone_with_their_own_gaps(name):
     (model, data), posterior, rng = CASES[name], bound(name), np.random.default_rng(1)
-    values = posterior.density.layout.constrained(np.zeros((1, posterior.density.layout.dimension)))
+    values = posterior.density.layout.constrain(np.zeros((1, posterior.density.layout.dimension)))
     fitted = posterior.to_variables({key: value[None] for key, value in values.items()})
     made = model._simulate({k: v.values[0, 0] for k, v in fitted.items()}, Dataset(data), rng)
     assert model.bind(Dataset(made)).observations.n == posterior.observations.n

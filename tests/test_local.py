@@ -73,7 +73,7 @@ def test_draws_that_miss_the_far_end_of_an_arm_are_not_sure_of_a_wrong_value():
     position = np.stack([a, b], axis=2)
     score = -position - strength * np.stack([a * b**4, 2 * a**2 * b**3], axis=2)
     plain = local.moments(strength * (a * b**2) ** 2 / 2, (a**2 + b**2) / 2)
-    found = local.means(plain, local.controlled(plain, position, score))[0]
+    found = local.means(plain, local.apply_controls(plain, position, score))[0]
     assert abs(found.value - exact) < 3 * found.mcse
     assert found.mcse < local.means(plain, plain)[0].mcse / 2
 

@@ -43,7 +43,7 @@ def test_blocks_are_found_from_a_bounded_number_of_gradients(groups, width, shar
         sums = x @ members + x[:, truth < 0].sum(axis=1, keepdims=True)
         return -(sums**2).sum(axis=1) / 2, -sums @ (members + (truth < 0)[:, None]).T
 
-    found = layout.blocks(density, len(truth), rng)
+    found = layout.find_blocks(density, len(truth), rng)
     assert ((found < 0) == (truth < 0)).all()
     assert len(set(zip(found, truth, strict=True))) == len(set(found)) == groups + 1
     assert sum(used) < 1100

@@ -15,7 +15,7 @@ from tests.helpers import assert_agrees
 def guided(model, data):
     numpy_density = model.bind(Dataset(data)).density
     with np.errstate(all="ignore"):
-        target, tops = Labelled(numpy_density, numpy_density.layout.dimension).own_peaks(
+        target, tops = Labelled(numpy_density, numpy_density.layout.dimension).find_optima(
             1, np.random.default_rng(1)
         )
     return numpy_density, target.model, tops[0]

@@ -27,7 +27,7 @@ def parse_expression(inner):
 
 
 def compound(inner):
-    operand = inner.map(syntax.grouped)
+    operand = inner.map(syntax.bracket)
     several = st.lists(inner, min_size=2, max_size=3).map(tuple)
     operators = st.sampled_from(
         ["+", "-", "*", "/", ".*", "./", "%", "%/%", "\\", "^", ".^", "<", ">=", "==", "&&", "||"]

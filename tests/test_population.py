@@ -156,7 +156,7 @@ def judged(target):
     effort = Effort(np.random.default_rng(1), Budget(10**6))
     ratio = constants.prepare_ratio(explore(target, 1.0, effort), 0.0, effort)
     estimates, _ = constants.by_populations(ratio, effort)
-    return verdict.settled([estimate.judged for estimate in estimates], effort.precision)[1]
+    return verdict.choose_estimate([estimate.judged for estimate in estimates], effort.precision)[1]
 
 
 def test_the_two_estimates_check_each_other():
@@ -168,9 +168,9 @@ def test_the_two_estimates_check_each_other():
 
 def test_of_two_sound_estimates_that_disagree_the_lower_is_shown():
     bridged, rungs = verdict.Judged(10.59, 0.01), verdict.Judged(6.85, 0.04)
-    assert verdict.settled([bridged, rungs], 0.05) == (1, rungs)
-    assert verdict.settled([rungs, bridged], 0.05) == (0, rungs)
-    place, shown = verdict.settled([bridged, rungs.doubted("unsound")], 0.05)
+    assert verdict.choose_estimate([bridged, rungs], 0.05) == (1, rungs)
+    assert verdict.choose_estimate([rungs, bridged], 0.05) == (0, rungs)
+    place, shown = verdict.choose_estimate([bridged, rungs.with_doubts("unsound")], 0.05)
     assert place == 0
     assert "Two estimates disagree" in shown.doubts[0]
 
@@ -205,8 +205,8 @@ def test_a_climb_finds_the_mass_of_any_normal(seed):
     def density(x):
         return -0.5 * np.vecdot((x - mean) @ precision, x - mean), (mean - x) @ precision
 
-    ends = peaks.climb(density, rng.normal(size=(5, 6)), np.ones(6))
-    (peak,) = peaks.distinct(density, ends.tops, np.ones(6))
+    ends = peaks.optimise(density, rng.normal(size=(5, 6)), np.ones(6))
+    (peak,) = peaks.find_distinct(density, ends.optima, np.ones(6))
     assert peak.log_mass == pytest.approx(
         -0.5 * np.linalg.slogdet(precision / 2 / np.pi)[1], abs=1e-2
     )

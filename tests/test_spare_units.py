@@ -20,7 +20,7 @@ def test_redrawing_the_units_keeps_the_tempered_posterior(settings):
     rng, inv_temp = np.random.default_rng(1), 0.3
     prior = numpy_density.draw(300_000, rng)
     before = rng.choice(prior, 3000, p=softmax(inv_temp * numpy_density.likelihood(prior)[0]))
-    after = numpy_density.refreshed(before, inv_temp, rng)
+    after = numpy_density.refresh(before, inv_temp, rng)
     change = np.c_[
         after**2 - before**2,
         numpy_density.likelihood(after)[0] - numpy_density.likelihood(before)[0],

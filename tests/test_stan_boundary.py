@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import slt_stan as slt
 from slt_stan.engines.cmdstan import compiler, files, toolchain
-from slt_stan.engines.source import Source, packaged
+from slt_stan.engines.source import Source, load_packaged
 from tests.helpers import classic_data, python, wait_until
 
 FIT = """
@@ -75,7 +75,7 @@ def test_opting_out_of_the_download_says_what_to_do(bare_machine, monkeypatch):
     "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
 )
 def test_a_signal_leaves_no_chain_and_no_file(tmp_path, number):
-    compiler.executable(packaged("reduced_rank_gibbs.stan"))
+    compiler.executable(load_packaged("reduced_rank_gibbs.stan"))
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + FIT.format(
         warmup=10**8
     )
@@ -192,7 +192,7 @@ def test_a_mac_without_apples_tools_is_told_before_compiling(monkeypatch):
 @pytest.mark.full
 def test_a_truncated_executable_is_built_again_though_tmpdir_has_a_space(tmp_path):
     (tmp_path / "my temp").mkdir()
-    whole = compiler.executable(packaged("reduced_rank_gibbs.stan"))
+    whole = compiler.executable(load_packaged("reduced_rank_gibbs.stan"))
     copy = shutil.copytree(whole.parent, tmp_path / "programs") / whole.name
     copy.write_bytes(whole.read_bytes()[:100_000])
     env = {

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
+from slt_stan.cli.choosing import choose_size as choose_size
 from slt_stan.cli.common import SAMPLER_FLAGS, pick_given, print_json, print_ranking, warn
 from slt_stan.cli.programs import compare as compare
 from slt_stan.cli.programs import fit as fit
 from slt_stan.cli.programs import inclusion as inclusion
 from slt_stan.cli.programs import llc as llc
-from slt_stan.cli.reports import choose_size as choose_size
 from slt_stan.cli.sizes import select as select
 from slt_stan.results import InputError
 

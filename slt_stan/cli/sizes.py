@@ -29,7 +29,7 @@ _BY_WBIC = (
 
 def select(args: Namespace) -> int:
     """Print a ranking of a family's sizes, write what is asked for, and return the exit code."""
-    from slt_stan.selection.ranking import advised
+    from slt_stan.selection.ranking import find_advised
 
     command = args.listed.command
     destination = getattr(args, "clusters", None)
@@ -48,7 +48,7 @@ def select(args: Namespace) -> int:
     if command.has_components and not args.criterion and criteria == ["wbic"]:
         warn([_BY_WBIC.format(command.name)])
     structure: Any = None
-    best = models[advised(table)]
+    best = models[find_advised(table)]
     has_loadings = (
         "loadings" in args and best.size and (args.plot or args.loadings or args.rotation)
     )

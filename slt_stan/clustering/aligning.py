@@ -42,10 +42,10 @@ def align(fit: Fit, posterior: Posterior) -> tuple[Aligned, Array]:
     density = get_density(posterior)
     stride = math.ceil(fit.total.size / _MOST_DRAWS)
     thinned = Fit(fit.tree.isel(draw=slice(None, None, stride), missing_dims="ignore"))
-    positions = density.layout.unconstrained(posterior.to_parameters(thinned.variables()))
+    positions = density.layout.unconstrain(posterior.to_parameters(thinned.variables()))
     with resources.one_thread():
         order, membership = _find_orders(density, positions, int(thinned.total.argmax()))
-    by_chain = density.relabelled(positions, order).reshape(*thinned.total.shape, -1)
+    by_chain = density.relabel(positions, order).reshape(*thinned.total.shape, -1)
     return Aligned(fit, by_chain), membership
 
 
@@ -53,12 +53,12 @@ def match_labels(density: Latent, position: Array, membership: Array) -> Array:
     """Return the position with the labels under which it agrees best with these memberships."""
     overlap = (membership * density.rows.counts) @ density.memberships(position[None])[0].T
     _, order = linear_sum_assignment(-overlap)
-    return np.asarray(density.relabelled(position[None], order[None])[0])
+    return np.asarray(density.relabel(position[None], order[None])[0])
 
 
 def variables(posterior: Posterior, positions: Array) -> dict[str, Variable]:
     """Return the fit's variables at these positions, which are (chain, draw, dimension)."""
-    values = get_density(posterior).layout.constrained(np.concatenate(positions))
+    values = get_density(posterior).layout.constrain(np.concatenate(positions))
     lead = positions.shape[:2]
     return posterior.to_variables(
         {name: v.reshape(*lead, *v.shape[1:]) for name, v in values.items()}

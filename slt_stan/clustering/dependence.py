@@ -96,7 +96,7 @@ def _make_real_and_simulated(
     exposure = np.ravel(zero_weights.drop(data).get("exposure", np.ones(len(weights))))
     log_shares = membership.log_odds(fitted)
     given = membership.covariates
-    covariates = given.standardised(None, 0) if given else np.empty((len(weights), 0))
+    covariates = given.standardise(None, 0) if given else np.empty((len(weights), 0))
 
     def make_people(rows: Array, counts: Array, y: list[Array]) -> People:
         """Return people like those in `rows`, who have these values of each item."""

@@ -190,7 +190,7 @@ def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
     by_row = membership.T[density.rows.of_observation]
     if not weights.all():  # those rows had no part in the fit, and are scored as new ones
         by_row[weights == 0] = draws.average_membership(
-            posterior.model.twin_of_dropped(posterior.data)
+            posterior.model.make_density_of_dropped(posterior.data)
         )
     table = pd.DataFrame(by_row, rows, numbers)
     y = observed.to_pandas().set_axis(table.index)

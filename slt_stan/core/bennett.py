@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 from scipy.special import expit
 
 from slt_stan.core import Array
-from slt_stan.core.control_variates import controlled
+from slt_stan.core.control_variates import apply_controls
 from slt_stan.core.mcse import between_chains, standard_error
 from slt_stan.core.weights import ImportanceWeights
 
@@ -153,7 +153,7 @@ def _newton_step(bridges: Sequence[Bridge], gradients: Sequence[Gradients]) -> A
         both = np.stack(np.broadcast_arrays(from_below, from_above), axis=-1)
         error = standard_error(both.sum(axis=-1))
         if controls:
-            sharper = controlled(both, *controls)
+            sharper = apply_controls(both, *controls)
             shift = (sharper - both).sum(axis=-1).mean()
             remaining = standard_error(sharper.sum(axis=-1))
             if remaining < _MOST_REMAINING * error and abs(shift) < _LARGEST_SHIFT * error:

@@ -20,7 +20,7 @@ _BLOCK_DRAWS = 10_000  # corrected at once, so that memory stays bounded
 DAMPING_RATES = (0.0, 0.3, 1.0)
 
 
-def controlled(
+def apply_controls(
     values: Array, position: Array, score: Array, rates: tuple[float, ...] = DAMPING_RATES
 ) -> Array:
     """Return values with the same expectation and, usually, far less variance.

@@ -23,15 +23,17 @@ def moments(excess: Array, pull: Array) -> Array:
     return np.stack([excess, centred**2, -centred * (pull - pull.mean())], axis=2)
 
 
-def controlled(plain: Array, position: Array, score: Array) -> Array:
+def apply_controls(plain: Array, position: Array, score: Array) -> Array:
     """Return the moments with control variates, damped unless the density is near normal.
 
     Undamped terms grow along the thin arms of a singular density, and so move the error to where
     the chains seldom go. A run that goes there too little is then both off and sure of itself.
     """
     rates = control_variates.DAMPING_RATES
-    damped = control_variates.controlled(plain, position, score, tuple(r for r in rates if r > 0))
-    full = control_variates.controlled(plain, position, score, rates)
+    damped = control_variates.apply_controls(
+        plain, position, score, tuple(r for r in rates if r > 0)
+    )
+    full = control_variates.apply_controls(plain, position, score, rates)
     is_normal = _NEAR_NORMAL_GAIN * standard_error(full[..., 0]) < standard_error(damped[..., 0])
     return full if is_normal else damped
 

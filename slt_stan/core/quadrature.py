@@ -20,7 +20,7 @@ class Tabulated(NamedTuple):
     """Log densities, taken as linear between the nodes. Both are (node, distinct density)."""
 
     nodes: Array
-    heights: Array  # the log densities at the nodes
+    log_densities: Array  # the log densities at the nodes
     kinds: Array  # which of those each integrand is
 
     def log_integrals(self) -> Array:
@@ -33,7 +33,7 @@ class Tabulated(NamedTuple):
         nodes = np.vstack([self.nodes[:1], self.nodes, self.nodes[-1:]])
         cells, within = _locate(masses, shares, self.kinds)
         with np.errstate(all="ignore"):
-            rises = np.diff(self.heights, axis=0, prepend=0, append=0)
+            rises = np.diff(self.log_densities, axis=0, prepend=0, append=0)
             rise = np.clip(np.nan_to_num(rises), -500, 500)[cells, self.kinds]
             is_sloped = np.abs(rise) > _FLAT_RISE
             within = np.where(is_sloped, np.log1p(within * np.expm1(rise)) / rise, within)
@@ -41,7 +41,7 @@ class Tabulated(NamedTuple):
 
     def peaks(self) -> tuple[Array, Array]:
         """Return, for each integrand, the ends of the range in which it is near its maximum."""
-        is_near = self.heights > self.heights.max(axis=0) - _NEAR_MODE
+        is_near = self.log_densities > self.log_densities.max(axis=0) - _NEAR_MODE
         near = np.where(is_near, self.nodes, np.nan)
         return np.nanmin(near, axis=0)[self.kinds], np.nanmax(near, axis=0)[self.kinds]
 
@@ -51,11 +51,11 @@ class Tabulated(NamedTuple):
         Each tail goes on as the cell beside it does.
         """
         widths = np.diff(self.nodes, axis=0)
-        left, right = self.heights[:-1], self.heights[1:]
+        left, right = self.log_densities[:-1], self.log_densities[1:]
         with np.errstate(all="ignore"):
             cells = np.maximum(left, right) + np.log(widths * special.exprel(-np.abs(right - left)))
             falls = np.array([right[0] - left[0], left[-1] - right[-1]]) / widths[[0, -1]]
-            tails = self.heights[[0, -1]] - np.log(np.maximum(falls, 0))
+            tails = self.log_densities[[0, -1]] - np.log(np.maximum(falls, 0))
         masses = np.vstack([tails[0], cells, tails[1]])
         return np.where(np.isnan(masses), -np.inf, masses)
 

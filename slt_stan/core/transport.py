@@ -58,7 +58,7 @@ class _Trial(NamedTuple):
         return float(np.nan_to_num(1 / (len(weights) * weights @ weights)))
 
 
-def unreached(draws: Array, kept: Array) -> float:
+def measure_unreached(draws: Array, kept: Array) -> float:
     """Return the mass of g beyond the outermost draws.
 
     `transport` would miss it with no sign in its weights. A scale near zero has much, as the

@@ -17,7 +17,6 @@ from slt_stan import arguments, progress
 from slt_stan.core import Array
 from slt_stan.draws import draw_tables
 from slt_stan.draws.fits import SAMPLE_DIMS, refuse_localised
-from slt_stan.draws.rounding import restored as restored
 from slt_stan.engines import choice
 from slt_stan.results import InputError
 

@@ -34,7 +34,9 @@ class Imported:
     stats: dict[str, Array]
 
 
-def taken(posterior: Posterior, target: StanTarget, draws: Any, given: foreign.Foreign) -> Imported:
+def take_positions(
+    posterior: Posterior, target: StanTarget, draws: Any, given: foreign.Foreign
+) -> Imported:
     """Return the positions of `draws`, read as `given`. Raise unless they are this posterior's."""
     is_slt_fit = isinstance(draws, xr.DataTree) and "model" in draws.attrs
     if is_slt_fit:
@@ -92,7 +94,7 @@ def _evaluate(target: StanTarget, positions: Array) -> Points:
 
 def _has_changed_transform(posterior: Posterior) -> bool:
     """Tell whether Stan has changed how it unconstrains a parameter, and so its share of lp__."""
-    declared = posterior.program.source.parsed().declared("parameters").values()
+    declared = posterior.program.source.parse().find_declarations("parameters").values()
     bases = [stmt.type.base for stmt in declared if stmt.type]
     return any(kind in base for base in bases for kind in ("simplex", "stochastic", "sum_to"))
 
@@ -121,7 +123,7 @@ def positions_of(posterior: Posterior, target: StanTarget, variables: dict[str, 
 
 def _unconstrain(posterior: Posterior, target: StanTarget, variables: dict[str, Array]) -> Array:
     """Return the draws' positions, (draw, dimension). Raise if they do not fit the program."""
-    declared = posterior.program.source.parsed().declared("parameters")
+    declared = posterior.program.source.parse().find_declarations("parameters")
     expected = target.whole.constrain(np.zeros((1, target.whole.dimension())))
     try:
         parameters = posterior.to_parameters(variables)
@@ -147,7 +149,7 @@ def _unconstrain(posterior: Posterior, target: StanTarget, variables: dict[str, 
                 f"{example.shape[1:]} with these data. {_OTHER}"
             )
         assert spec is not None
-        points[name] = rounding.restored(
+        points[name] = rounding.restore_constraint(
             parameters[name].reshape(count, *example.shape[1:]).astype(float), spec
         )
     return target.whole.unconstrain(points)
@@ -214,7 +216,7 @@ def _measure_rounding_noise(
     It is told from the curvature, since the slope is also large at draws of another posterior.
     """
     rng = np.random.default_rng(0)
-    jittered = {name: rounding.jittered(values, rng) for name, values in variables.items()}
+    jittered = {name: rounding.jitter(values, rng) for name, values in variables.items()}
     if all(np.array_equal(jittered[name], variables[name], equal_nan=True) for name in jittered):
         return 0.0
     with np.errstate(all="ignore"):
@@ -230,7 +232,7 @@ def _refresh(target: StanTarget, positions: Array, times: int, seed: int) -> Arr
     """Return the positions after `times` rounds of HMC from each."""
     rng = np.random.default_rng(seed)
     for _ in range(times):
-        positions = stationarity.refreshed(target.joint, positions, rng)
+        positions = stationarity.refresh(target.joint, positions, rng)
     return positions
 
 
@@ -238,7 +240,9 @@ def _find_fault(posterior: Posterior, target: StanTarget, positions: Array, **le
     """Return how the draws differ from the posterior, as in "the draws …", or an empty string."""
     rng = np.random.default_rng(0)
     is_relabelled = posterior.has_symmetry
-    return stationarity.fault(target.joint, positions, rng, is_relabelled=is_relabelled, **level)
+    return stationarity.find_fault(
+        target.joint, positions, rng, is_relabelled=is_relabelled, **level
+    )
 
 
 def _require_stationary(

@@ -14,7 +14,7 @@ _MAX_UNITS = 1e11  # of the last digit in a value, beyond which being whole is n
 _MAX_CHANGE, _SCALE_FLOOR = 2e-3, 0.05
 
 
-def restored(values: Array, spec: TypeSpec) -> Array:
+def restore_constraint(values: Array, spec: TypeSpec) -> Array:
     """Return rounded values with the constraint of their type made exact again.
 
     Stan wants a simplex to add up to 1, and the like, to eight digits.
@@ -36,7 +36,7 @@ def restored(values: Array, spec: TypeSpec) -> Array:
     return np.where(np.abs(fixed - values) <= tolerance, fixed, values)
 
 
-def jittered(values: Array, rng: np.random.Generator) -> Array:
+def jitter(values: Array, rng: np.random.Generator) -> Array:
     """Return other values that would have been rounded to these.
 
     Equal values stay equal, and 0 and 1 stay as they are, so that a matrix keeps its form.

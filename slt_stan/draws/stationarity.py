@@ -60,7 +60,7 @@ def _suffice_for_covariance(draws: Array) -> bool:
     return bool(len(draws) >= _DRAWS_PER_DIMENSION * draws.shape[1])
 
 
-def fault(
+def find_fault(
     density: LogDensity,
     positions: Array,
     rng: np.random.Generator,
@@ -90,7 +90,7 @@ def fault(
     return min(faults, key=lambda name: (name in (_SHAPE, _LEVEL), -drifts[name]), default="")
 
 
-def refreshed(density: LogDensity, positions: Array, rng: np.random.Generator) -> Array:
+def refresh(density: LogDensity, positions: Array, rng: np.random.Generator) -> Array:
     """Return the draws after a few steps each, which undo a small disturbance such as rounding."""
     with np.errstate(all="ignore"):
         halves = _move_halves(density, positions, rng, 1, jumps=False)

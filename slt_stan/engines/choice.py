@@ -53,7 +53,7 @@ class Choice:
         return "auto" if self.may_change and engine is self.engine else engine.name
 
 
-def checked(engine: object) -> str:
+def check_name(engine: object) -> str:
     """Return the name of the engine, or raise if it is none of `ENGINES`."""
     return arguments.one_of("engine", engine, ENGINES)
 
@@ -62,7 +62,7 @@ def choose(
     engine: str, source: Source, data: Mapping[str, Any], options: Options | None = None
 ) -> Choice:
     """Return the engine that was asked for or, under "auto", the one that suits the job."""
-    if checked(engine) == "cmdstan":
+    if check_name(engine) == "cmdstan":
         return Choice(_COMPILER, source)
     reason = interpreter_fault() or limits.find_objection(source, options)
     if engine == "stanli":

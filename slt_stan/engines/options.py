@@ -73,7 +73,7 @@ class Options:
             )
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "Options":
+    def of(cls, given: Mapping[str, Any]) -> "Options":
         """Return the options that these keywords give, with the defaults for any that are None."""
         cls.require_known(given)
         options = cls(**{name: value for name, value in given.items() if value is not None})

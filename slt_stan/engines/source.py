@@ -23,7 +23,7 @@ class Source:
     text: str
     optimiser: Optimiser = field(default_factory=Optimiser, compare=False)
 
-    def parsed(self) -> Program:
+    def parse(self) -> Program:
         """Return the program's syntax tree."""
         return _parse_source(self)
 
@@ -37,9 +37,9 @@ class Source:
 
     def with_free_parameters(self) -> "Source":
         """Return the program with no constraint on any parameter."""
-        program = self.parsed()
+        program = self.parse()
         free = tuple(
-            dataclasses.replace(stmt, type=stmt.type.unconstrained() if stmt.type else None)
+            dataclasses.replace(stmt, type=stmt.type.drop_constraints() if stmt.type else None)
             for stmt in program.block("parameters")
         )
         return self.rewritten(Program(program.functions, {**program.blocks, "parameters": free}))
@@ -68,13 +68,13 @@ def _parse_source(source: Source) -> Program:
 @functools.lru_cache(maxsize=64)
 def _drop_blocks(source: Source, titles: tuple[str, ...]) -> Source:
     """Return the source without the blocks of these titles."""
-    program = source.parsed()
+    program = source.parse()
     blocks = {title: body for title, body in program.blocks.items() if title not in titles}
     return source.rewritten(Program(program.functions, blocks))
 
 
 @functools.cache
-def packaged(name: str) -> Source:
+def load_packaged(name: str) -> Source:
     """Return a program from stan_models/, which a wheel holds as slt_stan/_stan."""
     package = Path(__file__).parent.parent
     folder = package / "_stan" if (package / "_stan").is_dir() else package.parent / "stan_models"

@@ -12,7 +12,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
 from slt_stan.doubts import Doubt
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import load_packaged
 from slt_stan.families import data_keys
 from slt_stan.families.densities import maxima
 from slt_stan.families.densities.base import NumpyDensity
@@ -121,7 +121,7 @@ class OptimisedFamily(Sized):
         posterior = self.bind(data)
         assert posterior.density is not None
         position = self.maximum(data, seed).position
-        output = posterior.density.layout.constrained(position[None])
+        output = posterior.density.layout.constrain(position[None])
         variables = posterior.to_variables(as_one_draw(output))
         fitted = {name: variable.values[0, 0] for name, variable in variables.items()}
         return self._simulate(fitted, data, rng)
@@ -157,10 +157,10 @@ def make_program(
 
     def start(rng: np.random.Generator) -> dict[str, Any]:
         """Return one chain's start. Each has another, so that they can find different modes."""
-        values = density.layout.constrained(density.starts(1, rng))
+        values = density.layout.constrain(density.starts(1, rng))
         return {name: value[0] for name, value in values.items()}
 
-    source = packaged(name)
+    source = load_packaged(name)
     return TemperedProgram(
         source,
         data,

@@ -150,7 +150,7 @@ class Composed(OptimisedFamily):
                     y[:, place] = zero_weights.as_codes(cells.iloc[:, place], levels)
         return y
 
-    def twin_of_dropped(self, data: Dataset) -> Latent:
+    def make_density_of_dropped(self, data: Dataset) -> Latent:
         """Return the NumPy density on the rows of weight 0 of a fit's stored data.
 
         Those rows were never checked, so a cell that the model cannot read is taken as missing.
@@ -217,7 +217,7 @@ class Composed(OptimisedFamily):
         """Return a row for each person, with the data's missing cells, exposures and covariates."""
         columns, items = self.columns(data), self.items(data)
         rows, labels, more = self.membership(data).draw(fitted, rng)
-        tables = [pd.DataFrame(item.emitted(fitted, labels, rows, rng)) for item in items.values()]
+        tables = [pd.DataFrame(item.emit(fitted, labels, rows, rng)) for item in items.values()]
         y = pd.concat(tables, axis=1).iloc[:, _find_data_order(columns)]
         exposure = _get_exposure(items)
         if exposure is not None:
@@ -251,7 +251,11 @@ class Composed(OptimisedFamily):
     def _weights(self, data: Dataset) -> Array:
         """Return how many people each row stands for, without the rows of weight 0."""
         kind, part = next(iter(self._split(data)[1].items()))
-        y = Answers.of(part).codes if kind == CATEGORICAL else part.tables("y", gaps=True)[0]
+        y = (
+            Answers.of(part).codes
+            if kind == CATEGORICAL
+            else part.tables("y", allow_missing=True)[0]
+        )
         return zero_weights.drop(data).weights(len(y.values))
 
     def _covariates(self, data: Dataset) -> covariates.Covariates | None:
@@ -339,7 +343,7 @@ class ClassesPosterior(FamilyPosterior):
     def _compute_terms(self, variables: Arrays, new_data: Dataset | None) -> Iterator[Array]:
         scored = self.density if new_data is None else self.make_density_of(new_data)
         parameters = self._to_present_parameters(variables)
-        return scored.log_liks(self.density.layout.unconstrained(parameters))
+        return scored.log_liks(self.density.layout.unconstrain(parameters))
 
 
 def _find_data_order(columns: Columns) -> Array:

@@ -64,7 +64,7 @@ class Covariates:
             for name in [f"{column}: {level}" for level in names[1:]] or [str(column)]
         ]
 
-    def standardised(self, new_data: Dataset | None, n: int) -> Array:
+    def standardise(self, new_data: Dataset | None, n: int) -> Array:
         """Return the centred terms, scaled so that their coefficients have the same prior."""
         return np.asarray(self.centre_terms(new_data, n) @ self.scaling)
 

@@ -9,7 +9,7 @@ from slt_stan import arguments
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.engines.schemes import InProgram
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import load_packaged
 from slt_stan.families import normal_regression
 from slt_stan.families.base import BuiltIn
 from slt_stan.families.posterior import FamilyPosterior
@@ -83,7 +83,7 @@ class ExpNetwork(BuiltIn):
             "noise_sd": self.noise_sd,
             "a_is_ordered": int(self.ordered),
         }
-        source = packaged("exp_network.stan")
+        source = load_packaged("exp_network.stan")
         return ExpNetworkPosterior(
             model=self,
             data=data,
@@ -96,7 +96,7 @@ class ExpNetwork(BuiltIn):
                 source, stan_data, defaults={"inits": 0.1}, compiled=True, prior=prior_of(source)
             ),
             own_sampler=TemperedProgram(
-                packaged("exp_network_metropolis.stan"),
+                load_packaged("exp_network_metropolis.stan"),
                 stan_data,
                 defaults={"iter_warmup": 1000, "iter_sampling": 8000},
                 scheme=InProgram(),
@@ -124,7 +124,7 @@ class ExpNetworkPosterior(FamilyPosterior):
         return {"a_gaps": np.ones((len(a), 1)), "a_free": a, "b_gaps": to_gaps(b)}
 
     def make_likelihood_program(self) -> TemperedProgram:
-        source = packaged("exp_network_likelihood.stan")
+        source = load_packaged("exp_network_likelihood.stan")
         dimension = 2 * self.model.units
         return TemperedProgram(source, self.program.data, compiled=True, smooth_dimension=dimension)
 

@@ -30,7 +30,7 @@ class Maximum(NamedTuple):
 def estimate_moments(patterns: Patterns) -> Array:
     """Return standardised columns' second moments, as if missing values were unrelated noise."""
     width = patterns.seen.shape[1]
-    return patterns.expected(np.zeros(width), np.eye(width))[1]
+    return patterns.expect(np.zeros(width), np.eye(width))[1]
 
 
 def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Maximum:
@@ -47,8 +47,8 @@ def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Max
     fit = evaluate(np.zeros(width), np.zeros((width, 0)), np.ones(width))
     if not factors:
         return fit
-    shift, moments = patterns.expected(fit.mean, fit.covariance)
-    _require_maximum(patterns.rescaled(shift * has_mean), factors + has_mean)
+    shift, moments = patterns.expect(fit.mean, fit.covariance)
+    _require_maximum(patterns.rescale(shift * has_mean), factors + has_mean)
     noise = 1 / np.diag(np.linalg.inv(moments))
     is_wide = True  # the search is, at first and whenever EM has converged
     for _ in range(_MOST_STEPS):
@@ -64,7 +64,7 @@ def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Max
         if patterns.seen.all() or (has_converged and is_wide):
             return fit._replace(is_settled=is_met_again)
         is_wide = has_converged
-        shift, moments = patterns.expected(fit.mean, fit.covariance)
+        shift, moments = patterns.expect(fit.mean, fit.covariance)
     return fit._replace(is_settled=False)
 
 

@@ -10,7 +10,7 @@ import scipy.linalg
 from slt_stan import arguments, resources, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, Table
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import load_packaged
 from slt_stan.families import factor_maximum, redundancy, slips, zero_weights
 from slt_stan.families.base import MAX_PARAMETERS, Sized, make_program
 from slt_stan.families.densities.factor import Factors, Prior, rotate_to_triangle
@@ -106,8 +106,8 @@ class FactorModel(Sized):
         order, ratios = _find_triangular_start(
             factor_maximum.estimate_moments(patterns), self.factors
         )
-        prior = self._make_prior(standardised).reordered(order)
-        reordered = patterns.reordered(order)
+        prior = self._make_prior(standardised).reorder(order)
+        reordered = patterns.reorder(order)
         density = Factors(reordered, prior, ratios, jacobian)
         stan_data = {"K": self.factors} | reordered.as_stan_data() | prior._asdict()
         is_weighted = bool((weights != 1).any())
@@ -148,7 +148,7 @@ class FactorModel(Sized):
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
-        width = zero_weights.drop(data).tables("y", gaps=True)[0].width
+        width = zero_weights.drop(data).tables("y", allow_missing=True)[0].width
         return theory.factor_analysis(width, self.factors, true_size, mean=self.mean)
 
     def n_parameters(self, data: Dataset) -> int:
@@ -173,7 +173,7 @@ class FactorModel(Sized):
 
     def is_saturated(self, data: Dataset) -> bool:
         """Tell whether it has as many parameters as a covariance matrix (Ledermann's bound)."""
-        width = zero_weights.drop(data).tables("y", gaps=True)[0].width
+        width = zero_weights.drop(data).tables("y", allow_missing=True)[0].width
         return (width - self.factors) ** 2 <= width + self.factors
 
     def _maximise(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
@@ -186,7 +186,7 @@ class FactorModel(Sized):
     def _standardise(self, data: Dataset) -> _Standardised:
         """Return the checked data with their statistics, which all sizes share."""
         data = zero_weights.drop(data)
-        (y,) = data.tables("y", gaps=True)
+        (y,) = data.tables("y", allow_missing=True)
         if y.width > MAX_VARIABLES:
             raise InputError(f"y has {y.width} columns; FactorModel takes at most {MAX_VARIABLES}.")
         if self.factors >= y.width:
@@ -207,9 +207,9 @@ class FactorModel(Sized):
                 )
             patterns = Patterns.of(y.values, weights)
             centre = patterns.mean() * self.mean
-            unit = np.linalg.norm(patterns.rescaled(centre).rows, axis=0)
+            unit = np.linalg.norm(patterns.rescale(centre).rows, axis=0)
             unit /= np.sqrt(patterns.answered)
-            return _Standardised(y, weights, centre, unit, patterns.rescaled(centre, unit))
+            return _Standardised(y, weights, centre, unit, patterns.rescale(centre, unit))
 
         return data.remember((FactorModel, self.mean), summarize)
 
@@ -257,8 +257,8 @@ class FactorPosterior(FamilyPosterior):
         y, _, centre, unit, patterns = self.standardised
         data = {"K": model.factors, "has_mean": int(model.mean), "centre": centre}
         return TemperedProgram(
-            packaged("factor_model_likelihood.stan"),
-            data | patterns.rescaled(unit=1 / unit).as_stan_data(),
+            load_packaged("factor_model_likelihood.stan"),
+            data | patterns.rescale(unit=1 / unit).as_stan_data(),
             smooth_dimension=y.width * (2 + model.factors),
         )
 
@@ -266,7 +266,7 @@ class FactorPosterior(FamilyPosterior):
         """Yield a term for each person, so that a row is repeated as often as its weight says."""
         y, weights = self.standardised.y.values, self.standardised.weights
         if new_data is not None:
-            y = new_data.tables("y", gaps=True)[0].ordered_like(self.standardised.y)
+            y = new_data.tables("y", allow_missing=True)[0].ordered_like(self.standardised.y)
             weights = new_data.weights(len(y))
         log_lik = make_log_lik(*_unpack(variables))
         ends = weights.cumsum()
@@ -295,7 +295,7 @@ def _require_no_relation(data: Dataset) -> None:
     complete = slips.complete_rows(data)
     if not complete or data.is_stored:
         return
-    relation = redundancy.relation(complete)
+    relation = redundancy.find_relation(complete)
     if relation:
         raise InputError(f"{relation}, and would get a factor of its own. Leave it out.")
 

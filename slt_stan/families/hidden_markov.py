@@ -116,7 +116,9 @@ class HiddenMarkovTruth:
         firsts = np.flatnonzero(np.diff(sequence, prepend=-1))
         initial = np.full(len(self.means), 1 / len(self.means))
         path = sequences.draw_path(initial, self.transition, n, firsts, rng)
-        y = measurements.emitted({"mean": self.means, "noise_sd": self.sds}, path, None, rng)
+        y = measurements.draw_measurements(
+            {"mean": self.means, "noise_sd": self.sds}, path, None, rng
+        )
         log_densities = measurements.compute_true_log_densities(y, self.means, self.sds)
         data = {"y": y, "sequence": sequence} if self.sequences > 1 else {"y": y}
         return Simulation(data, self._run_forward(log_densities, initial, firsts))

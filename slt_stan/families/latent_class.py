@@ -12,7 +12,7 @@ from slt_stan.families import true_classes, zero_weights
 from slt_stan.families.answers import Answers
 from slt_stan.families.base import checked_shares, draw_labels
 from slt_stan.families.composed import COVARIATE_SD, Composed
-from slt_stan.families.items.categories import answered, as_categories
+from slt_stan.families.items.categories import as_categories, draw_answers
 from slt_stan.families.items.columns import CATEGORICAL, Kinds
 from slt_stan.families.items.measurements import NoisePrior
 from slt_stan.families.settings import PerColumn, checked_array
@@ -106,7 +106,7 @@ class LatentClassTruth:
     def simulate(self, n: int, seed: Seed = None) -> Simulation:
         """Return n observations, with the true log density of each."""
         rng = generator_for(n, len(self.tables) + len(self.weights), seed)
-        codes = answered(draw_labels(self.weights, n, rng), self.tables, rng)
+        codes = draw_answers(draw_labels(self.weights, n, rng), self.tables, rng)
         codes[:, 1:][rng.uniform(size=codes[:, 1:].shape) < self.missing] = -1
         y = as_categories(codes, [table.shape[1] for table in self.tables])
         return Simulation({"y": y}, true_classes.score_answers(codes, self.weights, self.tables))

@@ -139,11 +139,11 @@ class Independent(Membership):
     ) -> Joined:
         n, size, given = len(values[0]), self.model.size, self.covariates
         weights = self.weights if new_data is None else new_data.weights(n)
-        values = [*values, given.standardised(new_data, n) if given else np.empty((n, 0))]
+        values = [*values, given.standardise(new_data, n) if given else np.empty((n, 0))]
         unique, counts, of_observation = distinct(np.hstack(values), weights)
         edges = np.cumsum([part.shape[1] for part in values])[:-1]
         *parts, x = np.split(unique, edges, axis=1)
-        encoded = [item.encoded(part) for item, part in zip(items, parts, strict=True)]
+        encoded = [item.encode(part) for item, part in zip(items, parts, strict=True)]
         if given:
             # A log odds ratio is the difference of two coefficients.
             emission = Coefficients(size, x.shape[1], self.model.covariate_sd / math.sqrt(2))

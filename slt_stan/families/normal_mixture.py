@@ -11,7 +11,7 @@ from scipy import special
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, Doubt
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import load_packaged
 from slt_stan.families import covariates, zero_weights
 from slt_stan.families.base import draw_labels, require_size
 from slt_stan.families.composed import COVARIATE_SD, ClassesPosterior, Composed
@@ -65,7 +65,7 @@ class NormalMixture(Composed):
             raise InputError('noise_sd makes the covariance diagonal. Leave out covariance="full".')
 
     def _require_size(self, data: Dataset) -> None:
-        if self.covariance == "full" and data.tables("y", gaps=True)[0].width > 1:
+        if self.covariance == "full" and data.tables("y", allow_missing=True)[0].width > 1:
             remedy = 'Use fewer columns or components, or covariance="diagonal".'
             require_size(self.n_parameters(data), remedy)
             _require_full_rank(data)
@@ -80,11 +80,11 @@ class NormalMixture(Composed):
     def make_likelihood_program(self, posterior: ClassesPosterior) -> TemperedProgram | None:
         if not self._is_simple(posterior):
             return None
-        (y,) = zero_weights.drop(posterior.data).tables("y", gaps=True)
+        (y,) = zero_weights.drop(posterior.data).tables("y", allow_missing=True)
         known_sd = per_column("noise_sd", self.noise_sd or y.values.std(axis=0), y)
         sizes = {name: posterior.program.data[name] for name in ("D", "K", "n_variances")}
         return TemperedProgram(
-            packaged("normal_mixture_likelihood.stan"),
+            load_packaged("normal_mixture_likelihood.stan"),
             sizes | {"n": len(y.values), "y": y.values, "known_sd": known_sd},
             smooth_dimension=self.n_parameters(posterior.data),
         )
@@ -92,7 +92,7 @@ class NormalMixture(Composed):
     def _is_simple(self, posterior: ClassesPosterior) -> bool:
         """Tell whether it has no correlations, weights, covariates or missing values."""
         people = zero_weights.drop(posterior.data)
-        has_missing = np.isnan(people.tables("y", gaps=True)[0].values).any()
+        has_missing = np.isnan(people.tables("y", allow_missing=True)[0].values).any()
         has_more = (self._weights(people) != 1).any() or covariates.KEY in people or has_missing
         return not (posterior.program.data["is_full"] or has_more)
 
@@ -123,7 +123,7 @@ class NormalMixture(Composed):
                         "rounding.",
                     )
                 )
-        width = data.tables("y", gaps=True)[0].width
+        width = data.tables("y", allow_missing=True)[0].width
         if self.covariance == "diagonal" and self.size > 1 and 1 < width <= _MOST_CHECKED_COLUMNS:
             doubts += _doubt_correlations(robust, data, seed, to_beat)
         return doubts
@@ -172,7 +172,7 @@ def _doubt_correlations(
 
 def _has_full_rank(data: Dataset) -> bool:
     """Tell whether the complete rows have full rank, or are too few to show that they lack it."""
-    (y,) = data.tables("y", gaps=True)
+    (y,) = data.tables("y", allow_missing=True)
     y.require_values(in_rows=False)
     y.require_variation()
     complete = y.values[~np.isnan(y.values).any(axis=1)]
@@ -237,6 +237,6 @@ class NormalMixtureTruth:
         """Return n observations, with the true log density of each."""
         rng = generator_for(n, self.means.size, seed)
         fitted = {"mean": self.means, "noise_sd": self.sds, "correlation": self.correlations}
-        y = measurements.emitted(fitted, draw_labels(self.weights, n, rng), None, rng)
+        y = measurements.draw_measurements(fitted, draw_labels(self.weights, n, rng), None, rng)
         each = measurements.compute_true_log_densities(y, self.means, self.sds, self.correlations)
         return Simulation({"y": y}, special.logsumexp(each, axis=1, b=self.weights))

@@ -17,7 +17,7 @@ from slt_stan.families.densities.base import NumpyDensity
 from slt_stan.inference import gibbs, hamiltonian
 from slt_stan.inference.effort import LARGEST_DIMENSION
 from slt_stan.inference.labels import Labelled
-from slt_stan.inference.target import Target, thinned
+from slt_stan.inference.target import Target, thin
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.target import StanTarget
@@ -54,7 +54,7 @@ class FamilyPosterior(Posterior):
         self.check_fastest_target(engine, positions)
         with resources.one_thread():
             total = self._fast_density.on_cores(cores).likelihood(positions)[0]
-        output = self._fast_density.layout.constrained(positions)
+        output = self._fast_density.layout.constrain(positions)
         return output | {self.program.total_name: total - self.program.log_jacobian}
 
     def sort_components(self, positions: Array) -> Array:
@@ -119,7 +119,7 @@ class FamilyPosterior(Posterior):
     def check_fastest_target(self, engine: Engine, positions: Array) -> None:
         if not self._fast_density:
             return
-        some, program = thinned(positions, _COMPARED_POSITIONS), self.program
+        some, program = thin(positions, _COMPARED_POSITIONS), self.program
         output = super().compute_output(engine, some, 1.0, seed=0, cores=1)
         by_stan = output[program.total_name] + program.log_jacobian
         by_numpy = self._fast_density.likelihood(some)[0]

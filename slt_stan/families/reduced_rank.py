@@ -13,7 +13,7 @@ from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.schemes import InProgram
-from slt_stan.engines.source import packaged
+from slt_stan.engines.source import load_packaged
 from slt_stan.families import normal_regression, slips
 from slt_stan.families.base import Sized
 from slt_stan.families.posterior import FamilyPosterior
@@ -99,7 +99,7 @@ class ReducedRank(Sized):
         summary = self._summarize(data)
         stan_data = self._make_stan_data(summary, y)
         jacobian = -summary.n * float(np.log(summary.y_unit).sum())
-        source = packaged("reduced_rank.stan")
+        source = load_packaged("reduced_rank.stan")
         return ReducedRankPosterior(
             model=self,
             data=data,
@@ -114,7 +114,7 @@ class ReducedRank(Sized):
                 source, stan_data, log_jacobian=jacobian, compiled=True, prior=prior_of(source)
             ),
             own_sampler=TemperedProgram(
-                packaged("reduced_rank_gibbs.stan"),
+                load_packaged("reduced_rank_gibbs.stan"),
                 stan_data,
                 defaults={"iter_warmup": 200 if self.noise_sd else 600, "iter_sampling": 4000},
                 scheme=InProgram(),
@@ -255,7 +255,7 @@ class ReducedRankPosterior(FamilyPosterior):
             "known_sd": per_column("noise_sd", model.noise_sd or 1.0, y),
         }
         size = model.rank * (x.width + y.width) + 2 * y.width
-        source = packaged("reduced_rank_likelihood.stan")
+        source = load_packaged("reduced_rank_likelihood.stan")
         return TemperedProgram(source, data, compiled=True, smooth_dimension=size)
 
     def to_variables(self, output: Arrays) -> dict[str, Variable]:

@@ -50,12 +50,12 @@ class _Regression(NamedTuple):
         return f"{y.describe(self.column)} is {how} by {names}{more}, as {kind} is"
 
 
-def relation(data: Dataset) -> str:
+def find_relation(data: Dataset) -> str:
     """Return which column of y the others fix, up to rounding and a few slips; or nothing."""
     return data.remember("relation", lambda: _search_relations(data))
 
 
-def near_relation(data: Dataset) -> str:
+def find_near_relation(data: Dataset) -> str:
     """Return which column the others all but fix, unless factors would explain it; or nothing."""
     y = data.tables("y")[0]
     fits = sorted(
@@ -142,7 +142,7 @@ def _search_relations(data: Dataset) -> str:
     if not fits or len(y.values) <= _FEWEST_MEASURING_ROWS:
         return ""
     some = y.values[:: 1 + len(y.values) // _ROWS_SEARCHED]
-    step = steps(some)
+    step = find_decimal_steps(some)
     # Centring a row of answers leaves the same rounding error in all of them, which adds up.
     sums = some.sum(axis=1)
     is_within_rounding = np.ptp(sums) <= step.sum() + _ROUNDING
@@ -206,7 +206,7 @@ def _regress_in_turn(values: Array) -> Iterator[_Regression]:
     correlation = scatter / np.outer(sd, sd)
     sd = sd * unit
     # Rounding to a step h adds the variance h²/12. Whole numbers, such as answers, count as exact.
-    rounding = (steps(values)[varying] % 1 / sd) ** 2 * n / 12
+    rounding = (find_decimal_steps(values)[varying] % 1 / sd) ** 2 * n / 12
     for last in range(1, len(varying)):
         others = np.arange(last)
         if n <= last + _SPARE_ROWS:  # only a copy of one column can be told
@@ -227,7 +227,7 @@ def _regress_in_turn(values: Array) -> Iterator[_Regression]:
         )
 
 
-def steps(values: Array) -> Array:
+def find_decimal_steps(values: Array) -> Array:
     """Return the last decimal place of each column, or 0 if it has more than six."""
     scales = 10.0 ** np.arange(7)[:, None, None]
     some = values[:: 1 + len(values) // _ROWS_SEARCHED]

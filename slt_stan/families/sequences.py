@@ -64,7 +64,7 @@ class MarkovChain(Membership):
         if new_data is not None:
             weights = new_data.weights(len(values[0]))
             chain = MarkovChain.of(self.model, new_data, weights, is_new=True)
-        encoded = [item.encoded(v[chain.order]) for item, v in zip(items, values, strict=True)]
+        encoded = [item.encode(v[chain.order]) for item, v in zip(items, values, strict=True)]
         places = np.unique(chain.order, return_index=True)[1]
         joint, rows, stan_data, jacobian = self._assemble(
             encoded, np.ones(len(chain.order)), places, chain.weights

@@ -30,19 +30,19 @@ class Summaries(NamedTuple):
 
 def of_measurements(data: Dataset, *, has_factors: bool = False) -> Doubts:
     """Return the signs that `y` holds something other than measurements."""
-    (y,), is_table = data.tables("y", gaps=True), "weights" in data
+    (y,), is_table = data.tables("y", allow_missing=True), "weights" in data
     found = data.remember("slips", lambda: _found(y, is_table))
     if not (data := complete_rows(data)):
         return found
     redundancy.require_no_matrix(data)
-    if relation := redundancy.relation(data):
+    if relation := redundancy.find_relation(data):
         found += (
             Doubt(
                 Code.REDUNDANT_COLUMN,
                 f"{relation}. The model counts it as further evidence, so leave it out.",
             ),
         )
-    elif has_factors and (relation := redundancy.near_relation(data)):
+    elif has_factors and (relation := redundancy.find_near_relation(data)):
         found += (
             Doubt(
                 Code.REDUNDANT_COLUMN,
@@ -62,7 +62,7 @@ def complete_rows(data: Dataset) -> Dataset:
     """Relations between columns are sought among the rows with no gap. Empty if those are few."""
 
     def taken() -> Dataset:
-        (y,) = data.tables("y", gaps=True)
+        (y,) = data.tables("y", allow_missing=True)
         if (is_whole := ~np.isnan(y.values).any(axis=1)).all():
             return data
         rows = pd.DataFrame(y.values[is_whole], columns=y.columns)
@@ -162,7 +162,7 @@ def _judged(values: Array, mask: Array, is_labelled: bool) -> tuple[float, dict[
     """The chance that observations in these rows would agree so well, and what they agree with."""
     places = np.flatnonzero(mask)
     some = values[:: 1 + len(mask) // _SAMPLE][~mask[:: 1 + len(mask) // _SAMPLE]]
-    steps, log_chance, start = redundancy.steps(some), 0.0, 0
+    steps, log_chance, start = redundancy.find_decimal_steps(some), 0.0, 0
     names: dict[int, str] = {}
     slack = steps % 1 / 2  # the rows may have been rounded after their statistics were taken
     for run in np.split(places, 1 + np.flatnonzero(np.diff(places) > 1)):
@@ -170,7 +170,7 @@ def _judged(values: Array, mask: Array, is_labelled: bool) -> tuple[float, dict[
             return 1.0, {}
         rows, is_last = values[run], run[-1] + 1 == len(mask)
         blocks = [values[start : run[0]], *([values[~mask]] if start and is_last else [])]
-        own = redundancy.steps(rows.reshape(1, -1)).reshape(rows.shape)
+        own = redundancy.find_decimal_steps(rows.reshape(1, -1)).reshape(rows.shape)
         room = np.minimum(own, steps) / 2 + 1e-9 * np.abs(rows)
         found = _matching(rows, [_moments(block, slack) for block in blocks], room)
         if not any(found):

@@ -14,7 +14,7 @@ from slt_stan.split import slicing
 @functools.cache
 def prior_of(source: Source) -> Source:
     """Return the prior of a program whose model block uses inv_temp for the likelihood alone."""
-    program = source.without("generated quantities").parsed()
+    program = source.without("generated quantities").parse()
     model = tuple(stmt for stmt in program.block("model") if "inv_temp" not in stmt.reads())
     derived = slicing.only(program.block("transformed parameters"), [], slicing.reads(model))
     return source.rewritten(

@@ -28,13 +28,13 @@ def of_fit(fit: Fit, groups: Any) -> Groups:
     """Return the groups of a fit's observations, from the user's `groups=`."""
     if GROUPED in fit.tree.attrs:
         raise InputError("This fit's observations are groups already, so leave out groups=.")
-    by_row = named(groups, fit.tree.children.get("constant_data", {}))
+    by_row = read_groups(groups, fit.tree.children.get("constant_data", {}))
     if fit.tree.attrs.get("used", EACH_ONCE) == EACH_ONCE:
         return by_row
     return by_observation(by_row, fit.posterior(), fit.variables())
 
 
-def named(groups: Any, data: Mapping[Any, Any]) -> Groups:
+def read_groups(groups: Any, data: Mapping[Any, Any]) -> Groups:
     """Return the groups from a label for each row, or the name of a data variable of labels."""
     name = groups if isinstance(groups, str) else getattr(groups, "name", None)
     if isinstance(groups, str):
@@ -57,7 +57,7 @@ def by_observation(groups: Groups, posterior: Posterior, variables: Arrays) -> G
     return Groups(members, groups.labels[kept])
 
 
-def summed(blocks: Iterable[Array], members: Array, draws: int) -> Array:
+def sum_by_group(blocks: Iterable[Array], members: Array, draws: int) -> Array:
     """Return each group's sum of terms as (draw, group), from blocks of (draw, observation)."""
     count = int(members.max()) + 1
     resources.require_memory(2 * draws * count, f"{count} groups", "Use fewer draws.")

@@ -74,7 +74,9 @@ class LeavingOut:
         if not self._posterior:
             return False
         draws = self._fit.tree["posterior"].to_dataset()
-        names = map(stored_name, self._posterior.program.source.parsed().declared("parameters"))
+        names = map(
+            stored_name, self._posterior.program.source.parse().find_declarations("parameters")
+        )
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
@@ -149,7 +151,7 @@ class LeavingOut:
         if self._fit.inv_temp != 1:
             raise Tied("this fit tempers the likelihood given the effects, not the marginal one")
         terms.prepare(layout, x)
-        by_group = terms.integrated(x, to_reweigh=True)
+        by_group = terms.integrate(x, to_reweigh=True)
         self._layout = layout
         return by_group.reshape(*positions.shape[:2], -1)
 
@@ -200,5 +202,5 @@ class LeavingOut:
             with contextlib.suppress(Unsuited):
                 terms.find(full_draw)
                 terms.prepare(self._layout, positions)
-                by_group = terms.integrated(positions)
+                by_group = terms.integrate(positions)
         return by_group

@@ -11,7 +11,7 @@ from slt_stan.inference.effects.grid import MOST_EFFECTS, Grid
 from slt_stan.inference.effects.interpolation import interpolate
 from slt_stan.inference.effects.layout import LARGEST_BLOCK, Layout
 from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
-from slt_stan.inference.target import thinned
+from slt_stan.inference.target import thin
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import stored_name
 from slt_stan.posterior.target import StanTarget
@@ -70,7 +70,7 @@ class GroupTerms:
             return None
         if sizes.max() > LARGEST_BLOCK:
             raise Unsuited(f"a group has over {LARGEST_BLOCK} parameters of its own")
-        return Layout.of(owners, owners < 0)
+        return Layout.from_labels(owners, owners < 0)
 
     def require_no_tied_effects(self, layout: Layout | None, position: Array) -> None:
         """Raise if the shared parameters can move together so that only one group's terms change.
@@ -128,21 +128,21 @@ class GroupTerms:
 
     def _require_separable(self, layout: Layout, positions: Array) -> None:
         """Raise unless each block bears on its own group alone, and the blocks are independent."""
-        y = layout.arranged(positions[np.linspace(0, len(positions) - 1, 16).astype(int)])
+        y = layout.arrange(positions[np.linspace(0, len(positions) - 1, 16).astype(int)])
         is_moved = self._rng.random((len(y), len(layout.blocks))) < 0.5
         moved = y.copy()
         layout.by_block(moved)[is_moved] = layout.by_block(np.roll(y, 1, axis=0))[is_moved]
-        before, after = (self.given_effects(layout.restored(each)) for each in (y, moved))
+        before, after = (self.given_effects(layout.restore(each)) for each in (y, moved))
         is_changed = np.abs(after - before) > _SWAP_TOLERANCE * (1 + np.abs(before))
         is_changed[:, self._owning] &= ~is_moved
         if is_changed.any():
             raise Tied("which observations a parameter bears on changes from draw to draw")
-        some = thinned(positions, 24)
+        some = thin(positions, 24)
         densities = self._target.joint, self._target.prior
         if not all(layout.separates(density, some, self._rng) for density in densities):
             raise Tied("the groups' effects are not independent, given the other parameters")
 
-    def integrated(self, positions: Array, *, to_reweigh: bool = False) -> Array:
+    def integrate(self, positions: Array, *, to_reweigh: bool = False) -> Array:
         """Return (draw, group), with the effects integrated out.
 
         `to_reweigh` makes the terms' reciprocals unbiased, in place of themselves.
@@ -177,7 +177,7 @@ class GroupTerms:
         """Raise if the grid disagrees. A rule about one mode can converge and miss a second."""
         if not (self._grid and self._averager and self._layout):
             return
-        some = thinned(positions, _CHECKED_DRAWS[self._layout.width])
+        some = thin(positions, _CHECKED_DRAWS[self._layout.width])
         by_rule = self._integrate_by_gauss_rule(some, to_reweigh=False)[:, self._owning]
         try:
             by_grid = self._grid.log_marginals(some)
@@ -207,7 +207,7 @@ class GroupTerms:
     def _integrate_by_gauss_rule(self, positions: Array, *, to_reweigh: bool) -> Array:
         """Return (draw, group) by a Gauss rule about the mode of each group's effects."""
         assert self._averager
-        modes, corrections = self._averager.corrections(positions)
+        modes, corrections = self._averager.compute_corrections(positions)
         is_found = np.isfinite(corrections).all(axis=1)
         if is_found.mean() < 1 - _MOST_FAILED:
             raise Unsuited(NO_MODE)
@@ -224,7 +224,7 @@ class GroupTerms:
     def given_effects(self, positions: Array) -> Array:
         """Return (draw, group): each group's log likelihood, with its effects as they are."""
         blocks = self._posterior.compute_terms(variables_at(self._target, positions), self._seed)
-        return grouping.summed(blocks, self._members, len(positions))
+        return grouping.sum_by_group(blocks, self._members, len(positions))
 
     def _probe(self, draw: Array, positions: Array) -> Array:
         """Return the terms at positions far from `draw`, and NaN where Stan rejects one.

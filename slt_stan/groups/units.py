@@ -45,7 +45,7 @@ class Units:
             members, self._labels = self._groups
             self._integrate(refits)
             if not self._is_integrated:
-                totals = grouping.summed(self.blocks(), members, fit.total.size)
+                totals = grouping.sum_by_group(self.blocks(), members, fit.total.size)
                 self._terms = totals.reshape(*fit.total.shape, -1)
             if not self._leaving_out.can_be_measured:
                 grouping.require_no_own_parameters(fit, len(self._labels))
@@ -73,7 +73,7 @@ class Units:
         """Yield the terms in blocks of (chain × draw, some units), with 0 for ignored units."""
         blocks: Iterable[Array]
         if self._terms is None:
-            blocks = counted(self._fit.log_lik_blocks(), self._fit.n)
+            blocks = show_progress(self._fit.log_lik_blocks(), self._fit.n)
         else:
             blocks = [np.concatenate(self._terms)]
         first = 0
@@ -82,7 +82,7 @@ class Units:
             first = columns.stop
             yield block if is_ignored is None else np.where(is_ignored[columns], 0, block)
 
-    def refitted(self, units: Sequence[int]) -> list[Refitted]:
+    def refit(self, units: Sequence[int]) -> list[Refitted]:
         """Return the loss of each of these units, from a fit without it."""
         if GROUPED in self._fit.tree.attrs:
             raise InputError(
@@ -97,7 +97,7 @@ class Units:
         doubts = self._fit.warnings
         return without_code(doubts, Code.LATENT_PARAMETERS) if is_moot else doubts
 
-    def named(self, unit: Any) -> str:
+    def name_unit(self, unit: Any) -> str:
         """Return the words for one unit in a message, by its label if it has one."""
         is_sequence = self._fit.tree.attrs.get("model") == "HiddenMarkov" and not self._groups
         if self._labels is None or is_sequence:
@@ -145,7 +145,7 @@ def require_rows_of(fit: Fit, name: str, values: Any) -> None:
         require_same_rows("The fit's data", pd.DataFrame(index=rows), name, values)
 
 
-def counted(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:
+def show_progress(blocks: Iterable[Array], n: int | None) -> Iterator[Array]:
     """Yield the blocks of terms, while a progress bar counts their observations."""
     with progress.bar("Log likelihoods", n) as advance:
         for block in blocks:

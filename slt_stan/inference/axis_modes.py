@@ -14,7 +14,7 @@ from scipy.special import expit
 from slt_stan.core import Array
 from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import peaks
-from slt_stan.inference.target import LogDensity, thinned
+from slt_stan.inference.target import LogDensity, thin
 
 _DRAWS = 96  # through which the conditionals are integrated
 _FEWEST_EFFECTIVE = 12  # of those draws: with fewer, the ratio of masses is not trusted
@@ -27,7 +27,7 @@ _HALFWAY = 0.5  # where one mode is taken to end and the other to begin
 _STEPS = np.linspace(-4, 4, 33)  # the nodes lie at the sinh of these, in conditional sd
 
 
-def weighed(
+def weigh(
     density: LogDensity, x: Array, optima: Array, count: int, rng: np.random.Generator
 ) -> Iterator[tuple[float, Array, float, Array]]:
     """Yield modes along the axes in which these optima, highest first, lie far from the draws `x`.
@@ -60,10 +60,10 @@ def _weigh_along(
     rng: np.random.Generator,
 ) -> tuple[float, Array, float, Array] | None:
     """Return the mode within `far_grid`, unless it is absent, visited or cannot be weighed."""
-    trial, _ = _find_maxima(density, thinned(x, _TRIAL_DRAWS), axis, far_grid)
+    trial, _ = _find_maxima(density, thin(x, _TRIAL_DRAWS), axis, far_grid)
     if len(trial) < _FEWEST_IN_TRIAL:
         return None
-    some = thinned(x, _DRAWS)
+    some = thin(x, _DRAWS)
     far, has_far = _find_maxima(density, some, axis, far_grid)
     near, has_near = _find_maxima(density, some[has_far], axis, near_grid)
     far = far[has_near]

@@ -18,7 +18,7 @@ _EVEN_WITHIN = 0.2  # the weights' mean distance from 1, below which resampling 
 _NEGLIGIBLE_WEIGHT = 0.02  # a draw with less is where there is next to no mass
 
 
-def weights(
+def compute_weights(
     chain_ratios: Array, chain_region: Array, proposal_ratios: Array, proposal_region: Array
 ) -> Array:
     """Return resampling weights, with mean 1, for the chains' draws.

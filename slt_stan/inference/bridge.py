@@ -13,7 +13,7 @@ from slt_stan.core import Array, mcse
 from slt_stan.core.bridge import Bridged, bridge
 from slt_stan.inference import learning, proposals, skewed, verdict
 from slt_stan.inference.effort import Budget
-from slt_stan.inference.target import LogDensity, Sampler, Target, tempered, thinned
+from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
 from slt_stan.inference.verdict import Run
 
 _MOST_FOR_A_MIXTURE = 25  # dimensions
@@ -64,7 +64,7 @@ class _Sizing(NamedTuple):
     pilot: int  # the draws that the pilots had grown to
 
 
-def constant(
+def estimate_constant(
     source: Bridgeable,
     error: float,
     budget: Budget,
@@ -178,7 +178,7 @@ def _afford(source: Bridgeable, budget: Budget, count: float) -> int:
     return int(min(count, budget.left / (1 + _PROPOSED_FOR_EACH), source.room))
 
 
-class Chains:
+class SamplerChains:
     """A `Bridgeable` on a target's own sampler, which has made the draws `first` already."""
 
     def __init__(
@@ -195,7 +195,7 @@ class Chains:
         self._sampler = sampler
         self._rng = rng
         self._budget = budget
-        self._density = tempered(target, inv_temp)
+        self._density = make_tempered_density(target, inv_temp)
         self._positions = first
         self.room = min(room, MOST_VALUES / first.shape[2])
         self._stats: list[Mapping[str, Array]] = []
@@ -206,7 +206,7 @@ class Chains:
 
     def draw_from_chains(self, count: int) -> Array:
         drawn = self._sampler.draw(math.ceil(count / len(self._positions)))
-        x = self._target.relabelled(np.concatenate(drawn), self._rng)
+        x = self._target.relabel(np.concatenate(drawn), self._rng)
         self._positions = np.hstack([self._positions, x.reshape(drawn.shape)])
         self._stats.append(self._sampler.stats)
         self._budget.spend(len(x))
@@ -237,7 +237,7 @@ class Chains:
         return self._positions[:, -per_chain:], stats
 
 
-def roughly(density: LogDensity, positions: Array, rng: np.random.Generator) -> Bridged:
+def estimate_roughly(density: LogDensity, positions: Array, rng: np.random.Generator) -> Bridged:
     """Return a quick bridge from these (chain, draw, dimension), with no further draws of them.
 
     The first half of each chain shapes the proposal, and the second half is bridged to it.
@@ -258,23 +258,23 @@ def _fit_proposal(
     """Return a proposal for these (chain, draw, dimension), of a kind that suits the dimension."""
     x = np.concatenate(positions)
     if x.shape[1] > _MOST_FOR_A_MIXTURE:
-        x = thinned(x, 4000 + 4 * x.shape[1])
+        x = thin(x, 4000 + 4 * x.shape[1])
         log_density, score = density(x)
         # Powers can also bend a thin, straight ridge.
-        both: list[proposals.Proposal] = [learning.by_windows(x, score), skewed.fitted(x, score)]
+        both: list[proposals.Proposal] = [learning.by_windows(x, score), skewed.fit(x, score)]
         return min(both, key=lambda proposal: np.var(log_density - proposal.log_density(x)))
-    x = thinned(x, 3000)
-    mixture = proposals.fitted(density, x, rng, refines=refines)
+    x = thin(x, 3000)
+    mixture = proposals.fit_mixture(density, x, rng, refines=refines)
     return proposals.with_tails(density, mixture, x)
 
 
 def has_boundary(density: LogDensity, positions: Array) -> bool:
     """Tell whether these (chain, draw, dimension) lie near a boundary, where the density ends."""
-    x = thinned(np.concatenate(positions), 400)
-    return walled_share(density, x) > verdict.WALLED_SHARE
+    x = thin(np.concatenate(positions), 400)
+    return measure_share_outside(density, x) > verdict.OUTSIDE_SHARE
 
 
-def walled_share(density: LogDensity, x: Array) -> float:
+def measure_share_outside(density: LogDensity, x: Array) -> float:
     """Return the share of draws at zero density, once moved half as far again from their centre."""
     beyond = 1.5 * x - 0.5 * x.mean(axis=0)
     return float(np.isinf(density(beyond)[0]).mean())

@@ -19,7 +19,7 @@ from slt_stan.inference.effects import estimate as effects
 from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing
-from slt_stan.inference.target import Target, tempered, thinned
+from slt_stan.inference.target import Target, make_tempered_density, thin
 from slt_stan.inference.verdict import Judged
 
 _FLAT_WITHIN = 1e-9  # nats, between the log likelihoods of draws that differ only by rounding
@@ -41,10 +41,12 @@ def prepare_ratio(posterior: Exploration, fraction: float, effort: Effort) -> Ra
     error = _allow_error(effort)
     if fraction and posterior.chains:
         tails.require_proper(target, np.concatenate(posterior.chains[1]), fraction)
-        lower = _estimate_constant(target, fraction, error, effort, widely=len(posterior.tops) > 1)
+        lower = _estimate_constant(
+            target, fraction, error, effort, widely=len(posterior.optima) > 1
+        )
     else:
         lower = prior_constant(target, error, effort)
-    has_diverged = posterior.diverged_in_pilot() > verdict.PILOT_DIVERGENCES
+    has_diverged = posterior.divergent_share_of_pilot() > verdict.PILOT_DIVERGENCES
     return Ratio(posterior, lower, _allow_error(effort, lower), has_diverged)
 
 
@@ -65,11 +67,11 @@ def needs_crossing(explored: Exploration, *, at_any_size: bool = False) -> bool:
     """
     if not explored.chains:
         return True
-    if explored.tops.shape[1] > LARGEST_DIMENSION and not at_any_size:
+    if explored.optima.shape[1] > LARGEST_DIMENSION and not at_any_size:
         return False
     if explored.has_modes or explored.inv_temp != 1:
         return explored.has_modes
-    some = thinned(np.concatenate(explored.chains[1]), 20)
+    some = thin(np.concatenate(explored.chains[1]), 20)
     return bool(np.ptp(explored.target.points(some).total) < _FLAT_WITHIN)
 
 
@@ -82,11 +84,13 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
     fewest = len(pilot_draws) * effort.chain_draws
     room = MOST_GROWTH * fewest if may_draw else fewest
     pilot = max(fewest // 6, 80) if may_draw else 0
-    chains = bridge.Chains(target, inv_temp, sampler, pilot_draws, room, effort.rng, effort.budget)
-    run = bridge.constant(chains, error, effort.budget, pilot, fewest, may_shorten=True)
+    chains = bridge.SamplerChains(
+        target, inv_temp, sampler, pilot_draws, room, effort.rng, effort.budget
+    )
+    run = bridge.estimate_constant(chains, error, effort.budget, pilot, fewest, may_shorten=True)
     x, stats = chains.latest(run.draws)
     target.require_representable(inv_temp, np.concatenate(x))
-    diverged = explored.diverged(x, stats)
+    diverged = explored.divergent_share(x, stats)
     judged = verdict.of_bridge(run, inv_temp, target.funnels(np.concatenate(x)), diverged)
     judged = lower.less(verdict.with_missed(judged, missed.log_share(explored.others)))
     chains.leave_budget()
@@ -98,7 +102,7 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
         x, stats = chains.latest(max(run.draws, fewest))
         if not explored.has_modes:
             stats["mode"] = np.ones(x.shape[:2], int)
-        return target.restored(x), stats
+        return target.to_original(x), stats
 
     return Candidate(judged, draws, "nuts", "bridge", run.bridged.pareto_k)
 
@@ -126,12 +130,12 @@ def by_populations(
     if has_diverged and not estimates[0].judged.doubts:
         # NUTS may then miss part of the prior too, and a sum that starts from its draws is too low.
         estimates = estimates[:1]
-    density = tempered(explored.target, explored.inv_temp)
-    rough = bridge.roughly(density, explored.chains[1], effort.rng)
+    density = make_tempered_density(explored.target, explored.inv_temp)
+    rough = bridge.estimate_roughly(density, explored.chains[1], effort.rng)
     of_chains = bridged[0].judged if bridged else lower.less(Judged(rough.log_constant, rough.mcse))
     if verdict.may_be_below(of_chains, estimates[0].judged):
         estimates.insert(0, multimodal.by_ensemble(explored, None, lower, error, effort))
-    is_lost = missed.measured_gain(explored.others) and multimodal.lacks_a_mode(explored, annealing)
+    is_lost = missed.measure_gain(explored.others) and multimodal.lacks_a_mode(explored, annealing)
     if is_lost and not bridged:
         with_lost_modes = _add_lost_modes(ratio, effort)
         if with_lost_modes:
@@ -149,10 +153,10 @@ def _add_lost_modes(ratio: Ratio, effort: Effort) -> Judged | None:
     assert explored.chains
     alone = ratio._replace(upper=dataclasses.replace(explored, others=[]))
     of_chains = by_chains(alone, effort).judged
-    density = tempered(explored.target, explored.inv_temp)
+    density = make_tempered_density(explored.target, explored.inv_temp)
     further_draws = np.concatenate(explored.chains[0].draw(20))
-    left_out = missed.unvisited(density, explored.others, further_draws)
-    gain = None if of_chains.doubts else missed.measured_gain(left_out)
+    left_out = missed.keep_unvisited(density, explored.others, further_draws)
+    gain = None if of_chains.doubts else missed.measure_gain(left_out)
     return of_chains.less(gain) if gain else None
 
 
@@ -164,11 +168,13 @@ def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: 
     """
     # It has a stream of its own, so that a failed attempt changes no other estimate.
     effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
-    log_constant, x = effects.prepared(target, effort, draws, insists=insists)
-    non_centred = target.opened(x) if target.log_prior_constant() is None else None
+    log_constant, x = effects.prepare(target, effort, draws, insists=insists)
+    non_centred = target.reparameterise(x) if target.log_prior_constant() is None else None
     lower = prior_constant(non_centred or target, _allow_error(effort), effort)
     upper = log_constant(_allow_error(effort, lower))
-    posterior = functools.partial(effects.posterior, target, x, effort.chains, effort.chain_draws)
+    posterior = functools.partial(
+        effects.draw_posterior, target, x, effort.chains, effort.chain_draws
+    )
     return Candidate(lower.less(upper), posterior, "nuts", "effects")
 
 
@@ -198,4 +204,4 @@ def _require_representable(explored: Exploration) -> None:
 
 def _with_doubt_of_crossing(ratio: Ratio) -> Judged:
     """Return the lower constant, doubted if the pilot diverged where other chains must now go."""
-    return ratio.lower.doubted(*verdict.of_crossing(ratio.upper.diverged_in_pilot()))
+    return ratio.lower.with_doubts(*verdict.of_crossing(ratio.upper.divergent_share_of_pilot()))

@@ -15,7 +15,7 @@ from slt_stan.inference import balance, peaks, proposals
 from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.moves import Kernel, Mover
-from slt_stan.inference.target import LogDensity, Points, Target, tempered
+from slt_stan.inference.target import LogDensity, Points, Target, make_tempered_density
 
 _CHAINS = 256  # of all the populations together
 _SWEEPS = 16  # in one batch
@@ -44,14 +44,14 @@ class Ensemble:
         budget: Budget,
     ) -> None:
         """Start from `x`, the populations' points in turn. Each proposal has the `fixed` parts."""
-        self._density = tempered(target, inv_temp)
-        self._refresh = functools.partial(target.refreshed, inv_temp=inv_temp, rng=rng)
+        self._density = make_tempered_density(target, inv_temp)
+        self._refresh = functools.partial(target.refresh, inv_temp=inv_temp, rng=rng)
         self._populations = populations
         self._fixed = fixed
         self._rng = rng
         self.budget = budget
         self._evaluate = functools.partial(_evaluate_points, self._density)
-        guide = functools.partial(_evaluate_points, tempered(target.guide(), inv_temp))
+        guide = functools.partial(_evaluate_points, make_tempered_density(target.guide(), inv_temp))
         self._mover = Mover(self._evaluate, guide, rng, _REACH)
         points = self._evaluate(x)
         self._count = populations * 2 * math.ceil(_CHAINS / populations / 2)
@@ -71,12 +71,12 @@ class Ensemble:
         centres = at_peaks.mean
         log_mass = self._density(centres)[0] + at_peaks.log_volume
         is_heavy = log_mass + centres.shape[1] / 2 * math.log(2 * math.pi) > least_log_mass
-        near = at_peaks.squares(self._ends.position) < 2 * centres.shape[1]
+        near = at_peaks.squared_distances(self._ends.position) < 2 * centres.shape[1]
         centres = centres[is_heavy & (near.mean(axis=1) < _FEW_CHAINS)]
         if len(centres):
             rows = np.arange(0, self._count, 4)
             starts = self._evaluate(centres[np.arange(len(rows)) % len(centres)])
-            self._ends = self._ends.replaced(rows, starts)
+            self._ends = self._ends.replace_rows(rows, starts)
             self.refit(refines=False)
             self._move(3)
 
@@ -95,7 +95,9 @@ class Ensemble:
         self._kernels = []
         for points in self._recent[::-1]:
             x, score = points.position, points.total_score
-            regions = proposals.fitted(self._density, x, self._rng, self._fixed, refines=refines)
+            regions = proposals.fit_mixture(
+                self._density, x, self._rng, self._fixed, refines=refines
+            )
             jumps = proposals.with_tails(self._density, regions, x)
             self._kernels.append(Kernel.of(jumps, regions, x, score, np.full(len(x), 0.5)))
 
@@ -133,11 +135,11 @@ class Ensemble:
         """Move chains from modes with too many to those with too few, and tell whether any were."""
         both = Mixture.blend([(1, kernel.regions) for kernel in self._kernels])
         both = both.with_weights(both.weight + 0.5 / len(both))
-        points = Points.joined(self._recent)
+        points = Points.join(self._recent)
         drawn = both.draw(len(points.total), self._rng)
-        chain_terms = both.each(points.position)
-        proposal_terms = both.each(drawn)
-        weights = balance.weights(
+        chain_terms = both.log_terms(points.position)
+        proposal_terms = both.log_terms(drawn)
+        weights = balance.compute_weights(
             points.total - log_sum(chain_terms),
             chain_terms.argmax(axis=0),
             self._density(drawn)[0] - log_sum(proposal_terms),
@@ -165,7 +167,7 @@ class Ensemble:
             ]
             x = self._by_population([points.position for points in kept])[:, :count]
             log_density = self._by_population([points.total for points in kept])[:, :count].ravel()
-            region = self._kernels[0].regions.each(np.concatenate(x)).argmax(axis=0)
+            region = self._kernels[0].regions.log_terms(np.concatenate(x)).argmax(axis=0)
             mode = peaks.mode_numbers(self._density, np.concatenate(x), log_density, region)
         return x, mode.reshape(x.shape[:2])
 
@@ -189,7 +191,7 @@ class Ensemble:
                 parts.append(points.take(half[is_kept[half]]))
             self.budget.spend(len(sweep))
             yield points
-        self._recent = [Points.joined(parts) for parts in kept]
+        self._recent = [Points.join(parts) for parts in kept]
 
     def _by_population(self, batches: list[Array]) -> Array:
         """Return the batches' values as (population, draw, ...), with chains end to end."""

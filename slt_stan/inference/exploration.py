@@ -10,9 +10,9 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, Effort
-from slt_stan.inference.search import Found, search
+from slt_stan.inference.search import SearchResult, search
 from slt_stan.inference.smc import Annealing, anneal
-from slt_stan.inference.target import LogDensity, Sampler, Target, tempered, thinned
+from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
 from slt_stan.results import InputError, NoStart, UnsampledPrior
 
 _MOST_PILOTS = 4
@@ -27,23 +27,25 @@ class Exploration:
 
     target: Target
     inv_temp: float
-    tops: Array  # the optima that were found, as (optimum, dimension)
+    optima: Array  # the optima that were found, as (optimum, dimension)
     has_modes: bool = True  # several with mass, or it may have
     chains: tuple[Sampler, Array] | None = None  # with their latest draws
     others: list[missed.Mode] = field(default_factory=list)  # that the chains miss
     annealing: Annealing | None = None  # one that missed nothing
 
-    def diverged_in_pilot(self) -> float:
+    def divergent_share_of_pilot(self) -> float:
         """Return the share of its chains' latest transitions that diverged, or 0 with no chains."""
         if not self.chains:
             return 0.0
         sampler, positions = self.chains
-        return self.diverged(positions, sampler.stats)
+        return self.divergent_share(positions, sampler.stats)
 
-    def diverged(self, positions: Array, stats: Mapping[str, Array]) -> float:
+    def divergent_share(self, positions: Array, stats: Mapping[str, Array]) -> float:
         """Return the share of these draws that diverged, or 0 if they meet a boundary."""
         share = float(np.mean(stats.get("diverging", 0)))
-        if share and bridge.has_boundary(tempered(self.target, self.inv_temp), positions):
+        if share and bridge.has_boundary(
+            make_tempered_density(self.target, self.inv_temp), positions
+        ):
             return 0.0
         return share
 
@@ -58,7 +60,7 @@ def explore(
     """
     sampler = target.sampler(inv_temp)
     if not sampler:
-        optimised = target.own_peaks(inv_temp, effort.rng)
+        optimised = target.find_optima(inv_temp, effort.rng)
         if not optimised:
             return _by_annealing(target, inv_temp, effort)
         labelled, optima = optimised
@@ -84,13 +86,13 @@ def _by_pilot(
     for pilots_left in reversed(range(_MOST_PILOTS)):
         x = sampler.draw(max(effort.chain_draws // 5, 20))
         effort.budget.spend(x[..., 0].size)
-        reparameterised = target.opened(np.concatenate(x)) if pilots_left else None
+        reparameterised = target.reparameterise(np.concatenate(x)) if pilots_left else None
         if reparameterised:
             target = reparameterised
             searched = None  # its optima are in the old coordinates
             starts = None
         else:
-            exploration, searched, starts = of_draws(
+            exploration, searched, starts = explore_draws(
                 target, inv_temp, (sampler, x), effort.rng, widely, searched
             )
             if starts is None or not pilots_left:
@@ -100,22 +102,22 @@ def _by_pilot(
     return exploration
 
 
-def of_draws(
+def explore_draws(
     target: Target,
     inv_temp: float,
     chains: tuple[Sampler, Array],
     rng: np.random.Generator,
     widely: bool = True,
-    earlier: Found | None = None,
-) -> tuple[Exploration, Found, Array | None]:
+    earlier: SearchResult | None = None,
+) -> tuple[Exploration, SearchResult, Array | None]:
     """Return what these chains' draws show, the search's result, and starts for new chains.
 
     The starts are None unless these chains are in the wrong place.
     """
     sampler, x = chains
-    target = target.fitted(np.concatenate(x))
-    x = target.relabelled(np.concatenate(x), rng).reshape(x.shape)
-    density = tempered(target, inv_temp)
+    target = target.fit_labels(np.concatenate(x))
+    x = target.relabel(np.concatenate(x), rng).reshape(x.shape)
+    density = make_tempered_density(target, inv_temp)
     is_mixed = bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT
     kept = x if is_mixed else _drop_stuck_chains(density, x, rng)
     has_stuck_chains = len(kept) < len(x)
@@ -129,23 +131,25 @@ def of_draws(
         earlier=earlier,
         also=[x[:, -1]] if has_stuck_chains else [],
     )
-    others = missed.modes(target, inv_temp, kept, searched, rng)
+    others = missed.find_modes(target, inv_temp, kept, searched, rng)
     has_modes = missed.log_share(others) > _LIGHT
     if not (is_mixed or has_modes):
-        has_modes = bool(peaks.modes_of(density, searched.own.tops).any())
+        has_modes = bool(peaks.modes_of(density, searched.from_draws.optima).any())
 
     starts = None
     if _has_dominant_mode(others):
         starts = others[0].draws
     elif has_stuck_chains and not has_modes:
         starts = np.concatenate(kept)
-    exploration = Exploration(target, inv_temp, searched.ends.tops, has_modes, (sampler, x), others)
+    exploration = Exploration(
+        target, inv_temp, searched.ends.optima, has_modes, (sampler, x), others
+    )
     return exploration, searched, starts
 
 
 def _drop_stuck_chains(density: LogDensity, x: Array, rng: np.random.Generator) -> Array:
     """Return the chains of `x`, less those that are stuck where there is no mass."""
-    estimates = [bridge.roughly(density, chain[None], rng)[:3] for chain in x]
+    estimates = [bridge.estimate_roughly(density, chain[None], rng)[:3] for chain in x]
     log_mass, *errors = np.array(estimates).T
     error = np.hypot(*errors)
     log_mass[np.isinf(error)] = -np.inf  # a chain that never moved
@@ -166,14 +170,14 @@ def _by_annealing(target: Target, inv_temp: float, effort: Effort) -> Exploratio
     """Explore by sequential Monte Carlo, and keep that run if it missed no mode that counts."""
     annealing = anneal(target, np.empty(0), effort, effort.rung_draws)
     x = annealing.last.position
-    target.verify(thinned(x, 8))
-    reparameterised = target.opened(x)
+    target.verify(thin(x, 8))
+    reparameterised = target.reparameterise(x)
     if reparameterised:
         return _by_annealing(reparameterised, inv_temp, effort)
     x = x.reshape(effort.populations, -1, x.shape[1])
     searched = search(target, inv_temp, x, effort.rng, widely=True)
-    others = missed.modes(target, inv_temp, x, searched, effort.rng)
+    others = missed.find_modes(target, inv_temp, x, searched, effort.rng)
     is_whole = missed.log_share(others) < _LIGHT
     return Exploration(
-        target, inv_temp, searched.ends.tops, annealing=annealing if is_whole else None
+        target, inv_temp, searched.ends.optima, annealing=annealing if is_whole else None
     )

@@ -17,7 +17,7 @@ from slt_stan.inference import balance, bridge, learning, peaks, splitting, verd
 from slt_stan.inference.effort import CHAIN_DRAWS, Budget, Candidate, Draws, Effort, mode_statistics
 from slt_stan.inference.labels import Exchangeable, Labelled
 from slt_stan.inference.sticks import Simplex, Sticks
-from slt_stan.inference.target import Target, thinned
+from slt_stan.inference.target import Target, thin
 
 _CHAINS = 64
 _BATCH = 16 * _CHAINS  # draws
@@ -69,9 +69,9 @@ def estimate(target: Target, effort: Effort, shape: tuple[int, int] | None = Non
             return x.reshape(*shape, -1), mode_statistics(np.ones(shape, int))
 
         return Candidate(verdict.Judged(exact, 0.0), draw_exactly, "gibbs", "exact", 0.0, probes)
-    chains = Chains(model, effort)
+    chains = GibbsChains(model, effort)
     fewest = _BATCH * effort.chain_draws // CHAIN_DRAWS
-    run = bridge.constant(chains, effort.precision, effort.budget, _BATCH, fewest)
+    run = bridge.estimate_constant(chains, effort.precision, effort.budget, _BATCH, fewest)
     judged = verdict.Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
@@ -92,7 +92,7 @@ class _State(NamedTuple):
     region: Array  # the proposal's likeliest component
 
 
-class Chains:
+class GibbsChains:
     """Chains that sweep and then try a jump, as a `bridge.Bridgeable`."""
 
     def __init__(self, model: HasGibbsSweep, effort: Effort) -> None:
@@ -101,7 +101,7 @@ class Chains:
         self.budget = effort.budget
         first = _burn_in(model, effort.rng)
         dimension = first.shape[2]
-        self._target = Labelled(model, dimension).fitted(np.concatenate(first))
+        self._target = Labelled(model, dimension).fit_labels(np.concatenate(first))
         self._recent = [first]
         self.ends = first[:, -1]
         self._log_densities: list[Array] = []
@@ -111,7 +111,7 @@ class Chains:
         self.refit()
         self.draw_from_chains(_BATCH)
         self.adjust()
-        self._target = self._target.fitted(np.concatenate(self._recent[-1]))
+        self._target = self._target.fit_labels(np.concatenate(self._recent[-1]))
 
     def refit(self) -> None:
         """Fit the proposal to the recent batches.
@@ -119,19 +119,19 @@ class Chains:
         The earlier ones keep the light modes in it, and the latest says what each mode weighs.
         """
         x = np.concatenate(np.hstack(self._recent))
-        x = self._target.relabelled(thinned(x, _SHAPING_POINTS + 4 * x.shape[1]), self._rng)
+        x = self._target.relabel(thin(x, _SHAPING_POINTS + 4 * x.shape[1]), self._rng)
         log_density, score = self._target.joint(x)
         # Where chains began far below any that is left, their steep gradients would spoil the fit.
-        ends = self._target.joint(self._target.relabelled(self.ends))[0]
+        ends = self._target.joint(self._target.relabel(self.ends))[0]
         is_kept = log_density > ends.min() - _DEPTH * math.sqrt(x.shape[1])
         self._sticks = Sticks(self._model.simplexes(), x[is_kept])
         y = self._sticks.forward(x[is_kept])[0]
         score = self._sticks.score(y, score[is_kept])
         is_finite = np.isfinite(score.sum(axis=1) + y.sum(axis=1))
-        whole = splitting.fitted(y[is_finite], score[is_finite])
-        latest = self._target.relabelled(thinned(np.concatenate(self._recent[-1]), 1000), self._rng)
+        whole = splitting.fit(y[is_finite], score[is_finite])
+        latest = self._target.relabel(thin(np.concatenate(self._recent[-1]), 1000), self._rng)
         y = self._sticks.forward(latest)[0]
-        self._proposal = learning.reweighted(whole, y, np.ones(len(y)))
+        self._proposal = learning.reweight(whole, y, np.ones(len(y)))
 
     def draw_from_chains(self, count: int) -> Array:
         states = []
@@ -160,7 +160,7 @@ class Chains:
         x, _, ratio, region = map(np.concatenate, self._latest)
         if np.ptp(region) == 0:
             return False
-        weights = balance.weights(ratio, region, *self._weigh_proposals(len(ratio)))
+        weights = balance.compute_weights(ratio, region, *self._weigh_proposals(len(ratio)))
         if not balance.needs_resampling(weights, _CHAINS):
             return False
         self.ends = x[self._rng.permutation(resample(weights, _CHAINS, self._rng))]
@@ -196,7 +196,7 @@ class Chains:
         """Return the chains' states after their sweeps and one jump, and the share that jumped."""
         for _ in range(self._sweeps):
             x = self._model.sweep(x, self._rng)
-        x = self._target.relabelled(x, self._rng)
+        x = self._target.relabel(x, self._rng)
         both = self._evaluate(np.vstack([x, self._propose(_CHAINS)]))
         gain = both.ratio[_CHAINS:] - both.ratio[:_CHAINS]
         is_taken = gain > -self._rng.exponential(size=_CHAINS)
@@ -221,7 +221,7 @@ class Chains:
         log_density = np.full(len(x), -np.inf)
         log_density[is_inside] = self._target.prior(inside)[0] + self._model.log_lik(inside)
         y, log_slope = self._sticks.forward(x)
-        log_terms = self._proposal.each(y)
+        log_terms = self._proposal.log_terms(y)
         ratio = log_density - log_slope - log_sum(log_terms)
         ratio = np.where(np.isfinite(ratio), ratio, -np.inf)
         return _State(x, log_density, ratio, log_terms.argmax(axis=0))

@@ -45,8 +45,10 @@ class Coordinates(NamedTuple):
 
 def find_modes(system: Coordinates, starts: Array) -> Array:
     """Return as many positions as `starts`, at the highest modes that an optimiser reaches."""
-    ends = peaks.climb(system.density, system.forward(starts), np.ones(starts.shape[1]), level=0.01)
-    is_high = ends.height > ends.height[0] - _NEAR_THE_BEST
+    ends = peaks.optimise(
+        system.density, system.forward(starts), np.ones(starts.shape[1]), level=0.01
+    )
+    is_high = ends.log_density > ends.log_density[0] - _NEAR_THE_BEST
     return np.resize(system.back(ends.position[is_high]), starts.shape)
 
 
@@ -178,7 +180,7 @@ class _Kernel:
         """Take the metric from the curvature at a mode, or a unit one if that cannot be had."""
         x = self._system.forward(position[None])[0]
         unit = np.ones(len(position))
-        mode = peaks.measured(self._system.density, x, 0.0, unit)
+        mode = peaks.measure(self._system.density, x, 0.0, unit)
         self._metric = Metric(peaks.as_mixture([mode], 1, unit, unit).root[0] if mode else unit)
 
     def fit_to_draws(self, positions: Array) -> None:
@@ -259,7 +261,7 @@ def sample(target: Target, effort: Effort, chains: int, draws: int) -> Draws | N
     """
     pilot = dataclasses.replace(effort, chain_draws=share_draws(_PILOT_CHAINS * effort.chain_draws))
     explored = explore(target, effort.stops[-1], pilot)
-    if explored.has_modes and explored.tops.shape[1] <= LARGEST_DIMENSION:
+    if explored.has_modes and explored.optima.shape[1] <= LARGEST_DIMENSION:
         return None
     assert explored.chains
     sampler = explored.chains[0]

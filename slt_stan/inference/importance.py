@@ -18,7 +18,7 @@ class Resampled(NamedTuple):
     positions: Array  # (chain, draw, dimension), unweighted
 
 
-def resampled(
+def resample(
     positions: Array, log_weights: Array, precision: float, rng: np.random.Generator
 ) -> Resampled | None:
     """Return these (chain, draw, dimension) resampled, or None if the weights cannot be trusted.

@@ -14,7 +14,14 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.inference import peaks
-from slt_stan.inference.target import Points, Sampler, Target, centre_and_scale, tempered, thinned
+from slt_stan.inference.target import (
+    Points,
+    Sampler,
+    Target,
+    centre_and_scale,
+    make_tempered_density,
+    thin,
+)
 
 _STARTS = 32  # of the optimiser
 _MOST_OPTIMA = 6  # that are handed on
@@ -32,7 +39,7 @@ class Exchangeable(Protocol):
     def guide(self) -> "Exchangeable | None":
         """Return a cheap approximation, as for `Target.guide`."""
 
-    def near(self, top: Array, around: Array, rng: np.random.Generator) -> "Exchangeable":
+    def near(self, optimum: Array, around: Array, rng: np.random.Generator) -> "Exchangeable":
         """Return the same model, with a `guide` if one suits this optimum and its surroundings."""
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
@@ -47,13 +54,13 @@ class Exchangeable(Protocol):
     def starts(self, count: int, rng: np.random.Generator) -> Array:
         """Return positions to optimise from."""
 
-    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+    def refresh(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
         """Return the positions after any Markov moves of its own, as a `Target` does."""
 
     def parts(self, positions: Array) -> Array:
         """Return the components' values as (point, component, value), linear in the positions."""
 
-    def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
+    def relabel(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
         """Return the positions with components reordered and signed, by (point, component)."""
 
 
@@ -100,16 +107,16 @@ class Labelled(Target):
             log_orders = math.lgamma(self._count + 1)
             self._log_labellings = log_orders + self._count * math.log(self._copies)
 
-    def fitted(self, positions: Array) -> "Labelled":
+    def fit_labels(self, positions: Array) -> "Labelled":
         """Return the model with slots that suit these draws, whatever their labels."""
         if not self._count:
             return self
-        some = thinned(positions, _FITTING_DRAWS)
+        some = thin(positions, _FITTING_DRAWS)
         result = self
         if not self._slots:
             result = self._with_slots_of(some[: max(len(some) // 40, 10)])
         for _ in range(_FITTING_ROUNDS):
-            result = self._with_slots_of(result.relabelled(some))
+            result = self._with_slots_of(result.relabel(some))
         return result
 
     def _with_slots_of(self, positions: Array) -> "Labelled":
@@ -117,23 +124,23 @@ class Labelled(Target):
         slots = Slots.of(self.model.parts(positions))
         return Labelled(self.model, self.dimension, slots, self._plain)
 
-    def own_peaks(self, inv_temp: float, rng: np.random.Generator) -> tuple[Target, Array]:
+    def find_optima(self, inv_temp: float, rng: np.random.Generator) -> tuple[Target, Array]:
         starts = self.model.starts(_STARTS, rng)
-        density = tempered(self, inv_temp)
+        density = make_tempered_density(self, inv_temp)
         scale = np.ones(self.dimension)
         optima = starts
         for steps in (40, 160):
-            ends, log_densities, _ = peaks.climb(density, optima, scale, steps)
+            ends, log_densities, _ = peaks.optimise(density, optima, scale, steps)
             # Ends of equal log density are taken for copies with other labels.
             _, unique_rows = np.unique(-log_densities.round(1), return_index=True)
             optima = ends[unique_rows[: 2 * _MOST_OPTIMA]]
-        best = peaks.distinct(density, optima[:1], scale)
+        best = peaks.find_distinct(density, optima[:1], scale)
         around = peaks.as_mixture(best, 1, 0 * scale, scale).draw(200, rng) if best else starts
         centre = self.model.parts(optima[:1])[0]
         spread = Slots.of(self.model.parts(around)).spread
         model = self.model.near(optima[0], around, rng)
         labelled = Labelled(model, self.dimension, Slots(centre, spread))
-        return labelled, labelled.relabelled(optima[:_MOST_OPTIMA])
+        return labelled, labelled.relabel(optima[:_MOST_OPTIMA])
 
     def guide(self) -> Target:
         return Labelled(self.model.guide, self.dimension, self._slots) if self.model.guide else self
@@ -144,7 +151,7 @@ class Labelled(Target):
     def sampler(self, inv_temp: float, starts: Array | None = None) -> Sampler | None:
         return self._plain.sampler(inv_temp, starts) if self._plain else None
 
-    def relabelled(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
+    def relabel(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
         if not self._slots or not len(positions):
             return positions
         logits = self._match(positions)[0]
@@ -159,11 +166,11 @@ class Labelled(Target):
             for copy in range(self._copies):
                 logits[rows, :, pick % self._count + copy * self._count] = -np.inf
         signs = np.where(picks < self._count, 1, -1) if self.model.is_mirrored else None
-        return self.model.relabelled(positions, picks % self._count, signs)
+        return self.model.relabel(positions, picks % self._count, signs)
 
-    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+    def refresh(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
         # No other move reaches a rare labelling, which would drain and raise the free energy.
-        return self.relabelled(self.model.refreshed(positions, inv_temp, rng), rng)
+        return self.relabel(self.model.refresh(positions, inv_temp, rng), rng)
 
     def prior(self, positions: Array) -> tuple[Array, Array]:
         log_prior, gradient = self.model.prior(positions)
@@ -186,7 +193,7 @@ class Labelled(Target):
         return points.density(1), points.score(1)
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
-        drawn = self.relabelled(self.model.draw(chains * draws, rng), rng)
+        drawn = self.relabel(self.model.draw(chains * draws, rng), rng)
         return drawn.reshape(chains, draws, -1)
 
     def log_prior_constant(self) -> float:

@@ -28,9 +28,9 @@ def learn(x: Array, counts: Array, start: Mixture | None = None, rounds: int = 4
     return mixture
 
 
-def reweighted(mixture: Mixture, x: Array, counts: Array) -> Mixture:
+def reweight(mixture: Mixture, x: Array, counts: Array) -> Mixture:
     """Return the same components, with the weights that suit these points."""
-    log_terms = mixture.each(x)
+    log_terms = mixture.log_terms(x)
     relative = np.exp(log_terms - log_sum(log_terms))
     factor = np.ones(len(mixture))
     for _ in range(10):
@@ -124,7 +124,7 @@ def _fit_to_shares(x: Array, shares: Array) -> Mixture:
 
 def _split(mixture: Mixture, x: Array, counts: Array) -> Mixture | None:
     """Return the mixture with each component split where that pays, or None if none is."""
-    owner = mixture.each(x).argmax(axis=0)
+    owner = mixture.log_terms(x).argmax(axis=0)
     room = MAX_COMPONENTS - len(mixture)
     parts: list[tuple[float, Mixture]] = []
     splits = 0
@@ -178,5 +178,5 @@ def _suggest_cuts(x: Array, counts: Array, whole: Mixture) -> list[Array]:
     # Two lumps make kurtosis − skew² small, and a long tail makes the skew large.
     lumpy = views[:, (kurtosis - skew**2).argmin()]
     lopsided = views[:, np.abs(skew).argmax()]
-    radius = whole.squares(x)[0]
+    radius = whole.squared_distances(x)[0]
     return [lumpy > 0, lopsided > 0, radius > weight @ radius]

@@ -9,8 +9,8 @@ from slt_stan.core import Array
 from slt_stan.core.weights import ImportanceWeights
 from slt_stan.doubts import Doubt
 from slt_stan.inference import axis_modes, bridge, peaks, verdict
-from slt_stan.inference.search import Found, search
-from slt_stan.inference.target import LogDensity, Sampler, Target, tempered, thinned
+from slt_stan.inference.search import SearchResult, search
+from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
 from slt_stan.results import StanError, UnsampledPrior
 
 _DRAWS = 400  # for each mode
@@ -36,7 +36,7 @@ class Mode(NamedTuple):
     origins: Array | None = None  # the chains' draws that these were moved from, if they were
 
 
-def measured_gain(modes: list[Mode]) -> verdict.Judged | None:
+def measure_gain(modes: list[Mode]) -> verdict.Judged | None:
     """Return what the modes whose shares have an MCSE add to the log constant, if there are any."""
     precise = [mode for mode in modes if mode.mcse < math.inf]
     if not precise:
@@ -51,26 +51,30 @@ def log_share(modes: list[Mode]) -> float:
     return float(np.logaddexp.reduce([-np.inf, *(mode.log_share for mode in modes)]))
 
 
-def modes(
-    target: Target, inv_temp: float, positions: Array, searched: Found, rng: np.random.Generator
+def find_modes(
+    target: Target,
+    inv_temp: float,
+    positions: Array,
+    searched: SearchResult,
+    rng: np.random.Generator,
 ) -> list[Mode]:
     """Return the modes that `positions`, (chain, draw, dimension), never visit, heaviest first."""
-    density = tempered(target, inv_temp)
-    x = thinned(np.concatenate(positions), 1000)
+    density = make_tempered_density(target, inv_temp)
+    x = thin(np.concatenate(positions), 1000)
     dimension = x.shape[1]
     ends = searched.ends
     # Optima go first: a run into the neck of a funnel never converges, and is the highest of all.
-    rows = np.r_[np.flatnonzero(ends.is_peak), np.flatnonzero(~ends.is_peak)]
-    is_apart = _are_apart(density, ends.position[rows], x, searched.own.position)
-    low, high = np.quantile(density(thinned(x, 400))[0], [0.01, 0.99])
+    rows = np.r_[np.flatnonzero(ends.is_optimum), np.flatnonzero(~ends.is_optimum)]
+    is_apart = _are_apart(density, ends.position[rows], x, searched.from_draws.position)
+    low, high = np.quantile(density(thin(x, 400))[0], [0.01, 0.99])
 
-    high_ends = ends.position[ends.height > low - peaks.NEGLIGIBLE]
-    others = [Mode(*each) for each in axis_modes.weighed(density, x, high_ends, _DRAWS, rng)]
+    high_ends = ends.position[ends.log_density > low - peaks.NEGLIGIBLE]
+    others = [Mode(*each) for each in axis_modes.weigh(density, x, high_ends, _DRAWS, rng)]
 
     # A spike on a slab has no valley around it, but its draws would have other log densities.
-    typical = ends.height[rows] - dimension / 2
-    may_be_spike = ends.is_peak[rows] & ((typical < low) | (typical > high))
-    may_have_mass = ends.height[rows] > low - _WIDEST_AXIS * dimension
+    typical = ends.log_density[rows] - dimension / 2
+    may_be_spike = ends.is_optimum[rows] & ((typical < low) | (typical > high))
+    may_have_mass = ends.log_density[rows] > low - _WIDEST_AXIS * dimension
     is_wanted = (is_apart | may_be_spike) & may_have_mass
     if is_wanted.any():
         weigher = _Weigher(target, inv_temp, positions, (low, high), others, rng)
@@ -98,11 +102,11 @@ class _Weigher:
         self.others = list(others)
         self._target = target
         self._inv_temp = inv_temp
-        self._density = tempered(target, inv_temp)
+        self._density = make_tempered_density(target, inv_temp)
         self._positions = positions
         self._usual_range = usual_range  # of the log density at those positions
         self._rng = rng
-        self._visited_log_mass = bridge.roughly(self._density, positions, rng).log_constant
+        self._visited_log_mass = bridge.estimate_roughly(self._density, positions, rng).log_constant
         self._seen: list[Array] = []
         self._optima_left = max(2, min(_HESSIAN_ROWS // positions.shape[2], 2 * peaks.MAX_PEAKS))
         self._unconverged_left = _MOST_SCOUTS
@@ -129,7 +133,7 @@ class _Weigher:
         dimension = len(end)
         negligible_log_mass = heaviest - min(8 + dimension, peaks.NEGLIGIBLE + dimension / 10)
         light_log_mass = heaviest - 3 - dimension / 2
-        peak = peaks.measured(self._density, end, log_density, scale)
+        peak = peaks.measure(self._density, end, log_density, scale)
         if not peak or peak.log_mass < negligible_log_mass:
             return
 
@@ -156,7 +160,7 @@ class _Weigher:
     def _is_new(self, drawn: Array, is_normal: bool) -> bool:
         """Return whether these draws are of a spike, or lie apart from all that are known."""
         low, high = self._usual_range
-        is_spike = is_normal and not low < np.median(self._density(thinned(drawn, 8))[0]) < high
+        is_spike = is_normal and not low < np.median(self._density(thin(drawn, 8))[0]) < high
         known = [*self._positions, *(mode.draws for mode in self.others)]
         return is_spike or _stays_apart(self._density, drawn, known)
 
@@ -169,7 +173,7 @@ def warnings(
     others = search_modes(target, inv_temp, positions, rng)
     if not others:
         return []
-    visited_totals = target.points(thinned(np.concatenate(positions), 200)).total
+    visited_totals = target.points(thin(np.concatenate(positions), 200)).total
 
     def is_unlike(mode: Mode) -> bool:
         totals = target.points(mode.draws).total
@@ -198,10 +202,10 @@ def search_modes(
 ) -> list[Mode]:
     """Return the modes that a narrow search finds, and that these draws never visit."""
     searched = search(target, inv_temp, positions, rng, widely=False)
-    return modes(target, inv_temp, positions, searched, rng)
+    return find_modes(target, inv_temp, positions, searched, rng)
 
 
-def unvisited(density: LogDensity, known: list[Mode], x: Array) -> list[Mode]:
+def keep_unvisited(density: LogDensity, known: list[Mode], x: Array) -> list[Mode]:
     """Return those of the known modes that count, and that these draws lack."""
     heavy = (mode for mode in known if mode.log_share > math.log(verdict.LIGHT_SHARE))
     return [mode for mode in heavy if _stays_apart(density, mode.draws, [x])]
@@ -215,13 +219,13 @@ def _run_scout(
     Deep in a funnel, rounding can make a density far too high, and there the chain fails.
     """
     try:
-        drawn = target.relabelled(sampler.draw(_DRAWS)[0], rng)
+        drawn = target.relabel(sampler.draw(_DRAWS)[0], rng)
     except (StanError, UnsampledPrior) as error:
         # Its subclasses are faults of the machine or the engine, and say nothing about the mode.
         if type(error) not in (StanError, UnsampledPrior):
             raise
         return -math.inf, np.empty(0)
-    estimate = bridge.roughly(density, drawn[None], rng)
+    estimate = bridge.estimate_roughly(density, drawn[None], rng)
     is_sound = np.isfinite(estimate.mcse) and sampler.stats["diverging"].mean() < _FAILING
     log_mass = estimate.log_constant if is_sound else -math.inf
     return log_mass, drawn
@@ -252,8 +256,8 @@ def _stays_apart(density: LogDensity, drawn: Array, groups: list[Array]) -> bool
     """
     x = np.vstack(groups)
     spread = x.std(axis=0) + 1e-300
-    some = thinned(drawn, 8)
-    is_joined = peaks.are_joined(density, some, _nearest(some, thinned(x, 1000), spread))
+    some = thin(drawn, 8)
+    is_joined = peaks.are_joined(density, some, _nearest(some, thin(x, 1000), spread))
     if not is_joined.mean() > _MOST_JOINED:
         return True
     centre = drawn.mean(axis=0)[None]

@@ -52,7 +52,7 @@ class Mixture:
             part[:] = mean + part @ root.T
         return draws[rng.permutation(count)]
 
-    def squares(self, positions: Array) -> Array:
+    def squared_distances(self, positions: Array) -> Array:
         """Return squared distances in each component's own units, as (component, position)."""
         # With the positions along the last axis, every loop is long however few the dimensions.
         centre = self.mean[0]
@@ -65,12 +65,12 @@ class Mixture:
             np.einsum("kdn,kdn->kn", z, z, out=result[first : first + step])
         return result
 
-    def each(self, positions: Array) -> Array:
+    def log_terms(self, positions: Array) -> Array:
         """Return the log of each weight times its density, as (component, position)."""
         nu, d = self.freedom, self.mean.shape[1]
         constant = math.lgamma((nu + d) / 2) - math.lgamma(nu / 2) - d / 2 * math.log(nu * math.pi)
         log_factor = np.log(self.weight) - self.log_volume + constant
-        result = self.squares(positions)
+        result = self.squared_distances(positions)
         result += nu
         np.log(result, out=result)
         result *= -(nu + d) / 2
@@ -79,11 +79,11 @@ class Mixture:
 
     def log_density(self, positions: Array) -> Array:
         """Return the normalised log density at each position."""
-        return log_sum(self.each(positions))
+        return log_sum(self.log_terms(positions))
 
     def shares(self, positions: Array) -> Array:
         """Return each component's share of the density, as (component, position)."""
-        shares = self.each(positions)
+        shares = self.log_terms(positions)
         shares -= shares.max(axis=0)
         np.exp(shares, out=shares)
         shares /= shares.sum(axis=0)

@@ -39,7 +39,7 @@ class Kernel:
 
         A region that spans several modes is narrowed to what its gradients say of each.
         """
-        owner = regions.each(x).argmax(axis=0)
+        owner = regions.log_terms(x).argmax(axis=0)
         metric = regions.root.copy()
         for k, root in enumerate(regions.root):
             weight = counts[owner == k]
@@ -102,7 +102,7 @@ class Mover:
             return np.asarray(points.density(inv_temp) - np.concatenate(log_proposal))
 
         is_taken = leapfrog.accept(log_ratio(proposed) - log_ratio(state), self._rng)
-        return state.replaced(is_taken, proposed.take(is_taken)), float(is_taken.mean())
+        return state.replace_rows(is_taken, proposed.take(is_taken)), float(is_taken.mean())
 
     def _step_hamiltonian(
         self, state: Points, inv_temp: float, kernels: Sequence[Kernel], parts: list[Array]
@@ -125,7 +125,7 @@ class Mover:
         after = _weigh_regions(end.position, kernels, parts)
         log_odds = _pick_regions(after, regions) - _pick_regions(before, regions)
         is_taken = leapfrog.accept(log_odds - errors, rng)
-        return state.replaced(is_taken, end.take(is_taken))
+        return state.replace_rows(is_taken, end.take(is_taken))
 
     def _follow_paths(
         self, state: Points, inv_temp: float, metric: leapfrog.Whitening, step: Array
@@ -141,7 +141,7 @@ class Mover:
         paths.follow(guide, min(math.ceil(self._reach / self._step), _MOST_LEAPFROGS))
         end = state
         if paths.is_alive.any():
-            end = state.replaced(paths.is_alive, self._evaluate(paths.position[paths.is_alive]))
+            end = state.replace_rows(paths.is_alive, self._evaluate(paths.position[paths.is_alive]))
         return end, paths.measure_error(end.density(inv_temp), end.score(inv_temp))
 
 
@@ -156,7 +156,7 @@ def _weigh_regions(position: Array, kernels: Sequence[Kernel], parts: list[Array
     """Return each kernel's log chances of its regions at its own chains, as (region, chain)."""
     tables = []
     for kernel, rows in zip(kernels, parts, strict=True):
-        log_terms = kernel.regions.each(position[rows])
+        log_terms = kernel.regions.log_terms(position[rows])
         tables.append(log_terms - log_sum(log_terms))
     return tables
 

@@ -15,7 +15,7 @@ from slt_stan.inference.effort import CHAIN_DRAWS, MOST_GROWTH, Budget, Candidat
 from slt_stan.inference.ensemble import BATCH, Ensemble
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing, anneal
-from slt_stan.inference.target import Target, centre_and_scale, tempered, thinned
+from slt_stan.inference.target import Target, centre_and_scale, make_tempered_density, thin
 from slt_stan.inference.verdict import Judged
 
 _MOST_FOR_JUMPS = 15  # dimensions, beyond which a jump to a peak is seldom taken
@@ -29,17 +29,17 @@ _NO_BRIDGE = verdict.Run(Bridged(0.0, math.inf, math.inf, 0.0, 0.0), 0, 1.0)
 @np.errstate(all="ignore")
 def sample(target: Target, effort: Effort, draws: int) -> tuple[Draws, list[Doubt]]:
     """Return draws at the last temperature, with every mode's right weight, and their doubts."""
-    explored, annealing = annealed(target, effort)
+    explored, annealing = explore_and_anneal(target, effort)
     target, ensemble, _ = _start_ensemble(explored, annealing, effort)
     ensemble.settle()
     x, modes = ensemble.draws(draws)
     target.require_representable(effort.stops[-1], np.concatenate(x))
     doubts = map(verdict.of_funnel, target.funnels(np.concatenate(x)))
-    return (target.restored(x), {"mode": modes}), list(doubts)
+    return (target.to_original(x), {"mode": modes}), list(doubts)
 
 
 @np.errstate(all="ignore")
-def annealed(target: Target, effort: Effort) -> tuple[Exploration, Annealing]:
+def explore_and_anneal(target: Target, effort: Effort) -> tuple[Exploration, Annealing]:
     """Return an exploration of the target at the last temperature, and an annealing down to it."""
     explored = explore(target, effort.stops[-1], effort)
     return explored, _anneal_once(explored, effort)
@@ -47,7 +47,7 @@ def annealed(target: Target, effort: Effort) -> tuple[Exploration, Annealing]:
 
 def _anneal_once(explored: Exploration, effort: Effort) -> Annealing:
     """Return the exploration's annealing, or a first one if it made none."""
-    return explored.annealing or anneal(explored.target, explored.tops, effort, effort.rung_draws)
+    return explored.annealing or anneal(explored.target, explored.optima, effort, effort.rung_draws)
 
 
 def by_populations(
@@ -73,11 +73,11 @@ def by_populations(
     has_exact_prior_draws = not (explored.chains or explored.annealing)  # as a family has
     needs_check = is_relied_on or verdict.is_below(bridged.judged, rungs, effort.precision)
     if needs_check and not has_exact_prior_draws:
-        drawn = bridge.roughly(explored.target.prior, annealing.first, effort.rng)
+        drawn = bridge.estimate_roughly(explored.target.prior, annealing.first, effort.rng)
         judged, rungs = verdict.of_prior(prior, drawn, bridged.judged, rungs, effort.precision)
         bridged = bridged._replace(judged=judged)
 
-    summed = Candidate(rungs.doubted(*prior.doubts), bridged.draws, "population", "rungs")
+    summed = Candidate(rungs.with_doubts(*prior.doubts), bridged.draws, "population", "rungs")
     if rungs.mcse < _EXACT_WITHIN or not np.isfinite(bridged.judged.mcse):
         return [summed], annealing
     return [bridged, summed], annealing
@@ -105,7 +105,7 @@ def _sharpen_rungs(
         is_precise = pooled_size > 0 and rungs.mcse <= effort.precision
         if is_precise or size < effort.rung_draws:
             break
-        annealing = anneal(explored.target, explored.tops, effort, size)
+        annealing = anneal(explored.target, explored.optima, effort, size)
         pooled_size += size
         latest = verdict.of_populations(annealing.inv_temps, annealing.totals, funnels)
         rungs = latest.pool(rungs, size / pooled_size)
@@ -129,7 +129,7 @@ def _size_next_annealing(
     lacking = (pooled_size or last_size) * 1.2 * variance_ratio - pooled_size
     wanted = np.clip(lacking, last_size, MOST_GROWTH * last_size)
     within_budget = effort.budget.left / len(annealing.totals)
-    within_memory = _MOST_VALUES / explored.tops.shape[1]
+    within_memory = _MOST_VALUES / explored.optima.shape[1]
     return int(min(wanted, min(within_budget, within_memory) / effort.populations))
 
 
@@ -145,7 +145,7 @@ def by_ensemble(
     if is_skipped:
         run = _NO_BRIDGE
     else:
-        run = bridge.constant(ensemble, error, effort.budget, pilot=BATCH, fewest=BATCH)
+        run = bridge.estimate_constant(ensemble, error, effort.budget, pilot=BATCH, fewest=BATCH)
     judged = verdict.of_bridge(run, explored.inv_temp, target.funnels(ensemble.ends), 0.0, modes)
     ensemble.budget = Budget(0)
 
@@ -153,15 +153,15 @@ def by_ensemble(
         if is_skipped:
             ensemble.settle()
         x, mode = ensemble.draws(CHAIN_DRAWS)
-        return target.restored(x), {"mode": mode}
+        return target.to_original(x), {"mode": mode}
 
     return Candidate(lower.less(judged), draws, "population", "bridge", run.bridged.pareto_k)
 
 
 def lacks_a_mode(explored: Exploration, annealing: Annealing) -> bool:
     """Tell whether the annealing's last points miss a mode that the exploration knows of."""
-    density = tempered(explored.target, explored.inv_temp)
-    return bool(missed.unvisited(density, explored.others, annealing.last.position))
+    density = make_tempered_density(explored.target, explored.inv_temp)
+    return bool(missed.keep_unvisited(density, explored.others, annealing.last.position))
 
 
 def _start_ensemble(
@@ -175,16 +175,16 @@ def _start_ensemble(
         x = annealing.last.position
     else:
         x = _resample_modes(explored, effort.rng)
-    target = explored.target.fitted(x)
-    x = target.relabelled(x, effort.rng)
-    density = tempered(target, explored.inv_temp)
+    target = explored.target.fit_labels(x)
+    x = target.relabel(x, effort.rng)
+    density = make_tempered_density(target, explored.inv_temp)
     scale = centre_and_scale(np.concatenate(annealing.first) if annealing else x)[1]
 
-    optima = target.relabelled(explored.tops)
+    optima = target.relabel(explored.optima)
     if explored.chains:  # the annealing may have found what the search did not
-        ends = peaks.climb(density, thinned(x, 16), centre_and_scale(x)[1])
-        optima = np.vstack([optima, ends.tops])
-    modes = peaks.distinct(density, optima, scale)
+        ends = peaks.optimise(density, thin(x, 16), centre_and_scale(x)[1])
+        optima = np.vstack([optima, ends.optima])
+    modes = peaks.find_distinct(density, optima, scale)
     fixed = [peaks.as_mixture(modes, 1, 0 * scale, scale)] if modes else []
 
     ensemble = Ensemble(

@@ -36,26 +36,26 @@ class Ends(NamedTuple):
     """Where runs of the optimiser ended, highest first."""
 
     position: Array  # (run, dimension)
-    height: Array  # the log density there
-    is_peak: Array  # whether the run converged
+    log_density: Array  # the log density there
+    is_optimum: Array  # whether the run converged
 
     @classmethod
-    def joined(cls, parts: Sequence["Ends"]) -> "Ends":
+    def join(cls, parts: Sequence["Ends"]) -> "Ends":
         """Return the ends of all the parts, highest first, less those of no finite log density."""
         position, log_density, is_optimum = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(-log_density, kind="stable")[: np.isfinite(log_density).sum()]
         return cls(position[order], log_density[order], is_optimum[order])
 
     @property
-    def tops(self) -> Array:
+    def optima(self) -> Array:
         """Return the positions of the runs that converged."""
-        return self.position[self.is_peak]
+        return self.position[self.is_optimum]
 
     def without_repeats(self, scale: Array) -> "Ends":
         """Return one of each set of ends that coincide, preferring one that converged."""
         kept: list[int] = []
-        for row in np.argsort(~self.is_peak, kind="stable").tolist():
-            is_level = np.abs(self.height[kept] - self.height[row]) < _SAME_LOG_DENSITY
+        for row in np.argsort(~self.is_optimum, kind="stable").tolist():
+            is_level = np.abs(self.log_density[kept] - self.log_density[row]) < _SAME_LOG_DENSITY
             offsets = (self.position[kept][is_level] - self.position[row]) / scale
             if (np.abs(offsets).max(axis=1) > _SAME_PLACE).all():
                 kept.append(row)
@@ -67,7 +67,7 @@ class Peak:
     """An optimum, with its normal approximation."""
 
     position: Array
-    height: float  # the log density there
+    log_density: float  # the log density there
     precision: Array  # minus the Hessian, in units of the scale that it was measured with
     log_mass: float  # by Laplace's approximation
     flattest: float  # the least curvature: near 0 on a ridge, and below it at a saddle
@@ -78,7 +78,7 @@ class Peak:
         return self.flattest > _RIDGE_CURVATURE
 
 
-def climb(
+def optimise(
     density: LogDensity, starts: Array, scale: Array, steps: int = _STEPS, level: float = 1e-6
 ) -> Ends:
     """Run L-BFGS from each start until a step would gain under `level`, and return the ends.
@@ -121,7 +121,7 @@ def climb(
         travelled[rows] += np.abs(step).max(axis=1, initial=0)
         log_density[rows] = new_log_density[rose]
         slope[rows] = new_slope
-    return Ends.joined([Ends(x, log_density, is_done)])
+    return Ends.join([Ends(x, log_density, is_done)])
 
 
 class _Memory:
@@ -164,7 +164,9 @@ class _Memory:
             history[rows] = np.hstack([history[rows, 1:], (latest[is_concave] / root)[:, None]])
 
 
-def distinct(density: LogDensity, optima: Array, scale: Array, most: int = MAX_PEAKS) -> list[Peak]:
+def find_distinct(
+    density: LogDensity, optima: Array, scale: Array, most: int = MAX_PEAKS
+) -> list[Peak]:
     """Return the different peaks at these optima, heaviest first.
 
     None is taken to be much wider than `scale`.
@@ -173,7 +175,7 @@ def distinct(density: LogDensity, optima: Array, scale: Array, most: int = MAX_P
     for position, log_density in zip(optima, density(optima)[0], strict=True):
         is_new = all(_differs_from(peak, position, log_density, scale) for peak in known)
         if is_new and len(known) < 2 * most and np.isfinite(log_density):
-            new_peak = measured(density, position, log_density, scale)
+            new_peak = measure(density, position, log_density, scale)
             if new_peak:
                 known.append(new_peak)
     maxima = [peak for peak in known if peak.flattest > _SADDLE_CURVATURE]
@@ -185,10 +187,10 @@ def _differs_from(peak: Peak, position: Array, log_density: float, scale: Array)
     """Return whether a point is too far from the peak, or too far above it, to be that peak."""
     offset = (position - peak.position) / scale
     is_far = offset @ peak.precision @ offset > _NEW_DISTANCE
-    return bool(is_far or log_density > peak.height + _NEW_RISE)
+    return bool(is_far or log_density > peak.log_density + _NEW_RISE)
 
 
-def measured(density: LogDensity, position: Array, log_density: float, scale: Array) -> Peak | None:
+def measure(density: LogDensity, position: Array, log_density: float, scale: Array) -> Peak | None:
     """Return the peak at this position, or None if its Hessian, by differences, is not finite."""
     step = 1e-6 * np.minimum(scale, 1 + np.abs(position))
     _, gradients = density(position + np.vstack([np.diag(step), -np.diag(step)]))
@@ -230,7 +232,7 @@ def mode_numbers(density: LogDensity, x: Array, log_density: Array, region: Arra
     return np.asarray(1 + rank[mode])
 
 
-def unexplained(
+def find_unexplained(
     known: list[Peak], x: Array, log_density: Array, score: Array, scale: Array
 ) -> Array:
     """Return the rows of `x` that the known peaks account for least, by log density or by slope."""
@@ -240,7 +242,7 @@ def unexplained(
     for peak in known:
         offset = (peak.position - x) / scale
         pull = offset @ peak.precision
-        expected = np.maximum(expected, peak.height - 0.5 * np.vecdot(pull, offset))
+        expected = np.maximum(expected, peak.log_density - 0.5 * np.vecdot(pull, offset))
         cosine = np.vecdot(pull, slope) / np.sqrt(np.vecdot(pull, pull) * np.vecdot(slope, slope))
         best_cosine = np.fmax(best_cosine, cosine)
     too_high = np.argsort(expected - log_density)[:6]

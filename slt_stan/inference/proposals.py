@@ -10,7 +10,7 @@ from slt_stan.core import Array
 from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import learning
 from slt_stan.inference.mixture import Mixture
-from slt_stan.inference.target import LogDensity, thinned
+from slt_stan.inference.target import LogDensity, thin
 
 _TRIAL_DRAWS = 3000
 _BLOCK_DRAWS = 2000
@@ -28,7 +28,7 @@ class Proposal(Protocol):
         """Return the log density at each position."""
 
 
-def fitted(
+def fit_mixture(
     density: LogDensity,
     x: Array,
     rng: np.random.Generator,
@@ -43,7 +43,7 @@ def fitted(
 
     def with_fixed(learnt: Mixture, points: Array, counts: Array) -> Mixture:
         whole = Mixture.blend([(1, part) for part in (learnt, *fixed)])
-        return learning.reweighted(whole, points, counts)
+        return learning.reweight(whole, points, counts)
 
     counts = np.full(len(x), 0.5)
     learnt = learning.learn(x, counts)
@@ -69,7 +69,7 @@ def with_tails(density: LogDensity, proposal: Mixture, x: Array) -> Mixture:
     show, yet heavy enough to shift the constant by more than its error.
     """
     parts, steps = _list_axis_steps(proposal)
-    probes = np.vstack([proposal.mean[parts] + 6 * steps, thinned(x, 50)])
+    probes = np.vstack([proposal.mean[parts] + 6 * steps, thin(x, 50)])
     log_density = density(probes)[0]
     ratios, typical = np.split(log_density - proposal.log_density(probes), [len(parts)])
     missed = np.flatnonzero(ratios > np.median(typical))

@@ -13,7 +13,13 @@ from slt_stan.core import Array
 from slt_stan.inference import peaks
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.peaks import Ends
-from slt_stan.inference.target import LogDensity, Target, centre_and_scale, tempered, thinned
+from slt_stan.inference.target import (
+    LogDensity,
+    Target,
+    centre_and_scale,
+    make_tempered_density,
+    thin,
+)
 
 _OFFSETS = np.r_[-2 * 1.5 ** np.arange(29, -1, -1), 0, 2 * 1.5 ** np.arange(30)]  # in posterior sd
 _CENTRE = len(_OFFSETS) // 2
@@ -30,10 +36,10 @@ _RUGGED = 6  # optima of different log densities, from which more starts are tri
 WIDEST_SEARCH = 50  # dimensions, beyond which no random point comes near anything
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     """The result of a search."""
 
-    own: Ends  # of the runs that started at draws
+    from_draws: Ends  # of the runs that started at draws
     ends: Ends  # of all runs
     prior_scale: Array  # roughly, and never below the scale of the draws
 
@@ -45,26 +51,26 @@ def search(
     rng: np.random.Generator,
     *,
     widely: bool,
-    earlier: Found | None = None,
+    earlier: SearchResult | None = None,
     also: Sequence[Array] = (),
-) -> Found:
+) -> SearchResult:
     """Return the optimiser's ends, from the draws `positions` and from starts far from them.
 
     `positions` is (chain, draw, dimension). `widely` adds starts from all over the prior, and
     `also` holds any further starts. What was found `earlier` is kept.
     """
-    density = tempered(target, inv_temp)
+    density = make_tempered_density(target, inv_temp)
     x = np.concatenate(positions)
     _, chain_scales = centre_and_scale(positions.swapaxes(0, 1))
     scale = np.median(chain_scales, axis=0)
     scale = np.maximum(scale, 1e-6 * (1e-3 + np.abs(x[0])))  # for chains that never moved
 
     def optimise_from(starts: Sequence[Array]) -> Ends:
-        return peaks.climb(density, target.relabelled(np.vstack(starts)), scale)
+        return peaks.optimise(density, target.relabel(np.vstack(starts)), scale)
 
-    from_draws = optimise_from([thinned(positions[:, -1], 8), thinned(x, 4)])
-    late_draw = thinned(x, 50)[-1]
-    home = from_draws.tops[0] if from_draws.is_peak.any() else late_draw
+    from_draws = optimise_from([thin(positions[:, -1], 8), thin(x, 4)])
+    late_draw = thin(x, 50)[-1]
+    home = from_draws.optima[0] if from_draws.is_optimum.any() else late_draw
 
     # A step of the optimiser costs much the same for any number of starts, so they go together.
     scan = _Scan(target, density, home, scale)
@@ -75,34 +81,34 @@ def search(
     wide = None
     if widely and len(home) <= WIDEST_SEARCH:
         wide = _Wide(target, density, scan, rng)
-        starts += [*wide.starts(), *wide.starts_around(from_draws.tops)]
-    ends = Ends.joined([from_draws, optimise_from(starts), *([earlier.ends] if earlier else [])])
+        starts += [*wide.starts(), *wide.starts_around(from_draws.optima)]
+    ends = Ends.join([from_draws, optimise_from(starts), *([earlier.ends] if earlier else [])])
 
     # Look harder if there are many optima, and look around any new ones.
-    if wide and len(np.unique(ends.height[ends.is_peak].round(2))) >= _RUGGED:
-        ends = Ends.joined([ends, optimise_from(wide.further_starts())])
+    if wide and len(np.unique(ends.log_density[ends.is_optimum].round(2))) >= _RUGGED:
+        ends = Ends.join([ends, optimise_from(wide.further_starts())])
     if wide and _count_optima(ends, scale) > _count_optima(from_draws, scale):
-        starts = wide.starts_around(ends.tops)
+        starts = wide.starts_around(ends.optima)
         if starts:
-            ends = Ends.joined([ends, optimise_from(starts)])
+            ends = Ends.join([ends, optimise_from(starts)])
 
     # Other axes may have better modes too, or have them only when scanned from the best optimum.
     for _ in range(_MOST_RESCANS):
-        best = ends.position[ends.is_peak.argmax()]
-        if not ends.is_peak.any() or peaks.are_joined(density, home[None], best[None])[0]:
+        best = ends.position[ends.is_optimum.argmax()]
+        if not ends.is_optimum.any() or peaks.are_joined(density, home[None], best[None])[0]:
             break
         home = best
         starts = _Scan(target, density, home, scale).starts()
         if starts:
-            ends = Ends.joined([ends, optimise_from(starts)])
+            ends = Ends.join([ends, optimise_from(starts)])
 
     _, prior_scale = centre_and_scale(scan.draws(500, rng))
-    return Found(from_draws, ends.without_repeats(scale), np.maximum(prior_scale, scale))
+    return SearchResult(from_draws, ends.without_repeats(scale), np.maximum(prior_scale, scale))
 
 
 def _count_optima(ends: Ends, scale: Array) -> int:
     """Return the number of different optima among these ends."""
-    return len(ends.without_repeats(scale).tops)
+    return len(ends.without_repeats(scale).optima)
 
 
 def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> list[Array]:
@@ -114,9 +120,9 @@ def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Arra
     """
     weakened = starts
     for power in _PRIOR_POWERS:
-        colder = tempered(target, inv_temp / power)
-        weakened = peaks.climb(colder, weakened, scale, 50, level=0.01 / power).position
-    return [weakened, *_hold_scales(tempered(target, inv_temp), starts[0], scale)]
+        colder = make_tempered_density(target, inv_temp / power)
+        weakened = peaks.optimise(colder, weakened, scale, 50, level=0.01 / power).position
+    return [weakened, *_hold_scales(make_tempered_density(target, inv_temp), starts[0], scale)]
 
 
 def _hold_scales(density: LogDensity, start: Array, scale: Array) -> list[Array]:
@@ -136,7 +142,7 @@ def _hold_scales(density: LogDensity, start: Array, scale: Array) -> list[Array]
     alone = steps[held[np.argsort(-np.abs(start[axes[held]]))[:3]]]
     shifts = np.vstack([side @ steps, 2.5 * side @ steps, -2.5 * alone, 2.5 * alone])
     free = np.where(np.isin(np.arange(len(scale)), axes[held]), 0, scale)
-    return [peaks.climb(density, start + shifts, free, 50, level=0.01).position]
+    return [peaks.optimise(density, start + shifts, free, 50, level=0.01).position]
 
 
 def _choose_axes(dimension: int) -> Array:
@@ -270,7 +276,7 @@ class _Wide:
         A spike can hide beside a wide peak: at the likelihood's own maximum, or close by.
         """
         centre, scale = self._centre, self._scale
-        known = peaks.distinct(self._density, optima, scale, 4)
+        known = peaks.find_distinct(self._density, optima, scale, 4)
         if not known:
             return []
 
@@ -284,7 +290,7 @@ class _Wide:
         near = np.vstack([mixture.draw(400, self._rng) for mixture in narrower])
         return [
             2 * centre - optima,  # a change of sign is the commonest way from one mode to another
-            peaks.unexplained(known, self._x, self._log_density, self._score, scale),
-            peaks.unexplained(known, near, *self._density(near), scale)[::3],
-            peaks.climb(likelihood, optima, scale, 30).position,
+            peaks.find_unexplained(known, self._x, self._log_density, self._score, scale),
+            peaks.find_unexplained(known, near, *self._density(near), scale)[::3],
+            peaks.optimise(likelihood, optima, scale, 30).position,
         ]

@@ -38,7 +38,7 @@ class Skewed:
         )
 
 
-def fitted(x: Array, score: Array) -> Skewed:
+def fit(x: Array, score: Array) -> Skewed:
     """Return a proposal fitted to a density's draws and their scores."""
     centre, scale = centre_and_scale(x)
     z = (x - centre) / scale

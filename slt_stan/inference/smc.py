@@ -16,7 +16,7 @@ from slt_stan.inference import learning, peaks
 from slt_stan.inference.effort import Effort
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.moves import Kernel, Mover
-from slt_stan.inference.target import Points, Target, centre_and_scale, tempered
+from slt_stan.inference.target import Points, Target, centre_and_scale, make_tempered_density
 from slt_stan.results import UnsampledPrior
 
 NO_START = (
@@ -49,7 +49,11 @@ def anneal(target: Target, optima: Array, effort: Effort, size: int) -> Annealin
     inv_temps = [0.0]
     totals = [points.total.reshape(populations, -1)]
     centre, scale = centre_and_scale(points.position)
-    modes = peaks.distinct(tempered(target, stops[-1]), optima, scale) if len(optima) else []
+    modes = (
+        peaks.find_distinct(make_tempered_density(target, stops[-1]), optima, scale)
+        if len(optima)
+        else []
+    )
     stepper = _Stepper(target, effort, size)
     while inv_temps[-1] < stops[-1]:
         last = inv_temps[-1]
@@ -133,7 +137,7 @@ class _Stepper:
             learnt = learning.learn(some.position, counts, start, 1 if start else 3)
             self._learnt[half] = learnt
             whole = Mixture.blend([(1, part) for part in (learnt, *at_peaks)])
-            whole = learning.reweighted(whole, some.position, counts)
+            whole = learning.reweight(whole, some.position, counts)
             jumps = Mixture.blend([(1, whole), *((0.15, part) for part in at_peaks)])
             kernels.append(Kernel.of(jumps, whole, some.position, some.score(inv_temp), counts))
         return kernels

@@ -14,7 +14,7 @@ _MOST_PARTS, _FEWEST_POINTS = 16, 24
 _EXCESS = 1.5  # of the variance along some axis, beyond what chance would give
 
 
-def fitted(x: Array, score: Array) -> Mixture:
+def fit(x: Array, score: Array) -> Mixture:
     """Return a mixture fitted to a density's draws and scores. The largest part is cut first."""
     waiting = [(np.arange(len(x)), learning.by_scores(x, score))]
     done: list[tuple[float, Mixture]] = []

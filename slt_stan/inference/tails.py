@@ -3,7 +3,7 @@
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference.target import LogDensity, Target, centre_and_scale, tempered
+from slt_stan.inference.target import LogDensity, Target, centre_and_scale, make_tempered_density
 from slt_stan.results import InputError
 
 _NEAR, _FAR = 10.0, 15.0  # along the log of a scale
@@ -34,7 +34,7 @@ def _least_fraction(target: Target, x: Array, fraction: float) -> float:
     centre, scale = centre_and_scale(x)
     if len(centre) > _LARGEST_DIMENSION:
         return 0.0
-    density = tempered(target, fraction)
+    density = make_tempered_density(target, fraction)
     least = 0.0
     for direction in _find_scale_directions(density, centre):
         ends = centre + np.outer([_NEAR, _FAR], direction)

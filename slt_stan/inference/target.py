@@ -41,7 +41,7 @@ class Points(NamedTuple):
     total_score: Array
 
     @classmethod
-    def joined(cls, parts: Sequence["Points"]) -> "Points":
+    def join(cls, parts: Sequence["Points"]) -> "Points":
         """Return the points of all the parts, in order."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -57,7 +57,7 @@ class Points(NamedTuple):
         """Return the points that this NumPy index selects."""
         return Points(*(values[rows] for values in self))
 
-    def replaced(self, rows: Array, others: "Points") -> "Points":
+    def replace_rows(self, rows: Array, others: "Points") -> "Points":
         """Return a copy with `others` in these rows."""
         result = Points(*(values.copy() for values in self))
         for values, new in zip(result, others, strict=True):
@@ -119,7 +119,7 @@ class Target(abc.ABC):
         """Return its dimension if its density may have jumps, where its chains stall, or else 0."""
         return 0
 
-    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+    def refresh(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
         """Return the positions after its own Markov moves, which reach what general ones do not."""
         return positions
 
@@ -134,7 +134,9 @@ class Target(abc.ABC):
         """Return batches of positions to optimise from."""
         return []
 
-    def own_peaks(self, inv_temp: float, rng: np.random.Generator) -> "tuple[Target, Array] | None":
+    def find_optima(
+        self, inv_temp: float, rng: np.random.Generator
+    ) -> "tuple[Target, Array] | None":
         """Return itself with labels that suit its optima, and those optima.
 
         Return None if it cannot find them without the general search.
@@ -159,21 +161,21 @@ class Target(abc.ABC):
 
     # Other coordinates
 
-    def opened(self, positions: Array) -> "Target | None":
+    def reparameterise(self, positions: Array) -> "Target | None":
         """Return the model in other coordinates, if these draws show a funnel or a pile-up."""
         return None
 
-    def restored(self, positions: Array) -> Array:
+    def to_original(self, positions: Array) -> Array:
         """Return the positions in the coordinates from before any reparameterisation."""
         return positions
 
     # Label symmetry
 
-    def fitted(self, positions: Array) -> "Target":
+    def fit_labels(self, positions: Array) -> "Target":
         """Return itself with a preference for these draws' labelling, if it has a symmetry."""
         return self
 
-    def relabelled(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
+    def relabel(self, positions: Array, rng: np.random.Generator | None = None) -> Array:
         """Return the positions with labels drawn by that preference.
 
         With no `rng`, each takes its likeliest labels.
@@ -181,7 +183,7 @@ class Target(abc.ABC):
         return positions
 
 
-def tempered(target: Target, inv_temp: float) -> LogDensity:
+def make_tempered_density(target: Target, inv_temp: float) -> LogDensity:
     """Return the function that gives log prior + β log likelihood, and its gradient."""
     if inv_temp == 0:
         return target.prior
@@ -195,7 +197,7 @@ def tempered(target: Target, inv_temp: float) -> LogDensity:
     return density
 
 
-def thinned(draws: Array, max_draws: int) -> Array:
+def thin(draws: Array, max_draws: int) -> Array:
     """Keep at most `max_draws` evenly spaced rows of `draws`."""
     step = max(1, math.ceil(len(draws) / max_draws))
     return draws[::step]

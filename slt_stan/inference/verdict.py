@@ -27,7 +27,7 @@ MOST_MODES = 6  # that hold mass, beyond which a proposal may well lack others
 RETUNED_DIVERGENCES, MAX_DIVERGENCES = 0.002, 0.01
 PILOT_DIVERGENCES = 0.05  # before any step is made smaller
 # Of points just beyond the draws, at zero density. Divergences at such a boundary bias nothing.
-WALLED_SHARE = 0.005
+OUTSIDE_SHARE = 0.005
 _MIN_COVERED = 0.15  # of the mass, that the proposal's draws must reach
 _MAX_SATURATED_SHARE = 0.05  # of transitions, that stop at the tree-depth limit
 MIN_OVERLAP = 0.3  # of a rung with the next
@@ -79,7 +79,7 @@ class Judged(NamedTuple):
         error = math.hypot(share * self.mcse, (1 - share) * earlier.mcse)
         return Judged(share * self.value + (1 - share) * earlier.value, error, self.doubts)
 
-    def doubted(self, *doubts: Doubt) -> "Judged":
+    def with_doubts(self, *doubts: Doubt) -> "Judged":
         """Return the same estimate with these doubts added."""
         return self._replace(doubts=self.doubts + doubts)
 
@@ -257,8 +257,8 @@ def of_prior(
     drawn_mass = Judged(drawn.log_constant, drawn.mcse)
     if is_below(constant, drawn_mass, precision):
         return (
-            bridged.doubted(_of_disagreement(bridged, rungs)),
-            rungs.doubted(_of_disagreement(rungs, bridged)),
+            bridged.with_doubts(_of_disagreement(bridged, rungs)),
+            rungs.with_doubts(_of_disagreement(rungs, bridged)),
         )
     if is_below(drawn_mass, constant, precision):
         missed = constant.less(drawn_mass)
@@ -277,7 +277,7 @@ def with_missed(visited: Judged, log_share: float) -> Judged:
         f"There is a mode or a labelling that these draws never visit. The estimate includes the "
         f"{gain:.1f} nats that it was roughly found to be worth, and there may be more. {_ACROSS}",
     )
-    return whole.doubted(doubt) if gain > LIGHT_SHARE else whole
+    return whole.with_doubts(doubt) if gain > LIGHT_SHARE else whole
 
 
 def of_unvisited(log_share: float) -> list[Doubt]:
@@ -323,7 +323,7 @@ def may_be_below(one: Judged, other: Judged) -> bool:
     return other.value - one.value > _MAYBE_APART * math.hypot(one.mcse, other.mcse)
 
 
-def settled(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]:
+def choose_estimate(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]:
     """Return the index and value of the free energy to show, from estimates in order of preference.
 
     A sampler can miss mass, and cannot invent it. So of two sound ones that disagree, the lower
@@ -338,7 +338,7 @@ def settled(estimates: Sequence[Judged], precision: float) -> tuple[int, Judged]
     shown = estimates[best]
     for other in estimates:
         if is_below(other, shown, precision):
-            return best, shown.doubted(_of_disagreement(shown, other))
+            return best, shown.with_doubts(_of_disagreement(shown, other))
     return best, shown
 
 

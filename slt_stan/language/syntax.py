@@ -60,9 +60,9 @@ class Expr:
         """Return the names of the variables in it."""
         return {node.text for node in self.walk() if node.kind == "name"}
 
-    def transformed(self, change: Callable[["Expr"], "Expr"]) -> "Expr":
+    def transform(self, change: Callable[["Expr"], "Expr"]) -> "Expr":
         """Return a copy with `change` applied to every node, from the leaves up."""
-        return change(Expr(self.kind, self.text, tuple(a.transformed(change) for a in self.args)))
+        return change(Expr(self.kind, self.text, tuple(a.transform(change) for a in self.args)))
 
     def bare(self) -> "Expr":
         """Return the expression without the brackets around it."""
@@ -87,19 +87,19 @@ def call(function: str, *args: Expr) -> Expr:
     return Expr("call", function, args)
 
 
-def grouped(expr: Expr) -> Expr:
+def bracket(expr: Expr) -> Expr:
     """Return the expression, in brackets if it might need them as an operand."""
     return Expr("group", "", (expr,)) if expr.kind in ("binary", "ternary", "prefix") else expr
 
 
 def binary(left: Expr, operator: str, right: Expr) -> Expr:
     """Return `left operator right`, with brackets around an operand that might need them."""
-    return Expr("binary", operator, (grouped(left), grouped(right)))
+    return Expr("binary", operator, (bracket(left), bracket(right)))
 
 
 def index(base: Expr, *indices: Expr) -> Expr:
     """Return `base[indices]`."""
-    return Expr("index", "", (grouped(base), *indices))
+    return Expr("index", "", (bracket(base), *indices))
 
 
 def span(low: Expr, high: Expr) -> Expr:
@@ -107,7 +107,7 @@ def span(low: Expr, high: Expr) -> Expr:
     return Expr("range", "", (low, high))
 
 
-def shifted(expr: Expr) -> tuple[Expr, int]:
+def split_offset(expr: Expr) -> tuple[Expr, int]:
     """Return an expression's base and its integer offset, such as (t, -1) for `t - 1`."""
     expr = expr.bare()
     if expr.kind == "binary" and expr.text in ("+", "-") and expr.args[1].text.isdigit():
@@ -165,9 +165,9 @@ class TypeSpec:
         }.get(self.base, 0)
         return count - lost * count // (rows * columns)
 
-    def unconstrained(self) -> "TypeSpec":
+    def drop_constraints(self) -> "TypeSpec":
         """Return the type of the same shape with no constraint."""
-        members = tuple(member.unconstrained() for member in self.members)
+        members = tuple(member.drop_constraints() for member in self.members)
         sizes = self.shape[len(self.array_sizes) :]
         return TypeSpec(self.plain_base, self.array_sizes, sizes, (), members)
 
@@ -178,7 +178,7 @@ class TypeSpec:
 
     def with_bounds_alone(self) -> "TypeSpec":
         """Return the type of the same shape with no constraint but `lower` and `upper`."""
-        return dataclasses.replace(self.unconstrained(), constraints=self.bounds)
+        return dataclasses.replace(self.drop_constraints(), constraints=self.bounds)
 
     def expressions(self) -> Iterator[Expr]:
         """Yield the expressions in its sizes and constraints, and in its members'."""
@@ -187,14 +187,14 @@ class TypeSpec:
         for member in self.members:
             yield from member.expressions()
 
-    def transformed(self, change: Callable[[Expr], Expr]) -> "TypeSpec":
+    def transform(self, change: Callable[[Expr], Expr]) -> "TypeSpec":
         """Return a copy with `change` applied to every node of every expression."""
         return dataclasses.replace(
             self,
-            array_sizes=tuple(size.transformed(change) for size in self.array_sizes),
-            sizes=tuple(size.transformed(change) for size in self.sizes),
-            constraints=tuple((key, bound.transformed(change)) for key, bound in self.constraints),
-            members=tuple(member.transformed(change) for member in self.members),
+            array_sizes=tuple(size.transform(change) for size in self.array_sizes),
+            sizes=tuple(size.transform(change) for size in self.sizes),
+            constraints=tuple((key, bound.transform(change)) for key, bound in self.constraints),
+            members=tuple(member.transform(change) for member in self.members),
         )
 
 
@@ -258,15 +258,15 @@ class Stmt:
             if node.kind == "call" and node.text.endswith(DENSITY_SUFFIXES):
                 yield node.text.rpartition("_")[0], node.args
 
-    def transformed(self, change: Callable[[Expr], Expr]) -> "Stmt":
+    def transform(self, change: Callable[[Expr], Expr]) -> "Stmt":
         """Return a copy with `change` applied to every node, in inner statements too."""
         return dataclasses.replace(
             self,
-            exprs=tuple(expr.transformed(change) for expr in self.exprs),
-            bounds=tuple(expr.transformed(change) for expr in self.bounds),
-            type=self.type.transformed(change) if self.type else None,
-            body=tuple(inner.transformed(change) for inner in self.body),
-            otherwise=tuple(inner.transformed(change) for inner in self.otherwise),
+            exprs=tuple(expr.transform(change) for expr in self.exprs),
+            bounds=tuple(expr.transform(change) for expr in self.bounds),
+            type=self.type.transform(change) if self.type else None,
+            body=tuple(inner.transform(change) for inner in self.body),
+            otherwise=tuple(inner.transform(change) for inner in self.otherwise),
         )
 
 
@@ -299,7 +299,7 @@ class Program:
         """Return the top-level statements of these blocks or, with no titles, of all."""
         return tuple(stmt for title in titles or self.blocks for stmt in self.block(title))
 
-    def declared(self, *titles: str) -> dict[str, Stmt]:
+    def find_declarations(self, *titles: str) -> dict[str, Stmt]:
         """Return the top-level declarations of these blocks, by name."""
         return {s.text: s for title in titles for s in self.block(title) if s.kind == "declare"}
 
@@ -309,7 +309,7 @@ class Program:
 
     def definitions(self, function: str, arity: int | None = None) -> list[Function]:
         """Return the program's definitions of a function, with `arity` parameters if given."""
-        function = normalised(function)
+        function = name_normalised(function)
         return [
             f
             for f in self.functions
@@ -317,7 +317,7 @@ class Program:
         ]
 
 
-def normalised(function: str) -> str:
+def name_normalised(function: str) -> str:
     """Return the name of the density that keeps its constants, such as `f_lpdf` for `f_lupdf`."""
     if function.endswith("_lupdf"):
         return function.removesuffix("_lupdf") + "_lpdf"
@@ -355,7 +355,7 @@ def substitute(replacements: Mapping[str, Expr]) -> Callable[[Expr], Expr]:
     return lambda node: replacements.get(node.text, node) if node.kind == "name" else node
 
 
-def renamed(body: Body, names: Mapping[str, str]) -> Body:
+def rename(body: Body, names: Mapping[str, str]) -> Body:
     """Return the statements with variables renamed, both where they are used and declared."""
     change = substitute({old: name(new) for old, new in names.items()})
 
@@ -368,18 +368,18 @@ def renamed(body: Body, names: Mapping[str, str]) -> Body:
             otherwise=tuple(map(declare, stmt.otherwise)),
         )
 
-    return tuple(declare(stmt.transformed(change)) for stmt in body)
+    return tuple(declare(stmt.transform(change)) for stmt in body)
 
 
-def unconstrained(body: Body) -> Body:
+def drop_constraints(body: Body) -> Body:
     """Return a block's statements, fit for a place that allows only local variables."""
     return tuple(
-        dataclasses.replace(stmt, type=stmt.type.unconstrained()) if stmt.type else stmt
+        dataclasses.replace(stmt, type=stmt.type.drop_constraints()) if stmt.type else stmt
         for stmt in body
     )
 
 
-def scoped(body: Body) -> Body:
+def enclose(body: Body) -> Body:
     """Return the statements, within braces if they declare a variable."""
     return (Stmt("block", body=body),) if any(stmt.kind == "declare" for stmt in body) else body
 

@@ -22,7 +22,7 @@ class Type(NamedTuple):
         return self.array_dims + _RANKS.get(self.base.removeprefix("complex_"), 0)
 
     @classmethod
-    def declared(cls, spec: TypeSpec) -> "Type":
+    def of_declaration(cls, spec: TypeSpec) -> "Type":
         """Return the type of a variable that is declared with `spec`."""
         return cls(spec.plain_base, len(spec.array_sizes))
 
@@ -57,7 +57,7 @@ class Types:
     def learn(self, program: Program) -> None:
         """Take in the variables that a rewrite has added."""
         titles = ("data", "transformed data", "parameters", "transformed parameters")
-        self.globals = {n: s.type for n, s in program.declared(*titles).items() if s.type}
+        self.globals = {n: s.type for n, s in program.find_declarations(*titles).items() if s.type}
 
     def scopes(self, body: Body, outer: Scope | None = None) -> dict[Stmt, Scope]:
         """Return the variables that each statement can see, for inner statements too."""
@@ -84,7 +84,7 @@ class Types:
     def of(self, expr: Expr, scope: Scope) -> Type | None:
         """Return the type of an expression, or None where it cannot be told."""
         if expr.kind == "name":
-            return Type.declared(scope[expr.text]) if expr.text in scope else None
+            return Type.of_declaration(scope[expr.text]) if expr.text in scope else None
         if expr.kind == "literal":
             return INT if expr.text.replace("_", "").isdigit() else REAL
         if expr.kind == "call":
@@ -93,7 +93,7 @@ class Types:
             return self._of_index(expr, scope)
         if expr.kind == "member":
             spec = _find_declaration(expr, scope)
-            return Type.declared(spec) if spec else None
+            return Type.of_declaration(spec) if spec else None
         parts = [self.of(arg, scope) for arg in expr.args]
         known = [part for part in parts if part]
         if not known or len(known) < len(parts):
@@ -164,7 +164,10 @@ class Types:
                 return result
         given = [self.of(arg, scope) for arg in expr.args]
         candidates = [
-            ([Type.declared(spec) for spec, _ in f.parameters], Type.declared(f.returns))
+            (
+                [Type.of_declaration(spec) for spec, _ in f.parameters],
+                Type.of_declaration(f.returns),
+            )
             for f in self._program.definitions(expr.text, len(expr.args))
         ]
         costs = [(_count_promotions(given, wanted), result) for wanted, result in candidates]
@@ -183,7 +186,7 @@ class Types:
             return None
         names = [f"a{k}" for k in range(len(given))]
         parameters = (
-            f"data {written(kind)} {n}" for kind, n in zip(given, names, strict=True) if kind
+            f"data {write_type(kind)} {n}" for kind, n in zip(given, names, strict=True) if kind
         )
         message = self._complaint(
             f"functions {{ void f_rng({', '.join(parameters)}) {{ "
@@ -228,7 +231,7 @@ def _of_operation(operator: str, left: Type, right: Type) -> Type:
     return right if operator == "\\" else left
 
 
-def written(kind: Type) -> str:
+def write_type(kind: Type) -> str:
     """Return the Stan text of a type, as a function's parameter has it."""
     return f"array[{',' * (kind.array_dims - 1)}] {kind.base}" if kind.array_dims else kind.base
 

@@ -99,7 +99,7 @@ def survey(
     shares of the straight way from the point to a position.
     """
     starts = draws[np.linspace(0, len(draws) - 1, _STARTS).astype(int)]
-    ends = peaks.climb(density, starts, draws.std(axis=0) + 1e-300, _STEPS_PER_START).tops
+    ends = peaks.optimise(density, starts, draws.std(axis=0) + 1e-300, _STEPS_PER_START).optima
     if not len(ends):
         return Survey(point[None], 0.0)
     shares = np.linspace(0, 1, _WAYPOINTS + 2)[1:-1]

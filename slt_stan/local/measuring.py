@@ -30,10 +30,10 @@ def measure(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> L
     stats = dict(draws.stats)
     position, score = stats.pop("position"), stats.pop("score")
     excess = site.inv_temp * (site.log_lik - draws.total)
-    pull = site.pull(draws.variables)
+    pull = site.compute_pull(draws.variables)
     plain = controlled = local.moments(excess, pull)
     if site.tempered.smooth_dimension:
-        controlled = local.controlled(plain, position, score)
+        controlled = local.apply_controls(plain, position, score)
     value, slope, drift = local.means(plain, controlled)
     warnings = (
         *_find_point_doubts(site, run.cloud[0], excess, value, drift),
@@ -75,7 +75,7 @@ def _find_point_doubts(
                 "gamma.",
             )
         ]
-    drop = site.inv_temp * (np.nanmax(site.log_liks(survey.downhill)) - site.log_lik)
+    drop = site.inv_temp * (np.nanmax(site.compute_log_lik(survey.downhill)) - site.log_lik)
     drop = max(drop, -excess.min())
     above_minimum = value.value + drop
     if drop > _TELLING_SHARE * above_minimum and drop > _LEAST_DROP:

@@ -236,7 +236,7 @@ class LocalTask:
             centres[name].require_possible(label)
         if self.seeks_maximum:
             return {
-                k: make_site(each.at_nearest_maximum(), "The maximum")
+                k: make_site(each.find_nearest_maximum(), "The maximum")
                 for k, each in centres.items()
             }
         return centres

@@ -11,7 +11,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, numeric, require_finite
-from slt_stan.draws import foreign
+from slt_stan.draws import foreign, rounding
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.language.printer import headline
 from slt_stan.posterior.tempered import TemperedProgram
@@ -35,7 +35,7 @@ class Space:
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each parameter's shape, by name."""
-        declared = self.program.source.parsed().declared("parameters")
+        declared = self.program.source.parse().find_declarations("parameters")
         bound = self._bind_first(len(declared))
         values = bound.constrain(np.zeros((1, bound.dimension())))
         return {
@@ -48,9 +48,9 @@ class Space:
         """Return the point that `given` holds, or raise an error that calls it `label`."""
         values = Dataset(given) if isinstance(given, str | os.PathLike) else given
         shapes = self.shapes
-        parsed = self.program.source.parsed()
+        parsed = self.program.source.parse()
         present = [name for name, shape in shapes.items() if math.prod(shape)]
-        derived = parsed.declared("transformed parameters", "generated quantities")
+        derived = parsed.find_declarations("transformed parameters", "generated quantities")
         for name in values:
             if name not in present and name not in derived and np.size(values[name]):
                 raise InputError(
@@ -71,7 +71,7 @@ class Space:
 
     def move_inside(self, point: Point, label: str) -> Point:
         """Return the point, moved by a hair where it lies on a bound."""
-        declared = self.program.source.parsed().declared("parameters")
+        declared = self.program.source.parse().find_declarations("parameters")
         if np.isfinite(self._bind_first(len(point)).unconstrain(as_draws(point))).all():
             return point
         inner: Point = {}
@@ -104,9 +104,9 @@ class Space:
             for name, shape in self.shapes.items()
             if math.prod(shape)
         }
-        declared = self.program.source.parsed().declared("parameters")
+        declared = self.program.source.parse().find_declarations("parameters")
         candidates = {
-            k: foreign.restored(v, spec)
+            k: rounding.restore_constraint(v, spec)
             for k, v in candidates.items()
             if (spec := declared[k].type)
         }
@@ -120,16 +120,16 @@ class Space:
         require_finite(f"{label}[{name!r}]", given, array)
         if np.squeeze(array).shape != tuple(size for size in shape if size != 1):
             raise InputError(f"{label}[{name!r}] has the shape {array.shape}, and needs {shape}.")
-        spec = self.program.source.parsed().declared("parameters")[name].type
+        spec = self.program.source.parse().find_declarations("parameters")[name].type
         assert spec is not None
         with np.errstate(all="ignore"):
-            return foreign.restored(array.reshape(shape), spec)
+            return rounding.restore_constraint(array.reshape(shape), spec)
 
     def _bind_first(self, count: int) -> Bound:
         """Return a bound program that declares only the first `count` parameters."""
         source = self.program.source.up_to("parameters")
-        parsed = source.parsed()
-        kept = tuple(parsed.declared("parameters").values())
+        parsed = source.parse()
+        kept = tuple(parsed.find_declarations("parameters").values())
         if count < len(kept):
             source = source.rewritten(parsed.with_blocks({"parameters": kept[:count]}))
         return self.engine.bind(source, self.program.data_at(1.0), 0, 1)

@@ -64,7 +64,7 @@ class Site:
     @functools.cached_property
     def log_lik(self) -> float:
         """The log likelihood at the point."""
-        return float(self.log_liks(self.position[None])[0])
+        return float(self.compute_log_lik(self.position[None])[0])
 
     def require_possible(self, label: str) -> None:
         """Raise unless the point, which the error calls `label`, has a density."""
@@ -80,7 +80,7 @@ class Site:
         bound = engine.bind(source, self.program.data_at(self.inv_temp), 0, 1)
         density, outputs = bound.density(positions), bound.outputs(positions)
         total = outputs[self.tempered.total_name]
-        pull = self.pull({name: outputs[name][None] for name in self.free})[0]
+        pull = self.compute_pull({name: outputs[name][None] for name in self.free})[0]
         expected = self.inv_temp * total - pull + self._compute_log_jacobian(positions)
         held = {k: v.repeat(len(positions), axis=0) for k, v in as_draws(self.inner).items()}
         points = held | {name: outputs[name] for name in self.free}
@@ -88,12 +88,12 @@ class Site:
         if comparison.differ(density, expected) or self._differs_from_likelihood(points, total):
             raise audit.retreat(engine, source, "localised, it has another likelihood")
 
-    def log_liks(self, positions: Array) -> Array:
+    def compute_log_lik(self, positions: Array) -> Array:
         """Return the log likelihood at each position, in the units of the user's data."""
         total = self._bound.outputs(positions)[self.tempered.total_name]
         return total + self.tempered.log_jacobian
 
-    def pull(self, draws: Mapping[str, Array]) -> Array:
+    def compute_pull(self, draws: Mapping[str, Array]) -> Array:
         """Return γ‖w − w*‖²/2, for draws that start with (chain, draw)."""
         offsets = (draws[name] - self.point[name] for name in self.free)
         squares = sum((each**2).reshape(*each.shape[:2], -1).sum(axis=2) for each in offsets)
@@ -103,7 +103,7 @@ class Site:
         """Return the localised log density and its gradient at each position."""
         return self._bound.density(positions)
 
-    def at_nearest_maximum(self) -> Point:
+    def find_nearest_maximum(self) -> Point:
         """Return the point with its free parameters at the likelihood's nearest maximum."""
         is_on_bound = self.inner is not self.point
         start = np.clip(self.position, _LOWEST_START, None) if is_on_bound else self.position
@@ -203,5 +203,5 @@ def _localise(
 ) -> tuple[Source, localiser.Localised]:
     """Return the source localised in the `free` parameters, given the data that are zero."""
     fresh = Namer(token.text for token in tokenize(source.text, source.name))
-    written = localiser.localised(source.parsed(), fresh, dict(switches), inv_temp, total, free)
+    written = localiser.localise(source.parse(), fresh, dict(switches), inv_temp, total, free)
     return source.rewritten(written.program), written

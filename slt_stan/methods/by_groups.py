@@ -50,7 +50,7 @@ def require_suited(posterior: Posterior, settings: Settings) -> None:
     rows = posterior.observations.coords.get(OBSERVATION)
     if rows is not None:
         require_same_rows("The data", pd.DataFrame(index=pd.Index(rows)), "groups", settings.groups)
-    grouping.named(settings.groups, posterior.observations.covariates)
+    grouping.read_groups(settings.groups, posterior.observations.covariates)
 
 
 class ByGroups:
@@ -67,7 +67,7 @@ class ByGroups:
         rng = np.random.default_rng([settings.seed, _STREAM])
         start = _pick_start(target, rng)
         groups = grouping.by_observation(
-            grouping.named(settings.groups, posterior.observations.covariates),
+            grouping.read_groups(settings.groups, posterior.observations.covariates),
             posterior,
             variables_at(target, np.array([start, start / 2])),
         )
@@ -125,7 +125,7 @@ def _fit_without_effects(task: Task, groups: Groups) -> tuple[xr.DataTree, Array
     (fit,) = StanChains().run(task, ()).results
     view = fits.Fit(fit)
     blocks = task.posterior.compute_terms(view.variables(), task.settings.seed)
-    sums = grouping.summed(blocks, groups.members, view.total.size)
+    sums = grouping.sum_by_group(blocks, groups.members, view.total.size)
     return fit, sums.reshape(*view.total.shape, -1)
 
 
@@ -194,7 +194,7 @@ def _sample_by_gauss_rule(
     positions, totals, states = tempered.sample(target, layout, inv_temp, start, shape, rng, budget)
     target.verify(positions)
     terms.prepare(layout, positions)
-    by_group = terms.integrated(positions)
+    by_group = terms.integrate(positions)
     # The chains saw only the density, and the terms come from the pointwise log likelihood.
     differences = by_group.sum(axis=1) - totals
     spread = np.median(np.abs(differences - np.median(differences)))

@@ -71,7 +71,7 @@ def redraw(
     The positions are in the coordinates of `target`. Returns None if it has no others.
     """
     with np.errstate(all="ignore"):
-        reparameterised = target.opened(np.concatenate(positions))
+        reparameterised = target.reparameterise(np.concatenate(positions))
     if reparameterised is None:
         return None
     sampler = reparameterised.sampler(inv_temp)
@@ -81,7 +81,7 @@ def redraw(
             break
     drawn = sampler.draw(draws)
     some = drawn[:, :: math.ceil(draws / _SEARCHED_DRAWS)]
-    restored, stats = reparameterised.restored(drawn), sampler.stats
+    restored, stats = reparameterised.to_original(drawn), sampler.stats
     return restored, stats, _examine(reparameterised, inv_temp, some, seed)
 
 

@@ -114,7 +114,7 @@ class Bridge:
             estimate = hamiltonian.relabel_sampler(estimate)
         if work.settings.method == "population":
             return Outcome([estimate], "populations were asked for")
-        if work.ratio.upper.tops.shape[1] > CHEAP_DIMENSION or work.effort.budget.left <= 0:
+        if work.ratio.upper.optima.shape[1] > CHEAP_DIMENSION or work.effort.budget.left <= 0:
             return Outcome([estimate])
         # Populations lose a heavy tail with no sign of it, so they settle only these two doubts.
         if verdict.of_modes(estimate.judged):

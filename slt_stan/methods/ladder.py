@@ -52,7 +52,7 @@ class RungsByPopulations:
     def run(self, work: Workspace, earlier: Sequence[Rung]) -> Outcome[Rung]:
         effort = dataclasses.replace(work.effort, chain_draws=CHAIN_DRAWS)
         try:
-            return Outcome(rungs_of(multimodal.annealed(work.target, effort)[1]))
+            return Outcome(rungs_of(multimodal.explore_and_anneal(work.target, effort)[1]))
         except UnsampledPrior:
             return Outcome([], "the prior cannot be sampled")
 
@@ -106,7 +106,7 @@ class LadderSampler:
         has_small_steps = any(chains.halvings for chains in self._chains.values())
         adapt_delta = CAUTIOUS_DELTAS[-1] if has_small_steps else self._first.adapt_delta
         judged = judge_sum(self.rungs, summed, adapt_delta, by_populations=False)
-        return judged.doubted(*self._coverage.unchecked)
+        return judged.with_doubts(*self._coverage.unchecked)
 
     def misses_mass(self) -> bool:
         """Each rung starts where the last one ended, so it never finds a mode that comes late. Nor
@@ -151,7 +151,7 @@ class LadderSampler:
             return
         positions = np.concatenate(prior.stats["position"])
         if not program.prior:
-            prior_checks.require_no_wall(self._engine, program, positions)
+            prior_checks.require_no_boundary(self._engine, program, positions)
         elif not prior_checks.guess_holds(self._engine, program, positions, prior.total.ravel()):
             self._program, self._rungs = dataclasses.replace(program, prior=None), {}
             self._draw_prior()

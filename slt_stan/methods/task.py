@@ -149,7 +149,7 @@ class Task:
         """Return what these chains miss, even if they agree with each other."""
         if self.posterior.is_vetted or self.program.why_no_target:
             return coverage.Coverage()
-        declared = self.program.source.parsed().declared("parameters")
+        declared = self.program.source.parse().find_declarations("parameters")
         parameters = {name: values for name, values in draws.variables.items() if name in declared}
         target = self.make_stan_target()
         return coverage.examine(target, self.inv_temp, parameters, self.settings.seed)

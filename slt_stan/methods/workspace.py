@@ -14,7 +14,7 @@ from slt_stan.engines.protocol import Refused
 from slt_stan.free_energies.rungs import Rung
 from slt_stan.inference import constants, hamiltonian
 from slt_stan.inference.effort import CHAIN_DRAWS, POPULATIONS, RUNG_DRAWS, Budget, Effort
-from slt_stan.inference.exploration import explore, of_draws
+from slt_stan.inference.exploration import explore, explore_draws
 from slt_stan.inference.target import Sampler, Target
 from slt_stan.inference.verdict import Judged
 from slt_stan.methods.task import Task
@@ -63,7 +63,9 @@ class Workspace:
         draws = self.settings.fit
         if draws is None:
             return None
-        imported = importing.taken(self.task.posterior, self.stan, draws, foreign.read(draws))
+        imported = importing.take_positions(
+            self.task.posterior, self.stan, draws, foreign.read(draws)
+        )
         self.stan.verify(np.concatenate(imported.positions))
         return imported
 
@@ -108,7 +110,7 @@ class Workspace:
     def ratio(self) -> constants.Ratio:
         """A pilot of the posterior, the modes that it misses, and the constant of the prior."""
         if self.imported_chains:
-            explored = of_draws(self.target, 1.0, self.imported_chains, self.effort.rng)[0]
+            explored = explore_draws(self.target, 1.0, self.imported_chains, self.effort.rng)[0]
         else:
             explored = explore(self.target, 1.0, self.effort, may_anneal=self.may_anneal)
         return constants.prepare_ratio(explored, self.settings.fraction, self.effort)

@@ -14,7 +14,7 @@ from slt_stan.plots.common import STYLES, drop_line, prepare_panel
 from slt_stan.plots.studies import draw_mean_rlct
 from slt_stan.results import InputError
 from slt_stan.selection.publishing import LABELS
-from slt_stan.selection.ranking import advised, size_probabilities
+from slt_stan.selection.ranking import find_advised, size_probabilities
 
 _LINEAR_WITHIN = 20  # nats from the best model; beyond, the axis may be logarithmic
 _COMPRESSED_BEYOND = 3 * _LINEAR_WITHIN  # it is, if any model lies further off than this
@@ -44,7 +44,7 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         label = LABELS[name] + (" ± 2 MCSE" if error is not None else "")
         ax.errorbar(places, excess[name], error, capsize=3, markersize=5, label=label, **style)
     if table.attrs.get("criterion") == "free_energy" and "sizes" in table.attrs:
-        taken = ordered.index.get_loc(advised(table))
+        taken = ordered.index.get_loc(find_advised(table))
         label = "the most probable size"
         ring = drop_line(STYLES[1], marker="o", markersize=12, markerfacecolor="none")
         ax.plot(places[taken], excess["free_energy"].iloc[taken], label=label, **ring)

@@ -110,7 +110,7 @@ class Driver:
         if not name:
             output.variables[name] = np.zeros(chain.options.draws)
         elif prior:
-            declared = prior.parsed().declared("parameters")
+            declared = prior.parse().find_declarations("parameters")
             points = {k: v for k, v in output.variables.items() if k in declared}
             bound = self.engine.bind(program.source, chain.data, self.seed, 1)
             output.variables[name] = bound.generate(points)[name]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from slt_stan.engines.comparison import Comparison
 from slt_stan.core import Array
+from slt_stan.engines.comparison import Comparison
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import has_position
 from slt_stan.inference import verdict
@@ -17,7 +17,6 @@ NO_TERMS = (
 )
 _MOST_BLANK = 0.05  # of the draws
 _COMPARED_DRAWS = 8  # the likeliest, at which rounding is least
-_GRADIENT_RTOL = 1e-6  # the whole program finds the prior as a difference, which loses digits
 _OUTREACH = 1.3  # times each draw's distance from the median, where a boundary would show
 
 
@@ -63,7 +62,7 @@ def guess_holds(engine: Engine, program: TemperedProgram, positions: Array, tota
     return not comparison.differ(guessed, whole, up_to_constant=True)
 
 
-def require_no_wall(engine: Engine, program: TemperedProgram, positions: Array) -> None:
+def require_no_boundary(engine: Engine, program: TemperedProgram, positions: Array) -> None:
     """Raise if the density ends a little beyond these prior draws.
 
     This is for a program whose prior cannot be had apart from its likelihood.
@@ -71,7 +70,7 @@ def require_no_wall(engine: Engine, program: TemperedProgram, positions: Array) 
     centre = np.median(positions, axis=0)
     beyond = centre + _OUTREACH * (positions - centre)
     density = engine.bind(program.source, program.data_at(0.0), 0, 1).density(beyond)
-    if np.isinf(density.value).mean() > verdict.WALLED_SHARE:
+    if np.isinf(density.value).mean() > verdict.OUTSIDE_SHARE:
         raise InputError(
             f"{program.source.name} fails on a part of the prior even at inverse temperature 0, as "
             "it does where the data are impossible. The free energy needs that part's mass. Write "

@@ -62,7 +62,7 @@ def read(program: TemperedProgram, prior: LogDensity) -> float | None:
 
 @functools.lru_cache(maxsize=64)
 def _normalise(prior: Source) -> Normalised | None:
-    return normalised.written(prior.parsed(), choice.complaint)
+    return normalised.write_normalised(prior.parse(), choice.complaint)
 
 
 def _is_overflow(message: str) -> bool:
@@ -148,7 +148,7 @@ class _Prior:
         values = self._declarations.constrain(np.full((1, self._size), 0.1))
         blocks = {}
         first, weight = 0, self._size
-        for name, stmt in self._source.parsed().declared("parameters").items():
+        for name, stmt in self._source.parse().find_declarations("parameters").items():
             assert stmt.type is not None
             shape = values[name].shape[1:] if name in values else (0,)
             size, count = stmt.type.dimension(shape), math.prod(shape)
@@ -230,7 +230,7 @@ class _Prior:
         is_by_hand = np.concatenate(
             [np.full(len(self._blocks[name].coordinates), name in by_hand) for name in names]
         )
-        log_end_masses = table.heights[[0, -1]] + np.log(np.abs(table.nodes[[0, -1]]))
+        log_end_masses = table.log_densities[[0, -1]] + np.log(np.abs(table.nodes[[0, -1]]))
         is_improper = (log_end_masses - table.log_integrals()).max(axis=0) > _MAX_LOG_END_SHARE
         is_right = np.where(
             is_by_hand,
@@ -302,7 +302,7 @@ class _Prior:
 
     def _evaluate(self, names: Sequence[str], positions: Array) -> tuple[Array, Array]:
         """Return these parameters' normalised log density, and a gradient that holds its terms."""
-        declared = self._normalised.program.declared("data")
+        declared = self._normalised.program.find_declarations("data")
         data = {name: value for name, value in self._data.items() if name in declared}
         data[self._normalised.switches] = [int(name in names) for name in self._blocks]
         weights = np.tile(self._weights, (len(positions), 1))

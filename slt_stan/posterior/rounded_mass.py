@@ -11,7 +11,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.engines.protocol import Bound
-from slt_stan.inference.target import FREE, LogDensity, thinned
+from slt_stan.inference.target import FREE, LogDensity, thin
 
 MOST_LOST = 0.01  # nats, a fifth of the default precision of a free energy
 # In unconstrained coordinates: where 1 − exp(−x) rounds to 1, and from where exp(−x) underflows,
@@ -59,13 +59,13 @@ def measure(
     """
     if kinds is None or len(kinds) != draws.shape[1]:
         return None
-    draws = thinned(draws[np.isfinite(draws).all(axis=1)], _MOST_DRAWS)
+    draws = thin(draws[np.isfinite(draws).all(axis=1)], _MOST_DRAWS)
     if not len(draws) or (kinds == FREE).all():
         return None
     rows, axes = np.nonzero((np.abs(restore(draws)) > _ROUNDING[0] / 2) & (kinds != FREE))
     if not len(rows):
         return None
-    chosen = thinned(np.arange(len(rows)), _MOST_PROBES)
+    chosen = thin(np.arange(len(rows)), _MOST_PROBES)
     weight = len(rows) / len(chosen) / len(draws)
     axes = axes[chosen]
     shares = _measure_shares(density, draws[rows[chosen]], axes, restore)

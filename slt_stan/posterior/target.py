@@ -12,7 +12,7 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
-from slt_stan.inference.target import Target, thinned
+from slt_stan.inference.target import Target, thin
 from slt_stan.posterior import prior_checks, prior_constant
 from slt_stan.posterior.chains import Chains
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
@@ -111,7 +111,7 @@ class StanTarget(Target):
         """Each batch of a compiled program starts a process."""
         return not self.rough_dimension() and not choice.is_compiled(self._engine)
 
-    def opened(self, positions: Array) -> "StanTarget | None":
+    def reparameterise(self, positions: Array) -> "StanTarget | None":
         return None
 
     def measure_lost_mass(self, inv_temp: float, positions: Array) -> Loss | None:
@@ -120,7 +120,7 @@ class StanTarget(Target):
 
     def verify(self, positions: Array) -> None:
         if self._offset is None:
-            self.calibrate(thinned(positions, _CALIBRATING_DRAWS))
+            self.calibrate(thin(positions, _CALIBRATING_DRAWS))
 
     def calibrate(self, positions: Array) -> None:
         """Make `joint` − `prior` the log likelihood with all its constants, judging by these."""
@@ -194,14 +194,14 @@ class StanTarget(Target):
         positions = np.concatenate(draws.stats["position"])
         earlier_prior = self._prior
         if self._offset is None:
-            self.calibrate(thinned(positions, _CALIBRATING_DRAWS))
+            self.calibrate(thin(positions, _CALIBRATING_DRAWS))
             if not inv_temp and self._prior != earlier_prior:  # the guess at the prior was wrong
                 return self._run_and_check(request)
         if inv_temp:
             likeliest_first = np.argsort(-self.joint(positions)[0])
             self.verify(positions[likeliest_first[: len(positions) // 2]])
         elif self._program.is_cut_at_zero and not self._program.prior:
-            prior_checks.require_no_wall(self._engine, self._program, positions)
+            prior_checks.require_no_boundary(self._engine, self._program, positions)
         return draws
 
     def _check_chains(self, inv_temp: float, draws: Draws, may_restart: bool) -> list[Restart]:

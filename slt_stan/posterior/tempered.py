@@ -50,20 +50,20 @@ class TemperedProgram:
     def complete_options(self, given: Mapping[str, Any]) -> Options:
         """Return the checked sampler options, with the program's defaults for those not given."""
         given = {name: value for name, value in given.items() if value is not None}
-        options = Options.checked({**self.defaults, **given})
+        options = Options.of({**self.defaults, **given})
         self.scheme.refuse_foreign(given)
         return options
 
     def choose(self, engine: str, options: Options | None = None) -> choice.Choice:
         """Return the engine that is to run the program, given the one that was asked for."""
-        if choice.checked(engine) == "auto" and (self.compiled or not self.scheme.has_density):
+        if choice.check_name(engine) == "auto" and (self.compiled or not self.scheme.has_density):
             engine = "cmdstan"
         return choice.choose(engine, self.source, self.data_at(1.0), options)
 
     @property
     def why_no_target(self) -> str:
         """Why its density cannot be evaluated at positions of our choice. Empty if it can."""
-        for name, declaration in self.source.parsed().declared("parameters").items():
+        for name, declaration in self.source.parse().find_declarations("parameters").items():
             kind = declaration.type
             if kind and (kind.members or kind.base.startswith(("complex", "unit_vector"))):
                 return f"{name} is a tuple, complex or a unit vector"

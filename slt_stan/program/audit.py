@@ -132,7 +132,7 @@ def _walk(source: Source, data: Mapping[str, Any], positions: Array) -> Array | 
 @functools.lru_cache(maxsize=64)
 def _write_walk(source: Source) -> tuple[Source, str]:
     """Return the program that adds up the log density in a variable, and that variable's name."""
-    program, total = write_walkable(source.parsed(), choice.complaint)
+    program, total = write_walkable(source.parse(), choice.complaint)
     text = text_of(program)
     complaint = choice.complaint(text)
     if complaint:

@@ -67,7 +67,7 @@ def check_prior_ignores_data(
 
 def require_representable_prior(runner: Runner, draws: Arrays) -> None:
     """Raise if these prior draws, (chain, draw, ...), cannot cover some parameter's prior."""
-    for name, declaration in runner.tempered.original.declared("parameters").items():
+    for name, declaration in runner.tempered.original.find_declarations("parameters").items():
         spec = declaration.type
         if name not in draws or not spec:
             continue

@@ -18,7 +18,7 @@ from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.source import Source
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.prior_checks import NO_TERMS
-from slt_stan.program import rows
+from slt_stan.program import owners
 from slt_stan.program.data import shape_of
 from slt_stan.program.runner import Runner
 from slt_stan.results import InputError, StanError
@@ -96,7 +96,7 @@ def _count_slots(runner: Runner) -> tuple[int, ...]:
     """Return the number of terms in each group of observed variables."""
     layout = runner.tempered.pointwise.observed.layout
     program = runner.tempered.original
-    computed = program.declared("transformed parameters", "generated quantities")
+    computed = program.find_declarations("transformed parameters", "generated quantities")
     shapes = {}
     for name, _ in layout.groups:
         if name in computed:
@@ -112,7 +112,7 @@ def _count_slots(runner: Runner) -> tuple[int, ...]:
 
 
 def count(given: tuple[int, str] | None, runner: Runner, points: Arrays | None) -> Count:
-    """Return the count of the observations, with the user's n and its reason if `given`.
+    """Return the count of the observations, with the user's n and its reason if `take_given`.
 
     With `points` of the parameters, what the program's text suggests is also measured.
     """
@@ -158,21 +158,21 @@ def _count_by_rows(
     runner: Runner, points: Arrays, reading: Reading, numbering: Rows
 ) -> Count | None:
     """Return the count, or None unless each term changes with just one row of this numbering."""
-    gauge = rows.Gauge(runner, runner.interpreter, points, numbering)
+    gauge = owners.Gauge(runner, runner.interpreter, points, numbering)
     slots = gauge.before.shape[1]
     inferred = dataclasses.replace(_count_from_text(runner, reading, slots), sizes=(slots,))
     if not inferred.n:
         return None
-    owners = gauge.owners(must_decode=True)
-    if not owners:
+    measured = gauge.owners(must_decode=True)
+    if not measured:
         return None
     inferred = _without_zero_terms(inferred, runner, points)
     repeats = np.ones(slots, int) if inferred.repeats is None else inferred.repeats
-    if not owners.is_sole[repeats > 0].all():
+    if not measured.is_sole[repeats > 0].all():
         return None
     reason = "the number of terms, each of which changes with one observation alone."
     return Count(
-        inferred.n, reason, repeats, sizes=(slots,), owners=owners.rows, row_count=gauge.count
+        inferred.n, reason, repeats, sizes=(slots,), owners=measured.rows, row_count=gauge.count
     )
 
 
@@ -180,7 +180,7 @@ def _without_zero_terms(inferred: Count, runner: Runner, points: Arrays) -> Coun
     """Return the count without the terms that are zero whatever the parameters."""
     if not runner.has_light_terms:
         return inferred
-    is_zero = rows.always_zero(runner, runner.interpreter, points)
+    is_zero = owners.always_zero(runner, runner.interpreter, points)
     before = np.ones(len(is_zero), int) if inferred.repeats is None else inferred.repeats
     return (
         _count_uses(inferred, np.where(is_zero, 0, before)) if before[is_zero].any() else inferred
@@ -190,7 +190,7 @@ def _without_zero_terms(inferred: Count, runner: Runner, points: Arrays) -> Coun
 def _without_unused_rows(inferred: Count, runner: Runner, points: Arrays) -> Count:
     """Return the count without the rows that a likelihood with only a total does not use."""
     layout = runner.tempered.pointwise.observed.layout
-    gauge = rows.Gauge(runner, runner.interpreter, points, layout.rows, by_term=False)
+    gauge = owners.Gauge(runner, runner.interpreter, points, layout.rows, by_term=False)
     if gauge.count != sum(inferred.sizes):
         return inferred
     is_used = gauge.used_rows()
@@ -220,7 +220,7 @@ def merged_rows(runner: Runner, observed: str, counted: Count) -> bool:
     )
 
 
-def given(given: GivenN, data: Dataset, values: Mapping[str, Any]) -> tuple[int, str] | None:
+def take_given(given: GivenN, data: Dataset, values: Mapping[str, Any]) -> tuple[int, str] | None:
     """Return the user's own n with its reason, or None if they gave none."""
     if given is None:
         return None
@@ -293,8 +293,8 @@ def _run_census(runner: Runner, census: Census) -> Array | None:
     source = Source(
         f"the count of the observations of {runner.name}", census.text, Optimiser("minimal")
     )
-    data = {name: runner.data()[name] for name in source.parsed().declared("data")}
-    (placeholder,) = source.parsed().declared("parameters")
+    data = {name: runner.data()[name] for name in source.parse().find_declarations("data")}
+    (placeholder,) = source.parse().find_declarations("parameters")
     try:
         output = choice.choose("auto", source, data).run(
             lambda engine: engine.bind(source, data, 0, 1).generate({placeholder: np.zeros(1)})

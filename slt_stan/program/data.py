@@ -19,7 +19,7 @@ from slt_stan.results import InputError
 _INT_LIMIT = 2**31  # Stan's integers have 32 bits
 
 
-def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, Any]:
+def check_data(program: Program, data: Dataset, supplied: str | None) -> dict[str, Any]:
     """Return the declared variables as arrays of the declared types, or raise.
 
     The variable named `supplied` is left to the sampler.
@@ -28,7 +28,7 @@ def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, 
     everything += [stmt for function in program.functions for stmt in function.body or ()]
     codes_missing = any("is_nan" in stmt.calls() for stmt in syntax.walk(everything))
     values: dict[str, Any] = {}
-    for name, declaration in program.declared("data").items():
+    for name, declaration in program.find_declarations("data").items():
         if name == supplied:
             continue
         where = f"{declaration.origin} declares `{headline(declaration)}`"
@@ -56,7 +56,7 @@ def checked(program: Program, data: Dataset, supplied: str | None) -> dict[str, 
 def _require_aligned_rows(program: Program, data: Dataset) -> None:
     """Raise if two labelled variables are declared with one length, and their labels differ."""
     firsts: dict[syntax.Expr, str] = {}
-    for name, declaration in program.declared("data").items():
+    for name, declaration in program.find_declarations("data").items():
         is_labelled = row_labels(data.get(name)) is not None
         if is_labelled and declaration.type and declaration.type.shape:
             first = firsts.setdefault(declaration.type.shape[0], name)
@@ -68,13 +68,17 @@ def shape_of(
 ) -> tuple[int, ...] | None:
     """Return a declared shape, or None where a size needs more than arithmetic on the data."""
     assert declaration.type is not None
-    sizes = [evaluate(size, values, program.declared("data")) for size in declaration.type.shape]
+    sizes = [
+        evaluate(size, values, program.find_declarations("data")) for size in declaration.type.shape
+    ]
     return None if any(size is None for size in sizes) else tuple(map(int, sizes))
 
 
 def values_per_draw(program: Program, values: Mapping[str, Any]) -> int:
     """Return how many values Stan writes for a draw. A variable of unknown shape counts as one."""
-    outputs = program.declared("parameters", "transformed parameters", "generated quantities")
+    outputs = program.find_declarations(
+        "parameters", "transformed parameters", "generated quantities"
+    )
     return sum(
         math.prod(shape_of(program, declaration, values) or ()) for declaration in outputs.values()
     )
@@ -82,7 +86,9 @@ def values_per_draw(program: Program, values: Mapping[str, Any]) -> int:
 
 def parameter_count(program: Program, values: Mapping[str, Any]) -> int | None:
     """Return an upper bound on the dimension, or None where a size cannot be told."""
-    shapes = [shape_of(program, stmt, values) for stmt in program.declared("parameters").values()]
+    shapes = [
+        shape_of(program, stmt, values) for stmt in program.find_declarations("parameters").values()
+    ]
     return None if None in shapes else sum(math.prod(shape or ()) for shape in shapes)
 
 

@@ -56,7 +56,7 @@ def cap_shapes(program: TemperedProgram, parameter: str) -> TemperedProgram:
         return call(f"{family}_lpdf", args[0], first, binary(second, ".*", factor))
 
     def rewrite(source: Source) -> Source:
-        return source.rewritten(_replace_densities(source.parsed(), cap))
+        return source.rewritten(_replace_densities(source.parse(), cap))
 
     assert program.prior
     whole, prior = rewrite(program.source), rewrite(program.prior)
@@ -70,7 +70,7 @@ def find_piled(program: TemperedProgram, bound: Bound, positions: Array) -> dict
 
     Each has the name of its inverse link.
     """
-    links = _find_links(program.prior.parsed()) if program.prior else {}
+    links = _find_links(program.prior.parse()) if program.prior else {}
     values = bound.outputs(positions) if links else {}
 
     def is_piled(variable: str) -> bool:
@@ -80,7 +80,7 @@ def find_piled(program: TemperedProgram, bound: Bound, positions: Array) -> dict
     return {key: link for key, link in links.items() if key in values and is_piled(key)}
 
 
-def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram | None:
+def move_to_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram | None:
     """Return the same model with this variable's density computed from its logit or logarithm.
 
     The tails of that are exponential and very long, so it is sampled through a sinh. Return None
@@ -88,7 +88,7 @@ def on_link_scale(program: TemperedProgram, parameter: str) -> TemperedProgram |
     """
     program = cap_shapes(program, parameter)
     assert program.prior
-    parsed = program.prior.parsed(), program.source.parsed()
+    parsed = program.prior.parse(), program.source.parse()
     statements = syntax.walk([*parsed[0].statements(), *parsed[1].statements()])
     fresh = syntax.Namer(word for stmt in statements for word in (stmt.text, *stmt.reads()))
     names = _find_names(parsed[0], parameter, fresh)
@@ -134,7 +134,7 @@ def _find_links(prior: syntax.Program) -> dict[str, str]:
 
 def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _Names | None:
     """Return the rewrite's names, or None if the variable is not declared in a form it takes."""
-    parameters, stretched = prior.declared("parameters"), fresh(f"{variable}_stretched")
+    parameters, stretched = prior.find_declarations("parameters"), fresh(f"{variable}_stretched")
     inverse = _find_links(prior)[variable]
     if variable in parameters:
         support = distributions.SUPPORTS["gamma" if inverse == "exp" else "beta"]
@@ -143,7 +143,7 @@ def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _N
             return None
         return _Names(variable, inverse, fresh(f"{variable}_linked"), variable, stretched)
     # Once non-centred, it is the inverse link of a variable that starts as a parameter.
-    derived = prior.declared("transformed parameters")
+    derived = prior.find_declarations("transformed parameters")
     link = derived[variable].exprs if variable in derived else ()
     if not link or link[0].text != inverse or link[0].args[0].text not in derived:
         return None
@@ -155,9 +155,9 @@ def _find_names(prior: syntax.Program, variable: str, fresh: syntax.Namer) -> _N
 
 def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Program:
     """Return the program whose parameter is `names.stretched`, with the variable derived."""
-    old = program.declared("parameters")[names.sampled]
+    old = program.find_declarations("parameters")[names.sampled]
     assert old.type
-    plain = dataclasses.replace(old, type=old.type.unconstrained())
+    plain = dataclasses.replace(old, type=old.type.drop_constraints())
     stretched, linked = name(names.stretched), name(names.linked)
 
     def declare(text: str, *value: Expr) -> Stmt:
@@ -176,7 +176,7 @@ def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Progr
         amounts = _broadcast(args, types, scope)
         if amounts is None:
             return None
-        x = amounts[0].transformed(syntax.substitute({names.variable: linked}))
+        x = amounts[0].transform(syntax.substitute({names.variable: linked}))
         terms = _log_density_of_linked(family, x, *amounts[1:])
         return terms if amounts == args else call("sum", terms)
 
@@ -188,7 +188,9 @@ def _write_on_link_scale(program: syntax.Program, names: _Names) -> syntax.Progr
         for stmt in program.block("transformed parameters")
         if not (stmt.kind == "assign" and names.linked in stmt.reads())
     ]
-    parameters = slicing.replaced(program.block("parameters"), {old: (declare(names.stretched),)})
+    parameters = slicing.replace_statements(
+        program.block("parameters"), {old: (declare(names.stretched),)}
+    )
     return program.with_blocks(
         {
             "parameters": parameters,
@@ -251,7 +253,7 @@ def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Progr
             new = change(family, node.args, types, scope)
             if new and new.text == f"{family}_lpdf":
                 return call(node.text, *new.args)
-            return syntax.grouped(new) if new else node
+            return syntax.bracket(new) if new else node
 
         if stmt.kind == "tilde" and not stmt.bounds:
             new = change(stmt.text, stmt.exprs, types, scopes[stmt])
@@ -260,10 +262,10 @@ def _replace_densities(program: syntax.Program, change: _Change) -> syntax.Progr
             elif new:
                 replacements[stmt] = (Stmt("target", "", (new,), origin=stmt.origin),)
         elif stmt.kind in ("target", "assign", "declare"):
-            changed = stmt.transformed(replace_call)
+            changed = stmt.transform(replace_call)
             if changed.exprs != stmt.exprs:
                 replacements[stmt] = (changed,)
-    return program.with_blocks({"model": slicing.replaced(body, replacements)})
+    return program.with_blocks({"model": slicing.replace_statements(body, replacements)})
 
 
 def _broadcast(args: tuple[Expr, ...], types: Types, scope: Scope) -> tuple[Expr, ...] | None:

@@ -35,7 +35,7 @@ def of(model: "StanModel", data: Dataset) -> dict[Part, ImproperPrior]:
     tempered = base._tempered
     values = base.read_data(data)
     priors = {}
-    declared = tempered.original.declared("parameters")
+    declared = tempered.original.find_declarations("parameters")
     for parameter in (*tempered.cautions.improper, *tempered.cautions.unreached):
         spec = declared[parameter.name].type
         assert spec is not None

@@ -9,7 +9,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines import choice
 from slt_stan.engines.protocol import Bound
-from slt_stan.inference.target import LogDensity, thinned
+from slt_stan.inference.target import LogDensity, thin
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import extreme_shapes, rewrites
 from slt_stan.split import centring
@@ -24,7 +24,7 @@ _LEAST_ELEMENTS = 2  # a single one has no spread to measure
 _MEDIAN_OF_NORMAL = 0.674  # of its absolute value
 
 
-def opened(
+def non_centre(
     program: TemperedProgram, bound: Bound, prior: LogDensity, positions: Array
 ) -> TemperedProgram:
     """Return the program with each hierarchy non-centred that these draws hold only loosely."""
@@ -37,7 +37,7 @@ def opened(
     return program
 
 
-def harmful(
+def find_harmful(
     program: TemperedProgram, bound: Bound, prior: LogDensity, positions: Array
 ) -> list[str]:
     """Return the parameters in whose funnels these draws must have lost some mass."""
@@ -58,10 +58,10 @@ def _measure_hierarchies(
     program: TemperedProgram, bound: Bound, prior: LogDensity, positions: Array
 ) -> Iterator[_Hierarchy]:
     """Yield each centred hierarchy, as these posterior draws show it."""
-    names = centring.hierarchies(program.prior.parsed()) if program.prior else ()
+    names = centring.hierarchies(program.prior.parse()) if program.prior else ()
     if not (program.prior and names):
         return
-    positions = thinned(positions, _MOST_DRAWS)
+    positions = thin(positions, _MOST_DRAWS)
     gradients, dimension = prior(positions)[1], positions.shape[1]
     nudged = bound.constrain(np.vstack([np.zeros(dimension), np.eye(dimension)]))
     for name in names:
@@ -70,7 +70,7 @@ def _measure_hierarchies(
         # These are the coordinates that move the parameter.
         axes = (nudged[name][1:] != nudged[name][0]).reshape(dimension, -1).any(axis=1)
         # Under a `multiplier=` that is a parameter, it is non-centred already.
-        spec = program.prior.parsed().declared("parameters")[name].type
+        spec = program.prior.parse().find_declarations("parameters")[name].type
         is_scaled = spec and "multiplier" in dict(spec.constraints)
         if axes.sum() < _LEAST_ELEMENTS or (is_scaled and axes.sum() > nudged[name][0].size):
             continue
@@ -97,7 +97,7 @@ def _write_non_centred(parameter: str, program: TemperedProgram) -> TemperedProg
     """Return the program with this parameter non-centred, unchecked, or None if it cannot be."""
     assert program.prior
     written = centring.not_centred(
-        parameter, program.prior.parsed(), program.source.parsed(), choice.complaint
+        parameter, program.prior.parse(), program.source.parse(), choice.complaint
     )
     if not written:
         return None

@@ -77,7 +77,7 @@ class Hypothesis:
     def require_within(self, values: Mapping[str, Any]) -> None:
         """Raise if, with these data, a part does not exist or is held beyond its bounds."""
         require_within(self.read.parts, self.program, values)
-        declared = self.program.declared("parameters")
+        declared = self.program.find_declarations("parameters")
         held = {part.name: value for part, value in self.read.held.items() if not part.axes}
         for part, value in self.read.held.items():
             spec = declared[part.name].type
@@ -98,13 +98,13 @@ def require_within(
 ) -> None:
     """Raise if a part lies outside the shape that its parameter has with these data."""
     for part in parts:
-        shape = shape_of(program, program.declared("parameters")[part.name], values)
+        shape = shape_of(program, program.find_declarations("parameters")[part.name], values)
         for (first, last), size in zip(part.axes, shape or (), strict=False):
             if (last or first) > size and not part.is_whole:
                 raise InputError(f"There is no {part}: with these data, its shape is {shape}.")
 
 
-def written(
+def write_hypothesis(
     base: "StanModel", tempered: Tempered, texts: tuple[str, ...]
 ) -> tuple[Hypothesis, list[Token], dict[str, Any]]:
     """Return the hypothesis, the tokens of the program under it, and the settings that change."""
@@ -112,7 +112,7 @@ def written(
     program = tempered.original
     parsed = hypotheses.read(texts, program)
     texts = tuple(" ".join(text.split()) for text in texts)
-    conditioned = conditioning.conditioned(program, parsed, settings["observed"], choice.complaint)
+    conditioned = conditioning.condition(program, parsed, settings["observed"], choice.complaint)
     source, tokens = reading.canonical(conditioned.program, settings["name"])
     # With its variate held, a prior no longer looks like one.
     kept = {s.origin for s in tempered.prior} - {s.origin for s in tempered.likelihood}
@@ -140,7 +140,7 @@ def named_parts(
     program = _get_users_program(model)
     by_name = {
         name: [hypotheses.part(text, program) for text in texts]
-        for name, texts in hypotheses.named(given, label).items()
+        for name, texts in hypotheses.read_named(given, label).items()
     }
     parts = [part for listed in by_name.values() for part in listed]
     require_within(parts, program, model.read_data(data))
@@ -154,7 +154,7 @@ def own_variables(model: "StanModel") -> set[str]:
     """Return the variables of the user's program, as a fit names them."""
     program = _get_users_program(model)
     blocks = "parameters", "transformed parameters", "generated quantities"
-    return set(map(stored_name, program.declared(*blocks)))
+    return set(map(stored_name, program.find_declarations(*blocks)))
 
 
 def coordinates(
@@ -167,7 +167,7 @@ def coordinates(
     originals = (
         {copy: name for name, copy in hypothesis.conditioned.copies.items()} if hypothesis else {}
     )
-    declared = model._tempered.original.declared("parameters")
+    declared = model._tempered.original.find_declarations("parameters")
     for name, values in example.items():
         # A model with no parameters has a placeholder, which is idle too.
         spec = (declared[name].type if name in declared else None) or TypeSpec("real")

@@ -60,7 +60,9 @@ class _Program:
         return choice.frugal_interpreter().bind(source, self.data, 0, 1)
 
     def pick_parameters(self, values: Arrays) -> dict[str, Array]:
-        return {k: values[k] for k in self.source.parsed().declared("parameters") if k in values}
+        return {
+            k: values[k] for k in self.source.parse().find_declarations("parameters") if k in values
+        }
 
     def find_outputs(self, positions: Array) -> dict[str, Array]:
         """Return the parameters and the transformed parameters at each position."""
@@ -75,7 +77,7 @@ class _Program:
 
     def allows(self, values: Arrays) -> Array:
         """Return whether each point keeps to the declared bounds, or lies on them."""
-        program = self.source.up_to("parameters").parsed()
+        program = self.source.up_to("parameters").parse()
         bounded = tuple(
             dataclasses.replace(stmt, type=stmt.type and stmt.type.with_bounds_alone())
             for stmt in program.block("parameters")
@@ -166,7 +168,7 @@ class _Check:
     def _find_idle(self, is_replaced: Arrays) -> Array:
         """Return which coordinates of the restricted program are those of such elements."""
         program, flags = self.restricted, []
-        declared = program.source.parsed().declared("parameters")
+        declared = program.source.parse().find_declarations("parameters")
         for name, values in program.declarations.constrain(program.find_origins(1)).items():
             spec = declared[name].type
             mask = is_replaced.get(name, np.zeros(values.shape[1:], bool))

@@ -24,14 +24,18 @@ def require_same_model(
 ) -> None:
     """Raise unless the program is the same model on the new data as on the fitted."""
     program = fitted.tempered.original
-    shapes = {name: stmt.type.shape for name, stmt in program.declared("data").items() if stmt.type}
+    shapes = {
+        name: stmt.type.shape
+        for name, stmt in program.find_declarations("data").items()
+        if stmt.type
+    }
     lengths = {shapes[name][0] for name in observed if shapes[name]}
     if not lengths or any(length.kind != "name" for length in lengths):
         raise InputError(
             "To score new data, each observed variable's length must be a data variable, as in "
             "vector[N] y."
         )
-    for name, stmt in program.declared("parameters").items():
+    for name, stmt in program.find_declarations("parameters").items():
         if stmt.type and lengths & set(stmt.type.shape):
             raise InputError(
                 f"{name} is a latent parameter for each observation, and new observations have no "

@@ -72,11 +72,11 @@ class ProgramPosterior(Posterior):
     @property
     def parameter_names(self) -> tuple[str, ...]:
         """The parameters that the user's program declares."""
-        return tuple(self.scorer.runner.tempered.original.declared("parameters"))
+        return tuple(self.scorer.runner.tempered.original.find_declarations("parameters"))
 
     def to_variables(self, output: Arrays) -> dict[str, Variable]:
         blocks = "parameters", "transformed parameters", "generated quantities"
-        declared = self.scorer.runner.tempered.original.declared(*blocks)
+        declared = self.scorer.runner.tempered.original.find_declarations(*blocks)
         variables = {}
         for name, values in output.items():
             if name == self.program.total_name:
@@ -105,7 +105,7 @@ class ProgramPosterior(Posterior):
         program, names = self.program.trimmed, self.scorer.runner.tempered.names
         shares = self.scorer.find_shares(is_left_out, parameters)
         key = f"{names.log_lik}_left_out_by_slt"
-        written = omission.without_terms(program.source.parsed(), names, key, len(shares))
+        written = omission.without_terms(program.source.parse(), names, key, len(shares))
         source = program.source.rewritten(written)
         return dataclasses.replace(program, source=source, data={**program.data, key: shares})
 
@@ -151,7 +151,9 @@ def find_cautions(runner: Runner, n: int | None) -> Cautions:
     program, cautions = runner.tempered.original, runner.tempered.cautions
 
     def find_shape(name: str) -> tuple[int, ...] | None:
-        return user_data.shape_of(program, program.declared("parameters")[name], runner.values)
+        return user_data.shape_of(
+            program, program.find_declarations("parameters")[name], runner.values
+        )
 
     def is_loosely_held(name: str) -> bool:
         """Return whether it has few observations for each element, or may have."""
@@ -211,7 +213,7 @@ def _explain_lack_of_terms(scorer: Scorer) -> str:
 def _make_program(runner: Runner) -> TemperedProgram:
     """Return the runner's program in the form that the samplers take."""
     tempered = runner.tempered
-    extras = tuple(tempered.original.declared("generated quantities"))
+    extras = tuple(tempered.original.find_declarations("generated quantities"))
     dimension = user_data.parameter_count(tempered.original, runner.values)
     return TemperedProgram(
         runner.source,

@@ -32,7 +32,7 @@ def check_non_centred(
     Its prior must gain the log Jacobian of the change, and its whole density the same.
     """
     positions, data = positions[audit.pick_draws(len(positions))], program.data_at(1.0)
-    declared = program.source.parsed().declared("parameters")
+    declared = program.source.parse().find_declarations("parameters")
 
     def differ(new: TemperedProgram) -> Difference:
         assert program.prior and new.prior
@@ -77,7 +77,7 @@ def _invert(change: Callable[[Array], Array], positions: Array) -> tuple[Array, 
     return sources, log_volumes
 
 
-def widened(
+def check_widened(
     program: TemperedProgram,
     changed: TemperedProgram,
     width: str,

@@ -24,7 +24,7 @@ def is_noise(density: LogDensity, positions: Array) -> Array:
     return np.asarray(~(np.ptp(heights, axis=0) < 0.01))
 
 
-def trapped(name: str) -> InputError:
+def make_trapped_error(name: str) -> InputError:
     """Return the error for chains that rounding noise holds far out."""
     return InputError(
         f"The chains reached values of {name} beyond {_RUNAWAY:g}, where Stan's density is "

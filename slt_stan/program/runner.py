@@ -122,7 +122,7 @@ class Runner:
 
     def points(self, draws: Arrays) -> dict[str, Array]:
         """Return the draws of the parameters alone, in the order of their declarations."""
-        declared = self.tempered.original.declared("parameters")
+        declared = self.tempered.original.find_declarations("parameters")
         if not self.can_evaluate:
             raise InputError(
                 f"{self.name} has tuple or complex parameters, so its draws cannot be read back."
@@ -133,7 +133,9 @@ class Runner:
     @property
     def can_evaluate(self) -> bool:
         """Whether draws can be read back: there are parameters, and none is a tuple or complex."""
-        specs = [stmt.type for stmt in self.tempered.original.declared("parameters").values()]
+        specs = [
+            stmt.type for stmt in self.tempered.original.find_declarations("parameters").values()
+        ]
         return bool(specs) and not any(
             spec and (spec.members or "complex" in spec.base) for spec in specs
         )

@@ -169,7 +169,7 @@ class StanModel:
         texts = (*(earlier.texts if earlier else ()), *hypotheses)
         if not texts:
             return self
-        restriction, tokens, settings = hypothesis.written(base, base._tempered, texts)
+        restriction, tokens, settings = hypothesis.write_hypothesis(base, base._tempered, texts)
         model = type(self).__new__(type(self))
         model._build(tokens, base._is_wary, **base._settings | settings)
         model._hypothesis = restriction
@@ -250,7 +250,7 @@ class StanModel:
     def _scorer(self, data: Dataset) -> Scorer:
         """Return the scorer of these data. The last is kept, as one call may bind them often."""
         values = self.read_data(data)
-        given_n = counting.given(self._n, data, values)
+        given_n = counting.take_given(self._n, data, values)
         key = hashlib.sha256(pickle.dumps((values, given_n))).digest()
         last = self._last
         if not last or last[0] != key:
@@ -279,7 +279,7 @@ class StanModel:
 
     def read_data(self, data: Dataset) -> dict[str, Any]:
         """Return the checked values of the variables that the data block declares."""
-        values = user_data.checked(self._tempered.original, data, self._settings["inv_temp"])
+        values = user_data.check_data(self._tempered.original, data, self._settings["inv_temp"])
         if self._hypothesis:
             self._hypothesis.require_within(values)
         for name in self._observed:

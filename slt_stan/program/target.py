@@ -9,7 +9,7 @@ from slt_stan.core import Array
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.engines.schemes import Restart
-from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, tempered, thinned
+from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, make_tempered_density, thin
 from slt_stan.posterior import rounded_mass
 from slt_stan.posterior.driver import Draws
 from slt_stan.posterior.target import StanTarget
@@ -52,7 +52,9 @@ class ProgramTarget(StanTarget):
     def constraints(self) -> Array:
         values = self.whole.constrain(np.full((1, self.whole.dimension()), 0.1))
         kinds = []
-        for name, declaration in self._program.source.parsed().declared("parameters").items():
+        for name, declaration in (
+            self._program.source.parse().find_declarations("parameters").items()
+        ):
             spec = declaration.type
             assert spec is not None
             bounds = len({"lower", "upper"} & dict(spec.constraints).keys())
@@ -62,16 +64,16 @@ class ProgramTarget(StanTarget):
             kinds += [kind] * spec.dimension(shape)
         return np.array(kinds, int)
 
-    def opened(self, positions: Array) -> "ProgramTarget | None":
+    def reparameterise(self, positions: Array) -> "ProgramTarget | None":
         program = self._program
-        some = thinned(positions, _MOST_EXAMINED)
+        some = thin(positions, _MOST_EXAMINED)
         piled = extreme_shapes.find_piled(program, self._prior_bound, some)
         # A gamma variable underflows only at a shape so small that non-centring does harm.
         if "exp" not in piled.values():
-            program = funnels.opened(program, self.whole, self.prior, positions)
+            program = funnels.non_centre(program, self.whole, self.prior, positions)
         linked = set(self._linked)
         for name in piled:
-            changed = extreme_shapes.on_link_scale(program, name)
+            changed = extreme_shapes.move_to_link_scale(program, name)
             if changed:
                 program = changed
                 linked.add(name)
@@ -81,31 +83,31 @@ class ProgramTarget(StanTarget):
         other._original = self._original
         other.options = self.options
         other._linked = linked
-        other._resumed = self.whole.constrain(thinned(positions, self.options.chains))
+        other._resumed = self.whole.constrain(thin(positions, self.options.chains))
         try:
             other.whole.dimension()  # raises if the engine refuses the rewritten program
         except Refused:
             return None
         return other
 
-    def restored(self, positions: Array) -> Array:
+    def to_original(self, positions: Array) -> Array:
         original = self._original
         if original is self:
             return positions
         values = self._prior_bound.outputs(positions.reshape(-1, positions.shape[-1]))
-        names = original._program.source.parsed().declared("parameters")
+        names = original._program.source.parse().find_declarations("parameters")
         restored = original.whole.unconstrain({k: values[k] for k in names if k in values})
         restored = np.nan_to_num(restored, nan=np.nan, posinf=_FAR, neginf=-_FAR)
         return restored.reshape(positions.shape)
 
     def funnels(self, positions: Array) -> list[str]:
-        return funnels.harmful(self._program, self.whole, self.prior, positions)
+        return funnels.find_harmful(self._program, self.whole, self.prior, positions)
 
     def measure_lost_mass(self, inv_temp: float, positions: Array) -> rounded_mass.Loss | None:
-        density = tempered(self, inv_temp)
+        density = make_tempered_density(self, inv_temp)
         original = self._original
         kinds = original.constraints()
-        return rounded_mass.measure(density, positions, self.restored, original.whole, kinds)
+        return rounded_mass.measure(density, positions, self.to_original, original.whole, kinds)
 
     def require_representable(self, inv_temp: float, positions: Array) -> None:
         loss = self.measure_lost_mass(inv_temp, positions)
@@ -116,7 +118,7 @@ class ProgramTarget(StanTarget):
         """Check the tempering, once, at a few of these posterior draws."""
         super().verify(positions)
         if self._original is self and not self._is_verified:
-            output = self.whole.outputs(thinned(positions, _VERIFIED_DRAWS))
+            output = self.whole.outputs(thin(positions, _VERIFIED_DRAWS))
             self._posterior.check_draws(output, output[self._program.total_name], self._seed)
             self._is_verified = True
 
@@ -136,7 +138,7 @@ class ProgramTarget(StanTarget):
         if not is_trapped.any():
             return []
         if is_trapped.all() or not may_restart:
-            raise runaways.trapped(next(iter(far_out)))
+            raise runaways.make_trapped_error(next(iter(far_out)))
         sources = np.where(is_trapped, is_trapped.argmin(), np.arange(len(ends)))
         return [Restart(draws.restarts[chain].state) for chain in sources]
 

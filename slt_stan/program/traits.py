@@ -36,7 +36,7 @@ def priors(runner: Runner) -> str:
     )
 
 
-def censored(runner: Runner, points: Arrays | None, owners: Callable[[Arrays], Array]) -> str:
+def find_censored(runner: Runner, points: Arrays | None, owners: Callable[[Arrays], Array]) -> str:
     """Return which observations are scored by a probability and by no density.
 
     The result is "count:digest of the rows:digest of their sides", the last only if the sides can
@@ -44,7 +44,7 @@ def censored(runner: Runner, points: Arrays | None, owners: Callable[[Arrays], A
 
     A mark is added to every density and a smaller one to every tail, to see which a term gains.
     """
-    program = runner.source.parsed()
+    program = runner.source.parse()
     generated = program.block("generated quantities")
     calls = {function for stmt in syntax.walk(generated) for function in stmt.calls()}
     densities = [function for function in calls if function.endswith("_lpdf")]
@@ -52,7 +52,7 @@ def censored(runner: Runner, points: Arrays | None, owners: Callable[[Arrays], A
         return ""
     if runner.layout.is_plain:
         return "none"
-    body = tuple(stmt.transformed(_add_mark) for stmt in generated)
+    body = tuple(stmt.transform(_add_mark) for stmt in generated)
     marked = runner.source.rewritten(program.with_blocks({"generated quantities": body}))
     if not (points and runner.has_light_terms):
         return ""
@@ -75,7 +75,7 @@ def censored(runner: Runner, points: Arrays | None, owners: Callable[[Arrays], A
 def _add_mark(node: Expr) -> Expr:
     """Return the node plus its mark if it calls a density or a tail, and else the node."""
     mark = _MARKS.get(node.text.rpartition("_")[2]) if node.kind == "call" else None
-    return syntax.grouped(syntax.binary(node, "+", Expr("literal", str(mark)))) if mark else node
+    return syntax.bracket(syntax.binary(node, "+", Expr("literal", str(mark)))) if mark else node
 
 
 def _compute_terms(runner: Runner, source: Source, points: Arrays) -> Array:

@@ -14,7 +14,7 @@ from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits, importing
 from slt_stan.engines.options import Options
 from slt_stan.inference import bridge
-from slt_stan.inference.target import tempered
+from slt_stan.inference.target import make_tempered_density
 from slt_stan.results import InputError, SltError
 from slt_stan.selection.ranking import DoubtsByModel
 
@@ -212,7 +212,9 @@ def _estimate_rough_free_energy(fit: fits.Fit) -> float:
     density.calibrate(positions[:_CALIBRATION_DRAWS])
     with resources.one_thread():
         by_chain = positions.reshape(*thinned.total.shape, -1)
-        bridged = bridge.roughly(tempered(density, beta), by_chain, np.random.default_rng(0))
+        bridged = bridge.estimate_roughly(
+            make_tempered_density(density, beta), by_chain, np.random.default_rng(0)
+        )
     rlct = totals.rlct_by_variance(fit.total, beta).value
     lowest = -float(fit.total.mean()) - rlct / beta
     onward = (1 - beta) * lowest - rlct * math.log(beta)

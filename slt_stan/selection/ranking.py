@@ -88,7 +88,7 @@ def size_probabilities(table: pd.DataFrame) -> "pd.Series | None":
     return table.get("size_probability" if "delta" in table else "probability")
 
 
-def advised(table: pd.DataFrame) -> Hashable:
+def find_advised(table: pd.DataFrame) -> Hashable:
     """Return the name of the most probable size, or else of the best model."""
     probability = size_probabilities(table)
     name: Hashable = table["delta"].idxmin() if probability is None else probability.idxmax()
@@ -97,7 +97,7 @@ def advised(table: pd.DataFrame) -> Hashable:
 
 def write_advice(table: pd.DataFrame) -> str:
     """Return a sentence that names the most probable size, and the prior over sizes."""
-    probability, best = size_probabilities(table), advised(table)
+    probability, best = size_probabilities(table), find_advised(table)
     assert probability is not None
     return (
         f"Size {table.attrs['sizes'][best]} is the most probable ({probability[best]:.2f}), under "

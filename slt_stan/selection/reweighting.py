@@ -19,7 +19,7 @@ from slt_stan.engines.options import Options
 from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.inference import bridge, constants, missed
 from slt_stan.inference.effort import Budget, Effort
-from slt_stan.inference.importance import resampled
+from slt_stan.inference.importance import resample
 from slt_stan.inference.verdict import Judged
 from slt_stan.language.printer import headline
 from slt_stan.posterior.base import Posterior
@@ -113,21 +113,21 @@ class Reweighter:
     @functools.cached_property
     def _has_boundary(self) -> bool:
         """Whether the prior has a boundary near the draws."""
-        return bridge.walled_share(self._target.prior, self._positions) > 0
+        return bridge.measure_share_outside(self._target.prior, self._positions) > 0
 
     def _make_scalable(self, densities: Mapping[widening.Density, Part | None]) -> TemperedProgram:
         """Return the program in which a data variable multiplies these densities' widths."""
         program = self.program
         assert program.prior is not None
         source, prior = (
-            s.rewritten(widening.widened(s.parsed(), densities, program.data, choice.complaint))
+            s.rewritten(widening.widen(s.parse(), densities, program.data, choice.complaint))
             for s in (program.source, program.prior)
         )
         after, before = (
-            list(map(headline, s.parsed().block("parameters"))) for s in (source, program.source)
+            list(map(headline, s.parse().block("parameters"))) for s in (source, program.source)
         )
         changed = dataclasses.replace(program, source=source, prior=prior)
-        return rewrites.widened(
+        return rewrites.check_widened(
             program, changed, widening.WIDTH, self._positions, is_moved=after != before
         )
 
@@ -148,12 +148,12 @@ class Reweighter:
             log_weights = target.prior(positions)[0] - self._log_prior
         else:
             log_weights = target.joint(positions)[0] - self._log_joint
-        sample = resampled(self._draws, log_weights.reshape(shape), _PRECISION, rng)
+        sample = resample(self._draws, log_weights.reshape(shape), _PRECISION, rng)
         if not sample and len(self._result.modes) == 1:
             log_densities, scores = self._log_joint.reshape(shape), self._scores.reshape(*shape, -1)
             every = np.arange(positions.shape[1])
             moved = transport(target.joint, self._draws, log_densities, scores, every)
-            sample = resampled(*moved, _PRECISION, rng)
+            sample = resample(*moved, _PRECISION, rng)
         if not sample:
             return None
         # Another prior can open a mode that no draw has visited, while the weights look stable.

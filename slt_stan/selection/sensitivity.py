@@ -14,7 +14,7 @@ from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import InputError
 from slt_stan.selection import comparability
-from slt_stan.selection import priors as matching
+from slt_stan.selection import matching_priors as matching
 from slt_stan.selection.reweighting import Move, Reweighter
 
 # By the prior's label, its scale or value, and whether that is a scale; and then by model.

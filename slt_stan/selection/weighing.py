@@ -11,13 +11,13 @@ import numpy as np
 
 from slt_stan import router
 from slt_stan.core import Array, quadrature
-from slt_stan.core.transport import transport, unreached
+from slt_stan.core.transport import measure_unreached, transport
 from slt_stan.dataset import Dataset
 from slt_stan.draws import fits, importing
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Miscompiled
 from slt_stan.inference import missed
-from slt_stan.inference.importance import resampled
+from slt_stan.inference.importance import resample
 from slt_stan.methods.task import Task
 from slt_stan.posterior.target import StanTarget
 from slt_stan.program import hypothesis
@@ -164,7 +164,7 @@ class _ActiveDensity:
         if not places.keys() >= set(self._keys):
             return None
         kept = np.array([places[key] for key in self._keys], int)
-        if unreached(source.draws, kept) > _MAX_UNREACHED * precision:
+        if measure_unreached(source.draws, kept) > _MAX_UNREACHED * precision:
             return None
         with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
             try:
@@ -188,7 +188,7 @@ class _ActiveDensity:
         rng: np.random.Generator,
     ) -> Weighing | None:
         """Return a weighing from moved draws, or None if their weights fail or miss a mode."""
-        sample = resampled(moved, log_weights, precision, rng)
+        sample = resample(moved, log_weights, precision, rng)
         if not sample:
             return None
         positions = self._fill_idle(np.concatenate(sample.positions))

@@ -31,9 +31,9 @@ class Cautions:
 
     def with_limits(self, program: Program, limits: Sequence[Expr]) -> "Cautions":
         """Return a copy that warns of `limits`: parameters' bounds that come from the observed."""
-        derived = program.declared("transformed data")
+        derived = program.find_declarations("transformed data")
         doubts = []
-        for name, stmt in program.declared("parameters").items():
+        for name, stmt in program.find_declarations("parameters").items():
             if not stmt.type:
                 continue
             for key, bound in stmt.type.constraints:
@@ -106,7 +106,7 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     # The length of a unit vector is not among its draws, so their gradients say nothing of it.
     may_jump = flow.may_jump or any(
         stmt.type and stmt.type.base == "unit_vector"
-        for stmt in program.declared("parameters").values()
+        for stmt in program.find_declarations("parameters").values()
     )
     cautions = Cautions(
         of_any_fit=doubts,
@@ -125,7 +125,7 @@ def _explain_bound_from_data(program: Program, flow: Flow) -> str:
     """Return why there is no free energy if the observed data bound a parameter, or else ""."""
     bounded_by_data = [
         stmt
-        for stmt in program.declared("parameters").values()
+        for stmt in program.find_declarations("parameters").values()
         if stmt.type
         and any(
             flow.value(b).sources for key, b in stmt.type.constraints if key in ("lower", "upper")
@@ -146,13 +146,13 @@ def _prior_sees_data(program: Program, flow: Flow, split: Split) -> bool:
     effects = [split.effects[stmt] for stmt in split.prior]
     if any((effect.value | effect.control).sources for effect in effects):
         return True
-    declarations = program.declared("parameters").values()
+    declarations = program.find_declarations("parameters").values()
     return any(flow.value(expr).sources for stmt in declarations for expr in stmt.expressions())
 
 
 def _is_discrete(program: Program, split: Split, types: Types) -> bool:
     """Tell whether the likelihood reads integers alone, through discrete distributions alone."""
-    data = program.declared("data")
+    data = program.find_declarations("data")
     specs = (
         data[name].type for stmt in split.likelihood for name in split.effects[stmt].value.sources
     )
@@ -182,7 +182,7 @@ def _find_latent(
     program: Program, flow: Flow, effects: Mapping[Stmt, Effect], likelihood: Body
 ) -> list[str]:
     """Return the parameters that have a size which grows with the number of observations."""
-    data = program.declared("data")
+    data = program.find_declarations("data")
     observed = {
         name
         for stmt in likelihood
@@ -198,7 +198,7 @@ def _find_latent(
 
     return [
         name
-        for name, stmt in program.declared("parameters").items()
+        for name, stmt in program.find_declarations("parameters").items()
         if stmt.type and any(map(grows_with_n, stmt.type.shape))
     ]
 

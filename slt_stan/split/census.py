@@ -131,7 +131,8 @@ class _Writer:
         is_whole = len(covered) == len(self._observations.layout.groups)
         # Only the program can tell the length of a copy.
         is_sized = all(
-            name in self._program.declared("data") for name, _ in self._observations.layout.groups
+            name in self._program.find_declarations("data")
+            for name, _ in self._observations.layout.groups
         )
         if is_whole and is_sized and not self._weights:
             return Census()
@@ -194,12 +195,12 @@ class _Writer:
             marks[term.stmt] += tuple(self._write_marks(term))
         totals = [self._most, self._least, self._plain, self._untraced]
         wanted = {total.text for total in totals}
-        marked = slicing.replaced(self._program.block("model"), marks)
+        marked = slicing.replace_statements(self._program.block("model"), marks)
         model = slicing.only(self._take_both_branches(marked), [], wanted)
         if any(self._find_facts(e).parameters for s in syntax.walk(model) for e in s.exprs):
             return Census()
         # Only their sizes are asked for.
-        varying = self._program.declared("parameters", "transformed parameters")
+        varying = self._program.find_declarations("parameters", "transformed parameters")
         used = slicing.reads(model)
         shells = [dataclasses.replace(s, exprs=()) for key, s in varying.items() if key in used]
         count = self._observations.count()
@@ -209,7 +210,7 @@ class _Writer:
             _declare_total(self._least, count, call("positive_infinity")),
             _declare_total(self._plain, count, number(0)),
             _declare_total(self._untraced, _ONE, number(0)),
-            Stmt("block", body=(*syntax.unconstrained(tuple(shells)), *model)),
+            Stmt("block", body=(*syntax.drop_constraints(tuple(shells)), *model)),
         )
         derived = slicing.only(derived, [], wanted)
         joined = totals[0]

@@ -47,7 +47,7 @@ _LINKS: dict[distributions.Interval, tuple[str, tuple[str, ...]]] = {
 
 def hierarchies(prior: Program) -> list[str]:
     """Return the containers whose elements' spread depends on other parameters."""
-    parameters = prior.declared("parameters")
+    parameters = prior.find_declarations("parameters")
     flow = Flow(prior, ())
     dependent: set[str] = set()
     for stmt in syntax.walk(_join_density_blocks(prior)):
@@ -71,7 +71,7 @@ def not_centred(
 
 def _join_density_blocks(prior: Program) -> Body:
     """Return the transformed parameters and the model block as one body."""
-    return (*syntax.unconstrained(prior.block("transformed parameters")), *prior.block("model"))
+    return (*syntax.drop_constraints(prior.block("transformed parameters")), *prior.block("model"))
 
 
 class _Writer:
@@ -91,8 +91,8 @@ class _Writer:
 
     def rewrite(self, program: Program) -> Program:
         """Return the program with the parameter computed from its raw, non-centred values."""
-        old = program.declared("parameters")[self._name]
-        plain = dataclasses.replace(old, type=self._spec.unconstrained())
+        old = program.find_declarations("parameters")[self._name]
+        plain = dataclasses.replace(old, type=self._spec.drop_constraints())
         free = name(self._free)
         inverse, terms = _LINKS.get(distributions.declared_range(self._spec), ("", ()))
         front = (
@@ -105,7 +105,9 @@ class _Writer:
         raw = dataclasses.replace(plain, text=self._raw)
         return program.with_blocks(
             {
-                "parameters": slicing.replaced(program.block("parameters"), {old: (raw,)}),
+                "parameters": slicing.replace_statements(
+                    program.block("parameters"), {old: (raw,)}
+                ),
                 "transformed parameters": (*front, *program.block("transformed parameters")),
                 "model": (Stmt("target", "", (self._volume,)), *program.block("model")),
             }
@@ -129,7 +131,7 @@ class _Writer:
             if moves:
                 replacements[stmt] = moves
         seeds = syntax.walk(stmt for moves in replacements.values() for stmt in moves)
-        kept = slicing.only(slicing.replaced(body, replacements), seeds)
+        kept = slicing.only(slicing.replace_statements(body, replacements), seeds)
         calls = {function for stmt in syntax.walk(kept) for function in stmt.calls()}
         adds_density = any(function.endswith(("_lp", "_jacobian")) for function in calls)
         return () if adds_density or self._name in slicing.reads(kept) else kept
@@ -152,8 +154,8 @@ class _Writer:
             return ()
         rename = syntax.substitute({self._name: name(self._free)})
         if support not in _LINKS and all(self._is_apart(variate, arg) for arg in amounts):
-            amounts = [arg.transformed(rename) for arg in amounts]  # as in a random walk
-        part = variate.transformed(rename)
+            amounts = [arg.transform(rename) for arg in amounts]  # as in a random walk
+        part = variate.transform(rename)
         if is_joint:
             return self._write_joint_moves(family, part, amounts[-2:], kind, kinds[-2])
         return self._write_univariate_moves(family, part, amounts, kind, kinds)
@@ -220,8 +222,8 @@ class _Writer:
         def is_other_element(node: Expr) -> bool:
             if not (node.kind == "index" and node.args[0] == variate.args[0] == name(self._name)):
                 return False
-            counter, shift = syntax.shifted(variate.args[1])
-            other_counter, other_shift = syntax.shifted(node.args[1])
+            counter, shift = syntax.split_offset(variate.args[1])
+            other_counter, other_shift = syntax.split_offset(node.args[1])
             return counter == other_counter and counter.kind == "name" and shift != other_shift
 
         uses = sum(node == name(self._name) for node in amount.walk())

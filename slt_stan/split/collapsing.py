@@ -38,7 +38,7 @@ class Collapse:
 
     def variate_in(self, copy: str) -> Expr:
         """Return the variate, with the parameter's copy in place of the parameter."""
-        return self.args[0].transformed(syntax.substitute({self.parameter: syntax.name(copy)}))
+        return self.args[0].transform(syntax.substitute({self.parameter: syntax.name(copy)}))
 
 
 def find_collapses(
@@ -64,14 +64,14 @@ def _describe(
     program: Program, block: Body, types: Types, stmt: Stmt, around: Body, args: tuple[Expr, ...]
 ) -> Collapse | None:
     """Return the collapse, or None where the elements or their centre cannot be written out."""
-    specs = {k: s.type for k, s in program.declared("parameters").items() if s.type}
+    specs = {k: s.type for k, s in program.find_declarations("parameters").items() if s.type}
     elements = as_indexed(args[0], specs)
     centre = args[-2]
     if elements is None:
         return None
     parameter = next(syntax.assigned_names(elements))
     spec = specs[parameter]
-    visible = program.declared("data", "transformed data", "parameters")
+    visible = program.find_declarations("data", "transformed data", "parameters")
     if not centre.names() <= visible.keys() - {parameter}:
         return None
     if types.of(centre, types.globals) not in (Type("real"), Type("int")):
@@ -84,9 +84,9 @@ def _describe(
     if not kind or not (is_whole or (spec.base in PLAIN and has_fixed_bounds)):
         return None
     assignment = Stmt("assign", "=", (elements, _fill(elements, kind, centre)), origin=stmt.origin)
-    changed = slicing.replaced(block, {stmt: (assignment,)})
+    changed = slicing.replace_statements(block, {stmt: (assignment,)})
     seeds = [s for s in syntax.walk(changed) if s.exprs == assignment.exprs]
-    replay = syntax.unconstrained(slicing.only(changed, seeds))
+    replay = syntax.drop_constraints(slicing.only(changed, seeds))
     idle_centre = bounds[0] if bounds else number(0)
     return Collapse(args, parameter, is_whole, Stmt("block", body=replay), idle_centre)
 

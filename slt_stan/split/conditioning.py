@@ -36,7 +36,7 @@ class Conditioned:
     has_plain_scales: bool  # whether no free parameter multiplies such a scale
 
 
-def conditioned(
+def condition(
     program: Program, hypotheses: Hypotheses, observed: list[str], complaint: Callable[[str], str]
 ) -> Conditioned:
     """Return the program conditional on the hypotheses."""
@@ -51,7 +51,7 @@ class _Writer:
     ) -> None:
         self._program, self._types = program, types
         self._flow = Flow(program, observed)
-        self._declared = program.declared("parameters")
+        self._declared = program.find_declarations("parameters")
         self._specs = {k: stmt.type for k, stmt in self._declared.items() if stmt.type}
         self._around = dict(syntax.walk_with_parents(program.statements(*syntax.DENSITY_BLOCKS)))
         hypotheses = self._with_implied_orders(hypotheses)
@@ -87,11 +87,11 @@ class _Writer:
         standing_in = {part: stmt.text for part, stmt in ordered.items() if not part.is_whole}
         values = self._values | {part: name(text) for part, text in standing_in.items()}
         known = {
-            part.expr: syntax.grouped(value) for part, value in values.items() if part.is_single
+            part.expr: syntax.bracket(value) for part, value in values.items() if part.is_single
         }
         declarations = self._sort_declarations(
             [
-                s.transformed(lambda node: known.get(node, node))
+                s.transform(lambda node: known.get(node, node))
                 for s in (*parameters, *ordered.values())
             ]
         )
@@ -148,7 +148,7 @@ class _Writer:
             if k not in self._gone and k not in self._copies:
                 continue
             # Elements that collapse onto one value are no longer strictly ordered.
-            kept = spec.unconstrained() if spec.base.endswith("ordered") else spec
+            kept = spec.drop_constraints() if spec.base.endswith("ordered") else spec
             kept = dataclasses.replace(kept, constraints=spec.bounds)
             start = (name(self._copies[k]),) if k in self._copies else ()
             declaration = dataclasses.replace(self._declared[k], type=kept, exprs=start)
@@ -337,7 +337,7 @@ class _Writer:
             if collapse or (is_held and self._find_dependencies(*args, *bounds) <= self._constants):
                 return None
             same = Stmt("tilde", family, args, bounds=bounds)
-            return same.transformed(rename) if base in moved else same
+            return same.transform(rename) if base in moved else same
 
         def convert_call(node: Expr) -> Expr:
             if node.kind != "call" or not node.text.endswith(syntax.DENSITY_SUFFIXES):
@@ -352,7 +352,9 @@ class _Writer:
                 continue
             new = convert(stmt.text, stmt.exprs, stmt.bounds)
             tildes[stmt] = (dataclasses.replace(new, origin=stmt.origin),) if new else ()
-        return tuple(stmt.transformed(convert_call) for stmt in slicing.replaced(body, tildes))
+        return tuple(
+            stmt.transform(convert_call) for stmt in slicing.replace_statements(body, tildes)
+        )
 
     def _write_assignment(self, part: Part, value: Expr) -> Stmt:
         """Return a statement that sets every element of the part to the value."""

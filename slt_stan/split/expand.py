@@ -12,7 +12,7 @@ from slt_stan.split.flow import Flow
 _SLICES = ("head", "segment", "tail", "row", "col")
 
 
-def expanded(program: Program, types: Types, fresh: Namer) -> Program:
+def expand_calls(program: Program, types: Types, fresh: Namer) -> Program:
     """Return the program with void `_lp` functions inlined, and for-each loops given an index."""
 
     def expand_body(body: Body, scope: Scope, active: tuple[str, ...]) -> Body:
@@ -23,7 +23,10 @@ def expanded(program: Program, types: Types, fresh: Namer) -> Program:
             if stmt.kind == "call" and stmt.exprs[0].text not in active:
                 calling = (*active, stmt.exprs[0].text)
                 if stmt.exprs[0].text.endswith("_lp"):
-                    stmt = inlined(stmt.exprs[0], program, types, scope, fresh, stmt.origin) or stmt
+                    stmt = (
+                        inline_call(stmt.exprs[0], program, types, scope, fresh, stmt.origin)
+                        or stmt
+                    )
             elif stmt.kind == "for":
                 stmt = _index_loop(stmt, types, scope, fresh)
             inner = types.inside(stmt, scope)
@@ -58,14 +61,14 @@ def with_data_jacobians_in_model(program: Program, flow: Flow, fresh: Namer) -> 
         lambda s: (Stmt("target", "", s.exprs[1:], origin=s.origin),) if s in moving else None,
     )
     local = {stmt.text: fresh(stmt.text) for stmt in copy if stmt.kind == "declare"}
-    copy = syntax.scoped(syntax.renamed(syntax.unconstrained(copy), local))
-    rest = slicing.replaced(body, dict.fromkeys(moving, ()))
+    copy = syntax.enclose(syntax.rename(syntax.drop_constraints(copy), local))
+    rest = slicing.replace_statements(body, dict.fromkeys(moving, ()))
     return program.with_blocks(
         {"transformed parameters": rest, "model": (*copy, *program.block("model"))}
     )
 
 
-def inlined(
+def inline_call(
     call: Expr,
     program: Program,
     types: Types,
@@ -94,14 +97,14 @@ def inlined(
     arguments = []
     replacements = {}
     for (spec, name), value in zip(function.parameters, call.args, strict=True):
-        wanted, given = Type.declared(spec), types.of(value, scope)
+        wanted, given = Type.of_declaration(spec), types.of(value, scope)
         is_simple = value.kind in ("name", "literal", "index") or (use and value.text in _SLICES)
         if given == wanted and (is_simple or given in (INT, REAL)):
-            replacements[name] = syntax.grouped(value)
+            replacements[name] = syntax.bracket(value)
         elif (given, wanted) == (INT, REAL) and value.kind == "literal":
             replacements[name] = Expr("literal", f"{value.text}.0")
         elif spec.data_only and (as_data := _promote(value, given, wanted)):
-            replacements[name] = syntax.grouped(as_data)  # a local variable would not be data
+            replacements[name] = syntax.bracket(as_data)  # a local variable would not be data
         elif spec.members or spec.data_only:
             return None
         else:  # evaluate it once, and promote it as the call would
@@ -110,8 +113,8 @@ def inlined(
     local_names = sorted(
         {inner.text for inner in syntax.walk(body) if inner.kind in ("declare", "for")}
     )
-    body = syntax.renamed(body, {name: fresh(name) for name in local_names})
-    steps = [inner.transformed(syntax.substitute(replacements)) for inner in body]
+    body = syntax.rename(body, {name: fresh(name) for name in local_names})
+    steps = [inner.transform(syntax.substitute(replacements)) for inner in body]
     if use and result:
         steps[-1] = use(steps[-1].exprs[0])
     return Stmt("block", body=(*arguments, *steps), origin=origin)
@@ -136,5 +139,5 @@ def _index_loop(loop: Stmt, types: Types, scope: Scope, fresh: Namer) -> Stmt:
     counter = fresh(f"{loop.text}_index")
     change = syntax.substitute({loop.text: syntax.index(container, syntax.name(counter))})
     whole: Expr = syntax.span(syntax.number(1), syntax.call("size", container))
-    body = tuple(inner.transformed(change) for inner in loop.body)
+    body = tuple(inner.transform(change) for inner in loop.body)
     return Stmt("for", counter, (whole,), body, origin=loop.origin)

@@ -83,7 +83,7 @@ class Facts:
         return result.plus(Trait.POOLED) if is_pooled and self.sources else result
 
 
-def joined(*operands: Facts) -> Facts:
+def of_any(*operands: Facts) -> Facts:
     """Return the facts of any one of the operands, or of a container of them all."""
     result = Facts()
     for operand in operands:
@@ -91,12 +91,12 @@ def joined(*operands: Facts) -> Facts:
     return result
 
 
-def added(*operands: Facts) -> Facts:
+def of_sum(*operands: Facts) -> Facts:
     """Return the facts of a sum.
 
     A term that is observed throughout, or free throughout, reaches every element of it.
     """
-    result = joined(*operands)
+    result = of_any(*operands)
     if any(operand.parameters and not operand.has(Trait.FIXED) for operand in operands):
         result = result.minus(Trait.FIXED)
     if any(operand.sources and not operand.has(Trait.FREE) for operand in operands):
@@ -104,9 +104,9 @@ def added(*operands: Facts) -> Facts:
     return result
 
 
-def mixed(*operands: Facts) -> Facts:
+def of_function(*operands: Facts) -> Facts:
     """Return the facts of any function of the operands that has no rule of its own."""
-    result = added(*operands).minus(Trait.PLAIN | Trait.WEIGHTED)
+    result = of_sum(*operands).minus(Trait.PLAIN | Trait.WEIGHTED)
     if result.sources:
         result = result.minus(OF_A_TERM)
     elif result.parameters:
@@ -116,7 +116,7 @@ def mixed(*operands: Facts) -> Facts:
 
 def of_density(variate: Facts, *arguments: Facts, cumulative: bool) -> Facts:
     """Return the facts of a log density or, if `cumulative`, of a distribution function."""
-    result = mixed(variate, *arguments).plus(Trait.DENSITY).minus(OF_A_TERM)
+    result = of_function(variate, *arguments).plus(Trait.DENSITY).minus(OF_A_TERM)
     if variate.sources:
         if variate.has(Trait.FREE):
             return result.plus(Trait.NONE if cumulative else Trait.OF_MIXED)

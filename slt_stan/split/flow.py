@@ -74,7 +74,10 @@ class Flow:
         self.effects: dict[Stmt, list[Effect]] = {}
         self.may_jump = False  # whether a comparison or a rounding depends on the parameters
         self.ever: Env = {}  # everything that each variable outside functions ever holds
-        data, parameters = program.declared("data"), program.declared("parameters")
+        data, parameters = (
+            program.find_declarations("data"),
+            program.find_declarations("parameters"),
+        )
         self.counts = {name for y in observed for name in _find_size_names(data[y])}
         self.indexed_like_data: frozenset[str] = frozenset()
         env = {name: Facts(data=frozenset([name]), traits=Trait.FIXED) for name in data}
@@ -131,19 +134,19 @@ class Flow:
             case "ternary":
                 return _choose(parts[1] | parts[2], parts[:1])
             case "binary" if expr.text in ("+", "-"):
-                result = facts.added(*parts)
-                fixed = facts.joined(*(part for part in parts if not part.parameters)).data
+                result = facts.of_sum(*parts)
+                fixed = facts.of_any(*(part for part in parts if not part.parameters)).data
                 offsets = result.offsets | (fixed if result.parameters else frozenset())
                 return dataclasses.replace(result, offsets=offsets)
             case "binary" if expr.text in ("*", "/", ".*", "./"):
                 return self._multiply(*parts)
             case "binary":
-                return facts.mixed(*parts)
-        return facts.joined(*parts)
+                return facts.of_function(*parts)
+        return facts.of_any(*parts)
 
     def _multiply(self, left: Facts, right: Facts) -> Facts:
         """Return the facts of a product or a quotient. A scaled term keeps a term's traits."""
-        result = facts.mixed(left, right)
+        result = facts.of_function(left, right)
         for term, factor in ((left, right), (right, left)):
             if not factor.parameters and not factor.sources:
                 scaled = dataclasses.replace(result, loose=term.loose).minus(facts.OF_A_TERM)
@@ -178,12 +181,12 @@ class Flow:
         if function in _REARRANGEMENTS:
             return _choose(parts[0], parts[1:])
         if function.startswith("append_"):
-            return facts.joined(*parts)
+            return facts.of_any(*parts)
         if function == "dot_product" and any(part.has(Trait.LIKELIHOOD) for part in parts):
             return self._multiply(*parts)
         if function not in ("sum", "quantile") and (function not in _REDUCTIONS or len(parts) > 1):
-            return facts.mixed(*parts)
-        whole = parts[0] if function == "sum" else facts.mixed(*parts)
+            return facts.of_function(*parts)
+        whole = parts[0] if function == "sum" else facts.of_function(*parts)
         # That of a row, or of a window that moves with the loop, is part of the model of that row.
         is_local = context.per_observation and expr.args[0].names() & context.counters
         return whole.summary(is_pooled=not is_local)
@@ -202,7 +205,7 @@ class Flow:
     def _apply(self, function: str, arguments: Sequence[Facts], context: Context) -> Facts:
         """Run every overload of a user's function, and return the facts of what they return."""
         if function in context.calls:
-            return facts.mixed(*arguments)
+            return facts.of_function(*arguments)
         inner = dataclasses.replace(context, calls=(*context.calls, function), movable=False)
         result = Facts()
         for definition in self._program.definitions(function, len(arguments)):
@@ -285,7 +288,7 @@ class Flow:
                 value, loose=self._repeat(value).loose | (value.loose & old.loose)
             )
         if stmt.kind == "assign" and stmt.text != "=":
-            operation = facts.added if stmt.text in ("+=", "-=") else self._multiply
+            operation = facts.of_sum if stmt.text in ("+=", "-=") else self._multiply
             value = operation(old, value)
         positions = [
             self.value(position, env, context)
@@ -315,7 +318,7 @@ class Flow:
             value = self.value(syntax.call(stmt.text + suffix, *stmt.exprs), env, context)
             value = _choose(value, [self.value(bound, env, context) for bound in stmt.bounds])
         elif stmt.kind == "call":
-            value = facts.joined(*(self.value(arg, env, context) for arg in stmt.exprs[0].args))
+            value = facts.of_any(*(self.value(arg, env, context) for arg in stmt.exprs[0].args))
             self.value(stmt.exprs[0], env, context)  # for the densities inside it
         else:
             value = self.value(stmt.exprs[-1], env, context)
@@ -327,7 +330,7 @@ class Flow:
 
 def _choose(value: Facts, choosers: Sequence[Facts]) -> Facts:
     """Return the facts of `value` when indices or branches pick it."""
-    control = facts.joined(*choosers).as_control()
+    control = facts.of_any(*choosers).as_control()
     result = value | control
     return dataclasses.replace(result, loose=frozenset()) if control.sources else result
 

@@ -155,10 +155,12 @@ def part(text: object, program: Program) -> Part:
     if not match:
         raise InputError(f"Cannot read {text!r} as a parameter, such as tau, b[2] or b[2:4].")
     name, indices = match[1], match[2]
-    declared = program.declared("parameters")
+    declared = program.find_declarations("parameters")
     spec = declared[name].type if name in declared else None
     if not spec:
-        is_derived = name in program.declared("transformed parameters", "generated quantities")
+        is_derived = name in program.find_declarations(
+            "transformed parameters", "generated quantities"
+        )
         raise InputError(
             f"{name} is {'computed from the parameters' if is_derived else 'no parameter'}. Name "
             f"one from the parameters block: {', '.join(declared)}."
@@ -173,7 +175,7 @@ def part(text: object, program: Program) -> Part:
     return Part(name, (*axes, *whole_axes))
 
 
-def named(given: Any, label: str) -> dict[Hashable, list[str]]:
+def read_named(given: Any, label: str) -> dict[Hashable, list[str]]:
     """Return texts by name, from one text, a list or a mapping. An entry may list several."""
 
     def list_texts(entry: Any) -> list[str]:
@@ -228,7 +230,7 @@ def _read_side(word: str, program: Program) -> Part | float:
     if _NUMBER.fullmatch(word):
         return float(word)
     side = part(word, program)
-    spec = program.declared("parameters")[side.name].type
+    spec = program.find_declarations("parameters")[side.name].type
     if spec and spec.base not in PLAIN:
         raise InputError(
             f"{side.name} is a {spec.base}, whose elements are tied together, so none can be held "

@@ -52,7 +52,7 @@ class Localised:
         return values
 
 
-def localised(
+def localise(
     tempered: Program,
     fresh: Namer,
     data: Mapping[str, Any],
@@ -64,7 +64,7 @@ def localised(
 
     The parameters that are not `free` become data.
     """
-    declared = tempered.declared("parameters")
+    declared = tempered.find_declarations("parameters")
     gamma = fresh("gamma")
     centres = {key: fresh(f"{key}_at") if key in free else key for key in declared}
     sizes: dict[str, tuple[str, ...]] = {}
@@ -97,7 +97,7 @@ def localised(
         "data": (*tempered.block("data"), *added),
         "parameters": tuple(stmt for key, stmt in declared.items() if key in free),
         TRANSFORMED: (*bound_checks, *derived),
-        "model": (*syntax.unconstrained(summing), power, *localiser_terms),
+        "model": (*syntax.drop_constraints(summing), power, *localiser_terms),
         GENERATED: summing,
     }
     functions = tuple(
@@ -130,7 +130,7 @@ def _extract_summing(tempered: Program, data: Mapping[str, Any], total: str) -> 
         for stmt in tempered.block(GENERATED)
         if stmt.kind != "if" or evaluate(stmt.exprs[0], data) != 0
     )
-    if total not in tempered.declared(GENERATED):
+    if total not in tempered.find_declarations(GENERATED):
         return ()
     return slicing.only(body, [s for s in syntax.walk(body) if "reject" in s.calls()], [total])
 
@@ -147,6 +147,6 @@ def _drop_densities(body: Body) -> Body:
 
     adding = [s for s in syntax.walk(body) if s.kind in ("tilde", "target") or s.is_jacobian]
     return tuple(
-        stmt.transformed(drop_jacobian)
-        for stmt in slicing.replaced(body, dict.fromkeys(adding, ()))
+        stmt.transform(drop_jacobian)
+        for stmt in slicing.replace_statements(body, dict.fromkeys(adding, ()))
     )

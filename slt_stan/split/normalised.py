@@ -62,7 +62,7 @@ class Normalised:
     by_hand: frozenset[str]  # scalars with a formula of their own, whose integral need not be 1
 
 
-def written(prior: Program, complaint: Callable[[str], str]) -> Normalised | None:
+def write_normalised(prior: Program, complaint: Callable[[str], str]) -> Normalised | None:
     """Return the prior with all its constants, or None if they cannot be read off it."""
     try:
         return _Writer(prior, complaint).write()
@@ -80,7 +80,7 @@ class _Writer:
         everything = syntax.walk(prior.statements())
         self._fresh = Namer(word for s in everything for word in (s.text, *s.reads(), *s.calls()))
         self._terms = Terms(prior, self._types, self._fresh)
-        self._specs = {k: self._types.globals[k] for k in prior.declared("parameters")}
+        self._specs = {k: self._types.globals[k] for k in prior.find_declarations("parameters")}
         self._weights = {k: name(self._fresh(f"{k}_weight")) for k in self._specs}
         self._switches = self._fresh("is_counted")
         self._stated: set[str] = set()  # the parameters that have a density or a formula
@@ -94,7 +94,7 @@ class _Writer:
         """Return the normalised prior, or raise if it cannot be read."""
         model = self._write_model()
         weights = [
-            Stmt("declare", self._weights[k].text, type=spec.unconstrained())
+            Stmt("declare", self._weights[k].text, type=spec.drop_constraints())
             for k, spec in self._specs.items()
         ]
         parameters = (*self._prior.block("parameters"), *weights)
@@ -125,7 +125,7 @@ class _Writer:
     def _write_model(self) -> Body:
         """Return the model block, with every density normalised, weighted and behind a switch."""
         derived = self._prior.block("transformed parameters")
-        body = (*syntax.unconstrained(derived), *self._prior.block("model"))
+        body = (*syntax.drop_constraints(derived), *self._prior.block("model"))
         scopes = self._types.scopes(body)
         replacements: dict[Stmt, Body] = {}
         for stmt, parents in syntax.walk_with_parents(body):
@@ -149,7 +149,7 @@ class _Writer:
         if any(self._needs[k] for k in self._by_hand):
             raise _Unreadable
         uniform = [self._write_uniform(k) for k in self._specs if k not in self._stated]
-        model = (*slicing.replaced(body, replacements), *uniform)
+        model = (*slicing.replace_statements(body, replacements), *uniform)
         return slicing.only(model, [s for s in syntax.walk(model) if s.kind == "target"])
 
     def _sort_generations(self) -> tuple[tuple[str, ...], ...]:
@@ -179,7 +179,7 @@ class _Writer:
         kind, *others = filter(None, kinds)
         self._needs[base.text] |= self._flow.parameters(*args[1:], *stmt.bounds)
         self._stated.add(base.text)
-        weights = variate.transformed(syntax.substitute({base.text: self._weights[base.text]}))
+        weights = variate.transform(syntax.substitute({base.text: self._weights[base.text]}))
         counted = _add_to_target(
             call("sum", self._terms.flat(weights, kind)) if kind.rank else weights
         )
@@ -222,7 +222,7 @@ class _Writer:
         """
         if stmt.kind != "target" or parents or any(stmt.densities()):
             return ()
-        varying = stmt.reads() - self._prior.declared("data", "transformed data").keys()
+        varying = stmt.reads() - self._prior.find_declarations("data", "transformed data").keys()
         if len(varying) != 1:
             return ()
         (parameter,) = varying
@@ -278,7 +278,9 @@ class _Writer:
         """Return the density of a parameter with no statement, which is uniform if it can be."""
         spec, weights = self._specs[parameter], self._weights[parameter]
         count = (
-            call("sum", self._terms.flat(weights, Type.declared(spec))) if spec.shape else weights
+            call("sum", self._terms.flat(weights, Type.of_declaration(spec)))
+            if spec.shape
+            else weights
         )
         bounds = dict(spec.constraints)
         if spec.base == "simplex":

@@ -118,7 +118,7 @@ class Observations:
             elif piece.bounds:
                 additions += self._terms.add_whole(entry, stmt, scope)
             else:
-                amount = piece.finish(self._terms.summed(piece.expr, scope))
+                amount = piece.finish(self._terms.sum_up(piece.expr, scope))
                 additions.append(increment(entry, amount, stmt))
         return tuple(additions)
 
@@ -427,7 +427,7 @@ def _lag(reference: _Reference) -> float:
     """Return a key that puts the latest first, so a term in y[t - 1] and y[t] belongs to y[t]."""
     axis = reference.axes[0] if reference.axes else EMPTY
     if axis.kind != "range":
-        return -syntax.shifted(axis)[1]
+        return -syntax.split_offset(axis)[1]
     start = axis.args[0].text if axis.args[0] != EMPTY else "1"
     return 1 - int(start) if start.isdigit() else -math.inf
 

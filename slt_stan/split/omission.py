@@ -18,11 +18,11 @@ def without_terms(tempered: Program, names: Names, shares: str, count: int) -> P
     subtraction = Stmt(
         "target", "", (binary(binary(number(0), "-", name(names.inv_temp)), "*", left_out),)
     )
-    body = (*(stmt.transformed(switch_on) for stmt in pointwise), subtraction)
+    body = (*(stmt.transform(switch_on) for stmt in pointwise), subtraction)
     declaration = Stmt("declare", shares, type=TypeSpec("vector", (), (number(count),)))
     return tempered.with_blocks(
         {
             "data": (*tempered.block("data"), declaration),
-            "model": (*syntax.scoped(tempered.block("model")), Stmt("block", body=body)),
+            "model": (*syntax.enclose(tempered.block("model")), Stmt("block", body=body)),
         }
     )

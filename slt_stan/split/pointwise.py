@@ -65,7 +65,9 @@ def find(
     def analyse(changed: Program, copies: Collection[str] = ()) -> _Form:
         """Return the form of a program whose model block is all likelihood."""
         new_flow = Flow(changed, observed, flow.sizes, copies)
-        new_split = Split(unfolding.added(changed.block("model")), (), summarise(new_flow))
+        new_split = Split(
+            unfolding.find_increments(changed.block("model")), (), summarise(new_flow)
+        )
         observations = Observations(changed, observed, new_flow, new_split, types, terms, copies)
         return _Form(changed, new_flow, new_split, observations)
 
@@ -86,7 +88,7 @@ def find(
             slicing.needed_by(body, likelihood),
             lambda stmt: form.observations.add_each(log_lik, stmt) if stmt in likelihood else None,
         )
-        whole = tuple(stmt.transformed(with_constants) for stmt in adding)
+        whole = tuple(stmt.transform(with_constants) for stmt in adding)
         return Pointwise(first, copies, form.observations.count(), whole)
 
     plain = _Form(program, flow, split, Observations(program, observed, flow, split, types, terms))
@@ -96,7 +98,7 @@ def find(
         return Pointwise(read(plain))
     alone = program.with_blocks({"model": slicing.only(program.block("model"), split.likelihood)})
     forms = [analyse(alone)]
-    for changed in unfolding.unfolded(program, split.likelihood, types, terms, fresh):
+    for changed in unfolding.unfold(program, split.likelihood, types, terms, fresh):
         last = analyse(changed)
         forms.append(last)
         if not last.observations.layout.why_no_terms:
@@ -113,7 +115,7 @@ def find(
 def _find_copies(form: _Form, observed: Collection[str], types: Types) -> list[str]:
     """Return the containers that are variates, come from the observed, and have a fixed size."""
     scopes = types.scopes(form.program.block("model"))
-    data = set(form.program.declared("data", "transformed data"))
+    data = set(form.program.find_declarations("data", "transformed data"))
     copies = []
     for stmt in form.split.likelihood:
         for _, (variate, *_) in stmt.densities():

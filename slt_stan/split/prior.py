@@ -64,7 +64,7 @@ def alone(program: Program, flow: Flow, model: Body) -> tuple[Program, bool]:
     def drop_bounds(stmt: Stmt) -> Body | None:
         """Return a declaration without bounds if the observed data bear on it, else None."""
         is_cut = stmt.type and not (has_blind_bounds(stmt) and is_blind(stmt))
-        return syntax.unconstrained((stmt,)) if is_cut else None
+        return syntax.drop_constraints((stmt,)) if is_cut else None
 
     can_fail = any(
         (_is_constrained(stmt) and (stmt not in kept or drop_bounds(stmt)))
@@ -102,4 +102,4 @@ def _find_calls(program: Program, stmt: Stmt) -> set[str]:
 
 def _is_constrained(stmt: Stmt) -> bool:
     """Tell whether the statement declares a constrained variable."""
-    return stmt.type is not None and stmt.type != stmt.type.unconstrained()
+    return stmt.type is not None and stmt.type != stmt.type.drop_constraints()

@@ -27,7 +27,7 @@ def improper_parameters(
 ) -> list[Improper]:
     """Return the unbounded parameters with no prior, a power law, or an element left out."""
     improper = []
-    for name, declaration in program.declared("parameters").items():
+    for name, declaration in program.find_declarations("parameters").items():
         spec = declaration.type
         if spec is None or _is_compact(spec):
             continue
@@ -133,7 +133,7 @@ def _find_reach(expr: Expr, name: str, loops: Body) -> tuple[int, bool] | None:
     """Return the first element that `expr` picks from the parameter, and whether it goes on."""
     if expr.kind != "index" or expr.args[0] != syntax.name(name):
         return None
-    position, shift = syntax.shifted(expr.args[1])
+    position, shift = syntax.split_offset(expr.args[1])
     for loop in loops:
         if position == syntax.name(loop.text):
             position = loop.exprs[0]

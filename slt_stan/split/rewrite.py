@@ -22,7 +22,7 @@ from slt_stan.language.syntax import (
 from slt_stan.language.tokens import Token
 from slt_stan.language.types import Type, Types
 from slt_stan.results import InputError
-from slt_stan.split import cautions, expand, gaps, pointwise, prior, slicing, stable
+from slt_stan.split import cautions, expand, missing, pointwise, prior, slicing, stable
 from slt_stan.split.cautions import Cautions
 from slt_stan.split.census import Census
 from slt_stan.split.flow import Flow
@@ -134,7 +134,7 @@ def temper(
 
 def _require_in_data(program: Program, variables: Sequence[str]) -> None:
     """Raise if the data block does not declare one of the variables."""
-    data = program.declared("data")
+    data = program.find_declarations("data")
     for wanted in variables:
         if wanted not in data:
             raise InputError(
@@ -170,7 +170,7 @@ def _parts_from_split(
     """Return the parts that come of splitting the model block into prior and likelihood."""
     types = Types(original, complaint)
     terms = Terms(original, types, fresh)
-    program = expand.expanded(original, types, fresh)
+    program = expand.expand_calls(original, types, fresh)
     limits = data_limits(program, observed) if is_wary else []
     flow = Flow(program, observed, limits)
     if is_wary:
@@ -178,7 +178,7 @@ def _parts_from_split(
         if moved != program:
             program = moved
             flow = Flow(moved, observed, limits)
-    program, settled, positions = gaps.taken_apart(program, flow, types, terms, fresh, forced)
+    program, settled, positions = missing.taken_apart(program, flow, types, terms, fresh, forced)
     if settled:
         types.learn(program)
         flow = Flow(program, observed, [*positions, *limits])
@@ -193,7 +193,7 @@ def _parts_from_split(
     records: Body = (
         Stmt("comment", "The untempered log likelihood."),
         _declare_zero(names.total),
-        *syntax.scoped(summing),
+        *syntax.enclose(summing),
     )
     if by_observation.count:
         records += (
@@ -238,7 +238,7 @@ def _separate(
         needed,
         lambda s: terms.add_whole(total, s, scopes[s]) if s in roles.likelihood else None,
     )
-    summing = tuple(stmt.transformed(with_constants) for stmt in summing)
+    summing = tuple(stmt.transform(with_constants) for stmt in summing)
     return slicing.only(body, with_prior), summing
 
 
@@ -255,7 +255,7 @@ def _write_model(
         tempered = _added_to_target(summing, total, inv_temp)
     model = (
         Stmt("comment", "The prior."),
-        *syntax.scoped(prior_part),
+        *syntax.enclose(prior_part),
         Stmt(
             "comment",
             "The likelihood, with all its constants. At inv_temp = 0 it is left out, as it may "
@@ -285,7 +285,7 @@ def _parts_from_log_lik(
     types = Types(program, complaint)
     flow = Flow(program, observed)
     terms = Terms(program, types, fresh)
-    declared = program.declared("transformed parameters", GENERATED)
+    declared = program.find_declarations("transformed parameters", GENERATED)
     spec = declared[variable].type if variable in declared else None
     if spec is None:
         raise InputError(
@@ -299,12 +299,12 @@ def _parts_from_log_lik(
             raise refusal(
                 stmt, f"{variable} depends on this random draw, so it is not a likelihood."
             )
-    compute = syntax.unconstrained(slicing.rebuilt(generated, needed, lambda stmt: None))
-    summed = terms.summed(name(variable), {variable: spec})
+    compute = syntax.drop_constraints(slicing.rebuilt(generated, needed, lambda stmt: None))
+    summed = terms.sum_up(name(variable), {variable: spec})
     correction = binary(binary(name(names.inv_temp), "-", number(1)), "*", summed)
     is_tempered = binary(name(names.inv_temp), "!=", number(1))
     model = (
-        *syntax.scoped(program.block("model")),
+        *syntax.enclose(program.block("model")),
         Stmt("if", "", (is_tempered,), (*compute, Stmt("target", "", (correction,)))),
     )
     record = [increment(name(names.total), summed, declared[variable])]
@@ -313,7 +313,7 @@ def _parts_from_log_lik(
         count = spec.shape[0]
         for size in spec.shape[1:]:
             count = binary(count, "*", size)
-        values = call("to_vector", terms.flat(name(variable), Type.declared(spec)))
+        values = call("to_vector", terms.flat(name(variable), Type.of_declaration(spec)))
         flat = Stmt("assign", "=", (name(names.log_lik), values))
         records.append(_declare_log_lik(names, count))
         record.append(Stmt("if", "", (name(names.keep_log_lik),), (flat,)))
@@ -353,7 +353,7 @@ def _added_to_target(summing: Body, total: Expr, inv_temp: Expr) -> Body:
         for s in syntax.walk(summing)
         if s.kind == "assign" and s.exprs[0] == total
     }
-    return slicing.replaced(summing, direct)
+    return slicing.replace_statements(summing, direct)
 
 
 def _put_behind_switch(generated: Body, switch: Expr) -> Body:
@@ -368,7 +368,9 @@ def _put_behind_switch(generated: Body, switch: Expr) -> Body:
         if stmt.type is None:
             statements.append(stmt)
             continue
-        spec = stmt.type.unconstrained()  # a bound would be checked even when nothing is computed
+        spec = (
+            stmt.type.drop_constraints()
+        )  # a bound would be checked even when nothing is computed
         if spec.array_sizes:
             spec = dataclasses.replace(
                 spec, array_sizes=(binary(switch, "*", spec.array_sizes[0]), *spec.array_sizes[1:])

@@ -74,8 +74,8 @@ def summarise(flow: Flow) -> dict[Stmt, Effect]:
     """Return each statement's effect over all the times that it runs."""
     return {
         stmt: Effect(
-            facts.joined(*(effect.value for effect in effects)),
-            facts.joined(*(effect.control for effect in effects)),
+            facts.of_any(*(effect.value for effect in effects)),
+            facts.of_any(*(effect.control for effect in effects)),
             any(effect.per_observation for effect in effects),
             all(effect.movable for effect in effects),
         )
@@ -90,7 +90,7 @@ def data_limits(program: Program, observed: Collection[str]) -> list[Expr]:
     """
     flow = Flow(program, observed)
     limits: list[Expr] = []
-    declared = program.declared("parameters")
+    declared = program.find_declarations("parameters")
     for stmt in syntax.walk(program.statements(*syntax.DENSITY_BLOCKS)):
         for family, (variate, *ends) in stmt.densities():
             spec = declared[variate.text].type if variate.text in declared else None
@@ -252,7 +252,7 @@ class _Judge:
             return False
         measured, latent, error = (self._flow.value(arg, self._flow.ever) for arg in densities[0])
         of_observed = (effect.value for effect in self._effects.values() if effect.value.sources)
-        used = facts.joined(*of_observed).parameters
+        used = facts.of_any(*of_observed).parameters
         is_latent = latent.parameters & self._flow.indexed_like_data & used
         return bool(is_latent and measured.data and not (measured | error).parameters)
 
@@ -278,17 +278,17 @@ class _Judge:
 
     def _is_as_long(self, data: str) -> bool:
         """Tell whether a size of this data variable involves the number of observations."""
-        spec = self._program.declared("data")[data].type
+        spec = self._program.find_declarations("data")[data].type
         return bool(spec and any(size.names() & self._flow.counts for size in spec.shape))
 
     def _facts_of(self, statements: Collection[Stmt], but: Stmt | None = None) -> facts.Facts:
         """Return the joined facts of what the statements add, leaving out `but`."""
-        return facts.joined(*(self._effects[s].value for s in statements if s is not but))
+        return facts.of_any(*(self._effects[s].value for s in statements if s is not but))
 
     def _facts_of_variates(self, statements: Collection[Stmt]) -> facts.Facts:
         """Return the joined facts of the variates of the statements' densities."""
         variates = (args[0] for stmt in statements for _, args in stmt.densities())
-        return facts.joined(*(self._flow.value(variate, self._flow.ever) for variate in variates))
+        return facts.of_any(*(self._flow.value(variate, self._flow.ever) for variate in variates))
 
     @functools.cached_property
     def _with_sizes_given(self) -> dict[Stmt, Effect]:
@@ -296,7 +296,9 @@ class _Judge:
 
         The number of categories may be read off the data, as max(y), and yet be no datum.
         """
-        specs = filter(None, (s.type for s in self._program.declared("parameters").values()))
+        specs = filter(
+            None, (s.type for s in self._program.find_declarations("parameters").values())
+        )
         sizes = {
             part
             for spec in specs
@@ -337,7 +339,7 @@ def _is_stray(stmt: Stmt, tentative: Split, flow: Flow) -> bool:
     Such a formula is neither a Jacobian nor their only prior.
     """
     value = tentative.effects[stmt].value
-    used = facts.joined(
+    used = facts.of_any(
         *(tentative.effects[other].value for other in tentative.likelihood)
     ).parameters
     if value.priors or not value.parameters or not value.parameters <= used:
@@ -358,9 +360,9 @@ def _imputes_censored_values(stmt: Stmt, likelihood: Body, program: Program, flo
 
     def parameters(*exprs: syntax.Expr) -> facts.Names:
         """Return the parameters that the expressions depend on."""
-        return facts.joined(*(flow.value(expr, flow.ever) for expr in exprs)).parameters
+        return facts.of_any(*(flow.value(expr, flow.ever) for expr in exprs)).parameters
 
-    declared = program.declared("parameters")
+    declared = program.find_declarations("parameters")
     for family, (variate, *arguments) in stmt.densities():
         imputed = parameters(variate)
         specs = filter(None, (declared[name].type for name in imputed))

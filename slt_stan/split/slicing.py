@@ -44,7 +44,7 @@ def only(body: Body, seeds: Iterable[Stmt], names: Collection[str] = ()) -> Body
     return rebuilt(body, needed_by(body, seeds, names), lambda stmt: None)
 
 
-def replaced(body: Body, replacements: Mapping[Stmt, Body]) -> Body:
+def replace_statements(body: Body, replacements: Mapping[Stmt, Body]) -> Body:
     """Return the body with these statements replaced, at any depth."""
     return rebuilt(body, set(syntax.walk(body)), replacements.get)
 

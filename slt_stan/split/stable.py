@@ -22,7 +22,7 @@ _GLM_ARGUMENTS = 5  # the variate, the design, the intercept, the slopes and the
 
 def with_stable_densities(program: Program) -> Program:
     """Return the program with each such shape capped where its density has reached its limit."""
-    parameters = program.declared("parameters").keys()
+    parameters = program.find_declarations("parameters").keys()
 
     def stabilise(family: str, args: tuple[Expr, ...]) -> tuple[str, tuple[Expr, ...]]:
         """Return the family and arguments of a density's stable form."""
@@ -54,7 +54,9 @@ def with_stable_densities(program: Program) -> Program:
             family, args = stabilise(stmt.text, stmt.exprs)
             if args != stmt.exprs:
                 tildes[stmt] = (dataclasses.replace(stmt, text=family, exprs=args),)
-        return tuple(stmt.transformed(stabilise_call) for stmt in slicing.replaced(body, tildes))
+        return tuple(
+            stmt.transform(stabilise_call) for stmt in slicing.replace_statements(body, tildes)
+        )
 
     return Program(
         tuple(

@@ -7,7 +7,7 @@ from slt_stan.language import syntax
 from slt_stan.language.parser import parse
 from slt_stan.language.syntax import EMPTY, Body, Expr, Function, Namer, Program, Stmt, binary, call
 from slt_stan.language.tokens import tokenize
-from slt_stan.language.types import Scope, Type, Types, holding, written
+from slt_stan.language.types import Scope, Type, Types, holding, write_type
 from slt_stan.split.distributions import DESIGN, EVENT_RANKS, NOT_VECTORISED
 from slt_stan.split.roles import refusal
 
@@ -85,7 +85,7 @@ class Terms:
     def add_whole(self, total: Expr, stmt: Stmt, scope: Scope) -> Body:
         """Return statements that add everything `stmt` adds to `total`."""
         if stmt.kind == "target":
-            return (increment(total, self.summed(stmt.exprs[0], scope), stmt),)
+            return (increment(total, self.sum_up(stmt.exprs[0], scope), stmt),)
         (piece,) = self.pieces(stmt, scope)
         if not piece.bounds:
             return (increment(total, piece.expr, stmt),)
@@ -98,7 +98,7 @@ class Terms:
             return self.loop(elements, total, stmt)
         raise refusal(stmt, "This truncation cannot be written out. Put it in a loop over scalars.")
 
-    def summed(self, expr: Expr, scope: Scope) -> Expr:
+    def sum_up(self, expr: Expr, scope: Scope) -> Expr:
         """Return the sum of a container, which `target +=` takes and a plain `+=` does not."""
         kind = self._types.of(expr, scope)
         if kind is None or (kind.rank > 1 and kind.array_dims):
@@ -181,7 +181,7 @@ class Terms:
 
         def negate(term: Expr) -> Expr:
             """Return the term with its sign changed, and then finished."""
-            return finish(Expr("prefix", "-", (syntax.grouped(term),)))
+            return finish(Expr("prefix", "-", (syntax.bracket(term),)))
 
         kind = self._types.of(expr, scope)
         side_types = (self._types.of(arg, scope) for arg in expr.args)
@@ -209,7 +209,7 @@ def _write_flattener(function: str, kind: Type) -> str:
     for depth, size in enumerate(sizes):
         loops += f"for (i{depth} in 1:{size}({inner})) "
         inner += f"[i{depth}]"
-    return f"""array[] real {function}({written(kind)} x) {{
+    return f"""array[] real {function}({write_type(kind)} x) {{
         array[{"num_elements(x)" if sizes else 1}] real all; int at = 0;
         {loops}{{ at += 1; all[at] = {inner}; }}
         return all; }}"""
@@ -240,7 +240,7 @@ def with_constants(node: Expr) -> Expr:
     """Return the node with `_lupdf` as `_lpdf`, in a call or a function passed by name."""
     if node.kind not in ("call", "name"):
         return node
-    return Expr(node.kind, syntax.normalised(node.text), node.args)
+    return Expr(node.kind, syntax.name_normalised(node.text), node.args)
 
 
 def _truncated(density: Expr, bounds: tuple[Expr, ...], is_container: bool) -> Expr:

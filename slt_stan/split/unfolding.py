@@ -16,7 +16,7 @@ from slt_stan.split.terms import Piece, Terms
 _MAX_LAYERS = 6  # sums of sums, and functions that call functions
 
 
-def unfolded(
+def unfold(
     program: Program, likelihood: Body, types: Types, terms: Terms, fresh: Namer
 ) -> Iterator[Program]:
     """Yield the likelihood alone, one layer further unfolded each time."""
@@ -25,13 +25,15 @@ def unfolded(
         step = _Step(program, body, types, terms, fresh)
         if not step.replacements:
             return
-        changed = program.with_blocks({"model": slicing.replaced(body, step.replacements)})
-        body = expand.expanded(changed, types, fresh).block("model")
-        body = slicing.only(body, added(body))
+        changed = program.with_blocks(
+            {"model": slicing.replace_statements(body, step.replacements)}
+        )
+        body = expand.expand_calls(changed, types, fresh).block("model")
+        body = slicing.only(body, find_increments(body))
         yield program.with_blocks({"model": body})
 
 
-def added(body: Body) -> Body:
+def find_increments(body: Body) -> Body:
     """Return the statements that add to the target, at any depth."""
     return tuple(stmt for stmt in syntax.walk(body) if stmt.kind in ("tilde", "target"))
 
@@ -48,7 +50,7 @@ class _Step:
         self._parents = dict(syntax.walk_with_parents(body))
         scopes = types.scopes(body)
         self.replacements: dict[Stmt, Body] = {}
-        for stmt in added(body):
+        for stmt in find_increments(body):
             pieces = [] if stmt.bounds else terms.pieces(stmt, scopes[stmt])
             stand_ins = [self._unfold_piece(piece, stmt, scopes[stmt]) for piece in pieces]
             if all(stand_in is None for stand_in in stand_ins):
@@ -65,14 +67,14 @@ class _Step:
         """Return what stands in for the piece, or None if it stays."""
         expr = piece.expr
         if expr.kind == "call":
-            block = expand.inlined(
+            block = expand.inline_call(
                 expr, self._program, self._types, scope, self._fresh, stmt.origin,
                 lambda value: _add_to_target(piece, value, stmt),
             )  # fmt: skip
             return (block,) if block else None
         if expr.kind != "name" or self._types.of(expr, scope) != REAL:
             return None
-        if expr.text in self._program.declared("transformed parameters"):
+        if expr.text in self._program.find_declarations("transformed parameters"):
             return self._copy_locally(piece, stmt)
         return () if self._move_sum(piece, stmt, scope) else None
 
@@ -81,12 +83,12 @@ class _Step:
         derived = self._program.block("transformed parameters")
         variable = piece.expr.text
         writes = [s for s in syntax.walk(derived) if variable in s.writes()]
-        copy = syntax.unconstrained(slicing.only(derived, writes))
+        copy = syntax.drop_constraints(slicing.only(derived, writes))
         if any(f.endswith(("_lp", "_jacobian")) for s in syntax.walk(copy) for f in s.calls()):
             return None
         local = {s.text: self._fresh(s.text) for s in copy if s.type}
         last = _add_to_target(piece, syntax.name(local[variable]), stmt)
-        return (Stmt("block", body=(*syntax.renamed(copy, local), last)),)
+        return (Stmt("block", body=(*syntax.rename(copy, local), last)),)
 
     def _move_sum(self, piece: Piece, stmt: Stmt, scope: Scope) -> bool:
         """Make each addition to a local sum add to the target, and tell whether that was done.
@@ -167,7 +169,7 @@ def _drop_term(expr: Expr, total: Expr) -> Expr | None:
 
 def _negate(expr: Expr) -> Expr:
     """Return minus the expression."""
-    return Expr("prefix", "-", (syntax.grouped(expr),))
+    return Expr("prefix", "-", (syntax.bracket(expr),))
 
 
 def _add_to_target(piece: Piece, value: Expr, source: Stmt) -> Stmt:

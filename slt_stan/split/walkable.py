@@ -51,7 +51,7 @@ class _Writer:
         """Return the walkable program."""
         derived, model = (self._program.block(title) for title in syntax.DENSITY_BLOCKS)
         body = self._convert((*derived, Stmt("block", body=model)), self._types.globals)
-        body = tuple(stmt.transformed(with_constants) for stmt in body)
+        body = tuple(stmt.transform(with_constants) for stmt in body)
         blocks = {k: v for k, v in self._program.blocks.items() if k not in syntax.DENSITY_BLOCKS}
         blocks["generated quantities"] = (self._declare_total(), *body)
         functions = [form for f in self._program.functions for form in self._split(f)]
@@ -96,7 +96,7 @@ class _Writer:
                 stand_ins = (Stmt("while", "", (syntax.number(1),), passes),)
                 additions = ()
             converted += (
-                each.transformed(self._call_for_result) for each in (*additions, *stand_ins)
+                each.transform(self._call_for_result) for each in (*additions, *stand_ins)
             )
             if stmt.type:
                 scope = {**scope, stmt.text: stmt.type}
@@ -112,7 +112,7 @@ class _Writer:
                 branches = [*branches, _ZERO]
             elif expr.text == "||":
                 branches = [_ZERO, *branches]
-            chosen = Expr("ternary", "", tuple(map(syntax.grouped, (expr.args[0], *branches))))
+            chosen = Expr("ternary", "", tuple(map(syntax.bracket, (expr.args[0], *branches))))
             return [*by_argument[0], chosen]
         terms = [term for added in by_argument for term in added]
         if expr.kind == "call" and expr.text in self._additions:
@@ -143,7 +143,7 @@ def _overload(functions: list[Function], body: Body) -> Iterator[Function]:
     bodies = (body, *(function.body or () for function in functions))
     called = {name for each in bodies for stmt in syntax.walk(each) for name in stmt.calls()}
     with_results = {function.name for function in functions if function.returns.base != "void"}
-    for name in sorted(with_results & set(map(syntax.normalised, called))):
+    for name in sorted(with_results & set(map(syntax.name_normalised, called))):
         base = "int" if name.endswith("_lpmf") else "real"
         unused = (TypeSpec(base, (EMPTY,) * _UNUSED_DIMENSIONS), "unused")
         yield Function(name, _REAL, (unused,), (Stmt("jump", "return", (_ZERO,)),))

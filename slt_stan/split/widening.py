@@ -96,7 +96,7 @@ def why_fixed(density: Density, prior: Program, data: Mapping[str, Any]) -> str:
 
 def is_latent(density: Density, whole: Program) -> bool:
     """Tell whether it is of effects whose spread is another parameter, with a prior of its own."""
-    declared = whole.declared("parameters")
+    declared = whole.find_declarations("parameters")
     parameters = Flow(whole, ()).parameters
     spec = declared[density.variable].type if density.variable in declared else None
     if not spec or not spec.shape:
@@ -123,7 +123,7 @@ def is_latent(density: Density, whole: Program) -> bool:
     return False
 
 
-def widened(
+def widen(
     program: Program,
     densities: Mapping[Density, Part | None],
     data: Mapping[str, Any],
@@ -186,7 +186,7 @@ class _Widener:
             return replace(stmt, text=family, exprs=args)
         inner = tuple(self._widen_statement(each, scopes) for each in stmt.body)
         otherwise = tuple(self._widen_statement(each, scopes) for each in stmt.otherwise)
-        exprs = tuple(expr.transformed(widen_call) for expr in stmt.exprs)
+        exprs = tuple(expr.transform(widen_call) for expr in stmt.exprs)
         return replace(stmt, exprs=exprs, body=inner, otherwise=otherwise)
 
     def _widen_density(self, density: Density, scope: Scope) -> tuple[str, tuple[Expr, ...]]:
@@ -199,7 +199,7 @@ class _Widener:
             family = "normal"
             args = [number(0), number(1)]
         mask = name(self.masks.get(density, ""))
-        chosen = variate.transformed(syntax.substitute({density.variable: mask}))
+        chosen = variate.transform(syntax.substitute({density.variable: mask}))
         masked_type = self.types.of(variate, scope) if density in self.masks else None
         is_many = masked_type is not None and masked_type.rank > 0
         for k, power in enumerate(WIDENING_POWERS[family]):
@@ -239,7 +239,7 @@ def _write_mask(variable: str, part: Part, spec: TypeSpec) -> Body:
             lambda at: Stmt("assign", "=", (at(variable), number(value))),
         )
 
-    return Stmt("declare", variable, type=spec.unconstrained()), fill(whole, 0), fill(part, 1)
+    return Stmt("declare", variable, type=spec.drop_constraints()), fill(whole, 0), fill(part, 1)
 
 
 def _widen_ends(low: Expr, high: Expr, data: Mapping[str, Any]) -> tuple[Expr, Expr]:

@@ -112,7 +112,7 @@ class Design:
         settings = Settings.of(
             options, self.seed, for_free_energy=bool(self.list_quantities_at(FREE_ENERGY))
         )
-        Options.checked(settings.chain_options)  # or else every fit would fail, one by one
+        Options.of(settings.chain_options)  # or else every fit would fail, one by one
         return settings, where
 
     def perform(self, job: Job) -> list[Row]:

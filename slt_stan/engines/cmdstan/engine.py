@@ -87,7 +87,7 @@ class _Bound:
             computed = self._bind_on_lender("transformed parameters").outputs(positions)
         except Refused:
             computed = points
-        has_generated = self.source.parsed().declared("generated quantities")
+        has_generated = self.source.parse().find_declarations("generated quantities")
         return computed | (self.generate(points) if has_generated else {})
 
     def generate(self, points: Points) -> dict[str, Array]:

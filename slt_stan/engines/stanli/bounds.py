@@ -18,7 +18,7 @@ def unconstrain(program: Program, data: Mapping[str, Any], points: Points) -> Ar
     """
     parts = []
     for name, values in points.items():
-        spec = program.declared("parameters")[name].type
+        spec = program.find_declarations("parameters")[name].type
         if spec is None or spec.base not in ("real", "vector", "row_vector", "matrix", "ordered"):
             return None
         bounds = {key: evaluate(bound, data) for key, bound in spec.constraints}

@@ -55,7 +55,7 @@ class Stanli:
     def meaning(self, text: str, include_paths: Sequence[Path] = ()) -> str:
         if not include_paths or "#include" not in text:
             return _translate(text, False)
-        with workers.borrowed() as (worker,):
+        with workers.borrow() as (worker,):
             return str(worker.call("translate", None, text, list(map(str, include_paths)), False))
 
     def prepare(self, sources: Iterable[Source]) -> None:
@@ -64,7 +64,7 @@ class Stanli:
     def bind(self, source: Source, data: Mapping[str, Any], seed: int, parallel: int) -> Bound:
         bound = _Bound(source, data, seed, parallel, self.is_frugal)
         kinds = stochastic.find_matrices(source)
-        if kinds and list(source.parsed().blocks)[-1] == "parameters":
+        if kinds and list(source.parse().blocks)[-1] == "parameters":
             return stochastic.AsMatrices(
                 bound._with_source(stochastic.with_simplexes(source)), kinds
             )
@@ -76,7 +76,7 @@ class Stanli:
         """Return the density with no block left out, or raise Refused if stanli fails."""
         bound = _Bound(source, data, 0, 1, self.is_frugal)
         try:
-            with workers.borrowed() as (worker,):
+            with workers.borrow() as (worker,):
                 if bound._call(worker, "dimension") != positions.shape[1]:
                     return _density(np.full((len(positions), 1 + positions.shape[1]), np.nan))
                 return _density(bound._call(worker, "density", positions))
@@ -86,7 +86,7 @@ class Stanli:
     def rejections(self, source: Source, data: Mapping[str, Any], positions: Array) -> list[str]:
         """Return Stan's reason for rejecting each position, or "" where it accepts one."""
         bound = _Bound(source, data, 0, 1, self.is_frugal)
-        with bound._explain_failures(), workers.borrowed() as (worker,):
+        with bound._explain_failures(), workers.borrow() as (worker,):
             return list(bound._call(worker, "rejections", positions))
 
     def run_chains(
@@ -139,7 +139,7 @@ def _list_sampler_settings(chain: Chain) -> dict[str, Any]:
 def _load_version() -> str:
     """Return stanli's version, or raise Refused if it cannot be loaded."""
     # A second worker starts meanwhile, for the chains that are about to come.
-    with workers.borrowed(min(2, resources.cores())) as (worker, *_):
+    with workers.borrow(min(2, resources.cores())) as (worker, *_):
         try:
             return str(worker.call("version", None))
         except Failure as error:
@@ -149,7 +149,7 @@ def _load_version() -> str:
 @functools.lru_cache(maxsize=64)
 def _translate(text: str, fast_math: bool) -> str:
     """Return the program in stanc's intermediate representation, MIR."""
-    with workers.borrowed() as (worker,):
+    with workers.borrow() as (worker,):
         return str(worker.call("translate", None, text, [], fast_math))
 
 
@@ -164,7 +164,7 @@ class _Bound(Bound):
     is_frugal: bool
 
     def dimension(self) -> int:
-        with self._explain_failures(), workers.borrowed() as (worker,):
+        with self._explain_failures(), workers.borrow() as (worker,):
             return int(self._for_density._call(worker, "dimension"))
 
     def density(self, positions: Array) -> Density:
@@ -177,7 +177,7 @@ class _Bound(Bound):
         return self._declarations._constrain(positions, everything=False)
 
     def unconstrain(self, points: Points) -> Array:
-        positions = bounds.unconstrain(self.source.parsed(), self.data, points)
+        positions = bounds.unconstrain(self.source.parse(), self.data, points)
         if positions is not None:
             return positions
         return self._declarations._share_out("unconstrain", columns.table_of(points))
@@ -193,7 +193,7 @@ class _Bound(Bound):
 
         With the constraints gone a point is its own position, which saves a slow inverse.
         """
-        declared = self.source.parsed().declared("parameters")
+        declared = self.source.parse().find_declarations("parameters")
         parts = []
         for name, values in points.items():
             spec = declared[name].type
@@ -204,7 +204,7 @@ class _Bound(Bound):
         else:
             free = self._with_source(self.source.without("model").with_free_parameters())
             variables = free._constrain(np.hstack(parts), everything=True)
-        wanted = self.source.parsed().declared("generated quantities")
+        wanted = self.source.parse().find_declarations("generated quantities")
         return {name: values for name, values in variables.items() if name in wanted}
 
     def run_chain(self, chain: Chain, crew: Crew, on_line: chain_pool.OnLine) -> ChainOutput:
@@ -213,7 +213,7 @@ class _Bound(Bound):
             raise Refused("the program samples by itself")
         options = chain.options
         rng = np.random.default_rng([chain.seed, chain.stream, 0])
-        with self._explain_failures(), workers.borrowed() as (worker,):
+        with self._explain_failures(), workers.borrow() as (worker,):
             settings = {
                 "seed": int(rng.integers(2**31)),
                 **_list_sampler_settings(chain),
@@ -233,7 +233,7 @@ class _Bound(Bound):
             raise Refused("it computes no outputs at these points")
         position = score = None
         if chain.keep_gradients:
-            declared = self.source.parsed().declared("parameters")
+            declared = self.source.parse().find_declarations("parameters")
             position = self.unconstrain({k: v for k, v in variables.items() if k in declared})
             score = self.density(position).gradient
         return ChainOutput(variables, step_size, inv_metric, "", position, score)
@@ -247,7 +247,7 @@ class _Bound(Bound):
         """
         if not isinstance(inits, Mapping):
             return {} if inits is None else {"init_radius": inits}
-        declared = self.source.parsed().declared("parameters")
+        declared = self.source.parse().find_declarations("parameters")
         given = {name: inits[name] for name in declared if np.size(inits.get(name, ()))}
         if not given:
             return {}
@@ -274,7 +274,7 @@ class _Bound(Bound):
         table = self._share_out(
             "constrain", np.column_stack([seeds[blocks], positions]), everything
         )
-        with self._explain_failures(), workers.borrowed() as (worker,):
+        with self._explain_failures(), workers.borrow() as (worker,):
             header = self._call(worker, "header", everything)
         variables = columns.read_variables(header, table)
         if everything and (np.isnan(table).all() or self._lacks_outputs(variables)):
@@ -286,7 +286,7 @@ class _Bound(Bound):
 
         Only the scalars can tell, since an empty container has no columns.
         """
-        generated = self.source.parsed().declared("generated quantities")
+        generated = self.source.parse().find_declarations("generated quantities")
         scalars = {name for name, s in generated.items() if s.type and not s.type.shape}
         return not scalars <= variables.keys()
 
@@ -300,7 +300,7 @@ class _Bound(Bound):
         shares = [rows]
         if len(rows):
             shares = [rows[first : first + step] for first in range(0, len(rows), step)]
-        with self._explain_failures(), workers.borrowed(len(shares)) as team:
+        with self._explain_failures(), workers.borrow(len(shares)) as team:
             return np.vstack(
                 self._call_each(team, method, [(share, *arguments) for share in shares])
             )
@@ -345,7 +345,7 @@ class _Bound(Bound):
             """Return the error of one draw from a shortened program, or "" if it has none."""
             other = self._with_source(shortened)
             try:
-                with workers.borrowed() as (worker,):
+                with workers.borrow() as (worker,):
                     trial = {"warmup": 0, "samples": 1, "refresh": 0, "adapt_engaged": False}
                     other._call(worker, "sample", trial, False)
             except (Failure, Refused) as error:

@@ -41,7 +41,7 @@ def _find_failing_statement(
     message: str, source: Source, fails: Callable[[Source], str]
 ) -> Stmt | None:
     """Return the first statement with which the program fails in this way, found by bisection."""
-    program = source.parsed()
+    program = source.parse()
     statements = [s for title in BLOCK_ORDER for s in _list_steps(program.block(title))]
 
     def find_first_to_fail(suspects: list[Stmt], others: Collection[Stmt]) -> int:
@@ -103,7 +103,7 @@ def _shorten(program: Program, kept: set[Stmt]) -> Program:
         if all(stmt in kept for stmt in _list_steps(body)):
             return body
         return tuple(
-            dataclasses.replace(s, type=s.type.unconstrained() if s.type else None)
+            dataclasses.replace(s, type=s.type.drop_constraints() if s.type else None)
             for s in cut(body)
         )
 

@@ -34,8 +34,8 @@ def find_objection(source: Source, options: Options | None) -> str:
         for name in _FIXED_OPTIONS:
             if getattr(options, name) != getattr(Options, name):
                 return f"it has no option {name}"
-    program = source.parsed()
-    for name, stmt in program.declared("data", *_OUTPUTS).items():
+    program = source.parse()
+    for name, stmt in program.find_declarations("data", *_OUTPUTS).items():
         if stmt.type and (stmt.type.members or "complex" in stmt.type.base):
             return f"{name} is a tuple or complex"
     matrices = list(stochastic.find_matrices(source))
@@ -49,10 +49,10 @@ def find_objection(source: Source, options: Options | None) -> str:
 
 def estimate_bytes(source: Source, data: Mapping[str, Any]) -> float:
     """Return roughly the bytes that one copy of the bound program takes."""
-    program = source.parsed()
+    program = source.parse()
     values = dict(data)
     sizes = [np.size(value) for value in data.values() if isinstance(value, np.ndarray)]
-    for stmt in program.declared("transformed data").values():
+    for stmt in program.find_declarations("transformed data").values():
         if stmt.exprs and stmt.type and stmt.type.base == "int":
             values[stmt.text] = evaluate(stmt.exprs[0], values)
     blocks = ("transformed parameters", "model", "generated quantities")

@@ -20,7 +20,7 @@ def make_safe_to_inline(source: Source) -> str:
     """Return the text of an equivalent program, which is the same text if none returns early."""
     if "return" not in source.text:
         return source.text
-    program = source.parsed()
+    program = source.parse()
     if not any(map(_returns_early, program.functions)):
         return source.text
     fresh = Namer(token.text for token in tokenize(source.text, source.name))

@@ -19,7 +19,7 @@ BY_COLUMN, BY_ROW = "column_stochastic_matrix", "row_stochastic_matrix"
 
 def find_matrices(source: Source) -> dict[str, str]:
     """Return the type of each parameter that is a stochastic matrix, by its name."""
-    declared = source.parsed().declared("parameters").items()
+    declared = source.parse().find_declarations("parameters").items()
     return {k: s.type.base for k, s in declared if s.type and s.type.base in (BY_COLUMN, BY_ROW)}
 
 
@@ -35,7 +35,7 @@ def with_simplexes(source: Source) -> Source:
         simplexes = TypeSpec("simplex", (*spec.array_sizes, count), (length,))
         return dataclasses.replace(stmt, type=simplexes)
 
-    program = source.parsed()
+    program = source.parse()
     parameters = tuple(map(redeclare, program.block("parameters")))
     return source.rewritten(program.with_blocks({"parameters": parameters}))
 

@@ -99,7 +99,7 @@ def put_under(crew: processes.Crew) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed(count: int = 1) -> Iterator[list[Worker]]:
+def borrow(count: int = 1) -> Iterator[list[Worker]]:
     """Yield `count` workers, and keep them afterwards for other calls.
 
     Workers that are left in the middle of a call, as by Ctrl-C, are stopped.

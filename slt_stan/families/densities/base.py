@@ -88,7 +88,7 @@ class NumpyDensity(abc.ABC):
         with np.errstate(all="ignore"):
             return self.layout.join(self._draw(count, rng))
 
-    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+    def refresh(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
         """Return the positions after any Markov moves that are special to the model."""
         return positions
 
@@ -96,9 +96,9 @@ class NumpyDensity(abc.ABC):
         """Return what each component has to itself, as (point, component, value)."""
         return self.layout.parts(positions)
 
-    def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
+    def relabel(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
         """Return the positions with their components in another order, as `Layout` does."""
-        return self.layout.relabelled(positions, order, signs)
+        return self.layout.relabel(positions, order, signs)
 
     def in_order(self, positions: Array) -> Array:
         """Return the positions with the labels in their natural order, where there is one."""

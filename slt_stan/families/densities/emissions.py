@@ -220,7 +220,9 @@ class Categorical:
         alpha = self.concentration
         constant = self.components * (gammaln(alpha * levels) - levels * gammaln(alpha)).sum()
         gradient = alpha * (1 - np.exp(log_p) * (self.member @ levels))
-        return alpha * priors.summed(log_p) + constant, {"log_odds": gradient[..., self.is_free]}
+        return alpha * priors.sum_by_point(log_p) + constant, {
+            "log_odds": gradient[..., self.is_free]
+        }
 
     def draw(self, count: int, rng: np.random.Generator) -> Raw:
         shape = (count, self.components, len(self.member))

@@ -41,7 +41,7 @@ class Prior(NamedTuple):
     sd_spread: float
     loading_sd: float
 
-    def reordered(self, columns: Array) -> "Prior":
+    def reorder(self, columns: Array) -> "Prior":
         """Return the prior with the columns in this order."""
         by_column = ("mean_centre", "mean_spread", "sd_median")
         return self._replace(**{name: getattr(self, name)[columns] for name in by_column})
@@ -101,17 +101,17 @@ class Factors(NumpyDensity):
         values["pivot"] = values["pivot"] + 0.01
         values["below"] += rng.normal(0, 0.1, values["below"].shape)
         values["total_sd"] = rng.lognormal(0, 0.2, (count, len(self._ratios)))
-        return self.layout.unconstrained(values)
+        return self.layout.unconstrain(values)
 
     def near(self, mode: Array, around: Array, rng: np.random.Generator) -> NumpyDensity:
         """Return the density, guided past missing values by the whole rows that a mode expects."""
         if self._data.seen.all():
             return self
-        values = self.layout.constrained(mode[None])
+        values = self.layout.constrain(mode[None])
         (ratios,) = self.to_ratios(values["pivot"], values["below"])
         noise_sd = values["total_sd"][0] / compute_sd_ratio(ratios)
         mean = values["location"][0] if self._hyper.has_mean else np.zeros_like(noise_sd)
-        data = self._data.filled(mean, compute_covariance(ratios, noise_sd))
+        data = self._data.fill(mean, compute_covariance(ratios, noise_sd))
         guided = copy.copy(self)
         guided.guide = Factors(data, self._hyper, self._ratios, self._log_jacobian)
         return guided
@@ -132,7 +132,7 @@ class Factors(NumpyDensity):
 
     def _make_coordinates(self, order: Array, inv_temp: float) -> Coordinates:
         """Return the coordinates of one order, with `below` under asinh to shorten the ridges."""
-        data, prior = self._data.reordered(order), self._hyper.reordered(order)
+        data, prior = self._data.reorder(order), self._hyper.reorder(order)
         other = Factors(data, prior, self._ratios[order], self._log_jacobian)
         first = self.layout.dimension - len(self._rows)  # of the coordinates of `below`
 

@@ -150,7 +150,7 @@ class Latent(NumpyDensity):
             for step in range(_EM_STEPS):
                 raw = self.layout.split(positions)
                 _, sums, counts = self._e_step(raw, self.emission.slopes(raw)[0])
-                is_finite = np.isfinite(priors.summed(sums))
+                is_finite = np.isfinite(priors.sum_by_point(sums))
                 is_going = is_finite & ((step < _ROUGH_EM_STEPS) | is_refined)
                 logits = {name: np.log(values[is_going] + 0.1) for name, values in counts.items()}
                 positions[is_going] = self.layout.join(
@@ -163,14 +163,14 @@ class Latent(NumpyDensity):
         means = raw.get("location", raw.get("rate"))
         if means is None or means.shape[2] > 1 or len(self.emission.parts) > 1:
             return positions
-        return self.relabelled(positions, means[..., 0].argsort(axis=1))
+        return self.relabel(positions, means[..., 0].argsort(axis=1))
 
     def em_step(self, positions: Array) -> tuple[Array, Array]:
         """Return the log likelihood at each position, and where one step of EM takes it."""
         raw = self.layout.split(positions)
         total, sums, counts = self._e_step(raw, self.emission.slopes(raw)[0])
         total = total + self.rows.constants @ self.rows.counts - self._log_normaliser(raw)
-        is_lost = ~np.isfinite(total + priors.summed(sums))
+        is_lost = ~np.isfinite(total + priors.sum_by_point(sums))
         total[is_lost], sums[is_lost] = -np.inf, 0
         fitted = self.emission.maximise(raw, sums) | self._maximise_membership(raw, sums, counts)
         return total, self.layout.join(fitted)

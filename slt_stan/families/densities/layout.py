@@ -83,14 +83,14 @@ class Layout:
                 positions[:, span] = values.reshape(count, span.stop - span.start)
         return positions
 
-    def constrained(self, positions: Array) -> dict[str, Array]:
+    def constrain(self, positions: Array) -> dict[str, Array]:
         """Return the parameters as Stan reports them, with the points as first axis."""
         transforms = {"positive": np.exp, "share": expit, "simplex": lambda z: softmax(z, axis=-1)}
         transforms["centred"] = lambda values: _basis(values.shape[1]) @ values
         raw = self.split(positions)
         return {f.name: transforms.get(f.kind, np.asarray)(raw[f.name]) for f in self.fields}
 
-    def unconstrained(self, values: Mapping[str, Array]) -> Array:
+    def unconstrain(self, values: Mapping[str, Array]) -> Array:
         """Return the positions of parameters that are given as Stan reports them."""
 
         def to_raw(field: Field) -> Array:
@@ -115,7 +115,7 @@ class Layout:
                 parts.append(values.reshape(*values.shape[:2], math.prod(values.shape[2:])))
         return np.concatenate(parts, axis=2) if parts else np.empty((len(positions), 0, 0))
 
-    def relabelled(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
+    def relabel(self, positions: Array, order: Array, signs: Array | None = None) -> Array:
         """Return the positions with each point's component `order[:, k]` as its component k.
 
         `order` is (point, component), as are the `signs` by which the results are multiplied.

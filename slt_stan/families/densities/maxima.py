@@ -14,7 +14,7 @@ import numpy as np
 
 from slt_stan import resources
 from slt_stan.core import Array
-from slt_stan.families.densities import ascent, collapse, regrouping
+from slt_stan.families.densities import optimisers, regrouping, spurious
 from slt_stan.families.densities.base import NumpyDensity
 from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.network import Network
@@ -177,7 +177,7 @@ class _Searcher:
         for log_lik, end in self.polished:
             if abs(log_lik - rough.log_lik) < _TOLERANCE:
                 return end
-        mode = ascent.polish(self._likelihood, rough.position)
+        mode = optimisers.polish(self._likelihood, rough.position)
         end = self.landscape.judge(mode.position, mode.log_density)
         if end is not _NOTHING:
             end = end._replace(has_converged=mode.last_gain < SAME)
@@ -214,11 +214,11 @@ class _Classes:
         ends: list[list[_End]] = [[] for _ in starts]
         to_beat = np.array([best.log_lik + SAME if best.is_genuine else -np.inf for best in bests])
         search = np.repeat(np.arange(len(starts)), [len(each) for each in starts])
-        state = ascent.EmState.at(self._em_step, np.vstack(starts))
+        state = optimisers.EmState.at(self._em_step, np.vstack(starts))
         pace = np.zeros(len(search))
         for cycles_left in reversed(range(_MOST_CYCLES)):
             before = state.log_lik
-            state = ascent.accelerate(self._em_step, state)
+            state = optimisers.accelerate(self._em_step, state)
             gain = state.log_lik - before
             pace = np.maximum(gain, pace / 2)  # since one cycle's gain is erratic
             has_ended = (gain < _TOLERANCE) | (cycles_left == 0)
@@ -238,9 +238,9 @@ class _Classes:
         return ends
 
     def judge(self, position: Array, log_lik: float) -> _End:
-        if not math.isfinite(log_lik) or collapse.has_collapsed(self.density, position):
+        if not math.isfinite(log_lik) or spurious.has_collapsed(self.density, position):
             return _NOTHING
-        return _End(not collapse.is_spurious(self.density, position), log_lik, position)
+        return _End(not spurious.is_spurious(self.density, position), log_lik, position)
 
     def _em_step(self, positions: Array) -> tuple[Array, Array]:
         """Return the density's step of EM, and charge it to the budget."""
@@ -264,7 +264,7 @@ class _Units:
     def optimise(self, starts: Sequence[Array], bests: Sequence[_End]) -> list[list[_End]]:
         self.budget.spend(_ROUGH_STEPS, sum(map(len, starts)))
         runs = (_run_lbfgs(self.density.likelihood, each, _ROUGH_STEPS) for each in starts)
-        return [list(map(self.judge, ends.position, ends.height.tolist())) for ends in runs]
+        return [list(map(self.judge, ends.position, ends.log_density.tolist())) for ends in runs]
 
     def judge(self, position: Array, log_lik: float) -> _End:
         if not math.isfinite(log_lik) or self.density.has_collapsed(position):
@@ -274,7 +274,7 @@ class _Units:
 
 def _run_lbfgs(log_density: LogDensity, starts: Array, steps: int) -> peaks.Ends:
     """Return where L-BFGS ends from each of the starts, highest first."""
-    return peaks.climb(log_density, starts, np.ones(starts.shape[1]), steps)
+    return peaks.optimise(log_density, starts, np.ones(starts.shape[1]), steps)
 
 
 def _add_prior(density: NumpyDensity, share: float) -> LogDensity:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from slt_stan.core import BLOCK_VALUES, Array
-from slt_stan.families.densities import collapsed, priors, sketch
+from slt_stan.families.densities import priors, sketch, unit_moves
 from slt_stan.families.densities.base import NumpyDensity, blocks
 from slt_stan.families.densities.layout import Field, Layout, Raw
 
@@ -83,7 +83,7 @@ class Network(NumpyDensity):
             sd[:] = np.log((self._y - a.T @ hidden).std(axis=1) + 1e-3)[: len(sd)]
         return self.layout.join(raw | {"intercept": 0 * raw["intercept"]})
 
-    def refreshed(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
+    def refresh(self, positions: Array, inv_temp: float, rng: np.random.Generator) -> Array:
         """Return the positions after a move of the units, with their weights integrated out."""
         raw = self.layout.split(positions.copy())
         count, units, outputs = raw["a"].shape
@@ -94,7 +94,7 @@ class Network(NumpyDensity):
         precision = np.broadcast_to(inv_temp * np.exp(-2 * self._log_sd(raw)), (count, outputs))
         for some in blocks(count, len(sd) * max(self._n, len(sd) * outputs), BLOCK_VALUES):
             offers = rng.normal(*self._priors["b"], (_OFFERS, *raw["b"][some].shape))
-            raw["b"][some], weights = collapsed.redrawn(
+            raw["b"][some], weights = unit_moves.redrawn(
                 raw["b"][some], offers, self._x, self._y, precision[some], sd, rng
             )
             raw["a"][some] = weights[:, :units]
@@ -249,7 +249,7 @@ class Network(NumpyDensity):
         log_sd = self._log_sd(raw)
         misfit = 0.5 * squares * np.exp(-2 * log_sd)
         normaliser = self._n * (log_sd + 0.5 * math.log(2 * math.pi))
-        return self._log_jacobian - priors.summed(misfit + normaliser)
+        return self._log_jacobian - priors.sum_by_point(misfit + normaliser)
 
 
 class _Guided(Network):

@@ -80,7 +80,7 @@ class Normal:
         rows, _ = self._tilt_indices
         log_ratio = self._log_scale(place) - raw["noise_variance"]
         ratio = np.exp(log_ratio)
-        value += priors.summed(self._shapes * log_ratio - ratio - gammaln(self._shapes))
+        value += priors.sum_by_point(self._shapes * log_ratio - ratio - gammaln(self._shapes))
         by_ratio = self._shapes - ratio
         gradient = {"location": by_location}
         if self._has_tilts:
@@ -91,7 +91,7 @@ class Normal:
         gradient["noise_variance"] = -by_ratio
         if self.is_learned:
             share = expit(place)
-            value -= priors.summed(np.logaddexp(0, place) + np.logaddexp(0, -place))
+            value -= priors.sum_by_point(np.logaddexp(0, place) + np.logaddexp(0, -place))
             by_share = by_ratio.sum(axis=1) * self._log_range
             gradient["scale_place"] = by_share * share * (1 - share) + 1 - 2 * share
         return value, gradient

@@ -60,22 +60,22 @@ class Patterns:
         """Return each column's mean, over the people who have a value in it."""
         return np.asarray(self.lift @ self.rows / self.answered)
 
-    def rescaled(self, centre: Array | float = 0.0, unit: Array | float = 1.0) -> "Patterns":
+    def rescale(self, centre: Array | float = 0.0, unit: Array | float = 1.0) -> "Patterns":
         """Return the statistics of (value − centre) / unit."""
         shift = self.lift[:, None] * self.seen[self.of_row] * centre
         return dataclasses.replace(self, rows=(self.rows - shift) / unit)
 
-    def reordered(self, columns: Array) -> "Patterns":
+    def reorder(self, columns: Array) -> "Patterns":
         """Return the statistics with the columns in this order."""
         return dataclasses.replace(self, seen=self.seen[:, columns], rows=self.rows[:, columns])
 
-    def expected(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
+    def expect(self, mean: Array, covariance: Array) -> tuple[Array, Array]:
         """Return the E step of EM under this normal distribution.
 
         That is the expected mean and second moments of whole rows, both about `mean`.
         """
         precision = np.linalg.inv(covariance)
-        rows = self.rescaled(mean).rows
+        rows = self.rescale(mean).rows
         n = self.counts.sum()
         second = np.zeros_like(covariance)
         for k, seen in enumerate(self.seen):
@@ -88,9 +88,9 @@ class Patterns:
                 second[block] += self.counts[k] * spread
         return self.lift @ rows / n, (second + rows.T @ rows) / n
 
-    def filled(self, mean: Array, covariance: Array) -> "Patterns":
+    def fill(self, mean: Array, covariance: Array) -> "Patterns":
         """Return the statistics of whole rows, with the moments that this normal expects."""
-        shift, second = self.expected(mean, covariance)
+        shift, second = self.expect(mean, covariance)
         values, vectors = np.linalg.eigh(second - np.outer(shift, shift))
         rows = np.vstack([mean + shift, (vectors * np.sqrt(np.maximum(values, 0))).T])
         n = self.counts.sum(keepdims=True)

@@ -11,7 +11,7 @@ _GRID = 8  # the number of places among which `grid_gibbs_step` chooses
 _SMALL_SHAPE = 0.5  # below it, a gamma draw may underflow, so it is made on the log scale
 
 
-def summed(values: Array) -> Array:
+def sum_by_point(values: Array) -> Array:
     """Return the sum over every axis but the first, which counts the points."""
     return np.asarray(values.reshape(len(values), math.prod(values.shape[1:])).sum(axis=1))
 
@@ -19,7 +19,7 @@ def summed(values: Array) -> Array:
 def normal(values: Array, mean: Array | float, sd: Array | float) -> tuple[Array, Array]:
     """Return the log density of independent normal values, as (point,), and its gradient."""
     z = (values - mean) / sd
-    return summed(-0.5 * z * z - np.log(math.sqrt(2 * math.pi) * sd)), -z / sd
+    return sum_by_point(-0.5 * z * z - np.log(math.sqrt(2 * math.pi) * sd)), -z / sd
 
 
 def log_shares(logits: Array) -> Array:
@@ -42,7 +42,7 @@ def dirichlet(logits: Array, concentration: float) -> tuple[Array, Array]:
     log_share = log_shares(logits)
     constant = math.lgamma(size * concentration) - size * math.lgamma(concentration)
     each = concentration * log_share + (constant + 0.5 * math.log(size)) / size
-    return summed(each), concentration * (1 - size * np.exp(log_share))
+    return sum_by_point(each), concentration * (1 - size * np.exp(log_share))
 
 
 def log_gamma_draws(shape: Array | float, size: tuple[int, ...], rng: np.random.Generator) -> Array:

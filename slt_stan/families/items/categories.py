@@ -43,7 +43,7 @@ class Categories:
     def read_stored(self, stored: Array, exposure: Array) -> Array:
         return self.answers.codes_of_stored(stored)
 
-    def encoded(self, values: Array) -> Encoded:
+    def encode(self, values: Array) -> Encoded:
         sizes, emission = self.answers.sizes, self.emission
         resources.require_memory(4 * len(values) * sum(sizes), "These answers", "Use fewer rows.")
         features = emission.features(values)
@@ -65,16 +65,16 @@ class Categories:
     def parameters(self, fitted: Arrays) -> dict[str, Array]:
         return self.emission.of_logs(np.log(np.maximum(fitted["probability"], 1e-300)))
 
-    def emitted(
+    def emit(
         self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator
     ) -> pd.DataFrame:
         sizes = self.answers.sizes
         tables = np.split(fitted["probability"], np.cumsum(sizes)[:-1], axis=1)
-        drawn = answered(labels, tables, rng)
+        drawn = draw_answers(labels, tables, rng)
         return as_categories(np.where(self.values(None)[rows] < 0, -1, drawn), sizes)
 
 
-def answered(labels: Array, tables: Sequence[Array], rng: np.random.Generator) -> Array:
+def draw_answers(labels: Array, tables: Sequence[Array], rng: np.random.Generator) -> Array:
     """Return random codes, as (row, item), for people in the classes `labels`.
 
     Each item has a table of probabilities, as (component, answer).

@@ -56,7 +56,7 @@ class Columns:
         """Return the data's columns. Those that `kinds` does not name are of the `usual` kind."""
         if kinds is None and usual != CATEGORICAL:
             try:
-                names = data.tables("y", gaps=True)[0].columns
+                names = data.tables("y", allow_missing=True)[0].columns
             except NotANumber as error:
                 raise NotANumber(f"{error} {_ADVICE_ON_ANSWERS}") from None
         else:

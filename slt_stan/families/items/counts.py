@@ -61,7 +61,7 @@ class Counts:
         y = np.where(_is_no_count(stored) | ~is_exposed[:, None], np.nan, stored)
         return np.column_stack([np.where(is_exposed, exposure, 1), y])
 
-    def encoded(self, values: Array) -> Encoded:
+    def encode(self, values: Array) -> Encoded:
         is_seen = ~np.isnan(values[:, 1:])
         y = np.nan_to_num(values[:, 1:])
         exposure = values[:, :1] * is_seen
@@ -83,9 +83,7 @@ class Counts:
     def parameters(self, fitted: Arrays) -> dict[str, Array]:
         return {"rate": fitted["rate"]}
 
-    def emitted(
-        self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator
-    ) -> Array:
+    def emit(self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator) -> Array:
         values = self.values(None)[rows]
         drawn = rng.poisson(fitted["rate"][labels] * values[:, :1])
         return np.where(np.isnan(values[:, 1:]), np.nan, drawn)
@@ -99,7 +97,7 @@ def _is_no_count(y: Array) -> Array:
 def _read(data: Dataset) -> tuple[Table, Array]:
     """Return the checked counts, and each row's exposure, which is 1 if none is given."""
     names = ["y", "exposure"] if "exposure" in data else ["y"]
-    y, *given = data.tables(*names, gaps=True)
+    y, *given = data.tables(*names, allow_missing=True)
     is_bad = _is_no_count(y.values)
     if is_bad.any():
         index = tuple(np.argwhere(is_bad)[0].tolist())

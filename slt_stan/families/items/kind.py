@@ -39,7 +39,7 @@ class Kind(Protocol):
     def read_stored(self, stored: Array, exposure: Array) -> Array:
         """Return `values` for unchecked rows of `observed`, with any unfit cell missing."""
 
-    def encoded(self, values: Array) -> Encoded:
+    def encode(self, values: Array) -> Encoded:
         """Return rows of `values` as the NumPy density and the Stan program take them."""
 
     def variables(self, output: Arrays) -> dict[str, Variable]:
@@ -48,7 +48,7 @@ class Kind(Protocol):
     def parameters(self, fitted: Arrays) -> dict[str, Array]:
         """Return the program's parameters, given a fit's variables as (draw, ...)."""
 
-    def emitted(self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator) -> Any:
+    def emit(self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator) -> Any:
         """Return a table of new values for these rows of the data, in the classes `labels`.
 
         `fitted` is one draw of the variables. What is missing in the data is missing in the table.

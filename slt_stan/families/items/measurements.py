@@ -11,8 +11,8 @@ from slt_stan import arguments, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
 from slt_stan.families.densities.emissions import Emission
-from slt_stan.families.densities.gaps import WithGaps
 from slt_stan.families.densities.latent import distinct
+from slt_stan.families.densities.missing import WithGaps
 from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
 from slt_stan.families.items.kind import Encoded, moments
 from slt_stan.families.settings import (
@@ -82,7 +82,7 @@ class Measurements:
 
         `is_alone` says that the model has no items of another kind.
         """
-        (y,) = data.tables("y", gaps=True)
+        (y,) = data.tables("y", allow_missing=True)
         y.require_values(in_rows=False)
         y.require_variation()
         n_distinct = data.remember("distinct rows", lambda: len(distinct(y.values, weights)[0]))
@@ -132,12 +132,12 @@ class Measurements:
     def values(self, new_data: Dataset | None) -> Array:
         if new_data is None:
             return self.y.values
-        return new_data.tables("y", gaps=True)[0].ordered_like(self.y)
+        return new_data.tables("y", allow_missing=True)[0].ordered_like(self.y)
 
     def read_stored(self, stored: Array, exposure: Array) -> Array:
         return stored
 
-    def encoded(self, values: Array) -> Encoded:
+    def encode(self, values: Array) -> Encoded:
         normal = self.normal
         standard = (values - self.centre) / self.unit
         is_missing = np.isnan(values)
@@ -160,10 +160,8 @@ class Measurements:
             features = normal.features(standard)
         return Encoded(emission, features, filled, log_jacobian, stan_data, log_jacobian)
 
-    def emitted(
-        self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator
-    ) -> Array:
-        drawn = emitted(fitted, labels, self.known_sd, rng)
+    def emit(self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator) -> Array:
+        drawn = draw_measurements(fitted, labels, self.known_sd, rng)
         return np.where(np.isnan(self.y.values[rows]), np.nan, drawn)
 
     def variables(self, output: Arrays) -> dict[str, Variable]:
@@ -232,7 +230,9 @@ def _require_few_patterns(emission: WithGaps, rows: int) -> None:
     resources.require_memory(4 * rows * emission.n_features, "These patterns of gaps", remedy)
 
 
-def emitted(fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generator) -> Array:
+def draw_measurements(
+    fitted: Arrays, labels: Array, known_sd: Any, rng: np.random.Generator
+) -> Array:
     """Return an observation from each of the components `labels`, as (row, column)."""
     mean = fitted["mean"][labels]
     noise = rng.standard_normal(mean.shape)

@@ -11,7 +11,7 @@ from slt_stan.inference.effects import integrals, laplace
 from slt_stan.inference.effects.laplace import Laplace
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import choose_rule
-from slt_stan.inference.target import LogDensity, Target, thinned
+from slt_stan.inference.target import LogDensity, Target, thin
 
 _TOLERANCE = 0.01  # nats, over all groups
 _PILOT_DRAWS = 12  # at which the rule is chosen
@@ -29,11 +29,11 @@ class Averager:
         self, target: Target, layout: Layout, draws: Array, rng: np.random.Generator
     ) -> None:
         self.layout, self._rng = layout, rng
-        pilot = layout.arranged(thinned(draws, _PILOT_DRAWS))
+        pilot = layout.arrange(thin(draws, _PILOT_DRAWS))
         self._joint = _Integral(target.joint, layout, pilot, rng)
         self._prior = _Integral(target.prior, layout, pilot, rng)
 
-    def corrections(self, positions: Array) -> tuple[Array, Array]:
+    def compute_corrections(self, positions: Array) -> tuple[Array, Array]:
         """Return the positions with the effects at their mode, and (position, block) to add there.
 
         Both are NaN for a position at which an integral fails.
@@ -42,11 +42,11 @@ class Averager:
         path_nodes = max(_MIN_PATH_NODES, prior.rule.order)
         modes, corrections = [], []
         for rows in layout.batches(len(positions), joint.rule.order * layout.width):
-            mode, joint_volumes = joint.integrate(layout.arranged(positions[rows]), self._rng)
+            mode, joint_volumes = joint.integrate(layout.arrange(positions[rows]), self._rng)
             prior_mode, prior_volumes = prior.integrate(mode, self._rng)
             steps = layout.by_block(prior_mode - mode)
             rises = integrals.measure_rises(prior.density, layout, mode, steps, path_nodes)
-            modes.append(layout.restored(mode))
+            modes.append(layout.restore(mode))
             corrections.append(joint_volumes - prior_volumes - rises)
         return np.vstack(modes), np.vstack(corrections)
 

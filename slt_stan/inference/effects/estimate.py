@@ -19,7 +19,7 @@ from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effort import Draws, Effort
-from slt_stan.inference.target import FREE, Target, thinned
+from slt_stan.inference.target import FREE, Target, thin
 from slt_stan.inference.verdict import Judged
 
 MOST_OUTER = 30  # coordinates, since importance sampling suits only a few dimensions
@@ -43,12 +43,12 @@ class Integrated(NamedTuple):
     positions: Array  # roughly of the posterior
 
 
-def prepared(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Integrated:
+def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Integrated:
     """Return the estimator, once its checks have passed. Any `draws` show where to start."""
     layout = _find_layout(target, effort, insists)
     if not insists and _cost_of_integrating(layout) > _cost_of_nuts(layout):
         raise Unsuited("NUTS is cheaper")
-    start = layout.restored(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
+    start = layout.restore(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
     surface_at = functools.partial(Marginal, target.joint, layout)
     marginal = surface_at(start)
     proposal = outer.fit_proposal(marginal, start[layout.outer])
@@ -59,19 +59,19 @@ def prepared(target: Target, effort: Effort, draws: Array | None, *, insists: bo
     # The run's MCSE is seldom under 0.3 / √draws, and quadrature must err by far less.
     tolerance = min(effort.precision / 10, 0.07 / math.sqrt(min_draws))
     positions = marginal.settle(pilot, tolerance, effort.rng)
-    if not layout.separates(target.joint, thinned(positions, _SEPARATION_DRAWS), effort.rng):
+    if not layout.separates(target.joint, thin(positions, _SEPARATION_DRAWS), effort.rng):
         raise Unsuited("its groups are not independent, given the other parameters")
     if rivals.has_another_mode(target, surface_at, marginal, proposal, positions, effort.rng):
         raise SeveralModes("its posterior has several modes")
-    some = thinned(positions, _VERIFIED_DRAWS)
+    some = thin(positions, _VERIFIED_DRAWS)
     likeliest_first = np.argsort(-target.joint(some)[0])
     target.verify(some[likeliest_first[: len(some) // 2]])
     return Integrated(lambda error: _run(marginal, proposal, error, min_draws, effort), positions)
 
 
-def posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:
+def draw_posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:
     """Return posterior draws from the target's chains, since no outer draw has the effects."""
-    non_centred = target.opened(positions)
+    non_centred = target.reparameterise(positions)
     sampled = non_centred or target
     starts = None if non_centred else positions[np.arange(chains) % len(positions)]
     sampler = sampled.sampler(1.0, starts)
@@ -81,7 +81,7 @@ def posterior(target: Target, positions: Array, chains: int, draws: int) -> Draw
         if not sampler.tune(False):
             break
     drawn = sampler.draw(draws)
-    return sampled.restored(drawn), {**sampler.stats, "mode": np.ones(drawn.shape[:2], int)}
+    return sampled.to_original(drawn), {**sampler.stats, "mode": np.ones(drawn.shape[:2], int)}
 
 
 def _cost_of_integrating(layout: Layout) -> float:
@@ -107,7 +107,7 @@ def _find_layout(target: Target, effort: Effort, insists: bool) -> Layout:
     kinds = target.constraints()
     if kinds is None or not (insists or target.has_quick_gradients()):
         raise Unsuited("that needs a Stan program of your own")
-    labels = layouts.blocks(target.joint, len(kinds), effort.rng)
+    labels = layouts.find_blocks(target.joint, len(kinds), effort.rng)
     if labels is None:
         raise Unsuited(
             "its parameters do not fall into independent groups of at most "
@@ -119,7 +119,7 @@ def _find_layout(target: Target, effort: Effort, insists: bool) -> Layout:
     is_outer[shared[0]] |= not is_outer.any()  # the proposal needs at least one coordinate
     if is_outer.sum() > MOST_OUTER:
         raise Unsuited(f"it has over {MOST_OUTER} scales, correlations and the like")
-    return Layout.of(labels, is_outer)
+    return Layout.from_labels(labels, is_outer)
 
 
 def _draw_pilot(

@@ -106,7 +106,7 @@ class Grid:
     ) -> None:
         self._layout, self._prior, self._log_lik = layout, layout.density(prior), log_lik
         self._reach = np.where(layout.blocks < 0, REACH[0], REACH[kinds[layout.blocks]])
-        effects = np.clip(layout.by_block(layout.arranged(draws)), -self._reach, self._reach)
+        effects = np.clip(layout.by_block(layout.arrange(draws)), -self._reach, self._reach)
         low, high = np.quantile(effects, [0.25, 0.75], axis=0)
         self._scale = np.where(high > low, high - low, 1.0)
         self._tolerance = float(np.clip(_TOTAL_TOLERANCE / len(layout.blocks), *_BLOCK_TOLERANCES))
@@ -129,11 +129,11 @@ class Grid:
         log_prior = self._prior(arranged)[0]
         prior_mass, joint_mass = self._integrate(arranged, 0, rng)
         log_prior = log_prior + prior_mass.sum(axis=1)
-        return self._layout.restored(arranged), log_prior, joint_mass - prior_mass
+        return self._layout.restore(arranged), log_prior, joint_mass - prior_mass
 
     def _clip_to_reach(self, positions: Array) -> Array:
         """Return arranged positions, with no effect so far out that rounding spoils the density."""
-        arranged = self._layout.arranged(positions)
+        arranged = self._layout.arrange(positions)
         effects = self._layout.by_block(arranged)
         np.clip(effects, -self._reach, self._reach, out=effects)
         return arranged
@@ -288,7 +288,7 @@ class Grid:
             factors = self._integrate(np.concatenate(points), axis.number + 1)
         else:
             points = self._move(arranged, axis, rows, places.clip(usable[..., :1], usable[..., 1:]))
-            log_lik = self._log_lik(self._layout.restored(np.concatenate(points)))
+            log_lik = self._log_lik(self._layout.restore(np.concatenate(points)))
             factors = np.stack([np.zeros(log_lik.shape), log_lik])
         factors = factors.reshape(2, *points.shape[:2], -1).mT
         return np.concatenate([self._compute_slopes(arranged, axis, rows, places)[None], factors])

@@ -41,7 +41,7 @@ class Layout:
     blocks: Array  # (block, coordinate), with −1 for a filler
 
     @classmethod
-    def of(cls, labels: Array, is_outer: Array) -> "Layout":
+    def from_labels(cls, labels: Array, is_outer: Array) -> "Layout":
         """Return the layout in which `labels` has each coordinate's block, or −1 if shared."""
         members = np.flatnonzero((labels >= 0) & ~is_outer)
         members = members[np.argsort(labels[members], kind="stable")]
@@ -75,11 +75,11 @@ class Layout:
         """Where the dense coordinates lie in an arranged position."""
         return slice(len(self.outer), self.shared)
 
-    def arranged(self, positions: Array) -> Array:
+    def arrange(self, positions: Array) -> Array:
         """Return the target's positions in the layout's order, with 0 for each filler."""
         return np.where(self._order >= 0, positions[:, self._order], 0.0)
 
-    def restored(self, arranged: Array) -> Array:
+    def restore(self, arranged: Array) -> Array:
         """Return arranged positions in the target's order, without the fillers."""
         return arranged.take(self._places, axis=-1)
 
@@ -92,7 +92,7 @@ class Layout:
         fillers = np.flatnonzero(self._order < 0)
 
         def evaluate(points: Array) -> tuple[Array, Array]:
-            value, gradient = density(self.restored(points.reshape(-1, self.size)))
+            value, gradient = density(self.restore(points.reshape(-1, self.size)))
             gradient = gradient.take(self._order, axis=1).reshape(points.shape)
             spare = points[..., fillers]
             gradient[..., fillers] = -spare
@@ -113,7 +113,7 @@ class Layout:
         them. The gradients of the rest must not change.
         """
         evaluate = self.density(density)
-        points = np.tile(self.arranged(positions), (2, 1))
+        points = np.tile(self.arrange(positions), (2, 1))
         others = np.roll(points, 1, axis=0)
         others[len(positions) :] += rng.uniform(-1, 1, (len(positions), self.size))
         is_moved = rng.random((len(points), len(self.blocks))) < 0.5
@@ -137,7 +137,7 @@ class Layout:
         return np.argsort(self._order)[(self._order < 0).sum() :]
 
 
-def blocks(density: LogDensity, dimension: int, rng: np.random.Generator) -> Array | None:
+def find_blocks(density: LogDensity, dimension: int, rng: np.random.Generator) -> Array | None:
     """Return each coordinate's block, with −1 for a shared one, or None if there are no blocks.
 
     It takes about 1,000 gradients at most.

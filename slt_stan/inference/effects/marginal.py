@@ -52,7 +52,7 @@ class Marginal:
 
     def __init__(self, density: LogDensity, layout: Layout, start: Array) -> None:
         self.layout, self.density, self.rule = layout, layout.density(density), FIRST_RULE
-        self._anchor = Laplace.guess(layout, layout.arranged(start[None]))
+        self._anchor = Laplace.guess(layout, layout.arrange(start[None]))
         self._anchor_log_density = -math.inf
         self._drift = np.zeros((len(layout.outer), layout.size))  # of the mode, with the outer
         # From the joint mode of the dense coordinates to their mean, whitened.
@@ -76,7 +76,7 @@ class Marginal:
 
     def finds_modes(self, positions: Array) -> bool:
         """Return whether these modes of the joint density are those it finds at their scales."""
-        arranged = self.layout.arranged(positions)
+        arranged = self.layout.arrange(positions)
         modes = self._fit(arranged[:, : len(self.layout.outer)]).mode
         differences = np.abs(self.density(arranged)[0] - self.density(modes)[0])
         return not (differences > _SAME_MODE_NATS).any()
@@ -121,7 +121,7 @@ class Marginal:
             drawn = integrals.draw_blocks(
                 self.density, self.layout, normal.mode, normal.block_root, self.rule, rng
             )
-            parts.append(self.layout.restored(drawn))
+            parts.append(self.layout.restore(drawn))
         return np.vstack(parts)
 
     def settle(self, outer: Array, tolerance: float, rng: np.random.Generator) -> Array:
@@ -159,7 +159,7 @@ class Marginal:
         drawn = normal.mode[:, None] + normal.unwhiten(z[..., : len(self._shift)] + self._shift)
         block_moves = np.einsum("sgik,sngk->sngi", normal.block_root, layout.by_block(z))
         layout.by_block(drawn)[:] += block_moves
-        return layout.restored(drawn.reshape(-1, layout.size))
+        return layout.restore(drawn.reshape(-1, layout.size))
 
     def _anchor_at(self, normal: Laplace) -> None:
         """Start each later search from this mode, and measure how it drifts with the outer."""

@@ -98,7 +98,7 @@ def _find_joint_modes(
     """
     if draws.shape[1] > WIDEST_SEARCH:
         return draws[:0]
-    modes = search(target, 1.0, draws[None], rng, widely=True).ends.tops
+    modes = search(target, 1.0, draws[None], rng, widely=True).ends.optima
     is_scale = np.asarray(target.constraints())[layout.outer] == POSITIVE
     is_neck = (modes[:, layout.outer] < draws[:, layout.outer].min(axis=0) - _FAR)[:, is_scale]
     return np.asarray(modes[~is_neck.any(axis=1)][: peaks.MAX_PEAKS])
@@ -119,16 +119,16 @@ def _generate_starts(
     is_scale = is_scale if is_scale.any() else is_outer
     for start in centre + _FAR * np.array([[-1], [1]]) * is_scale:
         held = np.where(is_outer & (is_scale | (kinds != FREE)), 0, scale)
-        yield from peaks.climb(target.joint, start[None], held, 50, level=0.01).position
+        yield from peaks.optimise(target.joint, start[None], held, 50, level=0.01).position
     # With the blocks and the hierarchy held, what is left is an ordinary regression.
     is_free = is_dense | (is_outer & (kinds != POSITIVE))
     if is_free.any():
         part = _Part(target, draws[0], np.flatnonzero(is_free))
         is_small = len(centre) <= CHEAP_DIMENSION
         from_draws, ends, *_ = search(part, 1.0, draws[None, :, is_free], rng, widely=is_small)
-        known = np.repeat(from_draws.position[:1], len(ends.tops), axis=0)
-        is_new = ~peaks.are_joined(part.joint, ends.tops, known)
-        yield from part.embed(ends.tops[is_new][:_MAX_STARTS])
+        known = np.repeat(from_draws.position[:1], len(ends.optima), axis=0)
+        is_new = ~peaks.are_joined(part.joint, ends.optima, known)
+        yield from part.embed(ends.optima[is_new][:_MAX_STARTS])
 
 
 class _Part(Target):

@@ -33,18 +33,18 @@ def find_changes(
     for model, program in programs.items():
         if not program.prior:
             continue
-        prior = program.prior.parsed()
+        prior = program.prior.parse()
         densities = widening.priors(prior)
         for density in densities:
             why = widening.why_fixed(density, prior, program.data)
-            if why or widening.is_latent(density, program.source.parsed()):
+            if why or widening.is_latent(density, program.source.parse()):
                 not_varied.append(f"`{density}` ({why or 'its spread is another parameter'})")
                 continue
             distribution = density.distribution(widening.constants(prior, program.data))
             groups = _add_to_groups(groups, _Prior(model, density, distribution))
         stated = {word for density in densities for word in density.args[0].names()}
         stated |= {word + COPY_SUFFIX for word in stated}
-        for name in prior.declared("parameters"):
+        for name in prior.find_declarations("parameters"):
             if name not in stated and "no_parameter" not in name:
                 not_varied.append(f"that of {name} (it has no distribution of its own)")
     return _label_groups(groups), list(dict.fromkeys(not_varied))
@@ -82,7 +82,7 @@ def find_named_changes(
 ) -> dict[Hashable, Change]:
     """Return the changes that the user's `priors=` asks for, by label."""
     changes: dict[Hashable, Change] = {}
-    for label, texts in hypotheses.named(given, "priors").items():
+    for label, texts in hypotheses.read_named(given, "priors").items():
         for text in texts:
             by_model = {k: _find_densities(program, text) for k, program in programs.items()}
             by_model = {k: named for k, named in by_model.items() if named}
@@ -103,13 +103,13 @@ def _find_densities(program: TemperedProgram, text: str) -> dict[Density, Part |
     """Return the densities on the parameter or elements in `text`, each with the part to vary."""
     if not program.prior:
         return {}
-    prior = program.prior.parsed()
+    prior = program.prior.parse()
     densities: dict[Density, Part | None] = {}
     for density in widening.priors(prior):
         is_named = density.parameter and text.partition("[")[0].strip() == density.parameter
         if not is_named or widening.why_fixed(density, prior, program.data):
             continue
-        declared = prior.declared("parameters", "transformed parameters")[density.variable]
+        declared = prior.find_declarations("parameters", "transformed parameters")[density.variable]
         renamed = dataclasses.replace(declared, text=density.parameter)
         part = hypotheses.part(text, prior.with_blocks({"parameters": (renamed,)}))
         element = Part(

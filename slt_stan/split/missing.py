@@ -48,7 +48,7 @@ def taken_apart(
                 continue
     if not replacements:
         return program, {}, []
-    model = slicing.replaced(model, replacements)
+    model = slicing.replace_statements(model, replacements)
     roles = {
         branch[0]: role
         for body in replacements.values()
@@ -83,7 +83,7 @@ class _Merge:
         family, args = densities[0]
         self._variate = args[0]
         facts = flow.value(self._variate, flow.ever)
-        declared = program.declared("data", "parameters")
+        declared = program.find_declarations("data", "parameters")
         sources = [source for source in facts.sources if declared[source].type.base != "int"]  # type: ignore[union-attr]
         if len(sources) != 1 or len(facts.parameters) != 1:
             raise _NoPlainMerge
@@ -126,7 +126,7 @@ class _Merge:
         fork = self._write_fork(elements.term, each, terms.counter)
         head = syntax.span(number(1), call("size", name(self._source)))
         loop = Stmt("for", terms.counter.text, (head,), (fork,), origin=stmt.origin)
-        return syntax.scoped((*elements.setup, loop))
+        return syntax.enclose((*elements.setup, loop))
 
     def _write_fork(self, term: Expr, variate: Expr, element: Expr) -> Stmt:
         """Return an `if` that adds the term of the observed value, or else of the missing one."""
@@ -134,7 +134,7 @@ class _Merge:
 
         def add_term(variable: str, position: Expr) -> Body:
             entry = syntax.index(name(variable), position)
-            amount = term.transformed(lambda node: entry if node == variate else node)
+            amount = term.transform(lambda node: entry if node == variate else node)
             return (Stmt("target", "", (amount,), origin=self._stmt.origin),)
 
         return Stmt(
@@ -173,17 +173,17 @@ class _Merge:
             assignment = Stmt("assign", "=", tuple(map(self._rearrange_positions, sides)))
             return (assignment,) if len(sides) == 2 else ()
 
-        fill = syntax.unconstrained(slicing.rebuilt(body, needed, on_positions))
+        fill = syntax.drop_constraints(slicing.rebuilt(body, needed, on_positions))
         declared = [
             dataclasses.replace(s, text=self._names[s.text], exprs=())
-            for s in syntax.unconstrained(tuple(hoisted))
+            for s in syntax.drop_constraints(tuple(hoisted))
         ]
         merged = holding(fresh("merged_position"), self._rearrange_positions(whole), kind, None)
         spec = TypeSpec("int", (call("size", name(merged.text)),))
         result = Stmt(
             "declare", self._source, (self._terms.whole_numbers(name(merged.text)),), type=spec
         )
-        return (*declared, *syntax.scoped(fill), merged, result)
+        return (*declared, *syntax.enclose(fill), merged, result)
 
     def _holds_values(self, variable: str) -> bool:
         """Tell whether a variable ever depends on a parameter, or on the observed variable."""
@@ -218,4 +218,4 @@ def _declare_positions(variable: str, spec: TypeSpec, is_negative: bool) -> Stmt
         values = Expr("prefix", "-", (values,))
     conversions = {"vector": "to_vector", "row_vector": "to_row_vector"}
     conversion = conversions.get(spec.plain_base, "to_array_1d")
-    return Stmt("declare", variable, (call(conversion, values),), type=spec.unconstrained())
+    return Stmt("declare", variable, (call(conversion, values),), type=spec.drop_constraints())

@@ -103,5 +103,5 @@ def _optimise_along(density: LogDensity, origin: Array, axes: Array) -> tuple[Ar
         return log_density, gradient @ axes.T
 
     count = len(origin)
-    end = peaks.climb(whitened_density, np.zeros((1, count)), np.ones(count), _STEPS_A_ROUND)
-    return origin + end.position[0] @ axes, float(end.height[0])
+    end = peaks.optimise(whitened_density, np.zeros((1, count)), np.ones(count), _STEPS_A_ROUND)
+    return origin + end.position[0] @ axes, float(end.log_density[0])

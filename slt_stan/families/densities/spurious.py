@@ -10,9 +10,9 @@ import math
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.families.densities.gaps import WithGaps
 from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.layout import Raw
+from slt_stan.families.densities.missing import WithGaps
 from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
 
 # A component is narrow if, in some direction, it has under this share of the components' pooled
