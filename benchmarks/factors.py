@@ -62,7 +62,7 @@ def exact():
     cases = {
         "1 factor for 0, 3 variables, n = 200": (oracle.simulated([[0]] * 3, 200, 5), 1, 0.3),
         "2 for 1, n = 30": (oracle.simulated(clear, 30, 5), 2, 0.8),
-        "1 for 1, n = 60, with gaps": (oracle.simulated(clear, 60, 5, allow_missing=0.25), 1, 0.6),
+        "1 for 1, n = 60, with gaps": (oracle.simulated(clear, 60, 5, gaps=0.25), 1, 0.6),
     }
     usual, factor.CHEAP_DIMENSION = factor.CHEAP_DIMENSION, 0
     header("case", "within 2 errors", "RMSE", "mean MCSE", "the oracle's error", "warned")

@@ -75,8 +75,8 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
             Doubt(
                 Code.WAIC_BREAKS_DOWN,
                 "WAIC has broken down: single observations sway this posterior so much that it may "
-                f"be nats from cross-validation (most of all {units.name_unit(sway.argmax())}). Use "
-                "slt.loo.",
+                f"be nats from cross-validation (most of all {units.name_unit(sway.argmax())}). "
+                "Use slt.loo.",
             )
         )
     terms = view.inv_temp * summary.variance - summary.log_predictive
@@ -119,7 +119,8 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimat
                 Code.INFLUENTIAL_OBSERVATIONS,
                 f"{len(bad)} of {len(terms)} {units.kind} sway the posterior too much to be left "
                 f"out by reweighting (Pareto k up to {np.nanmax(psis.pareto_k):.2f}; the first is "
-                f"{units.name_unit(bad[0])}). {units.remedy}, or use a likelihood with heavier tails.",
+                f"{units.name_unit(bad[0])}). {units.remedy}, or use a likelihood with heavier "
+                "tails.",
             )
         )
     return Loss(

@@ -93,7 +93,7 @@ def test_a_large_model_takes_chains_and_agrees_with_nuts():
 def with_weights(seed, n=12, width=3):
     """A table of rows with gaps and counts, one of them 0; and the same people, a row each."""
     rng = np.random.default_rng(seed)
-    y = oracle.simulated(np.resize(CLEAR, (width, 1)), n, seed, allow_missing=0.25)
+    y = oracle.simulated(np.resize(CLEAR, (width, 1)), n, seed, gaps=0.25)
     weights = np.r_[0, rng.integers(1, 4, n - 1)]
     return {"y": y, "weights": weights}, y.repeat(weights, axis=0)
 
@@ -108,7 +108,7 @@ def test_gaps_and_weights_give_the_exact_free_energy():
 def test_chains_give_it_with_or_without_a_guide(with_chains, monkeypatch, allowed):
     """The guide is poor here, so that a fault in its correction would show."""
     monkeypatch.setattr(hamiltonian, "_GUIDE_ERROR", allowed)
-    y = oracle.simulated(CLEAR, 60, seed=2, allow_missing=0.25)
+    y = oracle.simulated(CLEAR, 60, seed=2, gaps=0.25)
     assert_exact(slt.free_energy(slt.FactorModel(1, **oracle.PRIORS), {"y": y}, seed=1), y, 1)
 
 
@@ -272,7 +272,7 @@ def test_the_command_takes_gaps_and_weights_and_writes_loadings(command, tmp_pat
 
 @pytest.mark.full
 def test_the_compiled_program_has_the_interpreters_density():
-    y = oracle.simulated([[1.0], [0.8], [-0.6]], 40, 5, allow_missing=0.2)
+    y = oracle.simulated([[1.0], [0.8], [-0.6]], 40, 5, gaps=0.2)
     program = slt.FactorModel(2).bind(Dataset({"y": y})).program
     ours, theirs = (
         program.choose(name).engine.bind(program.source, program.data_at(0.4), 1, 1)

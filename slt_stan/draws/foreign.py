@@ -1,8 +1,10 @@
-"""Read posterior draws that were made elsewhere."""
+"""Read posterior draws that were made elsewhere: as fits, files, tables or arrays."""
 
 import glob
 import lzma
+import math
 import os
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,13 +17,15 @@ import xarray as xr
 
 from slt_stan import arguments, progress
 from slt_stan.core import Array
-from slt_stan.draws import draw_tables
 from slt_stan.draws.fits import SAMPLE_DIMS, refuse_localised
 from slt_stan.engines import choice
 from slt_stan.results import InputError
 
 _TABLES = (".csv", ".csv.gz", ".csv.bz2", ".csv.xz")
 _MAX_LENGTH_RATIO = 2  # of the longest chain to the shortest, beyond which the files are refused
+CHAIN_COLUMNS = (".chain", "chain", "chain__")
+_ELEMENT = re.compile(r"([A-Za-z]\w*)(?:\[([\d, ]+)\]|((?:\.\d+)+)\.?)?")
+_MOST_CHAINS = 100  # so that a first axis this short cannot be the draws
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def read(draws: Any) -> Foreign:
             [path for given in draws for path in _list_files(Path(given).expanduser())]
         )
     if isinstance(draws, pd.DataFrame):
-        return _of_variables(draw_tables.of_frame(draws))
+        return _of_variables(of_frame(draws))
     if isinstance(draws, xr.Dataset):
         return Foreign(_extract_arrays(draws), None, None)
     if hasattr(draws, "posterior"):
@@ -76,7 +80,7 @@ def read(draws: Any) -> Foreign:
             stats.get("diverging"),
         )
     if isinstance(draws, Mapping) and draws and not isinstance(draws, xr.DataTree):
-        return _of_variables(draw_tables.of_mapping(draws))
+        return _of_variables(of_mapping(draws))
     raise InputError(
         "draws must be a fit, a CmdStanMCMC, the paths of CSV files, a data frame, a mapping of "
         f"arrays, or an ArviZ object with a posterior group; got {arguments.brief(draws)}."
@@ -107,9 +111,7 @@ def _read_exported_table(path: Path) -> pd.DataFrame | None:
     """
     try:
         names = [str(c).lower() for c in pd.read_csv(path, nrows=0, comment="#").columns]
-        is_exported = any(
-            "[" in k or k in ("unnamed: 0", *draw_tables.CHAIN_COLUMNS) for k in names
-        )
+        is_exported = any("[" in k or k in ("unnamed: 0", *CHAIN_COLUMNS) for k in names)
         return pd.read_csv(path, comment="#") if is_exported else None
     except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError):  # CmdStan's reader says why
         return None
@@ -145,7 +147,7 @@ def _read_chain(path: Path, file_count: int) -> dict[str, Array]:
         return {}
     frame = _read_exported_table(path)
     if frame is not None and "lp__" in frame:
-        return {name: np.concatenate(v) for name, v in draw_tables.of_frame(frame).items()}
+        return {name: np.concatenate(v) for name, v in of_frame(frame).items()}
     return choice.read_draws(path)
 
 
@@ -215,3 +217,54 @@ def _stack_chains(by_path: dict[Path, dict[str, Array]]) -> Foreign:
     return _of_variables(
         {k: np.stack([chain[k][-shortest:] for chain in chains]) for k in chains[0]}
     )
+
+
+def of_frame(frame: pd.DataFrame) -> dict[str, Array]:
+    """Return each variable as (chain, draw, ...), from columns named as `b[1,2]` or `b.1.2`."""
+    if "chain" in frame.index.names:
+        frame = frame.reset_index()
+    chain = next((frame[c] for c in frame if str(c).lower() in CHAIN_COLUMNS), None)
+    codes = np.zeros(len(frame), int) if chain is None else pd.factorize(chain)[0]
+    if not len(frame) or codes.min() < 0 or np.ptp(np.bincount(codes)):
+        raise InputError("The table of draws must have as many rows for each chain, and some.")
+    rows = np.argsort(codes, kind="stable").reshape(codes.max() + 1, -1)
+    elements: dict[str, dict[tuple[int, ...], Array]] = {}
+    for label, column in frame.select_dtypes(["number", "bool"]).items():
+        match = _ELEMENT.fullmatch(str(label).strip())
+        if match:
+            index = tuple(map(int, re.findall(r"\d+", match[2] or match[3] or "")))
+            elements.setdefault(match[1], {})[index] = column.to_numpy(float)[rows]
+    if not elements:
+        raise InputError("The table of draws has no numeric column that is named like a parameter.")
+    return {name: _assemble(name, parts) for name, parts in elements.items()}
+
+
+def _assemble(name: str, parts: Mapping[tuple[int, ...], Array]) -> Array:
+    """Return one variable from the (chain, draw) of each element. Raise if any is missing."""
+    indices = sorted(parts)
+    shape = tuple(len(set(axis)) for axis in zip(*indices, strict=False))
+    first, last = indices[0], indices[-1]
+    is_whole = len(indices) == math.prod(shape) and len(set(map(len, indices))) == 1
+    if not is_whole or set(first) - {0, 1} or tuple(np.subtract(last, first) + 1) != shape:
+        raise InputError(f"The table of draws lacks some elements of {name}. Keep all its columns.")
+    stacked = np.stack([parts[index] for index in indices], axis=-1)
+    return stacked.reshape(*stacked.shape[:2], *shape)
+
+
+def of_mapping(given: Mapping[Any, Any]) -> dict[str, Array]:
+    """Return each variable as (chain, draw, ...), from arrays that may lack the chain axis."""
+    try:
+        arrays = {str(name): np.asarray(values, float) for name, values in given.items()}
+    except (TypeError, ValueError):
+        raise InputError("Each variable of the draws must be an array of numbers.") from None
+    are_flat = all(values.ndim == 1 for values in arrays.values())
+    if are_flat and len(set(map(len, arrays.values()))) == 1:
+        return of_frame(pd.DataFrame(arrays))
+    if not all(values.ndim > 1 and len(values) <= _MOST_CHAINS for values in arrays.values()):
+        arrays = {name: values[None] for name, values in arrays.items()}
+    shapes = {values.shape[:2] for values in arrays.values()}
+    if len(shapes) != 1 or len(min(shapes)) < 2:
+        raise InputError(
+            "Each variable of the draws must start with the same axes: (draw) or (chain, draw)."
+        )
+    return arrays

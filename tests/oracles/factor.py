@@ -49,7 +49,7 @@ def free_energy(y, factors, blocks=1, loading_scale=0.6):
     return -logsumexp(found, b=1 / _REPEATS), stats.sem(found)
 
 
-def simulated(loadings, n, seed, allow_missing=0.0):
+def simulated(loadings, n, seed, gaps=0.0):
     """Each value but those of the first column is missing with the chance `gaps`."""
     rng, loadings = np.random.default_rng(seed), np.array(loadings, float)
     y = rng.normal(size=(n, loadings.shape[1])) @ loadings.T + rng.normal(size=(n, len(loadings)))
