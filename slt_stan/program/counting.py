@@ -18,7 +18,7 @@ from slt_stan.engines.optimiser import Optimiser
 from slt_stan.engines.source import Source
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.prior_checks import NO_TERMS
-from slt_stan.program import owners
+from slt_stan.program import ownership
 from slt_stan.program.data import shape_of
 from slt_stan.program.runner import Runner
 from slt_stan.results import InputError, StanError
@@ -158,7 +158,7 @@ def _count_by_rows(
     runner: Runner, points: Arrays, reading: Reading, numbering: Rows
 ) -> Count | None:
     """Return the count, or None unless each term changes with just one row of this numbering."""
-    gauge = owners.Gauge(runner, runner.interpreter, points, numbering)
+    gauge = ownership.Gauge(runner, runner.interpreter, points, numbering)
     slots = gauge.before.shape[1]
     inferred = dataclasses.replace(_count_from_text(runner, reading, slots), sizes=(slots,))
     if not inferred.n:
@@ -180,7 +180,7 @@ def _without_zero_terms(inferred: Count, runner: Runner, points: Arrays) -> Coun
     """Return the count without the terms that are zero whatever the parameters."""
     if not runner.has_light_terms:
         return inferred
-    is_zero = owners.always_zero(runner, runner.interpreter, points)
+    is_zero = ownership.always_zero(runner, runner.interpreter, points)
     before = np.ones(len(is_zero), int) if inferred.repeats is None else inferred.repeats
     return (
         _count_uses(inferred, np.where(is_zero, 0, before)) if before[is_zero].any() else inferred
@@ -190,7 +190,7 @@ def _without_zero_terms(inferred: Count, runner: Runner, points: Arrays) -> Coun
 def _without_unused_rows(inferred: Count, runner: Runner, points: Arrays) -> Count:
     """Return the count without the rows that a likelihood with only a total does not use."""
     layout = runner.tempered.pointwise.observed.layout
-    gauge = owners.Gauge(runner, runner.interpreter, points, layout.rows, by_term=False)
+    gauge = ownership.Gauge(runner, runner.interpreter, points, layout.rows, by_term=False)
     if gauge.count != sum(inferred.sizes):
         return inferred
     is_used = gauge.used_rows()

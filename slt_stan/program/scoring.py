@@ -14,7 +14,7 @@ from slt_stan.dataset import Dataset, row_labels
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.posterior.observations import Arrays
-from slt_stan.program import audit, checks, counting, faithful, owners, traits
+from slt_stan.program import audit, checks, counting, faithful, ownership, traits
 from slt_stan.program.audit import Probes
 from slt_stan.program.hypothesis import Hypothesis
 from slt_stan.program.runner import Runner
@@ -28,7 +28,7 @@ class Findings:
 
     points: Arrays | None = None  # random parameters that have a density
     warnings: dict[tuple[str, str], Doubts] = field(default_factory=dict)  # by route
-    owners: owners.Owners | None = None
+    owners: ownership.Owners | None = None
     traits: dict[str, str] | None = None
 
 
@@ -189,22 +189,22 @@ class Scorer:
         """Return the row of the data that each term belongs to."""
         return self._find_owners(points).rows
 
-    def _find_owners(self, points: Arrays) -> owners.Owners:
+    def _find_owners(self, points: Arrays) -> ownership.Owners:
         """Return the terms' owners, which are measured once, at the first and last points."""
         if self.findings.owners is None:
             self.findings.owners = self._measure_owners({k: v[[0, -1]] for k, v in points.items()})
         return self.findings.owners
 
-    def _measure_owners(self, points: Arrays) -> owners.Owners:
+    def _measure_owners(self, points: Arrays) -> ownership.Owners:
         """Return the row of each term: as counted, as measured, or else as the program reads."""
-        runner, unmoved = self.runner, owners.Owners.as_read(sum(self.count.sizes))
+        runner, unmoved = self.runner, ownership.Owners.as_read(sum(self.count.sizes))
         if self.count.owners is not None:
             return unmoved._replace(rows=self.count.owners)
-        if owners.count_of(runner, runner.layout.rows) != len(unmoved.rows):
+        if ownership.count_of(runner, runner.layout.rows) != len(unmoved.rows):
             return unmoved  # the program's own log_lik has other observations than its data have
 
-        def measure(engine: Engine) -> owners.Owners | None:
-            return owners.Gauge(runner, engine, points, runner.layout.rows).owners(
+        def measure(engine: Engine) -> ownership.Owners | None:
+            return ownership.Gauge(runner, engine, points, runner.layout.rows).owners(
                 must_decode=False
             )
 
