@@ -24,7 +24,7 @@ class Command:
     has_inputs: bool = False
     has_components: bool = True
     usual_kind: str = "normal"  # of y's columns
-    has_gaps: bool = False  # whether y may have missing values
+    allows_missing: bool = False  # whether y may have missing values
     extras: tuple[str, ...] = ()  # further keys of the data, each of which a flag can name
 
 
@@ -128,7 +128,7 @@ FAMILIES = (
             _one_to_four,
             {"--covariance": {"choices": ["diagonal", "full"]}, **_NORMAL},
             criterion="wbic",
-            has_gaps=True,
+            allows_missing=True,
             extras=("weights", "covariates"),
         ),
     ),
@@ -141,7 +141,7 @@ FAMILIES = (
             "components",
             _one_to_four,
             _CONCENTRATION,
-            has_gaps=True,
+            allows_missing=True,
             extras=("exposure", "weights", "covariates"),
         ),
     ),
@@ -155,7 +155,7 @@ FAMILIES = (
             _one_to_four,
             _CONCENTRATION | _KINDS,
             usual_kind="categorical",
-            has_gaps=True,
+            allows_missing=True,
             extras=("weights", "covariates", "exposure"),
         ),
     ),
@@ -168,7 +168,7 @@ FAMILIES = (
             "states",
             _one_to_four,
             _NORMAL | _KINDS,
-            has_gaps=True,
+            allows_missing=True,
             extras=("sequence", "weights", "exposure"),
         ),
     ),
@@ -199,7 +199,7 @@ FAMILIES = (
             _up_to_ledermanns_bound,
             criterion="wbic",
             has_components=False,
-            has_gaps=True,
+            allows_missing=True,
             extras=("weights",),
         ),
     ),

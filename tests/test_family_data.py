@@ -24,9 +24,9 @@ SHORT = {"seed": 1, "iter_sampling": 100}
 
 
 def bound(name, **more):
-    y = Y[:, 0] if name == "ExpNetwork" else Y
-    inputs = {"x": np.sin(PER_ROW)} if name.endswith(("Network", "Rank")) else {}
-    return getattr(slt, name)(1).bind(Dataset({"y": y, **inputs, **more}))
+    model = getattr(slt, name)(1)
+    data = {"y": Y[:, 0], "x": np.sin(PER_ROW)} if "x" in model.data_keys else {"y": Y}
+    return model.bind(Dataset(data | more))
 
 
 @pytest.mark.parametrize("name", sorted(FAMILY_NAMES))

@@ -96,7 +96,7 @@ def read(args: Namespace) -> tuple[dict[str, Any], "pd.DataFrame"]:
         ids,
         args.missing,
         boxes,
-        items=list(args.y) if command.has_gaps else [],
+        items=list(args.y) if command.allows_missing else [],
         either=covariates,
         weights=single.get("weights"),
         is_series="sequence" in command.extras,

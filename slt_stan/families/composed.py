@@ -203,7 +203,7 @@ class Composed(OptimisedFamily):
             ),
             program=make_program("classes.stan", stan_data, density, log_jacobian),
             density=density,
-            prefers_populations=True,
+            prefers_numpy=True,
             values_per_draw=4 * density.layout.dimension + 2 * self.size,
             row_weights=None if sequences else weights,
             doubts=_find_doubts(parts),

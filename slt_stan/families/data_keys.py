@@ -144,7 +144,7 @@ def _find_remedy(key: Any, data: Dataset, known: Sequence[str]) -> str:
             return "Give all that predict the class as the columns of 'covariates'."
         return "It has no covariates; a model with them needs a StanModel."
     if "x" in known and re.fullmatch("offsets?", word):
-        return "Subtract the offset from 'y'."
+        return "Subtract the offset from 'y', if it adds to the mean."
     return ""
 
 

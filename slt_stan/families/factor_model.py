@@ -125,7 +125,7 @@ class FactorModel(Sized):
             density=density,
             is_density_usable=density.layout.dimension <= MAX_PARAMETERS,
             # NUTS diverges where spare factors' ridges meet, and is slow with many patterns.
-            prefers_populations=self.factors > 1 or not patterns.seen.all(),
+            prefers_numpy=self.factors > 1 or not patterns.seen.all(),
             values_per_draw=y.width * (2 * self.factors + 4),
             row_weights=weights,
             doubts=doubts,

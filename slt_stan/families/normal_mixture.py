@@ -74,8 +74,8 @@ class NormalMixture(Composed):
         posterior = super()._bind(data)
         is_learned = posterior.program.data["is_learned"]
         is_full = self.covariance == "full"
-        prefers_populations = bool(is_learned or is_full or not self._is_simple(posterior))
-        return dataclasses.replace(posterior, prefers_populations=prefers_populations)
+        prefers_numpy = bool(is_learned or is_full or not self._is_simple(posterior))
+        return dataclasses.replace(posterior, prefers_numpy=prefers_numpy)
 
     def make_likelihood_program(self, posterior: ClassesPosterior) -> TemperedProgram | None:
         if not self._is_simple(posterior):

@@ -38,7 +38,7 @@ class FamilyPosterior(Posterior):
     model: "BuiltIn"
     density: NumpyDensity | None = None
     is_density_usable: bool = True  # unless it is too large, or the program has another prior
-    prefers_populations: bool = False  # to NUTS, for a fit
+    prefers_numpy: bool = False  # whether a fit takes Gibbs sampling or SMC before NUTS
     row_weights: Array | None = None  # how many people each row stands for, if each has a term
 
     @property
@@ -89,7 +89,7 @@ class FamilyPosterior(Posterior):
             return ("stan",)
         has_sweep = isinstance(self._fast_density, gibbs.HasGibbsSweep)
         in_numpy = ("gibbs", "population") if has_sweep else ("population",)
-        return (*in_numpy, "stan") if self.prefers_populations else ("stan", *in_numpy)
+        return (*in_numpy, "stan") if self.prefers_numpy else ("stan", *in_numpy)
 
     @property
     def _is_small(self) -> bool:

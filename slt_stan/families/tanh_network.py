@@ -120,7 +120,7 @@ class TanhNetwork(OptimisedFamily):
             ),
             program=make_program("tanh_network.stan", stan_data, density, jacobian),
             density=density,
-            prefers_populations=True,
+            prefers_numpy=True,
             values_per_draw=density.layout.dimension,
             doubts=slips.of_measurements(data),
             input_map=mapping,

@@ -54,6 +54,8 @@ class Effects:
     name = "effects"
 
     def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.task.posterior.is_vetted and work.settings.method != "effects":
+            return "a built-in family has no varying effects"
         return "it takes no fraction" if work.settings.fraction else ""
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
@@ -101,9 +103,11 @@ class Bridge:
     def why_not(self, work: Workspace, earlier: Estimates) -> str:
         if work.imported:
             return ""
+        if not work.ratio.upper.chains:
+            return "there is no pilot run to bridge from"
         at_any_size = work.settings.method == "population"
         if constants.needs_crossing(work.ratio.upper, at_any_size=at_any_size):
-            return "there are several modes, or no chains to bridge from"
+            return "there are several modes, or the likelihood is constant"
         return ""
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
