@@ -267,7 +267,8 @@ def _make_estimate(
     fit: Fit, measured: Measured, name: str, scale: str = "", more: Iterable[Doubt] = ()
 ) -> Estimate:
     """Return a measurement as an Estimate, with the fit's warnings and any more."""
-    return Estimate(measured.value, measured.mcse, (*fit.warnings, *more), name, scale)
+    warnings = (*fit.warnings, *more)
+    return Estimate(measured.value, measured.mcse, warnings, name, scale, notes=fit.notes)
 
 
 def _describe_scale(fit: Fit, unit: str) -> str:

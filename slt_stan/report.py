@@ -44,6 +44,11 @@ def format_warning(text: str) -> str:
     return textwrap.fill(f"Warning: {text}", _WIDTH, subsequent_indent="  ")
 
 
+def format_note(text: str) -> str:
+    """Return a note as a labelled paragraph."""
+    return textwrap.fill(f"Note: {text}", _WIDTH, subsequent_indent="  ")
+
+
 def printable(name: object) -> str:
     """Return a name on one line, with a space for each character that XML or TeX cannot hold."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", str(name))
@@ -101,16 +106,18 @@ class Report:
 
     sections: Sequence[Section]
     warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()  # what was done for the user, which is no reason for doubt
 
     def as_text(self, *, with_warnings: bool = True) -> str:
-        """Return the sections with a blank line between them, and then the warnings."""
+        """Return the sections with a blank line between them, the notes and the warnings."""
         body = "\n\n".join(section.as_text() for section in self.sections)
         warnings = self.warnings if with_warnings else ()
-        return "\n".join([body, *map(format_warning, warnings)])
+        return "\n".join([body, *map(format_note, self.notes), *map(format_warning, warnings)])
 
     def as_html(self) -> str:
         """Return HTML in which a notebook leaves dollar signs and backslashes as they are."""
         parts = [section.as_html() for section in self.sections]
+        parts += [f"<p>Note: {html.escape(text)}</p>" for text in self.notes]
         parts += [f"<p><b>Warning:</b> {html.escape(text)}</p>" for text in self.warnings]
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 

@@ -1,6 +1,6 @@
 """What estimators return, and what goes wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slt_stan.doubts import Doubts, distinct
 from slt_stan.report import Report, Reported, Section, format_with_error
@@ -50,6 +50,7 @@ class Estimate(Reported):
     warnings: Doubts = ()
     name: str = "estimate"
     scale: str = ""
+    notes: tuple[str, ...] = field(default=(), kw_only=True)  # on remedies that were applied
 
     def __float__(self) -> float:
         return self.value
@@ -58,7 +59,7 @@ class Estimate(Reported):
         """Return one line with the number, its error and its scale, and the warnings."""
         scale = f"; {self.scale}" if self.scale else ""
         line = f"{self.name} = {format_with_error(self.value, self.mcse)} (MCSE{scale})"
-        return Report([Section([line])], self.warnings)
+        return Report([Section([line])], self.warnings, self.notes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,5 +76,6 @@ class Errors(Reported):
 
     def report(self) -> Report:
         """Return a line for each error, and the warnings."""
-        lines = [self.bayes.without_warnings(), self.gibbs.without_warnings()]
-        return Report([Section(lines)], self.warnings)
+        lines = [error.report().sections[0].as_text() for error in (self.bayes, self.gibbs)]
+        notes = tuple(dict.fromkeys(self.bayes.notes + self.gibbs.notes))
+        return Report([Section(lines)], self.warnings, notes)

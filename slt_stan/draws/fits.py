@@ -73,11 +73,17 @@ def describe(posterior: Posterior, seed: int) -> dict[str, Any]:
         "model_settings": json.dumps(posterior.model.settings() | {**observations.stored_settings}),
         "observed_hash": observed_hash([each.values for each in observations.observed.values()]),
         "seed": seed,
+        "notes": json.dumps(posterior.notes),
         "is_discrete": int(observations.is_discrete),
         **({"used": observations.used} if observations.used else {}),
         **observations.traits,
         **({"why_no_n": observations.why_no_n} if n is None else {"n": n}),
     }
+
+
+def read_notes(attrs: Mapping[Any, Any]) -> tuple[str, ...]:
+    """Return the notes in the attributes of a fit or a free energy."""
+    return tuple(json.loads(attrs.get("notes", "[]")))
 
 
 def common_attributes() -> dict[str, Any]:
@@ -212,6 +218,11 @@ class Fit:
         adapt_delta = self.tree.attrs.get("adapt_delta", 0.8)
         of_nuts = diagnostics.of_transitions(stats, adapt_delta, instead='sampler="population"')
         return (*stored, *of_total, *of_nuts)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was done for the user, to get these draws right."""
+        return read_notes(self.tree.attrs)
 
     def log_lik_blocks(self, new_data: Dataset | None = None) -> Iterator[Array]:
         """Return the terms in blocks of (chain × draw, some observations), stored or recomputed."""

@@ -52,6 +52,7 @@ class FreeEnergy(Estimate):
         if "fraction" in attrs:
             name = f"fractional free energy (b = {attrs['fraction']:g})"
         parts: dict[str, Any] = {"_fit": fit, "_rungs": rungs, "_subject": subject}
+        parts["notes"] = fits.read_notes(attrs)
         return cls(value, mcse, doubts, name, NATS, _attrs=attrs, _fit_doubts=fit_doubts, **parts)
 
     @property

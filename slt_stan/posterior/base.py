@@ -52,6 +52,7 @@ class Posterior(abc.ABC):
     values_per_draw: int  # roughly, for refusing a job that would not fit in memory
     doubts: Doubts = ()  # of every fit
     evidence_doubts: Doubts = ()  # of the free energy
+    notes: tuple[str, ...] = ()  # of every result, on what was mended in the model
     # Each of these is the error for a call that needs what is lacking, or is empty.
     why_no_terms: str = ""
     why_no_evidence: str = ""
