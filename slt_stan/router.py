@@ -22,7 +22,8 @@ from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.free_energies.rungs import Rung
 from slt_stan.inference import verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, POPULATIONS, Candidate
-from slt_stan.methods import by_groups, fitting, free_energy, ladder
+from slt_stan.methods import attempts, by_groups, fitting, free_energy, ladder, remedies
+from slt_stan.methods.attempts import Attempt, FitWorkspace
 from slt_stan.methods.protocol import Method, Outcome
 from slt_stan.methods.task import Task
 from slt_stan.methods.workspace import Workspace, count_allowed_draws
@@ -35,13 +36,19 @@ Work = TypeVar("Work")
 Result = TypeVar("Result")
 
 # By the names that `Posterior.samplers` uses.
-_FIT_METHODS: dict[str, Method[Task, xr.DataTree]] = {
+_FIT_METHODS: dict[str, Method[FitWorkspace, Attempt]] = {
     "gibbs": fitting.Gibbs(),
     "hmc": fitting.Hamiltonian(),
     "population": fitting.Populations(),
     "stan": fitting.StanChains(),
     "groups": by_groups.ByGroups(),
 }
+# They follow those, for as long as the fit has a fault whose remedy the user has left to us.
+_REMEDIES: tuple[Method[FitWorkspace, Attempt], ...] = (
+    remedies.Retuned(),
+    remedies.AcrossModes(),
+    remedies.Longer(),
+)
 
 _EVERY_METHOD: tuple[Method[Workspace, Candidate], ...] = (
     free_energy.Ladder(),
@@ -207,10 +214,8 @@ def _open_bar(task: Task) -> Any:
     return progress.bar("Free energy", unit="draws")
 
 
-def _draw_fit(methods: Sequence[Method[Task, xr.DataTree]], task: Task) -> xr.DataTree:
-    (fit,), record = _try_in_order(methods, task)
-    fit.attrs["route"] = json.dumps(record)
-    return fit
+def _draw_fit(methods: Sequence[Method[FitWorkspace, Attempt]], task: Task) -> xr.DataTree:
+    return attempts.finish(*_try_in_order([*methods, *_REMEDIES], FitWorkspace(task)))
 
 
 def _estimate_free_energy(task: Task) -> FreeEnergy:

@@ -27,6 +27,8 @@ from slt_stan.results import InputError
 LOCALISER = "localiser_gamma"
 # Marks a fit whose observations are groups, with their effects integrated out.
 GROUPED = "grouped_by"
+# The share of divergent transitions that is no warning, since a check for funnels has passed.
+TOLERATED = "tolerated_divergences"
 TOTAL, MODE = "total_log_lik", "mode"
 SAMPLE_DIMS = ("chain", "draw")
 # ArviZ's loo would take any log_likelihood group for that of an ordinary posterior.
@@ -216,13 +218,18 @@ class Fit:
         else:
             of_total = diagnostics.of_total(self.total)
         adapt_delta = self.tree.attrs.get("adapt_delta", 0.8)
-        of_nuts = diagnostics.of_transitions(stats, adapt_delta, instead='sampler="population"')
+        tolerated = self.tree.attrs.get(TOLERATED, 0)
+        of_nuts = diagnostics.of_transitions(stats, adapt_delta, tolerated, 'sampler="population"')
         return (*stored, *of_total, *of_nuts)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What was done for the user, to get these draws right."""
-        return read_notes(self.tree.attrs)
+        """What was done for the user to get these draws right, and any harmless divergences."""
+        notes, diverging = read_notes(self.tree.attrs), np.asarray(self._stats.get("diverging", 0))
+        if not 0 < diverging.mean() <= self.tree.attrs.get(TOLERATED, 0):
+            return notes
+        count = f"{diverging.sum()} of {diverging.size} transitions diverged"
+        return (*notes, f"{count}, which is too few to call for smaller steps.")
 
     def log_lik_blocks(self, new_data: Dataset | None = None) -> Iterator[Array]:
         """Return the terms in blocks of (chain × draw, some observations), stored or recomputed."""

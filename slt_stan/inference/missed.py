@@ -169,8 +169,13 @@ class _Weigher:
 def warnings(
     target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
 ) -> list[Doubt]:
+    """Search for modes that these draws miss, and return the doubts that they raise."""
+    return doubt_unvisited(target, positions, search_modes(target, inv_temp, positions, rng))
+
+
+@np.errstate(all="ignore")
+def doubt_unvisited(target: Target, positions: Array, others: list[Mode]) -> list[Doubt]:
     """Return doubts about missed modes that would change an estimate, as a mere copy would not."""
-    others = search_modes(target, inv_temp, positions, rng)
     if not others:
         return []
     visited_totals = target.points(thin(np.concatenate(positions), 200)).total

@@ -27,9 +27,10 @@ _NO_BRIDGE = verdict.Run(Bridged(0.0, math.inf, math.inf, 0.0, 0.0), 0, 1.0)
 
 
 @np.errstate(all="ignore")
-def sample(target: Target, effort: Effort, draws: int) -> tuple[Draws, list[Doubt]]:
+def sample(
+    explored: Exploration, annealing: Annealing | None, effort: Effort, draws: int
+) -> tuple[Draws, list[Doubt]]:
     """Return draws at the last temperature, with every mode's right weight, and their doubts."""
-    explored, annealing = explore_and_anneal(target, effort)
     target, ensemble, _ = _start_ensemble(explored, annealing, effort)
     ensemble.settle()
     x, modes = ensemble.draws(draws)
@@ -42,10 +43,10 @@ def sample(target: Target, effort: Effort, draws: int) -> tuple[Draws, list[Doub
 def explore_and_anneal(target: Target, effort: Effort) -> tuple[Exploration, Annealing]:
     """Return an exploration of the target at the last temperature, and an annealing down to it."""
     explored = explore(target, effort.stops[-1], effort)
-    return explored, _anneal_once(explored, effort)
+    return explored, anneal_once(explored, effort)
 
 
-def _anneal_once(explored: Exploration, effort: Effort) -> Annealing:
+def anneal_once(explored: Exploration, effort: Effort) -> Annealing:
     """Return the exploration's annealing, or a first one if it made none."""
     return explored.annealing or anneal(explored.target, explored.optima, effort, effort.rung_draws)
 
@@ -59,7 +60,7 @@ def by_populations(
     only the modes that the last points hold. The sum needs no proposal, and does not mind losing
     copies of a mode. `prior` is the log of the prior's constant.
     """
-    annealing = _anneal_once(explored, effort)
+    annealing = anneal_once(explored, effort)
     funnels = explored.target.funnels(annealing.last.position)
     rungs = verdict.of_populations(annealing.inv_temps, annealing.totals, funnels)
     effort.budget.report(0, rungs)

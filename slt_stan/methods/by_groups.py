@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -24,8 +23,8 @@ from slt_stan.inference.effects.estimate import MOST_OUTER
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
 from slt_stan.inference.effort import Budget
-from slt_stan.methods.fitting import StanChains
-from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.attempts import FitWorkspace
+from slt_stan.methods.fitting import FitMethod
 from slt_stan.methods.task import Task
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import OBSERVATION
@@ -53,15 +52,12 @@ def require_suited(posterior: Posterior, settings: Settings) -> None:
     grouping.read_groups(settings.groups, posterior.observations.covariates)
 
 
-class ByGroups:
+class ByGroups(FitMethod):
     """Chains of the shared parameters, with each group's own effects integrated out."""
 
     name = "groups"
 
-    def why_not(self, task: Task, earlier: Sequence[xr.DataTree]) -> str:
-        return ""
-
-    def run(self, task: Task, earlier: Sequence[xr.DataTree]) -> Outcome[xr.DataTree]:
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
         posterior, settings, options = task.posterior, task.settings, task.options
         target = task.make_stan_target()
         rng = np.random.default_rng([settings.seed, _STREAM])
@@ -90,7 +86,7 @@ class ByGroups:
             fit, by_group = _fit_from_draws(task, *drawn)
         else:
             fit, by_group = _fit_without_effects(task, groups)
-        return Outcome([fits.with_terms(fit, by_group, task.posterior.observations)])
+        return fits.with_terms(fit, by_group, task.posterior.observations)
 
 
 def _pick_start(target: StanTarget, rng: np.random.Generator) -> Array:
@@ -122,7 +118,7 @@ def _fit_from_draws(task: Task, positions: Array, terms: Array) -> tuple[xr.Data
 
 def _fit_without_effects(task: Task, groups: Groups) -> tuple[xr.DataTree, Array]:
     """Return an ordinary fit and its terms' sums, for groups with no parameter of their own."""
-    (fit,) = StanChains().run(task, ()).results
+    fit = task.fit_chains()
     view = fits.Fit(fit)
     blocks = task.posterior.compute_terms(view.variables(), task.settings.seed)
     sums = grouping.sum_by_group(blocks, groups.members, view.total.size)

@@ -10,7 +10,7 @@ from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Miscompiled, Refused
-from slt_stan.inference import missed
+from slt_stan.inference import missed, verdict
 from slt_stan.posterior import prior_checks
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.target import StanTarget
@@ -29,11 +29,12 @@ class Coverage(NamedTuple):
     unvisited: Doubts = ()  # warnings of modes that the chains miss
     loss: Loss | None = None
     unchecked: Doubts = ()  # a warning, if the search failed
+    funnels: Doubts = ()  # warnings of funnels, which are looked for after a divergence
     positions: Array | None = None  # (chain, draw, dimension), of the draws that were examined
 
     def warnings(self) -> list[Doubt]:
         """Return the doubts, or raise if the draws lack too much to stand for the posterior."""
-        doubts = [*self.unvisited, *self.unchecked]
+        doubts = [*self.unvisited, *self.unchecked, *self.funnels]
         if not self.loss:
             return doubts
         share = -np.expm1(-self.loss.nats)
@@ -44,7 +45,12 @@ class Coverage(NamedTuple):
 
 
 def examine(
-    target: StanTarget, inv_temp: float, parameters: Mapping[str, Array], seed: int
+    target: StanTarget,
+    inv_temp: float,
+    parameters: Mapping[str, Array],
+    seed: int,
+    *,
+    has_diverged: bool,
 ) -> Coverage:
     """Return what these draws miss. Each of the `parameters` starts with (chain, draw)."""
     chains, length = next((v.shape[:2] for v in parameters.values()), (0, 0))
@@ -55,7 +61,10 @@ def examine(
     try:
         positions = np.array(np.split(target.whole.unconstrain(some), chains))
         prior_checks.require_positions(positions)
-        return _examine(target, inv_temp, positions, seed)
+        coverage = _examine(target, inv_temp, positions, seed)
+        with np.errstate(all="ignore"):
+            funnels = target.funnels(np.concatenate(positions)) if has_diverged else []
+        return coverage._replace(funnels=tuple(map(verdict.of_funnel, funnels)))
     except Miscompiled:
         raise
     except (InputError, Refused) as why:
@@ -92,4 +101,4 @@ def _examine(target: StanTarget, inv_temp: float, positions: Array, seed: int) -
         loss = target.measure_lost_mass(inv_temp, np.concatenate(positions))
         rng = np.random.default_rng(seed)
         unvisited = missed.warnings(target, inv_temp, positions, rng)
-    return Coverage(tuple(unvisited), loss, (), positions)
+    return Coverage(tuple(unvisited), loss, positions=positions)

@@ -2,108 +2,135 @@
 
 import contextlib
 import dataclasses
-import math
-import sys
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xarray as xr
 
 from slt_stan import progress, resources
+from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines.options import Options
 from slt_stan.inference import gibbs, hamiltonian, multimodal
-from slt_stan.inference.effort import POPULATIONS, RUNG_DRAWS, Budget, Effort, mode_statistics
+from slt_stan.inference.effort import Draws, mode_statistics
 from slt_stan.inference.target import Target
+from slt_stan.methods.attempts import Attempt, FitWorkspace, choose_best
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.task import Task
 
-Fits = Sequence[xr.DataTree]
+Attempts = Sequence[Attempt]
 
 
-class Gibbs:
+class FitMethod:
+    """A method whose `draw` can be repeated at another length."""
+
+    name: str
+    remedy = ""  # what it means to a user, if it runs after another has fallen short
+    failure = ""  # why `draw` gives nothing, if it can
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        is_only_short = earlier and choose_best(earlier).open_faults == [Code.FEW_DRAWS]
+        return "more draws will do" if is_only_short else ""
+
+    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        draw = functools.partial(self.draw, work)
+        fit = draw(work.task)
+        if fit is None:
+            return Outcome([], self.failure)
+        return Attempt(fit, work.task, draw, self.remedy if earlier else "").as_outcome()
+
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
+        """Return the task's fit, or None if trying shows the method to be unsuited."""
+        raise NotImplementedError
+
+
+class Gibbs(FitMethod):
     """The Gibbs sampler of a family with classes."""
 
     name = "gibbs"
+    remedy = "these draws are from the Gibbs sampler"
+    failure = "its chains did not pass their checks"
 
-    def why_not(self, task: Task, earlier: Fits) -> str:
-        return "" if task.inv_temp == 1 else "its sweeps cannot be tempered"
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        if work.task.inv_temp != 1:
+            return "its sweeps cannot be tempered"
+        return super().why_not(work, earlier)
 
-    def run(self, task: Task, earlier: Fits) -> Outcome[xr.DataTree]:
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
         shape = task.options.chains, task.options.draws
-        with _sampling_in_numpy(task, self.name) as (target, effort):
+        with sampling_in_numpy(work):
             # Its free energy comes at little cost, and shows whether the modes have their weights.
-            estimate = gibbs.estimate(target, effort, shape)
-            if not gibbs.is_sound(estimate, effort):
-                return Outcome([], "its chains did not pass their checks")
+            estimate = gibbs.estimate(_make_target(task, self.name), work.effort, shape)
+            if not gibbs.is_sound(estimate, work.effort):
+                return None
             assert estimate.draws
-            return Outcome([task.fit_at(*estimate.draws(), self.name)])
+            return task.fit_at(*estimate.draws(), self.name)
 
 
-class Hamiltonian:
+class Hamiltonian(FitMethod):
     """Hamiltonian Monte Carlo on a family's NumPy density, with a dense metric."""
 
     name = "hmc"
+    remedy = "these draws are from Hamiltonian Monte Carlo with a dense metric"
+    failure = "there are several modes"
 
-    def why_not(self, task: Task, earlier: Fits) -> str:
-        return ""
-
-    def run(self, task: Task, earlier: Fits) -> Outcome[xr.DataTree]:
-        with _sampling_in_numpy(task, self.name) as (target, effort):
-            draws = hamiltonian.sample(target, effort, task.options.chains, task.options.draws)
-            if draws is None:
-                return Outcome([], "there are several modes")
-            return Outcome([task.fit_at(*draws, self.name)])
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
+        shape = task.options.chains, task.options.draws
+        with sampling_in_numpy(work):
+            draws = hamiltonian.sample(_make_target(task, self.name), work.effort, *shape)
+            return None if draws is None else task.fit_at(*draws, self.name)
 
 
-class Populations:
+class Populations(FitMethod):
     """Sequential Monte Carlo from the prior, and then chains that jump between the modes."""
 
     name = "population"
+    remedy = "these draws are from sequential Monte Carlo"
 
-    def why_not(self, task: Task, earlier: Fits) -> str:
-        return ""
-
-    def run(self, task: Task, earlier: Fits) -> Outcome[xr.DataTree]:
-        with _sampling_in_numpy(task, self.name) as (target, effort):
-            draws, doubts = multimodal.sample(target, effort, task.options.iter_sampling)
-        (positions, stats), thin = draws, task.options.thin
-        stats = mode_statistics(stats[fits.MODE][:, ::thin])
-        return Outcome([task.fit_at(positions[:, ::thin], stats, self.name, doubts)])
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
+        with sampling_in_numpy(work):
+            target = _make_target(task, self.name)
+            explored, annealing = multimodal.explore_and_anneal(target, work.effort)
+            drawn = multimodal.sample(explored, annealing, work.effort, task.options.iter_sampling)
+        return fit_populations(task, *drawn)
 
 
-class StanChains:
+class StanChains(FitMethod):
     """The Stan program's own chains: NUTS, or the sampler that is written into the program."""
 
     name = "stan"
 
-    def why_not(self, task: Task, earlier: Fits) -> str:
-        return ""
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        return "a faster sampler has run" if earlier else ""
 
-    def run(self, task: Task, earlier: Fits) -> Outcome[xr.DataTree]:
-        draws, doubts = task.draw_chains()
-        sampler = "nuts" if task.program.scheme.has_density else "own"
-        return Outcome([task.examine_and_fit(draws, sampler, doubts)])
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
+        return task.fit_chains()
+
+
+def fit_populations(task: Task, draws: Draws, doubts: Sequence[Doubt]) -> xr.DataTree:
+    """Return the fit of an ensemble's draws, thinned as was asked."""
+    (positions, stats), thin = draws, task.options.thin
+    stats = mode_statistics(stats[fits.MODE][:, ::thin])
+    return task.fit_at(positions[:, ::thin], stats, Populations.name, doubts)
 
 
 @contextlib.contextmanager
-def _sampling_in_numpy(task: Task, sampler: str) -> Iterator[tuple[Target, Effort]]:
-    """Yield the target for one of our own samplers, and its effort, under a progress bar."""
-    options = pilot = task.options
-    if not isinstance(options.inits, list):
-        # The fit's chains are the populations. A program's own pilot has the usual number.
-        pilot = dataclasses.replace(options, chains=min(options.chains, Options.chains), thin=1)
-    stan = dataclasses.replace(task, options=pilot).make_stan_target()
+def sampling_in_numpy(work: FitWorkspace) -> Iterator[None]:
+    """Run one of our own samplers within, on one thread and under a progress bar."""
     with (
         resources.one_thread(),
         np.errstate(all="ignore"),
-        progress.bar("Sampling", unit="draws") as advance,
+        progress.bar("Sampling", unit="draws") as work.advance,
     ):
-        effort = Effort(
-            task.rng,
-            Budget(sys.maxsize, lambda draws, _: advance(draws)),
-            stops=[task.inv_temp],
-            populations=options.chains,
-            rung_draws=math.ceil(POPULATIONS * RUNG_DRAWS / options.chains),
-        )
-        yield task.posterior.make_fastest_target(stan, sampler, task.rng), effort
+        yield
+
+
+def _make_target(task: Task, sampler: str) -> Target:
+    """Return the posterior in the form that suits one of our own samplers."""
+    pilot = task.options
+    if not isinstance(pilot.inits, list):
+        # The fit's chains are the populations. A program's own pilot has the usual number.
+        pilot = dataclasses.replace(pilot, chains=min(pilot.chains, Options.chains), thin=1)
+    stan = dataclasses.replace(task, options=pilot).make_stan_target()
+    return task.posterior.make_fastest_target(stan, sampler, task.rng)

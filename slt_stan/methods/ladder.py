@@ -9,7 +9,6 @@ import numpy as np
 from slt_stan import progress
 from slt_stan.core import Array, bennett
 from slt_stan.core.control_variates import MAX_DIMENSION
-from slt_stan.draws.diagnostics import CAUTIOUS_DELTAS
 from slt_stan.free_energies.rungs import Rung, add_up, judge_sum, rungs_of
 from slt_stan.inference import multimodal, verdict
 from slt_stan.inference.effort import CHAIN_DRAWS, Effort
@@ -103,8 +102,7 @@ class LadderSampler:
                 self._redraw_divergent() or self._fill_gaps(summed) or self._sharpen(summed)
             ):
                 break
-        has_small_steps = any(chains.halvings for chains in self._chains.values())
-        adapt_delta = CAUTIOUS_DELTAS[-1] if has_small_steps else self._first.adapt_delta
+        adapt_delta = max(chains.equivalent_delta for chains in self._chains.values())
         judged = judge_sum(self.rungs, summed, adapt_delta, by_populations=False)
         return judged.with_doubts(*self._coverage.unchecked)
 

@@ -16,6 +16,7 @@ from slt_stan.draws import fits
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
+from slt_stan.inference import verdict
 from slt_stan.methods import coverage
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.driver import Draws, Driver, Request
@@ -119,7 +120,14 @@ class Task:
             remedy = "Lower iter_sampling or raise thin, or pass pointwise=False."
         resources.require_memory(draws * each, f"A fit of {draws} draws", remedy)
 
-    def draw_chains(self) -> tuple[Draws, Doubts]:
+    def fit_chains(self) -> xr.DataTree:
+        """Return the fit of the program's own chains."""
+        draws, doubts = self._draw_chains()
+        return self.examine_and_fit(
+            draws, "nuts" if self.program.scheme.has_density else "own", doubts
+        )
+
+    def _draw_chains(self) -> tuple[Draws, Doubts]:
         """Return the checked draws of the program's own chains, and their doubts."""
         # A program that samples by itself is much faster if it writes only the totals.
         keeps = self.program.scheme.has_density or not self.settings.totals_only
@@ -131,7 +139,7 @@ class Task:
         return self._check(draw)
 
     def draws_at(self, positions: Array, stats: Mapping[str, Array]) -> tuple[Draws, Doubts]:
-        """Return what `draw_chains` does, for positions given as (chain, draw, dimension)."""
+        """Return what `_draw_chains` does, for positions given as (chain, draw, dimension)."""
         flat, shape, cores = np.concatenate(positions), positions.shape[:2], self.options.parallel
 
         def draw(program: TemperedProgram) -> Draws:
@@ -152,7 +160,13 @@ class Task:
         declared = self.program.source.parse().find_declarations("parameters")
         parameters = {name: values for name, values in draws.variables.items() if name in declared}
         target = self.make_stan_target()
-        return coverage.examine(target, self.inv_temp, parameters, self.settings.seed)
+        return coverage.examine(
+            target,
+            self.inv_temp,
+            parameters,
+            self.settings.seed,
+            has_diverged=bool(np.any(draws.stats.get("diverging", False))),
+        )
 
     def fit_at(
         self,
@@ -185,7 +199,10 @@ class Task:
             if redrawn is not None:
                 positions, stats, missed = redrawn
                 return self.fit_at(positions, stats, sampler, missed.warnings())
-        return self.make_fit(draws, sampler, [*doubts, *missed.warnings()])
+        fit = self.make_fit(draws, sampler, [*doubts, *missed.warnings()])
+        if sampler == "nuts" and missed.positions is not None:
+            fit.attrs[fits.TOLERATED] = verdict.RETUNED_DIVERGENCES
+        return fit
 
     def make_fit(self, draws: Draws, sampler: str, doubts: Sequence[Doubt]) -> xr.DataTree:
         """Return the fit of checked draws."""

@@ -54,6 +54,11 @@ class Chains:
     def stats(self) -> dict[str, Array]:
         return {name: self.latest.stats[name] for name in ("diverging", "reached_max_treedepth")}
 
+    @property
+    def equivalent_delta(self) -> float:
+        """The `adapt_delta` that would give about these steps, as rejections go by their square."""
+        return float(1 - (1 - self.request.options.adapt_delta) / 4**self.halvings)
+
     def draw(self, count: int) -> Array:
         self.set_length(count)
         (draws,) = self.run_together([self])

@@ -1,0 +1,135 @@
+"""What the methods for one fit share: the attempts so far, and what remains to be mended."""
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import xarray as xr
+
+from slt_stan.core import mcse
+from slt_stan.doubts import Code
+from slt_stan.draws import fits
+from slt_stan.inference import verdict
+from slt_stan.inference.effort import POPULATIONS, RUNG_DRAWS, Budget, Effort
+from slt_stan.inference.exploration import Exploration, explore
+from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.task import Task
+from slt_stan.posterior.target import StanTarget
+
+
+class Fault(NamedTuple):
+    """A doubt about a fit that another run may settle."""
+
+    words: str  # what a run with it did
+    options: tuple[str, ...]  # with any of these, the user has taken the matter in hand
+
+
+STEP_OPTIONS = ("adapt_delta", "step_size", "adapt_engaged")
+LENGTH_OPTIONS = ("iter_sampling", "thin")
+# The gravest first.
+FAULTS = {
+    Code.UNVISITED_MODE: Fault("missed a mode", ()),
+    Code.CHAINS_DISAGREE: Fault("had chains that disagreed", LENGTH_OPTIONS),
+    Code.FUNNEL: Fault("could not enter a funnel", ()),
+    Code.DIVERGENCES: Fault("diverged", STEP_OPTIONS),
+    Code.FEW_DRAWS: Fault("had too few effective draws", LENGTH_OPTIONS),
+    Code.TREE_DEPTH: Fault("reached the tree-depth limit", ("max_treedepth",)),
+}
+_FEWEST_FOR_MODES = 200  # draws of a chain; with fewer, a high R-hat may be only their noise
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A fit, with the way to draw it again."""
+
+    fit: xr.DataTree
+    task: Task
+    draw: Callable[[Task], xr.DataTree | None]  # None if the method gives up
+    remedy: str = ""  # what was done, unless this is the first attempt
+
+    @functools.cached_property
+    def view(self) -> fits.Fit:
+        """The fit's draws and doubts."""
+        return fits.Fit(self.fit)
+
+    @functools.cached_property
+    def faults(self) -> list[Code]:
+        """The codes of its doubts that another run may settle, the gravest first."""
+        codes = {doubt.code for doubt in self.view.warnings}
+        return [code for code in FAULTS if code in codes]
+
+    @functools.cached_property
+    def is_split(self) -> bool:
+        """Whether its chains disagree by more than a longer run would mend."""
+        total = self.view.total
+        return total.shape[1] >= _FEWEST_FOR_MODES and mcse.r_hat(total) > verdict.HOPELESS_R_HAT
+
+    @property
+    def open_faults(self) -> list[Code]:
+        """Those of its faults whose remedies the user has left to us."""
+        settings = self.task.settings
+        if settings.sampler == "nuts":
+            return []
+        return [
+            code
+            for code in self.faults
+            if not settings.chain_options.keys() & FAULTS[code].options
+            or (code == Code.CHAINS_DISAGREE and self.is_split)
+        ]
+
+    def as_outcome(self) -> Outcome["Attempt"]:
+        """Return it as a method's outcome, which lets the next method run if it has open faults."""
+        return Outcome([self], f"it {_list_faults(self.open_faults)}" if self.open_faults else "")
+
+
+def choose_best(attempts: Sequence[Attempt]) -> Attempt:
+    """Return the attempt whose faults are the least grave, and of equals the last."""
+    return min(reversed(attempts), key=lambda each: [code in each.faults for code in FAULTS])
+
+
+def finish(attempts: Sequence[Attempt], record: dict[str, str]) -> xr.DataTree:
+    """Return the best attempt's fit, with the record of the route and a note on its remedy."""
+    best = choose_best(attempts)
+    notes = list(fits.read_notes(best.fit.attrs))
+    if best is not attempts[0]:
+        notes.append(f"A first run {_list_faults(attempts[0].faults)}, so {best.remedy}.")
+    best.fit.attrs |= {"route": json.dumps(record), "notes": json.dumps(notes)}
+    return best.fit
+
+
+def _list_faults(codes: Sequence[Code]) -> str:
+    return " and ".join(FAULTS[code].words for code in codes)
+
+
+class FitWorkspace:
+    """One fit's task, and a pilot run for its remedies. `advance` moves the progress bar."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.advance: Callable[[float], object] = lambda draws: None
+
+    @functools.cached_property
+    def effort(self) -> Effort:
+        """That of our own samplers, with the fit's chains as their populations."""
+        chains = self.task.options.chains
+        return Effort(
+            self.task.rng,
+            Budget(sys.maxsize, lambda draws, _: self.advance(draws)),
+            stops=[self.task.inv_temp],
+            populations=chains,
+            rung_draws=math.ceil(POPULATIONS * RUNG_DRAWS / chains),
+        )
+
+    @functools.cached_property
+    def stan_target(self) -> StanTarget:
+        """The density of the Stan program, with its NUTS."""
+        return self.task.make_stan_target(self.task.settings.chain_options)
+
+    @functools.cached_property
+    def explored(self) -> Exploration:
+        """New chains of NUTS, where the mass is and in coordinates that suit them."""
+        return explore(self.stan_target, self.task.inv_temp, self.effort, may_anneal=False)

@@ -1,0 +1,257 @@
+"""The methods that mend a fit, in the order in which the router tries them.
+
+Each runs only while the best attempt so far has a fault whose remedy the user has left to us.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+
+from slt_stan.core import Array, mcse
+from slt_stan.doubts import Code, Doubt
+from slt_stan.draws import fits
+from slt_stan.engines import choice
+from slt_stan.engines.protocol import Refused
+from slt_stan.inference import bridge, missed, multimodal, verdict
+from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION
+from slt_stan.inference.exploration import Exploration
+from slt_stan.inference.smc import Annealing
+from slt_stan.inference.target import make_tempered_density
+from slt_stan.methods.attempts import (
+    LENGTH_OPTIONS,
+    STEP_OPTIONS,
+    Attempt,
+    FitWorkspace,
+    choose_best,
+)
+from slt_stan.methods.fitting import Attempts, fit_populations, sampling_in_numpy
+from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.task import Task
+from slt_stan.posterior.chains import Chains
+from slt_stan.results import InputError, MachineError, StanError, UnsampledPrior
+
+# The budget of a new run of NUTS, in leapfrog steps: so many times the first run's, or else a
+# number that takes under a minute on a small program.
+_COST_FACTOR, _CHEAP_LEAPFROGS = 8, 3_000_000
+_MOST_TUNINGS, _TUNING_DRAWS = 5, 200  # three halvings, a deeper tree, and a look at the result
+_DEEPER = 2  # levels of the tree, each of which doubles the longest path
+_MOST_LENGTHENING = 8
+_SPARE_DRAWS = 3  # times the fewest effective draws, since a short run overrates its own
+
+
+class Retuned:
+    """NUTS again: started in the heaviest mode, non-centred, and with its steps tuned."""
+
+    name = "retuned"
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        if not _is_plain_nuts(choose_best(earlier)):
+            return "the draws are not from NUTS"
+        return work.task.program.why_no_target
+
+    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        return _unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
+
+    def _run(self, work: FitWorkspace, first: Attempt) -> Outcome[Attempt]:
+        with sampling_in_numpy(work):
+            explored = work.explored
+            if _needs_populations(work, explored):
+                return Outcome([], "NUTS cannot cross between the modes, or along a boundary")
+            chains = _tune(work.task, explored)
+        if verdict.of_tree_depth(chains.stats) and Code.TREE_DEPTH in first.faults:
+            return Outcome([], "it reaches the tree-depth limit all the same")
+        first_cost = float(first.fit["sample_stats"]["n_steps"].sum())
+        budget = max(_COST_FACTOR * first_cost, _CHEAP_LEAPFROGS)
+        draw = functools.partial(_draw_tuned, explored, chains, budget)
+        fit = draw(work.task)
+        if fit is None:
+            return Outcome([], "its paths are too long for the budget")
+        return Attempt(fit, work.task, draw, _describe_tuning(work, chains)).as_outcome()
+
+
+class AcrossModes:
+    """Chains that jump, started by sequential Monte Carlo if the prior can be sampled."""
+
+    name = "across modes"
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        best = choose_best(earlier)
+        if not _is_plain_nuts(best):
+            return "the draws are not from NUTS"
+        if not {Code.UNVISITED_MODE, Code.CHAINS_DISAGREE, Code.DIVERGENCES} & {*best.open_faults}:
+            return "it would mend none of the faults"
+        return _why_no_populations(work.task)
+
+    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        return _unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
+
+    def _run(self, work: FitWorkspace, best: Attempt) -> Outcome[Attempt]:
+        with sampling_in_numpy(work):
+            explored = work.explored
+            is_slow = best.open_faults == [Code.CHAINS_DISAGREE] and not best.is_split
+            if is_slow and not explored.has_modes:
+                return Outcome([], "the chains are only slow")
+            if not _is_small_enough(explored):
+                return Outcome([], "there are too many parameters")
+            annealing = _anneal_if_possible(work, explored)
+
+        def draw(task: Task) -> xr.DataTree:
+            with sampling_in_numpy(work):
+                length = task.options.iter_sampling
+                draws, doubts = multimodal.sample(explored, annealing, work.effort, length)
+                doubts += verdict.of_crossing(explored.divergent_share_of_pilot())
+            return fit_populations(task, draws, doubts)
+
+        remedy = "these draws are from chains that jump between the parts of the posterior"
+        return Attempt(draw(work.task), work.task, draw, remedy).as_outcome()
+
+
+class Longer:
+    """The best attempt's own method again, with more draws."""
+
+    name = "longer"
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        best = choose_best(earlier)
+        if best.is_split or not {Code.FEW_DRAWS, Code.CHAINS_DISAGREE} & {*best.open_faults}:
+            return "more draws would mend none of the faults"
+        is_fixed = work.task.settings.chain_options.keys() & LENGTH_OPTIONS
+        return "the number of draws was given" if is_fixed else ""
+
+    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        return _unless_it_fails(functools.partial(self._run, choose_best(earlier)))
+
+    def _run(self, best: Attempt) -> Outcome[Attempt]:
+        wanted = _SPARE_DRAWS * verdict.MIN_FIT_DRAWS / mcse.effective_size(best.view.total)
+        factor = int(np.clip(math.ceil(wanted), 2, _MOST_LENGTHENING))
+        length = factor * best.task.options.iter_sampling
+        options = dataclasses.replace(best.task.options, iter_sampling=length)
+        task = dataclasses.replace(best.task, options=options)
+        task.require_room_for_fit()
+        fit = best.draw(task)
+        if fit is None:
+            return Outcome([], "a longer run is beyond the budget, or failed its checks")
+        remedy = f"the run is {factor} times as long"
+        remedy = f"{best.remedy}, and {remedy}" if best.remedy else remedy
+        return Attempt(fit, task, best.draw, remedy).as_outcome()
+
+
+def _unless_it_fails(remedy: Callable[[], Outcome[Attempt]]) -> Outcome[Attempt]:
+    """Return the remedy's outcome. If it fails, the earlier fit stands, with its warnings."""
+    try:
+        return remedy()
+    except (Refused, MachineError):  # the whole call starts again on another engine, or ends
+        raise
+    except (InputError, StanError) as error:
+        return Outcome([], f"it failed: {error}")
+
+
+def _is_plain_nuts(attempt: Attempt) -> bool:
+    """Tell whether NUTS drew it from the program's own density, with no groups."""
+    return attempt.fit.attrs["sampler"] == "nuts" and attempt.task.settings.groups is None
+
+
+def _why_no_populations(task: Task) -> str:
+    """Return why chains that jump may not take the place of NUTS, or nothing if they may."""
+    if not task.settings.leaves_sampler_open:
+        return "an option of NUTS was given"
+    if choice.is_compiled(task.engine):
+        return "a compiled program starts a process for each batch of points"
+    return task.program.why_no_target
+
+
+def _is_small_enough(explored: Exploration) -> bool:
+    """Tell whether chains that jump are worth their cost, which grows fast with the dimension."""
+    limit = LARGEST_DIMENSION if explored.has_modes else CHEAP_DIMENSION
+    return bool(explored.optima.shape[1] <= limit)
+
+
+def _needs_populations(work: FitWorkspace, explored: Exploration) -> bool:
+    """Tell whether no tuning of NUTS would do, and chains that jump may."""
+    if _why_no_populations(work.task) or not _is_small_enough(explored):
+        return False
+    assert explored.chains
+    sampler, positions = explored.chains
+    meets_boundary = sampler.stats["diverging"].mean() > verdict.MAX_DIVERGENCES and (
+        _has_boundary(explored, positions)
+    )
+    return bool(meets_boundary or _doubt_modes(explored))
+
+
+def _has_boundary(explored: Exploration, positions: Array) -> bool:
+    density = make_tempered_density(explored.target, explored.inv_temp)
+    return bridge.has_boundary(density, positions)
+
+
+def _doubt_modes(explored: Exploration) -> list[Doubt]:
+    """Return a doubt if the pilot's chains miss a mode that is no mere copy of theirs."""
+    assert explored.chains
+    return missed.doubt_unvisited(explored.target, explored.chains[1], explored.others)
+
+
+def _anneal_if_possible(work: FitWorkspace, explored: Exploration) -> Annealing | None:
+    """Return an annealing from the prior, or None if that is improper or cannot be sampled."""
+    if work.task.posterior.why_no_evidence:
+        return None
+    try:
+        return multimodal.anneal_once(explored, work.effort)
+    except UnsampledPrior:
+        return None
+
+
+def _tune(task: Task, explored: Exploration) -> Chains:
+    """Return the pilot's chains, with a metric, steps and a tree depth that suit them."""
+    assert explored.chains
+    chains, positions = explored.chains
+    assert isinstance(chains, Chains)
+    given = task.settings.chain_options.keys()
+    # At a boundary steps of any size diverge.
+    keeps_steps = bool(given & STEP_OPTIONS) or _has_boundary(explored, positions)
+    may_deepen = "max_treedepth" not in given
+    for _ in range(_MOST_TUNINGS):
+        before = chains.request
+        chains.tune(keeps_steps)
+        if chains.request is before:
+            if not (may_deepen and verdict.of_tree_depth(chains.stats)):
+                break
+            chains.set_options(max_treedepth=task.options.max_treedepth + _DEEPER)
+            may_deepen = False
+        chains.draw(_TUNING_DRAWS)
+    return chains
+
+
+def _draw_tuned(
+    explored: Exploration, chains: Chains, budget: float, task: Task
+) -> xr.DataTree | None:
+    """Return the task's fit from these chains, or None if it would take over `budget` leapfrogs."""
+    options, target = task.options, explored.target
+    if chains.latest.stats["n_steps"].mean() * options.chains * options.iter_sampling > budget:
+        return None
+    with np.errstate(all="ignore"):
+        positions = chains.draw(options.draws)
+        stats = {k: v for k, v in chains.latest.stats.items() if k not in ("position", "score")}
+        target.require_representable(task.inv_temp, np.concatenate(positions))
+        doubts = _doubt_modes(explored)
+        if stats["diverging"].any():
+            doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
+        positions = target.to_original(positions)
+    fit = task.fit_at(positions, stats, "nuts", doubts)
+    fit.attrs |= {fits.TOLERATED: verdict.MAX_DIVERGENCES, "adapt_delta": chains.equivalent_delta}
+    return fit
+
+
+def _describe_tuning(work: FitWorkspace, chains: Chains) -> str:
+    """Return what is different about these chains, in words."""
+    metric = chains.request.restarts[0].inv_metric
+    changes = {
+        "other coordinates": work.explored.target is not work.stan_target,
+        "a dense metric": metric is not None and metric.ndim == 2,
+        "smaller steps": chains.halvings,
+        "deeper trees": chains.request.options.max_treedepth > work.task.options.max_treedepth,
+    }
+    made = " and ".join(change for change, is_made in changes.items() if is_made)
+    return f"NUTS was run again with {made}" if made else "NUTS was run again where the mass is"
