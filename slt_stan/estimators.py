@@ -1,5 +1,7 @@
-"""Fit -> Estimate. Only `loo` samples, if asked to. docs/definitions.md gives each formula."""
+"""Fit -> Estimate. Only `loo` may sample. docs/definitions.md gives each formula."""
 
+import dataclasses
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,14 +12,15 @@ import pandas as pd
 import xarray as xr
 
 from slt_stan import arguments
-from slt_stan.core import Array, Measured, leave_one_out, pointwise, totals
+from slt_stan.core import Array, Measured, pointwise, totals
 from slt_stan.core.weights import count_effective
 from slt_stan.dataset import Data, Dataset, numeric, require_finite
 from slt_stan.doubts import Code, Doubt, has_code
 from slt_stan.draws import diagnostics
-from slt_stan.draws.fits import Fit, resolve_inv_temp
+from slt_stan.draws.fits import GROUPED, Fit, resolve_inv_temp
+from slt_stan.groups import cross_validation
 from slt_stan.groups.units import Units, require_rows_of, show_progress
-from slt_stan.inference import verdict
+from slt_stan.report import Report, Section, format_number
 from slt_stan.results import NATS, PER_OBSERVATION, Errors, Estimate, InputError
 
 _FEWEST_FOR_SLIPS = 50  # observations, below which a good fit could look like one
@@ -39,12 +42,14 @@ def wbic(fit: xr.DataTree, *, corrected: bool = False) -> Estimate:
     return estimate_wbic(Fit(fit), corrected=corrected)
 
 
-def rlct(fit: xr.DataTree, method: str = "reweight") -> Estimate:
+def rlct(fit: xr.DataTree, method: str | None = None) -> Estimate:
     """The learning coefficient λ, from how E^β[nLₙ] changes with 1/β. Use a fit at "wbic".
 
     method: "reweight" takes the slope from β to 1.5β; "variance" takes it at β, as β² Var[nLₙ].
+        By default it reweights, and takes the variance if the weights are unstable.
     """
-    return estimate_rlct(Fit(fit), method)
+    view = Fit(fit)
+    return estimate_rlct_stably(view) if method is None else estimate_rlct(view, method)
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,6 +62,37 @@ class Loss(Estimate):
 
     terms: Array = field(kw_only=True, compare=False)
     by_group: pd.DataFrame | None = field(default=None, kw_only=True, compare=False)
+
+
+@dataclass(frozen=True, repr=False)
+class LeaveOneOut(Loss):
+    """The leave-one-out loss, with its diagnostics.
+
+    se: its standard error over the observations or groups: how it varies between data sets.
+    p_loo: the effective number of parameters: the loss less that on the training data.
+    pareto_k: of each term's importance weights. Above `max_pareto_k` they are not trusted.
+    refitted: whether each term is from a refit.
+    """
+
+    se: float = field(kw_only=True)
+    p_loo: float = field(kw_only=True)
+    pareto_k: Array = field(kw_only=True, compare=False)
+    max_pareto_k: float = field(kw_only=True)
+    refitted: Array = field(kw_only=True, compare=False)
+
+    def report(self) -> Report:
+        """Return the estimate's line, one for its error and size, and one for the Pareto k."""
+        plain = super().report()
+        good = np.count_nonzero(self.pareto_k <= self.max_pareto_k)
+        bad = np.count_nonzero(self.pareto_k <= 1) - good
+        lines = [
+            *plain.sections[0].paragraphs,
+            f"standard error = {format_number(self.se)}; effective number of parameters (p_loo) = "
+            f"{format_number(self.p_loo)}",
+            f"Pareto k: {good} good (up to {self.max_pareto_k:.2f}), {bad} bad (up to 1), "
+            f"{len(self.pareto_k) - good - bad} very bad",
+        ]
+        return dataclasses.replace(plain, sections=[Section(lines)])
 
 
 def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
@@ -87,50 +123,39 @@ def waic(fit: xr.DataTree, *, groups: Any = None) -> Estimate:
         _describe_scale(view, NATS),
         terms=terms,
         by_group=units.table(loss=terms),
+        notes=view.notes,
     )
 
 
-def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool = False) -> Estimate:
+def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool | None = None) -> LeaveOneOut:
     """The leave-one-out loss, by Pareto-smoothed importance sampling: minus ArviZ's elpd_loo.
 
     groups: to leave out whole groups, a label for each observation, or a data variable's name.
         Effects that belong to one group, or to one observation, are integrated out.
-    refit: fit your Stan program again without each one whose weights fail.
+    refit: a term whose weights fail is taken from the ratio of the normalising constants with and
+        without it, within 400,000 draws for all such terms. True lifts that limit, and False
+        never samples.
     """
     view = Fit(fit)
-    refit = arguments.flag("refit", refit)
-    units = Units(view, groups, leaves_out=True, refits=refit)
-    psis = leave_one_out.losses(units.blocks(), units.shape, view.inv_temp)
-    is_bad = ~(psis.pareto_k <= verdict.MAX_PARETO_K)
-    # Weights that only seem to hold are no better, where a group keeps a parameter of its own.
-    is_bad |= refit and bool(units.doubts)
-    bad = np.flatnonzero(is_bad).tolist()
-    terms, error = psis.losses, psis.total.mcse
-    doubts = [] if refit else [*units.doubts]
-    if bad and refit:
-        error = leave_one_out.losses(units.blocks(is_bad), units.shape, view.inv_temp).total.mcse
-        for unit, (loss, faults) in zip(bad, units.refit(bad), strict=True):
-            terms[unit] = loss.value
-            error = math.hypot(error, loss.mcse)
-            doubts += [fault.about(f"Without {units.name_unit(unit)}") for fault in faults]
-    elif bad:
-        doubts.append(
-            Doubt(
-                Code.INFLUENTIAL_OBSERVATIONS,
-                f"{len(bad)} of {len(terms)} {units.kind} sway the posterior too much to be left "
-                f"out by reweighting (Pareto k up to {np.nanmax(psis.pareto_k):.2f}; the first is "
-                f"{units.name_unit(bad[0])}). {units.remedy}, or use a likelihood with heavier "
-                "tails.",
-            )
-        )
-    return Loss(
+    refit = None if refit is None else arguments.flag("refit", refit)
+    units = Units(view, groups, leaves_out=True, refits=refit is not False)
+    result = cross_validation.validate(units, view.inv_temp, refit)
+    terms = result.losses
+    has_spread = len(terms) > 1 and np.isfinite(terms).all()
+    return LeaveOneOut(
         float(terms.sum()),
-        error,
-        (*units.fit_warnings(leaves_out=True), *doubts),
+        result.mcse,
+        (*units.fit_warnings(leaves_out=True), *result.doubts),
         "LOO",
         _describe_scale(view, NATS),
+        notes=(*view.notes, *result.notes),
         terms=terms,
-        by_group=units.table(loss=terms, pareto_k=psis.pareto_k, refitted=is_bad & refit),
+        by_group=units.table(loss=terms, pareto_k=result.pareto_k, refitted=result.is_refitted),
+        se=math.sqrt(len(terms) * terms.var(ddof=1)) if has_spread else math.nan,
+        p_loo=float((terms + result.log_predictive).sum()),
+        pareto_k=result.pareto_k,
+        max_pareto_k=result.max_pareto_k,
+        refitted=result.is_refitted,
     )
 
 
@@ -146,8 +171,11 @@ def singular_fluctuation(fit: xr.DataTree) -> Estimate:
     """The singular fluctuation ν = βV/2, where V is the functional variance."""
     variance = functional_variance(fit)
     half = Fit(fit).inv_temp / 2
-    return Estimate(
-        half * variance.value, half * variance.mcse, variance.warnings, "singular fluctuation"
+    return dataclasses.replace(
+        variance,
+        value=half * variance.value,
+        mcse=half * variance.mcse,
+        name="singular fluctuation",
     )
 
 
@@ -226,12 +254,14 @@ def estimate_wbic(fit: Fit, *, corrected: bool = False) -> Estimate:
             f'{fit.inv_temp:.7g}. Call slt.sample(model, data, inv_temp="wbic").'
         )
     if corrected:
-        measured = pointwise.corrected_wbic(_summarize(fit), fit.inv_temp)
-        return _make_estimate(fit, measured, "corrected WBIC", NATS)
-    return _make_estimate(fit, totals.expected_loss(fit.total), "WBIC", NATS)
+        name, measured = "corrected WBIC", pointwise.corrected_wbic(_summarize(fit), fit.inv_temp)
+    else:
+        name, measured = "WBIC", totals.expected_loss(fit.total)
+    estimate = _make_estimate(fit, measured, name, f"n = {fit.n}; {NATS}")
+    return _add_notes(estimate, _note_counted_entries(fit))
 
 
-def estimate_rlct(fit: Fit, method: str = "reweight") -> Estimate:
+def estimate_rlct(fit: Fit, method: str) -> Estimate:
     """Return λ by one of the two methods of `rlct`."""
     if arguments.one_of("method", method, ("reweight", "variance")) == "variance":
         return _make_estimate(fit, totals.rlct_by_variance(fit.total, fit.inv_temp), "RLCT")
@@ -257,10 +287,41 @@ def estimate_rlct(fit: Fit, method: str = "reweight") -> Estimate:
 
 def estimate_rlct_stably(fit: Fit) -> Estimate:
     """Return λ by reweighting, or by the variance if the weights fail, as they do for a large λ."""
-    reweighted = estimate_rlct(fit)
-    if has_code(reweighted.warnings, Code.UNSTABLE_WEIGHTS):
-        return estimate_rlct(fit, "variance")
-    return reweighted
+    reweighted = estimate_rlct(fit, "reweight")
+    if not has_code(reweighted.warnings, Code.UNSTABLE_WEIGHTS):
+        return reweighted
+    note = 'The RLCT is by method="variance", since the weights for reweighting were unstable.'
+    return _add_notes(estimate_rlct(fit, "variance"), [note])
+
+
+def _note_counted_entries(fit: Fit) -> list[str]:
+    """Return a note if n was read from a program, and counts the entries of a matrix."""
+    attrs, groups = fit.tree.attrs, fit.tree.children
+    if attrs.get("model") != "StanModel" or GROUPED in attrs or "observed_data" not in groups:
+        return []
+    if fit.n is None or json.loads(attrs["model_settings"]).get("n") is not None:
+        return []
+    observed = groups["observed_data"].data_vars
+    constants = groups["constant_data"].data_vars.values() if "constant_data" in groups else ()
+    # Rows may also be more than their number by being weighted, or by having others beside them.
+    most_rows = sum(len(values) if values.ndim else 1 for values in observed.values())
+    for name, values in observed.items():
+        if values.ndim < 2 or values.size == len(values) or fit.n <= most_rows:
+            continue
+        if fit.n != values.size and any(
+            each.shape == values.shape[:1] and each.values.sum() == fit.n for each in constants
+        ):
+            continue
+        return [
+            f"n = {fit.n} counts the entries of {name}, not its {len(values)} rows. If a row is "
+            f"one observation, pass n={len(values)} to StanModel."
+        ]
+    return []
+
+
+def _add_notes(estimate: Estimate, notes: Iterable[str]) -> Estimate:
+    """Return the estimate with these notes after its own."""
+    return dataclasses.replace(estimate, notes=(*estimate.notes, *notes))
 
 
 def _make_estimate(

@@ -1,47 +1,33 @@
 """A fit's terms for groups that are left out: by integrating out their effects, or by refits."""
 
-import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from slt_stan import progress, resources
-from slt_stan.core import Array, Measured, mcse
-from slt_stan.core.weights import ImportanceWeights
-from slt_stan.doubts import Code, Doubt
-from slt_stan.draws import diagnostics
-from slt_stan.draws.fits import Fit
-from slt_stan.engines.comparison import Comparison
+from slt_stan import resources
+from slt_stan.core import Array
+from slt_stan.draws.fits import MODE, Fit
 from slt_stan.engines.options import Options
-from slt_stan.engines.protocol import Density, Engine, Refused
+from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.families.posterior import FamilyPosterior
+from slt_stan.groups import mending
+from slt_stan.groups.fading import Source
+from slt_stan.groups.of_families import FamilySource
+from slt_stan.groups.of_programs import ProgramSource
 from slt_stan.groups.own_effects import GroupTerms, Tied
-from slt_stan.inference import verdict
-from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.posterior.base import Posterior
-from slt_stan.posterior.driver import Driver, Request, Streams
 from slt_stan.posterior.observations import stored_name
 from slt_stan.posterior.target import StanTarget
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError
 
 T = TypeVar("T")
 
 _FEWEST_DRAWS, _MOST_THINNING = 4000, 4  # fewer draws make Pareto k too noisy
 _MOST_FOR_AN_EFFECT = 5  # observations to a parameter, from which no own effects are looked for
 _AT_BOUND = 30.0  # a logit that is still apart from 0 and 1
-
-_REFIT = Options(iter_warmup=300, iter_sampling=500)
-
-
-class Refitted(NamedTuple):
-    """A group's loss under the posterior of all the others, with the doubts about it."""
-
-    loss: Measured
-    doubts: list[Doubt]
 
 
 class LeavingOut:
@@ -52,7 +38,6 @@ class LeavingOut:
         self._fit = fit
         self._given_members = members
         self._seed = int(fit.tree.attrs.get("seed", 0))
-        self._layout: Layout | None = None
 
     @property
     def can_be_measured(self) -> bool:
@@ -80,19 +65,37 @@ class LeavingOut:
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
-    def refit(self, groups: Sequence[int]) -> list[Refitted]:
-        """Return each group's loss under the posterior of all the others."""
-        if not self._posterior:
-            raise InputError(
-                "refit=True needs the fit of a Stan program of your own, with its posterior and "
-                "data. For another model, fit it again without each group that is named."
+    def refit(self, groups: Sequence[int], max_draws: int) -> list[mending.Mended | None]:
+        """Return what `mending.mend` does for these groups."""
+        fit, posterior = self._fit, self._posterior or self._fit.posterior()
+        members = self._given_members
+        modes = fit.tree["sample_stats"].get(MODE)
+
+        def mend(source: Source) -> list[mending.Mended | None]:
+            return mending.mend(
+                source,
+                np.arange(posterior.observations.term_count) if members is None else members,
+                groups,
+                inv_temp=fit.inv_temp,
+                has_modes=modes is not None and len(np.unique(modes.values)) > 1,
+                seed=self._seed,
+                max_draws=max_draws,
             )
-        refits = []
-        with progress.bar("Refitting", len(groups), unit="fits") as advance:
-            for group in groups:
-                refits.append(self._run(functools.partial(self._refit_on, group)))
-                advance(1)
-        return refits
+
+        def mend_on(
+            engine: Engine, target: StanTarget, positions: Array
+        ) -> list[mending.Mended | None]:
+            draws = np.concatenate(positions)
+            return mend(ProgramSource(posterior, engine, target, draws, fit.inv_temp, self._seed))
+
+        if self._posterior:
+            return self._run(mend_on)
+        if not isinstance(posterior, FamilyPosterior):
+            posterior.require_terms()
+            why = posterior.program.why_no_target or "it is neither a Stan program nor a family"
+            raise InputError(f"A refit must evaluate the model's density, and {why}.")
+        with resources.one_thread(), np.errstate(all="ignore"):
+            return mend(FamilySource(posterior, fit.variables(), self._seed))
 
     @property
     def _members(self) -> Array:
@@ -139,7 +142,7 @@ class LeavingOut:
         return posterior.program.choose("auto").run(run_on)
 
     def _integrate_on(self, engine: Engine, target: StanTarget, positions: Array) -> Array | None:
-        """Do the work of `integrate` on one engine, and keep the effects' layout for refits."""
+        """Do the work of `integrate` on one engine."""
         assert self._posterior
         x = np.concatenate(positions)
         terms = GroupTerms(target, self._posterior, self._members, self._seed)
@@ -152,55 +155,4 @@ class LeavingOut:
             raise Tied("this fit tempers the likelihood given the effects, not the marginal one")
         terms.prepare(layout, x)
         by_group = terms.integrate(x, to_reweigh=True)
-        self._layout = layout
         return by_group.reshape(*positions.shape[:2], -1)
-
-    def _refit_on(
-        self, group: int, engine: Engine, target: StanTarget, positions: Array
-    ) -> Refitted:
-        """Sample the posterior without one group, and return that group's loss under it."""
-        posterior = self._posterior
-        assert posterior
-        x = np.concatenate(positions)
-        program = posterior.leave_out(self._members == group, target.whole.constrain(x[[0, -1]]))
-        terms = GroupTerms(target, posterior, self._members, self._seed)
-        few = x[:: len(x) // 4]
-        bound = engine.bind(program.source, program.data_at(1.0), self._seed, 1)
-        whole = Density(*target.joint(few))
-        without_group = whole.value - terms.given_effects(few)[:, group]
-        if Comparison.of(whole).differ(bound.density(few), without_group, up_to_constant=True):
-            raise StanError(f"{program.source.name} cannot be refitted without some observations.")
-        starts = target.whole.constrain(x[:: len(x) // _REFIT.chains][: _REFIT.chains])
-        inits = [{k: v[chain] for k, v in starts.items()} for chain in range(_REFIT.chains)]
-        request = Request(
-            self._fit.inv_temp,
-            dataclasses.replace(_REFIT, inits=inits),
-            Streams(10 * group + 9),
-            keep_gradients=True,
-        )
-        (draws,) = Driver(engine, program, self._seed).run([request])
-        log_lik = self._score_refit(terms, np.concatenate(draws.stats["position"]), x[-1])[:, group]
-        weights = ImportanceWeights(log_lik.reshape(draws.total.shape))
-        predictive, shares = weights.log_mean, weights.relative
-        remedy = "That group is far from what the others predict."
-        doubts = diagnostics.of_tail(
-            shares, Code.HEAVY_TAIL, "The predictive densities have", remedy
-        )
-        doubts += diagnostics.of_transitions(
-            draws.stats, _REFIT.adapt_delta, verdict.MAX_DIVERGENCES
-        )
-        return Refitted(Measured(-predictive, mcse.standard_error(shares)), doubts)
-
-    def _score_refit(self, terms: GroupTerms, positions: Array, full_draw: Array) -> Array:
-        """Return (draw, group) at a refit's positions. `full_draw` is one of the original fit's.
-
-        The left-out group's effects are now drawn from their prior, so the mean of its likelihood
-        is the marginal one, integrated or not. Integrating only lowers the variance.
-        """
-        by_group = terms.given_effects(positions)
-        if self._layout:
-            with contextlib.suppress(Unsuited):
-                terms.find(full_draw)
-                terms.prepare(self._layout, positions)
-                by_group = terms.integrate(positions)
-        return by_group

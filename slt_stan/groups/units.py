@@ -14,7 +14,8 @@ from slt_stan.doubts import Code, Doubt, Doubts, without_code
 from slt_stan.draws import row_labels
 from slt_stan.draws.fits import GROUPED, Fit
 from slt_stan.groups import grouping
-from slt_stan.groups.leaving_out import LeavingOut, Refitted
+from slt_stan.groups.leaving_out import LeavingOut
+from slt_stan.groups.mending import Mended
 from slt_stan.groups.own_effects import Tied
 from slt_stan.inference.effects.marginal import ImproperEffect, Unsuited
 from slt_stan.results import InputError
@@ -39,6 +40,7 @@ class Units:
         self._is_grouped = groups is not None or GROUPED in fit.tree.attrs
         # Why the terms may be conditional on the units' own effects.
         self.doubts: list[Doubt] = []
+        self.are_tied = False  # whether they are, and refits would do without those effects
         if groups is not None:
             require_rows_of(fit, "groups", groups)
             self._groups = grouping.of_fit(fit, groups)
@@ -63,11 +65,23 @@ class Units:
         return "groups" if self._is_grouped else "observations"
 
     @property
+    def can_be_refitted(self) -> bool:
+        """Whether the fit is an ordinary one that holds its model, its draws and its data."""
+        tree = self._fit.tree
+        has_parts = "model" in tree.attrs and {"posterior", "observed_data"} <= tree.children.keys()
+        return has_parts and GROUPED not in tree.attrs
+
+    @property
     def remedy(self) -> str:
-        """The advice for units whose importance sampling fails."""
-        is_users_program = self._fit.tree.attrs.get("model") == "StanModel"
-        can_refit = is_users_program and GROUPED not in self._fit.tree.attrs
-        return "Pass refit=True" if can_refit else "Refit without each of them"
+        """The advice for units whose importance sampling fails, where no refit was tried."""
+        if self.can_be_refitted:
+            return "Leave out refit=False, and they are refitted."
+        if GROUPED in self._fit.tree.attrs:
+            return "To have them refitted, leave groups= out of slt.sample, and give it to slt.loo."
+        return (
+            "Refitting them needs the model and its data: use the whole fit of slt.sample or "
+            "slt.from_draws."
+        )
 
     def blocks(self, is_ignored: Array | None = None) -> Iterator[Array]:
         """Yield the terms in blocks of (chain × draw, some units), with 0 for ignored units."""
@@ -82,14 +96,16 @@ class Units:
             first = columns.stop
             yield block if is_ignored is None else np.where(is_ignored[columns], 0, block)
 
-    def refit(self, units: Sequence[int]) -> list[Refitted]:
-        """Return the loss of each of these units, from a fit without it."""
-        if GROUPED in self._fit.tree.attrs:
-            raise InputError(
-                "refit=True needs an ordinary fit. Leave groups= out of slt.sample, and give it "
-                "to slt.loo."
-            )
-        return self._leaving_out.refit(units)
+    def refit(self, units: Sequence[int], max_draws: int) -> list[Mended | None]:
+        """Return what `mending.mend` does for these units."""
+        if not self.can_be_refitted:
+            raise InputError(f"refit=True cannot be used on this fit's {self.kind}. {self.remedy}")
+        return self._leaving_out.refit(units, max_draws)
+
+    def refuse_tied_groups(self, why_not_refitted: str = "") -> None:
+        """Raise if these are groups whose terms are given their own effects."""
+        if self.are_tied and self._is_grouped:
+            raise InputError(f"{self.doubts[0]} {why_not_refitted}".strip())
 
     def fit_warnings(self, *, leaves_out: bool = False) -> Doubts:
         """Return the fit's doubts, short of that about latent parameters where it is moot."""
@@ -123,11 +139,10 @@ class Units:
                 f"Some {self.kind} have effects of their own, which cannot be integrated out: "
                 f"{why}. A loss given those effects can be many nats too low. {remedy}"
             )
-            if refits:
-                may_go_on = not (is_tempered or is_improper)
-            else:  # ordinary LOO is the usual practice for a latent series, or a rare category
-                may_go_on = not self._is_grouped and (is_improper or isinstance(why, Tied))
-            if not may_go_on:
+            self.are_tied = refits and not (is_tempered or is_improper)
+            # Ordinary LOO is the usual practice for a latent series, or a rare category.
+            is_usual = not self._is_grouped and (is_improper or isinstance(why, Tied))
+            if not (self.are_tied or is_usual):
                 raise InputError(text) from None
             self.doubts.append(Doubt(Code.OWN_EFFECTS, text))
         self._is_integrated = self._terms is not None

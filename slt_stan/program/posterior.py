@@ -102,6 +102,7 @@ class ProgramPosterior(Posterior):
         return self.scorer.label_observations(row_labels, self.to_parameters(variables))
 
     def leave_out(self, is_left_out: Array, parameters: Arrays) -> TemperedProgram:
+        """Return the program without some terms. `is_left_out` may be any share of each."""
         program, names = self.program.trimmed, self.scorer.runner.tempered.names
         shares = self.scorer.find_shares(is_left_out, parameters)
         key = f"{names.log_lik}_left_out_by_slt"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Body, Expr, Namer, Program
 from slt_stan.language.types import Types
-from slt_stan.split import census, slicing, unfolding
+from slt_stan.split import census, sharing, slicing, unfolding
 from slt_stan.split.census import Census
 from slt_stan.split.flow import Flow
 from slt_stan.split.observations import Layout, Observations
@@ -58,17 +58,21 @@ def find(
 ) -> Pointwise:
     """Return the pointwise terms of the first form of the likelihood that shows them.
 
-    The program is tried as it is. If `unfolds`, it is then unfolded layer by layer, and at last
+    The program is tried as it is. If `unfolds`, it is then unfolded layer by layer. Next, a
+    term that is their count times one expression is shared among the observations. At last
     copies of the observed variables may stand for them.
     """
 
-    def analyse(changed: Program, copies: Collection[str] = ()) -> _Form:
+    def analyse(changed: Program, copies: Collection[str] = (), *, shares: bool = False) -> _Form:
         """Return the form of a program whose model block is all likelihood."""
         new_flow = Flow(changed, observed, flow.sizes, copies)
         new_split = Split(
             unfolding.find_increments(changed.block("model")), (), summarise(new_flow)
         )
-        observations = Observations(changed, observed, new_flow, new_split, types, terms, copies)
+        writer = terms
+        if shares:
+            writer = terms.sharing(sharing.Finder(changed, observed, new_flow, types).find)
+        observations = Observations(changed, observed, new_flow, new_split, types, writer, copies)
         return _Form(changed, new_flow, new_split, observations)
 
     def read(form: _Form) -> Reading:
@@ -101,6 +105,10 @@ def find(
     for changed in unfolding.unfold(program, split.likelihood, types, terms, fresh):
         last = analyse(changed)
         forms.append(last)
+        if not last.observations.layout.why_no_terms:
+            return write(last, read(last))
+    for form in forms:
+        last = analyse(form.program, shares=True)
         if not last.observations.layout.why_no_terms:
             return write(last, read(last))
     for form in forms:

@@ -1,5 +1,6 @@
 """Likelihood statements as normalised expressions: whole, or one observation at a time."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from slt_stan.language.tokens import tokenize
 from slt_stan.language.types import Scope, Type, Types, holding, write_type
 from slt_stan.split.distributions import DESIGN, EVENT_RANKS, NOT_VECTORISED
 from slt_stan.split.roles import refusal
+
+# From a term and its statement to the container whose elements share it equally, if there is one.
+FindSharers = Callable[[Expr, Stmt], Expr | None]
 
 _USUAL_TYPES = [
     Type(base, dims) for base in ("real", "vector", "row_vector", "matrix") for dims in (0, 1, 2)
@@ -51,6 +55,13 @@ class Terms:
         self._flattener = fresh("flattened")
         self._rounder = fresh("whole_numbers")
         self._helpers: dict[str, None] = {}  # an ordered set of Stan functions' texts
+        self._find_sharers: FindSharers = lambda expr, stmt: None
+
+    def sharing(self, find_sharers: FindSharers) -> "Terms":
+        """Return a writer with the same helpers, which shares some terms out among observations."""
+        other = copy.copy(self)
+        other._find_sharers = find_sharers
+        return other
 
     def functions(self) -> tuple[Function, ...]:
         """Return the helper functions that the expressions given out so far call."""
@@ -127,6 +138,12 @@ class Terms:
             place = syntax.span(self.counter, self.counter) if design else self.counter
             return syntax.index(value, place)
 
+        sharers = self._find_sharers(piece.finish(expr), source)
+        kind = self._types.of(expr, scope)
+        if sharers and kind and not kind.rank:
+            count = call("size", sharers)
+            whole = binary(Expr("literal", "1.0"), "*", syntax.bracket(piece.finish(expr)))
+            return Elements((), count, binary(whole, "/", count), sharers)
         over = expr.args[0] if expr.kind == "call" and expr.text == "sum" else expr
         kind = self._types.of(over, scope)
         if kind and kind.rank == 1:
