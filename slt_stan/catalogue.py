@@ -20,7 +20,6 @@ class Command:
     sizes: Callable[[int, int], range]  # those tried by default, from the columns of x and of y
     # argparse's keywords for each flag. A flag's `dest` is a keyword of the family.
     flags: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    criterion: str = "free-energy"  # by default
     has_inputs: bool = False
     has_components: bool = True
     usual_kind: str = "normal"  # of y's columns
@@ -113,7 +112,6 @@ FAMILIES = (
                 },
                 **_NOISE_SD,
             },
-            criterion="wbic",
             has_inputs=True,
             has_components=False,
         ),
@@ -127,7 +125,6 @@ FAMILIES = (
             "components",
             _one_to_four,
             {"--covariance": {"choices": ["diagonal", "full"]}, **_NORMAL},
-            criterion="wbic",
             allows_missing=True,
             extras=("weights", "covariates"),
         ),
@@ -197,7 +194,6 @@ FAMILIES = (
             "the number of factors",
             "factors",
             _up_to_ledermanns_bound,
-            criterion="wbic",
             has_components=False,
             allows_missing=True,
             extras=("weights",),

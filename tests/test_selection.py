@@ -39,8 +39,9 @@ def test_compare_refuses_other_observations():
 
 def test_select_gives_the_same_table_with_and_without_fits():
     (data, _), models = classic_data(60), {f"rank {h}": slt.ReducedRank(h) for h in (2, 3)}
-    table, fits = slt.select(models, data, seed=5, iter_sampling=500, return_fits=True)
-    assert table.equals(slt.select(models, data, seed=5, iter_sampling=500))
+    options = {"criterion": "wbic", "seed": 5, "iter_sampling": 500}
+    table, fits = slt.select(models, data, return_fits=True, **options)
+    assert table.equals(slt.select(models, data, **options))
     assert list(slt.compare(fits)["wbic"]) == list(table["wbic"])
     assert len({fit.attrs["seed"] for fit in fits.values()}) == 2
 
@@ -62,7 +63,11 @@ def test_select_by_waic():
 def test_the_figures_show_the_tables_numbers():
     data, _ = classic_data()
     table = slt.select(
-        {h: slt.ReducedRank(h, **CLASSIC) for h in (4, 1, 3)}, data, seed=1, iter_sampling=500
+        {h: slt.ReducedRank(h, **CLASSIC) for h in (4, 1, 3)},
+        data,
+        criterion="wbic",
+        seed=1,
+        iter_sampling=500,
     )
     _, (left, right) = pyplot.subplots(1, 2)
     assert slt.plots.criterion(table, ax=left) is left

@@ -146,8 +146,9 @@ def _add_select(
             family.add_argument(
                 "--criterion",
                 nargs="+",
+                default=["free-energy"],
                 choices=[*_CRITERIA, "sbic", "wsbic"],
-                help=f"several stand side by side; the first ranks (default {command.criterion})",
+                help="several stand side by side; the first ranks (default free-energy)",
             )
         elif command.has_components:
             _add_reports(family, is_series=listed.name == "HiddenMarkov")
@@ -261,6 +262,13 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="HYPOTHESIS",
         help='also rank each program under each of these, such as "b[2] == 0" or "b[1] < b[2]"',
+    )
+    parser.add_argument(
+        "--prior-probabilities",
+        nargs="+",
+        type=float,
+        metavar="P",
+        help="one for each program, and then for each program's hypotheses (default equal)",
     )
     parser.add_argument("--table", choices=["markdown", "latex"], help="print it for a document")
 

@@ -159,6 +159,7 @@ def compare(args: Namespace) -> int:
         data[label] = data[name]
     criteria = [name.replace("-", "_") for name in args.criterion]
     options = pick_given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
+    options |= pick_given(args, "prior_probabilities")
     table = slt.select(models, data, criterion=criteria, **options)
     if args.table and not args.json:
         print(table.to_markdown() if args.table == "markdown" else table.to_latex().rstrip())

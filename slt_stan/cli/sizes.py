@@ -21,16 +21,10 @@ if TYPE_CHECKING:
 
 _MOST_DEFAULT_SIZES = 10  # beyond the first, when --sizes is not given
 NO_LOADINGS = "The chosen model has no factors, so no loadings were written."
-_BY_WBIC = (
-    "This ranks by WBIC, which often takes too many clusters. To count them, run "
-    "'slt-stan choose-size {}' with the same flags. --criterion wbic silences this."
-)
 
 
 def select(args: Namespace) -> int:
     """Print a ranking of a family's sizes, write what is asked for, and return the exit code."""
-    from slt_stan.selection.ranking import find_advised
-
     command = args.listed.command
     destination = getattr(args, "clusters", None)
     require_writable(args)
@@ -39,16 +33,14 @@ def select(args: Namespace) -> int:
     family = getattr(slt, args.listed.name)
     settings = pick_given(args, *args.settings)
     models = {size: family(size, **settings) for size in args.sizes or sizes}
-    criteria = [name.replace("-", "_") for name in args.criterion or [command.criterion]]
+    criteria = [name.replace("-", "_") for name in args.criterion]
     options = pick_given(args, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
     table = slt.select(models, data, criterion=criteria, **options)
     seed = table.attrs["seed"]
     title = f"{args.file.name}: {describe(data)}, seed {seed}."
     print_ranking(args, table, title, command.unit)
-    if command.has_components and not args.criterion and criteria == ["wbic"]:
-        warn([_BY_WBIC.format(command.name)])
     structure: Any = None
-    best = models[find_advised(table)]
+    best = models[table.index[0]]
     has_loadings = (
         "loadings" in args and best.size and (args.plot or args.loadings or args.rotation)
     )

@@ -37,8 +37,6 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax = prepare_panel(ax)
     ordered, places = _arrange_by_size(table, ax)
     excess = ordered[present] - ordered[present].min()
-    if "bic" in excess:
-        excess["bic"] /= table.attrs.get("bic_scale", 1)
     for name, style in zip(present, itertools.cycle(STYLES)):
         error = 2 * ordered[f"{name}_mcse"] if f"{name}_mcse" in ordered else None
         label = LABELS[name] + (" ± 2 MCSE" if error is not None else "")
@@ -52,7 +50,7 @@ def criterion(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     if probability is not None:
         above = ax.secondary_xaxis("top")
         above.set_xticks(places, [f"{p:.2f}" for p in probability[ordered.index]], fontsize=9)
-        above.set_xlabel(f"probability, under a {table.attrs['size_prior']} prior", fontsize=9)
+        above.set_xlabel(f"probability, under a {table.attrs['prior']} prior", fontsize=9)
     _scale_excess_axis(ax, excess.max().max())
     ax.legend(frameon=False)
     return ax

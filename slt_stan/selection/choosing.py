@@ -13,6 +13,7 @@ import pandas as pd
 from slt_stan import arguments, estimators, progress, router
 from slt_stan.catalogue import FAMILY_NAMES
 from slt_stan.dataset import Data, Dataset
+from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
 from slt_stan.families.protocol import NestedModel
@@ -20,8 +21,9 @@ from slt_stan.free_energies.ladder import Ladder
 from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.posterior.base import Model, Posterior, bind
 from slt_stan.results import Estimate, InputError, SltError
-from slt_stan.selection import comparability, improper, nested
-from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row, rank
+from slt_stan.selection import comparability, improper, model_prior, nested
+from slt_stan.selection.model_prior import ModelPrior, Probabilities
+from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row, rank, sort_names
 from slt_stan.selection.wsbic import wsbic
 from slt_stan.settings import Settings
 
@@ -29,6 +31,8 @@ PREDICTIVE: dict[str, Callable[..., Estimate]] = {"waic": estimators.waic, "loo"
 OF_MAXIMA = ("sbic", "wsbic")
 OF_RESULTS = ("wbic", *PREDICTIVE, "free_energy")
 CRITERIA = (*OF_RESULTS, *OF_MAXIMA)
+# Whoever gives one of these wants a free energy, and nothing in its place.
+_ASKING_FOR_EVIDENCE = ("method", "fit", "fraction", "precision", "max_draws", "max_rungs")
 
 Cells = dict[tuple[Hashable, str], Row]  # by the model's name and the criterion
 Routes = dict[tuple[Hashable, str], router.Route[Any]]  # likewise
@@ -51,20 +55,24 @@ def compare(
     criterion: str | None = None,
     groups: Any = None,
     refit: bool = False,
+    prior_probabilities: Probabilities | None = None,
 ) -> pd.DataFrame:
     """Rank fits, free energies or ladders of the same observations, given by name; best first.
 
-    criterion: for fits "wbic" (the default), "waic" or "loo"; for free energies and ladders
-        "free_energy" or "wbic". The default is the first, with WBIC beside it if their other
-        temperatures have been sampled.
+    criterion: "free_energy", "loo", "waic" or "wbic". By default free energies and ladders are
+        ranked as such, with WBIC beside them if their other temperatures have been sampled;
+        posterior fits by LOO; and fits at WBIC's temperature by WBIC.
     groups: for "waic" and "loo", as they take it.
     refit: for "loo", as it takes it.
+    prior_probabilities: for free energies, a positive number for each model, by name or in order.
+        They need not add up to 1. By default they are equal, except that sizes of one family
+        have the prior of `choose_size`. The most probable model comes first.
     """
     _require_named(results, "results")
     sources = {name: _to_source(result) for name, result in results.items()}
     ladders = {name: each for name, each in sources.items() if isinstance(each, Ladder)}
     views = {name: each for name, each in sources.items() if isinstance(each, fits.Fit)}
-    default = "free_energy" if len(ladders) == len(sources) else "wbic"
+    default = _choose_criterion_of_results(views)
     chosen = arguments.one_of("criterion", default if criterion is None else criterion, OF_RESULTS)
     if groups is not None and chosen == "wbic":
         raise InputError(
@@ -72,6 +80,7 @@ def compare(
             'Compare such fits without it, or name the criterion "loo" or "waic".'
         )
     _require_use_of(groups, refit, [chosen])
+    given_prior = _check_prior(prior_probabilities, list(results), chosen)
     attrs = {name: _get_attributes(source) for name, source in sources.items()}
     _require_comparable(attrs, views, chosen)
 
@@ -83,13 +92,15 @@ def compare(
     bias = comparability.doubt_wbic(views) if chosen == "wbic" and not ladders else {}
     subjects = _recover_subjects(sources)
     if not subjects:
-        return _rank_with_doubts(rows, chosen, attrs, bias)
+        return _rank_with_doubts(rows, chosen, attrs, given_prior, bias)
 
     models = {name: model for name, (model, _) in subjects.items()}
     first = next(iter(subjects))
     _, data = subjects[first]
-    of_winner = nested.doubt_winner(models, data, rows, chosen, int(attrs[first]["seed"]))
-    table = _rank_with_doubts(rows, chosen, attrs, bias, of_winner)
+    prior = given_prior or _choose_prior(models, chosen)
+    best = sort_names(rows, chosen, prior)[0]
+    of_winner = nested.doubt_winner(models, data, best, int(attrs[first]["seed"]))
+    table = _rank_with_doubts(rows, chosen, attrs, prior, bias, of_winner)
     nested.add_sizes(table, models)
     return table
 
@@ -99,7 +110,8 @@ def select(
     models: Mapping[Any, Model],
     data: Data,
     *,
-    criterion: str | Sequence[str] = ...,
+    criterion: str | Sequence[str] | None = ...,
+    prior_probabilities: Probabilities | None = ...,
     seed: int | None = ...,
     return_fits: Literal[False] = ...,
     **options: Any,
@@ -111,7 +123,8 @@ def select(
     models: Mapping[Any, Model],
     data: Data,
     *,
-    criterion: str | Sequence[str] = ...,
+    criterion: str | Sequence[str] | None = ...,
+    prior_probabilities: Probabilities | None = ...,
     seed: int | None = ...,
     return_fits: Literal[True],
     **options: Any,
@@ -122,7 +135,8 @@ def select(
     models: Mapping[Any, Model],
     data: Data,
     *,
-    criterion: str | Sequence[str] = "wbic",
+    criterion: str | Sequence[str] | None = None,
+    prior_probabilities: Probabilities | None = None,
     seed: int | None = None,
     return_fits: bool = False,
     **options: Any,
@@ -130,14 +144,21 @@ def select(
     """Fit the models, given by name, to the same data, and rank them; best first.
 
     data: one data set, or one for each model under its name. The observed values must be the same.
-    criterion: "wbic", "waic", "loo", "free_energy", "sbic" or "wsbic". Several stand side by side,
-        ranked by the first.
-    return_fits: also return what was sampled for the first criterion that samples, by name.
+    criterion: "free_energy", "loo", "waic", "wbic", "sbic" or "wsbic". Several stand side by side,
+        ranked by the first. The default is the free energy. Where the priors allow no Bayes
+        factor, it is LOO, with a warning that says so.
+    prior_probabilities: of the models, as for `compare`.
+    return_fits: also return what was sampled for the first criterion that samples, by name. For
+        the free energy that is its result, whose `.fit` is the posterior.
     options: `engine` and the others of `sample`, or of `free_energy`; `refit` of `loo`; and
-        `groups`, which makes groups the observations of "loo", "waic" and "wbic".
+        `groups`, which makes groups the observations of "loo", "waic" and "wbic". With no
+        criterion, `refit=True` ranks by LOO, and `groups` puts WBIC beside the free energy.
     """
     _require_named(models, "models")
-    criteria = _list_criteria(criterion)
+    criteria = _choose_criteria(options) if criterion is None else _list_criteria(criterion)
+    given_prior = _check_prior(prior_probabilities, list(models), criteria[0])
+    asks_for_evidence = given_prior or any(name in options for name in _ASKING_FOR_EVIDENCE)
+    may_fall_back = criterion is None and criteria[0] == "free_energy" and not asks_for_evidence
     datasets = _assign_datasets(models, data)
     dataset = next(iter(datasets.values()))
     is_shared = all(each is dataset for each in datasets.values())
@@ -146,6 +167,10 @@ def select(
 
     with progress.shown(request.show_progress):
         posteriors = _bind_all(models, datasets)
+        no_evidence = _doubt_evidence(posteriors) if may_fall_back else {}
+        if no_evidence:
+            criteria = ["loo"]
+            request = request._replace(criteria=criteria)
         attrs = _describe_all(posteriors, request)
         window = _choose_window(posteriors, request)
         if window.names:
@@ -162,14 +187,57 @@ def select(
     bias: DoubtsByModel = {}
     if checks_bias:
         bias = comparability.doubt_wbic({name: fits.Fit(fit) for name, fit in kept.items()})
+    prior = given_prior or (_choose_prior(models, criteria[0]) if is_shared else None)
     if is_shared:
-        doubts.append(nested.doubt_winner(models, dataset, rows, criteria[0], seed))
-    table = _rank_with_doubts(rows, criteria[0], attrs, bias, *doubts)
+        best = sort_names(rows, criteria[0], prior)[0]
+        doubts.append(nested.doubt_winner(models, dataset, best, seed))
+    table = _rank_with_doubts(rows, criteria[0], attrs, prior, no_evidence, bias, *doubts)
     improper.drop_free_energies(table, window.names)
     table.attrs["seed"] = seed
     if is_shared:
         nested.add_theory(table, models, dataset)
     return (table, kept) if return_fits else table
+
+
+def _choose_criterion_of_results(views: Mapping[Any, fits.Fit]) -> str:
+    """Return the criterion that suits these fits, or the free energy if no result is a fit."""
+    if not views:
+        return "free_energy"
+    return "loo" if all(view.inv_temp == 1 for view in views.values()) else "wbic"
+
+
+def _choose_criteria(options: Mapping[str, Any]) -> list[str]:
+    """Return the free energy as the criterion, unless an option belongs to another."""
+    if options.get("refit"):
+        return ["loo"]
+    if options.get("inv_temp") == "wbic":
+        return ["wbic"]
+    # The free energy is the same however the observations are grouped.
+    return ["free_energy"] if options.get("groups") is None else ["free_energy", "wbic"]
+
+
+def _doubt_evidence(posteriors: Mapping[Any, Posterior]) -> DoubtsByModel:
+    """Return a doubt for each model that rules out a Bayes factor, if LOO can rank them all."""
+    reasons = {k: each.why_no_evidence for k, each in posteriors.items() if each.why_no_evidence}
+    lacks_loo = any(each.why_no_terms or each.why_no_likelihood for each in posteriors.values())
+    if not reasons or lacks_loo or improper.is_shared(posteriors):
+        return {}
+    lead = "There is no Bayes factor, so this ranks by LOO, which says how well the models predict."
+    return {name: [Doubt(Code.IMPROPER_PRIOR, f"{lead} {why}")] for name, why in reasons.items()}
+
+
+def _check_prior(given: Any, names: Sequence[Hashable], criterion: str) -> ModelPrior | None:
+    """Return the prior over the models that the user gave, if any."""
+    if given is not None and criterion != "free_energy":
+        raise InputError(
+            f'prior_probabilities= is for a ranking by the free energy, not by "{criterion}".'
+        )
+    return model_prior.check(given, names)
+
+
+def _choose_prior(models: Mapping[Any, Model], criterion: str) -> ModelPrior | None:
+    """Return the prior over sizes, if these are sizes of one family under the free energy."""
+    return nested.choose_prior(models) if criterion == "free_energy" else None
 
 
 def _list_criteria(criterion: str | Sequence[str]) -> list[str]:
@@ -397,11 +465,13 @@ def _rank_with_doubts(
     rows: Mapping[Hashable, Row],
     criterion: str,
     attrs: comparability.Attributes,
+    prior: ModelPrior | None,
     *doubts: DoubtsByModel,
 ) -> Ranking:
     """Return the ranking, with these doubts and any about whether the models are comparable."""
     of_priors = comparability.doubt_priors(attrs) if criterion == "free_energy" else {}
-    table = rank(rows, criterion, comparability.doubt_observations(attrs), of_priors, *doubts)
+    of_observations = comparability.doubt_observations(attrs)
+    table = rank(rows, criterion, of_observations, of_priors, *doubts, prior=prior)
     first = next(iter(attrs.values()))
     improper.drop_free_energies(table, json.loads(first.get("improper", "{}")))
     if criterion == "free_energy" and first.get("fraction"):

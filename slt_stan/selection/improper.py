@@ -21,6 +21,7 @@ from slt_stan.program.posterior import ProgramPosterior
 from slt_stan.results import InputError
 from slt_stan.selection.ranking import Ranking
 from slt_stan.settings import Settings
+from slt_stan.split.hypotheses import Part
 
 _PILOT = {"chains": 2, "iter_warmup": 300, "iter_sampling": 200}
 # Times the range of the pilots' draws. A Cauchy tail then loses less than 0.001 of its mass.
@@ -60,13 +61,27 @@ def drop_free_energies(table: Ranking, names: Collection[str]) -> None:
         table.attrs["improper"] = list(names)
 
 
-def find_window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
-    """Return the bounds for an improper prior that all the models share. Otherwise it is empty."""
+def is_shared(posteriors: Mapping[Any, Posterior]) -> bool:
+    """Tell whether there are several models, and all have the same improper prior."""
+    priors = list(_find_priors(posteriors).values())
+    return bool(priors) and all(prior == priors[0] for prior in priors)
+
+
+def _find_priors(
+    posteriors: Mapping[Any, Posterior],
+) -> dict[Any, dict[Part, flat_priors.ImproperPrior]]:
+    """Return each model's improper priors, if there are several models and all have some."""
     programs = {k: each for k, each in posteriors.items() if isinstance(each, ProgramPosterior)}
     if len(posteriors) < 2 or len(programs) < len(posteriors):
-        return Window()
+        return {}
     priors = {name: flat_priors.of(each.model, each.data) for name, each in programs.items()}
-    if not all(priors.values()):
+    return priors if all(priors.values()) else {}
+
+
+def find_window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Window:
+    """Return the bounds for an improper prior that all the models share. Otherwise it is empty."""
+    priors = _find_priors(posteriors)
+    if not priors:
         return Window()
     (first, shared), *others = priors.items()
     for name, other in others:

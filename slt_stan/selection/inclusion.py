@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import expit, logit, logsumexp, softmax
+from scipy.special import expit, logsumexp, softmax
 
 from slt_stan import arguments, executors, progress, resources
 from slt_stan.core import Array, mcse
@@ -20,7 +20,8 @@ from slt_stan.program import hypothesis
 from slt_stan.program.stan_model import StanModel
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import Estimate, InputError
-from slt_stan.selection import improper
+from slt_stan.selection import improper, model_prior
+from slt_stan.selection.publishing import Publishable
 from slt_stan.selection.ranking import Ranking, rank
 from slt_stan.selection.weighing import Submodel, Weigher, Weighing, hold_at_zero
 from slt_stan.settings import Settings
@@ -56,17 +57,21 @@ def inclusion(
     terms: Sequence[Any] | Mapping[Any, Any],
     *,
     models: Sequence[Sequence[Any]] | None = None,
+    prior_probabilities: model_prior.Probabilities | Callable[..., float] | None = None,
     seed: int | None = None,
     client: Any = None,
     workers: int | None = None,
     show_progress: bool = True,
     **options: Any,
 ) -> Inclusion:
-    """Weigh the models that hold some of the terms at zero, each with equal prior probability.
+    """Weigh the models that hold some of the terms at zero.
 
     terms: parameters or their elements, such as "b[1]", "b[2:4]" or "tau". A list of those is one
         term too. A mapping gives them names of your own.
     models: for each model to weigh, the terms that it includes. By default every subset.
+    prior_probabilities: a positive number for each model; by default they are equal. Give a list
+        in the order of `models`, a mapping from their names in the table, or a function of the
+        tuple of a model's terms. They need not add up to 1.
     client, workers: as for `study`.
     options: those of `free_energy`, such as precision.
     """
@@ -79,6 +84,9 @@ def inclusion(
     seed = arguments.seed_or_random(seed)
     parts = hypothesis.named_parts(model, dataset, terms, "terms")
     subsets = _list_subsets(list(parts), models)
+    names = [_name_model(list(parts), subset) for subset in subsets]
+    prior = _check_prior(prior_probabilities, list(parts), subsets, models)
+    log_prior = model_prior.get_log_masses(prior, names)
     settings = Settings.of(options, seed, for_free_energy=True)
     # For each model, the parameters that it holds at zero.
     held = [
@@ -90,20 +98,20 @@ def inclusion(
         window = improper.find_window(ends, settings)
         weigher = Weigher(model.given(*window.hypotheses), dataset, settings)
         weighings = _weigh_all(weigher, held, seed, client, workers)
-        names = [" + ".join(str(k) for k in parts if k in subset) or "none" for subset in subsets]
         values = np.array([_total_free_energy(each, weighings).value for each in weighings])
-        draws = _average_draws(weigher, held, weighings, names, softmax(-values), seed)
+        energies = values - log_prior
+        draws = _average_draws(weigher, held, weighings, names, softmax(-energies), seed)
     rows: dict[Hashable, dict[str, Estimate]] = {
         name: {"free_energy": _total_free_energy(each, weighings)}
         for name, each in zip(names, weighings, strict=True)
     }
-    table = rank(rows, "free_energy")
+    table = rank(rows, "free_energy", prior=prior)
     improper.drop_free_energies(table, window.names)
     table.attrs["seed"] = seed
     holds = {term: np.array([term in subset for subset in subsets]) for term in parts}
-    records = [_summarise_term(values, weighings, is_in) for is_in in holds.values()]
+    records = [_summarise_term(energies, log_prior, weighings, is_in) for is_in in holds.values()]
     index = pd.Index(list(parts), name="term", tupleize_cols=False)
-    return Inclusion(pd.DataFrame(records, index), table, draws)
+    return Inclusion(Publishable(records, index), table, draws)
 
 
 def _list_subsets(
@@ -118,13 +126,45 @@ def _list_subsets(
     if given is None:
         sizes = range(len(terms), -1, -1)
         return [frozenset(subset) for k in sizes for subset in itertools.combinations(terms, k)]
-    subsets = [frozenset([subset] if isinstance(subset, str) else subset) for subset in given]
+    subsets = [_to_subset(listed) for listed in given]
     unknown = [term for subset in subsets for term in subset if term not in terms]
     if unknown:
         raise InputError(f"models names {unknown[0]!r}, which is not among the terms: {terms}.")
     if len(set(subsets)) < max(len(subsets), 2):
         raise InputError("models must list two or more different sets of terms, each once.")
     return sorted(subsets, key=len, reverse=True)
+
+
+def _to_subset(listed: Sequence[Any]) -> frozenset[Hashable]:
+    """Return the terms of one entry of `models`, which may be a single term by itself."""
+    return frozenset([listed] if isinstance(listed, str) else listed)
+
+
+def _name_model(terms: list[Hashable], subset: frozenset[Hashable]) -> str:
+    """Return the name in the table of the model that includes this subset of the terms."""
+    return " + ".join(str(term) for term in terms if term in subset) or "none"
+
+
+def _check_prior(
+    given: Any,
+    terms: list[Hashable],
+    subsets: list[frozenset[Hashable]],
+    models: Sequence[Sequence[Any]] | None,
+) -> model_prior.ModelPrior | None:
+    """Return the prior over the models that the user gave, if any."""
+    if callable(given):
+        given = {
+            _name_model(terms, subset): given(tuple(term for term in terms if term in subset))
+            for subset in subsets
+        }
+    if models is not None:
+        subsets = [_to_subset(listed) for listed in models]  # in the user's order
+    elif isinstance(given, list | tuple | np.ndarray):
+        raise InputError(
+            "A list of prior_probabilities follows the order of models=. Give that too, or give a "
+            "function of a model's terms, such as lambda terms: 0.5 ** len(terms)."
+        )
+    return model_prior.check(given, [_name_model(terms, subset) for subset in subsets])
 
 
 def _weigh_all(
@@ -163,25 +203,30 @@ def _total_free_energy(weighing: Weighing, weighings: Sequence[Weighing]) -> Est
     return Estimate(source.value + excess.value, float(np.hypot(source.mcse, excess.mcse)))
 
 
-def _summarise_term(values: Array, weighings: Sequence[Weighing], is_in: Array) -> dict[str, float]:
-    """Return a term's row, from the models' free energies and whether each includes it."""
-    share = float(is_in.mean())
-    if 0 < share < 1:
-        log_odds = logsumexp(-values[is_in]) - logsumexp(-values[~is_in])
-        slopes = np.zeros(len(values))
-        slopes[is_in] = softmax(-values[is_in])
-        slopes[~is_in] = -softmax(-values[~is_in])
+def _summarise_term(
+    energies: Array, log_prior: Array, weighings: Sequence[Weighing], is_in: Array
+) -> dict[str, float]:
+    """Return a term's row, from whether each model includes it.
+
+    energies: minus the log posterior of each model, up to a constant.
+    """
+    if is_in.any() and not is_in.all():
+        log_odds = logsumexp(-energies[is_in]) - logsumexp(-energies[~is_in])
+        prior_log_odds = logsumexp(log_prior[is_in]) - logsumexp(log_prior[~is_in])
+        slopes = np.zeros(len(energies))
+        slopes[is_in] = softmax(-energies[is_in])
+        slopes[~is_in] = -softmax(-energies[~is_in])
         error = _propagate_error(slopes, weighings)
-        probability = expit(log_odds)
+        probability, prior_probability = expit(log_odds), expit(prior_log_odds)
     else:  # it is in every model, or in none
-        log_odds = error = np.nan
-        probability = share
+        log_odds = prior_log_odds = error = np.nan
+        probability = prior_probability = float(is_in.all())
     return {
-        "log_bayes_factor": log_odds - logit(share),
+        "log_bayes_factor": log_odds - prior_log_odds,
         "log_bayes_factor_mcse": error,
         "probability": probability,
         "probability_mcse": probability * (1 - probability) * error,
-        "prior_probability": share,
+        "prior_probability": prior_probability,
     }
 
 

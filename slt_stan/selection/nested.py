@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from scipy.special import softmax
-
 from slt_stan import progress, theory
 from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, Doubt
@@ -15,6 +13,7 @@ from slt_stan.families.protocol import Family, NestedModel
 from slt_stan.posterior.base import Model
 from slt_stan.results import InputError
 from slt_stan.selection import size_prior
+from slt_stan.selection.model_prior import ModelPrior
 from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row
 
 # Nats for each extra parameter. A larger gain, or one above BIC's charge, is not put down to noise.
@@ -117,25 +116,26 @@ class Maxima:
         return {}
 
 
+def choose_prior(models: Mapping[Any, Model]) -> ModelPrior | None:
+    """Return the family's prior over these models, or None unless they differ in size alone."""
+    sizes = sort_by_size(models)
+    if not sizes:
+        return None
+    prior = size_prior.choose(next(iter(sizes.values())))
+    return ModelPrior(prior.name, {k: prior.log_mass(model.size) for k, model in sizes.items()})
+
+
 def doubt_winner(
-    models: Mapping[Any, Model],
-    data: Dataset,
-    rows: Mapping[Hashable, Row],
-    criterion: str,
-    seed: int,
+    models: Mapping[Any, Model], data: Dataset, best: Hashable, seed: int
 ) -> DoubtsByModel:
-    """Return the doubts about the winning size, which by the free energy is the most probable."""
+    """Return the doubts about the winning size, which is that of the model named `best`."""
     sizes = sort_by_size(models)
     if not sizes or len(sizes) < 2:
         return {}
-    values = {model.size: float(rows[name][criterion]) for name, model in sizes.items()}
-    is_bayes = criterion == "free_energy"
-    prior = size_prior.choose(next(iter(sizes.values()))) if is_bayes else size_prior.UNIFORM
-    best = list(sizes)[prior.energies(values).argmin()]
     winner = models[best]
     if not isinstance(winner, Family):
         return {}
-    larger = [size for size in values if size > winner.size]
+    larger = [model.size for model in sizes.values() if model.size > winner.size]
     doubts = winner.conflict(data, larger, seed)
     if not larger and not winner.is_saturated(data):
         doubts.append(
@@ -160,17 +160,10 @@ def find_sharpest_rlct(
 
 
 def add_sizes(table: Ranking, models: Mapping[Any, Model]) -> None:
-    """Note the models' sizes in the table. A ranking by the free energy gains their posterior."""
+    """Note the models' sizes in the table, if they differ in size alone."""
     sizes = sort_by_size(models)
-    if not sizes:
-        return
-    table.attrs["sizes"] = {name: model.size for name, model in sizes.items()}
-    if table.attrs["criterion"] == "free_energy":
-        prior = size_prior.choose(next(iter(sizes.values())))
-        energies = prior.energies({sizes[name].size: v for name, v in table["delta"].items()})
-        after = table.columns.get_loc("probability_mcse") + 1
-        table.insert(after, "size_probability", softmax(-energies))
-        table.attrs["size_prior"] = prior.name
+    if sizes:
+        table.attrs["sizes"] = {name: model.size for name, model in sizes.items()}
 
 
 def add_theory(

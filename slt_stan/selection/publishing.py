@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any
 
 import pandas as pd
 
@@ -17,11 +18,12 @@ LABELS = {
     "bic": "BIC",
 }
 _HEADINGS = LABELS | {
+    "bic": "BIC (nats)",  # a journal's reader expects twice that
     "delta": "Difference",
     "delta_se": "SE of difference",
     "log_bayes_factor": "Log Bayes factor",
     "probability": "Probability",
-    "size_probability": "Probability of the size",
+    "prior_probability": "Prior probability",
     "rlct": "RLCT",
     "log_lik": "Log likelihood",
     "parameters": "Parameters",
@@ -34,6 +36,22 @@ _ROUNDS_TO_ZERO = 5e-5  # at four decimals
 _SCIENTIFIC_FROM = 1e5  # a Bayes factor this large, or its inverse, is shown with an exponent
 
 
+class Publishable(pd.DataFrame):  # type: ignore[misc]
+    """A DataFrame that formats itself for a paper, with neither Jinja2 nor tabulate."""
+
+    def to_markdown(self, *args: Any, **options: Any) -> Any:
+        """Return a table that is rounded to its errors. With any argument it is pandas' own."""
+        if args or options:
+            return super().to_markdown(*args, **options)
+        return _format_for_publication(self).as_markdown()
+
+    def to_latex(self, *args: Any, **options: Any) -> Any:
+        """Return a table that is rounded to its errors. With any argument it is pandas' own."""
+        if args or options:
+            return super().to_latex(*args, **options)
+        return _format_for_publication(self).as_latex()
+
+
 def describe_bayes_factor(table: pd.DataFrame) -> str:
     """Return a sentence on the best model's Bayes factor over the next, within two MCSE."""
     log, error = -table["log_bayes_factor"].iloc[1], table["log_bayes_factor_mcse"].iloc[1]
@@ -43,7 +61,7 @@ def describe_bayes_factor(table: pd.DataFrame) -> str:
     return f"{kind} of {best} over {second}: {middle} (Monte Carlo range {low} to {high})."
 
 
-def format_for_publication(table: pd.DataFrame) -> Section:
+def _format_for_publication(table: pd.DataFrame) -> Section:
     """Return the columns that a paper shows, under their usual headings, as rounded text."""
     columns = [
         c for c in table if c in _HEADINGS and (c != "delta" or "log_bayes_factor" not in table)
@@ -59,7 +77,8 @@ def format_for_publication(table: pd.DataFrame) -> Section:
         if is_of_sizes:  # where far fewer digits matter
             cells["probability"] = f"{row['probability']:.3f}"
         rows.append([str(name), *cells.values()])
-    heading = ["Size" if is_of_sizes else "Model", *(headings[column] for column in columns)]
+    of_rows = {"size": "Size", "term": "Term"}.get(str(table.index.name), "Model")
+    heading = [of_rows, *(headings[column] for column in columns)]
     return Section([], pd.DataFrame(rows, columns=heading))
 
 
@@ -71,7 +90,7 @@ def _format_cell(value: float, error: float) -> str:
         return str(value)
     if 0 < error < _NEGLIGIBLE_ERROR:  # as for a probability that is 0 or 1 for every purpose
         return "< 0.0001" if 0 <= value < _ROUNDS_TO_ZERO else f"{value:.4f}"
-    if error:
+    if error > 0:
         return format_with_error(value, error)
     return f"{value:.2f}" if value else "0"
 

@@ -14,6 +14,7 @@ from slt_stan.estimators import Loss
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import NATS, Estimate
 from slt_stan.selection import publishing, size_prior
+from slt_stan.selection.model_prior import ModelPrior, get_log_masses
 from slt_stan.selection.publishing import LABELS
 
 CLOSE_CALL = 3  # standard errors
@@ -23,25 +24,13 @@ Row = dict[str, Estimate | float]
 DoubtsByModel = Mapping[Hashable, Sequence[Doubt]]
 
 
-class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
+class Ranking(Reported, publishing.Publishable):
     """A DataFrame that prints its scale above, and its warnings in full below."""
 
     def report(self) -> Report:
         """Return the caption, the numbers, and each warning once."""
         numbers = self._select_numbers().rename_axis(index=None, columns=self.index.name)
         return Report([Section(self._write_caption(), numbers)], self.notes())
-
-    def to_markdown(self, *args: Any, **options: Any) -> Any:
-        """Return a table that is rounded to its errors. With any argument it is pandas' own."""
-        if args or options:
-            return super().to_markdown(*args, **options)
-        return publishing.format_for_publication(self).as_markdown()
-
-    def to_latex(self, *args: Any, **options: Any) -> Any:
-        """Return a table that is rounded to its errors. With any argument it is pandas' own."""
-        if args or options:
-            return super().to_latex(*args, **options)
-        return publishing.format_for_publication(self).as_latex()
 
     def _select_numbers(self) -> pd.DataFrame:
         """Return the columns that are printed."""
@@ -58,10 +47,12 @@ class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
                 "they have Bayes factors but no free energies.",
                 "That holds only if it means the same in each.",
             ]
-        if "size_probability" in self and len(self) > 1:
+        if size_probabilities(self) is not None and len(self) > 1:
             lines.append(write_advice(self))
         elif "log_bayes_factor" in self and len(self) > 1:
             lines.append(publishing.describe_bayes_factor(self))
+            if "prior" in self.attrs:
+                lines.append("The order and the probabilities follow the given prior over models.")
         if "assumed_true_size" in self and len(self):
             size = self["assumed_true_size"].iloc[0]
             is_bound = self.attrs.get("rlct_is_bound")
@@ -83,9 +74,7 @@ class Ranking(Reported, pd.DataFrame):  # type: ignore[misc]
 
 def size_probabilities(table: pd.DataFrame) -> "pd.Series | None":
     """Return any posterior over sizes in a table of `select`, `compare` or `choose_size`."""
-    if "size_prior" not in table.attrs:
-        return None
-    return table.get("size_probability" if "delta" in table else "probability")
+    return table.get("probability") if {"prior", "sizes"} <= table.attrs.keys() else None
 
 
 def find_advised(table: pd.DataFrame) -> Hashable:
@@ -101,27 +90,43 @@ def write_advice(table: pd.DataFrame) -> str:
     assert probability is not None
     return (
         f"Size {table.attrs['sizes'][best]} is the most probable ({probability[best]:.2f}), under "
-        f"a {table.attrs['size_prior']} prior over the sizes tried."
+        f"a {table.attrs['prior']} prior over the sizes tried."
     )
+
+
+def sort_names(
+    rows: Mapping[Hashable, Mapping[str, Estimate | float]],
+    criterion: str,
+    prior: ModelPrior | None,
+) -> list[Hashable]:
+    """Return the models' names, best first. Under a prior, the best is the most probable."""
+    values = np.array([float(row[criterion]) for row in rows.values()])
+    names = list(rows)
+    return [names[k] for k in np.argsort(values - get_log_masses(prior, names), kind="stable")]
 
 
 def rank(
     rows: Mapping[Hashable, Mapping[str, Estimate | float]],
     criterion: str,
     *doubts: DoubtsByModel,
+    prior: ModelPrior | None = None,
 ) -> Ranking:
-    """Return the table, best first. Each row maps column names to estimates or plain numbers."""
-    records = [_make_record(name, row, doubts) for name, row in rows.items()]
-    names = pd.Index(list(rows), name="model", tupleize_cols=False)
-    table = pd.DataFrame(records, index=names).sort_values(criterion, kind="stable")
+    """Return the table, best first. Each row maps column names to estimates or plain numbers.
+
+    prior: over the models, for a ranking by the free energy.
+    """
+    names = sort_names(rows, criterion, prior)
+    records = [_make_record(name, rows[name], doubts) for name in names]
+    table = pd.DataFrame(records, index=pd.Index(names, name="model", tupleize_cols=False))
+    log_prior = get_log_masses(prior, names)
     entries = [rows[name][criterion] for name in table.index]
     losses = [entry.terms for entry in entries if isinstance(entry, Loss)]
-    differences = _compare_with_best(table, criterion, losses)
+    differences = _compare_with_best(table, criterion, losses, log_prior)
     first_place = 2 if f"{criterion}_mcse" in table else 1
     for place, (column, values) in enumerate(differences.items(), first_place):
         table.insert(place, column, values)
 
-    is_close, note = _find_close_calls(table.index, differences, criterion)
+    is_close, note = _find_close_calls(table.index, differences, criterion, log_prior)
     warnings = table.pop("warnings")
     table["too_close"] = is_close
     table["warnings"] = [
@@ -130,6 +135,8 @@ def rank(
     ]
     ranking = Ranking(table)
     ranking.attrs["criterion"] = criterion
+    if prior:
+        ranking.attrs["prior"] = prior.name
     return ranking
 
 
@@ -149,7 +156,7 @@ def _make_record(
 
 
 def _compare_with_best(
-    table: pd.DataFrame, criterion: str, losses: Sequence[Array]
+    table: pd.DataFrame, criterion: str, losses: Sequence[Array], log_prior: Array
 ) -> dict[str, Array]:
     """Return the columns that compare each row of a sorted table with the first.
 
@@ -168,7 +175,7 @@ def _compare_with_best(
     if criterion == "free_energy":
         columns["log_bayes_factor"] = value[0] - value
         columns["log_bayes_factor_mcse"] = columns["delta_mcse"]
-        probability, mcse = size_prior.compute_probabilities(value, error)
+        probability, mcse = size_prior.compute_probabilities(value - log_prior, error)
         columns |= {"probability": probability, "probability_mcse": mcse}
     if criterion in ("sbic", "wsbic"):
         columns["probability"] = softmax(-value)
@@ -176,10 +183,10 @@ def _compare_with_best(
 
 
 def _find_close_calls(
-    names: pd.Index, differences: Mapping[str, Array], criterion: str
+    names: pd.Index, differences: Mapping[str, Array], criterion: str, log_prior: Array
 ) -> tuple[Array, Doubt]:
     """Return which rows are too close to the best to call, and the warning for them."""
-    delta = differences["delta"]
+    delta = differences["delta"] - (log_prior - log_prior[0])
     in_draws = in_data = np.zeros(len(delta), bool)
     if "delta_mcse" in differences:
         in_draws = delta <= CLOSE_CALL * differences["delta_mcse"]

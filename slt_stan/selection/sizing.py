@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
 from slt_stan.results import InputError
 from slt_stan.selection import nested, size_prior
-from slt_stan.selection.ranking import CLOSE_CALL, Ranking, Row, write_advice
+from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
 from slt_stan.settings import Settings
 
 LARGEST_UNASKED = 10  # the largest size that is tried, unless the user lists the sizes
@@ -49,7 +49,7 @@ class SizeTable(Ranking):
         of_maximum = [name for name in ("log_lik", "entropy", "smallest_class") if name in self]
         lines = [
             write_advice(self),
-            "Lower is better for bic (−2 log_lik + parameters × log n) and free_energy (nats).",
+            "bic and free_energy are in nats; lower is better. Most journals print twice this bic.",
             f"At the maximum likelihood: {', '.join(of_maximum)}.",
         ]
         for key, remark in _REMARKS.items():
@@ -150,7 +150,7 @@ def choose_size(
         table = _make_table(trials.rows, trials.results, prior)
         _mark_maxima(table, trials.models, dataset, seed)
         size = int(table["probability"].idxmax())
-        doubts = _doubt_size(trials, size, dataset, seed)
+        doubts = nested.doubt_winner(trials.models, dataset, size, seed).get(size, ())
     for doubt in [*doubts, *_doubt_close_call(table, trials.energies(prior))]:
         _add_warning(table, size, doubt)
     table.attrs["seed"] = seed
@@ -279,7 +279,7 @@ def _describe_maximum(
         membership = density.memberships(maximum.position[None])[0].T
         row["entropy"] = clustering.relative_entropy(membership, density.rows.counts)
         row["smallest_class"] = np.average(membership, 0, density.rows.counts).min()
-    row["bic"] = count * math.log(posterior.observations.n or 1) - 2 * row["log_lik"]
+    row["bic"] = count / 2 * math.log(posterior.observations.n or 1) - row["log_lik"]
     return row
 
 
@@ -292,7 +292,7 @@ def _mark_maxima(
     unsettled = [size for size in present if not nested.is_settled(models[size], data, seed)]
     table.attrs |= {"no_maximum": missing, "unsettled": unsettled}
     for size in unsettled:
-        is_near_best = table.loc[size, "bic"] < table["bic"].min() + 2 * CLEAR_LEAD
+        is_near_best = table.loc[size, "bic"] < table["bic"].min() + CLEAR_LEAD
         if is_near_best or size == table["probability"].idxmax():
             _add_warning(table, size, nested.UNSETTLED)
 
@@ -315,15 +315,9 @@ def _make_table(
     for place, (name, column) in enumerate(columns.items(), 3):
         table.insert(place, name, column)
     table["warnings"] = ["\n".join(result.warnings) for result in results.values()]
-    table.attrs |= {"criterion": "free_energy", "size_prior": prior.name, "bic_scale": 2}
+    table.attrs |= {"criterion": "free_energy", "prior": prior.name}
     table.attrs["sizes"] = {size: size for size in results}
     return table
-
-
-def _doubt_size(trials: _Trials, size: int, data: Dataset, seed: int) -> Sequence[Doubt]:
-    """Return the family's doubts about the chosen size."""
-    rows: dict[Hashable, Row] = {k: {"free_energy": r.value} for k, r in trials.results.items()}
-    return nested.doubt_winner(trials.models, data, rows, "free_energy", seed).get(size, ())
 
 
 def _doubt_close_call(table: pd.DataFrame, energies: Array) -> list[Doubt]:

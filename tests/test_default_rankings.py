@@ -1,0 +1,107 @@
+"""What a ranking is by when no criterion is named, and priors over its models."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import softmax
+
+import slt_stan as slt
+from tests.helpers import assert_agrees
+from tests.oracles import class_sizes
+
+MEANS = """
+data { int N; vector[N] y; vector[N] x; }
+parameters { real a; real b; }
+model { a ~ normal(0, 30); b ~ normal(0, 1); y ~ normal(a + b * x, 1); }
+"""
+RNG = np.random.default_rng(1)
+X = RNG.normal(size=40)
+Y = 0.3 * X + RNG.normal(size=40)
+DATA = {"N": 40, "x": X, "y": Y + 0.45 - Y.mean()}
+
+
+def compute_free_energy(terms):
+    covariance = np.eye(40) + 900 * ("a" in terms) + np.outer(X, X) * ("b" in terms)
+    return -stats.multivariate_normal(cov=covariance).logpdf(DATA["y"])
+
+
+def test_select_ranks_by_the_free_energy_and_a_prior_over_models_can_turn_it(program):
+    models = {"effect": program(MEANS), "null": program(MEANS).given("a == 0")}
+    table, results = slt.select(models, DATA, seed=1, return_fits=True)
+    exact = compute_free_energy("ab") - compute_free_energy("b")
+    assert list(table.index) == ["null", "effect"]
+    assert_agrees(slt.Estimate(*table.loc["effect", ["delta", "delta_mcse"]]), exact)
+
+    for prior in ({"null": 1, "effect": 99}, [0.99, 0.01]):
+        turned = slt.compare(results, prior_probabilities=prior)
+        assert list(turned.index) == ["effect", "null"]
+        row = turned.loc["null"]
+        assert row["log_bayes_factor"] == pytest.approx(table.loc["effect", "delta"])
+        estimate = slt.Estimate(row["probability"], row["probability_mcse"])
+        assert_agrees(estimate, 1 / (1 + 99 * math.exp(-exact)))
+        assert not turned["too_close"].any()
+    for prior, message in (
+        ([1], "each of the 2 models"),
+        ({"null": 1}, "none for 'effect'"),
+        ({"null": 1, "effect": 1, "other": 1}, "not among"),
+        ([1, 0], "positive"),
+    ):
+        with pytest.raises(slt.InputError, match=message):
+            slt.compare(results, prior_probabilities=prior)
+
+    fits = {name: result.fit for name, result in results.items()}
+    assert slt.compare(fits).loc["null", "loo"] == slt.loo(fits["null"]).value
+    with pytest.raises(slt.InputError, match="by the free energy"):
+        slt.compare(fits, prior_probabilities=[1, 1])
+
+
+def test_select_ranks_by_loo_only_where_there_is_no_bayes_factor_and_none_was_asked_for(program):
+    flat = program(MEANS.replace("a ~ normal(0, 30);", ""))
+    models = {"effect": flat, "null": flat.given("a == 0")}
+    table = slt.select(models, DATA, seed=1, iter_sampling=300)
+    assert table.attrs["criterion"] == "loo"
+    assert "no Bayes factor" in table.loc["effect", "warnings"]
+    for asked in ({"criterion": "free_energy"}, {"precision": 0.1}):
+        with pytest.raises(slt.InputError, match="improper"):
+            slt.select(models, DATA, **asked)
+    shared = slt.select({"effect": flat, "null": flat.given("b == 0")}, DATA, seed=1)
+    assert "log_bayes_factor" in shared
+
+
+def test_inclusion_takes_a_prior_over_its_models_and_formats_its_terms(program):
+    subsets, prior = [[], ["b"], ["a", "b"], ["a"]], np.array([0.1, 0.2, 0.3, 0.4])
+    result = slt.inclusion(
+        program(MEANS), DATA, ["a", "b"], models=subsets, prior_probabilities=prior, seed=1
+    )
+    exact = softmax(np.log(prior) - [compute_free_energy(terms) for terms in subsets])
+    row, of_a = result.terms.loc["a"], exact[2:].sum()
+    assert row["prior_probability"] == pytest.approx(0.7)
+    estimate = slt.Estimate(row["log_bayes_factor"], row["log_bayes_factor_mcse"])
+    assert_agrees(estimate, math.log(of_a / (1 - of_a) * 3 / 7))
+    assert (result.draws["posterior"]["a"] != 0).mean() == pytest.approx(of_a, abs=0.03)
+    assert result.models["probability"].is_monotonic_decreasing
+    assert (
+        r"Term & Log Bayes factor & Probability & Prior probability \\" in result.terms.to_latex()
+    )
+
+    sparse = slt.inclusion(
+        program(MEANS), DATA, ["b"], prior_probabilities=lambda terms: 0.25 ** len(terms), seed=1
+    )
+    assert sparse.terms.loc["b", "prior_probability"] == pytest.approx(0.2)
+    with pytest.raises(slt.InputError, match="order of models="):
+        slt.inclusion(program(MEANS), DATA, ["b"], prior_probabilities=[1, 2])
+
+
+def test_select_and_choose_size_give_the_exact_posterior_over_sizes_and_one_bic():
+    y = np.array([[1, 1, 1, 0]] * 3 + [[0, 0, 0, 1]] * 3 + [[1, 0, 1, 1], [0, 1, 0, 0]])
+    models = {k: slt.LatentClass(k, concentration=2, answer_concentration=0.7) for k in (1, 2, 3)}
+    table = slt.select(models, {"y": y}, criterion=["free_energy", "sbic"], seed=1, precision=0.1)
+    energies = [class_sizes.free_energy(y, k, 2, 0.7) + math.lgamma(k + 1) for k in table.index]
+    assert energies == sorted(energies)
+    miss = abs(table["probability"] - softmax(-np.array(energies)))
+    assert (miss < 4 * table["probability_mcse"]).all()
+    chosen = slt.choose_size(slt.LatentClass, {"y": y}, [1], seed=1).table
+    exact = 32 * math.log(2) + 2 * math.log(8)
+    assert [table.loc[1, "bic"], chosen.loc[1, "bic"]] == pytest.approx([exact, exact])
