@@ -65,14 +65,17 @@ _NOISE_SD = {"--noise-sd": {"type": float, "metavar": "SD", "help": "if the nois
 _CONCENTRATION = {
     "--concentration": {
         "type": float,
-        "help": "of the Dirichlet prior (default 1; for choose-size latent-class, 2)",
+        "help": "of the Dirichlet prior (default 1; for latent-class, 2)",
     }
+}
+_ANSWER_CONCENTRATION = {
+    "--answer-concentration": {"type": float, "help": "of each item's answers (default 0.7)"}
 }
 _NORMAL: dict[str, Mapping[str, Any]] = {
     "--variance": {"choices": ["separate", "shared"]},
     "--noise-prior": {
-        "choices": ["learned"],
-        "help": "take the variances' scale from the clusters",
+        "choices": ["learned", "fixed"],
+        "help": "take the variances' scale from the clusters (default), or from all the data",
     },
     **_CONCENTRATION,
     **_NOISE_SD,
@@ -102,8 +105,8 @@ FAMILIES = (
             {
                 **_PRIOR_SD,
                 "--whiten": {
-                    "action": "store_true",
-                    "help": "set the prior on uncorrelated inputs",
+                    "action": argparse.BooleanOptionalAction,
+                    "help": "set the prior on uncorrelated inputs (default, without --prior-sd)",
                 },
                 "--no-intercept": {
                     "dest": "intercept",
@@ -124,7 +127,13 @@ FAMILIES = (
             "the number of components",
             "components",
             _one_to_four,
-            {"--covariance": {"choices": ["diagonal", "full"]}, **_NORMAL},
+            {
+                "--covariance": {
+                    "choices": ["diagonal", "full"],
+                    "help": "default full, without --noise-sd",
+                },
+                **_NORMAL,
+            },
             allows_missing=True,
             extras=("weights", "covariates"),
         ),
@@ -150,7 +159,7 @@ FAMILIES = (
             "the number of classes behind categorical answers",
             "classes",
             _one_to_four,
-            _CONCENTRATION | _KINDS,
+            _CONCENTRATION | _ANSWER_CONCENTRATION | _KINDS,
             usual_kind="categorical",
             allows_missing=True,
             extras=("weights", "covariates", "exposure"),
@@ -178,7 +187,10 @@ FAMILIES = (
             "units",
             lambda inputs, outputs: range(4),
             {
-                "--bias": {"action": "store_true", "help": "fit biases and an intercept"},
+                "--bias": {
+                    "action": argparse.BooleanOptionalAction,
+                    "help": "fit biases and an intercept (default)",
+                },
                 **_PRIOR_SD,
                 **_NOISE_SD,
             },

@@ -64,6 +64,16 @@ UNNAMED_SETTINGS: dict[str, dict[str, Any]] = {
     "TanhNetwork": {"bias": False, "noise_sd": None, "prior_sd": None},
 }
 
+# The editions of the families' defaults. A study that names none began under the first.
+FIRST_DEFAULTS, DEFAULTS = 1, 2
+# Those of the first that have changed.
+_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "LatentClass": {"concentration": 1.0, "answer_concentration": 1.0},
+    "NormalMixture": {"covariance": "diagonal", "noise_prior": "fixed"},
+    "ReducedRank": {"whiten": False},
+    "TanhNetwork": {"bias": False},
+}
+
 
 def require_readable(what: str, version: int, newest: int) -> None:
     """Raise if a later version of this package wrote the file. `what` names it in the error."""
@@ -95,7 +105,16 @@ def decode_doubts(key: str, attrs: Mapping[Any, Any]) -> Doubts:
 
 def complete_settings(model: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a model's stored settings, with those that did not exist when they were stored."""
-    return {**UNNAMED_SETTINGS.get(model, {}), **stored}
+    settings = {**UNNAMED_SETTINGS.get(model, {}), **stored}
+    if model == "NormalMixture" and not (settings["noise_prior"] or settings["noise_sd"]):
+        # Up to version 0.3, the prior that None stood for went by the covariance.
+        settings["noise_prior"] = "learned" if settings["covariance"] == "full" else "fixed"
+    return settings
+
+
+def find_former_defaults(model: str, defaults: int) -> dict[str, Any]:
+    """Return a model's settings under that edition of the defaults, where they have changed."""
+    return _FORMER_DEFAULTS.get(model, {}) if defaults == FIRST_DEFAULTS else {}
 
 
 def complete_ladder(stored: Mapping[str, Any]) -> dict[str, Any]:

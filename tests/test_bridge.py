@@ -315,9 +315,10 @@ def test_free_energies_are_ranked_as_such_and_wbic_warns_of_its_bias(program):
     )
     assert r"| wide\_1 | " in table.to_markdown()
     assert r"wide\_1 & " in table.to_latex()
-    assert 'criterion="free_energy"' in slt.select(models, data, seed=1)["warnings"].iloc[0]
+    by_wbic = slt.select(models, data, criterion="wbic", seed=1)
+    assert 'criterion="free_energy"' in by_wbic["warnings"].iloc[0]
     data["wide_1"]["s"] = 0.4
-    assert "bias" not in repr(slt.select(models, data, seed=1))
+    assert "bias" not in repr(slt.select(models, data, criterion="wbic", seed=1))
 
 
 @pytest.mark.parametrize("depth", [1e3, 1e30, 1e200])

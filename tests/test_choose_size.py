@@ -29,7 +29,7 @@ def test_the_posterior_over_sizes_is_the_exact_one():
     assert (miss < 4 * table["probability_mcse"]).all()
     assert table["probability_mcse"].max() < 0.03
     assert table["parameters"].tolist() == [4, 9, 14]
-    assert table.loc[1, "bic"] == pytest.approx(64 * math.log(2) + 4 * math.log(8))
+    assert table.loc[1, "bic"] == pytest.approx(32 * math.log(2) + 2 * math.log(8))
 
 
 def test_the_table_and_the_maximum_likelihood_solution_are_scikit_learns():
@@ -37,7 +37,7 @@ def test_the_table_and_the_maximum_likelihood_solution_are_scikit_learns():
     choice = slt.choose_size(slt.NormalMixture, {"y": y}, [2], seed=1, precision=0.5)
     peer = GaussianMixture(2, tol=1e-10, max_iter=2000, n_init=3, random_state=1).fit(y)
     row, order = choice.table.loc[2], np.argsort(-peer.weights_)
-    assert row["bic"] == pytest.approx(peer.bic(y), abs=0.01)
+    assert row["bic"] == pytest.approx(peer.bic(y) / 2, abs=0.005)
     assert row["smallest_class"] == pytest.approx(peer.weights_.min(), abs=1e-3)
     entropy = 1 - entr(peer.predict_proba(y)).sum() / (200 * math.log(2))
     assert row["entropy"] == pytest.approx(entropy, abs=1e-3)
@@ -131,12 +131,3 @@ def test_the_command_gives_the_librarys_numbers(tmp_path, capsys):
         assert [row[column] for row in printed[name]] == pytest.approx(table[column].tolist())
     written = pd.read_csv(tmp_path / "out.csv")["probability_1"]
     assert written.tolist() == pytest.approx(found.membership[1].head(20).tolist(), abs=1e-6)
-
-
-def test_select_says_that_it_counts_clusters_by_wbic(tmp_path, capsys):
-    pd.DataFrame({"u": np.random.default_rng(1).normal(size=20)}).to_csv(tmp_path / "t.csv")
-    words = ["select", "normal-mixture", f"{tmp_path}/t.csv", "--y", "u", "--sizes", "1"]
-    words += ["--seed", "1", "--engine", "stanli", "--iter-sampling", "200"]
-    for more, is_said in (([], True), (["--criterion", "wbic"], False)):
-        assert main([*words, *more]) == 0
-        assert ("ranks by WBIC" in capsys.readouterr().err) == is_said

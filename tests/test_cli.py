@@ -116,7 +116,7 @@ def test_select_prints_the_python_interfaces_numbers(command, table):
     )
     rows = json.loads(out)
     assert (code, rows[0]["size"], rows[0]["warnings"]) == (0, 1, [])
-    for column in ("wbic", "wbic_mcse", "rlct"):
+    for column in ("free_energy", "free_energy_mcse", "probability"):
         assert [row[column] for row in rows] == pytest.approx(list(expected[column]))
 
 

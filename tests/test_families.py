@@ -31,21 +31,21 @@ SERIES = truths.HiddenMarkovTruth([[0.9, 0.1], [0.2, 0.8]], [-1, 2], sequences=3
 UNITS = truths.TanhNetworkTruth([[2, 1], [-1, 0]], [[1, 0], [1, 2]], noise_sd=0.3)
 FACTORS = truths.FactorModelTruth([[1], [2], [1], [-1]])
 MODELS = [
-    (slt.NormalMixture(3), TILTED),
+    (slt.NormalMixture(3, covariance="diagonal", noise_prior="fixed"), TILTED),
     (slt.NormalMixture(2, noise_sd=1), TILTED),
-    (slt.NormalMixture(2, variance="shared", noise_prior="learned"), TILTED),
+    (slt.NormalMixture(2, covariance="diagonal", variance="shared"), TILTED),
     (slt.NormalMixture(2, covariance="full"), TILTED),
     (slt.NormalMixture(3, covariance="full", variance="shared", noise_prior=(2, 1)), TILTED),
     (slt.PoissonMixture(3, concentration=0.5), COUNTS),
     (slt.LatentClass(3, answer_concentration=2), ANSWERS),
     (slt.HiddenMarkov(3), SERIES),
-    (slt.TanhNetwork(2), UNITS),
+    (slt.TanhNetwork(2, bias=False), UNITS),
     (slt.TanhNetwork(2, bias=True, noise_sd=1), UNITS),
     (slt.FactorModel(2), FACTORS),
     (slt.PoissonMixture(1), COUNTS),
     (slt.LatentClass(1), ANSWERS),
     (slt.HiddenMarkov(1), SERIES),
-    (slt.TanhNetwork(0), UNITS),
+    (slt.TanhNetwork(0, bias=False), UNITS),
     (slt.FactorModel(0, mean=False), FACTORS),
 ]
 each_model = pytest.mark.parametrize(

@@ -30,10 +30,10 @@ CASES = {
         slt.NormalMixture(2, covariance="full", noise_prior=(2, 1)),
         {"y": _HOLED, "weights": 1 + 7 * (np.arange(12) % 5 == 0)},
     ),
-    "shared, gaps": (slt.NormalMixture(2, variance="shared"), {"y": _HOLED}),
+    "shared, gaps": (slt.NormalMixture(2, covariance="diagonal", variance="shared"), {"y": _HOLED}),
     "states": items.mixed_states()[:2],
 }
-_SPARSE = slt.LatentClass(3, answer_concentration=0.5)
+_SPARSE = slt.LatentClass(3, concentration=1, answer_concentration=0.5)
 each_case = pytest.mark.parametrize("name", CASES)
 
 

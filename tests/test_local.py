@@ -287,8 +287,8 @@ def _family_cases():
     curve = 2 * np.expm1(0.3 * x[:, 0] - 1.5) + rng.normal(size=400)
     return {
         "rank": (slt.ReducedRank(1), {"x": x, "y": y}, 7),
-        "mixture": (slt.NormalMixture(2), {"y": pair}, 9),
-        "shared": (slt.NormalMixture(2, variance="shared"), {"y": pair}, 7),
+        "mixture": (slt.NormalMixture(2, covariance="diagonal"), {"y": pair}, 9),
+        "shared": (slt.NormalMixture(2, covariance="diagonal", variance="shared"), {"y": pair}, 7),
         "factor": (slt.FactorModel(1), {"y": common}, 9),
         "network": (slt.ExpNetwork(1), {"x": x[:, 0] - 5, "y": curve}, 2),
     }

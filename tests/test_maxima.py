@@ -51,7 +51,7 @@ def test_a_narrow_cluster_is_found_whatever_the_seed(broad, centre):
 
 @pytest.mark.parametrize(
     ("covariance", "settings"),
-    [("diag", {}), ("tied", {"covariance": "full", "variance": "shared"})],
+    [("diag", {"covariance": "diagonal"}), ("tied", {"covariance": "full", "variance": "shared"})],
 )
 def test_the_wines_have_one_maximum_whatever_the_seed(covariance, settings):
     y, labels = datasets.load_wine(return_X_y=True)
@@ -85,7 +85,8 @@ def test_two_values_that_lie_close_by_chance_make_no_cluster():
 def test_two_outliers_that_line_up_in_one_column_make_no_spike():
     rng = np.random.default_rng(3)
     y = rng.standard_t(3, (150, 3)) + 3 * rng.integers(0, 2, (150, 1))
-    maxima = [by_sbic(slt.NormalMixture(4), {"y": y}, seed)["max_log_lik"] for seed in (2, 3)]
+    model = slt.NormalMixture(4, covariance="diagonal")
+    maxima = [by_sbic(model, {"y": y}, seed)["max_log_lik"] for seed in (2, 3)]
     assert np.ptp(maxima) < 0.1
 
 

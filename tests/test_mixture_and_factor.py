@@ -40,7 +40,11 @@ def test_unknown_variances_against_prior_sampling(variance):
     each = (np.exp(-0.5 * ((row - mean) / sd) ** 2) / (sd * np.sqrt(2 * np.pi)) for row in y)
     total = sum(np.log(w * d[:, 0].prod(axis=1) + (1 - w) * d[:, 1].prod(axis=1)) for d in each)
     model = slt.NormalMixture(
-        2, variance=variance, mean_prior=([1, 10], [1, 3]), noise_prior=(3, [2, 18])
+        2,
+        covariance="diagonal",
+        variance=variance,
+        mean_prior=([1, 10], [1, 3]),
+        noise_prior=(3, [2, 18]),
     )
     fit = slt.sample(model, {"y": y}, inv_temp="wbic", seed=1)
     assert_agrees(slt.wbic(fit), Grid(np.zeros(count), total).wbic(6), 0.01, mcse_below=0.05)
@@ -106,9 +110,8 @@ def test_mixture_maximum_against_a_general_optimiser(settings):
         method="SLSQP",
         bounds=[(0.1, 0.9), *[(-5, 5)] * 4, *[(0.3, 3)] * 2],
     )
-    assert slt.NormalMixture(2, **settings).maximum_log_lik(Dataset({"y": y}), 1) == pytest.approx(
-        -best.fun, abs=1e-3
-    )
+    model = slt.NormalMixture(2, covariance="diagonal", **settings)
+    assert model.maximum_log_lik(Dataset({"y": y}), 1) == pytest.approx(-best.fun, abs=1e-3)
 
 
 def test_sbic_charges_less_than_bic_whatever_the_concentration():

@@ -46,7 +46,7 @@ def test_cells_share_out_the_rows_even_where_they_are_tied(seed):
 def test_the_free_energy_of_many_rows_is_the_exact_integral(height):
     """Given b, the output weight is normal and integrates out."""
     data = slt.truths.TanhNetworkTruth([height], [1.0]).simulate(2000, seed=1).data
-    model = slt.TanhNetwork(1, noise_sd=1, prior_sd=1)
+    model = slt.TanhNetwork(1, bias=False, noise_sd=1, prior_sd=1)
     assert guided(model, data)[1].guide
     b, step = np.linspace(-6, 6, 3001, retstep=True)
     hidden, y = np.tanh(np.outer(b, data["x"])), data["y"][:, 0]

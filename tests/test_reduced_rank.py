@@ -120,7 +120,8 @@ def test_changing_units_leaves_the_ranking_of_the_tobacco_data(public_data):
     other = frame * np.array([1000, 1, 1, 0.001, 1, 1, 1, 1, 1]) + 5
     models = {h: slt.ReducedRank(h) for h in range(4)}
     first, second = (
-        slt.select(models, {"x": f.iloc[:, 3:], "y": f.iloc[:, :3]}, seed=1) for f in (frame, other)
+        slt.select(models, {"x": f.iloc[:, 3:], "y": f.iloc[:, :3]}, criterion="wbic", seed=1)
+        for f in (frame, other)
     )
     assert list(first.index) == list(second.index)
     shift = second["wbic"] - first["wbic"] - 25 * np.log(1000)
@@ -147,7 +148,7 @@ def test_a_million_rows_need_less_than_a_gigabyte():
 import psutil, slt_stan as slt
 data, _ = slt.truths.ReducedRankTruth.random(6, 6, 3, seed=1).simulate(1_000_000, 2)
 models = {h: slt.ReducedRank(h) for h in range(1, 7)}
-table, fits = slt.select(models, data, seed=1, return_fits=True)
+table, fits = slt.select(models, data, criterion="wbic", seed=1, return_fits=True)
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(table.index[0], peak.split()[1])
 """)

@@ -1,6 +1,7 @@
 """What each release stored still opens."""
 
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import xarray as xr
 
 import slt_stan as slt
 from slt_stan import formats
+from slt_stan.draws import fits
 from tests.helpers import ROOT
 from tests.released import calls, calls_0_2, calls_0_3
 
@@ -44,6 +46,35 @@ def test_a_half_finished_study_resumes(study, tmp_path):
     # Another processor may round differently, and its chains then differ as another seed's would.
     room = 6 * np.where(table["quantity"] == "slope", 0.05, unbroken[:, 1])
     assert (np.abs(table["value"] - unbroken[:, 0]) <= room).all()
+
+
+def test_a_study_keeps_a_former_default_only_where_the_user_names_no_other(tmp_path):
+    folder = shutil.copytree(FOLDER / "built_in_study", tmp_path / "study")
+    plain, whitened = (functools.partial(slt.ReducedRank, whiten=flag) for flag in (False, True))
+    with pytest.raises(slt.InputError, match="different study"):
+        calls.built_in_study(folder, 1, whitened)
+    resumed = calls.built_in_study(folder, 2)
+    assert resumed["value"].equals(calls.built_in_study(folder, 2)["value"])
+    afresh = calls.built_in_study(tmp_path / "new", 2, plain)
+    is_new = resumed["replicate"] == 1
+    assert resumed["value"][is_new].equals(afresh["value"][is_new])
+    with pytest.raises(slt.InputError, match="different study"):
+        calls.built_in_study(tmp_path / "new", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LatentClass", {"concentration": 1, "answer_concentration": 1}),
+        ("NormalMixture", {"covariance": "diagonal", "noise_prior": "fixed"}),
+        ("ReducedRank", {"whiten": False}),
+        ("TanhNetwork", {"bias": False}),
+    ],
+)
+def test_a_stored_fit_keeps_the_prior_that_was_then_the_default(name, settings):
+    with xr.open_datatree(FOLDER_0_3 / f"{name}.nc") as fit:
+        model, _ = fits.Fit(fit).model_and_data()
+    assert settings.items() <= model.settings().items()
 
 
 @pytest.mark.parametrize("name", calls_0_3.FAMILIES)

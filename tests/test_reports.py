@@ -182,7 +182,7 @@ def test_the_one_dependent_pair_is_found(kind):
         more["exposure"] = rng.uniform(1, 3, 600)
         model, y = slt.PoissonMixture(2), rng.poisson((1 + 2 * level) * more["exposure"][:, None])
     else:
-        model, y = slt.NormalMixture(2), rng.normal(2 * level)
+        model, y = slt.NormalMixture(2, covariance="diagonal"), rng.normal(2 * level)
     y[:200, 3] = y[:200, 1]
     table = slt.clusters(fitted(model, y, **more)).local_dependence()
     assert table.index[table["p_adjusted"] < 0.01].tolist() == [(1, 3)]

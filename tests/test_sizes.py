@@ -30,20 +30,36 @@ def sizes(family, listed, **settings):
 )
 @pytest.mark.full
 def test_a_variance_prior_that_merges_clusters_is_named_and_its_remedy_works(y):
-    table = slt.select(sizes(slt.NormalMixture, (2, 3)), {"y": y}, **ROUGH)
+    table = slt.select(sizes(slt.NormalMixture, (2, 3), noise_prior="fixed"), {"y": y}, **ROUGH)
     assert table.index[0] == 2
     assert 'noise_prior="learned"' in table["warnings"][2]
-    table = slt.select(
-        sizes(slt.NormalMixture, (2, 3, 4), noise_prior="learned"), {"y": y}, **ROUGH
-    )
+    table = slt.select(sizes(slt.NormalMixture, (2, 3, 4)), {"y": y}, **ROUGH)
     assert table.index[0] == 3
     assert table.notes() == ()
 
 
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        (slt.LatentClass(2), {"concentration": 2, "answer_concentration": 0.7}),
+        (slt.NormalMixture(2), {"covariance": "full", "noise_prior": "learned"}),
+        (slt.NormalMixture(2, covariance="diagonal"), {"noise_prior": "learned"}),
+        (slt.NormalMixture(2, noise_sd=1), {"covariance": "diagonal", "noise_prior": None}),
+        (slt.NormalMixture(2, noise_prior=(2, 1)), {"noise_prior": (2, 1)}),
+        (slt.ReducedRank(2), {"whiten": True}),
+        (slt.ReducedRank(2, prior_sd=10), {"whiten": False}),
+        (slt.ReducedRank(2, prior_sd=10, whiten=True), {"whiten": True}),
+        (slt.TanhNetwork(2), {"bias": True}),
+    ],
+)
+def test_a_default_gives_way_to_the_prior_that_the_user_gives(model, settings):
+    assert settings.items() <= model.settings().items()
+
+
 def test_rounding_makes_no_clusters_under_the_learned_prior():
     data = Dataset({"y": np.random.default_rng(1).normal(3, 1, 200).round()})
-    assert "tied values" in slt.NormalMixture(4).conflict(data, [], 1)[0]
-    table = slt.select(sizes(slt.NormalMixture, (1, 4), noise_prior="learned"), data, **ROUGH)
+    assert "tied values" in slt.NormalMixture(4, noise_prior="fixed").conflict(data, [], 1)[0]
+    table = slt.select(sizes(slt.NormalMixture, (1, 4)), data, **ROUGH)
     assert table.index[0] == 1
     assert table.notes() == ()
 
@@ -52,11 +68,12 @@ def test_rounding_makes_no_clusters_under_the_learned_prior():
 def test_a_tilted_cloud_that_is_split_is_named_and_its_remedy_works():
     truth = truths.NormalMixtureTruth([1], [[0, 0]], correlations=[[1, 0.9], [0.9, 1]])
     data, _ = truth.simulate(150, seed=1)
-    results = {k: slt.free_energy(slt.NormalMixture(k), data, seed=1) for k in (1, 2)}
+    diagonal = sizes(slt.NormalMixture, (1, 2), covariance="diagonal")
+    results = {k: slt.free_energy(model, data, seed=1) for k, model in diagonal.items()}
     first, second = slt.compare(results)["warnings"][2].splitlines()
     assert 'covariance="full"' in first
     assert "largest size" in second
-    table = slt.select(sizes(slt.NormalMixture, (1, 2), covariance="full"), data, **ROUGH)
+    table = slt.select(sizes(slt.NormalMixture, (1, 2)), data, **ROUGH)
     assert table.index[0] == 1
     assert table.notes() == ()
 
@@ -66,32 +83,29 @@ def test_correlated_inputs_that_the_prior_cannot_follow_are_named_and_whitening_
     year = rng.uniform(1990, 2020, 200)
     y = np.outer(((year - 2005) / 10) ** 2, [1, -1, 0.5]) + rng.normal(0, 0.1, (200, 3))
     data = {"x": np.column_stack([year, year**2]), "y": y}
-    assert (
-        "whiten=True" in slt.select(sizes(slt.ReducedRank, range(3)), data, seed=1)["warnings"][0]
-    )
-    table, fits = slt.select(
-        sizes(slt.ReducedRank, range(3), whiten=True), data, seed=1, return_fits=True
-    )
+    plain = slt.select(sizes(slt.ReducedRank, range(3), whiten=False), data, **ROUGH)
+    assert "whiten=True" in plain["warnings"][0]
+    table, results = slt.select(sizes(slt.ReducedRank, range(3)), data, return_fits=True, **ROUGH)
     assert table.index[0] == 1
     assert table.notes() == ()
-    curvature = fits[1]["posterior"]["coef"].mean(("chain", "draw")).values[:, 1]
+    curvature = results[1].fit["posterior"]["coef"].mean(("chain", "draw")).values[:, 1]
     assert curvature == pytest.approx([0.01, -0.01, 0.005], abs=5e-4)
 
 
 def test_whitening_makes_the_prior_blind_to_any_mixing_of_the_inputs():
     data, _ = truths.ReducedRankTruth.random(3, 2, 1, seed=1).simulate(50, seed=1)
     mixed = data | {"x": data["x"] @ [[1, 1, 0], [0, 0.01, 5], [2, 2, 1]]}
-    model = slt.ReducedRank(1, whiten=True)
+    model = slt.ReducedRank(1)
     first, second = (slt.wbic(slt.sample(model, d, inv_temp="wbic", seed=1)) for d in (data, mixed))
     assert_agrees(first, second.value, second.mcse, mcse_below=0.2)
 
 
 def test_a_size_that_barely_leads_is_not_the_one_advised():
     data, _ = truths.PoissonMixtureTruth([0.5, 0.5], [2, 7]).simulate(300, seed=1)
-    table = slt.select(sizes(slt.PoissonMixture, (1, 2, 3)), data, criterion="free_energy", seed=1)
-    assert table.index[0] == 3
+    table = slt.select(sizes(slt.PoissonMixture, (1, 2, 3)), data, seed=1)
+    assert (table.index[0], table["free_energy"].idxmin()) == (2, 3)
     odds = np.exp(-table["delta"]) / [math.factorial(size) for size in table.index]
-    assert table["size_probability"].tolist() == pytest.approx((odds / odds.sum()).tolist())
+    assert table["probability"].tolist() == pytest.approx((odds / odds.sum()).tolist())
     assert "Size 2 is the most probable" in repr(table)
     assert table.notes() == ()
     (ring,) = (own for own in slt.plots.criterion(table).lines if "probable" in own.get_label())
@@ -101,10 +115,9 @@ def test_a_size_that_barely_leads_is_not_the_one_advised():
 
 def test_a_network_that_needs_biases_is_told_so():
     data, _ = truths.TanhNetworkTruth([1], [1], noise_sd=0.2).simulate(60, seed=1)
-    assert slt.TanhNetwork(1).conflict(Dataset(data), [2], 1) == []
-    assert (
-        "bias=True" in slt.TanhNetwork(1).conflict(Dataset(data | {"y": data["y"] + 3}), [2], 1)[0]
-    )
+    odd, shifted = slt.TanhNetwork(1, bias=False), Dataset(data | {"y": data["y"] + 3})
+    assert odd.conflict(Dataset(data), [2], 1) == slt.TanhNetwork(1).conflict(shifted, [2], 1) == []
+    assert "bias=True" in odd.conflict(shifted, [2], 1)[0]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -166,7 +179,7 @@ def test_hidden_states_come_back_in_the_order_of_the_rows():
 
 def test_clusters_say_when_the_prior_blurs_them_and_refuse_other_fits():
     y = FAR_APART[40:]
-    fit = slt.sample(slt.NormalMixture(2), {"y": y}, seed=1, iter_sampling=300)
+    fit = slt.sample(slt.NormalMixture(2, noise_prior="fixed"), {"y": y}, seed=1, iter_sampling=300)
     assert 'noise_prior="learned"' in slt.clusters(fit).warnings[0]
     fit.attrs["inv_temp"] = 0.5
     with pytest.raises(slt.InputError, match="inverse temperature"):
@@ -197,8 +210,8 @@ def test_a_study_shows_the_phase_transition_beside_its_theory():
     [
         "poisson-mixture --y count --exposure hours --sizes 1",
         "hidden-markov --y level --sequence site --sizes 1-2",
-        "tanh-network --x hours --y level --bias --sizes 0-1",
-        "normal-mixture --y level hours --covariance full --sizes 1",
+        "tanh-network --x hours --y level --no-bias --sizes 0-1",
+        "normal-mixture --y level hours --sizes 1",
     ],
 )
 def test_each_familys_command_gives_the_python_interfaces_number(tmp_path, capsys, words):
@@ -213,7 +226,10 @@ def test_each_familys_command_gives_the_python_interfaces_number(tmp_path, capsy
             {"y": frame["count"], "exposure": frame["hours"]},
         ),
         "hidden-markov": (slt.HiddenMarkov(2), {"y": frame["level"], "sequence": frame["site"]}),
-        "tanh-network": (slt.TanhNetwork(1, bias=True), {"x": frame["hours"], "y": frame["level"]}),
+        "tanh-network": (
+            slt.TanhNetwork(1, bias=False),
+            {"x": frame["hours"], "y": frame["level"]},
+        ),
         "normal-mixture": (
             slt.NormalMixture(1, covariance="full"),
             {"y": frame[["level", "hours"]]},

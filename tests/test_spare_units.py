@@ -12,7 +12,8 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"bias": True}, {"bias": True, "noise_sd": [1, 2], "prior_sd": 0.7}]
+    "settings",
+    [{"bias": False}, {"bias": True}, {"bias": True, "noise_sd": [1, 2], "prior_sd": 0.7}],
 )
 def test_redrawing_the_units_keeps_the_tempered_posterior(settings):
     truth = slt.truths.TanhNetworkTruth([[2, 1], [-1, 0]], [[1, 0], [1, 2]], noise_sd=0.5)

@@ -136,8 +136,6 @@ def _add_select(
             )
         actions = [family.add_argument(flag, **kwargs) for flag, kwargs in command.flags.items()]
         settings = [action.dest for action in actions]
-        if chooses:  # so that choose_size's own defaults hold
-            family.set_defaults(**dict.fromkeys(settings))
         family.set_defaults(listed=listed, settings=settings)
         family.add_argument("file", type=Path, metavar="FILE", help="a CSV or .xlsx file")
         family.add_argument("--y", nargs="+", required=True, metavar="COL", help="observed columns")

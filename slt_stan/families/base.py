@@ -19,7 +19,7 @@ from slt_stan.families.densities.base import NumpyDensity
 from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.network import Network
 from slt_stan.families.posterior import FamilyPosterior
-from slt_stan.families.settings import checked_array
+from slt_stan.families.settings import checked_array, store
 from slt_stan.families.terms import as_one_draw, prior_of
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.tempered import TemperedProgram
@@ -37,6 +37,16 @@ _BOUND = weakref.WeakValueDictionary()
 @dataclasses.dataclass(frozen=True)
 class BuiltIn(abc.ABC):
     """A family, whose fields are its settings."""
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        """Return a new model that knows which settings were given, as its fields cannot tell."""
+        model = super().__new__(cls)
+        store(model, _given={name for name, value in settings.items() if value is not None})
+        return model
+
+    def is_given(self, setting: str) -> bool:
+        """Tell whether this keyword was given, and not left to its default."""
+        return setting in vars(self)["_given"]
 
     @property
     @abc.abstractmethod

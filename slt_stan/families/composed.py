@@ -26,7 +26,7 @@ from slt_stan.families.items.categories import Categories
 from slt_stan.families.items.columns import CATEGORICAL, NORMAL, POISSON, Columns, checked_kinds
 from slt_stan.families.items.counts import Counts
 from slt_stan.families.items.kind import Kind
-from slt_stan.families.items.measurements import LEARNED, Measurements, NoisePrior
+from slt_stan.families.items.measurements import LEARNED, Measurements
 from slt_stan.families.memberships import Independent, Membership
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import checked_prior, store
@@ -111,11 +111,6 @@ class Composed(OptimisedFamily):
     def membership(self, data: Dataset) -> Membership:
         """Return how these rows come to be in their classes."""
         return Independent(self, self._weights(data), self._covariates(data))
-
-    @property
-    def _noise_prior(self) -> NoisePrior:
-        """The prior of unknown variances, with the family's default filled in."""
-        return self._setting("noise_prior") or LEARNED
 
     def _require_size(self, data: Dataset) -> None:
         """Raise if the model has too many parameters on these data."""
@@ -233,8 +228,9 @@ class Composed(OptimisedFamily):
             items[CATEGORICAL] = Categories.of(self, parts[CATEGORICAL])
         if NORMAL in parts:
             dim = "measurement" if is_mixed else "column"
+            noise_prior = self._setting("noise_prior") or LEARNED
             items[NORMAL] = Measurements.of(
-                self, parts[NORMAL], weights, self._noise_prior, dim, is_alone=len(parts) == 1
+                self, parts[NORMAL], weights, noise_prior, dim, is_alone=len(parts) == 1
             )
         if POISSON in parts:
             dim = "count" if is_mixed else "column"

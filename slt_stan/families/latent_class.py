@@ -41,8 +41,9 @@ class LatentClass(Composed):
 
     classes: int
     _: KW_ONLY
-    concentration: float = 1.0
-    answer_concentration: float = 1.0
+    # These two favour classes that are not tiny, and that answer decisively.
+    concentration: float = 2.0
+    answer_concentration: float = 0.7
     kinds: Kinds = None
     covariate_sd: float = COVARIATE_SD
     variance: str = "separate"

@@ -19,7 +19,7 @@ from slt_stan.families.items import measurements
 from slt_stan.families.items.columns import NORMAL
 from slt_stan.families.items.measurements import LEARNED, NoisePrior
 from slt_stan.families.protocol import CLEAR_LEAD
-from slt_stan.families.settings import PerColumn, checked_array, per_column
+from slt_stan.families.settings import PerColumn, checked_array, per_column, store
 from slt_stan.families.simulation import Seed, Simulation, generator_for
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
@@ -35,19 +35,20 @@ class NormalMixture(Composed):
     The data are `y`, (n) or (n, D). A missing value is integrated out. `weights` (n) count people,
     and `covariates` predict their components.
 
-    covariance: "diagonal", or "full" for columns that are correlated within a component.
+    covariance: "full" lets the columns be correlated within a component, and "diagonal" does not.
+        The default is "full", unless `noise_sd` is given.
     variance: "separate" for each component, or "shared" by all.
     noise_sd: makes the variance known; one number, or one for each column.
     concentration: of the symmetric Dirichlet prior on the weights.
     mean_prior: (mean, sd) of a normal prior on each component's mean.
-    noise_prior: (shape, scale) of an inverse-gamma prior on each unknown variance, or "learned" to
-        take that scale from the components themselves. With full covariances that is the default.
+    noise_prior: (shape, scale) of an inverse-gamma prior on each unknown variance. The default,
+        "learned", takes that scale from the components themselves, and "fixed" from all the data.
     covariate_sd: of the normal prior on a log odds ratio, for one sd of a covariate.
     """
 
     components: int
     _: KW_ONLY
-    covariance: str = "diagonal"
+    covariance: str | None = None
     variance: str = "separate"
     noise_sd: PerColumn | None = None
     concentration: float = 1.0
@@ -60,6 +61,11 @@ class NormalMixture(Composed):
 
     def __post_init__(self) -> None:
         self._check_settings()
+        is_known = self.variance == "known"
+        if self.covariance is None:
+            store(self, covariance="diagonal" if is_known else "full")
+        if self.noise_prior is None and not is_known:
+            store(self, noise_prior=LEARNED)
         arguments.one_of("covariance", self.covariance, ("diagonal", "full"))
         if self.covariance == "full" and self.variance == "known":
             raise InputError('noise_sd makes the covariance diagonal. Leave out covariance="full".')
@@ -101,18 +107,14 @@ class NormalMixture(Composed):
     ) -> theory.LearningCoefficient:
         return self._bound_coefficient(data, true_size, sharp)
 
-    @property
-    def _noise_prior(self) -> NoisePrior:
-        return self.noise_prior or (LEARNED if self.covariance == "full" else None)
-
     def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        if self.variance == "known":
+        if self.variance == "known" or (self.noise_prior == LEARNED and self.covariance == "full"):
             return []
         data = zero_weights.drop(data)
         robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
         to_beat = robust.rough_bic(data, seed) - CLEAR_LEAD
         doubts = []
-        if self.noise_prior != LEARNED and (self.noise_prior or self.covariance == "diagonal"):
+        if self.noise_prior != LEARNED:
             doubts += _doubt_narrow_components(robust, data, larger, seed, to_beat)
             if self.size > 1 and self.rough_bic(data, seed) < to_beat:
                 doubts.append(
@@ -193,7 +195,8 @@ def _require_full_rank(data: Dataset) -> None:
     if not _has_full_rank(data):
         raise InputError(
             "A column of y is fixed by the others, as a total is, or the columns outnumber the "
-            "rows. No full covariance fits that: leave the redundant columns out."
+            "rows. No full covariance fits that: leave the redundant columns out, or pass "
+            'covariance="diagonal".'
         )
 
 

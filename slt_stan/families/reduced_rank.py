@@ -56,9 +56,9 @@ class ReducedRank(Sized):
     noise_sd: known, as one number or one for each output. By default each output has an unknown
         variance.
     prior_sd: of every entry of A and B, in the data's units. By default it is 1 on standardised
-        columns.
+        outputs and whitened inputs.
     whiten: set that prior on uncorrelated inputs of unit variance, so that it reaches the large
-        coefficients which correlated inputs need.
+        coefficients which correlated inputs need. That is the default unless `prior_sd` is given.
     intercept_prior: (mean, sd) of a normal prior on the expected output at the mean input.
     noise_prior: (shape, scale) of an inverse-gamma prior on each unknown variance.
     """
@@ -67,16 +67,17 @@ class ReducedRank(Sized):
     _: KW_ONLY
     noise_sd: PerColumn | None = None
     prior_sd: float | None = None
-    whiten: bool = False
+    whiten: bool | None = None
     intercept: bool = True
     intercept_prior: tuple[PerColumn, PerColumn] | None = None
     noise_prior: tuple[float, PerColumn] | None = None
 
     def __post_init__(self) -> None:
+        whiten = self.prior_sd is None if self.whiten is None else self.whiten
         store(
             self,
             rank=arguments.whole("rank", self.rank, 0, MAX_RANK),
-            whiten=arguments.flag("whiten", self.whiten),
+            whiten=arguments.flag("whiten", whiten),
             intercept=arguments.flag("intercept", self.intercept),
             intercept_prior=checked_prior("intercept_prior", self.intercept_prior, "mean, sd"),
             noise_prior=checked_prior("noise_prior", self.noise_prior, "shape, scale"),
@@ -194,7 +195,7 @@ class ReducedRank(Sized):
     def _summarize(self, data: Dataset) -> Summary:
         """Return the sufficient statistics, which all ranks share."""
         x, y = data.tables("x", "y")
-        choices = self.intercept, self.prior_sd is None, self.whiten
+        choices = self.intercept, self.prior_sd is None, bool(self.whiten)
         return data.remember((Summary, *choices), lambda: summarize(x, y, *choices))
 
     def _make_stan_data(self, summary: Summary, y: Table) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class TanhNetwork(OptimisedFamily):
 
     units: int
     _: KW_ONLY
-    bias: bool = False
+    bias: bool = True
     noise_sd: PerColumn | None = None
     prior_sd: float | None = None
 

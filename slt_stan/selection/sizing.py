@@ -18,11 +18,7 @@ from slt_stan.dataset import Data, Dataset
 from slt_stan.doubts import Code, Doubt
 from slt_stan.families import restarts
 from slt_stan.families.composed import ClassesPosterior
-from slt_stan.families.latent_class import LatentClass
-from slt_stan.families.normal_mixture import NormalMixture
 from slt_stan.families.protocol import CLEAR_LEAD, Family, NestedModel
-from slt_stan.families.reduced_rank import ReducedRank
-from slt_stan.families.tanh_network import TanhNetwork
 from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
@@ -132,10 +128,8 @@ def choose_size(
     family: a class such as `LatentClass`.
     sizes: those to try. By default the size grows until it is two beyond the best, and larger ones
         would have under 1% of the probability; or until it is 10.
-    settings: keywords of the family, and options of `free_energy`. These defaults differ from
-        theirs: precision=0.1, or 0.3 well past the best size; for `LatentClass`, concentration=2
-        and answer_concentration=0.7; for `NormalMixture`, covariance="full" and
-        noise_prior="learned"; for `ReducedRank`, whiten=True; for `TanhNetwork`, bias=True.
+    settings: keywords of the family, and options of `free_energy`. Here `precision` is 0.1 by
+        default, or 0.3 well past the best size.
     """
     smallest, options = _make_smallest(family, settings)
     dataset = Dataset.of(data)
@@ -202,17 +196,6 @@ def is_enough(energies: Array) -> bool:
     return bool(softmax(-energies)[-1] * ratio < _NEGLIGIBLE * (1 - ratio))
 
 
-def choose_defaults(family: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return better defaults for a family's settings, since its released ones never change."""
-    if issubclass(family, LatentClass):
-        return {"concentration": 2.0, "answer_concentration": 0.7}
-    if issubclass(family, NormalMixture) and given.get("noise_sd") is None:
-        return {"covariance": "full", "noise_prior": "learned"}
-    if issubclass(family, ReducedRank) and given.get("prior_sd") is None:
-        return {"whiten": True}
-    return {"bias": True} if issubclass(family, TanhNetwork) else {}
-
-
 def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, dict[str, Any]]:
     """Return the family's smallest model, and the keywords that are not the family's."""
     is_class = isinstance(family, type) and dataclasses.is_dataclass(family)
@@ -225,7 +208,7 @@ def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedMode
     if size in keywords:
         raise InputError(f"{size} is what choose_size chooses. To try only some, pass sizes=.")
     of_family = {name: value for name, value in keywords.items() if name in names}
-    model: NestedModel = family(1, **choose_defaults(family, of_family) | of_family)
+    model: NestedModel = family(1, **of_family)
     with contextlib.suppress(InputError):
         model = model.resized(0)
     return model, {name: value for name, value in keywords.items() if name not in of_family}

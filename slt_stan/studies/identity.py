@@ -1,6 +1,7 @@
 """What must not change when a study is resumed, down to what its functions compute."""
 
 import ast
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -8,13 +9,15 @@ import inspect
 import json
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from slt_stan import formats
+from slt_stan.families.base import BuiltIn
+from slt_stan.posterior.base import Model
 from slt_stan.studies.design import PROBE, Design
 
 _NO_EFFECT_ON_NUMBERS = ("parallel_chains", "refresh", "show_console", "timeout")
@@ -60,6 +63,24 @@ def upgrade(stored: Mapping[str, Any], design: Design) -> dict[str, Any]:
             quantities[name] = fingerprint(measure)
     options = {**stored["options"], **formats.find_study_choices(stored)}
     return {**stored, "models": models, "quantities": quantities, "options": options}
+
+
+def restore_defaults(model: Model, stored: Sequence[Any], defaults: int) -> Model:
+    """Return the model that a study began with, if a change of the defaults is all that differs.
+
+    stored: the model's entry in the study's identity.
+    defaults: the edition of the defaults that the study began under.
+    """
+    kind, settings = stored
+    if not isinstance(model, BuiltIn) or type(model).__name__ != kind:
+        return model
+    current = _convert_as_stored(model.settings())
+    begun = formats.complete_settings(kind, settings)
+    changed = {name: value for name, value in begun.items() if value != current.get(name)}
+    former = formats.find_former_defaults(kind, defaults)
+    if changed and changed.items() <= former.items() and not any(map(model.is_given, changed)):
+        return dataclasses.replace(model, **changed)
+    return model
 
 
 def _convert_as_stored(content: Any) -> Any:

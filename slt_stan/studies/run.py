@@ -53,7 +53,8 @@ def study(
         (fit, simulation) that return a number, an Estimate, or a mapping of them.
     inv_temps: numbers or "wbic". By default "wbic" if WBIC or the RLCT is wanted, and otherwise 1.
     test_size: new observations for each data set's generalisation errors.
-    folder: stores each result as it arrives. Run again, the study does only what is missing.
+    folder: stores each result as it arrives. Run again, the study does only what is missing,
+        under the defaults that its families had when it began.
     client: a Dask Client to run on. Otherwise `workers` local processes, by default one a core.
     engine, options: for `sample`, `free_energy` and `llc`. Under "auto", a stored study keeps to
         the engine and the method that it began with.
@@ -72,6 +73,9 @@ def study(
 
     path = None if folder is None else Path(folder).expanduser()
     begun = store.read_choices(path) if path else {}
+    if path:
+        with progress.shown(show_progress):
+            named = store.restore_models(path, named)
     options["engine"] = begun.get("engine", engine) if engine == "auto" else engine
     resolved = resolve(quantities)
     if FREE_ENERGY in resolved and options.get("method", "auto") == "auto":

@@ -10,7 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from slt_stan import formats, storage
+from slt_stan import formats, progress, storage
+from slt_stan.posterior.base import Model
 from slt_stan.results import InputError, MachineError
 from slt_stan.studies import identity
 from slt_stan.studies.design import Design, Job, Row
@@ -27,6 +28,22 @@ def read_choices(folder: Path) -> dict[str, Any]:
     if not header:
         return {}
     return {"seed": header["study"]["seed"], **formats.find_study_choices(header["study"])}
+
+
+def restore_models(folder: Path, models: Mapping[Any, Model]) -> dict[Any, Model]:
+    """Return the models, with the defaults that any study in the folder began with."""
+    restored = dict(models)
+    header = _read_header(folder)
+    if not header:
+        return restored
+    stored = header["study"]["models"]
+    for name, model in models.items():
+        if str(name) in stored:
+            restored[name] = identity.restore_defaults(model, stored[str(name)], header["defaults"])
+    changed = [restored[name] for name, model in models.items() if restored[name] is not model]
+    if changed:
+        progress.say(f"This study keeps the defaults that it began with, as in {changed[0]!r}.")
+    return restored
 
 
 @contextlib.contextmanager
@@ -79,7 +96,12 @@ def _claim(folder: Path, design: Design, size: int) -> None:
         raise InputError(
             f"{folder} holds results.jsonl but no study.json. Restore it, or use a new folder."
         )
-    wanted = {"format_version": formats.STUDY, "probe_size": size, "study": current}
+    wanted = {
+        "format_version": formats.STUDY,
+        "defaults": header["defaults"] if header else formats.DEFAULTS,
+        "probe_size": size,
+        "study": current,
+    }
     if wanted != header:
         with _explain_write_errors(folder), storage.replacing(folder / "study.json") as partial:
             partial.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
@@ -96,7 +118,7 @@ def _read_header(folder: Path) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} does not describe a study. Use another folder.") from error
     formats.require_readable(str(path), version, formats.STUDY)
-    return header
+    return {"defaults": formats.FIRST_DEFAULTS, **header}
 
 
 def _read_results(path: Path) -> Results:

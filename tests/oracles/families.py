@@ -62,7 +62,7 @@ def classes(k=3):
     )
     flags = (pd.get_dummies(item).to_numpy() for _, item in y.items())
     of_subset = sum(_dirichlet(_subsets(9) @ flag, 0.5) for flag in flags)
-    model = slt.LatentClass(k, answer_concentration=0.5)
+    model = slt.LatentClass(k, concentration=1, answer_concentration=0.5)
     return Case(model, {"y": y}, -_log_mixture(of_subset, k, 9))
 
 
@@ -70,7 +70,7 @@ def swiss_francs():
     """Lin, Sturmfels and Xu 2009, JMLR 10, 1611-1631."""
     cells = np.array(list(itertools.product(range(4), repeat=2)))
     y = np.repeat(cells, (2 + 2 * np.eye(4, dtype=int)).ravel(), axis=0)
-    return Case(slt.LatentClass(2), {"y": y}, 117.487481)
+    return Case(slt.LatentClass(2, concentration=1, answer_concentration=1), {"y": y}, 117.487481)
 
 
 def tilted(k=2):

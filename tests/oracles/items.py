@@ -19,6 +19,7 @@ PEOPLE = pd.DataFrame(
 KINDS = {"age": "normal", "visits": "poisson"}
 NORMAL_PRIORS = {"mean_prior": (0, 2), "noise_prior": (2, 1.5)}
 PRIORS = {**NORMAL_PRIORS, "rate_prior": (np.e, 1.5)}
+UNIFORM = {"concentration": 1, "answer_concentration": 1}
 
 
 def _of_answers(answers):
@@ -49,7 +50,8 @@ def mixed():
     """Three kinds of item, with gaps, as a frequency table."""
     weights = np.array([2, 1, 1, 0, 2, 1, 1])
     exact = -_log_mixture(_of_people(PEOPLE.loc[PEOPLE.index.repeat(weights)]), 3, 8)
-    return Case(slt.LatentClass(3, kinds=KINDS, **PRIORS), {"y": PEOPLE, "weights": weights}, exact)
+    model = slt.LatentClass(3, kinds=KINDS, **UNIFORM, **PRIORS)
+    return Case(model, {"y": PEOPLE, "weights": weights}, exact)
 
 
 def counts_with_gaps():
@@ -63,7 +65,7 @@ def counts_with_gaps():
 def measurements_with_gaps():
     y = np.c_[PEOPLE["age"], [GAP, -2, 1, 0.5, GAP, 1.5, -1]]
     exact = -_log_mixture(sum(map(_of_measurements, y.T)), 2, 7)
-    return Case(slt.NormalMixture(2, **NORMAL_PRIORS), {"y": y}, exact)
+    return Case(slt.NormalMixture(2, covariance="diagonal", **NORMAL_PRIORS), {"y": y}, exact)
 
 
 def tilted_with_gaps():
@@ -118,7 +120,8 @@ def predicted(columns=("dose", "sex")):
     prior = np.log(np.exp(member @ odds - np.logaddexp(0, odds).sum(axis=0)) @ mass.ravel())
     of_subset = sum(_of_answers(item) for _, item in y.items())
     data = {"y": y} | ({"covariates": given[list(columns)]} if columns else {})
-    return Case(slt.LatentClass(2), data, -special.logsumexp(prior + of_subset + of_subset[::-1]))
+    model = slt.LatentClass(2, **UNIFORM)
+    return Case(model, data, -special.logsumexp(prior + of_subset + of_subset[::-1]))
 
 
 CASES = {

@@ -26,7 +26,7 @@ from slt_stan.families.settings import (
 from slt_stan.posterior.observations import Arrays, Variable
 from slt_stan.results import InputError
 
-LEARNED = "learned"
+LEARNED, FIXED = "learned", "fixed"  # the scale of the variances' prior
 _MAX_PATTERN_FEATURES = (
     5000  # with full covariances: of all the patterns of missing values together
 )
@@ -38,7 +38,7 @@ def check_settings(model: Any) -> None:
     arguments.one_of("variance", model.variance, ("separate", "shared", "known"))
     mean_prior = checked_prior("mean_prior", model.mean_prior, "mean, sd")
     noise_prior = (
-        arguments.one_of("noise_prior", model.noise_prior, (LEARNED,))
+        arguments.one_of("noise_prior", model.noise_prior, (LEARNED, FIXED))
         if isinstance(model.noise_prior, str)
         else checked_prior("noise_prior", model.noise_prior, "shape, scale")
     )
