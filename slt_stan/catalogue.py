@@ -20,7 +20,6 @@ class Command:
     sizes: Callable[[int, int], range]  # those tried by default, from the columns of x and of y
     # argparse's keywords for each flag. A flag's `dest` is a keyword of the family.
     flags: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    criterion: str = "free-energy"  # by default
     has_inputs: bool = False
     has_components: bool = True
     usual_kind: str = "normal"  # of y's columns
@@ -66,14 +65,17 @@ _NOISE_SD = {"--noise-sd": {"type": float, "metavar": "SD", "help": "if the nois
 _CONCENTRATION = {
     "--concentration": {
         "type": float,
-        "help": "of the Dirichlet prior (default 1; for choose-size latent-class, 2)",
+        "help": "of the Dirichlet prior (default 1; for latent-class, 2)",
     }
+}
+_ANSWER_CONCENTRATION = {
+    "--answer-concentration": {"type": float, "help": "of each item's answers (default 0.7)"}
 }
 _NORMAL: dict[str, Mapping[str, Any]] = {
     "--variance": {"choices": ["separate", "shared"]},
     "--noise-prior": {
-        "choices": ["learned"],
-        "help": "take the variances' scale from the clusters",
+        "choices": ["learned", "fixed"],
+        "help": "take the variances' scale from the clusters (default), or from all the data",
     },
     **_CONCENTRATION,
     **_NOISE_SD,
@@ -103,8 +105,8 @@ FAMILIES = (
             {
                 **_PRIOR_SD,
                 "--whiten": {
-                    "action": "store_true",
-                    "help": "set the prior on uncorrelated inputs",
+                    "action": argparse.BooleanOptionalAction,
+                    "help": "set the prior on uncorrelated inputs (default, without --prior-sd)",
                 },
                 "--no-intercept": {
                     "dest": "intercept",
@@ -113,7 +115,6 @@ FAMILIES = (
                 },
                 **_NOISE_SD,
             },
-            criterion="wbic",
             has_inputs=True,
             has_components=False,
         ),
@@ -126,8 +127,13 @@ FAMILIES = (
             "the number of components",
             "components",
             _one_to_four,
-            {"--covariance": {"choices": ["diagonal", "full"]}, **_NORMAL},
-            criterion="wbic",
+            {
+                "--covariance": {
+                    "choices": ["diagonal", "full"],
+                    "help": "default full, without --noise-sd",
+                },
+                **_NORMAL,
+            },
             allows_missing=True,
             extras=("weights", "covariates"),
         ),
@@ -153,7 +159,7 @@ FAMILIES = (
             "the number of classes behind categorical answers",
             "classes",
             _one_to_four,
-            _CONCENTRATION | _KINDS,
+            _CONCENTRATION | _ANSWER_CONCENTRATION | _KINDS,
             usual_kind="categorical",
             allows_missing=True,
             extras=("weights", "covariates", "exposure"),
@@ -181,7 +187,10 @@ FAMILIES = (
             "units",
             lambda inputs, outputs: range(4),
             {
-                "--bias": {"action": "store_true", "help": "fit biases and an intercept"},
+                "--bias": {
+                    "action": argparse.BooleanOptionalAction,
+                    "help": "fit biases and an intercept (default)",
+                },
                 **_PRIOR_SD,
                 **_NOISE_SD,
             },
@@ -197,7 +206,6 @@ FAMILIES = (
             "the number of factors",
             "factors",
             _up_to_ledermanns_bound,
-            criterion="wbic",
             has_components=False,
             allows_missing=True,
             extras=("weights",),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,17 +18,13 @@ from slt_stan.dataset import Data, Dataset
 from slt_stan.doubts import Code, Doubt
 from slt_stan.families import restarts
 from slt_stan.families.composed import ClassesPosterior
-from slt_stan.families.latent_class import LatentClass
-from slt_stan.families.normal_mixture import NormalMixture
 from slt_stan.families.protocol import CLEAR_LEAD, Family, NestedModel
-from slt_stan.families.reduced_rank import ReducedRank
-from slt_stan.families.tanh_network import TanhNetwork
 from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
 from slt_stan.results import InputError
 from slt_stan.selection import nested, size_prior
-from slt_stan.selection.ranking import CLOSE_CALL, Ranking, Row, write_advice
+from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
 from slt_stan.settings import Settings
 
 LARGEST_UNASKED = 10  # the largest size that is tried, unless the user lists the sizes
@@ -49,7 +45,7 @@ class SizeTable(Ranking):
         of_maximum = [name for name in ("log_lik", "entropy", "smallest_class") if name in self]
         lines = [
             write_advice(self),
-            "Lower is better for bic (−2 log_lik + parameters × log n) and free_energy (nats).",
+            "bic and free_energy are in nats; lower is better. Most journals print twice this bic.",
             f"At the maximum likelihood: {', '.join(of_maximum)}.",
         ]
         for key, remark in _REMARKS.items():
@@ -132,10 +128,8 @@ def choose_size(
     family: a class such as `LatentClass`.
     sizes: those to try. By default the size grows until it is two beyond the best, and larger ones
         would have under 1% of the probability; or until it is 10.
-    settings: keywords of the family, and options of `free_energy`. These defaults differ from
-        theirs: precision=0.1, or 0.3 well past the best size; for `LatentClass`, concentration=2
-        and answer_concentration=0.7; for `NormalMixture`, covariance="full" and
-        noise_prior="learned"; for `ReducedRank`, whiten=True; for `TanhNetwork`, bias=True.
+    settings: keywords of the family, and options of `free_energy`. Here `precision` is 0.1 by
+        default, or 0.3 well past the best size.
     """
     smallest, options = _make_smallest(family, settings)
     dataset = Dataset.of(data)
@@ -150,7 +144,7 @@ def choose_size(
         table = _make_table(trials.rows, trials.results, prior)
         _mark_maxima(table, trials.models, dataset, seed)
         size = int(table["probability"].idxmax())
-        doubts = _doubt_size(trials, size, dataset, seed)
+        doubts = nested.doubt_winner(trials.models, dataset, size, seed).get(size, ())
     for doubt in [*doubts, *_doubt_close_call(table, trials.energies(prior))]:
         _add_warning(table, size, doubt)
     table.attrs["seed"] = seed
@@ -202,17 +196,6 @@ def is_enough(energies: Array) -> bool:
     return bool(softmax(-energies)[-1] * ratio < _NEGLIGIBLE * (1 - ratio))
 
 
-def choose_defaults(family: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return better defaults for a family's settings, since its released ones never change."""
-    if issubclass(family, LatentClass):
-        return {"concentration": 2.0, "answer_concentration": 0.7}
-    if issubclass(family, NormalMixture) and given.get("noise_sd") is None:
-        return {"covariance": "full", "noise_prior": "learned"}
-    if issubclass(family, ReducedRank) and given.get("prior_sd") is None:
-        return {"whiten": True}
-    return {"bias": True} if issubclass(family, TanhNetwork) else {}
-
-
 def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, dict[str, Any]]:
     """Return the family's smallest model, and the keywords that are not the family's."""
     is_class = isinstance(family, type) and dataclasses.is_dataclass(family)
@@ -225,7 +208,7 @@ def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedMode
     if size in keywords:
         raise InputError(f"{size} is what choose_size chooses. To try only some, pass sizes=.")
     of_family = {name: value for name, value in keywords.items() if name in names}
-    model: NestedModel = family(1, **choose_defaults(family, of_family) | of_family)
+    model: NestedModel = family(1, **of_family)
     with contextlib.suppress(InputError):
         model = model.resized(0)
     return model, {name: value for name, value in keywords.items() if name not in of_family}
@@ -279,7 +262,7 @@ def _describe_maximum(
         membership = density.memberships(maximum.position[None])[0].T
         row["entropy"] = clustering.relative_entropy(membership, density.rows.counts)
         row["smallest_class"] = np.average(membership, 0, density.rows.counts).min()
-    row["bic"] = count * math.log(posterior.observations.n or 1) - 2 * row["log_lik"]
+    row["bic"] = count / 2 * math.log(posterior.observations.n or 1) - row["log_lik"]
     return row
 
 
@@ -292,7 +275,7 @@ def _mark_maxima(
     unsettled = [size for size in present if not nested.is_settled(models[size], data, seed)]
     table.attrs |= {"no_maximum": missing, "unsettled": unsettled}
     for size in unsettled:
-        is_near_best = table.loc[size, "bic"] < table["bic"].min() + 2 * CLEAR_LEAD
+        is_near_best = table.loc[size, "bic"] < table["bic"].min() + CLEAR_LEAD
         if is_near_best or size == table["probability"].idxmax():
             _add_warning(table, size, nested.UNSETTLED)
 
@@ -315,15 +298,9 @@ def _make_table(
     for place, (name, column) in enumerate(columns.items(), 3):
         table.insert(place, name, column)
     table["warnings"] = ["\n".join(result.warnings) for result in results.values()]
-    table.attrs |= {"criterion": "free_energy", "size_prior": prior.name, "bic_scale": 2}
+    table.attrs |= {"criterion": "free_energy", "prior": prior.name}
     table.attrs["sizes"] = {size: size for size in results}
     return table
-
-
-def _doubt_size(trials: _Trials, size: int, data: Dataset, seed: int) -> Sequence[Doubt]:
-    """Return the family's doubts about the chosen size."""
-    rows: dict[Hashable, Row] = {k: {"free_energy": r.value} for k, r in trials.results.items()}
-    return nested.doubt_winner(trials.models, data, rows, "free_energy", seed).get(size, ())
 
 
 def _doubt_close_call(table: pd.DataFrame, energies: Array) -> list[Doubt]:
