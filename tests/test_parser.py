@@ -1,7 +1,6 @@
 """Properties of the tokenizer, the parser and the printer."""
 
 import contextlib
-import re
 
 import pytest
 from hypothesis import assume, given, settings
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 import slt_stan as slt
 from slt_stan.engines import choice
-from slt_stan.language import old_syntax, printer, syntax
+from slt_stan.language import printer, syntax
 from slt_stan.language.parser import parse
 from slt_stan.language.syntax import Expr
 from slt_stan.language.tokens import tokenize
@@ -146,7 +145,9 @@ def arithmetic(inner):
     )
 
 
-numbers = st.sampled_from(["a", "k", "v[1]", "t.1", "2", "3.", ".5", "1.5", "1e2", "2.e-1", "1_0"])
+numbers = st.sampled_from(
+    ["a", "k", "v[1]", "t.1", "2", "3.", ".5", "1.5", "1e2", "2.e-1", "1_0", "1e1_0", ".1_1E-0_1"]
+)
 
 
 @settings(max_examples=400)
@@ -190,34 +191,3 @@ def test_programs_run_up_to_the_limits_and_are_refused_beyond(program, kind, wit
     assert program(text(within)).check({"y": 0.5, "k": 3})
     with pytest.raises(slt.InputError, match=r"line 1: .*which is the limit"):
         program(text(beyond))
-
-
-OLD = """functions { real mine_log(real y, real[] m) { return normal_log(y, m[1], 1); } }
-# a comment: real a[2]
-data { int<lower=0> N; real y[N]; int<lower=0, upper=1> z[N, 2];
-  vector<lower=-1>[N] x[max(N, 2)]; }
-parameters { real m[1]; real<lower=0, upper=1> upper; }
-model { real s; // real b[3] <- 1
-  s <- fabs(m[1]) + if_else(m[1]<-1, 1, 2);
-  if (s<-1) s <- 2;
-  increment_log_prob(poisson_log(z[1, 1], s) + normal_ccdf_log(0, m[1], s));
-  z[1, 2] ~ poisson_log(m[1] * normal_cdf(0, 1, 2));
-  for (i in 1:N) y[i] ~ mine(m);
-  upper ~ beta(2, 2); }"""
-
-
-def test_old_syntax_is_listed_at_once_with_new_forms_that_work(program):
-    with pytest.raises(slt.InputError, match="old syntax") as refusal:
-        program(OLD)
-    changes = dict(re.findall(r"(?m)^  line (\d+): (.*)$", str(refusal.value)))
-    assert list(map(int, changes)) == [1, 2, 3, 4, 5, 7, 8, 9, 10, 12]
-    assert changes["8"] == "if (s<-1) s = 2;"
-    lines = [changes.get(str(k), line) for k, line in enumerate(OLD.splitlines(), 1)]
-    assert choice.complaint("\n".join(lines)) == ""
-
-
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("tests/programs/*.stan"))[::4], ids=lambda path: path.stem
-)
-def test_todays_syntax_is_not_called_old(path):
-    assert old_syntax.changed_lines(path.read_text(), choice.complaint) == {}

@@ -89,9 +89,8 @@ def evaluate(expr: Expr, values: Mapping[str, Any], declared: Mapping[str, Stmt]
     return None
 
 
-def _read_literal(literal: str) -> int | float | None:
+def _read_literal(text: str) -> int | float | None:
     """Return the number, or None for a string or an imaginary number."""
-    text = literal.replace("_", "")
     if text.isdigit():
         return int(text)
     return None if text[-1] in 'i"' else float(text)

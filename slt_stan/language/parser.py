@@ -1,6 +1,7 @@
-"""A recursive-descent parser for programs that stanc has already accepted."""
+"""A recursive-descent parser for programs whose syntax stanc has already accepted."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from slt_stan.results import InputError
 
 T = TypeVar("T")
 
-_TYPES = frozenset(
+TYPES = frozenset(
     """array tuple int real complex vector row_vector matrix complex_vector complex_row_vector
     complex_matrix simplex unit_vector sum_to_zero_vector sum_to_zero_matrix ordered
     positive_ordered cholesky_factor_corr cholesky_factor_cov corr_matrix cov_matrix
@@ -168,7 +169,7 @@ class _Parser:
         """Parse as `statements` does, without checking the limits."""
         if self.accept(";"):
             return []
-        if self.next.text not in _TYPES:
+        if self.next.text not in TYPES:
             return [self.compound(origin) or self.simple(origin)]
         spec = self.type()
 
@@ -287,14 +288,16 @@ class _Parser:
                 expr = Expr("index", "", (expr, *self.indices()))
             elif self.accept("'"):
                 expr = Expr("transpose", "", (expr,))
-            elif self.next.kind == "number" and self.next.text.startswith("."):
-                expr = Expr("member", self.take().text[1:], (expr,))
+            elif re.fullmatch(r"\.[0-9_]+", self.next.text):
+                expr = Expr("member", self.take().text[1:].replace("_", ""), (expr,))
             else:
                 return expr
 
     def atom(self) -> Expr:
         """Parse a literal, a name, a call, or anything in brackets."""
-        if self.next.kind in ("number", "string"):
+        if self.next.kind == "number":  # underscores only space its digits
+            return Expr("literal", self.take().text.replace("_", ""))
+        if self.next.kind == "string":
             return Expr("literal", self.take().text)
         if self.accept("("):
             items = self.listed(self.expression, ")")

@@ -22,6 +22,12 @@ class Origin(NamedTuple):
     file: str
     line: int  # in the user's file
     canonical_line: int
+    included_at: int = 0  # the main file's line whose `#include` leads here, if one does
+
+    @property
+    def selector(self) -> str:
+        """What names this place in `likelihood=` or `prior=`, as Python."""
+        return f'"{self.file}:{self.line}"' if self.included_at else str(self.line)
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}"

@@ -1,22 +1,26 @@
 """Stan's tokens, each with its file and line."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from slt_stan.language.syntax import Origin
-from slt_stan.results import InputError
 
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _TOKEN = re.compile(
-    r"""(?P<space>\s+|//[^\n]*|/\*.*?\*/)
-      | \#include\s*(?P<include>"[^"\n]*"|<[^>\n]*>|\S+)
+    rf"""(?P<space>\s+|//[^\n]*|/\*.*?\*/)
+      | \#include\s+(?:"(?P<quoted>[^"\n]*)"|<(?P<angled>[^>\n]*)>|(?P<bare>\S+))
+      | (?P<old_comment>\#[^\n]*)
       | (?P<string>"[^"\n]*")
-      | (?P<number>(?:\d[\d_]*(?:\.[\d_]*)?|\.\d[\d_]*)(?:[eE][-+]?\d+)?i?)
+      | (?P<number>(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?{_DIGITS})?i?)
       | (?P<word>[A-Za-z]\w*)
-      | (?P<symbol>%/%|\.[*/]=?|\.\^|[-+*/<>=!]=|&&|\|\||[-+*/\\%^'!<>=?:|~,;(){}\[\]])
+      | (?P<arrow_tip><(?=-))  # "less than minus", or the old assignment
+      | (?P<symbol>%/%|\.[*/]=?|\.\^|[-+*/<>=!]=|&&|\|\||[-+*/\\%^'!<>=?:|~,;(){{}}\[\]])
+      | (?P<unknown>.)
     """,
     re.VERBOSE | re.DOTALL,
 )
+_INCLUDES = ("quoted", "angled", "bare")
 
 
 class Token(NamedTuple):
@@ -27,19 +31,15 @@ class Token(NamedTuple):
     origin: Origin
 
 
-def tokenize(text: str, file: str, include: Callable[[str], str] | None = None) -> Iterator[Token]:
-    """Yield the tokens of `text`. `include` gives the text of an included file."""
-    position, line = 0, 1
-    while position < len(text):
-        match = _TOKEN.match(text, position)
-        if not match or not match.lastgroup:
-            raise InputError(
-                f"{file}, line {line}: cannot read {text[position : position + 20]!r}."
-            )
-        if match.lastgroup == "include" and include:
-            included = match["include"].strip('"<>')
-            yield from tokenize(include(included), included, include)
-        elif match.lastgroup != "space":
-            yield Token(match.lastgroup, match[0], Origin(file, line, line))
-        position = match.end()
+def tokenize(
+    text: str, file: str, include: Callable[[str, Origin], Iterable[Token]] | None = None
+) -> Iterator[Token]:
+    """Yield the tokens of `text`. `include` gives those of a file that is named at a place."""
+    line = 1
+    for match in _TOKEN.finditer(text):
+        kind = match.lastgroup or "unknown"
+        if kind in _INCLUDES and include:
+            yield from include(match[kind], Origin(file, line, line))
+        elif kind != "space":
+            yield Token(kind, match[0], Origin(file, line, line))
         line += match[0].count("\n")

@@ -86,7 +86,7 @@ class Types:
         if expr.kind == "name":
             return Type.of_declaration(scope[expr.text]) if expr.text in scope else None
         if expr.kind == "literal":
-            return INT if expr.text.replace("_", "").isdigit() else REAL
+            return INT if expr.text.isdigit() else REAL
         if expr.kind == "call":
             return self._of_call(expr, scope)
         if expr.kind == "index":
@@ -213,7 +213,9 @@ def _find_declaration(expr: Expr, scope: Scope) -> TypeSpec | None:
     if expr.kind not in ("index", "member"):
         return scope.get(expr.text) if expr.kind == "name" else None
     outer = _find_declaration(expr.args[0], scope)
-    return outer.members[int(expr.text) - 1] if outer and expr.kind == "member" else outer
+    if outer and expr.kind == "member":
+        return dict(enumerate(outer.members, 1)).get(int(expr.text))
+    return outer
 
 
 def _of_operation(operator: str, left: Type, right: Type) -> Type:

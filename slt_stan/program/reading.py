@@ -1,23 +1,40 @@
-"""Read a user's Stan file into tokens, and find the statements that an override names."""
+"""Read a user's Stan file, with those that it includes, into tokens in today's syntax."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from slt_stan.engines import choice
-from slt_stan.language import old_syntax, syntax
+from slt_stan.language import syntax
+from slt_stan.language.old_expressions import update_expressions
+from slt_stan.language.old_syntax import update_tokens
 from slt_stan.language.parser import parse
-from slt_stan.language.printer import headline, lines
+from slt_stan.language.printer import Line, lines, text_of
 from slt_stan.language.tokens import Token, tokenize
 from slt_stan.program import audit
 from slt_stan.results import InputError
 
 MAX_BYTES = 1_000_000
 
-Selectors = Iterable[int | str] | int | str
+# The start of stanc's message: the kind of error, its place, and an excerpt between two rules.
+_PLACE = re.compile(r"(\w+ error) in 'string', line (\d+),.*?\n *-{9,}\n.*?\n *-{9,}\n", re.DOTALL)
 
 
-def read(path: Path, include_paths: Sequence[Path], text: str = "") -> tuple[str, list[Token]]:
-    """Return the canonical text, and its tokens with their lines in the user's own files.
+class Reading(NamedTuple):
+    """A user's program, as it will be run."""
+
+    source: str  # the canonical text
+    tokens: list[Token]  # of that text, with their lines in the user's own files
+    written: list[Token]  # as the user wrote them
+    renamed: Mapping[str, str] = {}  # the new name for each that Stan has since reserved
+    notes: tuple[str, ...] = ()
+
+
+def read(path: Path, include_paths: Sequence[Path], text: str = "") -> Reading:
+    """Return the program in a file, or raise if Stan has more against it than old syntax.
 
     Given the `text`, the path only names it.
     """
@@ -25,31 +42,94 @@ def read(path: Path, include_paths: Sequence[Path], text: str = "") -> tuple[str
         raise InputError(f"The program is longer than {MAX_BYTES} characters, which is the limit.")
     text = text or _read_text(path)
     folders = [path.absolute().parent, *include_paths]
+    written = list(_tokenize_with_includes(text, (path.name,), folders))
     complaint = choice.complaint_of_file(text, folders)
-    if complaint:
-        message = complaint.replace("'string'", f"'{path.name}'")
-        raise InputError(message + _advise_on_old_syntax(text))
-
-    def read_include(name: str) -> str:
-        """Return the text of an included file, from the first folder that has it."""
-        places = [folder / name for folder in folders]
-        return _read_text(next((place for place in places if place.is_file()), places[0]))
-
-    program = parse(list(tokenize(text, path.name, read_include)), is_limited=True)
-    source, tokens = canonical(program, path.name)
-    # Stan's front end is the judge of whether we read and printed the same program.
-    if choice.complaint(source) or choice.meaning(source) != choice.meaning(text, folders):
-        raise audit.blame_rewrite(path.name, "our reprint of it means something else to Stan")
-    return source, tokens
+    if not complaint:
+        program = _parse_faithfully(written, choice.meaning(text, folders), path.name)
+        return Reading(*canonical(program, path.name), written)
+    return _read_old_syntax(written, path.name, complaint.replace("'string'", f"'{path.name}'"))
 
 
-def _advise_on_old_syntax(text: str) -> str:
-    """Return the lines to write in place of any old syntax, or an empty string."""
-    changes = old_syntax.changed_lines(text, choice.complaint)
-    if not changes:
-        return ""
-    listing = "".join(f"\n  line {number}: {line}" for number, line in changes.items())
-    return f"\n\nStan no longer reads the old syntax in this file. Write instead:{listing}"
+def _tokenize_with_includes(
+    text: str, files: tuple[str, ...], folders: Sequence[Path]
+) -> Iterator[Token]:
+    """Yield the tokens of the last of `files`, each of which includes the next."""
+
+    def include(spelling: str, place: syntax.Origin) -> Iterator[Token]:
+        """Yield the tokens of an included file, from the first folder that has it."""
+        name = spelling.lstrip("/")  # Stan puts a folder before every name
+        if name in files[1:]:
+            raise InputError(f"{place}: {name} includes itself.")
+        path = next(filter(os.path.isfile, (folder / name for folder in folders)), None)
+        if not path:
+            raise InputError(
+                f"{place}: cannot find the included file {spelling!r} under "
+                f"{' or '.join(map(str, folders))}. Name the folder that it is under in "
+                "include_paths=."
+            )
+        for token in _tokenize_with_includes(_read_text(path), (*files, name), folders):
+            yield token._replace(origin=token.origin._replace(included_at=place.line))
+
+    return tokenize(text, files[-1], include)
+
+
+def _parse_faithfully(tokens: Sequence[Token], meaning: str, file: str) -> syntax.Program:
+    """Return the syntax tree, or raise unless Stan's front end gives its reprint this meaning."""
+    program = parse(tokens, is_limited=True)
+    reprint = text_of(program)
+    if choice.complaint(reprint) or choice.meaning(reprint) != meaning:
+        raise audit.blame_rewrite(file, "our reprint of it means something else to Stan")
+    return program
+
+
+def _read_old_syntax(written: list[Token], file: str, complaint: str) -> Reading:
+    """Return a program that Stan rejects with `complaint`, if it accepts it in today's syntax."""
+    tokens, renamed, unobvious = update_tokens(written, choice.complaint)
+    by_line = itertools.groupby(tokens, lambda token: token.origin)
+    rows: list[Line] = [(" ".join(token.text for token in row), origin) for origin, row in by_line]
+    text = _join_rows(rows)
+    remaining = choice.complaint(text)
+    if tokens == written and (not remaining or remaining.startswith("Syntax error")):
+        raise InputError(complaint)
+    if not remaining:
+        program = _parse_faithfully(tokens, choice.meaning(text), file)
+    elif remaining.startswith("Syntax error"):  # our parser would overlook some of these
+        raise _relocate_complaint(rows)
+    else:
+        parsed = parse(tokens, is_limited=True)
+        readings = update_expressions(parsed, choice.complaint)
+        # A reprint alone would mend some faults that are no old syntax.
+        changed = [each for each in readings if text_of(each) != text_of(parsed)]
+        accepted = [each for each in changed if not choice.complaint(text_of(each))]
+        if not accepted:
+            rows = list(lines(changed[-1])) if changed else rows
+            fault = _PLACE.sub("", choice.complaint(_join_rows(rows)))
+            raise InputError(complaint) if complaint.endswith(fault) else _relocate_complaint(rows)
+        program = accepted[0]
+    note = f"{file} has syntax that Stan no longer reads, so it runs in today's form"
+    changes = [f"{old} named {new}" for old, new in renamed.items()]
+    changes += [f"calls of {old} read as {new}" for old, new in unobvious.items()]
+    if changes:
+        note += ", with " + " and ".join(changes)
+    return Reading(*canonical(program, file), written, renamed, (f"{note}.",))
+
+
+def _relocate_complaint(rows: Sequence[Line]) -> InputError:
+    """Return Stan's error at these lines of an updated program, in terms of the user's files."""
+    origins = [origin for _, origin in rows]
+
+    def relocate(match: re.Match[str]) -> str:
+        """Return the user's file and line in place of those of the updated text."""
+        origin = next(filter(None, reversed(origins[: int(match[2])])), None)
+        return f"{match[1]} in '{origin.file}', line {origin.line}:" if origin else match[0]
+
+    message = _PLACE.sub(relocate, choice.complaint(_join_rows(rows)), 1)
+    return InputError(f"{message}\n\nThat fault remains once the program's old syntax is updated.")
+
+
+def _join_rows(rows: Sequence[Line]) -> str:
+    """Return the text of these lines."""
+    return "".join(f"{text}\n" for text, _ in rows)
 
 
 def canonical(program: syntax.Program, file: str) -> tuple[str, list[Token]]:
@@ -63,7 +143,7 @@ def canonical(program: syntax.Program, file: str) -> tuple[str, list[Token]]:
     for number, (text, origin) in enumerate(rows, 1):
         last = (origin or last)._replace(canonical_line=number)
         tokens += [token._replace(origin=last) for token in tokenize(text, file)]
-    return "".join(f"{text}\n" for text, _ in rows), tokens
+    return _join_rows(rows), tokens
 
 
 def list_origins(tokens: Sequence[Token]) -> list[tuple[str, int]]:
@@ -79,51 +159,6 @@ def restore(source: str, name: str, origins: Sequence[tuple[str, int]] | None) -
         return tokens
     by_line = {k: syntax.Origin(file, line, k) for k, (file, line) in enumerate(origins, 1)}
     return [token._replace(origin=by_line[token.origin.line]) for token in tokens]
-
-
-def roles_by_line(tokens: Sequence[Token], file: str, **selectors: Selectors) -> dict[int, str]:
-    """Return the roles that the selectors give, by line of the canonical text.
-
-    Each keyword is a role. A selector is a line number in the user's file, or a piece of text.
-    """
-    program = parse(tokens)
-    bodies = [function.body or () for function in program.functions] + [program.block("model")]
-    terms = [
-        (stmt, stmt.origin)
-        for body in bodies
-        for stmt in syntax.walk(body)
-        if stmt.kind in ("tilde", "target") and stmt.origin
-    ]
-    roles: dict[int, str] = {}
-    for role, chosen in selectors.items():
-        listed = [chosen] if isinstance(chosen, int | str) else chosen
-        for selector in listed:
-            matches = _match_selector(selector, terms, file)
-            if len(matches) != 1:
-                listing = "".join(f"\n  {origin}: {headline(stmt)}" for stmt, origin in terms)
-                raise InputError(
-                    f"{role}={selector!r} matches {len(matches)} statements, and must match one. "
-                    f"Give a line number or a distinctive piece of text from:{listing}"
-                )
-            if roles.setdefault(matches[0].canonical_line, role) != role:
-                raise InputError(f"{matches[0]} is named as both likelihood and prior.")
-    return roles
-
-
-def _match_selector(
-    selector: int | str, terms: Sequence[tuple[syntax.Stmt, syntax.Origin]], file: str
-) -> list[syntax.Origin]:
-    """Return the origins of the terms that hold this text, or that are on this line.
-
-    A line of `file` itself takes precedence over the same line of an included one.
-    """
-    if isinstance(selector, str):
-        wanted = "".join(selector.split())
-        return [
-            origin for stmt, origin in terms if wanted and wanted in "".join(headline(stmt).split())
-        ]
-    on_line = [origin for _, origin in terms if origin.line == selector]
-    return [origin for origin in on_line if origin.file == file] or on_line
 
 
 def _read_text(path: Path) -> str:

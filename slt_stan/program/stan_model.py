@@ -18,10 +18,10 @@ from slt_stan.engines.protocol import Engine
 from slt_stan.language.parser import parse
 from slt_stan.language.printer import headline
 from slt_stan.language.tokens import Token, tokenize
-from slt_stan.program import counting, faithful, hypothesis, reading
+from slt_stan.program import counting, faithful, hypothesis, overrides, reading
 from slt_stan.program import data as user_data
+from slt_stan.program.overrides import Selectors
 from slt_stan.program.posterior import ProgramPosterior, find_cautions
-from slt_stan.program.reading import Selectors
 from slt_stan.program.runner import Runner
 from slt_stan.program.scoring import Findings, Scorer
 from slt_stan.report import Report, Section
@@ -31,13 +31,15 @@ from slt_stan.split.rewrite import Tempered, temper
 
 class StanModel:
     """A user's Stan program. Its model block is split into prior and likelihood by following what
-    depends on the observed variables; `explain` shows the result. The file is never changed.
+    depends on the observed variables; `explain` shows the result. The file is never changed,
+    and may have the syntax of versions before Stan 2.33.
 
     path: of the .stan file; or the program itself, as text.
     observed: the name, or names, of the data variables that the likelihood is a density of.
     n: the number of observations: a number, a data variable's name or a function of the data.
         By default it is inferred.
-    likelihood, prior: statements whose role you decide, by line number or by a piece of their text.
+    likelihood, prior: statements whose role you decide, by their line in the main file, as
+        "file:line" in an included one, or by a piece of their text.
     log_lik: the program's own variable of pointwise log likelihoods, to use in place of the split.
     inv_temp: for a program that is tempered already, its data variable for that. Needs log_lik.
     include_paths: where to look for `#include`, besides the program's own folder.
@@ -74,17 +76,27 @@ class StanModel:
         text = path if isinstance(path, str) and re.search(r"\n|\{.*;.*\}", path) else ""
         file = Path("model.stan" if text else path).expanduser()
         folders = [include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths
-        source, tokens = reading.read(
+        program = reading.read(
             file, [Path(folder).expanduser().absolute() for folder in folders], text
         )
-        roles = reading.roles_by_line(tokens, file.name, likelihood=likelihood, prior=prior)
+        renamed = program.renamed
         settings = {
             "name": file.name,
-            "source": source,
-            "observed": list(dict.fromkeys(names)),
-            "roles": roles,
+            "source": program.source,
+            "observed": list(dict.fromkeys(renamed.get(name, name) for name in names)),
+            "n": n,
+            "log_lik": log_lik and renamed.get(log_lik, log_lik),
+            "inv_temp": inv_temp and renamed.get(inv_temp, inv_temp),
+            **({"renamed": renamed} if renamed else {}),
         }
-        self._build(tokens, True, **settings, n=n, log_lik=log_lik, inv_temp=inv_temp)
+
+        def build(roles: dict[int, str]) -> None:
+            """Set the model up with these statements' roles given."""
+            self._build(program.tokens, True, **settings, roles=roles)
+
+        roles, notes = overrides.choose_roles(program, build, likelihood=likelihood, prior=prior)
+        self._notes = (*program.notes, *notes)
+        build(roles)
         if choice.complaint(self.tempered_source):
             self._tempered = self._temper(is_cautious=True)
         complaint = choice.complaint(self.tempered_source)
@@ -107,6 +119,7 @@ class StanModel:
     def from_settings(cls, **settings: Any) -> "StanModel":
         """Return the model that a fit describes; it needs no file."""
         model = cls.__new__(cls)
+        model._notes = tuple(settings.pop("notes", ()))
         tokens = reading.restore(settings["source"], settings["name"], settings.pop("lines", None))
         try:
             model._build(tokens, True, **settings)
@@ -120,6 +133,7 @@ class StanModel:
         self._settings = settings
         self._name: str = settings["name"]
         self._observed: list[str] = settings["observed"]
+        self._renamed: Mapping[str, str] = settings.get("renamed", {})
         self._n = settings["n"]
         if not (self._n is None or isinstance(self._n, str) or callable(self._n)):
             self._n = arguments.whole("n", self._n, 1)
@@ -166,13 +180,13 @@ class StanModel:
         """
         earlier = self._hypothesis
         base = earlier.base if earlier else self
-        texts = (*(earlier.texts if earlier else ()), *hypotheses)
+        texts = (*(earlier.texts if earlier else ()), *map(self._rename_in_text, hypotheses))
         if not texts:
             return self
         restriction, tokens, settings = hypothesis.write_hypothesis(base, base._tempered, texts)
         model = type(self).__new__(type(self))
         model._build(tokens, base._is_wary, **base._settings | settings)
-        model._hypothesis = restriction
+        model._hypothesis, model._notes = restriction, base._notes
         complaint = choice.complaint(model.tempered_source)
         if complaint:
             raise InputError(f"{model._name} cannot be written. stanc said:\n{complaint}")
@@ -217,7 +231,7 @@ class StanModel:
             lines.append(count.reason if count.n is None else f"n = {count.n}: {count.reason}")
         if why:
             lines.append(f"No pointwise terms, so no WAIC. {why}")
-        return Report([Section(lines)], warnings)
+        return Report([Section(lines)], warnings, self._notes)
 
     def check(
         self, data: Data, *, against_original: bool = True, seed: int = 0, engine: str = "auto"
@@ -242,10 +256,14 @@ class StanModel:
 
     def bind(self, data: Dataset) -> ProgramPosterior:
         """Check the data and our rewrite of the program, and return the posterior."""
+        data = self._rename_in_data(data)
         scorer = self._scorer(data)
         stored: dict[str, Any] = {"n": scorer.count.n} if callable(self._n) else {}
         stored["lines"] = reading.list_origins(self._tokens)
-        return ProgramPosterior.of(self, data, scorer, stored)
+        if self._notes:
+            stored["notes"] = self._notes
+        posterior = ProgramPosterior.of(self, data, scorer, stored)
+        return dataclasses.replace(posterior, notes=(*self._notes, *posterior.notes))
 
     def _scorer(self, data: Dataset) -> Scorer:
         """Return the scorer of these data. The last is kept, as one call may bind them often."""
@@ -279,6 +297,7 @@ class StanModel:
 
     def read_data(self, data: Dataset) -> dict[str, Any]:
         """Return the checked values of the variables that the data block declares."""
+        data = self._rename_in_data(data)
         values = user_data.check_data(self._tempered.original, data, self._settings["inv_temp"])
         if self._hypothesis:
             self._hypothesis.require_within(values)
@@ -288,3 +307,14 @@ class StanModel:
                     f"The observed variable {name} must hold real numbers or integers."
                 )
         return values
+
+    def _rename_in_data(self, data: Dataset) -> Dataset:
+        """Return the data, with each variable that was renamed under its new name too."""
+        added = {new: data[old] for old, new in self._renamed.items() if old in data}
+        return Dataset({**data, **added}, is_stored=data.is_stored) if added else data
+
+    def _rename_in_text(self, text: str) -> str:
+        """Return a hypothesis with the new name for each that Stan has reserved."""
+        if not isinstance(text, str):  # it is refused where hypotheses are read
+            return text
+        return re.sub(r"\w+", lambda word: self._renamed.get(word[0], word[0]), text)

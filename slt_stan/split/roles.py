@@ -55,9 +55,15 @@ _SILENT = (
 )
 
 
+class Unsettled(InputError):
+    """The refusal to guess at the statements on these `lines` of the canonical text."""
+
+    lines: frozenset[int] = frozenset()
+
+
 def refusal(stmt: Stmt, reason: str) -> InputError:
     """Return an error that quotes the statement, with its line in place of `{line}` in `reason`."""
-    line = stmt.origin.line if stmt.origin else 0
+    line = stmt.origin.selector if stmt.origin else 0
     return InputError(f"{stmt.origin}: `{headline(stmt)}`\n{reason.format(line=line)}")
 
 
@@ -128,7 +134,9 @@ def split(
     if doubts:
         texts = dict.fromkeys(str(refusal(stmt, why)) for stmt, why in doubts.items())
         count = f"{len(texts)} statements are in doubt.\n\n" if len(texts) > 1 else ""
-        raise InputError(count + "\n\n".join(texts))
+        error = Unsettled(count + "\n\n".join(texts))
+        error.lines = frozenset(stmt.origin.canonical_line for stmt in doubts if stmt.origin)
+        raise error
     if not roles.likelihood:
         raise InputError(
             "No likelihood found: no statement of the model block gives a density that depends "
