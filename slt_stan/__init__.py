@@ -38,8 +38,8 @@ if TYPE_CHECKING:  # for editors and type checkers
     from slt_stan.results import StanError as StanError
     from slt_stan.sampling import from_draws as from_draws
     from slt_stan.sampling import sample as sample
-    from slt_stan.selection.choosing import compare as compare
     from slt_stan.selection.choosing import select as select
+    from slt_stan.selection.comparing import compare as compare
     from slt_stan.selection.inclusion import inclusion as inclusion
     from slt_stan.selection.predictors import covariate_effects as covariate_effects
     from slt_stan.selection.sensitivity import prior_sensitivity as prior_sensitivity
@@ -67,7 +67,8 @@ _HOMES = {
     "local.planning": ("llc",),
     "results": ("Estimate", "InputError", "StanError"),
     "sampling": ("from_draws", "sample"),
-    "selection.choosing": ("compare", "select"),
+    "selection.choosing": ("select",),
+    "selection.comparing": ("compare",),
     "selection.predictors": ("covariate_effects",),
     "selection.sensitivity": ("prior_sensitivity",),
     "selection.sizing": ("choose_size",),

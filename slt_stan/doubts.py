@@ -62,7 +62,7 @@ class Code(enum.StrEnum):
     IMPROPER_PRIOR = enum.auto()
     PRIOR_FROM_DATA = enum.auto()
     LATENT_PARAMETERS = enum.auto()
-    TRANSFORMED_RESPONSE = enum.auto()
+    TRANSFORMED_RESPONSE = enum.auto()  # only in stored results
     TEMPERED_TWICE = enum.auto()
     UNMATCHED_TERMS = enum.auto()
     GENERATED_QUANTITIES_FAILED = enum.auto()

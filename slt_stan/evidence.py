@@ -54,7 +54,8 @@ def free_energy(
     options |= {"max_draws": max_draws, "max_rungs": max_rungs}
     settings = Settings.of(options, seed, for_free_energy=True)
     with progress.shown(show_progress):
-        return router.route_free_energy(bind(model, data), settings).run()
+        posterior = bind(model, data).with_measured_likelihood()
+        return router.route_free_energy(posterior, settings).run()
 
 
 def open_ladder(path: str | os.PathLike[str]) -> Ladder:

@@ -41,7 +41,10 @@ def sample(
     options |= {"sampler": sampler, "engine": engine, "pointwise": pointwise}
     settings = Settings.of(options, seed).replace(inv_temp=inv_temp, groups=groups)
     with progress.shown(show_progress):
-        return router.route_fit(bind(model, data), settings).run()
+        posterior = bind(model, data)
+        if posterior.transforms_data:
+            posterior = posterior.with_measured_likelihood()
+        return router.route_fit(posterior, settings).run()
 
 
 def from_draws(

@@ -77,6 +77,7 @@ def describe(posterior: Posterior, seed: int) -> dict[str, Any]:
         "seed": seed,
         "notes": json.dumps(posterior.notes),
         "is_discrete": int(observations.is_discrete),
+        "is_normalised": int(not posterior.likelihood_key),
         **({"used": observations.used} if observations.used else {}),
         **observations.traits,
         **({"why_no_n": observations.why_no_n} if n is None else {"n": n}),

@@ -19,6 +19,7 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.inference.target import Target
 from slt_stan.posterior.driver import explained
+from slt_stan.posterior.normalisation import Normalisation
 from slt_stan.posterior.observations import Arrays, Observations, Variable
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
@@ -101,6 +102,26 @@ class Posterior(abc.ABC):
     def leave_out(self, is_left_out: Array, parameters: Arrays) -> TemperedProgram:
         """Return the program without some terms. A few `parameters` show which term is which."""
         raise InputError(f"{type(self.model).__name__} cannot be refitted without some rows.")
+
+    # The likelihood as a distribution of the observed values.
+
+    @property
+    def likelihood_key(self) -> str:
+        """A digest that the hypotheses of one likelihood share. Empty if it needs no measuring."""
+        return ""
+
+    @property
+    def transforms_data(self) -> bool:
+        """Whether its likelihood is seen to be written for a function of the observed values."""
+        return False
+
+    def measure_likelihood(self) -> Normalisation:
+        """Return what the likelihood lacks of a normalised distribution."""
+        return Normalisation()
+
+    def with_measured_likelihood(self) -> Self:
+        """Return the posterior with a note on anything that its likelihood lacks."""
+        return dataclasses.replace(self, notes=(*self.notes, *self.measure_likelihood().describe()))
 
     # How it is sampled.
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -15,6 +17,7 @@ from slt_stan.doubts import Doubts
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.posterior.base import Posterior
+from slt_stan.posterior.normalisation import Normalisation
 from slt_stan.posterior.observations import (
     OBSERVATION,
     Arrays,
@@ -25,7 +28,7 @@ from slt_stan.posterior.observations import (
 )
 from slt_stan.posterior.prior_checks import NO_TERMS
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.program import checks, counting, new_data, runaways
+from slt_stan.program import checks, counting, new_data, normalising, runaways
 from slt_stan.program import data as user_data
 from slt_stan.program.runner import Runner
 from slt_stan.program.scoring import Findings, Scorer
@@ -109,6 +112,23 @@ class ProgramPosterior(Posterior):
         written = omission.without_terms(program.source.parse(), names, key, len(shares))
         source = program.source.rewritten(written)
         return dataclasses.replace(program, source=source, data={**program.data, key: shares})
+
+    @functools.cached_property
+    def likelihood_key(self) -> str:
+        runner, hypothesis = self.scorer.runner, self.scorer.hypothesis
+        if runner.layout.is_plain and not runner.layout.why_no_terms:
+            return ""
+        settings = (hypothesis.base if hypothesis else self.model).settings()
+        parts = [settings[key] for key in ("source", "observed", "roles", "log_lik")]
+        data = b"".join(map(pickle.dumps, runner.values.values()))
+        return hashlib.sha256(repr(parts).encode() + data).hexdigest()
+
+    @property
+    def transforms_data(self) -> bool:
+        return self.scorer.runner.tempered.cautions.transforms_data
+
+    def measure_likelihood(self) -> Normalisation:
+        return normalising.measure(self.scorer) if self.likelihood_key else Normalisation()
 
     @property
     def is_vetted(self) -> bool:

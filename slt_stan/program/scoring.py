@@ -13,6 +13,7 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset, row_labels
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.posterior.normalisation import Normalisation
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program import audit, checks, counting, faithful, ownership, traits
 from slt_stan.program.audit import Probes
@@ -30,6 +31,7 @@ class Findings:
     warnings: dict[tuple[str, str], Doubts] = field(default_factory=dict)  # by route
     owners: ownership.Owners | None = None
     traits: dict[str, str] | None = None
+    normalisation: Normalisation | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Scorer:
         count = self.count
         if count.repeats is None or len(labels) != (count.row_count or len(count.repeats)):
             return labels
-        return labels.take(np.sort(np.repeat(self._find_rows(points), count.repeats)))
+        return labels.take(np.sort(np.repeat(self.find_rows(points), count.repeats)))
 
     @property
     def traits(self) -> dict[str, str]:
@@ -116,7 +118,7 @@ class Scorer:
             texts = {"priors": traits.priors(self.runner)}
             points = self.findings.points
             if not self.count.why_no_terms:
-                texts["censored"] = traits.find_censored(self.runner, points, self._find_rows)
+                texts["censored"] = traits.find_censored(self.runner, points, self.find_rows)
             self.findings.traits = {name: text for name, text in texts.items() if text}
         return self.findings.traits
 
@@ -183,9 +185,9 @@ class Scorer:
 
     def _order_terms(self, points: Arrays) -> Array:
         """Return the indices that put the program's terms in the order of the data's rows."""
-        return np.argsort(self._find_rows(points), kind="stable")
+        return np.argsort(self.find_rows(points), kind="stable")
 
-    def _find_rows(self, points: Arrays) -> Array:
+    def find_rows(self, points: Arrays) -> Array:
         """Return the row of the data that each term belongs to."""
         return self._find_owners(points).rows
 

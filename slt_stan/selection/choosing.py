@@ -1,36 +1,40 @@
-"""Rank models: from finished fits, or from the data."""
+"""Fit models to the data, and rank them."""
 
 import contextlib
-import dataclasses
-import json
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import pandas as pd
 
-from slt_stan import arguments, estimators, progress, router
-from slt_stan.catalogue import FAMILY_NAMES
+from slt_stan import arguments, progress, router
 from slt_stan.dataset import Data, Dataset
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
 from slt_stan.families.protocol import NestedModel
-from slt_stan.free_energies.ladder import Ladder
-from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.posterior.base import Model, Posterior, bind
-from slt_stan.results import Estimate, InputError, SltError
-from slt_stan.selection import comparability, improper, model_prior, nested
-from slt_stan.selection.model_prior import ModelPrior, Probabilities
-from slt_stan.selection.ranking import DoubtsByModel, Ranking, Row, rank, sort_names
+from slt_stan.results import InputError, SltError
+from slt_stan.selection import common_measure, comparability, improper, nested
+from slt_stan.selection.common_measure import Footing
+from slt_stan.selection.criteria import (
+    CRITERIA,
+    OF_MAXIMA,
+    PREDICTIVE,
+    check_prior,
+    choose_prior,
+    compute_row,
+    rank_with_doubts,
+    require_named,
+    require_use_of,
+    to_source,
+)
+from slt_stan.selection.model_prior import Probabilities
+from slt_stan.selection.ranking import DoubtsByModel, Row, sort_names
 from slt_stan.selection.wsbic import wsbic
 from slt_stan.settings import Settings
 
-PREDICTIVE: dict[str, Callable[..., Estimate]] = {"waic": estimators.waic, "loo": estimators.loo}
-OF_MAXIMA = ("sbic", "wsbic")
-OF_RESULTS = ("wbic", *PREDICTIVE, "free_energy")
-CRITERIA = (*OF_RESULTS, *OF_MAXIMA)
 # Whoever gives one of these wants a free energy, and nothing in its place.
 _ASKING_FOR_EVIDENCE = ("method", "fit", "fraction", "precision", "max_draws", "max_rungs")
 
@@ -45,64 +49,8 @@ class _Request(NamedTuple):
     settings: Settings
     inv_temp: float | str | None
     groups: Any
-    refit: bool
+    refit: bool | None
     show_progress: bool
-
-
-def compare(
-    results: Mapping[Any, Any],
-    *,
-    criterion: str | None = None,
-    groups: Any = None,
-    refit: bool = False,
-    prior_probabilities: Probabilities | None = None,
-) -> pd.DataFrame:
-    """Rank fits, free energies or ladders of the same observations, given by name; best first.
-
-    criterion: "free_energy", "loo", "waic" or "wbic". By default free energies and ladders are
-        ranked as such, with WBIC beside them if their other temperatures have been sampled;
-        posterior fits by LOO; and fits at WBIC's temperature by WBIC.
-    groups: for "waic" and "loo", as they take it.
-    refit: for "loo", as it takes it.
-    prior_probabilities: for free energies, a positive number for each model, by name or in order.
-        They need not add up to 1. By default they are equal, except that sizes of one family
-        have the prior of `choose_size`. The most probable model comes first.
-    """
-    _require_named(results, "results")
-    sources = {name: _to_source(result) for name, result in results.items()}
-    ladders = {name: each for name, each in sources.items() if isinstance(each, Ladder)}
-    views = {name: each for name, each in sources.items() if isinstance(each, fits.Fit)}
-    default = _choose_criterion_of_results(views)
-    chosen = arguments.one_of("criterion", default if criterion is None else criterion, OF_RESULTS)
-    if groups is not None and chosen == "wbic":
-        raise InputError(
-            'For WBIC, groups= belongs to the fit: slt.sample(..., inv_temp="wbic", groups=...). '
-            'Compare such fits without it, or name the criterion "loo" or "waic".'
-        )
-    _require_use_of(groups, refit, [chosen])
-    given_prior = _check_prior(prior_probabilities, list(results), chosen)
-    attrs = {name: _get_attributes(source) for name, source in sources.items()}
-    _require_comparable(attrs, views, chosen)
-
-    rows = {
-        name: _compute_row(name, source, chosen, groups, refit) for name, source in sources.items()
-    }
-    if criterion is None and chosen == "free_energy":
-        rows = _add_wbic(rows, ladders)
-    bias = comparability.doubt_wbic(views) if chosen == "wbic" and not ladders else {}
-    subjects = _recover_subjects(sources)
-    if not subjects:
-        return _rank_with_doubts(rows, chosen, attrs, given_prior, bias)
-
-    models = {name: model for name, (model, _) in subjects.items()}
-    first = next(iter(subjects))
-    _, data = subjects[first]
-    prior = given_prior or _choose_prior(models, chosen)
-    best = sort_names(rows, chosen, prior)[0]
-    of_winner = nested.doubt_winner(models, data, best, int(attrs[first]["seed"]))
-    table = _rank_with_doubts(rows, chosen, attrs, prior, bias, of_winner)
-    nested.add_sizes(table, models)
-    return table
 
 
 @overload
@@ -154,9 +102,9 @@ def select(
         `groups`, which makes groups the observations of "loo", "waic" and "wbic". With no
         criterion, `refit=True` ranks by LOO, and `groups` puts WBIC beside the free energy.
     """
-    _require_named(models, "models")
+    require_named(models, "models")
     criteria = _choose_criteria(options) if criterion is None else _list_criteria(criterion)
-    given_prior = _check_prior(prior_probabilities, list(models), criteria[0])
+    given_prior = check_prior(prior_probabilities, list(models), criteria[0])
     asks_for_evidence = given_prior or any(name in options for name in _ASKING_FOR_EVIDENCE)
     may_fall_back = criterion is None and criteria[0] == "free_energy" and not asks_for_evidence
     datasets = _assign_datasets(models, data)
@@ -172,6 +120,7 @@ def select(
             criteria = ["loo"]
             request = request._replace(criteria=criteria)
         attrs = _describe_all(posteriors, request)
+        footing = common_measure.find_footing(attrs, posteriors)
         window = _choose_window(posteriors, request)
         if window.names:
             posteriors = _bind_all(window.confine(models), datasets)
@@ -181,29 +130,25 @@ def select(
         cells, doubts = _score_maxima(models, dataset, request)
         if not routes:  # no fit will carry the posteriors' doubts
             doubts.append({name: each.doubts for name, each in posteriors.items()})
-        sampled_cells, kept = _run_all(models, routes, request, window, keeps_fits)
+        sampled_cells, kept = _run_all(models, routes, request, window, footing, keeps_fits)
 
     rows = _join_cells(cells | sampled_cells, models, criteria)
     bias: DoubtsByModel = {}
     if checks_bias:
-        bias = comparability.doubt_wbic({name: fits.Fit(fit) for name, fit in kept.items()})
-    prior = given_prior or (_choose_prior(models, criteria[0]) if is_shared else None)
+        views = {name: fits.Fit(fit) for name, fit in kept.items()}
+        bias = comparability.doubt_wbic(views, footing.missing)
+    prior = given_prior or (choose_prior(models, criteria[0]) if is_shared else None)
     if is_shared:
         best = sort_names(rows, criteria[0], prior)[0]
         doubts.append(nested.doubt_winner(models, dataset, best, seed))
-    table = _rank_with_doubts(rows, criteria[0], attrs, prior, no_evidence, bias, *doubts)
+    table = rank_with_doubts(
+        rows, criteria[0], attrs, prior, no_evidence, footing.doubts, bias, *doubts
+    )
     improper.drop_free_energies(table, window.names)
     table.attrs["seed"] = seed
     if is_shared:
         nested.add_theory(table, models, dataset)
     return (table, kept) if return_fits else table
-
-
-def _choose_criterion_of_results(views: Mapping[Any, fits.Fit]) -> str:
-    """Return the criterion that suits these fits, or the free energy if no result is a fit."""
-    if not views:
-        return "free_energy"
-    return "loo" if all(view.inv_temp == 1 for view in views.values()) else "wbic"
 
 
 def _choose_criteria(options: Mapping[str, Any]) -> list[str]:
@@ -226,20 +171,6 @@ def _doubt_evidence(posteriors: Mapping[Any, Posterior]) -> DoubtsByModel:
     return {name: [Doubt(Code.IMPROPER_PRIOR, f"{lead} {why}")] for name, why in reasons.items()}
 
 
-def _check_prior(given: Any, names: Sequence[Hashable], criterion: str) -> ModelPrior | None:
-    """Return the prior over the models that the user gave, if any."""
-    if given is not None and criterion != "free_energy":
-        raise InputError(
-            f'prior_probabilities= is for a ranking by the free energy, not by "{criterion}".'
-        )
-    return model_prior.check(given, names)
-
-
-def _choose_prior(models: Mapping[Any, Model], criterion: str) -> ModelPrior | None:
-    """Return the prior over sizes, if these are sizes of one family under the free energy."""
-    return nested.choose_prior(models) if criterion == "free_energy" else None
-
-
 def _list_criteria(criterion: str | Sequence[str]) -> list[str]:
     """Return the checked criteria, each once."""
     criteria = list(dict.fromkeys([criterion] if isinstance(criterion, str) else criterion))
@@ -258,8 +189,8 @@ def _check_request(
 ) -> _Request:
     """Take `select`'s own options out of `options`, and return them with the checked settings."""
     groups = options.pop("groups", None)
-    refit = options.pop("refit", False)
-    _require_use_of(groups, refit, criteria)
+    refit = options.pop("refit", None)
+    require_use_of(groups, refit, criteria)
     of_maxima = [criterion for criterion in criteria if criterion in OF_MAXIMA]
     if of_maxima and not is_shared:
         raise InputError("sBIC is for nested models of one data set. Give just one.")
@@ -348,6 +279,7 @@ def _run_all(
     routes: Routes,
     request: _Request,
     window: improper.Window,
+    footing: Footing,
     keeps_fits: bool,
 ) -> tuple[Cells, dict[Hashable, Any]]:
     """Run the routes. Return their cells and, if fits are kept, each model's first result."""
@@ -358,8 +290,13 @@ def _run_all(
         for (name, criterion), route in routes.items():
             with _name_in_errors(name, models):
                 result = route.run()
-            cells[name, criterion] = _compute_row(
-                name, _to_source(result), criterion, request.groups, request.refit
+            cells[name, criterion] = compute_row(
+                name,
+                to_source(result),
+                criterion,
+                footing.lacks[name],
+                request.groups,
+                request.refit,
             )
             if keeps_fits:
                 kept.setdefault(name, window.mark(result))
@@ -424,23 +361,6 @@ def _route_criterion(
     )
 
 
-def _to_source(result: object) -> fits.Fit | Ladder:
-    """Return the fit or the ladder from which a result's criteria are computed."""
-    if isinstance(result, FreeEnergy):
-        return result.ladder
-    if isinstance(result, Estimate):
-        raise InputError(
-            f"compare takes the fits themselves, not their {result.name}. Name the criterion, as "
-            'in slt.compare(fits, criterion="loo", groups=...).'
-        )
-    return result if isinstance(result, Ladder) else fits.Fit(result)
-
-
-def _get_attributes(source: fits.Fit | Ladder) -> Mapping[Any, Any]:
-    """Return the attributes that say what a fit or a ladder is of."""
-    return source.attrs if isinstance(source, Ladder) else source.tree.attrs
-
-
 def _assign_datasets(models: Mapping[Any, Model], data: Any) -> dict[Any, Dataset]:
     """Return each model's data set: the one under its name, or else the same one for all."""
     if isinstance(data, list | tuple):
@@ -459,112 +379,3 @@ def _assign_datasets(models: Mapping[Any, Model], data: Any) -> dict[Any, Datase
     if missing:
         raise InputError(f"data holds a data set for {named[0]!r}, but none for {missing[0]!r}.")
     return {name: Dataset.of(data[name]) for name in models}
-
-
-def _rank_with_doubts(
-    rows: Mapping[Hashable, Row],
-    criterion: str,
-    attrs: comparability.Attributes,
-    prior: ModelPrior | None,
-    *doubts: DoubtsByModel,
-) -> Ranking:
-    """Return the ranking, with these doubts and any about whether the models are comparable."""
-    of_priors = comparability.doubt_priors(attrs) if criterion == "free_energy" else {}
-    of_observations = comparability.doubt_observations(attrs)
-    table = rank(rows, criterion, of_observations, of_priors, *doubts, prior=prior)
-    first = next(iter(attrs.values()))
-    improper.drop_free_energies(table, json.loads(first.get("improper", "{}")))
-    if criterion == "free_energy" and first.get("fraction"):
-        table.attrs["fraction"] = float(first["fraction"])
-    return table
-
-
-def _add_wbic(rows: dict[Any, Row], ladders: Mapping[Any, Ladder]) -> dict[Any, Row]:
-    """Return the rows with WBIC and λ beside them, if every ladder has those without sampling."""
-    if not all(ladder.has_rungs for ladder in ladders.values()):
-        return rows
-    try:
-        beside = {name: _estimate_wbic_quietly(ladder) for name, ladder in ladders.items()}
-    except InputError:  # WBIC needs n, and a rung at 1/log n
-        return rows
-    return {name: row | beside[name] for name, row in rows.items()}
-
-
-def _estimate_wbic_quietly(ladder: Ladder) -> Row:
-    """Return WBIC and λ without their warnings, since the ranking does not rest on them."""
-    estimates = {"wbic": ladder.wbic(), "rlct": ladder.rlct()}
-    return {name: dataclasses.replace(each, warnings=()) for name, each in estimates.items()}
-
-
-def _compute_row(
-    name: Hashable,
-    source: fits.Fit | Ladder,
-    criterion: str,
-    groups: Any = None,
-    refit: bool = False,
-) -> Row:
-    """Return one model's estimates under one criterion, by column."""
-    if criterion in PREDICTIVE:
-        tree = source.free_energy().fit if isinstance(source, Ladder) else source.tree
-        more = {"refit": refit} if criterion == "loo" else {}
-        return {criterion: PREDICTIVE[criterion](tree, groups=groups, **more)}
-    if isinstance(source, Ladder):
-        if criterion == "wbic":
-            return {"wbic": source.wbic(), "rlct": source.rlct()}
-        return {"free_energy": source.free_energy()}
-    if criterion == "free_energy":
-        raise InputError(
-            f"{name!r} is a fit at one temperature. Get its free energy from "
-            "slt.free_energy(model, data)."
-        )
-    return {
-        "wbic": estimators.estimate_wbic(source),
-        "rlct": estimators.estimate_rlct_stably(source),
-    }
-
-
-def _recover_subjects(sources: Mapping[Any, fits.Fit | Ladder]) -> dict[Any, tuple[Model, Dataset]]:
-    """Return each one's model and data, if all are of one built-in family and still know them."""
-    kinds = {_get_attributes(source).get("model") for source in sources.values()}
-    if len(kinds) > 1 or not kinds <= FAMILY_NAMES:
-        return {}
-    try:
-        known = {
-            name: (source.free_energy() if isinstance(source, Ladder) else source).model_and_data()
-            for name, source in sources.items()
-        }
-    except InputError:
-        return {}
-    inputs = {
-        fits.observed_hash([np.asarray(data["x"], float)] if "x" in data else [])
-        for _, data in known.values()
-    }
-    return known if len(inputs) == 1 else {}
-
-
-def _require_comparable(
-    attrs: comparability.Attributes, views: Mapping[Any, fits.Fit], criterion: str
-) -> None:
-    """Raise if a ranking of these finished results by the criterion would be meaningless."""
-    comparability.require_same_observations(attrs, needs_n=criterion != "free_energy")
-    if criterion == "free_energy":
-        comparability.require_same_fraction(attrs)
-        comparability.require_same_improper(attrs)
-    if criterion in PREDICTIVE and len({view.inv_temp for view in views.values()}) > 1:
-        raise InputError(
-            "These fits are at different inverse temperatures, so their predictions differ in kind."
-        )
-
-
-def _require_named(things: object, what: str) -> None:
-    """Raise unless `things` is a mapping with at least one entry."""
-    if not isinstance(things, Mapping) or not things:
-        raise InputError(f"{what} must be a mapping from names to {what}, with at least one entry.")
-
-
-def _require_use_of(groups: Any, refit: bool, criteria: Sequence[str]) -> None:
-    """Raise if `groups` or `refit` is given, and none of the criteria takes it."""
-    if groups is not None and not {"wbic", *PREDICTIVE} & set(criteria):
-        raise InputError('groups= is for the criteria "waic", "loo" and "wbic".')
-    if arguments.flag("refit", refit) and "loo" not in criteria:
-        raise InputError('refit= is for the criterion "loo".')

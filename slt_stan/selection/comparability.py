@@ -67,61 +67,31 @@ def require_same_improper(attrs: Attributes) -> None:
         )
 
 
-def doubt_observations(attrs: Attributes) -> DoubtsByModel:
-    """Return the ways in which the likelihoods treat the data differently, for every model."""
-    doubts = [*_doubt_discreteness(attrs), *_doubt_rows_used(attrs), *_doubt_censoring(attrs)]
-    return dict.fromkeys(attrs, doubts)
+def require_same_rows(attrs: Attributes) -> None:
+    """Raise if the likelihoods leave out or weigh the observations differently."""
+    used = {name: each["used"] for name, each in attrs.items() if "used" in each}
+    for one, other in itertools.combinations(used, 2):
+        if used[one] != used[other]:
+            raise InputError(
+                f"{one!r} cannot be ranked against {other!r}. They leave out different "
+                "observations, as different lags do, or weigh them differently, and the one that "
+                "scores less would gain by it. Give all the same observations and weights."
+            )
 
 
-def _doubt_discreteness(attrs: Attributes) -> list[Doubt]:
-    """Return a doubt if some likelihoods are probabilities and others are densities."""
-    kinds = {name: each["is_discrete"] for name, each in attrs.items() if "is_discrete" in each}
-    if len(set(kinds.values())) <= 1:
-        return []
-    discrete = ", ".join(str(name) for name, is_discrete in kinds.items() if is_discrete)
-    return [
-        Doubt(
-            Code.UNLIKE_OBSERVATIONS,
-            f"The likelihood of {discrete} is a probability of whole numbers, and the others' "
-            "is a density, which changes with the unit. They compare only if that density is "
-            "nearly flat from one whole number to the next. Otherwise integrate it over each "
-            "step.",
-        )
-    ]
-
-
-def _doubt_rows_used(attrs: Attributes) -> list[Doubt]:
-    """Return a doubt if the likelihoods leave out or weigh the observations differently."""
-    used = {each["used"] for each in attrs.values() if "used" in each}
-    if len(used) <= 1:
-        return []
-    return [
-        Doubt(
-            Code.UNLIKE_OBSERVATIONS,
-            "These likelihoods leave out different observations, as different lags do, or "
-            "weigh them differently, and the one that scores less gains by it. Give all the "
-            "same observations and weights.",
-        )
-    ]
-
-
-def _doubt_censoring(attrs: Attributes) -> list[Doubt]:
-    """Return a doubt if the likelihoods censor the observations differently."""
+def require_same_censoring(attrs: Attributes) -> None:
+    """Raise if the likelihoods differ in which observations they score by a probability."""
     censored = {name: each["censored"] for name, each in attrs.items() if "censored" in each}
     records = [text.split(":") for text in censored.values()]
     heads = {tuple(fields[:2]) for fields in records}
     tails = {"".join(fields[2:]) for fields in records} - {""}  # a record may have none
-    if len(heads) <= 1 and len(tails) <= 1:
-        return []
-    listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
-    return [
-        Doubt(
-            Code.UNLIKE_OBSERVATIONS,
-            f"These likelihoods censor different observations, or on different sides "
-            f"({listing}). They then describe different data, and this ranking means nothing. "
-            "Censor the same ones in all.",
+    if len(heads) > 1 or len(tails) > 1:
+        listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
+        raise InputError(
+            "These likelihoods censor different observations, or on different sides, or give "
+            f"different ones a point mass, as a hurdle does ({listing}). A probability cannot be "
+            "ranked against a density. Treat the same observations in that way in every model."
         )
-    ]
 
 
 def doubt_priors(attrs: Attributes) -> DoubtsByModel:
@@ -149,22 +119,25 @@ def doubt_priors(attrs: Attributes) -> DoubtsByModel:
     return {name: [note] for by_model in unlike.values() for name in by_model}
 
 
-def doubt_wbic(candidates: Mapping[Hashable, fits.Fit]) -> DoubtsByModel:
+def doubt_wbic(
+    candidates: Mapping[Hashable, fits.Fit], missing: Mapping[Hashable, float]
+) -> DoubtsByModel:
     """Return a doubt for the best model and a rival, if WBIC's bias could change their order.
 
     WBIC hardly charges for a wide prior. Its own draws tell roughly what the free energy is.
+    `missing` has the log factor that each likelihood lacks.
     """
     if len(candidates) < 2 or not all(map(can_be_checked, candidates.values())):
         return {}
     try:
-        rough = {name: _estimate_rough_free_energy(fit) for name, fit in candidates.items()}
+        rough = {k: _estimate_rough_free_energy(fit) - missing[k] for k, fit in candidates.items()}
     except SltError as why:  # the ranking stands without the check, but must not seem checked
         doubt = Doubt(
             Code.UNCHECKED,
             f"Whether WBIC's bias could change this order could not be checked: {why}",
         )
         return dict.fromkeys(candidates, (doubt,))
-    wbic = {name: -float(fit.total.mean()) for name, fit in candidates.items()}
+    wbic = {name: -float(fit.total.mean()) - missing[name] for name, fit in candidates.items()}
     best = min(wbic, key=wbic.__getitem__)
     margins = {name: rough[name] - rough[best] for name in candidates}
     rivals = [

@@ -30,7 +30,7 @@ class Ranking(Reported, publishing.Publishable):
     def report(self) -> Report:
         """Return the caption, the numbers, and each warning once."""
         numbers = self._select_numbers().rename_axis(index=None, columns=self.index.name)
-        return Report([Section(self._write_caption(), numbers)], self.notes())
+        return Report([Section(self._write_caption(), numbers)], self.notes(), self.remedies())
 
     def _select_numbers(self) -> pd.DataFrame:
         """Return the columns that are printed."""
@@ -62,10 +62,19 @@ class Ranking(Reported, publishing.Publishable):
 
     def notes(self) -> tuple[str, ...]:
         """Return each warning once, after the names of the models that have it."""
+        cells = self.get("warnings", {}).items()
+        return self._name_holders({str(name): cell.splitlines() for name, cell in cells})
+
+    def remedies(self) -> tuple[str, ...]:
+        """Return each note on what was done for the user, after the names of its models."""
+        notes = self.attrs.get("notes", {})
+        return self._name_holders({name: notes.get(name, ()) for name in map(str, self.index)})
+
+    def _name_holders(self, texts: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
         holders: dict[str, list[str]] = {}
-        for name, cell in self.get("warnings", {}).items():
-            for text in cell.splitlines():
-                holders.setdefault(text, []).append(str(name))
+        for name, own in texts.items():
+            for text in own:
+                holders.setdefault(text, []).append(name)
         return tuple(
             f"[{'all' if len(names) == len(self) > 2 else ', '.join(names)}] {text}"
             for text, names in holders.items()
@@ -135,9 +144,16 @@ def rank(
     ]
     ranking = Ranking(table)
     ranking.attrs["criterion"] = criterion
+    ranking.attrs["notes"] = {str(name): _list_notes(row) for name, row in rows.items()}
     if prior:
         ranking.attrs["prior"] = prior.name
     return ranking
+
+
+def _list_notes(row: Mapping[str, Estimate | float]) -> list[str]:
+    """Return each note of the row's estimates once."""
+    estimates = [entry for entry in row.values() if isinstance(entry, Estimate)]
+    return list(dict.fromkeys(note for each in estimates for note in each.notes))
 
 
 def _make_record(

@@ -1,5 +1,6 @@
 """How free energies and Bayes factors move with the priors."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from slt_stan.core import Measured
 from slt_stan.free_energies.ladder import Ladder
 from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.report import Report, Reported, Section
-from slt_stan.results import InputError
-from slt_stan.selection import comparability
+from slt_stan.results import Estimate, InputError
+from slt_stan.selection import common_measure, comparability, criteria
 from slt_stan.selection import matching_priors as matching
 from slt_stan.selection.reweighting import Move, Reweighter
 
@@ -58,6 +59,7 @@ def prior_sensitivity(
     free_energies = _check_results(results)
     factors = [arguments.positive("Each scale", scale) for scale in np.ravel(scales).tolist()]
     values = {key: np.ravel(given).tolist() for key, given in (data or {}).items()}
+    supplied = _supply_what_lacks(free_energies)
     with progress.shown(show_progress), resources.one_thread(), np.errstate(all="ignore"):
         reweighters = {name: Reweighter(result) for name, result in free_energies.items()}
         programs = {name: each.program for name, each in reweighters.items()}
@@ -66,7 +68,7 @@ def prior_sensitivity(
         else:
             changes, not_varied = matching.find_named_changes(programs, priors), []
         moves = _measure_moves(reweighters, changes, factors, values)
-    return _make_table(free_energies, moves, not_varied)
+    return _make_table(supplied, moves, not_varied)
 
 
 def _check_results(results: Any) -> dict[Any, FreeEnergy]:
@@ -80,6 +82,20 @@ def _check_results(results: Any) -> dict[Any, FreeEnergy]:
         )
     comparability.require_same_observations({k: r.attrs for k, r in named.items()}, needs_n=False)
     return named
+
+
+def _supply_what_lacks(results: Mapping[Any, FreeEnergy]) -> dict[Hashable, Estimate]:
+    """Return the free energies on the footing of a ranking. Raise if they have none."""
+    attrs = {name: result.attrs for name, result in results.items()}
+    ladders = {name: result.ladder for name, result in results.items()}
+    footing = common_measure.find_footing(attrs, criteria.bind_unmeasured(ladders))
+    supplied = {}
+    for name, result in results.items():
+        share = 1 - float(result.attrs.get("fraction", 0))
+        each = common_measure.supply(result, footing.lacks[name], share)
+        doubts = (*each.warnings, *footing.doubts.get(name, ()))
+        supplied[name] = dataclasses.replace(each, warnings=doubts)
+    return supplied
 
 
 def _measure_moves(
@@ -113,7 +129,7 @@ def _measure_moves(
 
 
 def _make_table(
-    results: Mapping[Hashable, FreeEnergy], moves: Moves, not_varied: Sequence[str]
+    results: Mapping[Hashable, Estimate], moves: Moves, not_varied: Sequence[str]
 ) -> Sensitivity:
     """Return the table of the moves, with its conclusion."""
     best = min(results, key=lambda name: results[name].value)
@@ -128,7 +144,7 @@ def _make_table(
 
 
 def _list_rows(
-    results: Mapping[Hashable, FreeEnergy], moves: Moves, best: Hashable
+    results: Mapping[Hashable, Estimate], moves: Moves, best: Hashable
 ) -> list[dict[str, Any]]:
     """Return a row for each change and model. Bayes factors are against the model `best`."""
     rows = []

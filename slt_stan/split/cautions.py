@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slt_stan.doubts import Code, Doubt, Doubts
-from slt_stan.language import syntax
 from slt_stan.language.printer import headline, show
 from slt_stan.language.syntax import Body, Expr, Program, Stmt
 from slt_stan.language.types import Types
@@ -25,6 +24,7 @@ class Cautions:
     prior_sees_data: bool
     may_jump: bool  # whether the log density may be discontinuous, or its gradients mislead
     is_discrete: bool  # whether the likelihood is a probability of integers
+    transforms_data: bool = False  # whether a density is of a function of the observed values
     unreached: tuple[Improper, ...] = ()  # elements that have no prior, if the data make them exist
     latent: tuple[str, ...] = ()  # parameters that are as long as an observed variable
     improper: tuple[Improper, ...] = ()
@@ -97,10 +97,8 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     """Return the cautions that can be read off a split program, without its data."""
     improper = improper_parameters(program, flow, split.effects, split.prior)
     why_no_evidence = _explain_bound_from_data(program, flow)
-    doubts = (
-        *_doubt_transforms(split.effects, split.likelihood, types),
-        *_doubt_summaries(split.effects, split.likelihood),
-    )
+    doubts = tuple(_doubt_summaries(split.effects, split.likelihood))
+    facts = [split.effects[stmt].value for stmt in split.likelihood]
     prior_sees_data = _prior_sees_data(program, flow, split)
     is_discrete = _is_discrete(program, split, types)
     # The length of a unit vector is not among its draws, so their gradients say nothing of it.
@@ -115,6 +113,7 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
         prior_sees_data=prior_sees_data,
         may_jump=may_jump,
         is_discrete=is_discrete,
+        transforms_data=any(each.has(Trait.OF_TRANSFORM) for each in facts),
         unreached=tuple(each for each in improper if each.may_be_absent),
         latent=tuple(_find_latent(program, flow, split.effects, split.likelihood)),
     )
@@ -201,37 +200,3 @@ def _find_latent(
         for name, stmt in program.find_declarations("parameters").items()
         if stmt.type and any(map(grows_with_n, stmt.type.shape))
     ]
-
-
-def _doubt_transforms(
-    effects: Mapping[Stmt, Effect], likelihood: Body, types: Types
-) -> list[Doubt]:
-    """Return a doubt if the likelihood is of a transform of the data, and has no Jacobian."""
-    has_jacobian = any(
-        not effects[stmt].value.has(Trait.DENSITY) or _adds_plain_term(stmt) for stmt in likelihood
-    )
-    for stmt in likelihood:
-        if effects[stmt].value.has(Trait.OF_TRANSFORM) and not has_jacobian:
-            names = ", ".join(sorted(effects[stmt].value.sources))
-            is_discrete = any(types.is_discrete(family, "int") for family, _ in stmt.densities())
-            jacobian = (
-                " or, if it is smooth, add its Jacobian (for log y, `target += -sum(log(y));`)"
-            )
-            return [
-                Doubt(
-                    Code.TRANSFORMED_RESPONSE,
-                    f"The likelihood at {stmt.origin} (`{headline(stmt)}`) is written for a "
-                    f"transform of {names}. Compare it only with models of that same "
-                    f"transform{'' if is_discrete else jacobian}.",
-                )
-            ]
-    return []
-
-
-def _adds_plain_term(stmt: Stmt) -> bool:
-    """Tell whether a `target +=` adds a term that holds no density, as a Jacobian would be."""
-    expr = stmt.exprs[0]
-    if stmt.kind != "target" or expr.kind != "binary" or expr.text not in ("+", "-"):
-        return False
-    suffixes = syntax.DENSITY_SUFFIXES + syntax.CDF_SUFFIXES
-    return any(not any(node.text.endswith(suffixes) for node in side.walk()) for side in expr.args)
