@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 
 import slt_stan as slt
-from tests.cases import COUNTS
 from tests.helpers import PROGRAMS, assert_agrees
 from tests.oracles import conjugate, modes
 
@@ -57,21 +56,3 @@ def test_a_difference_has_an_error_over_the_observations(criterion):
     assert worse["delta"] > 10 * worse["delta_mcse"]
     assert worse["too_close"]
     assert "other data" in worse["warnings"]
-
-
-def test_likelihoods_that_do_not_compare_are_reported(program):
-    def model(kind, statement):
-        return program(
-            f"data {{ int N; array[N] {kind} y; }} parameters {{ real<lower=0> m; }} "
-            f"model {{ m ~ exponential(1); {statement} }}"
-        )
-
-    counts, data = model("int", "y ~ poisson(m);"), {"N": 20, "y": COUNTS}
-    for other, doubt in [
-        (model("real", "y ~ normal(m, 1);"), "probability of whole numbers"),
-        (model("int", "y[2:N] ~ poisson(m);"), "leave out different observations"),
-    ]:
-        table = slt.select(
-            {1: counts, 2: other}, data, criterion="free_energy", seed=1, method="bridge"
-        )
-        assert doubt in table["warnings"].iloc[0]

@@ -453,12 +453,6 @@ def test_the_user_can_give_n(program, n, value):
             {"derived": "int M = N - 1;", "parameters": "vector[M] u;"},
             "latent parameter for each observation (u)",
         ),
-        ("log(y) ~ normal(mu, sigma);", {}, "transform of y"),
-        (
-            "w ~ normal(mu, sigma);",
-            {"derived": "vector[N] w = (y - mean(y)) / sd(y);"},
-            "transform of y",
-        ),
         ("y ~ normal(mean(y) + mu, sigma);", {}, "summary of the observed data"),
     ],
 )

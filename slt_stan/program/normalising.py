@@ -42,12 +42,7 @@ def measure(scorer: Scorer) -> Normalisation:
                 scorer.findings.normalisation = _measure(scorer)
         except MachineError:
             raise
-        except (StanError, InputError) as E_:
-            import os
-
-            os.environ.get("DBG") and print(
-                "ERR", E_
-            )  # the interpreter cannot run it with other values
+        except (StanError, InputError):  # the interpreter cannot run it with other values
             scorer.findings.normalisation = _UNKNOWN
     return scorer.findings.normalisation
 
