@@ -256,16 +256,17 @@ model {{ tau ~ lognormal(-2.3, 0.3); u ~ student_t(4, 0, {}); y ~ student_t(4, {
 
 
 @pytest.mark.parametrize(
-    ("form", "groups", "outlier"),
+    ("form", "groups", "outlier", "seeds"),
     [
-        (("1", "tau * u"), 8, 8),
-        pytest.param(("tau", "u"), 30, 40, marks=full),
-        pytest.param(("tau", "u"), 60, 3, marks=full),
-        pytest.param(("1", "tau * u"), 20, 2, marks=full),
+        (("1", "tau * u"), 8, 8, [1]),
+        # On about one seed in four, chains that jump cover this thin mode only in part.
+        pytest.param(("tau", "u"), 30, 40, range(1, 8), marks=full),
+        pytest.param(("tau", "u"), 60, 3, [1], marks=full),
+        pytest.param(("1", "tau * u"), 20, 2, [1], marks=full),
     ],
     ids=str,
 )
-def test_an_outlier_may_be_noise_or_a_large_effect(form, groups, outlier):
+def test_an_outlier_may_be_noise_or_a_large_effect(form, groups, outlier, seeds):
     y = np.r_[outlier, np.random.default_rng(5).normal(0, 0.15, groups)[1:]]
     (u, du), (logs, step) = (np.linspace(*a, retstep=True) for a in [(-10, 50, 6001), (-5, 0, 81)])
     each = stats.t.pdf(y[:, None], 4, u, 0.1) @ stats.t.pdf(u[:, None], 4, 0, np.exp(logs)) * du
@@ -273,6 +274,7 @@ def test_an_outlier_may_be_noise_or_a_large_effect(form, groups, outlier):
         np.log(each).sum(axis=0) + stats.norm.logpdf(logs, -2.3, 0.3), b=step
     )
     model = slt.StanModel(_ROBUST.format(*form), observed="y")
-    found = slt.free_energy(model, {"J": groups, "y": y}, seed=1)
-    assert not found.warnings
-    assert_agrees(found, exact, mcse_below=0.05)
+    for seed in seeds:
+        found = slt.free_energy(model, {"J": groups, "y": y}, seed=seed)
+        assert not found.warnings
+        assert_agrees(found, exact, mcse_below=0.05)

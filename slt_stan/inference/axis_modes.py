@@ -16,7 +16,7 @@ from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import peaks
 from slt_stan.inference.target import LogDensity, thin
 
-_DRAWS = 96  # through which the conditionals are integrated
+_DRAWS = 240  # through which the conditionals are integrated
 _FEWEST_EFFECTIVE = 12  # of those draws: with fewer, the ratio of masses is not trusted
 _TRIAL_DRAWS, _FEWEST_IN_TRIAL = 4, 3  # a cheap first look: most draws must show the other mode
 _MOST_JOINED = 0.1  # the share of draws that may lack a valley, if the modes are to count as two

@@ -139,7 +139,10 @@ def by_populations(
     if is_lost and not bridged:
         with_lost_modes = _add_lost_modes(ratio, effort)
         if with_lost_modes:
-            estimates.append(estimates[0]._replace(judged=with_lost_modes))
+            # An ensemble that covers a thin mode only in part is too high, by too little to tell.
+            has_found_more = verdict.may_be_below(estimates[0].judged, with_lost_modes)
+            place = len(estimates) if has_found_more else 0
+            estimates.insert(place, estimates[0]._replace(judged=with_lost_modes))
     return estimates, annealing
 
 
