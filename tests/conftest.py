@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import matplotlib
 import pandas as pd
@@ -9,6 +10,7 @@ import slt_stan as slt
 from slt_stan import arguments
 from slt_stan.engines.cmdstan import compiler
 from slt_stan.engines.stanli.engine import Stanli
+from slt_stan.families import simulation
 from tests.helpers import PROGRAMS, PUBLIC_DATA
 
 matplotlib.use("Agg")
@@ -27,8 +29,16 @@ def other_seeds():
         return seed + shift if seed < 1000 else seed
 
     with pytest.MonkeyPatch.context() as patch:
+        # Simulated data stay as they are, since many tests are about those very data.
+        patch.setattr(simulation, "arguments", SimpleNamespace(**vars(arguments)))
         patch.setattr(arguments, "seed_or_random", shifted)
-        yield
+        yield checked
+
+
+@pytest.fixture
+def given_seeds(other_seeds, monkeypatch):
+    """For a study that began in a release or in another process, where no seed was shifted."""
+    monkeypatch.setattr(arguments, "seed_or_random", other_seeds)
 
 
 @pytest.fixture(scope="session")

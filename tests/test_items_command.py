@@ -33,7 +33,7 @@ def read(tmp_path, text, flags=FLAGS, family="latent-class"):
 
 def test_a_file_gives_each_key(tmp_path, capsys):
     data = read(tmp_path, SURVEY.partition("Source")[0], f"{FLAGS} --missing 9")
-    assert data["y"].fillna("").to_numpy().tolist() == [
+    assert data["y"].astype(object).fillna("").to_numpy().tolist() == [
         ["no", 31.5, 0],
         ["yes", "", 4],
         ["", 47, ""],

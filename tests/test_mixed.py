@@ -132,7 +132,7 @@ def test_plain_loo_integrates_out_an_effect_on_each_observation(one, case):
 def test_a_refit_mends_a_group_whose_weights_fail():
     model = slt.StanModel(_MEAN, observed="y")
     y, labels = np.r_[np.linspace(-1, 1, 8), np.full(16, 0.5)], np.r_[np.arange(8), [8] * 16]
-    y[8:] += 0.4
+    y[8:] += 1
     fit = slt.sample(model, {"N": 24, "y": y}, seed=1, iter_sampling=1000)
     assert "group 8). Pass refit=True" in " ".join(slt.loo(fit, groups=labels).warnings)
     found = slt.loo(fit, groups=labels, refit=True)

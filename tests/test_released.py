@@ -33,6 +33,7 @@ def test_a_stored_ladder_gives_the_same_numbers():
 
 
 @pytest.mark.parametrize("study", [calls.built_in_study, calls.own_study])
+@pytest.mark.usefixtures("given_seeds")
 def test_a_half_finished_study_resumes(study, tmp_path):
     folder = shutil.copytree(FOLDER / study.__name__, tmp_path / "study")
     before = (folder / "results.jsonl").read_bytes()
@@ -84,6 +85,7 @@ def test_a_stored_localised_fit_opens_and_is_no_posterior():
             slt.wbic(fit)
 
 
+@pytest.mark.usefixtures("given_seeds")
 def test_a_half_finished_study_of_a_mixture_resumes(tmp_path):
     folder = shutil.copytree(FOLDER_0_2 / "counts_study", tmp_path / "study")
     before = (folder / "results.jsonl").read_bytes()

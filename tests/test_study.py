@@ -168,6 +168,7 @@ def test_killed_at_random_moments_it_ends_with_the_same_table(tmp_path, unbroken
     ("draws", "complaint"),
     [pytest.param(20, "What is stored there is safe", marks=pytest.mark.full), (2000, "disk")],
 )
+@pytest.mark.usefixtures("given_seeds")
 def test_a_write_that_fails_midway_spoils_nothing(tmp_path, monkeypatch, draws, complaint):
     """With short chains the results reach the limit first, and with long ones Stan's own files."""
     changes = {"replicates": 8 if draws == 20 else 1, "iter_sampling": draws}
