@@ -129,11 +129,31 @@ def test_plain_loo_integrates_out_an_effect_on_each_observation(one, case):
     assert_agrees(found, exact.left_out().sum(), mcse_below=0.2)
 
 
+_LASSO = """data { int N, J; array[N] int g; vector[N] x, y; }
+parameters { real b; real<lower=0> tau; vector[J] z; }
+model { b ~ double_exponential(0, 1); tau ~ lognormal(0, 1); z ~ std_normal();
+y ~ normal(b * x + tau * z[g], 1); }"""
+
+
+def test_a_coefficient_whose_mode_is_on_a_kink_keeps_its_mass():
+    rng, g = np.random.default_rng(4), np.arange(24) % 8
+    x = rng.normal(size=8)[g] + 0.3 * rng.normal(size=24)
+    y = 0.5 * x + rng.normal(0, 0.7, 8)[g] + rng.normal(size=24)
+    (b, db), (logs, step) = (np.linspace(*a, retstep=True) for a in [(-4, 4, 2001), (-6, 4, 51)])
+    covariances = np.eye(24) + np.exp(2 * logs)[:, None, None] * (g[:, None] == g)
+    log_lik = [stats.multivariate_normal(cov=c).logpdf(y - np.outer(b, x)) for c in covariances]
+    log_prior = stats.norm.logpdf(logs)[:, None] + stats.laplace.logpdf(b)
+    exact = -special.logsumexp(log_lik + log_prior, b=db * step)
+    data = {"N": 24, "J": 8, "g": g + 1, "x": x, "y": y}
+    found = slt.free_energy(slt.StanModel(_LASSO, observed="y"), data, seed=1, precision=0.015)
+    assert_agrees(found, exact, mcse_below=0.015)
+    assert not found.warnings
+
+
 def test_a_refit_mends_a_group_whose_weights_fail():
     model = slt.StanModel(_MEAN, observed="y")
-    y, labels = np.r_[np.linspace(-1, 1, 8), np.full(16, 0.5)], np.r_[np.arange(8), [8] * 16]
-    y[8:] += 1
-    fit = slt.sample(model, {"N": 24, "y": y}, seed=1, iter_sampling=1000)
+    y, labels = np.r_[np.linspace(-1, 1, 8), np.full(160, 0.75)], np.r_[np.arange(8), [8] * 160]
+    fit = slt.sample(model, {"N": 168, "y": y}, seed=1, iter_sampling=1000)
     assert "group 8). Pass refit=True" in " ".join(slt.loo(fit, groups=labels).warnings)
     found = slt.loo(fit, groups=labels, refit=True)
 

@@ -16,6 +16,8 @@ _STEP = 1e-4  # of a finite difference, in standard deviations
 _CLOSE = 0.05  # to the mode, in standard deviations. No estimate needs the mode itself.
 _SLOW = 0.05  # the share of the distance that a step may leave, before the curvature is stale
 _MAX_STEPS, _MAX_BACKTRACKS = 60, 12
+_SHRINKAGE = 4  # of a standard deviation at one measurement, from which a kink is looked for
+_KINK = 1.1  # the ratio of the curvatures to either side, which are equal in a smooth density
 _MIN_EIGENVALUE = 1e-12  # keeps the root finite along a flat direction
 
 
@@ -158,7 +160,27 @@ def _measure_curvature(
     flat = cross.reshape(count, layout.blocks.size, dense)
     schur = fall[:, width:, columns] * scale[:, None] - flat.mT @ flat
     follow = -(root @ cross).reshape(flat.shape) / scale[:, None]
-    return Laplace(guess.mode, root, scale[..., None] * inverse_root(schur), follow)
+    dense_root = scale[..., None] * inverse_root(schur)
+    rows, axes = np.nonzero(_SHRINKAGE * np.linalg.norm(dense_root, axis=2) < scale)
+    if len(rows):
+        steps = (moved[:, width:] - guess.mode[:, None])[rows, axes]
+        ahead = fall[rows, width + axes]
+        _require_smooth(density, guess.mode[rows], gradient[rows], steps, ahead)
+    return Laplace(guess.mode, root, dense_root, follow)
+
+
+def _require_smooth(
+    density: LogDensity, points: Array, gradient: Array, steps: Array, ahead: Array
+) -> None:
+    """Raise if the gradient falls far faster along a step, as `ahead` has it, than behind it.
+
+    Newton's method ends on a kink, as of a lasso prior. A difference across that is no curvature,
+    and a proposal of its width would miss nearly all the mass.
+    """
+    behind = (density(points - steps)[1] - gradient) / _STEP
+    forward, backward = (np.vecdot(fall, steps) / _STEP for fall in (ahead, behind))
+    if (forward - _SHRINKAGE**2 > _KINK * np.abs(backward)).any():
+        raise np.linalg.LinAlgError("its density has a kink at the mode of a shared parameter")
 
 
 def inverse_root(precision: Array) -> Array:
