@@ -63,7 +63,9 @@ def test_inclusion_keeps_that_bound():
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 2, 4, 8, *(pytest.param(k, marks=pytest.mark.full) for k in range(9, 29))]
+    "seed",
+    # 1004 has its mode on a kink, and 1050 holds a multiplier at zero.
+    [0, 2, 4, 8, 1004, 1050, *(pytest.param(k, marks=pytest.mark.full) for k in range(9, 29))],
 )
 def test_generated_hypotheses(seed):
     case = hypotheses.case(seed)

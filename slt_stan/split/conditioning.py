@@ -80,8 +80,8 @@ class _Writer:
         """Return the program under the hypotheses."""
         ordered = self._declare_ordered()
         parameters = [
-            self._declare_copy(k) if k in self._copies else stmt
-            for k, stmt in self._declared.items()
+            self._declare_copy(k) if k in self._copies else self._declare_kept(k)
+            for k in self._declared
             if k not in self._gone and self._make_whole_part(k) not in ordered
         ]
         standing_in = {part: stmt.text for part, stmt in ordered.items() if not part.is_whole}
@@ -127,6 +127,14 @@ class _Writer:
                 if spec and not spec.shape and other not in hypotheses.held:
                     implied.append((other, value) if key == "lower" else (value, other))
         return hypotheses._replace(ordered=(*hypotheses.ordered, *implied))
+
+    def _declare_kept(self, parameter: str) -> Stmt:
+        """Return a parameter's declaration, less a multiplier that is held, perhaps at zero."""
+        spec, declared = self._specs[parameter], self._declared[parameter]
+        multiplier = dict(spec.constraints).get("multiplier")
+        if multiplier and multiplier.names() & {part.name for part in self._values}:
+            return dataclasses.replace(declared, type=spec.with_bounds_alone())
+        return declared
 
     def _declare_copy(self, parameter: str) -> Stmt:
         """Return the declaration of a parameter's copy, which keeps its bounds alone.
