@@ -37,7 +37,7 @@ def other_seeds():
 
 @pytest.fixture
 def given_seeds(other_seeds, monkeypatch):
-    """For a study that began in a release or in another process, where no seed was shifted."""
+    """For a comparison with a result whose seed was not shifted, as a stored study's was not."""
     monkeypatch.setattr(arguments, "seed_or_random", other_seeds)
 
 

@@ -315,7 +315,9 @@ def _log_lik_of(name, data, at):
 )
 def test_a_family_at_a_regular_maximum_has_half_its_dimension(name):
     model, data, dimension = _family_cases()[name]
-    found = slt.llc(model, data, at="maximum", gamma=0.3, inv_temp=1, engine="stanli", **QUICK)
+    # On the interpreter the network's pilot is plain NUTS, which may end in its lower mode.
+    where = {"at": "maximum", "start": {"a": 2, "b": 0.3} if name == "network" else None}
+    found = slt.llc(model, data, **where, gamma=0.3, inv_temp=1, engine="stanli", **QUICK)
     assert not found.warnings
     assert abs(found.value - dimension / 2) < 4 * found.mcse + 0.03 * dimension  # n is finite
     last = {key: draws.values[0, -1] for key, draws in found.fit.posterior.items()}

@@ -201,6 +201,7 @@ def test_a_study_shows_the_phase_transition_beside_its_theory():
         "normal-mixture --y level hours --covariance full --sizes 1",
     ],
 )
+@pytest.mark.usefixtures("given_seeds")
 def test_each_familys_command_gives_the_python_interfaces_number(tmp_path, capsys, words):
     rng = np.random.default_rng(1)
     frame = pd.DataFrame({"count": rng.poisson(3, 40), "hours": rng.uniform(1, 2, 40)})
