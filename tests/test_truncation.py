@@ -29,6 +29,21 @@ def test_a_zero_truncated_count_in_a_loop():
     assert_agrees(slt.wbic(fit), grid.wbic(5), mcse_below=0.05)
 
 
+@pytest.mark.parametrize("seed", [1, 3, 4])
+def test_chains_are_rescued_from_the_noise_in_a_truncated_normals_tail(seed):
+    model = slt.StanModel(
+        """data { int N; array[N] real y; } parameters { real<lower=0> r; }
+        model { r ~ gamma(2, 1); for (v in y) v ~ normal(r, 1.5) T[, 4]; }""",
+        observed="y",
+    )
+    y, means = truncations.case(1101).data["y"], np.arange(0.0005, 20, 0.001)[:, None]
+    total = (stats.norm.logpdf(y, means, 1.5) - stats.norm.logcdf(4, means, 1.5)).sum(axis=1)
+    exact = -special.logsumexp(total, b=0.001 * stats.gamma.pdf(means[:, 0], 2))
+    assert_agrees(slt.free_energy(model, {"N": 8, "y": y}, seed=seed), exact, mcse_below=0.02)
+    fit = slt.sample(model, {"N": 8, "y": y}, inv_temp="wbic", seed=seed, iter_sampling=1000)
+    assert_agrees(slt.wbic(fit), Grid(stats.gamma.logpdf(means, 2), total).wbic(8), mcse_below=0.1)
+
+
 @pytest.mark.parametrize(
     "seed", [*range(7), *(pytest.param(k, marks=pytest.mark.full) for k in range(7, 28))]
 )

@@ -1,6 +1,7 @@
 """The one driver of Stan's chains: from a tempered program to arrays of draws, on any engine."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
+
+MOST_RESCUES = 6  # of chains that rounding noise has trapped
 
 
 @dataclass
@@ -44,6 +47,18 @@ class Request:
     def starts(self) -> Sequence[Restart]:
         """Where each chain starts."""
         return self.restarts or [Restart()] * self.options.chains
+
+    def plan_rescue(self, ends: Sequence[Restart], is_trapped: Array) -> "Request":
+        """Return a run in which trapped chains go on from a free one's end, or all start afresh.
+
+        Only the trial leaps of a warm-up reach as far as rounding noise, so none is repeated
+        where a free chain has the tuning.
+        """
+        if is_trapped.all():
+            return self
+        sources = np.where(is_trapped, is_trapped.argmin(), np.arange(len(ends)))
+        options = dataclasses.replace(self.options, iter_warmup=0)
+        return dataclasses.replace(self, options=options, restarts=[ends[k] for k in sources])
 
 
 @dataclass(frozen=True)

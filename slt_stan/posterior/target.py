@@ -15,7 +15,7 @@ from slt_stan.engines.source import Source
 from slt_stan.inference.target import Target, thin
 from slt_stan.posterior import prior_checks, prior_constant
 from slt_stan.posterior.chains import Chains
-from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
+from slt_stan.posterior.driver import MOST_RESCUES, Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
@@ -28,7 +28,6 @@ _CALIBRATING_DRAWS = 200
 _COMPARED_DRAWS = 8  # the likeliest of those, at which rounding is least
 _OFFSET_ATOL, _OFFSET_RTOL = 1e-5, 1e-9  # the rounding in what should be one constant
 _INIT_RADIUS = 2  # Stan's default, for random starts on the unconstrained scale
-_MOST_RESTARTS = 2
 
 
 class StanTarget(Target):
@@ -179,16 +178,18 @@ class StanTarget(Target):
         prior_checks.require_positions(draws.stats["position"])
         return draws
 
-    def _run_and_check(self, request: Request, retries: int = _MOST_RESTARTS) -> Draws:
+    def _run_and_check(self, request: Request) -> Draws:
         """Return the request's draws, once the chains are seen not to have gone astray."""
         inv_temp = request.inv_temp
         is_first = request.starts[0].step_size is None
         if is_first and not inv_temp:
             self._require_no_flat_axis()
         draws = self._run(request)
-        restarts = self._check_chains(inv_temp, draws, is_first and retries > 0)
-        if restarts:
-            return self._run_and_check(dataclasses.replace(request, restarts=restarts), retries - 1)
+        for retries in reversed(range(MOST_RESCUES + 1)):
+            is_trapped = self._find_trapped(inv_temp, draws, may_restart=is_first and retries > 0)
+            if not is_trapped.any():
+                break
+            draws = self._run(request.plan_rescue(draws.restarts, is_trapped))
         if not is_first:
             return draws
         positions = np.concatenate(draws.stats["position"])
@@ -204,9 +205,9 @@ class StanTarget(Target):
             prior_checks.require_no_boundary(self._engine, self._program, positions)
         return draws
 
-    def _check_chains(self, inv_temp: float, draws: Draws, may_restart: bool) -> list[Restart]:
-        """Raise if chains have gone astray, or return starts from which to run them again."""
-        return []
+    def _find_trapped(self, inv_temp: float, draws: Draws, *, may_restart: bool) -> Array:
+        """Return which chains rounding noise has trapped. Raise if a restart cannot mend them."""
+        return np.zeros(len(draws.restarts), bool)
 
     def _require_no_flat_axis(self) -> None:
         """Raise if the prior is flat along a coordinate."""

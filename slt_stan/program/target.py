@@ -8,7 +8,6 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
-from slt_stan.engines.schemes import Restart
 from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, make_tempered_density, thin
 from slt_stan.posterior import rounded_mass
 from slt_stan.posterior.driver import Draws
@@ -122,7 +121,7 @@ class ProgramTarget(StanTarget):
             self._posterior.check_draws(output, output[self._program.total_name], self._seed)
             self._is_verified = True
 
-    def _check_chains(self, inv_temp: float, draws: Draws, may_restart: bool) -> list[Restart]:
+    def _find_trapped(self, inv_temp: float, draws: Draws, *, may_restart: bool) -> Array:
         watched = {
             name: draws.variables[name]
             for name in self._posterior.parameter_names
@@ -131,16 +130,13 @@ class ProgramTarget(StanTarget):
         far_out = runaways.find(watched)
         if not (inv_temp and far_out and self.log_prior_constant() is not None):
             self._posterior.check_reach(watched, inv_temp)
-            return []
+            return np.zeros(len(draws.restarts), bool)
         # With a proper prior, a chain is out there by right, or is trapped by rounding noise.
         ends = draws.stats["position"][:, -1]
         is_trapped = np.any([*far_out.values()], axis=0) & runaways.is_noise(self.joint, ends)
-        if not is_trapped.any():
-            return []
-        if is_trapped.all() or not may_restart:
+        if is_trapped.any() and not may_restart:
             raise runaways.make_trapped_error(next(iter(far_out)))
-        sources = np.where(is_trapped, is_trapped.argmin(), np.arange(len(ends)))
-        return [Restart(draws.restarts[chain].state) for chain in sources]
+        return np.asarray(is_trapped)
 
     def _require_no_flat_axis(self) -> None:
         """Raise if the prior is flat along a coordinate.
