@@ -16,8 +16,8 @@ from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import peaks
 from slt_stan.inference.target import LogDensity, thin
 
-_DRAWS = 240  # through which the conditionals are integrated
-_FEWEST_EFFECTIVE = 12  # of those draws: with fewer, the ratio of masses is not trusted
+_MODE_DRAWS = 400
+_FEWEST_EFFECTIVE = 12  # draws: with fewer, the ratio of masses is not trusted
 _TRIAL_DRAWS, _FEWEST_IN_TRIAL = 4, 3  # a cheap first look: most draws must show the other mode
 _MOST_JOINED = 0.1  # the share of draws that may lack a valley, if the modes are to count as two
 _BISECTIONS = 16
@@ -28,12 +28,12 @@ _STEPS = np.linspace(-4, 4, 33)  # the nodes lie at the sinh of these, in condit
 
 
 def weigh(
-    density: LogDensity, x: Array, optima: Array, count: int, rng: np.random.Generator
+    density: LogDensity, x: Array, optima: Array, used: int, rng: np.random.Generator
 ) -> Iterator[tuple[float, Array, float, Array]]:
     """Yield modes along the axes in which these optima, highest first, lie far from the draws `x`.
 
-    Each is a tuple: the log of its mass over that of the draws, `count` draws of it, the log's
-    MCSE, and the rows of `x` that those draws were moved from.
+    The conditionals are integrated through `used` of the draws. Each mode is a tuple: the log of
+    its mass over theirs, some draws of it, the log's MCSE, and the rows that those were moved from.
     """
     low, centre, high = np.quantile(x, [0.16, 0.5, 0.84], axis=0)
     spread = (high - low) / 2 + 1e-300
@@ -45,7 +45,7 @@ def weigh(
     for (axis, _), offset in list(offsets.items())[:_MOST_AXES]:
         near_grid = centre[axis] + spread[axis] * np.linspace(-_APART, _APART, 9)
         far_grid = np.sort(centre[axis] + offset * np.geomspace(1 / 4, 8, 21))
-        mode = _weigh_along(density, x, axis, near_grid, far_grid, count, rng)
+        mode = _weigh_along(density, x, axis, near_grid, far_grid, used, rng)
         if mode:
             yield mode
 
@@ -56,14 +56,14 @@ def _weigh_along(
     axis: int,
     near_grid: Array,
     far_grid: Array,
-    count: int,
+    used: int,
     rng: np.random.Generator,
 ) -> tuple[float, Array, float, Array] | None:
     """Return the mode within `far_grid`, unless it is absent, visited or cannot be weighed."""
     trial, _ = _find_maxima(density, thin(x, _TRIAL_DRAWS), axis, far_grid)
     if len(trial) < _FEWEST_IN_TRIAL:
         return None
-    some = thin(x, _DRAWS)
+    some = thin(x, used)
     far, has_far = _find_maxima(density, some, axis, far_grid)
     near, has_near = _find_maxima(density, some[has_far], axis, near_grid)
     far = far[has_near]
@@ -78,7 +78,7 @@ def _weigh_along(
     if not effective > _FEWEST_EFFECTIVE:
         return None  # other coordinates must move too
 
-    cells = rng.permutation(ImportanceWeights(node_shares).resample(count, rng))
+    cells = rng.permutation(ImportanceWeights(node_shares).resample(_MODE_DRAWS, rng))
     rows = cells // len(_STEPS)
     drawn = far[rows]
     drawn[:, axis] = nodes.ravel()[cells]

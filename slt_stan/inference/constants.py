@@ -157,9 +157,11 @@ def _add_lost_modes(ratio: Ratio, effort: Effort) -> Judged | None:
     alone = ratio._replace(upper=dataclasses.replace(explored, others=[]))
     of_chains = by_chains(alone, effort).judged
     density = make_tempered_density(explored.target, explored.inv_temp)
-    further_draws = np.concatenate(explored.chains[0].draw(20))
+    if of_chains.doubts:
+        return None
+    further_draws = np.concatenate(explored.chains[0].draw(effort.chain_draws // 2))
     left_out = missed.keep_unvisited(density, explored.others, further_draws)
-    gain = None if of_chains.doubts else missed.measure_gain(left_out)
+    gain = missed.measure_gain(missed.weigh_again(density, left_out, further_draws, effort.rng))
     return of_chains.less(gain) if gain else None
 
 

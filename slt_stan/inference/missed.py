@@ -14,6 +14,7 @@ from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered
 from slt_stan.results import StanError, UnsampledPrior
 
 _DRAWS = 400  # for each mode
+_AXIS_DRAWS = 96  # through which a mode along an axis is first weighed
 _NORMAL_ENOUGH = 0.25  # the share of a peak's own approximation that must stay effective
 _MOST_SCOUTS = 3  # chains that are sent to modes with no such approximation
 _FAILING = 0.4  # the share of such a chain's transitions that diverge
@@ -46,6 +47,15 @@ def measure_gain(modes: list[Mode]) -> verdict.Judged | None:
     return verdict.Judged(gain, mcse)
 
 
+def weigh_again(
+    density: LogDensity, modes: list[Mode], x: Array, rng: np.random.Generator
+) -> list[Mode]:
+    """Return those of the modes that lie along an axis, weighed through all of the draws `x`."""
+    centres = [np.median(mode.draws, axis=0) for mode in modes if mode.mcse < math.inf]
+    optima = np.reshape(centres, (-1, x.shape[1]))
+    return [Mode(*each) for each in axis_modes.weigh(density, x, optima, len(x), rng)]
+
+
 def log_share(modes: list[Mode]) -> float:
     """Return the log of these modes' mass over that of the draws."""
     return float(np.logaddexp.reduce([-np.inf, *(mode.log_share for mode in modes)]))
@@ -69,7 +79,7 @@ def find_modes(
     low, high = np.quantile(density(thin(x, 400))[0], [0.01, 0.99])
 
     high_ends = ends.position[ends.log_density > low - peaks.NEGLIGIBLE]
-    others = [Mode(*each) for each in axis_modes.weigh(density, x, high_ends, _DRAWS, rng)]
+    others = [Mode(*each) for each in axis_modes.weigh(density, x, high_ends, _AXIS_DRAWS, rng)]
 
     # A spike on a slab has no valley around it, but its draws would have other log densities.
     typical = ends.log_density[rows] - dimension / 2
