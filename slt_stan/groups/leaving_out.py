@@ -69,7 +69,7 @@ class LeavingOut:
         """Return what `mending.mend` does for these groups."""
         fit, posterior = self._fit, self._posterior or self._fit.posterior()
         members = self._given_members
-        modes = fit.tree["sample_stats"].get(MODE)
+        modes = fit.tree["sample_stats"].dataset.get(MODE)
 
         def mend(source: Source) -> list[mending.Mended | None]:
             return mending.mend(

@@ -179,7 +179,8 @@ def _list_numbers(probe: Probe) -> Iterator[Array]:
         and (array.ndim == 0 or {array.shape} == shapes)
     ]
     scalars = literals | {-x for x in literals} | {float(x) for x in data if x.ndim == 0}
-    for number in [*sorted(scalars - {0, 1}), *(array for array in data if array.ndim)]:
+    numbers: list[Array | float] = [*sorted(scalars - {0, 1}), *(x for x in data if x.ndim)]
+    for number in numbers:
         yield probe.lay_out([number] * len(probe.observed))
 
 
