@@ -33,10 +33,11 @@ def _run(seed):
     return kind, found.value - case.model.free_energy(), found.mcse, "".join(found.warnings[:1])
 
 
-def _estimate(build, data, seed, exact, error=0.0):
-    """(the miss, its MCSE, the first warning or the error) of the model that `build` gives."""
+def _estimate(case, seed, exact, error=0.0, given=()):
+    """(the miss, its MCSE, the first warning or the error) under the `given` hypotheses."""
     try:
-        found = slt.free_energy(build(), data, seed=seed, parallel_chains=1)
+        model = slt.StanModel(case.text, observed="y").given(*given)
+        found = slt.free_energy(model, case.data, seed=seed, parallel_chains=1)
     except (slt.InputError, slt.StanError) as why:
         return np.nan, np.nan, f"{type(why).__name__}: {why}"
     return found.value - exact, np.hypot(found.mcse, error), "".join(found.warnings[:1])
@@ -44,15 +45,13 @@ def _estimate(build, data, seed, exact, error=0.0):
 
 def _run_truncation(seed):
     case = truncations.case(seed)
-    model = slt.StanModel(case.text, observed="y")
-    return case.family, *_estimate(lambda: model, case.data, seed, case.free_energy())
+    return case.family, *_estimate(case, seed, case.free_energy())
 
 
 def _run_hypotheses(seed):
     case = hypotheses.case(seed)
     exact, error = case.free_energy()
-    model = slt.StanModel(case.text, observed="y")
-    outcome = _estimate(lambda: model.given(*case.hypotheses), case.data, seed, exact, error)
+    outcome = _estimate(case, seed, exact, error, case.hypotheses)
     return "possible" if np.isfinite(exact) else "impossible", *outcome
 
 

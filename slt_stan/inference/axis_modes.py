@@ -16,7 +16,7 @@ from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import peaks
 from slt_stan.inference.target import LogDensity, thin
 
-_MODE_DRAWS = 400
+_MODE_DRAWS = 400  # that are returned of each mode
 _FEWEST_EFFECTIVE = 12  # draws: with fewer, the ratio of masses is not trusted
 _TRIAL_DRAWS, _FEWEST_IN_TRIAL = 4, 3  # a cheap first look: most draws must show the other mode
 _MOST_JOINED = 0.1  # the share of draws that may lack a valley, if the modes are to count as two
@@ -28,11 +28,11 @@ _STEPS = np.linspace(-4, 4, 33)  # the nodes lie at the sinh of these, in condit
 
 
 def weigh(
-    density: LogDensity, x: Array, optima: Array, used: int, rng: np.random.Generator
+    density: LogDensity, x: Array, optima: Array, most_draws: int, rng: np.random.Generator
 ) -> Iterator[tuple[float, Array, float, Array]]:
     """Yield modes along the axes in which these optima, highest first, lie far from the draws `x`.
 
-    The conditionals are integrated through `used` of the draws. Each mode is a tuple: the log of
+    The conditionals are integrated through `most_draws` of `x`. Each mode is a tuple: the log of
     its mass over theirs, some draws of it, the log's MCSE, and the rows that those were moved from.
     """
     low, centre, high = np.quantile(x, [0.16, 0.5, 0.84], axis=0)
@@ -45,7 +45,7 @@ def weigh(
     for (axis, _), offset in list(offsets.items())[:_MOST_AXES]:
         near_grid = centre[axis] + spread[axis] * np.linspace(-_APART, _APART, 9)
         far_grid = np.sort(centre[axis] + offset * np.geomspace(1 / 4, 8, 21))
-        mode = _weigh_along(density, x, axis, near_grid, far_grid, used, rng)
+        mode = _weigh_along(density, x, axis, near_grid, far_grid, most_draws, rng)
         if mode:
             yield mode
 
@@ -56,14 +56,14 @@ def _weigh_along(
     axis: int,
     near_grid: Array,
     far_grid: Array,
-    used: int,
+    most_draws: int,
     rng: np.random.Generator,
 ) -> tuple[float, Array, float, Array] | None:
     """Return the mode within `far_grid`, unless it is absent, visited or cannot be weighed."""
     trial, _ = _find_maxima(density, thin(x, _TRIAL_DRAWS), axis, far_grid)
     if len(trial) < _FEWEST_IN_TRIAL:
         return None
-    some = thin(x, used)
+    some = thin(x, most_draws)
     far, has_far = _find_maxima(density, some, axis, far_grid)
     near, has_near = _find_maxima(density, some[has_far], axis, near_grid)
     far = far[has_near]

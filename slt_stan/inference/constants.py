@@ -156,9 +156,9 @@ def _add_lost_modes(ratio: Ratio, effort: Effort) -> Judged | None:
     assert explored.chains
     alone = ratio._replace(upper=dataclasses.replace(explored, others=[]))
     of_chains = by_chains(alone, effort).judged
-    density = make_tempered_density(explored.target, explored.inv_temp)
     if of_chains.doubts:
         return None
+    density = make_tempered_density(explored.target, explored.inv_temp)
     further_draws = np.concatenate(explored.chains[0].draw(effort.chain_draws // 2))
     left_out = missed.keep_unvisited(density, explored.others, further_draws)
     gain = missed.measure_gain(missed.weigh_again(density, left_out, further_draws, effort.rng))

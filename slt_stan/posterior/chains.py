@@ -44,10 +44,7 @@ class Chains:
         results = several[0]._run([chains.request for chains in several])
         for chains, draws in zip(several, results, strict=True):
             chains.latest = draws
-            chains.request = dataclasses.replace(chains.request, restarts=draws.restarts)
-            # Chains that cannot hand on their state, or their tuning, have to warm up again.
-            if all(restart.state and restart.step_size for restart in draws.restarts):
-                chains.set_options(iter_warmup=0)
+            chains.request = chains.request.go_on_from(draws.restarts)
         return results
 
     @property

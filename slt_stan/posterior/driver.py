@@ -48,6 +48,13 @@ class Request:
         """Where each chain starts."""
         return self.restarts or [Restart()] * self.options.chains
 
+    def go_on_from(self, ends: Sequence[Restart]) -> "Request":
+        """Return the run that continues from these ends of chains."""
+        # Chains that cannot hand on their state, or their tuning, have to warm up again.
+        is_warm = all(end.state and end.step_size for end in ends)
+        options = dataclasses.replace(self.options, iter_warmup=0) if is_warm else self.options
+        return dataclasses.replace(self, options=options, restarts=ends)
+
     def plan_rescue(self, ends: Sequence[Restart], is_trapped: Array) -> "Request":
         """Return a run in which trapped chains go on from a free one's end, or all start afresh.
 
@@ -57,8 +64,7 @@ class Request:
         if is_trapped.all():
             return self
         sources = np.where(is_trapped, is_trapped.argmin(), np.arange(len(ends)))
-        options = dataclasses.replace(self.options, iter_warmup=0)
-        return dataclasses.replace(self, options=options, restarts=[ends[k] for k in sources])
+        return self.go_on_from([ends[chain] for chain in sources])
 
 
 @dataclass(frozen=True)
