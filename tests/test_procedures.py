@@ -120,6 +120,18 @@ def test_the_reference_is_right_or_withheld():
     assert verdicts.count("right") > 15
 
 
+def test_a_wrong_constant_is_never_interpreted():
+    # The interpreter multiplies a constant term by the length of `4:2`, which it takes as −1.
+    assert judging.judge_reference(procedures.procedure(2727)) == "found wrong"
+    with refusing_to_compile():
+        assert judging.judge_procedure(procedures.procedure(2727)) == "left to CmdStan"
+
+
+def test_an_index_is_not_blamed_for_a_rejection():
+    with refusing_to_compile():
+        assert judging.judge_procedure(procedures.procedure(5275)) == "left to CmdStan"
+
+
 def density_at(level, statements):
     text = f"""data {{ int N; vector[N] y; matrix[N, 2] U; }} parameters {{ vector[2] b; real a; }}
         model {{ {statements} }}"""

@@ -8,6 +8,7 @@ finite differences give the same gradient.
 """
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,8 +23,10 @@ from slt_stan.engines.source import Source
 from slt_stan.language.printer import text_of
 from slt_stan.language.syntax import SOLVERS
 from slt_stan.results import InputError, StanError
-from slt_stan.split.walkable import write_walkable
+from slt_stan.split.walkable import restore_constants, write_walkable
 
+DROPS_CONSTANTS = re.compile(r"~|_lup[dm]f")
+_ADDS_TO_TARGET = re.compile(r"\b(target|jacobian)\s*\+=")
 _STEPS = np.array([1e-4, 1e-5])  # of the finite differences, which count only where both agree
 _STEPS_AGREE, _SLOPE_TOLERANCE = 1e-3, 1e-2  # as shares of a typical slope
 _ROUNDING = 100 * np.finfo(float).eps  # of a log density that is a long sum
@@ -63,16 +66,19 @@ class Misread(Refused):
 
 
 def interpret_reference(
-    source: Source, data: Mapping[str, Any], probes: Probes, *, checks_gradient: bool = True
+    source: Source, data: Mapping[str, Any], probes: Probes, *, is_thorough: bool = True
 ) -> Density:
-    """Return the reference density at the probes. Raise Refused if the interpreter cannot."""
+    """Return the reference density at the probes. Raise Refused if the interpreter cannot.
+
+    Its gradient and its constants are checked only if `is_thorough`.
+    """
     positions = probes.positions
     if positions is None:
         raise Refused("the parameters have no unconstrained form")
     walked = _walk(source, data, positions)
     direction = np.random.default_rng(0).normal(size=positions.shape)
     direction /= np.linalg.norm(direction, axis=1, keepdims=True)
-    steps = [0, *_STEPS, *-_STEPS] if checks_gradient else [0]
+    steps = [0, *_STEPS, *-_STEPS] if is_thorough else [0]
     with_neighbours = np.vstack([positions + step * direction for step in steps])
     failures, rejected_everywhere = list[Refused](), None
     # Loops that are kept and loops that are unrolled each go wrong in ways of their own.
@@ -87,7 +93,9 @@ def interpret_reference(
         density = Density(values[0], gradients[: len(positions)])
         if walked is not None and _differs_from_walk(source, density, walked):
             failures.insert(0, Misread("its density differs from a plain walk of the program"))
-        elif checks_gradient and _has_wrong_slope(density, direction, *np.split(values[1:], 2)):
+        elif is_thorough and _has_wrong_constant(unoptimised, data, positions, walked):
+            failures.insert(0, Misread("its density differs from a plain walk by a constant"))
+        elif is_thorough and _has_wrong_slope(density, direction, *np.split(values[1:], 2)):
             failures.insert(0, Misread("its gradient differs from finite differences"))
         elif np.isfinite(density.value).any():
             return density
@@ -105,7 +113,7 @@ def try_reference(source: Source, data: Mapping[str, Any], probes: Probes) -> De
     staircase, so finite differences are left to the random probes at which a route is chosen.
     """
     try:
-        return interpret_reference(source, data, probes, checks_gradient=False)
+        return interpret_reference(source, data, probes, is_thorough=False)
     except Refused:
         return None
 
@@ -146,6 +154,24 @@ def _differs_from_walk(source: Source, density: Density, walked: Array) -> Diffe
     if SOLVERS.search(source.text):  # with no gradients it takes other steps, and may fail
         comparison = comparison.only(np.isfinite(walked))
     return comparison.differ(density, walked, up_to_constant=True)
+
+
+def _has_wrong_constant(
+    source: Source, data: Mapping[str, Any], positions: Array, walked: Array | None
+) -> bool:
+    """Return whether the program differs from the walk, once it too keeps every constant.
+
+    Only what `target +=` adds can be wrong so: Stan leaves open which constants `~` keeps.
+    """
+    if walked is None or not _ADDS_TO_TARGET.search(source.text) or SOLVERS.search(source.text):
+        return False
+    if DROPS_CONSTANTS.search(source.text):
+        source = source.rewritten(restore_constants(source.parse(), choice.complaint))
+    try:
+        density = choice.verbatim_density(source, data, positions)
+    except Refused:
+        return False
+    return bool(Comparison.of(density).differ(density, walked))
 
 
 def _has_wrong_slope(density: Density, direction: Array, ahead: Array, behind: Array) -> bool:

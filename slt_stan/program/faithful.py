@@ -5,7 +5,6 @@ The reference is the reprint that `reading` has shown to mean the same to Stan a
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,7 +32,6 @@ PROBES, _SPARE_PROBES = 4, 32
 _MOST_PROBES, _PROBED_BYTES = 128, 2e7
 # With fewer data, merging repeated observations saves nothing.
 _LEAST_FOR_FAST_MATH = 200
-_DROPS_CONSTANTS = re.compile(r"~|_lup[dm]f")
 
 
 class Route(NamedTuple):
@@ -208,7 +206,7 @@ class _Trial(NamedTuple):
         """Return whether the log density fails to be linear in β, with `total` as its slope."""
         (cold, warm, zero), text = densities, self.runner.original.text
         # At inverse temperature 1 the user's statements run as written, and may drop constants.
-        drops = not self.runner.tempered.has_own_log_lik and _DROPS_CONSTANTS.search(text)
+        drops = not self.runner.tempered.has_own_log_lik and audit.DROPS_CONSTANTS.search(text)
         between = zero.gradient + _WARM * (cold.gradient - zero.gradient)
         return bool(
             comparison.differ(cold.value - zero.value, total, up_to_constant=bool(drops))

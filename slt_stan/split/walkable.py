@@ -33,6 +33,33 @@ def write_walkable(program: Program, complaint: Callable[[str], str]) -> Walkabl
     return _Writer(program, complaint).write()
 
 
+def restore_constants(program: Program, complaint: Callable[[str], str]) -> Program:
+    """Return the program with the constants that `~` and `_lupdf` drop, as the walk has them."""
+    fresh = Namer(token.text for token in tokenize(text_of(program), ""))
+    types = Types(program, complaint)
+    terms, total = Terms(program, types, fresh), syntax.name(fresh("log_density"))
+
+    def restore(body: Body, scope: Scope | None = None) -> Body:
+        scopes = types.scopes(body, scope)
+
+        def change(stmt: Stmt) -> Stmt:
+            if stmt.kind != "tilde":
+                inner, otherwise = tuple(map(change, stmt.body)), tuple(map(change, stmt.otherwise))
+                return dataclasses.replace(stmt, body=inner, otherwise=otherwise)
+            start = Stmt("declare", total.text, (_ZERO,), type=_REAL)
+            adding = terms.add_whole(total, stmt, scopes[stmt])
+            return Stmt("block", body=(start, *adding, Stmt("target", "", (total,))))
+
+        return tuple(change(stmt).transform(with_constants) for stmt in body)
+
+    functions = [
+        dataclasses.replace(f, body=f.body and restore(f.body, {k: t for t, k in f.parameters}))
+        for f in program.functions
+    ]
+    blocks = {**program.blocks, "model": restore(program.block("model"))}
+    return Program((*functions, *terms.functions()), blocks)
+
+
 class _Writer:
     """The writer of one walkable program, which holds the names that it adds."""
 

@@ -109,25 +109,19 @@ def judge_reference(procedure):
         return "found wrong"
     except Refused:
         return "refused"
-    shift = require_density_of(procedure, points, *density)
-    return "right" if abs(shift) < 1e-7 else "off by a constant"
+    require_density_of(procedure, points, *density)
+    return "right"
 
 
 def require_density_of(procedure, points, values, gradients):
-    """Python's values at every point, and its central differences at two.
-
-    The values may differ by a constant, which is returned. The checks compare no constants either.
-    """
+    """Python's values at every point, and its central differences at two."""
 
     def exact(points):
         return np.array([procedure.log_density(point) for point in points])
 
-    expected, best = exact(points), values.argmax()
-    shift = values[best] - expected[best] if np.isfinite(values[best]) else 0
-    np.testing.assert_allclose(values - shift, expected, rtol=1e-9, atol=1e-8)
+    np.testing.assert_allclose(values, exact(points), rtol=1e-9, atol=1e-8)
     steps = 1e-7 * np.eye(procedures.SIZE)
     for k in np.flatnonzero(np.isfinite(values))[:2]:
         slopes = (exact(points[k] + steps) - exact(points[k] - steps)) / 2e-7
         rounding = 1e-8 * abs(values[k])
         np.testing.assert_allclose(gradients[k], slopes, rtol=1e-4, atol=1e-4 + rounding)
-    return shift

@@ -17,6 +17,8 @@ _USER_FAULTS = re.compile(
     r"initialization failed|out of (bounds|range)|must (be|match|have)|is not a valid|reject"
     r"|step size|Posterior is improper|No acceptably small"
 )
+# An integer that was never set. The interpreter can use one where Stan would have rejected first.
+_UNSET_INTEGER = str(-(2**31))
 _PREFIXES = re.compile(r"^(\d+ of \d+ chains failed; first: chain \d+: |stanli [\w ]+: )+")
 _REASON_CHARACTERS = 200  # the most that a refusal quotes
 
@@ -27,7 +29,7 @@ def translate(message: str, source: Source, fails: Callable[[Source], str]) -> S
     `fails` tries a shortened program in the same way, and returns its error if it has one.
     """
     reason = _PREFIXES.sub("", message)
-    if "unsupported" in message or not _USER_FAULTS.search(message):
+    if "unsupported" in message or _UNSET_INTEGER in message or not _USER_FAULTS.search(message):
         return Refused(reason.splitlines()[0][:_REASON_CHARACTERS])
     culprit = _find_failing_statement(message, source, fails)
     origin = culprit.origin if culprit else None
