@@ -29,11 +29,18 @@ def test_a_zero_truncated_count_in_a_loop():
     assert_agrees(slt.wbic(fit), grid.wbic(5), mcse_below=0.05)
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4])
-def test_chains_are_rescued_from_the_noise_in_a_truncated_normals_tail(seed):
+@pytest.mark.parametrize(
+    ("declaration", "mean", "seed"),
+    [
+        *(("real<lower=0> r", "r", seed) for seed in (1, 3, 4)),
+        # A tuple takes CmdStan and the ladder, and its chains cannot hand on their state.
+        pytest.param("tuple(real<lower=0>,) r", "r.1", 1, marks=pytest.mark.full),
+    ],
+)
+def test_chains_are_rescued_from_the_noise_in_a_truncated_normals_tail(declaration, mean, seed):
     model = slt.StanModel(
-        """data { int N; array[N] real y; } parameters { real<lower=0> r; }
-        model { r ~ gamma(2, 1); for (v in y) v ~ normal(r, 1.5) T[, 4]; }""",
+        f"""data {{ int N; array[N] real y; }} parameters {{ {declaration}; }}
+        model {{ {mean} ~ gamma(2, 1); for (v in y) v ~ normal({mean}, 1.5) T[, 4]; }}""",
         observed="y",
     )
     y, means = truncations.case(1101).data["y"], np.arange(0.0005, 20, 0.001)[:, None]

@@ -26,6 +26,7 @@ Named = dict[str, Array]
 
 
 _FURTHEST = 1e100  # beyond which a position stands for a value on its bound
+_LEAST_MOVE = 1e-12  # of a step, on the unconstrained scale; rounding spoils any that is shorter
 
 
 def has_position(positions: Array) -> Array:
@@ -39,6 +40,14 @@ class Restart(NamedTuple):
     state: Mapping[str, Array] | None = None  # the variables, as they are declared
     step_size: float | None = None
     inv_metric: Array | None = None
+
+    @property
+    def is_trapped(self) -> bool:
+        """Whether its warm-up found no step that moves it, as on a spike of rounding noise."""
+        if self.step_size is None or self.inv_metric is None or not self.inv_metric.size:
+            return False
+        variances = np.diag(self.inv_metric) if self.inv_metric.ndim == 2 else self.inv_metric
+        return not self.step_size * np.sqrt(variances.max()) > _LEAST_MOVE  # NaN counts too
 
 
 class Scheme(Protocol):

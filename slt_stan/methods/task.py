@@ -18,7 +18,7 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.methods import coverage
 from slt_stan.posterior.base import Posterior
-from slt_stan.posterior.driver import MOST_RESCUES, Draws, Driver, Request
+from slt_stan.posterior.driver import Draws, Driver, Request
 from slt_stan.posterior.observations import Variable
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
@@ -32,8 +32,6 @@ T = TypeVar("T")
 POINTWISE_LIMIT = 20_000_000
 _NUMPY_STREAM = 11  # with the seed, it starts the random numbers that are not Stan's
 
-# A log density so high is rounding noise, as far out in the tail of a truncated normal.
-_NOISE = 1e14
 _LOST_EXTRAS = Doubt(
     Code.GENERATED_QUANTITIES_FAILED,
     "The program's generated quantities failed at some draws, so the fit leaves them out. No "
@@ -126,18 +124,8 @@ class Task:
         # A program that samples by itself is much faster if it writes only the totals.
         keeps = self.program.scheme.has_density or not self.settings.totals_only
         request = Request(self.inv_temp, self.options, keep_variables=keeps)
-
-        def draw(program: TemperedProgram) -> Draws:
-            driver = Driver(self.engine, program, self.settings.seed)
-            (draws,) = driver.run([request])
-            for _ in range(MOST_RESCUES if program.scheme.has_density else 0):
-                is_trapped = draws.stats["lp"][:, -1] > _NOISE
-                if not is_trapped.any():
-                    break
-                (draws,) = driver.run([request.plan_rescue(draws.restarts, is_trapped)])
-            return draws
-
-        return self._check(draw)
+        seed = self.settings.seed
+        return self._check(lambda program: Driver(self.engine, program, seed).run([request])[0])
 
     def draws_at(self, positions: Array, stats: Mapping[str, Array]) -> tuple[Draws, Doubts]:
         """Return what `draw_chains` does, for positions given as (chain, draw, dimension)."""

@@ -16,7 +16,7 @@ from slt_stan.engines.source import Source
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
 
-MOST_RESCUES = 6  # of chains that rounding noise has trapped
+_MOST_RESCUES = 8  # of chains that rounding noise has trapped
 
 
 @dataclass
@@ -55,17 +55,6 @@ class Request:
         options = dataclasses.replace(self.options, iter_warmup=0) if is_warm else self.options
         return dataclasses.replace(self, options=options, restarts=ends)
 
-    def plan_rescue(self, ends: Sequence[Restart], is_trapped: Array) -> "Request":
-        """Return a run in which trapped chains go on from a free one's end, or all start afresh.
-
-        Only the trial leaps of a warm-up reach as far as rounding noise, so none is repeated
-        where a free chain has the tuning.
-        """
-        if is_trapped.all():
-            return self
-        sources = np.where(is_trapped, is_trapped.argmin(), np.arange(len(ends)))
-        return self.go_on_from([ends[chain] for chain in sources])
-
 
 @dataclass(frozen=True)
 class Draws:
@@ -90,7 +79,30 @@ class Driver:
         needs_prior = {self.program.is_cut_at_zero and not each.inv_temp for each in requests}
         if len(needs_prior) > 1:  # a pool runs only one program
             return [self.run([request])[0] for request in requests]
-        prior = self.program.prior if True in needs_prior else None
+        results = self._run_chains(requests)
+        return [_stack(self._rescue(request, results.pop(0))) for request in requests]
+
+    def _rescue(self, request: Request, chains: list[Draws]) -> list[Draws]:
+        """Return the chains, with a new one in the place of each that rounding noise has trapped.
+
+        Only the trial leaps of a warm-up reach as far as that noise, so the new chains go on
+        from the end of a free one, if there is one.
+        """
+        for _ in range(_MOST_RESCUES):
+            ends = [chain.restarts[0] for chain in chains]
+            trapped = [place for place, end in enumerate(ends) if end.is_trapped]
+            if not trapped:
+                break
+            free = next((end for end in ends if not end.is_trapped), None)
+            again = request.go_on_from([free] * len(trapped)) if free else request
+            for place, chain in zip(trapped, self._run_chains([again])[0], strict=True):
+                chains[place] = chain
+        return chains
+
+    def _run_chains(self, requests: Sequence[Request]) -> list[list[Draws]]:
+        """Return the chains of each request. They must all need the same program."""
+        needs_prior = self.program.is_cut_at_zero and not requests[0].inv_temp
+        prior = self.program.prior if needs_prior else None
         owners = [request for request in requests for _ in request.starts]
         chains = [
             self._plan_chain(request, place, start)
@@ -103,7 +115,7 @@ class Driver:
 
         with explained(self.program.explain_prior if prior else self.program.explain):
             results = self.engine.run_chains(prior or self.program.source, chains, read)
-        return [_stack([results.pop(0) for _ in request.starts]) for request in requests]
+        return [[results.pop(0) for _ in request.starts] for request in requests]
 
     def _plan_chain(self, request: Request, place: int, start: Restart) -> Chain:
         """Return one chain of the request. What its start leaves open comes from the options."""

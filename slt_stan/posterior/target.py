@@ -15,7 +15,7 @@ from slt_stan.engines.source import Source
 from slt_stan.inference.target import Target, thin
 from slt_stan.posterior import prior_checks, prior_constant
 from slt_stan.posterior.chains import Chains
-from slt_stan.posterior.driver import MOST_RESCUES, Draws, Driver, Request, Streams, explained
+from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
@@ -185,11 +185,7 @@ class StanTarget(Target):
         if is_first and not inv_temp:
             self._require_no_flat_axis()
         draws = self._run(request)
-        for retries in reversed(range(MOST_RESCUES + 1)):
-            is_trapped = self._find_trapped(inv_temp, draws, may_restart=is_first and retries > 0)
-            if not is_trapped.any():
-                break
-            draws = self._run(request.plan_rescue(draws.restarts, is_trapped))
+        self._require_within_reach(inv_temp, draws)
         if not is_first:
             return draws
         positions = np.concatenate(draws.stats["position"])
@@ -205,9 +201,8 @@ class StanTarget(Target):
             prior_checks.require_no_boundary(self._engine, self._program, positions)
         return draws
 
-    def _find_trapped(self, inv_temp: float, draws: Draws, *, may_restart: bool) -> Array:
-        """Return which chains rounding noise has trapped. Raise if a restart cannot mend them."""
-        return np.zeros(len(draws.restarts), bool)
+    def _require_within_reach(self, inv_temp: float, draws: Draws) -> None:
+        """Raise if a chain has run away, or lies where the density is rounding noise."""
 
     def _require_no_flat_axis(self) -> None:
         """Raise if the prior is flat along a coordinate."""

@@ -121,7 +121,7 @@ class ProgramTarget(StanTarget):
             self._posterior.check_draws(output, output[self._program.total_name], self._seed)
             self._is_verified = True
 
-    def _find_trapped(self, inv_temp: float, draws: Draws, *, may_restart: bool) -> Array:
+    def _require_within_reach(self, inv_temp: float, draws: Draws) -> None:
         watched = {
             name: draws.variables[name]
             for name in self._posterior.parameter_names
@@ -130,13 +130,11 @@ class ProgramTarget(StanTarget):
         far_out = runaways.find(watched)
         if not (inv_temp and far_out and self.log_prior_constant() is not None):
             self._posterior.check_reach(watched, inv_temp)
-            return np.zeros(len(draws.restarts), bool)
+            return
         # With a proper prior, a chain is out there by right, or is trapped by rounding noise.
         ends = draws.stats["position"][:, -1]
-        is_trapped = np.any([*far_out.values()], axis=0) & runaways.is_noise(self.joint, ends)
-        if is_trapped.any() and not may_restart:
+        if (np.any([*far_out.values()], axis=0) & runaways.is_noise(self.joint, ends)).any():
             raise runaways.make_trapped_error(next(iter(far_out)))
-        return np.asarray(is_trapped)
 
     def _require_no_flat_axis(self) -> None:
         """Raise if the prior is flat along a coordinate.
