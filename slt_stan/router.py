@@ -46,6 +46,7 @@ _FIT_METHODS: dict[str, Method[Task, xr.DataTree]] = {
 _EVERY_METHOD: tuple[Method[Workspace, Candidate], ...] = (
     free_energy.Ladder(),
     free_energy.Effects(),
+    free_energy.Scan(),
     free_energy.Gibbs(),
     free_energy.Bridge(),
     free_energy.Populations(),

@@ -5,6 +5,7 @@ of the target's own chains, and a search for the modes that they miss. The funct
 estimate it in different ways, and `methods.free_energy` says when each is used.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -16,7 +17,9 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.inference import bridge, missed, multimodal, tails, verdict
 from slt_stan.inference.effects import estimate as effects
-from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Effort
+from slt_stan.inference.effects import scanned
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Draws, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing
 from slt_stan.inference.target import Target, make_tempered_density, thin
@@ -183,6 +186,23 @@ def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: 
     return Candidate(lower.less(upper), posterior, "nuts", "effects")
 
 
+def by_scanning(ratio: Ratio, effort: Effort) -> tuple[Candidate, bool]:
+    """Return a mixed model's free energy with its effects scanned, or raise `Unsuited`.
+
+    The second result tells whether its other parameters have several modes.
+    """
+    effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
+    explored, lower, error, _ = ratio
+    estimator = scanned.prepare(explored, effort.rng)
+
+    def draws() -> Draws:
+        x, stats = estimator.draw_posterior(effort.chains, effort.chain_draws, effort.rng)
+        return explored.target.to_original(x), stats
+
+    upper = estimator.estimate_constant(error, effort)
+    return Candidate(lower.less(upper), draws, "metropolis", "effects"), estimator.has_modes
+
+
 def _allow_error(effort: Effort, lower: Judged | None = None) -> float:
     """Return one constant's error: half of the variance, and any that the `lower` one has left."""
     half = effort.precision / math.sqrt(2)
@@ -197,6 +217,8 @@ def _estimate_constant(
     _require_representable(explored)
     effort = dataclasses.replace(effort, chain_draws=max(effort.chain_draws // 3, 20))
     nothing = Judged(0.0, 0.0)
+    with contextlib.suppress(Unsuited):
+        return nothing.less(by_scanning(Ratio(explored, nothing, error), effort)[0].judged)
     estimate = by_ensemble if needs_crossing(explored) else by_chains
     return nothing.less(estimate(Ratio(explored, nothing, error), effort).judged)
 

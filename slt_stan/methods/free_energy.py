@@ -71,6 +71,24 @@ class Effects:
             return Outcome([], f"the effects cannot be integrated out: {why}")
 
 
+class Scan:
+    """Effects that are far from normal, or have several modes, are integrated along their axes."""
+
+    name = "scan"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        return "a built-in family has no varying effects" if work.task.posterior.is_vetted else ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        try:
+            estimate, has_modes = constants.by_scanning(work.ratio, work.effort)
+        except Unsuited as why:
+            return Outcome([], f"the effects are not scanned: {why}")
+        if has_modes and work.ratio.upper.optima.shape[1] <= CHEAP_DIMENSION:
+            return Outcome([estimate], "its shared parameters have modes, and may have more")
+        return Outcome([estimate])
+
+
 class Gibbs:
     """A bridge from the Gibbs sampler of a family with classes."""
 
@@ -165,4 +183,6 @@ class Ensemble:
 
 
 def _of_pilot_chains(estimates: Estimates) -> list[Candidate]:
-    return [estimate for estimate in estimates if estimate.sampler != Gibbs.name]
+    return [
+        estimate for estimate in estimates if estimate.sampler not in (Gibbs.name, "metropolis")
+    ]

@@ -18,7 +18,9 @@ from slt_stan.inference.effects import marginal as marginals
 from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Marginal, SeveralModes, Unsuited
+from slt_stan.inference.effects.scan import Scan
 from slt_stan.inference.effort import Draws, Effort
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import FREE, Target, thin
 from slt_stan.inference.verdict import Judged
 
@@ -66,7 +68,8 @@ def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: boo
     some = thin(positions, _VERIFIED_DRAWS)
     likeliest_first = np.argsort(-target.joint(some)[0])
     target.verify(some[likeliest_first[: len(some) // 2]])
-    return Integrated(lambda error: _run(marginal, proposal, error, min_draws, effort), positions)
+    log_constant = functools.partial(sample_outer, marginal, proposal)
+    return Integrated(lambda error: log_constant(error, min_draws, effort), positions)
 
 
 def draw_posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:
@@ -134,8 +137,12 @@ def _draw_pilot(
     return rng.permutation(drawn[rows])
 
 
-def _run(
-    marginal: Marginal, proposal: outer.Profiles, error: float, min_draws: int, effort: Effort
+def sample_outer(
+    marginal: Marginal | Scan,
+    proposal: outer.Profiles | Mixture,
+    error: float,
+    min_draws: int,
+    effort: Effort,
 ) -> Judged:
     """Return the log constant, by rounds of importance sampling until its MCSE is `error`."""
     log_ratios, is_rough = np.empty(0), np.empty(0, bool)

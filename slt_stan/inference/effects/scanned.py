@@ -1,0 +1,138 @@
+"""A mixed model's normalising constant, where each group has one effect of any shape.
+
+With heavy tails, a far group is either noise or a large effect. Each such group doubles the modes
+of the posterior, and chains seldom cross between them. The few shared parameters are far easier
+alone, so they are drawn by importance sampling, with the effects integrated out by a `Scan`.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array
+from slt_stan.core.weights import ImportanceWeights
+from slt_stan.inference import learning, verdict
+from slt_stan.inference.effects import estimate, tempered
+from slt_stan.inference.effects import layout as layouts
+from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.scan import Scan
+from slt_stan.inference.effort import Draws, Effort, mode_statistics
+from slt_stan.inference.exploration import Exploration
+from slt_stan.inference.mixture import Mixture
+from slt_stan.inference.peaks import MAX_PEAKS
+from slt_stan.inference.target import LogDensity, centre_and_scale, make_tempered_density, thin
+from slt_stan.inference.verdict import Judged
+
+MOST_SHARED = 8  # coordinates, since their proposal is learnt from few draws
+_CHECKED_DRAWS = 48
+_MISMATCH = 0.15  # nats for each group, between two estimates of one marginal density
+_FAR = 4.0  # times the pilot's spread, which is how far the first proposal looks
+_MOST_ROUNDS, _ROUND_DRAWS = 8, 60  # of learning; the draws are for each shared coordinate
+_ENOUGH = 1.0  # effective draws in all, over the draws of one round
+_FLATTENING = 0.35  # the power of the marginal density that the rounds aim at
+_SHARES = (0.6, 0.3, 0.1)  # of the final draws: from the learnt, flattened and first proposals
+_FEWEST_DRAWS = 400
+_VALLEY = 3.0  # nats
+
+
+class Scanned(NamedTuple):
+    """The marginal density of the shared parameters, and a proposal that covers it."""
+
+    scan: Scan
+    proposal: Mixture
+    has_modes: bool  # whether that density has, in which case it may have more
+
+    def estimate_constant(self, error: float, effort: Effort) -> Judged:
+        """Return the log constant, with about this MCSE."""
+        return estimate.sample_outer(self.scan, self.proposal, error, _FEWEST_DRAWS, effort)
+
+    def draw_posterior(self, chains: int, draws: int, rng: np.random.Generator) -> Draws:
+        """Return independence Metropolis chains, which cross between all the modes."""
+        outer = self.proposal.draw(chains * (tempered.WARMUP + draws), rng)
+        positions, marginal = self.scan.draw(outer, rng)
+        log_ratios = marginal.log_density - self.proposal.log_density(outer)
+        states = tempered.run_chains(log_ratios, chains, rng)
+        return positions[states], mode_statistics(np.ones(states.shape, int))
+
+
+def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:
+    """Return the estimator of an explored density, or raise `Unsuited` if a check fails."""
+    target, kinds = explored.target, explored.target.constraints()
+    if not explored.chains or kinds is None or not target.has_quick_gradients():
+        raise Unsuited("that needs a smooth Stan program of your own, on the interpreter")
+    pilot = np.concatenate(explored.chains[1])
+    density = make_tempered_density(target, explored.inv_temp)
+    layout = _find_layout(density, pilot, rng)
+    scan = Scan(density, layout, kinds, pilot)
+
+    checked = thin(pilot, _CHECKED_DRAWS)
+    if not layout.separates(density, checked, rng):
+        raise Unsuited("its groups are not independent, given the other parameters")
+    # The pilot's effects may lie in a spike or beyond a jump, of which the slopes show nothing.
+    of_scan = scan.estimate(checked[:, layout.outer], rng).log_density
+    tolerance = _MISMATCH * math.sqrt(len(layout.blocks))
+    if not (np.abs(scan.estimate_at(checked) - of_scan) < tolerance).all():
+        raise Unsuited("a scan of the effects does not give their density")
+
+    first = _make_first_proposal(pilot[:, layout.outer], explored.optima[:, layout.outer])
+    learnt, flattened = _learn_proposal(scan, first, rng)
+    parts = list(zip(_SHARES, [learnt, flattened, first], strict=True))
+    return Scanned(scan, Mixture.blend(parts), _has_valley(learnt))
+
+
+def _find_layout(density: LogDensity, pilot: Array, rng: np.random.Generator) -> Layout:
+    """Return the layout around these draws, with every shared coordinate as an outer one."""
+    _, scale = centre_and_scale(pilot)
+
+    def around_draw(offsets: Array) -> tuple[Array, Array]:
+        log_density, gradient = density(pilot[-1] + scale * offsets)
+        return log_density, scale * gradient
+
+    labels = layouts.find_blocks(around_draw, len(scale), rng)
+    layout = None if labels is None else Layout.from_labels(labels, labels < 0)
+    if layout is None or layout.width > 1 or layout.shared > MOST_SHARED:
+        raise Unsuited(f"that needs one effect for each group, and at most {MOST_SHARED} others")
+    return layout
+
+
+def _make_first_proposal(pilot: Array, optima: Array) -> Mixture:
+    """Return a proposal with equal shares on these draws, far around them, and on the optima."""
+    near = learning.learn(pilot, np.ones(len(pilot)), rounds=0)
+    far = Mixture(near.weight, near.mean, _FAR * near.root)
+    centres = np.vstack([near.mean, thin(optima, MAX_PEAKS)])
+    roots = np.repeat(near.root, len(centres), axis=0)
+    on_optima = Mixture(np.full(len(centres), 1 / len(centres)), centres, roots)
+    return Mixture.blend([(1, near), (1, far), (1, on_optima)])
+
+
+def _learn_proposal(
+    scan: Scan, first: Mixture, rng: np.random.Generator
+) -> tuple[Mixture, Mixture]:
+    """Return a mixture like the marginal density, and one like a flattened form of it.
+
+    Each round draws from the flattened one, whose outskirts lead to the modes that are yet unknown.
+    """
+    count = _ROUND_DRAWS * (1 + len(scan.layout.outer))
+    proposals, drawn, log_marginals = [first], [], []
+    for _ in range(_MOST_ROUNDS):
+        drawn.append(proposals[-1].draw(count, rng))
+        log_marginals.append(scan.estimate(drawn[-1], rng).log_density)
+        every, log_marginal = np.vstack(drawn), np.concatenate(log_marginals)
+        log_pooled = Mixture.blend([(1, each) for each in proposals]).log_density(every)
+        flattened = tempered.learn_proposal(every, _FLATTENING * log_marginal - log_pooled, None)
+        if ImportanceWeights(log_marginal - log_pooled).effective_size > _ENOUGH * count:
+            break
+        proposals.append(flattened)
+    return tempered.learn_proposal(every, log_marginal - log_pooled, None), flattened
+
+
+def _has_valley(mixture: Mixture) -> bool:
+    """Return whether one parts the heaviest component from another that counts."""
+    heaviest = mixture.mean[mixture.weight.argmax()]
+    for mean in mixture.mean[mixture.weight > verdict.LIGHT_SHARE]:
+        way = mixture.log_density(np.linspace(heaviest, mean, 9))
+        if way.min() < min(way[0], way[-1]) - _VALLEY:
+            return True
+    return False

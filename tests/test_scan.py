@@ -1,0 +1,58 @@
+"""Mixed models in which a group's effect has several modes, against sums on a grid."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import slt_stan as slt
+from tests.helpers import assert_agrees
+
+_FAR_PAIRS = """data { int J; array[J] vector[2] y; }
+parameters { real<lower=0> tau; vector[J] z; }
+model {
+  tau ~ exponential(6); z ~ student_t(3, 0, 1);
+  for (j in 1:J) y[j] ~ cauchy(tau * z[j], 0.8);
+}"""
+_MIXED_EFFECTS = """data { int J; vector[J] y; }
+parameters { real m; vector[J] u; }
+model {
+  m ~ normal(0, 3);
+  for (j in 1:J) target += log_mix(0.5, normal_lpdf(u[j] | m, %g), normal_lpdf(u[j] | -m, 0.7));
+  y ~ normal(u, 2);
+}"""
+
+
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_far_groups_whose_scale_must_grow_to_explain_them(seed):
+    y = np.r_[[[16.5, 17.4], [-10.7, -9.9]], np.random.default_rng(1).normal(0, 1.5, (18, 2))]
+    u = np.sinh(np.linspace(-9, 9, 9001)) / 100
+    logs, step = np.linspace(-6, 2, 161, retstep=True)
+    likelihoods = stats.cauchy.pdf(y[..., None], u, 0.8).prod(axis=1) * np.gradient(u)
+    priors = stats.t.pdf(u[:, None], 3, 0, np.exp(logs))
+    each = likelihoods @ priors
+    log_masses = np.log(each).sum(axis=0) + stats.expon.logpdf(np.exp(logs), 0, 1 / 6) + logs
+    is_effect = (likelihoods[0] * (u > 8)) @ priors / each[0] @ special.softmax(log_masses)
+
+    model = slt.StanModel(_FAR_PAIRS, observed="y")
+    found = slt.free_energy(model, {"J": 20, "y": y}, seed=seed, iter_sampling=500)
+    assert_agrees(found, -special.logsumexp(log_masses, b=step), mcse_below=0.05)
+    assert found.method == "effects" and not found.warnings
+    draws = found.fit["posterior"]
+    share = float((draws["tau"] * draws["z"][..., 0] > 8).mean())
+    assert 0.1 < is_effect < 0.9 and share == pytest.approx(is_effect, abs=0.06)
+
+
+@pytest.mark.parametrize("width", [0.7, pytest.param(0.05, marks=pytest.mark.full)])
+def test_a_mirror_image_of_the_shared_parameters_is_not_lost(width):
+    y = np.r_[np.linspace(-7, -2, 4), np.linspace(2, 7, 4)]
+    m, step = np.linspace(-12, 12, 2401, retstep=True)
+    parts = [
+        stats.norm.pdf(y[:, None], c, np.hypot(2, sd)) / 2 for c, sd in [(m, width), (-m, 0.7)]
+    ]
+    exact = -special.logsumexp(np.log(sum(parts)).sum(axis=0) + stats.norm.logpdf(m, 0, 3), b=step)
+    model = slt.StanModel(_MIXED_EFFECTS % width, observed="y")
+    found = slt.free_energy(model, {"J": 8, "y": y}, seed=1)
+    assert json.loads(found.attrs["route"])["scan"].startswith("ran")
+    assert_agrees(found, exact, mcse_below=0.06)
