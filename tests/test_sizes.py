@@ -135,7 +135,7 @@ def test_wsbic_is_sbic_where_the_coefficients_are_known_exactly():
 def test_memberships_and_summaries_do_not_mind_switched_labels():
     y = truths.NormalMixtureTruth([0.7, 0.3], [-2, 2]).simulate(300, seed=1).data["y"][:, 0]
     model = slt.NormalMixture(2, noise_sd=1)
-    fit = slt.sample(model, {"y": y}, seed=1, chains=6, iter_warmup=200, iter_sampling=300)
+    fit = slt.sample(model, {"y": y}, seed=1, chains=16, iter_warmup=200, iter_sampling=120)
     weight, mean = (np.concatenate(fit["posterior"][name].values) for name in ("weight", "mean"))
     order = np.argsort(mean[:, :, 0], axis=1)
     assert 0 < order[:, 0].mean() < 1

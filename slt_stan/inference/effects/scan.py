@@ -16,7 +16,7 @@ from slt_stan.inference.effects.table import Slopes, Table, take
 from slt_stan.inference.target import LogDensity, centre_and_scale
 
 _FARTHEST = 10.0  # on the sinh scale, which is 11,000 standard deviations
-_FIRST_NODES, _REFINEMENTS, _ADDED_NODES = 45, 4, 21
+_REFINEMENTS, _ADDED_NODES = 4, 21
 _MOST_MODES = 12  # of one effect
 _NO_MASS = 1000.0  # nats below the best mode, which stand in for a density of zero
 _MOST_AT_ENDS = 0.05  # the share of the mass in the outermost cells, from which some may lie beyond
@@ -26,15 +26,18 @@ class Scan:
     """The density of the outer coordinates, where every other is a group's one effect.
 
     `kinds` has each coordinate's constraint. `draws` say where each effect lies, and on what scale.
+    Each axis is first scanned at so many `nodes`, and a narrow mode can hide between those.
     """
 
-    def __init__(self, density: LogDensity, layout: Layout, kinds: Array, draws: Array) -> None:
+    def __init__(
+        self, density: LogDensity, layout: Layout, kinds: Array, draws: Array, nodes: int
+    ) -> None:
         self.layout, self._density = layout, layout.density(density)
         effects = layout.blocks[:, 0]
         centre, scale = centre_and_scale(draws[:, effects])
         limits = np.outer([-1, 1], REACH[kinds[effects]])
         low, high = np.arcsinh((limits - centre) / scale).clip(-_FARTHEST, _FARTHEST)
-        self._first_places = (centre + scale * np.sinh(np.linspace(low, high, _FIRST_NODES))).T
+        self._first_places = (centre + scale * np.sinh(np.linspace(low, high, nodes))).T
 
     def estimate(self, outer: Array, rng: np.random.Generator) -> Estimate:
         """Return an unbiased estimate of the marginal density at each outer position."""
@@ -43,8 +46,8 @@ class Scan:
     def draw(self, outer: Array, rng: np.random.Generator) -> tuple[Array, Estimate]:
         """Return positions with their effects drawn, and the estimate that each gives."""
         parts = []
-        for rows in self.layout.batches(len(outer), _FIRST_NODES + _REFINEMENTS * _ADDED_NODES):
-            table = self._tabulate(outer[rows])
+        for rows in self._batches(len(outer)):
+            table = self.tabulate(outer[rows])
             effects = table.draw(rng)
             arranged = np.hstack([outer[rows], effects[..., 0]])
             log_marginal = self._density(arranged)[0] - table.log_density(effects)
@@ -56,11 +59,20 @@ class Scan:
     def estimate_at(self, positions: Array) -> Array:
         """Return the log marginal densities that `draw` would give, had it drawn these effects."""
         arranged = self.layout.arrange(positions)
-        table = self._tabulate(positions[:, self.layout.outer])
-        log_proposal = table.log_density(self.layout.by_block(arranged))
+        outer, effects = positions[:, self.layout.outer], self.layout.by_block(arranged)
+        log_proposal = np.concatenate(
+            [
+                self.tabulate(outer[rows]).log_density(effects[rows])
+                for rows in self._batches(len(outer))
+            ]
+        )
         return np.asarray(self._density(arranged)[0] - log_proposal)
 
-    def _tabulate(self, outer: Array) -> Table:
+    def _batches(self, count: int) -> list[Array]:
+        """Return the rows to tabulate together, so that the memory is bounded."""
+        return self.layout.batches(count, self._first_places.shape[1] + _REFINEMENTS * _ADDED_NODES)
+
+    def tabulate(self, outer: Array) -> Table:
         """Return the density of every effect at each outer position."""
         traced = self._trace(outer)
         places, heights = traced.places, traced.heights.copy()

@@ -5,6 +5,7 @@ of the posterior, and chains seldom cross between them. The few shared parameter
 alone, so they are drawn by importance sampling, with the effects integrated out by a `Scan`.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -26,7 +27,10 @@ from slt_stan.inference.target import LogDensity, centre_and_scale, make_tempere
 from slt_stan.inference.verdict import Judged
 
 MOST_SHARED = 8  # coordinates, since their proposal is learnt from few draws
-_CHECKED_DRAWS = 48
+_NODES = (45, 135, 405, 1215)  # of the scans; the last only checks the others
+_FINELY_SCANNED = 10  # positions
+_NEGLIGIBLE = 0.003  # share of the mass
+_CHECKED_DRAWS, _DRAWS_OF_A_MODE = 48, 4  # of the pilot, and of each mode that it misses
 _MISMATCH = 0.15  # nats for each group, between two estimates of one marginal density
 _FAR = 4.0  # times the pilot's spread, which is how far the first proposal looks
 _MOST_ROUNDS, _ROUND_DRAWS = 8, 60  # of learning; the draws are for each shared coordinate
@@ -65,16 +69,12 @@ def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:
     pilot = np.concatenate(explored.chains[1])
     density = make_tempered_density(target, explored.inv_temp)
     layout = _find_layout(density, pilot, rng)
-    scan = Scan(density, layout, kinds, pilot)
-
-    checked = thin(pilot, _CHECKED_DRAWS)
+    heavy = [mode for mode in explored.others[:MAX_PEAKS] if mode.log_share > math.log(_NEGLIGIBLE)]
+    of_modes = (thin(mode.draws, _DRAWS_OF_A_MODE) for mode in heavy)
+    checked = np.vstack([thin(pilot, _CHECKED_DRAWS), *of_modes])
     if not layout.separates(density, checked, rng):
         raise Unsuited("its groups are not independent, given the other parameters")
-    # The pilot's effects may lie in a spike or beyond a jump, of which the slopes show nothing.
-    of_scan = scan.estimate(checked[:, layout.outer], rng).log_density
-    tolerance = _MISMATCH * math.sqrt(len(layout.blocks))
-    if not (np.abs(scan.estimate_at(checked) - of_scan) < tolerance).all():
-        raise Unsuited("a scan of the effects does not give their density")
+    scan = _choose_scan([Scan(density, layout, kinds, pilot, n) for n in _NODES], checked, rng)
 
     first = _make_first_proposal(pilot[:, layout.outer], explored.optima[:, layout.outer])
     learnt, flattened = _learn_proposal(scan, first, rng)
@@ -95,6 +95,23 @@ def _find_layout(density: LogDensity, pilot: Array, rng: np.random.Generator) ->
     if layout is None or layout.width > 1 or layout.shared > MOST_SHARED:
         raise Unsuited(f"that needs one effect for each group, and at most {MOST_SHARED} others")
     return layout
+
+
+def _choose_scan(scans: list[Scan], draws: Array, rng: np.random.Generator) -> Scan:
+    """Return the coarsest scan that has the modes of the finest, and the density at these draws."""
+    *coarser, finest = scans
+    outer = draws[:, finest.layout.outer]
+    missed = np.zeros(len(coarser))
+    for point in thin(outer, _FINELY_SCANNED):
+        table = finest.tabulate(point[None])
+        missed += [scan.tabulate(point[None]).measure_missed(table)[0] for scan in coarser]
+    tolerance = _MISMATCH * math.sqrt(len(finest.layout.blocks))
+    for scan in itertools.compress(coarser, missed / _FINELY_SCANNED < _NEGLIGIBLE):
+        # The draws may lie in a spike or beyond a jump, of which the slopes show nothing.
+        errors = scan.estimate_at(draws) - scan.estimate(outer, rng).log_density
+        if (np.abs(errors) < tolerance).all():
+            return scan
+    raise Unsuited("a scan of the effects does not give their density")
 
 
 def _make_first_proposal(pilot: Array, optima: Array) -> Mixture:

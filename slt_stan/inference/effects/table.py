@@ -15,6 +15,7 @@ from slt_stan.core.weights import log_sum
 
 _DEPTH = 10.0  # nats below a mode, from which its tail needs no more nodes
 _LEAST_BEND, _MOST_BEND = 1e-3, 3.0  # of one cell, so that none takes all the new nodes
+_FAR_LESS = 1.0  # nats
 _FLAT = 1e-9  # nats by which a density may change in a cell through rounding alone
 
 
@@ -100,6 +101,15 @@ class Table:
         within = (places - take(self.places, cells)) / take(np.diff(self.places), cells)
         heights = take(self.heights, cells) + within * take(np.diff(self.heights), cells)
         return np.asarray((heights - self._log_totals).sum(axis=(1, 2)))
+
+    def measure_missed(self, finer: "Table") -> Array:
+        """Return the share of each row's mass in `finer` at places where this has far less."""
+        log_densities = np.empty(finer.places.shape)
+        own = self.heights - self._log_totals
+        for line in np.ndindex(own.shape[:2]):
+            log_densities[line] = np.interp(finer.places[line], self.places[line], own[line])
+        is_missed = log_densities < finer.heights - finer._log_totals - _FAR_LESS
+        return np.asarray((np.exp(finer._log_shares) * is_missed[..., 1:]).sum(axis=(1, 2)))
 
     def measure_ends(self) -> Array:
         """Return the share of each row's mass that lies in the outermost cells of its lines."""
