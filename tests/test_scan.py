@@ -56,3 +56,51 @@ def test_a_mirror_image_of_the_shared_parameters_is_not_lost(width):
     found = slt.free_energy(model, {"J": 8, "y": y}, seed=1)
     assert json.loads(found.attrs["route"])["scan"].startswith("ran")
     assert_agrees(found, exact, mcse_below=0.06)
+
+
+def test_a_narrow_mode_that_hides_between_the_first_nodes():
+    y = np.r_[500, -620, 380, np.random.default_rng(2).normal(0, 20, 9)]
+    u = np.sinh(np.linspace(-11, 11, 8001)) / 10
+    logs, step = np.linspace(-4, 7, 111, retstep=True)
+    noise = sum(w * stats.norm.pdf(y[:, None], u, sd) for w, sd in [(0.02, 400), (0.98, 20)])
+    each = noise * np.gradient(u) @ stats.t.pdf(u[:, None], 1.5, 0, np.exp(logs))
+    log_masses = np.log(each).sum(axis=0) + stats.norm.logpdf(logs, 2, 1)
+    model = slt.StanModel(
+        """data { vector[12] y; } parameters { real<lower=0> tau; vector[12] z; }
+        model {
+          tau ~ lognormal(2, 1); z ~ student_t(1.5, 0, 1);
+          for (j in 1:12) target += log_mix(
+            0.02, normal_lpdf(y[j] | tau * z[j], 400), normal_lpdf(y[j] | tau * z[j], 20));
+        }""",
+        observed="y",
+    )
+    found = slt.free_energy(model, {"y": y}, seed=1)
+    assert_agrees(found, -special.logsumexp(log_masses, b=step), mcse_below=0.05)
+    assert found.method == "effects" and not found.warnings
+
+
+@pytest.mark.full
+def test_bounded_effects_with_a_prior_whose_constant_cannot_be_read():
+    hits = np.array([2, 3, 17, 18, 16, 1, 10, 19])
+    p = (np.arange(4000) + 0.5) / 4000
+    logs, step = np.linspace(-1, 4, 201, retstep=True)
+    flipped = (
+        stats.binom.pmf(hits[:, None], 20, p) + stats.binom.pmf(hits[:, None], 20, 1 - p)
+    ) / 2
+    priors = 0.7 * stats.beta.pdf(p[:, None], 2, 1 + np.exp(logs)) + 0.3
+    log_masses = np.log(flipped @ priors / 4000).sum(axis=0) + stats.norm.logpdf(logs, 1.5, 0.5)
+    model = slt.StanModel(
+        """data { array[8] int y; } parameters { real<lower=0> b; vector<lower=0, upper=1>[8] p; }
+        model {
+          b ~ lognormal(1.5, 0.5);
+          for (j in 1:8) {
+            target += log_mix(0.7, beta_lpdf(p[j] | 2, 1 + b), 0);
+            target += log_mix(
+              0.5, binomial_lpmf(y[j] | 20, p[j]), binomial_lpmf(y[j] | 20, 1 - p[j]));
+          }
+        }""",
+        observed="y",
+    )
+    found = slt.free_energy(model, {"y": hits}, seed=1)
+    assert_agrees(found, -special.logsumexp(log_masses, b=step), mcse_below=0.05)
+    assert found.method == "effects" and not found.warnings

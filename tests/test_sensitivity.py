@@ -79,10 +79,12 @@ def test_a_shared_prior_changes_in_both_however_it_is_spelt():
         slt.prior_sensitivity(results, priors=["c"])
 
 
-def test_a_mode_that_a_narrower_prior_opens_is_found():
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_mode_that_a_narrower_prior_opens_is_found(seed):
+    """At half the width there are two modes, and at a quarter only the new one is left."""
     y = 37 + np.linspace(-1, 1, 8)
     text = "a ~ normal(0, 10); s ~ cauchy(0, 5); y ~ normal(a, s);"
-    result = slt.free_energy(model("real a; real<lower=0> s;", text), {"N": 8, "y": y}, seed=1)
+    result = slt.free_energy(model("real a; real<lower=0> s;", text), {"N": 8, "y": y}, seed=seed)
     scales = np.exp(np.linspace(-4, 8, 600))
 
     def wanted(w):

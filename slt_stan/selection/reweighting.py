@@ -73,24 +73,14 @@ class Reweighter:
     def widen(
         self, densities: Mapping[widening.Density, Part | None], scales: Sequence[float]
     ) -> Iterator[tuple[float, Move]]:
-        """Yield each scale, and the move when the densities are made that many times as wide.
-
-        The furthest scales come first. Between those and 1, no other mode is looked for.
-        """
+        """Yield each scale, and the move when the densities are made that many times as wide."""
         scalable = self._make_scalable(densities)
         # No draw has been beyond a uniform prior's ends.
         needs_fit = any(density.family == "uniform" for density in densities)
-        searched_sides: set[bool] = set()
-        for scale in sorted(scales, key=lambda scale: -abs(math.log(scale))):
+        for scale in scales:
             data = {**self.program.data, widening.WIDTH: scale}
             posterior = self._posterior.with_prior(dataclasses.replace(scalable, data=data))
-            is_wider = scale > 1
-            move = None
-            if not needs_fit:
-                searches = is_wider not in searched_sides
-                move = self._reweight(posterior, is_prior_alone=True, searches=searches)
-            if move:
-                searched_sides.add(is_wider)
+            move = None if needs_fit else self._reweight(posterior, is_prior_alone=True)
             yield scale, move or self._refit(posterior)
 
     def takes(self, key: str) -> bool:
@@ -107,7 +97,7 @@ class Reweighter:
         # A hyperparameter may also move a boundary, and no draw has been beyond the old one.
         if self._has_boundary:
             return self._refit(posterior)
-        move = self._reweight(posterior, is_prior_alone=False, searches=True)
+        move = self._reweight(posterior, is_prior_alone=False)
         return move or self._refit(posterior)
 
     @functools.cached_property
@@ -131,9 +121,7 @@ class Reweighter:
             program, changed, widening.WIDTH, self._positions, is_moved=after != before
         )
 
-    def _reweight(
-        self, posterior: Posterior, *, is_prior_alone: bool, searches: bool
-    ) -> Move | None:
+    def _reweight(self, posterior: Posterior, *, is_prior_alone: bool) -> Move | None:
         """Return the move by log Z′/Z = log E[π′/π], with both priors normalised.
 
         It is None where the weights fail, or where a search finds another mode.
@@ -157,7 +145,7 @@ class Reweighter:
         if not sample:
             return None
         # Another prior can open a mode that no draw has visited, while the weights look stable.
-        is_searched = searches and not self._posterior.has_symmetry
+        is_searched = not self._posterior.has_symmetry
         if is_searched and missed.has_mass_elsewhere(target, sample.positions, rng):
             return None
         constant = self._estimate_prior_constant(target)
