@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from slt_stan import arguments, progress, resources
-from slt_stan.doubts import Doubts
+from slt_stan.doubts import Code, Doubts, has_code
 from slt_stan.draws import fits
 from slt_stan.engines import choice
 from slt_stan.free_energies.lazy import Lazy
@@ -42,6 +42,7 @@ _FIT_METHODS: dict[str, Method[FitWorkspace, Attempt]] = {
     "population": fitting.Populations(),
     "stan": fitting.StanChains(),
     "groups": by_groups.ByGroups(),
+    "found groups": by_groups.ByFoundGroups(),
 }
 # They follow those, for as long as the fit has a fault whose remedy the user has left to us.
 _REMEDIES: tuple[Method[FitWorkspace, Attempt], ...] = (
@@ -95,6 +96,9 @@ def route_fit(posterior: Posterior, settings: Settings) -> Route[xr.DataTree]:
     if settings.groups is None:
         inv_temp = fits.resolve_inv_temp(settings.inv_temp, observations.n, observations.why_no_n)
         names = posterior.samplers if settings.leaves_sampler_open else ("stan",)
+        needs_groups = has_code(posterior.doubts, Code.LATENT_PARAMETERS)
+        if needs_groups and settings.inv_temp == "wbic" and settings.leaves_sampler_open:
+            names = ("found groups", *names)
         defaults = {}
     else:
         by_groups.require_suited(posterior, settings)
@@ -142,10 +146,10 @@ def draw_rungs(task: Task, method: str) -> tuple[Rung, ...]:
 
 
 def _try_in_order(
-    methods: Sequence[Method[Work, Result]], work: Work
+    methods: Sequence[Method[Work, Result]], work: Work, earlier: Sequence[Result] = ()
 ) -> tuple[list[Result], dict[str, str]]:
-    """Return the results of the methods, and what became of each that was considered."""
-    results: list[Result] = []
+    """Return the `earlier` results with the methods' own, and what became of each method."""
+    results = list(earlier)
     record = {}
     for method in methods:
         why_not = method.why_not(work, results)
@@ -224,6 +228,8 @@ def _estimate_free_energy(task: Task) -> FreeEnergy:
     with resources.one_thread(), np.errstate(all="ignore"), _open_bar(task) as advance:
         work = Workspace(task, _choose_explorer(task), advance)
         estimates, record = _try_in_order(_FREE_ENERGY_METHODS[settings.method], work)
+        more, of_remedy = _try_in_order([free_energy.LadderAsRemedy()], work, estimates)
+    estimates, record = more, record | of_remedy
     estimates.sort(key=lambda estimate: estimate.is_fallback)
     best, judged = verdict.choose_estimate([each.judged for each in estimates], settings.precision)
     shown = estimates[best]

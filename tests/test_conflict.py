@@ -89,12 +89,12 @@ def test_chains_that_miss_it_say_so_and_the_remedy_works():
         model_of(NARROW),
         {"seed": 1, "iter_sampling": 500, "inits": {"a": 0, "s": 150}},
     )
-    fit = slt.sample(model, NARROW.data, **options)
+    fit = slt.sample(model, NARROW.data, sampler="nuts", **options)
     assert any("never visit a mode that holds about 100%" in w for w in slt.loo(fit).warnings)
     from_those = slt.free_energy(model, NARROW.data, fit=fit, seed=1)
     assert "never visit" in from_those.warnings[0]
     assert_agrees(from_those, NARROW.free_energy, mcse_below=0.15)
-    crossed = slt.sample(model, NARROW.data, sampler="population", **options)
+    crossed = slt.sample(model, NARROW.data, **options)
     assert crossed["posterior"]["a"].min() > 145
     # At WBIC's temperature the mass is where the chains are.
     hot = slt.wbic(slt.sample(model, NARROW.data, inv_temp="wbic", **options))

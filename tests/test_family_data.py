@@ -187,8 +187,11 @@ def test_a_rounded_score_is_pointed_out_and_close_measurements_are_not():
 
 def test_other_families_point_out_a_copy():
     y = pd.concat([ITEMS.assign(e=6 - ITEMS["b"])] * 2)
-    for family in (slt.LatentClass, slt.NormalMixture, slt.HiddenMarkov):
-        assert "'e' is fixed by 'b'" in family(2).bind(Dataset({"y": y})).doubts[0]
+    diagonal = slt.NormalMixture(2, covariance="diagonal")
+    for model in (slt.LatentClass(2), diagonal, slt.HiddenMarkov(2)):
+        assert "'e' is fixed by 'b'" in model.bind(Dataset({"y": y})).doubts[0]
+    with pytest.raises(slt.InputError, match="fixed by the others"):
+        slt.NormalMixture(2).bind(Dataset({"y": y}))
 
 
 def test_a_frequency_table_without_its_counts_is_pointed_out():

@@ -167,8 +167,9 @@ def test_poor_draws_carry_a_warning_that_prints(draws, complaint):
 def test_unstable_reweighting_is_flagged():
     total = -np.random.default_rng(0).gamma(300, 1.0, (4, 1000))
     fit = slt.from_log_lik(total, inv_temp=1, n=50)
-    assert 'method="variance"' in slt.rlct(fit).warnings[0]
-    assert_agrees(slt.rlct(fit, "variance"), 300)
+    assert 'method="variance"' in slt.rlct(fit, "reweight").warnings[0]
+    assert_agrees(slt.rlct(fit), 300)
+    assert slt.rlct(fit).warnings == ()
 
 
 @pytest.mark.parametrize(

@@ -154,8 +154,8 @@ def test_a_refit_mends_a_group_whose_weights_fail():
     model = slt.StanModel(_MEAN, observed="y")
     y, labels = np.r_[np.linspace(-1, 1, 8), np.full(160, 0.75)], np.r_[np.arange(8), [8] * 160]
     fit = slt.sample(model, {"N": 168, "y": y}, seed=1, iter_sampling=1000)
-    assert "group 8). Pass refit=True" in " ".join(slt.loo(fit, groups=labels).warnings)
-    found = slt.loo(fit, groups=labels, refit=True)
+    assert "group 8" in " ".join(slt.loo(fit, groups=labels, refit=False).warnings)
+    found = slt.loo(fit, groups=labels)
 
     def free_energy(values):
         covariance = 100 + np.eye(len(values))

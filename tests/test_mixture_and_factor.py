@@ -52,8 +52,9 @@ def test_unknown_variances_against_prior_sampling(variance):
 
 def test_label_switching_alone_gives_no_warning():
     data, _ = slt.truths.NormalMixtureTruth([0.5, 0.5], [-5, 5]).simulate(100, seed=1)
+    model = slt.NormalMixture(2, noise_prior="fixed")
     fit = slt.sample(
-        slt.NormalMixture(2), data, seed=1, chains=6, iter_warmup=300, iter_sampling=400
+        model, data, seed=1, sampler="nuts", chains=12, iter_warmup=300, iter_sampling=400
     )
     assert len(set(np.sign(fit["posterior"]["mean"].mean("draw").values[:, 0, 0]))) == 2
     assert slt.waic(fit).warnings == ()
@@ -126,7 +127,8 @@ def test_ties_get_a_sound_answer_or_a_clear_error():
     fit = slt.sample(slt.NormalMixture(3), data, inv_temp="wbic", seed=1, iter_sampling=500)
     assert fit["posterior"]["noise_sd"].min() > 0.03
     with pytest.raises(slt.InputError, match="collapses"):
-        slt.select({k: slt.NormalMixture(k) for k in (1, 2, 3)}, data, criterion="sbic")
+        fixed = {k: slt.NormalMixture(k, noise_prior="fixed") for k in (1, 2, 3)}
+        slt.select(fixed, data, criterion="sbic")
 
 
 def test_a_narrow_cluster_is_no_collapse():

@@ -101,8 +101,8 @@ def tied(name):
 @pytest.mark.parametrize("name", quick_or_full(_TIED, ["sum to zero"]))
 def test_effects_that_depend_on_each_other_are_refused(name):
     fit = slt.sample(tied(name), _TIED_DATA, seed=1, iter_warmup=100, iter_sampling=20)
-    for estimator in (slt.waic, slt.loo):
-        with pytest.raises(slt.InputError, match=r"not independent.*refit=True"):
+    for estimator in (slt.waic, functools.partial(slt.loo, refit=False)):
+        with pytest.raises(slt.InputError, match=r"not independent.*which refits them"):
             estimator(fit, groups="g")
     with pytest.raises(slt.InputError, match="here it cannot"):
         slt.sample(tied(name), _TIED_DATA, groups="g", seed=1)
@@ -117,7 +117,7 @@ def test_refits_leave_out_groups_whose_effects_depend_on_each_other():
         return stats.multivariate_normal.logpdf(y[rows], cov=covariance[np.ix_(rows, rows)])
 
     exact = sum(log_density(g != k) - log_density(g > 0) for k in range(1, 5))
-    found = slt.loo(slt.sample(tied("steps"), _TIED_DATA, **_SHORT), groups="g", refit=True)
+    found = slt.loo(slt.sample(tied("steps"), _TIED_DATA, **_SHORT), groups="g")
     assert found.by_group["refitted"].all()
     assert_agrees(found, exact, mcse_below=0.15)
 

@@ -95,7 +95,8 @@ def test_wbic_across_modes_and_the_warning_that_points_to_it():
     assert_agrees(slt.wbic(fit), case.grid(beta), mcse_below=0.15)
     slope = (case.grid(beta) - case.grid(1.5 * beta)) / (1 / beta - 1 / (1.5 * beta))
     assert_agrees(slt.rlct(fit), slope, mcse_below=0.1)
-    chains = slt.sample(model, case.data, seed=1, chains=8, iter_warmup=200, iter_sampling=200)
+    brief = {"chains": 8, "iter_warmup": 200, "iter_sampling": 200}
+    chains = slt.sample(model, case.data, seed=1, sampler="nuts", **brief)
     assert 'sampler="population"' in slt.waic(chains).warnings[0]
 
 

@@ -33,7 +33,8 @@ def test_a_breakdown_is_reported(regression):
     fit = slt.sample(regression, data, seed=1, iter_sampling=1000)
     assert sum(left_out(data, i) for i in range(20)) > slt.waic(fit).value + 5
     assert "WAIC has broken down" in slt.waic(fit).warnings[0]
-    assert "Pareto k" in slt.loo(fit).warnings[0]
+    assert "Pareto k" in slt.loo(fit, refit=False).warnings[0]
+    assert_agrees(slt.loo(fit), sum(left_out(data, i) for i in range(20)), mcse_below=0.3)
 
 
 def test_a_group_with_its_own_parameter_is_reported():

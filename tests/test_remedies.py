@@ -65,7 +65,7 @@ def test_a_funnel_is_entered():
     shares = special.softmax(evidence + stats.norm.logpdf(tau, 0, 5))
     in_neck = (fit["posterior"]["tau"].values < 0.2).mean()
     assert in_neck == pytest.approx(shares[tau < 0.2].sum(), abs=0.025)  # 4 MCSE at 2,000 draws
-    assert slt.waic(fit).warnings == ()
+    assert slt.loo(fit).warnings == ()
 
 
 @pytest.mark.full
@@ -77,3 +77,55 @@ def test_the_classic_network_runs_as_it_was_published():
     assert_agrees(errors.bayes, exact.bayes, error.bayes, mcse_below=0.003)
     assert_agrees(errors.gibbs, exact.gibbs, error.gibbs, mcse_below=0.003)
     assert errors.warnings == ()
+
+
+def test_wbic_integrates_out_latent_parameters():
+    rng = np.random.default_rng(3)
+    pairs, tau = rng.normal(size=(15, 1)) + rng.normal(size=(15, 2)), midpoints(0, 12, 1200)
+    head = "data { int J; array[J] vector[2] y; } parameters { real<lower=0> tau; "
+    model = slt.StanModel(
+        head + "vector[J] z; } model { tau ~ normal(0, 2); z ~ std_normal(); "
+        "for (j in 1:J) y[j] ~ normal(tau * z[j], 1); }",
+        observed="y",
+    )
+    data = {"J": 15, "y": pairs}
+    total = np.array(
+        [stats.multivariate_normal.logpdf(pairs, cov=np.eye(2) + t**2).sum() for t in tau]
+    )
+    exact = -special.softmax(total / np.log(15) + stats.norm.logpdf(tau, 0, 2)) @ total
+    fit = slt.sample(model, data, inv_temp="wbic", seed=1, iter_sampling=1000)
+    found = slt.wbic(fit)
+    assert_agrees(found, exact, mcse_below=0.06)
+    assert found.warnings == () and "the 15 groups" in found.notes[0]
+    plain = slt.StanModel(
+        head + "} model { tau ~ normal(0, 2); for (j in 1:J) y[j] ~ normal(0, tau); }", observed="y"
+    )
+    other = slt.sample(plain, data, inv_temp="wbic", seed=1, iter_sampling=1000)
+    assert slt.compare({"effects": fit, "plain": other}).loc["effects", "wbic"] == found.value
+
+
+def test_chains_start_from_the_prior_where_random_starts_underflow():
+    model = slt.StanModel(
+        """data { array[8] real y; } parameters { real m; }
+        model { m ~ normal(250, 20); for (v in y) v ~ normal(m, 2) T[244, 258]; }""",
+        observed="y",
+    )
+    y, m = np.linspace(249, 254, 8), midpoints(235, 270, 3500)
+    total = stats.truncnorm.logpdf(y[:, None], (244 - m) / 2, (258 - m) / 2, m, 2).sum(axis=0)
+    exact = -special.softmax(total / np.log(8) + stats.norm.logpdf(m, 250, 20)) @ total
+    fit = slt.sample(model, {"y": y}, inv_temp="wbic", seed=1)
+    assert_agrees(slt.wbic(fit), exact, mcse_below=0.05)
+
+
+@pytest.mark.full
+def test_the_ladder_takes_over_from_a_proposal_that_overlaps_poorly():
+    model = slt.StanModel(
+        """data { int N; vector[N] y; } parameters { vector[N] u; }
+        model { u ~ cauchy(0, 1); y ~ cauchy(u, 1); }""",
+        observed="y",
+    )
+    y = np.random.default_rng(1).normal(0, 2, 60)
+    found = slt.free_energy(model, {"N": 60, "y": y}, seed=1)
+    print(found, found.attrs["route"])
+    assert_agrees(found, -stats.cauchy.logpdf(y, 0, 2).sum(), mcse_below=0.06)
+    assert found.method == "ladder" and found.warnings == ()

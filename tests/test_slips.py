@@ -106,8 +106,8 @@ def test_weights_are_not_ranked_against_none_and_tempering_by_hand_is_noticed(pr
         n="N",
     )
     each = {"plain": DATA | {"w": np.ones(30)}, "weighted": DATA | {"w": np.linspace(0.5, 2, 30)}}
-    table = slt.select(dict.fromkeys(each, model), each, criterion="free_energy", seed=1)
-    assert "weigh them differently" in table["warnings"]["weighted"]
+    with pytest.raises(slt.InputError, match="weigh them differently"):
+        slt.select(dict.fromkeys(each, model), each, seed=1)
     assert "Warning" not in model.explain(each["weighted"])
     assert "raised to the power 0.25" in model.explain(DATA | {"w": np.full(30, 0.25)})
     divided = program(

@@ -116,7 +116,8 @@ def test_a_stored_fit_has_the_same_draws_and_reports(name, tmp_path):
 @pytest.mark.parametrize("form", [lambda v: v, np.asarray], ids=["pandas", "arrays"])
 def test_their_answers_count_as_possible_ones(form):
     y = pd.DataFrame({"first": [1, 2, 3], "second": [1, 2, 2]})
-    found = slt.free_energy(slt.LatentClass(1), {"y": form(y), "weights": [4, 2, 0]}, seed=1)
+    model = slt.LatentClass(1, answer_concentration=1)
+    found = slt.free_energy(model, {"y": form(y), "weights": [4, 2, 0]}, seed=1)
     # Under uniform priors, K answers have the evidence (K − 1)! 4! 2! / (6 + K − 1)!.
     assert found.value == pytest.approx(-np.log(2 * 48 / 40320) - np.log(48 / 5040))
 

@@ -27,6 +27,7 @@ from slt_stan.results import InputError
 LOCALISER = "localiser_gamma"
 # Marks a fit whose observations are groups, with their effects integrated out.
 GROUPED = "grouped_by"
+FOUND_GROUPS = "latent group"  # its value where the user named none
 # The share of divergent transitions that is no warning, since a check for funnels has passed.
 TOLERATED = "tolerated_divergences"
 TOTAL, MODE = "total_log_lik", "mode"

@@ -134,7 +134,8 @@ class Units:
             if is_tempered:
                 remedy = "Pass groups= to slt.sample, or use a fit at inverse temperature 1."
             else:
-                remedy = "Give it a prior." if is_improper else "Use slt.loo with refit=True."
+                by_loo = "Use slt.loo, which refits them unless you pass refit=False."
+                remedy = "Give it a prior." if is_improper else by_loo
             text = (
                 f"Some {self.kind} have effects of their own, which cannot be integrated out: "
                 f"{why}. A loss given those effects can be many nats too low. {remedy}"

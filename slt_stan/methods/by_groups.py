@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import sys
 
@@ -14,7 +15,7 @@ from slt_stan.core import Array
 from slt_stan.dataset import require_same_rows
 from slt_stan.doubts import Code, without_code
 from slt_stan.draws import fits
-from slt_stan.groups import grouping
+from slt_stan.groups import finding, grouping
 from slt_stan.groups.grouping import Groups
 from slt_stan.groups.own_effects import GroupTerms, Tied, variables_at
 from slt_stan.inference import missed, verdict
@@ -24,7 +25,7 @@ from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
 from slt_stan.inference.effort import Budget
 from slt_stan.methods.attempts import FitWorkspace
-from slt_stan.methods.fitting import FitMethod
+from slt_stan.methods.fitting import Attempts, FitMethod
 from slt_stan.methods.task import Task
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import OBSERVATION
@@ -56,8 +57,9 @@ class ByGroups(FitMethod):
     """Chains of the shared parameters, with each group's own effects integrated out."""
 
     name = "groups"
+    may_use_grid = True
 
-    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
         posterior, settings, options = task.posterior, task.settings, task.options
         target = task.make_stan_target()
         rng = np.random.default_rng([settings.seed, _STREAM])
@@ -75,7 +77,7 @@ class ByGroups(FitMethod):
         terms = GroupTerms(target, posterior, groups.members, settings.seed)
         try:
             with resources.one_thread(), np.errstate(all="ignore"):
-                drawn = _sample(target, terms, beta, start, shape, rng)
+                drawn = _sample(target, terms, beta, start, shape, rng, self.may_use_grid)
         except Unsuited as why:
             raise InputError(
                 f"groups= integrates out each group's own effects, and here it cannot: {why}. "
@@ -87,6 +89,36 @@ class ByGroups(FitMethod):
         else:
             fit, by_group = _fit_without_effects(task, groups)
         return fits.with_terms(fit, by_group, task.posterior.observations)
+
+
+class ByFoundGroups(ByGroups):
+    """The same for WBIC, of a program that has latent parameters and was given no groups."""
+
+    name = "found groups"
+    failure = "the latent parameters cannot be integrated out by the quick rule"
+    may_use_grid = False  # which takes minutes
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        posterior = work.task.posterior
+        return posterior.why_no_terms or posterior.program.why_no_target
+
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
+        labels = finding.find_groups(task.make_stan_target(), task.posterior, task.settings.seed)
+        if labels is None:
+            return None
+        groups = pd.Series(pd.factorize(labels)[0], name=fits.FOUND_GROUPS)
+        settings = task.settings.replace(groups=groups, pointwise=False, totals_only=False)
+        try:
+            fit = super().draw(work, dataclasses.replace(task, settings=settings))
+        except InputError:
+            return None
+        assert fit is not None
+        note = (
+            "WBIC assumes a fixed number of parameters, so the latent ones were integrated out. "
+            f"The observations are then the {fit.attrs['n']} groups that have their own."
+        )
+        fit.attrs["notes"] = json.dumps([*fits.read_notes(fit.attrs), note])
+        return fit
 
 
 def _pick_start(target: StanTarget, rng: np.random.Generator) -> Array:
@@ -132,6 +164,7 @@ def _sample(
     start: Array,
     shape: tuple[int, int],
     rng: np.random.Generator,
+    may_use_grid: bool,
 ) -> tuple[Array, Array] | None:
     """Return positions and the groups' terms, or None if no group has effects of its own.
 
@@ -151,7 +184,7 @@ def _sample(
         try:
             return _sample_by_gauss_rule(target, terms, layout, inv_temp, start, shape, rng, budget)
         except (Unsuited, np.linalg.LinAlgError) as why:
-            if isinstance(why, Tied | SeveralModes) or layout.width > 1:
+            if isinstance(why, Tied | SeveralModes) or layout.width > 1 or not may_use_grid:
                 raise Unsuited(str(why)) from None
         return _sample_by_grid(target, terms, layout, inv_temp, shape, rng, budget)
 

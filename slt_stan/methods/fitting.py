@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from slt_stan import progress, resources
+from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines.options import Options
@@ -18,8 +19,11 @@ from slt_stan.inference.target import Target
 from slt_stan.methods.attempts import Attempt, FitWorkspace, choose_best
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.task import Task
+from slt_stan.results import InputError, NoStart
 
 Attempts = Sequence[Attempt]
+
+_TRIED_STARTS = 500  # draws of the prior, for each chain
 
 
 class FitMethod:
@@ -105,7 +109,31 @@ class StanChains(FitMethod):
         return "a faster sampler has run" if earlier else ""
 
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
-        return task.fit_chains()
+        try:
+            return task.fit_chains()
+        except NoStart:
+            # Stan's random starts lie near zero, where the density may underflow.
+            inits = _draw_inits_from_prior(work) if task.options.inits is None else None
+            if not inits:
+                raise
+        return task.with_options(inits=inits).fit_chains()
+
+
+def _draw_inits_from_prior(work: FitWorkspace) -> list[dict[str, Array]] | None:
+    """Return the likeliest of some prior draws, one for each chain, or None if none is possible."""
+    task = work.task
+    if task.program.why_no_target or task.posterior.why_no_evidence:
+        return None
+    try:
+        target = work.stan_target
+        drawn = target.prior_draws(task.options.chains, _TRIED_STARTS, task.rng)
+    except (InputError, NoStart):
+        return None
+    log_densities = target.joint(np.concatenate(drawn))[0].reshape(drawn.shape[:2])
+    if not np.isfinite(log_densities.max(axis=1)).all():
+        return None
+    points = target.whole.constrain(drawn[np.arange(len(drawn)), log_densities.argmax(axis=1)])
+    return [{name: values[k] for name, values in points.items()} for k in range(len(drawn))]
 
 
 def fit_populations(task: Task, draws: Draws, doubts: Sequence[Doubt]) -> xr.DataTree:

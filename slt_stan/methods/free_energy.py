@@ -3,23 +3,28 @@
 Each says when it applies. The mathematics is in `inference`, and for the ladder in `ladder`.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from slt_stan import progress
+from slt_stan.doubts import Code, has_code
+from slt_stan.engines.protocol import Refused
 from slt_stan.free_energies.rungs import rungs_of
 from slt_stan.inference import constants, gibbs, hamiltonian, tails, verdict
 from slt_stan.inference.effects.marginal import Unsuited
-from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Candidate
+from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Budget, Candidate
 from slt_stan.methods.ladder import LadderSampler
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.workspace import Workspace
-from slt_stan.results import InputError, UnsampledPrior
+from slt_stan.results import InputError, MachineError, StanError, UnsampledPrior
 
 Estimates = Sequence[Candidate]
 
 _TAIL_DRAWS = 50  # of each chain, from which the tails are followed outwards
+_MENDED_BY_LADDER = (Code.POOR_OVERLAP, Code.MANY_MODES, Code.CHAINS_DISAGREE)
+_FEWEST_REMEDY_DRAWS, _REMEDY_DRAWS = 40_000, 200_000
 
 
 class Ladder:
@@ -180,6 +185,36 @@ class Ensemble:
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
         return Outcome([constants.by_ensemble(work.ratio, work.effort)])
+
+
+class LadderAsRemedy:
+    """A ladder within a budget, where no other estimate can be trusted. It needs no proposal."""
+
+    name = "ladder as a remedy"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.settings.method != "auto" or work.imported or work.task.posterior.is_vetted:
+            return "the method was chosen by the user, or for this family"
+        if any(estimate.estimator == "ladder" for estimate in earlier):
+            return "the ladder has run"
+        is_needed = all(has_code(each.judged.doubts, *_MENDED_BY_LADDER) for each in earlier)
+        return "" if is_needed else "an estimate has no doubt that it would settle"
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        budget = Budget(min(work.effort.budget.left, _REMEDY_DRAWS), work.effort.budget.report)
+        if budget.left < _FEWEST_REMEDY_DRAWS:
+            return Outcome([], "the budget has ended")
+        ladder = LadderSampler(work.task, dataclasses.replace(work.effort, budget=budget))
+        try:
+            judged = ladder.run()
+        except (Refused, MachineError):  # the whole call starts again on another engine, or ends
+            raise
+        except (InputError, StanError) as error:
+            return Outcome([], f"it failed: {error}")
+        if judged.doubts or ladder.misses_mass():
+            return Outcome([], "it fails its own checks")
+        work.rungs = ladder.rungs
+        return Outcome([Candidate(judged, None, "", "ladder")])
 
 
 def _of_pilot_chains(estimates: Estimates) -> list[Candidate]:

@@ -3,7 +3,6 @@
 Each runs only while the best attempt so far has a fault whose remedy the user has left to us.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -39,6 +38,7 @@ from slt_stan.results import InputError, MachineError, StanError, UnsampledPrior
 _COST_FACTOR, _CHEAP_LEAPFROGS = 8, 3_000_000
 _MOST_TUNINGS, _TUNING_DRAWS = 5, 200  # three halvings, a deeper tree, and a look at the result
 _DEEPER = 2  # levels of the tree, each of which doubles the longest path
+_JUMPING_DRAWS = 1000  # of each chain, since one costs several of NUTS
 _MOST_LENGTHENING = 8
 _SPARE_DRAWS = 3  # times the fewest effective draws, since a short run overrates its own
 
@@ -107,7 +107,10 @@ class AcrossModes:
             return fit_populations(task, draws, doubts)
 
         remedy = "these draws are from chains that jump between the parts of the posterior"
-        return Attempt(draw(work.task), work.task, draw, remedy).as_outcome()
+        task = work.task
+        if not task.settings.chain_options.keys() & LENGTH_OPTIONS:
+            task = task.with_options(iter_sampling=min(task.options.iter_sampling, _JUMPING_DRAWS))
+        return Attempt(draw(task), task, draw, remedy).as_outcome()
 
 
 class Longer:
@@ -129,8 +132,7 @@ class Longer:
         wanted = _SPARE_DRAWS * verdict.MIN_FIT_DRAWS / mcse.effective_size(best.view.total)
         factor = int(np.clip(math.ceil(wanted), 2, _MOST_LENGTHENING))
         length = factor * best.task.options.iter_sampling
-        options = dataclasses.replace(best.task.options, iter_sampling=length)
-        task = dataclasses.replace(best.task, options=options)
+        task = best.task.with_options(iter_sampling=length)
         task.require_room_for_fit()
         fit = best.draw(task)
         if fit is None:

@@ -89,6 +89,10 @@ class Task:
             self.engine, self.options, self.settings.seed, chosen
         )
 
+    def with_options(self, **changes: Any) -> Self:
+        """Return the same task, with these options of its chains changed."""
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
     def for_draws(self, chains: int, draws: int) -> Self:
         """Return the task of making a fit of so many draws, which exist already."""
         shape = {"chains": chains, "iter_sampling": max(draws, 4)}

@@ -32,6 +32,8 @@ _RIVAL_MARGIN = 1
 
 def require_same_observations(attrs: Attributes, *, needs_n: bool) -> None:
     """Raise if the models' observed values differ, or, where `needs_n`, their n."""
+    # Where we integrated out a model's latent parameters, its n counts their groups.
+    needs_n &= not any(each.get(fits.GROUPED) == fits.FOUND_GROUPS for each in attrs.values())
     for key, fault in (
         (
             "observed_hash",
