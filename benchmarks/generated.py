@@ -1,6 +1,7 @@
 """Generated programs with exact answers, end to end. SEEDS=0:50 runs a part of them."""
 
 import collections
+import functools
 import os
 import tempfile
 import warnings
@@ -31,6 +32,20 @@ def _run(seed):
         except Exception as error:
             return kind, np.nan, np.nan, f"{type(error).__name__}: {error}"
     return kind, found.value - case.model.free_energy(), found.mcse, "".join(found.warnings[:1])
+
+
+def _run_fit(criterion, seed):
+    """As `_run`, for "wbic" or "loo" from a fit at its defaults."""
+    case = spellings.case(seed)
+    options = {"inv_temp": "wbic" if criterion == "wbic" else 1, "parallel_chains": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            fit = slt.sample(judging.opened(case, Path(folder)), case.data, seed=seed, **options)
+            found = getattr(slt, criterion)(fit)
+        except Exception as error:
+            return case.model.kind, np.nan, np.nan, f"{type(error).__name__}: {error}"
+    miss = found.value - getattr(case.model, criterion)()
+    return case.model.kind, miss, found.mcse, "".join(found.warnings[:1])
 
 
 def _estimate(case, seed, exact, error=0.0, given=()):
@@ -76,6 +91,14 @@ def free_energies():
     _tabulate(_run, _seeds("1000:1500"))
 
 
+def wbic():
+    _tabulate(functools.partial(_run_fit, "wbic"), _seeds("1000:1500"))
+
+
+def loo():
+    _tabulate(functools.partial(_run_fit, "loo"), _seeds("1000:1500"))
+
+
 def truncated():
     _tabulate(_run_truncation, _seeds("1000:1200"))
 
@@ -116,4 +139,4 @@ def _tabulate(run, seeds):
         row(kind, *counts[kind].values())
 
 
-PARTS = (free_energies, truncated, under_hypotheses, procedural)
+PARTS = (free_energies, wbic, loo, truncated, under_hypotheses, procedural)
