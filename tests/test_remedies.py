@@ -5,6 +5,7 @@ import pytest
 from scipy import special, stats
 
 import slt_stan as slt
+from tests.generated import spellings
 from tests.helpers import assert_agrees
 from tests.oracles import exp_network
 from tests.oracles.grid import midpoints
@@ -120,12 +121,20 @@ def test_chains_start_from_the_prior_where_random_starts_underflow():
 @pytest.mark.full
 def test_the_ladder_takes_over_from_a_proposal_that_overlaps_poorly():
     model = slt.StanModel(
-        """data { int N; vector[N] y; } parameters { vector[N] u; }
-        model { u ~ cauchy(0, 1); y ~ cauchy(u, 1); }""",
+        """data { int N; vector[N] y; } parameters { vector[N] a, b; }
+        model { a ~ std_normal(); b ~ std_normal(); y ~ normal(a + 2 * square(b), 0.6); }""",
         observed="y",
     )
-    y = np.random.default_rng(1).normal(0, 2, 60)
-    found = slt.free_energy(model, {"N": 60, "y": y}, seed=1)
-    print(found, found.attrs["route"])
-    assert_agrees(found, -stats.cauchy.logpdf(y, 0, 2).sum(), mcse_below=0.06)
+    y, b = np.linspace(-0.5, 1.2, 50), midpoints(-8, 8, 4000)
+    each = stats.norm.pdf(y[:, None], 2 * b**2, np.hypot(1, 0.6)) @ stats.norm.pdf(b) * 0.004
+    found = slt.free_energy(model, {"N": 50, "y": y}, seed=1)
+    assert_agrees(found, -np.log(each).sum(), mcse_below=0.06)
     assert found.method == "ladder" and found.warnings == ()
+
+
+@pytest.mark.full
+def test_rare_divergences_do_not_cut_off_a_tail():
+    case = spellings.case(1000)  # four groups, under a flat prior on their spread
+    fit = slt.sample(slt.StanModel(case.text, observed="y"), case.data, inv_temp="wbic", seed=1000)
+    assert_agrees(slt.wbic(fit), case.model.wbic(), mcse_below=0.15)
+    assert slt.wbic(fit).warnings == ()

@@ -12,6 +12,11 @@ from slt_stan.groups import mending
 from slt_stan.groups.units import Units
 from slt_stan.results import MachineError, SltError
 
+_OVER_BUDGET = (
+    f"Refitting them takes more than the budget of {mending.BUDGET:,} draws. Pass refit=True to "
+    "lift it, or use a likelihood with heavier tails."
+)
+
 
 @dataclass(frozen=True)
 class Validated:
@@ -94,6 +99,8 @@ def _refit(
     """Return the refits of as many of these units as there are, and the advice for the others."""
     if not refit and not units.can_be_refitted:
         return [], units.remedy
+    if not refit and len(numbers) * mending.LEAST_DRAWS > mending.BUDGET:
+        return [], _OVER_BUDGET
     try:
         results = units.refit(numbers, sys.maxsize if refit else mending.BUDGET)
     except SltError as why:
@@ -101,10 +108,7 @@ def _refit(
             raise
         return [], f"They could not be refitted. {why}"
     if len(results) < len(numbers):
-        return results, (
-            f"The budget of {mending.BUDGET:,} draws for refits has ended. Pass refit=True to "
-            "lift it, or use a likelihood with heavier tails."
-        )
+        return results, _OVER_BUDGET
     return results, (
         "Refitting failed too, as it does if the posterior without one is improper. Narrow the "
         "priors, or use a likelihood with heavier tails."

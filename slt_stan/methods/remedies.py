@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
-from slt_stan.core import Array, mcse
+from slt_stan.core import mcse
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
@@ -67,10 +67,16 @@ class Retuned:
         first_cost = float(first.fit["sample_stats"]["n_steps"].sum())
         budget = max(_COST_FACTOR * first_cost, _CHEAP_LEAPFROGS)
         draw = functools.partial(_draw_tuned, explored, chains, budget)
-        fit = draw(work.task)
-        if fit is None:
-            return Outcome([], "its paths are too long for the budget")
-        return Attempt(fit, work.task, draw, _describe_tuning(work, chains)).as_outcome()
+        outcome = Outcome[Attempt]([], "its paths are too long for the budget")
+        # A tuning run is too short to show rare divergences, and those can cut off a tail.
+        while (fit := draw(work.task)) is not None:
+            attempt = Attempt(fit, work.task, draw, _describe_tuning(work, chains))
+            outcome = attempt.as_outcome()
+            may_halve = Code.DIVERGENCES in attempt.open_faults and not _has_boundary(explored)
+            if not (may_halve and chains.halve_steps()):
+                break
+            chains.draw(_TUNING_DRAWS)
+        return outcome
 
 
 class AcrossModes:
@@ -177,16 +183,14 @@ def _needs_populations(work: FitWorkspace, explored: Exploration) -> bool:
     if _why_no_populations(work.task) or not _is_small_enough(explored):
         return False
     assert explored.chains
-    sampler, positions = explored.chains
-    meets_boundary = sampler.stats["diverging"].mean() > verdict.MAX_DIVERGENCES and (
-        _has_boundary(explored, positions)
-    )
-    return bool(meets_boundary or _doubt_modes(explored))
+    diverges = explored.chains[0].stats["diverging"].mean() > verdict.MAX_DIVERGENCES
+    return bool((diverges and _has_boundary(explored)) or _doubt_modes(explored))
 
 
-def _has_boundary(explored: Exploration, positions: Array) -> bool:
+def _has_boundary(explored: Exploration) -> bool:
+    assert explored.chains
     density = make_tempered_density(explored.target, explored.inv_temp)
-    return bridge.has_boundary(density, positions)
+    return bridge.has_boundary(density, explored.chains[1])
 
 
 def _doubt_modes(explored: Exploration) -> list[Doubt]:
@@ -208,11 +212,11 @@ def _anneal_if_possible(work: FitWorkspace, explored: Exploration) -> Annealing 
 def _tune(task: Task, explored: Exploration) -> Chains:
     """Return the pilot's chains, with a metric, steps and a tree depth that suit them."""
     assert explored.chains
-    chains, positions = explored.chains
+    chains = explored.chains[0]
     assert isinstance(chains, Chains)
     given = task.settings.chain_options.keys()
     # At a boundary steps of any size diverge.
-    keeps_steps = bool(given & STEP_OPTIONS) or _has_boundary(explored, positions)
+    keeps_steps = bool(given & STEP_OPTIONS) or _has_boundary(explored)
     may_deepen = "max_treedepth" not in given
     for _ in range(_MOST_TUNINGS):
         before = chains.request
@@ -242,7 +246,10 @@ def _draw_tuned(
             doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
         positions = target.to_original(positions)
     fit = task.fit_at(positions, stats, "nuts", doubts)
-    fit.attrs |= {fits.TOLERATED: verdict.MAX_DIVERGENCES, "adapt_delta": chains.equivalent_delta}
+    fit.attrs |= {
+        fits.TOLERATED: verdict.RETUNED_DIVERGENCES,
+        "adapt_delta": chains.equivalent_delta,
+    }
     return fit
 
 
