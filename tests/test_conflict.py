@@ -54,8 +54,12 @@ def test_far_modes(make):
 def test_a_valley_on_one_axis_shows_among_many_regular_ones(regular):
     case = conflict.clumps(1, regular)
     assert_right(case, inits={"m": [10]})
-    fit = slt.sample(model_of(case), case.data, seed=1, iter_sampling=200, inits={"m": [10]})
+    options = {"seed": 1, "iter_sampling": 200, "inits": {"m": [10]}}
+    fit = slt.sample(model_of(case), case.data, sampler="nuts", **options)
     assert "never visit" in fit.attrs["warnings"]
+    mended = slt.sample(model_of(case), case.data, **options)
+    assert "never visit" not in mended.attrs["warnings"]
+    assert (mended["posterior"]["m"] > 15).mean() > 0.9
 
 
 @FULL

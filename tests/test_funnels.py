@@ -187,6 +187,11 @@ def test_populations_warn_of_what_makes_nuts_diverge(program):
         """data { vector[3] y; } parameters { real f; vector[3] b; }
         model { f ~ normal(0, 100); b ~ normal(0, 100); y ~ normal(f * b, 0.3); }"""
     )
-    found = slt.free_energy(model, {"y": [1, 2.5, 1]}, seed=1, precision=0.3, adapt_delta=0.3)
-    assert found.method == "population"
+    y, (logs, step) = np.array([1, 2.5, 1]), np.linspace(-16, 8, 2401, retstep=True)
+    each = stats.norm.logpdf(y[:, None], 0, np.hypot(100 * np.exp(logs), 0.3)).sum(axis=0)
+    exact = -special.logsumexp(each + stats.halfnorm.logpdf(np.exp(logs), 0, 100) + logs, b=step)
+    assert_agrees(slt.free_energy(model, {"y": y}, seed=1), exact, mcse_below=0.05)
+    found = slt.free_energy(
+        model, {"y": y}, seed=1, method="population", precision=0.3, adapt_delta=0.3
+    )
     assert any("of a pilot's NUTS transitions diverged" in text for text in found.warnings)

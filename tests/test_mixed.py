@@ -195,7 +195,7 @@ def test_select_ranks_by_the_wbic_of_groups(one):
     data = {"centred": exact.data | {"centred": 1}, "not centred": exact.data}
     models = dict.fromkeys(data, one)
     table, fits = slt.select(
-        models, data, groups="group", seed=1, iter_sampling=400, return_fits=True
+        models, data, criterion="wbic", groups="group", seed=1, iter_sampling=400, return_fits=True
     )
     misses = table["wbic"] - exact.expected_loss(1 / np.log(30))
     assert (misses.abs() < 4 * table["wbic_mcse"]).all() and table["wbic_mcse"].max() < 0.25

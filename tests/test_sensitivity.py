@@ -115,7 +115,7 @@ CENSORED = """m ~ normal(0, 1); for (i in 1:N)
 
 
 @pytest.mark.full
-def test_a_ranking_says_when_it_means_nothing():
+def test_a_ranking_that_would_mean_nothing_is_refused():
     flags = (np.arange(40) % 3 == 0).astype(int)
     censored, plain = (
         model("real m;", CENSORED, "array[N] int c;"),
@@ -145,12 +145,16 @@ def test_a_ranking_says_when_it_means_nothing():
             slt.compare({k: results[k] for k in names}, criterion="free_energy").notes()
         )
 
-    assert "sides (censored: 14; plain: none)" in said("censored", "plain")
-    assert "means nothing" in said("censored", "others")
-    assert "means nothing" in said("censored", "left")
-    assert "means nothing" in said("by hand", "plain")
+    for pair in (
+        ("censored", "plain"),
+        ("censored", "others"),
+        ("censored", "left"),
+        ("by hand", "plain"),
+    ):
+        with pytest.raises(slt.InputError, match=r"censor|point mass"):
+            said(*pair)
     for pair in (("no flags", "plain"), ("truncated", "plain"), ("censored", "by hand")):
-        assert "means nothing" not in said(*pair)
+        assert "holds only if" not in said(*pair)
     assert "priors" not in said("no flags", "plain")
     assert "m has normal(0, 3) in truncated and normal(0, 1) in plain" in said("truncated", "plain")
 

@@ -165,7 +165,8 @@ def _is_plain_nuts(attempt: Attempt) -> bool:
 
 def _why_no_populations(task: Task) -> str:
     """Return why chains that jump may not take the place of NUTS, or nothing if they may."""
-    if not task.settings.leaves_sampler_open:
+    others = {k: v for k, v in task.settings.chain_options.items() if k != "inits"}
+    if not task.settings.replace(chain_options=others).leaves_sampler_open:
         return "an option of NUTS was given"
     if choice.is_compiled(task.engine):
         return "a compiled program starts a process for each batch of points"
@@ -263,4 +264,4 @@ def _describe_tuning(work: FitWorkspace, chains: Chains) -> str:
         "deeper trees": chains.request.options.max_treedepth > work.task.options.max_treedepth,
     }
     made = " and ".join(change for change, is_made in changes.items() if is_made)
-    return f"NUTS was run again with {made}" if made else "NUTS was run again where the mass is"
+    return f"NUTS was run again with {made}" if made else "NUTS was run again from better starts"
