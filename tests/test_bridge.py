@@ -94,7 +94,8 @@ def test_draws_that_are_not_this_posteriors_are_refused(regression, fit):
 def test_draws_of_one_mode_carry_a_warning():
     case = modes.two_modes(3, ratio=1)
     model = slt.StanModel(PROGRAMS / "two_modes.stan", observed="y")
-    fit = slt.sample(model, case.data, seed=1, iter_sampling=500, inits={"theta": case.data["y"]})
+    inits = {"theta": case.data["y"]}
+    fit = slt.sample(model, case.data, seed=1, sampler="nuts", iter_sampling=500, inits=inits)
     assert "never visit" in slt.free_energy(model, case.data, fit=fit, seed=1).warnings[0]
 
 

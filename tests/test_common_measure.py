@@ -178,6 +178,7 @@ def test_a_distribution_lacks_nothing(name):
     assert (measured.is_known, measured.describe()) == (True, ())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", FLAWED)
 def test_what_no_factor_mends_is_named(name):
     y, parts, cause = FLAWED[name]
@@ -193,6 +194,7 @@ def test_a_missing_constant_is_supplied():
     assert f"[one] The likelihood lacks a constant, so +{N * LOG_ROOT:.2f} nats" in str(table)
 
 
+@pytest.mark.full
 def test_a_missing_jacobian_is_supplied_to_saved_results(tmp_path):
     data, logged = OTHERS | {"y": REALS}, model("log(y) ~ normal(m, s);")
     alone = slt.free_energy(logged, data, seed=1)
@@ -208,6 +210,7 @@ def test_a_missing_jacobian_is_supplied_to_saved_results(tmp_path):
     assert moved.attrs["free_energies"]["log"] == supplied
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("groups", [None, np.arange(N) // 3])
 def test_each_term_of_a_loss_gets_its_own_jacobian(groups, tmp_path):
     data = OTHERS | {"y": REALS}

@@ -50,7 +50,8 @@ def test_far_modes(make):
     assert_right(make())
 
 
-@pytest.mark.parametrize("regular", [45, pytest.param(400, marks=FULL)])
+@FULL
+@pytest.mark.parametrize("regular", [45, 400])
 def test_a_valley_on_one_axis_shows_among_many_regular_ones(regular):
     case = conflict.clumps(1, regular)
     assert_right(case, inits={"m": [10]})

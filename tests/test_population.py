@@ -87,6 +87,7 @@ def test_a_saved_or_pickled_result_keeps_its_estimate_method_and_posterior(two_m
         assert other.ladder.curve().equals(found.ladder.curve())
 
 
+@FULL
 def test_wbic_across_modes_and_the_warning_that_points_to_it():
     case = modes.sine()
     model, beta = model_of(case), 1 / np.log(60)

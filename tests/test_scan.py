@@ -24,7 +24,8 @@ model {
 }"""
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("seed", [1, 2])
 def test_far_groups_whose_scale_must_grow_to_explain_them(seed):
     y = np.r_[[[16.5, 17.4], [-10.7, -9.9]], np.random.default_rng(1).normal(0, 1.5, (18, 2))]
     u = np.sinh(np.linspace(-9, 9, 9001)) / 100
@@ -44,7 +45,8 @@ def test_far_groups_whose_scale_must_grow_to_explain_them(seed):
     assert 0.1 < is_effect < 0.9 and share == pytest.approx(is_effect, abs=0.06)
 
 
-@pytest.mark.parametrize("width", [0.7, pytest.param(0.05, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("width", [0.7, 0.05])
 def test_a_mirror_image_of_the_shared_parameters_is_not_lost(width):
     y = np.r_[np.linspace(-7, -2, 4), np.linspace(2, 7, 4)]
     m, step = np.linspace(-12, 12, 2401, retstep=True)
