@@ -68,7 +68,7 @@ def _outcome(path):
     short = {"chains": 1, "iter_warmup": 30, "iter_sampling": 10, "max_treedepth": 6, "timeout": 60}
     try:
         with refusing_to_compile():
-            slt.sample(model, data, seed=1, **short)
+            slt.sample(model, data, seed=1, sampler="nuts", **short)
     except NeedsCompile:
         return "compiled", ""
     except (slt.StanError, slt.InputError) as error:
