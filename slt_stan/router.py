@@ -228,8 +228,8 @@ def _estimate_free_energy(task: Task) -> FreeEnergy:
     with resources.one_thread(), np.errstate(all="ignore"), _open_bar(task) as advance:
         work = Workspace(task, _choose_explorer(task), advance)
         estimates, record = _try_in_order(_FREE_ENERGY_METHODS[settings.method], work)
-        more, of_remedy = _try_in_order([free_energy.LadderAsRemedy()], work, estimates)
-    estimates, record = more, record | of_remedy
+        estimates, of_remedy = _try_in_order([free_energy.LadderAsRemedy()], work, estimates)
+    record |= of_remedy
     estimates.sort(key=lambda estimate: estimate.is_fallback)
     best, judged = verdict.choose_estimate([each.judged for each in estimates], settings.precision)
     shown = estimates[best]

@@ -10,8 +10,6 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.core.weights import log_sum
 
-_WIDE_SHARE, _WIDENING = 0.15, 2.0
-
 
 @dataclass(frozen=True)
 class Mixture:
@@ -39,11 +37,6 @@ class Mixture:
     def with_weights(self, weight: Array) -> "Mixture":
         """Return the same components with these weights, normalised."""
         return Mixture(weight / weight.sum(), self.mean, self.root)
-
-    def with_wide_copy(self) -> "Mixture":
-        """Return a blend with a wider copy of itself, which bounds the weights of its draws."""
-        wide = Mixture(self.weight, self.mean, _WIDENING * self.root)
-        return Mixture.blend([(1 - _WIDE_SHARE, self), (_WIDE_SHARE, wide)])
 
     def take(self, chosen: Array) -> "Mixture":
         """Return the chosen components, whose weights are not normalised again."""

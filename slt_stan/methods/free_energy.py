@@ -4,21 +4,21 @@ Each says when it applies. The mathematics is in `inference`, and for the ladder
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from slt_stan import progress
 from slt_stan.doubts import Code, has_code
-from slt_stan.engines.protocol import Refused
 from slt_stan.free_energies.rungs import rungs_of
 from slt_stan.inference import constants, gibbs, hamiltonian, tails, verdict
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Budget, Candidate
 from slt_stan.methods.ladder import LadderSampler
-from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.protocol import Outcome, unless_it_fails
 from slt_stan.methods.workspace import Workspace
-from slt_stan.results import InputError, MachineError, StanError, UnsampledPrior
+from slt_stan.results import InputError, UnsampledPrior
 
 Estimates = Sequence[Candidate]
 
@@ -201,16 +201,14 @@ class LadderAsRemedy:
         return "" if is_needed else "an estimate has no doubt that it would settle"
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        return unless_it_fails(functools.partial(self._run, work))
+
+    def _run(self, work: Workspace) -> Outcome[Candidate]:
         budget = Budget(min(work.effort.budget.left, _REMEDY_DRAWS), work.effort.budget.report)
         if budget.left < _FEWEST_REMEDY_DRAWS:
             return Outcome([], "the budget has ended")
         ladder = LadderSampler(work.task, dataclasses.replace(work.effort, budget=budget))
-        try:
-            judged = ladder.run()
-        except (Refused, MachineError):  # the whole call starts again on another engine, or ends
-            raise
-        except (InputError, StanError) as error:
-            return Outcome([], f"it failed: {error}")
+        judged = ladder.run()
         if judged.doubts or ladder.misses_mass():
             return Outcome([], "it fails its own checks")
         work.rungs = ladder.rungs

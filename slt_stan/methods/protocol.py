@@ -1,7 +1,10 @@
 """What a method offers to the router."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from slt_stan.engines.protocol import Refused
+from slt_stan.results import InputError, MachineError, StanError
 
 Work = TypeVar("Work", contravariant=True)
 Result = TypeVar("Result")
@@ -26,3 +29,13 @@ class Method(Protocol[Work, Result]):
 
     def run(self, work: Work, earlier: Sequence[Result]) -> Outcome[Result]:
         """Return its results, which may be none if only trying shows it to be unsuited."""
+
+
+def unless_it_fails(remedy: Callable[[], Outcome[Result]]) -> Outcome[Result]:
+    """Return the remedy's outcome, or an empty one if it fails, so that earlier results stand."""
+    try:
+        return remedy()
+    except (Refused, MachineError):  # the whole call starts again on another engine, or ends
+        raise
+    except (InputError, StanError) as error:
+        return Outcome([], f"it failed: {error}")

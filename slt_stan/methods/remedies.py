@@ -5,7 +5,6 @@ Each runs only while the best attempt so far has a fault whose remedy the user h
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
@@ -14,7 +13,6 @@ from slt_stan.core import mcse
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
-from slt_stan.engines.protocol import Refused
 from slt_stan.inference import bridge, missed, multimodal, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION
 from slt_stan.inference.exploration import Exploration
@@ -28,10 +26,10 @@ from slt_stan.methods.attempts import (
     choose_best,
 )
 from slt_stan.methods.fitting import Attempts, fit_populations, sampling_in_numpy
-from slt_stan.methods.protocol import Outcome
+from slt_stan.methods.protocol import Outcome, unless_it_fails
 from slt_stan.methods.task import Task
 from slt_stan.posterior.chains import Chains
-from slt_stan.results import InputError, MachineError, StanError, UnsampledPrior
+from slt_stan.results import UnsampledPrior
 
 # The budget of a new run of NUTS, in leapfrog steps: so many times the first run's, or else a
 # number that takes under a minute on a small program.
@@ -54,7 +52,7 @@ class Retuned:
         return work.task.program.why_no_target
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        return _unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
+        return unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
 
     def _run(self, work: FitWorkspace, first: Attempt) -> Outcome[Attempt]:
         with sampling_in_numpy(work):
@@ -93,7 +91,7 @@ class AcrossModes:
         return _why_no_populations(work.task)
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        return _unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
+        return unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
 
     def _run(self, work: FitWorkspace, best: Attempt) -> Outcome[Attempt]:
         with sampling_in_numpy(work):
@@ -132,7 +130,7 @@ class Longer:
         return "the number of draws was given" if is_fixed else ""
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        return _unless_it_fails(functools.partial(self._run, choose_best(earlier)))
+        return unless_it_fails(functools.partial(self._run, choose_best(earlier)))
 
     def _run(self, best: Attempt) -> Outcome[Attempt]:
         wanted = _SPARE_DRAWS * verdict.MIN_FIT_DRAWS / mcse.effective_size(best.view.total)
@@ -146,16 +144,6 @@ class Longer:
         remedy = f"the run is {factor} times as long"
         remedy = f"{best.remedy}, and {remedy}" if best.remedy else remedy
         return Attempt(fit, task, best.draw, remedy).as_outcome()
-
-
-def _unless_it_fails(remedy: Callable[[], Outcome[Attempt]]) -> Outcome[Attempt]:
-    """Return the remedy's outcome. If it fails, the earlier fit stands, with its warnings."""
-    try:
-        return remedy()
-    except (Refused, MachineError):  # the whole call starts again on another engine, or ends
-        raise
-    except (InputError, StanError) as error:
-        return Outcome([], f"it failed: {error}")
 
 
 def _is_plain_nuts(attempt: Attempt) -> bool:

@@ -93,7 +93,7 @@ def interpret_reference(
         density = Density(values[0], gradients[: len(positions)])
         if walked is not None and _differs_from_walk(source, density, walked):
             failures.insert(0, Misread("its density differs from a plain walk of the program"))
-        elif is_thorough and _has_wrong_constant(unoptimised, data, positions, walked):
+        elif is_thorough and _has_wrong_constant(unoptimised, data, positions, density, walked):
             failures.insert(0, Misread("its density differs from a plain walk by a constant"))
         elif is_thorough and _has_wrong_slope(density, direction, *np.split(values[1:], 2)):
             failures.insert(0, Misread("its gradient differs from finite differences"))
@@ -157,7 +157,11 @@ def _differs_from_walk(source: Source, density: Density, walked: Array) -> Diffe
 
 
 def _has_wrong_constant(
-    source: Source, data: Mapping[str, Any], positions: Array, walked: Array | None
+    source: Source,
+    data: Mapping[str, Any],
+    positions: Array,
+    density: Density,
+    walked: Array | None,
 ) -> bool:
     """Return whether the program differs from the walk, once it too keeps every constant.
 
@@ -167,10 +171,10 @@ def _has_wrong_constant(
         return False
     if DROPS_CONSTANTS.search(source.text):
         source = source.rewritten(restore_constants(source.parse(), choice.complaint))
-    try:
-        density = choice.verbatim_density(source, data, positions)
-    except Refused:
-        return False
+        try:
+            density = choice.verbatim_density(source, data, positions)
+        except Refused:
+            return False
     return bool(Comparison.of(density).differ(density, walked))
 
 

@@ -68,8 +68,9 @@ def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: boo
     some = thin(positions, _VERIFIED_DRAWS)
     likeliest_first = np.argsort(-target.joint(some)[0])
     target.verify(some[likeliest_first[: len(some) // 2]])
-    log_constant = functools.partial(sample_outer, marginal, proposal)
-    return Integrated(lambda error: log_constant(error, min_draws, effort), positions)
+    return Integrated(
+        lambda error: sample_outer(marginal, proposal, error, min_draws, effort), positions
+    )
 
 
 def draw_posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:

@@ -31,10 +31,9 @@ _NODES = (45, 135, 405, 1215)  # of the scans; the last only checks the others
 _FINELY_SCANNED = 10  # positions
 _NEGLIGIBLE = 0.003  # share of the mass
 _CHECKED_DRAWS, _DRAWS_OF_A_MODE = 48, 4  # of the pilot, and of each mode that it misses
-_MISMATCH = 0.15  # nats for each group, between two estimates of one marginal density
+_MISMATCH = 0.15  # nats between two estimates of one marginal density, times √groups
 _FAR = 4.0  # times the pilot's spread, which is how far the first proposal looks
 _MOST_ROUNDS, _ROUND_DRAWS = 8, 60  # of learning; the draws are for each shared coordinate
-_ENOUGH = 1.0  # effective draws in all, over the draws of one round
 _FLATTENING = 0.35  # the power of the marginal density that the rounds aim at
 _SHARES = (0.6, 0.3, 0.1)  # of the final draws: from the learnt, flattened and first proposals
 _FEWEST_DRAWS = 400
@@ -130,6 +129,7 @@ def _learn_proposal(
     """Return a mixture like the marginal density, and one like a flattened form of it.
 
     Each round draws from the flattened one, whose outskirts lead to the modes that are yet unknown.
+    The rounds end once all their draws are worth as many as one round has.
     """
     count = _ROUND_DRAWS * (1 + len(scan.layout.outer))
     proposals, drawn, log_marginals = [first], [], []
@@ -139,14 +139,14 @@ def _learn_proposal(
         every, log_marginal = np.vstack(drawn), np.concatenate(log_marginals)
         log_pooled = Mixture.blend([(1, each) for each in proposals]).log_density(every)
         flattened = tempered.learn_proposal(every, _FLATTENING * log_marginal - log_pooled, None)
-        if ImportanceWeights(log_marginal - log_pooled).effective_size > _ENOUGH * count:
+        if ImportanceWeights(log_marginal - log_pooled).effective_size > count:
             break
         proposals.append(flattened)
     return tempered.learn_proposal(every, log_marginal - log_pooled, None), flattened
 
 
 def _has_valley(mixture: Mixture) -> bool:
-    """Return whether one parts the heaviest component from another that counts."""
+    """Return whether a valley parts the heaviest component from another that counts."""
     heaviest = mixture.mean[mixture.weight.argmax()]
     for mean in mixture.mean[mixture.weight > verdict.LIGHT_SHARE]:
         way = mixture.log_density(np.linspace(heaviest, mean, 9))

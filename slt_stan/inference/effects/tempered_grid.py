@@ -16,6 +16,7 @@ from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture
 
 _PILOTS, _PILOT_DRAWS = 3, 300
+_WIDE_SHARE, _WIDENING = 0.15, 2.0  # of a wider copy of the proposal, which bounds the weights
 _BATCH = 200  # proposals
 _MAX_FAILED = 0.01  # of the proposals, which are then in the far tails, and are rejected
 
@@ -43,7 +44,8 @@ def sample(
 
     def propose(count: int, learnt: Mixture) -> tuple[Array, Array, Array]:
         """Return positions, their terms, and their log importance ratios."""
-        proposal = learnt.with_wide_copy()
+        wide = Mixture(learnt.weight, learnt.mean, _WIDENING * learnt.root)
+        proposal = Mixture.blend([(1 - _WIDE_SHARE, learnt), (_WIDE_SHARE, wide)])
         shared = proposal.draw(count, rng)
         nearest = [(((known - point) / spread) ** 2).sum(axis=1).argmin() for point in shared]
         positions = posterior[nearest]
