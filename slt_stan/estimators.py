@@ -132,9 +132,9 @@ def loo(fit: xr.DataTree, *, groups: Any = None, refit: bool | None = None) -> L
 
     groups: to leave out whole groups, a label for each observation, or a data variable's name.
         Effects that belong to one group, or to one observation, are integrated out.
-    refit: a term whose weights fail is taken from the ratio of the normalising constants with and
-        without it, within 400,000 draws for all such terms. True lifts that limit, and False
-        never samples.
+    refit: a term whose weights fall short is taken from the ratio of the normalising constants
+        with and without it, within the cost of 400,000 draws for all such terms. True lifts that
+        limit, and False only reweights.
     """
     view = Fit(fit)
     refit = None if refit is None else arguments.flag("refit", refit)

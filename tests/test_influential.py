@@ -71,3 +71,57 @@ def test_a_family_is_refitted_too():
     found = slt.loo(fit)
     assert_agrees(found, exact, mcse_below=0.5)
     assert found.warnings == ()
+
+
+@pytest.fixture(scope="module")
+def crowded():
+    """A regression with almost as many slopes as rows, with its exact LOO."""
+    rng = np.random.default_rng(1)
+    x, y = rng.normal(size=(45, 30)), rng.normal(0, 2, 45)
+    precision = np.linalg.inv(np.eye(45) + x @ x.T)
+    own = precision.diagonal()
+    model = slt.StanModel(
+        """data { matrix[45, 30] x; vector[45] y; } parameters { vector[30] b; }
+        model { b ~ std_normal(); y ~ normal(x * b, 1); }""",
+        observed="y",
+    )
+    exact = -stats.norm.logpdf(precision @ y / own, 0, own**-0.5)
+    return slt.sample(model, {"x": x, "y": y}, seed=1), exact
+
+
+def test_weights_that_pass_their_check_leave_no_sum_of_small_shortfalls(crowded):
+    fit, exact = crowded
+    found = slt.loo(fit)
+    assert_agrees(found, exact.sum(), mcse_below=0.1)
+    assert found.warnings == ()
+    assert found.refitted[found.pareto_k < found.max_pareto_k].sum() > 10
+
+
+def test_a_shortfall_that_cannot_be_mended_is_within_the_error(crowded):
+    fit, exact = crowded
+    passes = slt.loo(fit, refit=False).pareto_k < 0.7
+    found = slt.loo(slt.from_log_lik(fit["log_likelihood"]["y"].values[..., passes], inv_temp=1))
+    assert_agrees(found, exact[passes].sum(), mcse_below=1)
+
+
+@pytest.mark.parametrize(
+    ("prior", "density"),
+    [
+        ("student_t(3, 0, 1)", stats.t(3).pdf),
+        pytest.param("uniform(-1, 4)", stats.uniform(-1, 5).pdf, marks=pytest.mark.full),
+        pytest.param("cauchy(0, 1)", stats.cauchy.pdf, marks=pytest.mark.full),
+    ],
+)
+def test_a_group_whose_effect_falls_back_on_a_prior_that_is_far_from_normal(prior, density):
+    y = np.array([[0.1, -0.5], [2.5, 1.9], [-0.9, -0.6], [3.8, 3.0], [0.9, 1.2], [1.5, -0.2]])
+    u, step = np.linspace(-12, 12, 24_001, retstep=True)
+    each = stats.norm.pdf(y[..., None], u, [[0.3], [3]])
+    both, alone = ((part * density(u)).sum(axis=-1) * step for part in (each.prod(axis=1), each))
+    model = slt.StanModel(
+        f"""data {{ vector[12] y; }} parameters {{ vector[6] u; }}
+        model {{ u ~ {prior}; for (i in 1:12) y[i] ~ normal(u[(i + 1) %/% 2], i % 2 ? 0.3 : 3); }}
+        """,
+        observed="y",
+    )
+    found = slt.loo(slt.sample(model, {"y": y.ravel()}, seed=1))
+    assert_agrees(found, np.log(alone / both[:, None]).sum(), mcse_below=0.2)

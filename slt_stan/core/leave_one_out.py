@@ -10,7 +10,6 @@ from slt_stan.core import Array, Measured, pareto
 from slt_stan.core.mcse import standard_error
 from slt_stan.core.weights import log_sum
 
-_MAX_PARETO_K = 0.7  # beyond which no practical number of draws gives a usable mean
 _MILD_RANGE = 1.0  # of log weights, within which there is no tail to smooth
 _PIECE_VALUES = 1_000_000  # worked on at once, so that memory stays bounded
 
@@ -22,11 +21,13 @@ class LeftOut(NamedTuple):
     losses: Array  # for each observation
     pareto_k: Array
     log_predictive: Array  # log E[p(Xᵢ|w)], with nothing left out
+    variances: Array  # of each observation's log weights
+    shortfalls: Array  # by which each loss is expected to be too low
 
 
 def max_pareto_k(draws: int) -> float:
     """Return the largest k that so many draws can be trusted at (Vehtari and others 2024)."""
-    return min(1 - 1 / math.log10(max(draws, 2)), _MAX_PARETO_K)
+    return min(1 - 1 / math.log10(max(draws, 2)), pareto.HEAVIEST_USABLE)
 
 
 def losses(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float) -> LeftOut:
@@ -35,7 +36,7 @@ def losses(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float) -> 
     Each block of log likelihoods is (chain × draw, some observations); `shape` is (chain, draw).
     """
     influence = np.zeros(np.prod(shape))
-    piece_losses, piece_ks, piece_predictives = [], [], []
+    results = []
     for block in blocks:
         pieces = min(1 + block.size // _PIECE_VALUES, block.shape[1])
         for terms in np.array_split(block.T, pieces):
@@ -44,14 +45,14 @@ def losses(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float) -> 
             predictive = log_sum((log_weights + terms).T)[:, None]
             influences = np.exp(log_weights + terms - predictive) - np.exp(log_weights)
             influence += influences.sum(axis=0)
-            piece_losses.append(np.where(is_impossible, np.inf, -predictive[:, 0]))
-            piece_ks.append(k)
-            piece_predictives.append(log_sum(terms.T) - math.log(influence.size))
-    each = np.concatenate(piece_losses)
+            loss = np.where(is_impossible, np.inf, -predictive[:, 0])
+            in_sample = log_sum(terms.T) - math.log(influence.size)
+            shortfall = pareto.estimate_shortfall(np.exp(log_weights.max(axis=1)), k)
+            results.append([loss, k, in_sample, log_weights.var(axis=1), shortfall])
+    each, *diagnostics = np.hstack(results)
     error = standard_error(influence.reshape(shape) * influence.size)
     error = error if np.isfinite(each).all() else np.inf
-    total = Measured(float(each.sum()), error)
-    return LeftOut(total, each, np.concatenate(piece_ks), np.concatenate(piece_predictives))
+    return LeftOut(Measured(float(each.sum()), error), each, *diagnostics)
 
 
 def _weigh_draws(terms: Array, is_impossible: Array, inv_temp: float) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from slt_stan.core import Array
 _SHORTEST_TAIL = 5  # draws, which ArviZ's fit needs
 _DISTINCT_SHARE = 0.2  # of a tail's values. Metropolis chains repeat theirs, but less than this.
 _FINITE_VARIANCE = 0.5  # the largest k with one
+HEAVIEST_USABLE = 0.7  # the k beyond which no practical number of draws gives a usable mean
 # The 10 largest draws of a tail with k = 0.7 lie within a factor of 1.5 once in 1,600 samples.
 _PLATEAU_DRAWS, _PLATEAU_RATIO = 10, 1.5
 # Of S weights, the largest is about S^k times their mean. Under S^0.3 it belies a k above 0.5.
@@ -53,6 +54,17 @@ def smooth(log_weights: Array) -> tuple[Array, float]:
         if _is_credible(float(shape), excess) and not (is_even and shape > _FINITE_VARIANCE):
             return smoothed, float(shape)
     return log_weights, _equivalent_shape(weights)
+
+
+def estimate_shortfall(largest: Array | float, k: Array | float) -> Array:
+    """Return the share by which the mean of smoothed weights is expected to be too low.
+
+    `largest` is the largest weight's share of their sum. It stands for all of the tail beyond the
+    other draws, but is that tail's median, and not its mean. The draws that seem mildest lack the
+    most, so in regressions and models of counts the shortfall is about twice that difference.
+    """
+    k = np.clip(k, 0, HEAVIEST_USABLE)
+    return np.asarray(2 * largest * (1 / ((1 - k) * 2**k) - 1))
 
 
 def _tail_excess(ordered: Array) -> Array:

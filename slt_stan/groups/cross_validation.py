@@ -1,4 +1,4 @@
-"""Each unit's leave-one-out loss: by reweighting, and by a refit where the weights fail."""
+"""Each unit's leave-one-out loss: by reweighting, and by a refit where the weights fall short."""
 
 import math
 import sys
@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slt_stan.core import Array, leave_one_out
+from slt_stan.core import Array, leave_one_out, mcse
 from slt_stan.doubts import Code, Doubt
 from slt_stan.groups import mending
 from slt_stan.groups.units import Units
+from slt_stan.inference import verdict
 from slt_stan.results import MachineError, SltError
 
+# Nats by which all the losses together are too low: from which some are mended, and what is left.
+_NOTICED_SHORTFALL, _LEFT_SHORTFALL = 0.05, 0.02
+_MOST_TOO_LOW = 300  # units that are mended though their weights hold, which costs about one fit
 _OVER_BUDGET = (
     f"Refitting them takes more than the budget of {mending.BUDGET:,} draws. Pass refit=True to "
     "lift it, or use a likelihood with heavier tails."
@@ -23,7 +27,7 @@ class Validated:
     """The losses, with how each was had and what is to be said of them."""
 
     losses: Array
-    mcse: float  # of their sum
+    mcse: float  # of their sum, with what it is expected to be too low by
     log_predictive: Array  # of each unit, under the whole posterior
     pareto_k: Array
     max_pareto_k: float
@@ -38,29 +42,35 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
     limit = leave_one_out.max_pareto_k(math.prod(units.shape))
     has_failed = ~(psis.pareto_k <= limit)
     # Weights that only seem to hold are no better, where a unit keeps a parameter of its own.
-    can_afford_all = len(has_failed) * mending.LEAST_DRAWS <= mending.BUDGET
+    can_afford_all = len(has_failed) * mending.SAMPLING_COST <= mending.BUDGET
     needs_all = units.are_tied and (can_afford_all if refit is None else refit)
     if not needs_all:
         units.refuse_tied_groups()
-    is_wanted = (has_failed | needs_all) & (refit is not False)
+    is_needed = (has_failed | needs_all) & (refit is not False)
+    is_wanted = is_needed | (_find_too_low(psis, has_failed) & (refit is not False))
 
     losses, is_refitted = psis.losses.copy(), np.zeros(len(has_failed), bool)
-    error, doubts, remedy = psis.total.mcse, [], units.remedy
+    errors, influence, doubts, remedy = [psis.total.mcse], np.zeros(1), [], units.remedy
     if is_wanted.any():
         sets = _find_equal_units(units, is_wanted, psis.pareto_k)
-        results, remedy = _refit(units, [equal[0] for equal in sets], refit)
-        errors = []
-        for equal, mended in zip(sets, results, strict=False):
+        is_worth_draws = is_needed | (psis.pareto_k > verdict.MILD_PARETO_K)
+        wanted = [mending.Wanted(k, is_needed[k], is_worth_draws[k]) for k in sets]
+        results, remedy = _refit(units, wanted, refit)
+        for first, mended in results.items():
             if mended:
-                losses[equal], is_refitted[equal] = mended.loss.value, True
-                errors.append(len(equal) * mended.loss.mcse)
-                doubts += [d.about(f"Without {units.name_unit(equal[0])}") for d in mended.doubts]
-        if errors:
-            others = leave_one_out.losses(units.blocks(is_refitted), units.shape, inv_temp)
-            error = math.hypot(others.total.mcse, *errors)
+                equal = sets[first]
+                losses[equal], is_refitted[equal] = mended.loss, True
+                errors.append(len(equal) * mended.mcse)
+                influence = influence + len(equal) * mended.influence
+                doubts += [d.about(f"Without {units.name_unit(first)}") for d in mended.doubts]
+    if is_refitted.any():
+        others = leave_one_out.losses(units.blocks(is_refitted), units.shape, inv_temp)
+        errors[0] = others.total.mcse
+    shortfall = psis.shortfalls[~is_refitted].sum()
+    error = math.hypot(*errors, mcse.standard_error(influence[None]), shortfall)
 
     if not is_refitted.all():
-        units.refuse_tied_groups(remedy if is_wanted.any() else "")
+        units.refuse_tied_groups(remedy if is_needed.any() else "")
         doubts += units.doubts
     left = np.flatnonzero(has_failed & ~is_refitted)
     if len(left):
@@ -72,7 +82,7 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
         doubts.append(Doubt(Code.INFLUENTIAL_OBSERVATIONS, text))
     notes = []
     if is_refitted.any():
-        why = "their effects cannot be integrated out" if needs_all else "reweighting failed"
+        why = "their effects cannot be integrated out" if needs_all else "reweighting fell short"
         notes.append(
             f"{is_refitted.sum()} of {len(losses)} {units.kind} were left out by refitting, since "
             f"{why}."
@@ -82,32 +92,49 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
     )
 
 
-def _find_equal_units(units: Units, is_wanted: Array, pareto_k: Array) -> list[list[int]]:
-    """Return the wanted units in sets with the same terms, which one refit serves. Worst first."""
+def _find_too_low(psis: leave_one_out.LeftOut, has_failed: Array) -> Array:
+    """Return which units to mend, so that the others' losses together are hardly too low.
+
+    They are taken by the variance of their weights. To go by Pareto k, which is far noisier, would
+    leave just those whose draws lack their tail.
+    """
+    shortfalls = np.where(has_failed, 0, psis.shortfalls)
+    is_chosen = np.zeros(len(shortfalls), bool)
+    if has_failed.any() or shortfalls.sum() > _NOTICED_SHORTFALL:
+        rising = np.argsort(psis.variances)
+        worst = rising[np.cumsum(shortfalls[rising]) > _LEFT_SHORTFALL]
+        is_chosen[worst[-_MOST_TOO_LOW:]] = True
+    return is_chosen
+
+
+def _find_equal_units(units: Units, is_wanted: Array, pareto_k: Array) -> dict[int, list[int]]:
+    """Return the wanted units in sets with the same terms, each by its first. Worst first."""
     sets: dict[int, list[int]] = {}
     first = 0
     for block in units.blocks():
         for column in np.flatnonzero(is_wanted[first : first + block.shape[1]]).tolist():
             sets.setdefault(hash(tuple(block[:, column].tolist())), []).append(first + column)
         first += block.shape[1]
-    return sorted(sets.values(), key=lambda equal: -pareto_k[equal[0]])
+    return {equal[0]: equal for equal in sorted(sets.values(), key=lambda s: -pareto_k[s[0]])}
 
 
 def _refit(
-    units: Units, numbers: list[int], refit: bool | None
-) -> tuple[list[mending.Mended | None], str]:
+    units: Units, wanted: list[mending.Wanted], refit: bool | None
+) -> tuple[dict[int, mending.Mended | None], str]:
     """Return the refits of as many of these units as there are, and the advice for the others."""
-    if not refit and not units.can_be_refitted:
-        return [], units.remedy
-    if not refit and len(numbers) * mending.LEAST_DRAWS > mending.BUDGET:
-        return [], _OVER_BUDGET
+    failed = [unit.number for unit in wanted if unit.has_failed]
+    is_demanded = refit and failed
+    if not is_demanded and not units.can_be_refitted:
+        return {}, units.remedy
+    if not refit and len(wanted) * mending.MOVING_COST > mending.BUDGET:
+        return {}, _OVER_BUDGET
     try:
-        results = units.refit(numbers, sys.maxsize if refit else mending.BUDGET)
+        results = units.refit(wanted, sys.maxsize if refit else mending.BUDGET)
     except SltError as why:
-        if refit or isinstance(why, MachineError):
+        if is_demanded or isinstance(why, MachineError):
             raise
-        return [], f"They could not be refitted. {why}"
-    if len(results) < len(numbers):
+        return {}, f"They could not be refitted. {why}"
+    if not results.keys() >= set(failed):
         return results, _OVER_BUDGET
     return results, (
         "Refitting failed too, as it does if the posterior without one is improper. Narrow the "

@@ -21,6 +21,8 @@ class Unit:
     find_starts: Callable[[np.random.Generator], list[Array]]
     # From its power, and a start for each chain, to Stan's chains.
     make_chains: Callable[[float, Array], Sampler] | None = None
+    # The posterior's density without it, where that costs less than a difference.
+    without: LogDensity | None = None
 
 
 class Source(abc.ABC):
@@ -65,6 +67,8 @@ class Fading(Target):
         return Points(positions, prior, total, prior_score, total_score)
 
     def joint(self, positions: Array) -> tuple[Array, Array]:
+        if self.unit.without and self.power == 0:
+            return self.unit.without(positions)
         points = self.points(positions)
         return points.density(1), points.score(1)
 

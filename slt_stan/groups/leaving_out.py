@@ -65,13 +65,15 @@ class LeavingOut:
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
-    def refit(self, groups: Sequence[int], max_draws: int) -> list[mending.Mended | None]:
+    def refit(
+        self, groups: Sequence[mending.Wanted], max_draws: int
+    ) -> dict[int, mending.Mended | None]:
         """Return what `mending.mend` does for these groups."""
         fit, posterior = self._fit, self._posterior or self._fit.posterior()
         members = self._given_members
         modes = fit.tree["sample_stats"].dataset.get(MODE)
 
-        def mend(source: Source) -> list[mending.Mended | None]:
+        def mend(source: Source) -> dict[int, mending.Mended | None]:
             return mending.mend(
                 source,
                 np.arange(posterior.observations.term_count) if members is None else members,
@@ -84,7 +86,7 @@ class LeavingOut:
 
         def mend_on(
             engine: Engine, target: StanTarget, positions: Array
-        ) -> list[mending.Mended | None]:
+        ) -> dict[int, mending.Mended | None]:
             draws = np.concatenate(positions)
             return mend(ProgramSource(posterior, engine, target, draws, fit.inv_temp, self._seed))
 

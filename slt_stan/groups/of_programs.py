@@ -43,6 +43,8 @@ class ProgramSource(Source):
         self._posterior, self._engine = posterior, engine
         self._inv_temp, self._seed = inv_temp, seed
         self._streams = Streams(_FIRST_STREAM)
+        last = draws[-1:]
+        self._dropped_constants = target.joint(last)[0] - target.whole.density(last).value
 
     def take(self, is_left_out: Array) -> Unit:
         whole = self.target.whole
@@ -53,6 +55,12 @@ class ProgramSource(Source):
         def log_lik(positions: Array) -> tuple[Array, Array]:
             with_unit, without_unit = whole.density(positions), without.density(positions)
             return with_unit.value - without_unit.value, with_unit.gradient - without_unit.gradient
+
+        def density_without(positions: Array) -> tuple[Array, Array]:
+            value, gradient = without.density(positions)
+            is_possible = np.isfinite(value + gradient.sum(axis=1))
+            value = np.where(is_possible, value + self._dropped_constants, -np.inf)
+            return value, np.where(is_possible[:, None], gradient, 0)
 
         def make_chains(power: float, starts: Array) -> Chains:
             shares = is_left_out * (1 - power / self._inv_temp)
@@ -69,7 +77,10 @@ class ProgramSource(Source):
             )
             return Chains(Driver(self._engine, faded, self._seed).run, request)
 
-        return Unit(log_lik, self._find_starts, make_chains)
+        is_tempered = self._inv_temp != 1
+        return Unit(
+            log_lik, self._find_starts, make_chains, None if is_tempered else density_without
+        )
 
     def compute_terms(self, positions: Array) -> Iterator[Array]:
         return self._posterior.compute_terms(variables_at(self.target, positions), self._seed)

@@ -15,7 +15,7 @@ from slt_stan.draws import row_labels
 from slt_stan.draws.fits import GROUPED, Fit
 from slt_stan.groups import grouping
 from slt_stan.groups.leaving_out import LeavingOut
-from slt_stan.groups.mending import Mended
+from slt_stan.groups.mending import Mended, Wanted
 from slt_stan.groups.own_effects import Tied
 from slt_stan.inference.effects.marginal import ImproperEffect, Unsuited
 from slt_stan.results import InputError
@@ -96,7 +96,7 @@ class Units:
             first = columns.stop
             yield block if is_ignored is None else np.where(is_ignored[columns], 0, block)
 
-    def refit(self, units: Sequence[int], max_draws: int) -> list[Mended | None]:
+    def refit(self, units: Sequence[Wanted], max_draws: int) -> dict[int, Mended | None]:
         """Return what `mending.mend` does for these units."""
         if not self.can_be_refitted:
             raise InputError(f"refit=True cannot be used on this fit's {self.kind}. {self.remedy}")

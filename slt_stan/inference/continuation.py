@@ -95,6 +95,11 @@ def estimate(target: Target, effort: Effort, *, has_modes: bool, has_labels: boo
     return Ratio(ratio, max(start.divergent_share, whole.divergent_share)) if ratio else None
 
 
+def has_one_mode(target: Target, drawn: Array, effort: Effort) -> bool:
+    """Tell whether the far end is smooth, and a search from these prior draws finds no second."""
+    return not target.rough_dimension() and len(_find_peaks(target, drawn, effort)) <= 1
+
+
 def _find_peaks(target: Target, drawn: Array, effort: Effort) -> list[peaks.Peak]:
     """Return the modes at the far end, some of which no draw of the prior may lead to."""
     starts = target.starts(effort.rng)
