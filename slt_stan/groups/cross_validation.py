@@ -14,7 +14,7 @@ from slt_stan.inference import verdict
 from slt_stan.results import MachineError, SltError
 
 # Nats by which all the losses together are too low: from which some are mended, and what is left.
-_NOTICED_SHORTFALL, _LEFT_SHORTFALL = 0.05, 0.02
+_NOTICED_SHORTFALL, _LEFT_SHORTFALL = 0.05, 0.01
 _MOST_TOO_LOW = 300  # units that are mended though their weights hold, which costs about one fit
 _OVER_BUDGET = (
     f"Refitting them takes more than the budget of {mending.BUDGET:,} draws. Pass refit=True to "
