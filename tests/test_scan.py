@@ -106,3 +106,24 @@ def test_bounded_effects_with_a_prior_whose_constant_cannot_be_read():
     found = slt.free_energy(model, {"y": hits}, seed=1)
     assert_agrees(found, -special.logsumexp(log_masses, b=step), mcse_below=0.05)
     assert found.method == "effects" and not found.warnings
+
+
+@pytest.mark.full
+def test_a_far_mode_of_a_sharp_effect_is_reached_though_a_vague_one_overflows_first():
+    """A counter that jams registers few events at a high rate too."""
+    y, times = np.array([90_000, 3, 2500, 40, 800, 12]), np.array([400, 0.01, 4, 0.1, 1, 0.02])
+    u, width = np.linspace(2, 13, 44_001, retstep=True)
+    m, step = np.linspace(4, 12, 161, retstep=True)
+    likelihoods = stats.poisson.pmf(y[:, None], times[:, None] * np.exp(u - np.exp(u) / 3000))
+    each = width * likelihoods @ stats.norm.pdf(u[:, None], m, 1.5)
+    exact = -special.logsumexp(np.log(each).sum(axis=0) + stats.norm.logpdf(m, 8, 0.7), b=step)
+    model = slt.StanModel(
+        """data { array[6] int y; vector[6] t; } parameters { real m; vector<lower=0>[6] r; }
+        model { m ~ normal(8, 0.7); r ~ lognormal(m, 1.5); y ~ poisson(t .* r .* exp(-r / 3000)); }
+        """,
+        observed="y",
+    )
+    found = slt.free_energy(model, {"y": y, "t": times}, seed=1)
+    assert_agrees(found, exact, mcse_below=0.05)
+    assert json.loads(found.attrs["route"])["scan"].startswith("ran") and not found.warnings
+    assert "not scanned" not in found.attrs["route"]

@@ -110,10 +110,19 @@ class Scan:
     def _compute_slopes(self, outer: Array, places: Array) -> Slopes:
         """Return the slopes at these places, which rise.
 
-        Stan rejects a whole evaluation if one term overflows. Such a node repeats a sound one.
+        Stan rejects a whole evaluation if one term overflows. Such a node is tried again within the
+        range that some group has reached, and failing that it repeats a sound one.
         """
         shared = np.repeat(outer[:, None], places.shape[2], axis=1)
         values, gradients = self._density(np.dstack([shared, places.mT]))
+        is_sound = np.isfinite(values)
+        is_retried = ~is_sound & is_sound.any(axis=1, keepdims=True)
+        if is_retried.any():
+            reached = np.where(is_retried[:, None], np.nan, places)
+            limits = (end(reached, axis=(1, 2), keepdims=True) for end in (np.nanmin, np.nanmax))
+            places = np.clip(places, *limits)
+            retried = np.dstack([shared, places.mT])[is_retried]
+            values[is_retried], gradients[is_retried] = self._density(retried)
         slopes = self.layout.by_block(gradients)[..., 0].mT
         nodes, is_sound = np.arange(places.shape[2]), np.isfinite(values)
         kept = np.where(is_sound, nodes, is_sound.argmax(axis=1, keepdims=True))

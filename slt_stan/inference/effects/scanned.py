@@ -107,7 +107,9 @@ def _choose_scan(scans: list[Scan], draws: Array, rng: np.random.Generator) -> S
     tolerance = _MISMATCH * math.sqrt(len(finest.layout.blocks))
     for scan in itertools.compress(coarser, missed / _FINELY_SCANNED < _NEGLIGIBLE):
         # The draws may lie in a spike or beyond a jump, of which the slopes show nothing.
-        errors = scan.estimate_at(draws) - scan.estimate(outer, rng).log_density
+        # An estimate that is low by chance says nothing of that, so the better of two is taken.
+        fresh = np.maximum(*(scan.estimate(outer, rng).log_density for _ in range(2)))
+        errors = scan.estimate_at(draws) - fresh
         if (np.abs(errors) < tolerance).all():
             return scan
     raise Unsuited("a scan of the effects does not give their density")
