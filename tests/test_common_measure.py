@@ -92,6 +92,11 @@ LACKING = {
         [EACH + "y[i] * log(s) - s;", INTEGERS],
         -special.gammaln(COUNTS + 1).sum(),
     ),
+    "poisson by its sum": (
+        COUNTS,
+        ["target += sum(y) * log(s) - N * s;", INTEGERS],
+        -special.gammaln(COUNTS + 1).sum(),
+    ),
     "poisson of a vector": (
         COUNTS,
         [EACH + "y[i] * m - exp(m);"],

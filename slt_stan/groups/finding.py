@@ -3,13 +3,10 @@
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.groups.own_effects import variables_at
+from slt_stan.groups.own_effects import MOVE_TOLERANCE, SHORT_MOVE, variables_at
 from slt_stan.inference.effects.layout import find_blocks
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.target import StanTarget
-
-_MOVE = 0.1  # of each latent parameter, on the unconstrained scale
-_ROUNDING = 1e-13  # the relative change of a term that counts as none
 
 
 def find_groups(target: StanTarget, posterior: Posterior, seed: int) -> Array | None:
@@ -26,7 +23,7 @@ def find_groups(target: StanTarget, posterior: Posterior, seed: int) -> Array | 
     # that change then spell the number of their own block.
     digits = 2 ** np.arange(int(blocks.max() + 1).bit_length())
     is_moved = (blocks + 1) & np.r_[0, digits][:, None] > 0
-    positions = rng.uniform(0.1, 0.4, dimension) + _MOVE * is_moved
+    positions = rng.uniform(0.1, 0.4, dimension) + SHORT_MOVE * is_moved
     terms = np.hstack([*posterior.compute_terms(variables_at(target, positions), seed)])
-    labels = digits @ (np.abs(terms[1:] - terms[0]) > _ROUNDING * np.abs(terms[0]))
+    labels = digits @ (np.abs(terms[1:] - terms[0]) > MOVE_TOLERANCE * np.abs(terms[0]))
     return np.where(labels > 0, labels, -np.arange(len(labels)))

@@ -26,8 +26,8 @@ _MOST_APART = 0.02  # nats between the two rules in a group's term, besides the 
 _NOISE_SDS = 6  # how many standard deviations of that noise are allowed for
 # The relative changes of a term that count as none: when one coordinate moves, and when other
 # groups' effects are swapped between draws.
-_MOVE_TOLERANCE, _SWAP_TOLERANCE = 1e-13, 1e-9
-_SHORT_MOVE = 0.1  # of one coordinate, to see what depends on it
+MOVE_TOLERANCE, _SWAP_TOLERANCE = 1e-13, 1e-9
+SHORT_MOVE = 0.1  # of one coordinate, to see what depends on it
 # Moves that reach a likelihood which is flat around the draw, as a saturated logit or a step is.
 _LONG_MOVES = (-3.0, 3.0, -20.0, 20.0)
 _DIFFERENCE = 1e-5  # the step of a central difference, which is then good to about 9 digits
@@ -246,14 +246,14 @@ class GroupTerms:
         size = len(position)
         (terms,) = self.given_effects(position[None])
         owners, counts = np.zeros((2, size), int)
-        for move in (_SHORT_MOVE, *_LONG_MOVES):
+        for move in (SHORT_MOVE, *_LONG_MOVES):
             idle = np.flatnonzero(counts == 0)
             if not len(idle):
                 break
             batches = min(len(idle), 1 + len(idle) * (size + len(self._members)) // _BATCH_VALUES)
             for axes in np.array_split(idle, batches):
                 moved = self._probe(position, position + move * (axes[:, None] == np.arange(size)))
-                is_changed = ~(np.abs(moved - terms) <= _MOVE_TOLERANCE * np.abs(terms))
+                is_changed = ~(np.abs(moved - terms) <= MOVE_TOLERANCE * np.abs(terms))
                 if move in _LONG_MOVES:  # Stan may reject so distant a point
                     is_changed &= ~np.isnan(moved)
                 owners[axes], counts[axes] = is_changed.argmax(axis=1), is_changed.sum(axis=1)
@@ -261,7 +261,7 @@ class GroupTerms:
         # In a centred hierarchy, a school's effect reaches its pupils only through their classes'.
         slope = self._target.prior(position[None])[1]
         for axis in np.flatnonzero(counts == 0).tolist():
-            moved_slope = self._target.prior(position + _SHORT_MOVE * np.eye(1, size, axis))[1]
+            moved_slope = self._target.prior(position + SHORT_MOVE * np.eye(1, size, axis))[1]
             is_linked = (moved_slope != slope)[0]
             reached = np.unique(owners[is_linked & (counts > 0)])
             if len(reached) == 1:

@@ -1,7 +1,6 @@
 """The methods that draw a fit. A posterior lists those that suit it, under their names."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -156,9 +155,8 @@ def sampling_in_numpy(work: FitWorkspace) -> Iterator[None]:
 
 def _make_target(task: Task, sampler: str) -> Target:
     """Return the posterior in the form that suits one of our own samplers."""
-    pilot = task.options
-    if not isinstance(pilot.inits, list):
+    pilot = task
+    if not isinstance(task.options.inits, list):
         # The fit's chains are the populations. A program's own pilot has the usual number.
-        pilot = dataclasses.replace(pilot, chains=min(pilot.chains, Options.chains), thin=1)
-    stan = dataclasses.replace(task, options=pilot).make_stan_target()
-    return task.posterior.make_fastest_target(stan, sampler, task.rng)
+        pilot = task.with_options(chains=min(task.options.chains, Options.chains), thin=1)
+    return task.posterior.make_fastest_target(pilot.make_stan_target(), sampler, task.rng)

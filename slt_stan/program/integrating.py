@@ -114,7 +114,7 @@ class Candidates(NamedTuple):
         return cls(lower, upper, factors, special, float(used.std() or 1), used)
 
 
-class _Scan(NamedTuple):
+class _Profile(NamedTuple):
     """One value's log likelihood at the nodes of a rule, less that at the value itself."""
 
     place: int  # among the values of the whole data set
@@ -193,7 +193,7 @@ def _make_binomial_factor(trials: Array) -> Factor:
     return Factor("the binomial coefficients", log_at)
 
 
-def _scan(probe: Probe, k: int, place: int, candidates: Candidates, effort: _Effort) -> _Scan:
+def _scan(probe: Probe, k: int, place: int, candidates: Candidates, effort: _Effort) -> _Profile:
     """Return the scan of the probe's value `k`, with each point mass as one node of weight 1."""
     value, is_whole = probe.values[k], probe.is_whole_number[k]
     bounds = [bound[place] for bound in (*candidates.lower[1:], *candidates.upper[1:])]
@@ -232,7 +232,7 @@ def _scan(probe: Probe, k: int, place: int, candidates: Candidates, effort: _Eff
     added = special[is_mass], ones, ones
     rule = rules.Rule(*(np.r_[part[is_kept], more] for part, more in zip(rule, added, strict=True)))
     logs = np.hstack([logs[:, is_kept], at[:, is_mass]])
-    return _Scan(place, value, rule, logs, tuple(special[is_mass & is_seen].tolist()))
+    return _Profile(place, value, rule, logs, tuple(special[is_mass & is_seen].tolist()))
 
 
 def _find_limit(special: Array, at: Array, nodes: Array, logs: Array) -> int | None:
@@ -258,7 +258,7 @@ class _Reading(NamedTuple):
 
 
 def _judge(
-    scans: list[_Scan], uses: Array, candidates: Candidates, log_lik: Array
+    scans: list[_Profile], uses: Array, candidates: Candidates, log_lik: Array
 ) -> tuple[Verdict, float]:
     """Return the verdict on these scans, and the error of its constant for one value."""
     masses = tuple(sorted({mass for scan in scans for mass in scan.point_masses}))
@@ -283,7 +283,7 @@ def _judge(
 
 
 def _list_readings(
-    scans: list[_Scan], uses: Array, candidates: Candidates, log_lik: Array
+    scans: list[_Profile], uses: Array, candidates: Candidates, log_lik: Array
 ) -> Iterator[_Reading]:
     """Yield a reading for each factor, each support, and each choice of the censored values."""
     supports = itertools.product(candidates.lower, candidates.upper)
@@ -297,7 +297,7 @@ def _list_readings(
 
 
 def _list_normalisers(
-    scan: _Scan, factor: Factor, lower: float, upper: float
+    scan: _Profile, factor: Factor, lower: float, upper: float
 ) -> list[tuple[Array, float, bool]]:
     """Return the log of what the value's likelihood is divided by, its error, and if it is a tail.
 

@@ -185,8 +185,10 @@ class _Judge:
         """Return a statement's verdict in the light of the first verdicts on all the others."""
         if verdict == PRIOR and not (stmt.is_jacobian or self._measures_a_predictor(stmt)):
             return self._judge_beside_others(stmt, tentative)
-        if verdict == _SUMMARIES and self._is_jacobian_of_data(stmt, tentative):
-            return LIKELIHOOD
+        if verdict == _SUMMARIES:
+            others = [self._effects[other] for other in self.terms if other is not stmt]
+            is_alone = not any((effect.value | effect.control).sources for effect in others)
+            return LIKELIHOOD if is_alone or self._is_jacobian_of_data(stmt, tentative) else verdict
         return verdict
 
     def _judge_alone(self, stmt: Stmt) -> str:
