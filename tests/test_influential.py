@@ -125,3 +125,17 @@ def test_a_group_whose_effect_falls_back_on_a_prior_that_is_far_from_normal(prio
     )
     found = slt.loo(slt.sample(model, {"y": y.ravel()}, seed=1))
     assert_agrees(found, np.log(alone / both[:, None]).sum(), mcse_below=0.2)
+
+
+@pytest.mark.parametrize(
+    ("bound", "model", "is_cut"),
+    [
+        ("max(y)", "t ~ exponential(0.2); y ~ uniform(0, t);", True),
+        pytest.param("0", "t ~ exponential(0.2); y ~ uniform(0, t);", True, marks=pytest.mark.full),
+        pytest.param("0", "t ~ uniform(0, 1.2); y ~ normal(t, 1);", False, marks=pytest.mark.full),
+    ],
+)
+def test_an_edge_that_an_observation_sets_is_reported(bound, model, is_cut):
+    text = f"data {{ vector[5] y; }} parameters {{ real<lower={bound}> t; }} model {{ {model} }}"
+    fit = slt.sample(slt.StanModel(text, observed="y"), {"y": [0.3, 1.2, 0.8, 1.9, 3.4]}, seed=1)
+    assert any("rule out" in warning for warning in slt.loo(fit).warnings) == is_cut

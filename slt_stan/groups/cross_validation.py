@@ -80,6 +80,7 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
             f"{units.name_unit(left[0])}). {remedy}"
         )
         doubts.append(Doubt(Code.INFLUENTIAL_OBSERVATIONS, text))
+    doubts += units.doubt_support()
     notes = []
     if is_refitted.any():
         why = "their effects cannot be integrated out" if needs_all else "reweighting fell short"

@@ -18,6 +18,7 @@ from slt_stan.groups.fading import Source
 from slt_stan.groups.of_families import FamilySource
 from slt_stan.groups.of_programs import ProgramSource
 from slt_stan.groups.own_effects import GroupTerms, Tied
+from slt_stan.inference import bridge
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import stored_name
 from slt_stan.posterior.target import StanTarget
@@ -64,6 +65,29 @@ class LeavingOut:
         )
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
+
+    def is_cut_by_data(self) -> bool:
+        """Tell whether the observed values rule out parameter values close to the draws."""
+        if not self._posterior:
+            return False
+        if self._posterior.has_bound_from_data:
+            return True
+
+        def measure(engine: Engine, target: StanTarget, positions: Array) -> bool:
+            def within_prior(x: Array) -> tuple[Array, Array]:
+                values, scores = target.joint(x)
+                return np.where(np.isfinite(target.prior(x)[0]), values, 0), scores
+
+            return bridge.has_boundary(within_prior, positions)
+
+        # NUTS diverges at such an edge, so a run that did not needs no look.
+        tree = self._fit.tree
+        diverging = tree["sample_stats"].dataset.get("diverging")
+        is_smooth = tree.attrs.get("sampler") == "nuts" and not np.any(diverging)
+        try:
+            return not is_smooth and self._run(measure)
+        except Refused:
+            return False
 
     def refit(
         self, groups: Sequence[mending.Wanted], max_draws: int

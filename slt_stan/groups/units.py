@@ -102,6 +102,16 @@ class Units:
             raise InputError(f"refit=True cannot be used on this fit's {self.kind}. {self.remedy}")
         return self._leaving_out.refit(units, max_draws)
 
+    def doubt_support(self) -> list[Doubt]:
+        """Return a doubt if leaving a unit out may open parameter values that no draw can have."""
+        text = (
+            "The observed values rule out a part of the parameter space, as the largest does under "
+            "uniform(0, t). Leaving that one out opens a part that no draw is in, so LOO may be "
+            "nats too low. Compare such models by the free energy."
+        )
+        is_cut = self._leaving_out.is_cut_by_data()
+        return [Doubt(Code.INFLUENTIAL_OBSERVATIONS, text)] if is_cut else []
+
     def refuse_tied_groups(self, why_not_refitted: str = "") -> None:
         """Raise if these are groups whose terms are given their own effects."""
         if self.are_tied and self._is_grouped:

@@ -115,6 +115,11 @@ class Posterior(abc.ABC):
         """Whether its likelihood is seen to be written for a function of the observed values."""
         return False
 
+    @property
+    def has_bound_from_data(self) -> bool:
+        """Whether a scalar parameter is declared with a bound such as max(y)."""
+        return False
+
     def measure_likelihood(self) -> Normalisation:
         """Return what the likelihood lacks of a normalised distribution."""
         return Normalisation()

@@ -127,6 +127,10 @@ class ProgramPosterior(Posterior):
     def transforms_data(self) -> bool:
         return self.scorer.runner.tempered.cautions.transforms_data
 
+    @property
+    def has_bound_from_data(self) -> bool:
+        return self.scorer.runner.tempered.cautions.has_bound_from_data
+
     def measure_likelihood(self) -> Normalisation:
         return normalising.measure(self.scorer) if self.likelihood_key else Normalisation()
 

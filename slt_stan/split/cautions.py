@@ -25,6 +25,7 @@ class Cautions:
     may_jump: bool  # whether the log density may be discontinuous, or its gradients mislead
     is_discrete: bool  # whether the likelihood is a probability of integers
     transforms_data: bool = False  # whether a density is of a function of the observed values
+    has_bound_from_data: bool = False  # whether a scalar parameter has, such as max(y)
     unreached: tuple[Improper, ...] = ()  # elements that have no prior, if the data make them exist
     latent: tuple[str, ...] = ()  # parameters that are as long as an observed variable
     improper: tuple[Improper, ...] = ()
@@ -96,7 +97,7 @@ class Cautions:
 def examine(program: Program, flow: Flow, split: Split, types: Types) -> Cautions:
     """Return the cautions that can be read off a split program, without its data."""
     improper = improper_parameters(program, flow, split.effects, split.prior)
-    why_no_evidence = _explain_bound_from_data(program, flow)
+    bounded = _find_bounded_by_data(program, flow)
     doubts = tuple(_doubt_summaries(split.effects, split.likelihood))
     facts = [split.effects[stmt].value for stmt in split.likelihood]
     prior_sees_data = _prior_sees_data(program, flow, split)
@@ -109,20 +110,21 @@ def examine(program: Program, flow: Flow, split: Split, types: Types) -> Caution
     cautions = Cautions(
         of_any_fit=doubts,
         of_evidence=doubts,
-        why_no_evidence=why_no_evidence,
+        why_no_evidence=_explain_bound_from_data(bounded[0]) if bounded else "",
         prior_sees_data=prior_sees_data,
         may_jump=may_jump,
         is_discrete=is_discrete,
         transforms_data=any(each.has(Trait.OF_TRANSFORM) for each in facts),
+        has_bound_from_data=any(stmt.type and not stmt.type.shape for stmt in bounded),
         unreached=tuple(each for each in improper if each.may_be_absent),
         latent=tuple(_find_latent(program, flow, split.effects, split.likelihood)),
     )
     return cautions.with_improper([each for each in improper if not each.may_be_absent])
 
 
-def _explain_bound_from_data(program: Program, flow: Flow) -> str:
-    """Return why there is no free energy if the observed data bound a parameter, or else ""."""
-    bounded_by_data = [
+def _find_bounded_by_data(program: Program, flow: Flow) -> list[Stmt]:
+    """Return the declarations of the parameters that the observed data bound."""
+    return [
         stmt
         for stmt in program.find_declarations("parameters").values()
         if stmt.type
@@ -130,9 +132,10 @@ def _explain_bound_from_data(program: Program, flow: Flow) -> str:
             flow.value(b).sources for key, b in stmt.type.constraints if key in ("lower", "upper")
         )
     ]
-    if not bounded_by_data:
-        return ""
-    stmt = bounded_by_data[0]
+
+
+def _explain_bound_from_data(stmt: Stmt) -> str:
+    """Return why there is no free energy if the observed data bound this parameter."""
     return (
         f"{stmt.origin}: `{headline(stmt)}`\nThe bound of {stmt.text} depends on the observed "
         "data, so the ladder would start from the wrong prior. Declare it with the prior's own "
