@@ -16,6 +16,8 @@ from slt_stan.inference.metric import Metric
 
 _FITTING_DRAWS = 100
 _GOOD_SHARE = 0.95  # of effective draws, at which the map is improved no further
+# Below this share the map does not suit the posterior, as on a curved ridge, and the ratio is low.
+_LEAST_SHARE = 0.5
 _DRAWS_PER_DIMENSION = 4  # below which the posterior's correlations are ignored
 _WIDENING = 1.2  # of the stretch, for a density whose tails are heavier than the fit's
 _PRECISION = 0.15  # nats, for one unit
@@ -67,7 +69,7 @@ class Mover:
         """Return the ratio from these draws under the map, or None if their weights are uneven."""
         values = density(self._to_positions(to.apply(self._white[rows])))[0]
         weights = ImportanceWeights(values - self._log_densities[rows] + to.log_jacobian)
-        if not math.isfinite(weights.log_mean):
+        if not weights.effective_size > _LEAST_SHARE * len(values):
             return None
         if not verdict.are_sound_weights(weights.relative[None], _PRECISION):
             return None
