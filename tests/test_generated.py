@@ -55,3 +55,18 @@ def test_the_counts_answer_is_its_integral():
         heights = np.exp(terms.sum(axis=1)) * stats.gamma.pdf(rates, shape, scale=1 / rate)
         evidence += np.log(integrate.trapezoid(heights, rates))
     assert model.free_energy() == pytest.approx(-evidence, abs=1e-4)
+
+
+@pytest.mark.full
+def test_a_heavier_mode_that_fits_as_well_is_no_copy(tmp_path):
+    """The intercept's prior is far from the data, so the effects make up for it."""
+    case = spellings.case(1279)
+    fit = slt.sample(judging.opened(case, tmp_path), case.data, seed=1279, iter_sampling=300)
+    assert fit["posterior"]["tau"].median() > case.model.data["y"].mean() / 2
+
+
+@pytest.mark.full
+def test_a_mode_is_found_though_the_optimiser_runs_on_into_a_funnel(tmp_path):
+    case = spellings.case(1304)
+    fit = slt.sample(judging.opened(case, tmp_path), case.data, inv_temp="wbic", seed=1304)
+    assert_agrees(slt.wbic(fit), case.model.wbic(), mcse_below=0.5)

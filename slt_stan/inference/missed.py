@@ -23,8 +23,8 @@ _HESSIAN_ROWS = 600  # in all, though two peaks are always measured
 _SAME_LEVEL = 1  # nats: two ends that differ by more are not the same optimum
 _MOST_OF_THE_WAY = 0.3  # the share of the way to an optimum by which a draw may miss it
 _MOST_JOINED = 0.4  # the share of a mode's draws that may be joined to known ones, if it is new
-# A mode is a mere copy if its mean log likelihood is within these nats, plus these sd, of the
-# draws' mean.
+# A mode is a mere copy if its mean log prior and log likelihood are within these nats, plus these
+# sd, of the draws' means.
 _ALIKE_NATS, _ALIKE_SD = 0.3, 0.4
 
 
@@ -93,6 +93,10 @@ def find_modes(
             if weigher.admit(end, is_optimum):
                 scale = searched.prior_scale + np.abs(end) + 1
                 weigher.weigh(end, log_density, scale, is_optimum=is_optimum, has_valley=has_valley)
+        # A run that ends in the neck of a funnel hides the mode that it passed on its way.
+        if (is_apart & ~ends.is_optimum[rows]).any():
+            passed = searched.escapes[density(searched.escapes)[0] > low]
+            weigher.scout_from(passed[_are_apart(density, passed, x, searched.from_draws.position)])
         others = weigher.others
     return sorted(others, key=lambda mode: -mode.log_share)
 
@@ -164,6 +168,19 @@ class _Weigher:
             drawn = drawn[weights.resample(_DRAWS, self._rng)]
         else:
             return
+        self._add(log_mass, drawn, is_normal)
+
+    def scout_from(self, starts: Array) -> None:
+        """Add the modes that chains reach from these starts, unless one is known near them."""
+        for start in starts:
+            known = [*self._positions, *(mode.draws for mode in self.others)]
+            if self._scouts_left and _stays_apart(self._density, start[None], known):
+                self._scouts_left -= 1
+                if scout := self._target.sampler(self._inv_temp, start[None]):
+                    self._add(*_run_scout(self._target, self._density, scout, self._rng), False)
+
+    def _add(self, log_mass: float, drawn: Array, is_normal: bool) -> None:
+        """Add the mode of these draws to `others`, if it has mass and is new."""
         if np.isfinite(log_mass) and self._is_new(drawn, is_normal):
             self.others.append(Mode(log_mass - self._visited_log_mass, drawn))
 
@@ -188,19 +205,23 @@ def doubt_unvisited(target: Target, positions: Array, others: list[Mode]) -> lis
     """Return doubts about missed modes that would change an estimate, as a mere copy would not."""
     if not others:
         return []
-    visited_totals = target.points(thin(np.concatenate(positions), 200)).total
+
+    def compute_parts(x: Array) -> Array:
+        """Return the log prior and the log likelihood, as columns."""
+        points = target.points(x)
+        return np.column_stack([points.prior, points.total])
+
+    visited = compute_parts(thin(np.concatenate(positions), 200))
 
     def is_unlike(mode: Mode) -> bool:
-        totals = target.points(mode.draws).total
+        parts = compute_parts(mode.draws)
         if mode.origins is None:
-            shift = totals.mean() - visited_totals.mean()
-            scatter = visited_totals.std()
+            shift, scatter = parts.mean(axis=0) - visited.mean(axis=0), visited.std(axis=0)
         else:
             # In pairs, the scatter of all the other parameters cancels.
-            differences = totals - target.points(mode.origins).total
-            shift = differences.mean()
-            scatter = differences.std()
-        return bool(abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter)
+            differences = parts - compute_parts(mode.origins)
+            shift, scatter = differences.mean(axis=0), differences.std(axis=0)
+        return bool((np.abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter).any())
 
     unlike = [mode for mode in others if is_unlike(mode)]
     return verdict.of_unvisited(log_share(unlike))

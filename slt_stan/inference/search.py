@@ -42,6 +42,7 @@ class SearchResult(NamedTuple):
     from_draws: Ends  # of the runs that started at draws
     ends: Ends  # of all runs
     prior_scale: Array  # roughly, and never below the scale of the draws
+    escapes: Array  # starts near a mode that a conflict between prior and data may hide
 
 
 def search(
@@ -76,8 +77,10 @@ def search(
     scan = _Scan(target, density, home, scale)
     random = rng.uniform(-2, 2, (12 if widely else 4, len(home)))
     starts = [-home, *also, *target.starts(rng), random, *scan.starts()]
+    escapes = x[:0]
     if inv_temp:
-        starts += _escape_conflict(target, inv_temp, np.vstack([late_draw, random[0]]), scale)
+        escapes = _escape_conflict(target, inv_temp, np.vstack([late_draw, random[0]]), scale)
+    starts.append(escapes)
     wide = None
     if widely and len(home) <= WIDEST_SEARCH:
         wide = _Wide(target, density, scan, rng)
@@ -103,7 +106,8 @@ def search(
             ends = Ends.join([ends, optimise_from(starts)])
 
     _, prior_scale = centre_and_scale(scan.draws(500, rng))
-    return SearchResult(from_draws, ends.without_repeats(scale), np.maximum(prior_scale, scale))
+    prior_scale = np.maximum(prior_scale, scale)
+    return SearchResult(from_draws, ends.without_repeats(scale), prior_scale, escapes)
 
 
 def _count_optima(ends: Ends, scale: Array) -> int:
@@ -111,7 +115,7 @@ def _count_optima(ends: Ends, scale: Array) -> int:
     return len(ends.without_repeats(scale).optima)
 
 
-def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> list[Array]:
+def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> Array:
     """Return starts near the mode that a conflict between the prior and the data may hide.
 
     A prior that is too narrow makes two modes: one at the data's own values, and one where a wide
@@ -122,7 +126,8 @@ def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Arra
     for power in _PRIOR_POWERS:
         colder = make_tempered_density(target, inv_temp / power)
         weakened = peaks.optimise(colder, weakened, scale, 50, level=0.01 / power).position
-    return [weakened, *_hold_scales(make_tempered_density(target, inv_temp), starts[0], scale)]
+    held = _hold_scales(make_tempered_density(target, inv_temp), starts[0], scale)
+    return np.vstack([weakened, *held])
 
 
 def _hold_scales(density: LogDensity, start: Array, scale: Array) -> list[Array]:
