@@ -27,7 +27,7 @@ class LeftOut(NamedTuple):
 
 def max_pareto_k(draws: int) -> float:
     """Return the largest k that so many draws can be trusted at (Vehtari and others 2024)."""
-    return min(1 - 1 / math.log10(max(draws, 2)), pareto.HEAVIEST_USABLE)
+    return min(1 - 1 / math.log10(max(draws, 2)), pareto.MAX_K)
 
 
 def losses(blocks: Iterable[Array], shape: tuple[int, ...], inv_temp: float) -> LeftOut:

@@ -14,8 +14,9 @@ from slt_stan.core import Array
 
 _SHORTEST_TAIL = 5  # draws, which ArviZ's fit needs
 _DISTINCT_SHARE = 0.2  # of a tail's values. Metropolis chains repeat theirs, but less than this.
-_FINITE_VARIANCE = 0.5  # the largest k with one
-HEAVIEST_USABLE = 0.7  # the k beyond which no practical number of draws gives a usable mean
+# Importance weights have a variance up to the first k, and a usable mean up to the second (Vehtari
+# and others 2024, JMLR 25(72)).
+MILD_K, MAX_K = 0.5, 0.7
 # The 10 largest draws of a tail with k = 0.7 lie within a factor of 1.5 once in 1,600 samples.
 _PLATEAU_DRAWS, _PLATEAU_RATIO = 10, 1.5
 # Of S weights, the largest is about S^k times their mean. Under S^0.3 it belies a k above 0.5.
@@ -51,19 +52,19 @@ def smooth(log_weights: Array) -> tuple[Array, float]:
             # ArviZ takes the log likelihood, and changes its sign itself.
             smoothed, shape = array_stats.psislw(-log_weights)
         is_even = weights.mean() * len(weights) ** _EVEN_POWER > 1
-        if _is_credible(float(shape), excess) and not (is_even and shape > _FINITE_VARIANCE):
+        if _is_credible(float(shape), excess) and not (is_even and shape > MILD_K):
             return smoothed, float(shape)
     return log_weights, _equivalent_shape(weights)
 
 
-def estimate_shortfall(largest: Array | float, k: Array | float) -> Array:
+def estimate_shortfall(largest: Array, k: Array) -> Array:
     """Return the share by which the mean of smoothed weights is expected to be too low.
 
     `largest` is the largest weight's share of their sum. It stands for all of the tail beyond the
     other draws, but is that tail's median, and not its mean. The draws that seem mildest lack the
     most, so in regressions and models of counts the shortfall is about twice that difference.
     """
-    k = np.clip(k, 0, HEAVIEST_USABLE)
+    k = np.clip(k, 0, MAX_K)
     return np.asarray(2 * largest * (1 / ((1 - k) * 2**k) - 1))
 
 
@@ -90,7 +91,7 @@ def _is_credible(shape: float, excess: Array) -> bool:
     """
     largest = excess[-_PLATEAU_DRAWS:]
     is_plateau = len(excess) > _PLATEAU_DRAWS and largest[-1] < _PLATEAU_RATIO * largest[0]
-    return math.isfinite(shape) and not (is_plateau and shape > _FINITE_VARIANCE)
+    return math.isfinite(shape) and not (is_plateau and shape > MILD_K)
 
 
 def _equivalent_shape(weights: Array) -> float:

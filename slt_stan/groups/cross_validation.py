@@ -15,7 +15,7 @@ from slt_stan.results import MachineError, SltError
 
 # Nats by which all the losses together are too low: from which some are mended, and what is left.
 _NOTICED_SHORTFALL, _LEFT_SHORTFALL = 0.05, 0.01
-_MOST_TOO_LOW = 300  # units that are mended though their weights hold, which costs about one fit
+_MOST_TOO_LOW = 300  # units that are mended though their weights hold, which bounds the time
 _OVER_BUDGET = (
     f"Refitting them takes more than the budget of {mending.BUDGET:,} draws. Pass refit=True to "
     "lift it, or use a likelihood with heavier tails."
@@ -94,10 +94,10 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
 
 
 def _find_too_low(psis: leave_one_out.LeftOut, has_failed: Array) -> Array:
-    """Return which units to mend, so that the others' losses together are hardly too low.
+    """Return a mask of the units to mend, so that the others' losses together are hardly too low.
 
-    They are taken by the variance of their weights. To go by Pareto k, which is far noisier, would
-    leave just those whose draws lack their tail.
+    They are taken by the variance of their log weights. To go by Pareto k, which is far noisier,
+    would leave just those whose draws lack their tail.
     """
     shortfalls = np.where(has_failed, 0, psis.shortfalls)
     is_chosen = np.zeros(len(shortfalls), bool)

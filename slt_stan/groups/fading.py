@@ -21,7 +21,7 @@ class Unit:
     find_starts: Callable[[np.random.Generator], list[Array]]
     # From its power, and a start for each chain, to Stan's chains.
     make_chains: Callable[[float, Array], Sampler] | None = None
-    # The posterior's density without it, where that costs less than a difference.
+    # An untempered fit's density without it, where that costs less than a difference.
     without: LogDensity | None = None
 
 

@@ -14,7 +14,7 @@ from slt_stan import progress
 from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt
 from slt_stan.groups.fading import Fading, Source, Unit
-from slt_stan.groups.moving import Mover
+from slt_stan.groups.moving import MovableDraws
 from slt_stan.inference import continuation, verdict
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.target import make_tempered_density, thin
@@ -63,7 +63,7 @@ def mend(
     """
     budget = Budget(max_draws)
     density = make_tempered_density(source.target, inv_temp)
-    mover = Mover(density, source.draws, max(_MOVED_DRAWS // len(units), _FEWEST_MOVED))
+    movable = MovableDraws(density, source.draws, max(_MOVED_DRAWS // len(units), _FEWEST_MOVED))
     checked = thin(source.draws, _CHECKED_DRAWS)
     terms = np.hstack([*source.compute_terms(checked)])
 
@@ -81,7 +81,7 @@ def mend(
         left = []
         for unit in units:
             budget.spend(MOVING_COST)
-            if mended := _move(mover, *prepare(unit.number), is_searched=unit.has_failed):
+            if mended := _move(movable, *prepare(unit.number), is_searched=unit.has_failed):
                 results[unit.number] = mended
             if mended or not unit.is_worth_draws:
                 advance(1)
@@ -107,13 +107,13 @@ def _require_its_terms(unit: Unit, positions: Array, terms: Array) -> None:
 
 
 def _move(
-    mover: Mover, fadings: list[Fading], effort: Effort, *, is_searched: bool
+    movable: MovableDraws, fadings: list[Fading], effort: Effort, *, is_searched: bool
 ) -> Mended | None:
     """Return the loss from the fit's own draws, or None if they cannot be moved to give it."""
     mended = Mended(0.0)
     for fading in fadings:
         try:
-            moved = mover.move_to(fading.joint, effort.rng)
+            moved = movable.move_to(fading.joint, effort.rng)
             # A unit that sways the posterior may hold it away from a mode that no draw is near.
             if not moved or (
                 is_searched and not continuation.has_one_mode(fading, fading.draws, effort)

@@ -30,7 +30,7 @@ class Moved(NamedTuple):
     influence: Array  # of each of the fit's draws
 
 
-class Mover:
+class MovableDraws:
     """The draws of a fit, in coordinates in which they are about standard normal."""
 
     def __init__(self, density: LogDensity, draws: Array, used: int) -> None:
@@ -45,7 +45,7 @@ class Mover:
         self._stride = math.ceil(len(draws) / used)
 
     def move_to(self, density: LogDensity, rng: np.random.Generator) -> Moved | None:
-        """Return the ratio for this density, or None if the moved draws do not cover it."""
+        """Return the log ratio for this density, or None if the moved draws do not suit it."""
 
         def whitened(z: Array) -> tuple[Array, Array]:
             values, scores = density(self._to_positions(z))

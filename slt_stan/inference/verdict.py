@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from slt_stan.core import Array, bennett, mcse
+from slt_stan.core import Array, bennett, mcse, pareto
 from slt_stan.core.bridge import LARGE_TERM_SHARE, Bridged
 from slt_stan.doubts import Code, Doubt, Doubts, has_code
 
@@ -33,9 +33,7 @@ _MAX_SATURATED_SHARE = 0.05  # of transitions, that stop at the tree-depth limit
 MIN_OVERLAP = 0.3  # of a rung with the next
 # Effective draws of the log likelihood. A rung needs fewer, as it has only a part of the error.
 MIN_FIT_DRAWS, _MIN_RUNG_DRAWS = 400, 100
-# Importance weights have a variance up to the first Pareto k, and a usable mean up to the second
-# (Vehtari and others 2024, JMLR 25(72)).
-MILD_PARETO_K, MAX_PARETO_K = 0.5, 0.7
+MILD_PARETO_K, MAX_PARETO_K = pareto.MILD_K, pareto.MAX_K
 _LARGEST_TRUSTED_ERROR = 0.25  # the MCSE is a first-order one
 _LARGEST_SCATTER = 0.7  # nats between populations, beyond which their mean is biased
 _MOST_UNEVEN = 30  # draws for each effective one
