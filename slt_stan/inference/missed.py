@@ -7,7 +7,6 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.core.weights import ImportanceWeights
-from slt_stan.doubts import Doubt
 from slt_stan.inference import axis_modes, bridge, peaks, verdict
 from slt_stan.inference.search import SearchResult, search
 from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
@@ -23,9 +22,6 @@ _HESSIAN_ROWS = 600  # in all, though two peaks are always measured
 _SAME_LEVEL = 1  # nats: two ends that differ by more are not the same optimum
 _MOST_OF_THE_WAY = 0.3  # the share of the way to an optimum by which a draw may miss it
 _MOST_JOINED = 0.4  # the share of a mode's draws that may be joined to known ones, if it is new
-# A mode is a mere copy if its mean log prior and log likelihood are within these nats, plus these
-# sd, of the draws' means.
-_ALIKE_NATS, _ALIKE_SD = 0.3, 0.4
 
 
 class Mode(NamedTuple):
@@ -163,12 +159,12 @@ class _Weigher:
             scout = self._target.sampler(self._inv_temp, end[None])
         if scout:
             self._scouts_left -= 1
-            log_mass, drawn = _run_scout(self._target, self._density, scout, self._rng)
-        elif np.isfinite(log_mass) and is_optimum and (is_normal or has_valley):
-            drawn = drawn[weights.resample(_DRAWS, self._rng)]
-        else:
-            return
-        self._add(log_mass, drawn, is_normal)
+            scouted = _run_scout(self._target, self._density, scout, self._rng)
+            # A chain soon leaves a light mode that has only a shallow valley around it.
+            if self._add(*scouted, is_normal) or not np.isfinite(scouted[0]):
+                return
+        if np.isfinite(log_mass) and is_optimum and (is_normal or has_valley):
+            self._add(log_mass, drawn[weights.resample(_DRAWS, self._rng)], is_normal)
 
     def scout_from(self, starts: Array) -> None:
         """Add the modes that chains reach from these starts, unless one is known near them."""
@@ -179,10 +175,12 @@ class _Weigher:
                 if scout := self._target.sampler(self._inv_temp, start[None]):
                     self._add(*_run_scout(self._target, self._density, scout, self._rng), False)
 
-    def _add(self, log_mass: float, drawn: Array, is_normal: bool) -> None:
-        """Add the mode of these draws to `others`, if it has mass and is new."""
-        if np.isfinite(log_mass) and self._is_new(drawn, is_normal):
+    def _add(self, log_mass: float, drawn: Array, is_normal: bool) -> bool:
+        """Add the mode of these draws to `others` if it has mass and is new, and tell if so."""
+        is_added = bool(np.isfinite(log_mass)) and self._is_new(drawn, is_normal)
+        if is_added:
             self.others.append(Mode(log_mass - self._visited_log_mass, drawn))
+        return is_added
 
     def _is_new(self, drawn: Array, is_normal: bool) -> bool:
         """Return whether these draws are of a spike, or lie apart from all that are known."""
@@ -190,41 +188,6 @@ class _Weigher:
         is_spike = is_normal and not low < np.median(self._density(thin(drawn, 8))[0]) < high
         known = [*self._positions, *(mode.draws for mode in self.others)]
         return is_spike or _stays_apart(self._density, drawn, known)
-
-
-@np.errstate(all="ignore")
-def warnings(
-    target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
-) -> list[Doubt]:
-    """Search for modes that these draws miss, and return the doubts that they raise."""
-    return doubt_unvisited(target, positions, search_modes(target, inv_temp, positions, rng))
-
-
-@np.errstate(all="ignore")
-def doubt_unvisited(target: Target, positions: Array, others: list[Mode]) -> list[Doubt]:
-    """Return doubts about missed modes that would change an estimate, as a mere copy would not."""
-    if not others:
-        return []
-
-    def compute_parts(x: Array) -> Array:
-        """Return the log prior and the log likelihood, as columns."""
-        points = target.points(x)
-        return np.column_stack([points.prior, points.total])
-
-    visited = compute_parts(thin(np.concatenate(positions), 200))
-
-    def is_unlike(mode: Mode) -> bool:
-        parts = compute_parts(mode.draws)
-        if mode.origins is None:
-            shift, scatter = parts.mean(axis=0) - visited.mean(axis=0), visited.std(axis=0)
-        else:
-            # In pairs, the scatter of all the other parameters cancels.
-            differences = parts - compute_parts(mode.origins)
-            shift, scatter = differences.mean(axis=0), differences.std(axis=0)
-        return bool((np.abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter).any())
-
-    unlike = [mode for mode in others if is_unlike(mode)]
-    return verdict.of_unvisited(log_share(unlike))
 
 
 @np.errstate(all="ignore")

@@ -19,7 +19,9 @@ from slt_stan.doubts import Code, Doubt, Doubts, has_code
 FIT_R_HAT, MAX_R_HAT, PILOT_R_HAT, HOPELESS_R_HAT = 1.02, 1.05, 1.1, 1.3
 # Modes that hold less than this share are weighed by themselves and added, and need no crossing.
 LIGHT_SHARE = 0.02
-_NOTICED_SHARE = 0.05  # that a fit may miss
+# A fit may miss this share, unless that would move its mean log likelihood by so many sd. That is
+# about an MCSE.
+_NOTICED_SHARE, _NOTICED_PULL = 0.05, 0.015
 MOST_MODES = 6  # that hold mass, beyond which a proposal may well lack others
 # Shares of transitions that diverge: from which steps are made smaller, and from which those that
 # still do are a warning. Funnels, which lose the most mass for each, have a check of their own. A
@@ -278,15 +280,20 @@ def with_missed(visited: Judged, log_share: float) -> Judged:
     return whole.with_doubts(doubt) if gain > LIGHT_SHARE else whole
 
 
-def of_unvisited(log_share: float) -> list[Doubt]:
-    """Return a doubt of a fit that misses much. `log_share` is that mass over the visited mass."""
+def of_unvisited(log_share: float, pull: float) -> list[Doubt]:
+    """Return a doubt of a fit that misses much. `log_share` is that mass over the visited mass.
+
+    `pull` is how far it would move the mean log likelihood, in sd of the draws.
+    """
+    share = expit(log_share)
+    percent = float(f"{100 * share:.2g}")
     doubt = Doubt(
         Code.UNVISITED_MODE,
-        f"The chains never visit a mode that holds about {expit(log_share):.0%} of the posterior, "
-        "so every estimate from these draws may be far off. A prior that conflicts with the data "
-        'is the usual cause. Pass sampler="population", which weighs separate modes.',
+        f"The chains never visit a mode that holds about {percent:g}% of the posterior, "
+        "so every estimate from these draws may be off. A prior that conflicts with the data is "
+        'the usual cause. Pass sampler="population", which weighs separate modes.',
     )
-    return [doubt] if expit(log_share) > _NOTICED_SHARE else []
+    return [doubt] if share > _NOTICED_SHARE or pull > _NOTICED_PULL else []
 
 
 def of_crossing(diverged: float) -> list[Doubt]:

@@ -10,7 +10,7 @@ from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Miscompiled, Refused
-from slt_stan.inference import missed, verdict
+from slt_stan.inference import missed, unvisited, verdict
 from slt_stan.posterior import prior_checks
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.target import StanTarget
@@ -100,5 +100,5 @@ def _examine(target: StanTarget, inv_temp: float, positions: Array, seed: int) -
     with resources.one_thread(), np.errstate(all="ignore"):
         loss = target.measure_lost_mass(inv_temp, np.concatenate(positions))
         rng = np.random.default_rng(seed)
-        unvisited = missed.warnings(target, inv_temp, positions, rng)
-    return Coverage(tuple(unvisited), loss, positions=positions)
+        others = missed.search_modes(target, inv_temp, positions, rng)
+    return Coverage(tuple(unvisited.doubt(target, positions, others)), loss, positions=positions)

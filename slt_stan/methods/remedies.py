@@ -13,7 +13,7 @@ from slt_stan.core import mcse
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
-from slt_stan.inference import bridge, missed, multimodal, verdict
+from slt_stan.inference import bridge, multimodal, unvisited, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION
 from slt_stan.inference.exploration import Exploration
 from slt_stan.inference.smc import Annealing
@@ -183,9 +183,10 @@ def _has_boundary(explored: Exploration) -> bool:
 
 
 def _doubt_modes(explored: Exploration) -> list[Doubt]:
-    """Return a doubt if the pilot's chains miss a mode that is no mere copy of theirs."""
+    """Return a doubt if the pilot's chains miss a heavy mode that is no mere copy of theirs."""
     assert explored.chains
-    return missed.doubt_unvisited(explored.target, explored.chains[1], explored.others)
+    heavy, _ = unvisited.split_by_mass(explored.others)
+    return unvisited.doubt(explored.target, explored.chains[1], heavy)
 
 
 def _anneal_if_possible(work: FitWorkspace, explored: Exploration) -> Annealing | None:
@@ -233,7 +234,8 @@ def _draw_tuned(
         doubts = _doubt_modes(explored)
         if stats["diverging"].any():
             doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
-        positions = target.to_original(positions)
+        _, light = unvisited.split_by_mass(explored.others)
+        positions = target.to_original(unvisited.mix_in(target, positions, light, task.rng))
     fit = task.fit_at(positions, stats, "nuts", doubts)
     fit.attrs |= {
         fits.TOLERATED: verdict.RETUNED_DIVERGENCES,
@@ -249,6 +251,7 @@ def _describe_tuning(work: FitWorkspace, chains: Chains) -> str:
         "other coordinates": work.explored.target is not work.stan_target,
         "a dense metric": metric is not None and metric.ndim == 2,
         "smaller steps": chains.halvings,
+        "draws of a light mode mixed in": unvisited.split_by_mass(work.explored.others)[1],
         "deeper trees": chains.request.options.max_treedepth > work.task.options.max_treedepth,
     }
     made = " and ".join(change for change, is_made in changes.items() if is_made)
