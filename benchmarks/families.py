@@ -15,11 +15,12 @@ from benchmarks.modes import free_energy, tabulate
 from slt_stan import resources, theory, truths
 from slt_stan.dataset import Dataset
 from slt_stan.families.densities.latent import Mixture
+from slt_stan.families.densities.maxima import of_likelihood
 from slt_stan.inference import constants, verdict
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.exploration import explore
 from slt_stan.inference.labels import Labelled
-from tests.oracles import families, items, spare_unit
+from tests.oracles import families, heavy_tailed, items, spare_unit
 
 HALVES = [0.5, 0.5]
 TWO_NORMALS = truths.NormalMixtureTruth(HALVES, [-2, 2]).simulate(300, 1).data
@@ -129,4 +130,28 @@ def coefficients():
         )
 
 
-PARTS = (exact, spare_units, scatter, coefficients)
+def _find_maxima(number):
+    """Eight seeds' (maximum, whether it is settled), with one component more than the clusters."""
+    y, clusters = heavy_tailed.simulate(number)
+    density = slt.NormalMixture(clusters + 1, covariance="full").bind(Dataset({"y": y})).density
+    found = [of_likelihood(density, seed) for seed in range(8)]
+    return [(each.log_lik, each.is_settled) for each in found]
+
+
+def maxima():
+    """How far each seed's maximum lies below the best of all seeds, on heavy-tailed data."""
+    log_lik, is_settled = np.moveaxis(in_parallel(_find_maxima, range(200, 240)), 2, 0)
+    misses = log_lik.max(axis=1, keepdims=True) - log_lik
+    is_low = misses > 0.1
+    header("runs", "unsettled", "over 0.1 nats low", "… and settled", "the worst of those")
+    silent = misses[is_low & (is_settled == 1)]
+    row(
+        misses.size,
+        (is_settled == 0).sum(),
+        is_low.sum(),
+        len(silent),
+        f"{silent.max(initial=0):.1f}",
+    )
+
+
+PARTS = (exact, spare_units, scatter, maxima, coefficients)

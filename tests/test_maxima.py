@@ -8,6 +8,7 @@ from sklearn import datasets
 from sklearn.mixture import GaussianMixture
 
 import slt_stan as slt
+from tests.oracles import heavy_tailed
 
 NOISE = np.random.default_rng(0).normal(size=200)
 
@@ -47,6 +48,16 @@ def test_a_narrow_cluster_is_found_whatever_the_seed(broad, centre):
     exact = from_labels(y, np.arange(len(y)) < 10, "diag")
     assert [row["max_log_lik"] for row in found] == pytest.approx([exact] * 4, abs=1e-3)
     assert not any(row["warnings"] for row in found)
+
+
+def test_a_chance_streak_through_an_outlier_is_no_maximum():
+    """Five rows lie on a line with the outlier, and a component on them gains 6 nats."""
+    y, _ = heavy_tailed.simulate(41)
+    model = slt.NormalMixture(4, covariance="full")
+    found = [by_sbic(model, {"y": y}, seed)["max_log_lik"] for seed in range(8)]
+    peer = GaussianMixture(4, n_init=10, reg_covar=0.01, tol=1e-8, max_iter=2000, random_state=1)
+    assert np.ptp(found) < 0.05
+    assert min(found) > peer.fit(y).score(y) * len(y) - 1e-3
 
 
 @pytest.mark.parametrize(

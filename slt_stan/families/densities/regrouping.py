@@ -8,6 +8,7 @@ from slt_stan.families.densities.latent import Rows
 _LLOYD_STEPS = 5  # of k-means, which EM takes further
 _FEWEST_GATHERED = 3  # rows; fewer give a component no spread to start from
 _PLACES_COMPARED = 12  # for a tight spot; one with 5% of the rows is then hit every other time
+_MOST_TRADED = 3  # outliers in one move
 _MOST_MOVED = 0.7  # the share of the rows that a move may shake or leave out
 
 
@@ -25,7 +26,8 @@ def draw_change(rows: Rows, membership: Array, rng: np.random.Generator) -> Arra
     Those that put a component elsewhere are the split and merge of Ueda and others (2000, Neural
     Computation 12).
     """
-    moves = (_shake, _thin, _hand_over, _split_another, _split_another, _found_anew, _found_anew)
+    relocations = (_split_another, _found_anew)
+    moves = (_shake, _thin, _hand_over, _trade_outliers, *2 * relocations)
     return moves[rng.integers(len(moves))](rows, membership, rng)
 
 
@@ -45,6 +47,16 @@ def _hand_over(rows: Rows, membership: Array, rng: np.random.Generator) -> Array
     """Give part of one component to another."""
     giver, taker = rng.choice(len(membership), 2, replace=False)
     return _transfer(rows, membership, giver, taker, rng)
+
+
+def _trade_outliers(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Give a few outliers to other components. Each holds its own to itself, so EM never would."""
+    changed = membership.copy()
+    odds = _weigh_outliers(rows, membership)
+    for _ in range(rng.integers(1, _MOST_TRADED + 1)):
+        row = _draw_row(odds, rng)
+        changed[:, row] = np.roll(membership[:, row], rng.integers(1, len(membership)))
+    return changed
 
 
 def _split_another(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
@@ -119,13 +131,18 @@ def _gather(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
     kind = rng.integers(3)
     odds = rows.counts
     if kind == 0:
-        people = membership * rows.counts + np.finfo(float).tiny
-        centres = people @ places / people.sum(axis=1, keepdims=True)
-        odds = odds * _squared_distances(places, membership.T @ centres) ** 2
+        odds = _weigh_outliers(rows, membership)
     tried = _PLACES_COMPARED if kind == 1 else 1
     around = [_squared_distances(places, places[_draw_row(odds, rng)]) for _ in range(tried)]
     tightest = min(around, key=lambda distances: np.partition(distances, size - 1)[size - 1])
     return np.argpartition(tightest, size - 1)[:size]
+
+
+def _weigh_outliers(rows: Rows, membership: Array) -> Array:
+    """Return odds for the rows that rise steeply with the distance from their components."""
+    people = membership * rows.counts + np.finfo(float).tiny
+    centres = people @ rows.places / people.sum(axis=1, keepdims=True)
+    return np.asarray(rows.counts * _squared_distances(rows.places, membership.T @ centres) ** 2)
 
 
 def _squared_distances(places: Array, centre: Array) -> Array:

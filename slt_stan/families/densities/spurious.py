@@ -54,7 +54,8 @@ def is_spurious(density: Latent, position: Array) -> bool:
     people = density.memberships(position[None])[0] * density.rows.counts
     root = normal.root(raw)[0]
     inverse = np.linalg.inv(root)
-    pooled = np.average(inverse.mT @ inverse, axis=0, weights=people.sum(axis=1))
+    covariances = inverse.mT @ inverse
+    pooled = np.average(covariances, axis=0, weights=people.sum(axis=1))
     widths = 1 / np.linalg.eigvalsh(root.mT @ pooled @ root)  # over the pooled variance
     narrowest, widest = widths[:, -1], widths[:, 0]
     # The best of the n^d planes through d observations gains about d log n, and the component's
@@ -73,7 +74,11 @@ def is_spurious(density: Latent, position: Array) -> bool:
             # So few are flat in some direction wherever they lie. Only their distance can count.
             evidence = -members @ np.log(np.maximum(1 - shares, np.finfo(float).eps))
         elif np.average(shares, weights=members) < _MOST_MEMBERS:
-            evidence = -np.diff(density.log_lik(np.vstack([position, widened]))).item()
+            # A streak may keep its length, or an outlier at its end would count for its narrowness.
+            variances = normal.fit_variances(pooled + covariances[component])
+            as_long = _widen(density, raw, int(component), variances)
+            narrow, *wide = density.log_lik(np.vstack([position, widened, as_long]))
+            evidence = narrow - max(wide)
         else:
             continue
         if evidence < by_chance:
