@@ -55,9 +55,10 @@ def test_a_chance_streak_through_an_outlier_is_no_maximum():
     y, _ = heavy_tailed.simulate(41)
     model = slt.NormalMixture(4, covariance="full")
     found = [by_sbic(model, {"y": y}, seed)["max_log_lik"] for seed in range(8)]
-    peer = GaussianMixture(4, n_init=10, reg_covar=0.01, tol=1e-8, max_iter=2000, random_state=1)
-    assert np.ptp(found) < 0.05
-    assert min(found) > peer.fit(y).score(y) * len(y) - 1e-3
+    settings = {"init_params": "random", "tol": 1e-6, "max_iter": 2000}
+    peers = [GaussianMixture(4, random_state=seed, **settings).fit(y) for seed in range(10)]
+    best = max(peer.score(y) for peer in peers if peer.weights_.min() > 0.05) * len(y)
+    assert min(found) > best and np.ptp(found) < 0.05
 
 
 @pytest.mark.parametrize(
