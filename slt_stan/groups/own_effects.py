@@ -1,5 +1,6 @@
 """Find each group's own parameters, and integrate them out of that group's likelihood."""
 
+import itertools
 import math
 
 import numpy as np
@@ -22,6 +23,7 @@ _MOST_NOISE = 0.05  # the variance of one group's term, from its quadrature
 # By the number of effects in a group: the draws at which the grid checks the Gauss rule, and the
 # most at which it is evaluated in that rule's place.
 _CHECKED_DRAWS, _GRID_DRAWS = {1: 24, 2: 2}, {1: 4000, 2: 400}
+_BEARING_DRAWS = 4  # between which each shared coordinate is swapped, to see what it bears on
 _MOST_APART = 0.02  # nats between the two rules in a group's term, besides the random frames' noise
 _NOISE_SDS = 6  # how many standard deviations of that noise are allowed for
 # The relative changes of a term that count as none: when one coordinate moves, and when other
@@ -193,9 +195,8 @@ class GroupTerms:
         rule, layout = self._grid, self._layout
         assert rule and layout
         most = _GRID_DRAWS[layout.width]
-        marginals = interpolate(
-            lambda rows: rule.log_marginals(positions[rows]), positions[:, layout.outer], most
-        )
+        points = positions[:, self._find_bearing(layout, positions)]
+        marginals = interpolate(lambda rows: rule.log_marginals(positions[rows]), points, most)
         if marginals is None:
             # Between the draws that are taken, it is as if the chain had stayed.
             step = math.ceil(len(positions) / most)
@@ -203,6 +204,21 @@ class GroupTerms:
             positions = positions[::step]
             return np.asarray(self._with_marginals(positions, rule.log_marginals(positions))[taken])
         return self._with_marginals(positions, marginals)
+
+    def _find_bearing(self, layout: Layout, positions: Array) -> Array:
+        """Return the shared coordinates that bear on the effects' prior or on their groups' terms.
+
+        They may be few among many, where only the groups of one observation have own effects.
+        """
+        own = layout.blocks[layout.blocks >= 0]
+        is_moved = np.r_[-1, layout.outer][:, None] == np.arange(positions.shape[1])
+        bears = np.zeros(len(layout.outer), bool)
+        for draw, other in itertools.pairwise(thin(positions, _BEARING_DRAWS)):
+            points = np.where(is_moved, other, draw)
+            terms = self._probe(draw, points)[:, self._owning]
+            seen = np.hstack([terms, self._target.prior(points)[1][:, own]])
+            bears |= ~np.isclose(seen[1:], seen[0], _SWAP_TOLERANCE, _SWAP_TOLERANCE).all(axis=1)
+        return np.asarray(layout.outer[bears])
 
     def _integrate_by_gauss_rule(self, positions: Array, *, to_reweigh: bool) -> Array:
         """Return (draw, group) by a Gauss rule about the mode of each group's effects."""

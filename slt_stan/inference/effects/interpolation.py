@@ -24,7 +24,9 @@ def interpolate(evaluate: Callable[[Array], Array], points: Array, most: int) ->
     points = points[:, np.ptp(points, axis=0) > 0]
     size = points.shape[1]
     if not size:
-        return np.repeat(evaluate(np.zeros(1, int)), len(points), axis=0)
+        values = evaluate(np.linspace(0, len(points) - 1, _FIRST_POINTS, dtype=int))
+        is_constant = values.std(axis=0).max() < _COLUMN_ERROR
+        return np.tile(values.mean(axis=0), (len(points), 1)) if is_constant else None
     if size > _MOST_DIMENSIONS:
         return None
     points = (points - points.mean(axis=0)) / points.std(axis=0)
