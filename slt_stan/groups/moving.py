@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array, LogDensity, affine
-from slt_stan.core.weights import ImportanceWeights
+from slt_stan.core.weights import ImportanceWeights, count_effective
 from slt_stan.inference import verdict
 from slt_stan.inference.metric import Metric
 
@@ -20,6 +20,7 @@ _GOOD_SHARE = 0.95  # of effective draws, at which the map is improved no furthe
 _LEAST_SHARE = 0.5
 _DRAWS_PER_DIMENSION = 4  # below which the posterior's correlations are ignored
 _WIDENING = 1.2  # of the stretch, for a density whose tails are heavier than the fit's
+_ONE_STAYS_IN = 3  # draws
 _PRECISION = 0.15  # nats, for one unit
 
 
@@ -66,16 +67,33 @@ class MovableDraws:
         return None
 
     def _weigh(self, density: LogDensity, to: affine.Map, rows: slice) -> Moved | None:
-        """Return the ratio from these draws under the map, or None if their weights are uneven."""
-        values = density(self._to_positions(to.apply(self._white[rows])))[0]
-        weights = ImportanceWeights(values - self._log_densities[rows] + to.log_jacobian)
-        if not weights.effective_size > _LEAST_SHARE * len(values):
+        """Return the ratio from these draws under the map, or None if their weights are uneven.
+
+        Some draws stay, and all are weighed against the mixture of the two kinds (Owen and Zhou
+        2000, JASA 95). A map shifts draws out of a funnel's neck, and none would show its mass.
+        """
+        z, own = self._white[rows], self._log_densities[rows]
+        stays = np.arange(len(z)) % _ONE_STAYS_IN == 0
+        points = np.where(stays[:, None], z, to.apply(z))
+        other = self._density(self._to_positions(np.where(stays[:, None], to.undo(z), points)))[0]
+        if_stayed = np.where(stays, own, other)
+        if_moved = np.where(stays, other, own) - to.log_jacobian
+        mixture = np.logaddexp(np.log(stays.mean()) + if_stayed, np.log1p(-stays.mean()) + if_moved)
+        weights = ImportanceWeights(density(self._to_positions(points))[0] - mixture)
+
+        # This is known to average zero, and takes out the noise that the mixture adds.
+        control = np.exp(if_moved - mixture) - 1
+        if not np.isfinite(weights.relative + control).all():
             return None
-        if not verdict.are_sound_weights(weights.relative[None], _PRECISION):
+        slope = np.linalg.lstsq((control - control.mean())[:, None], weights.relative)[0]
+        steadied = weights.relative - slope * control
+        relative = steadied / steadied.mean()
+        is_even = count_effective(relative) > _LEAST_SHARE * len(z) and steadied.mean() > 0
+        if not (is_even and verdict.are_sound_weights(relative[None], _PRECISION)):
             return None
         influence = np.zeros(len(self._white))
-        influence[rows] = (weights.relative - 1) * len(influence) / len(values)
-        return Moved(weights.log_mean, influence)
+        influence[rows] = (relative - 1) * len(influence) / len(z)
+        return Moved(weights.log_mean + math.log(steadied.mean()), influence)
 
     def _to_positions(self, z: Array) -> Array:
         """Return the positions that have these whitened coordinates."""
