@@ -127,15 +127,61 @@ def test_a_group_whose_effect_falls_back_on_a_prior_that_is_far_from_normal(prio
     assert_agrees(found, np.log(alone / both[:, None]).sum(), mcse_below=0.2)
 
 
+def loo_on_a_grid(terms, log_prior):
+    """From (node, observation) and each node's log prior."""
+    whole = special.logsumexp(log_prior + terms.sum(axis=1))
+    without = (np.delete(terms, k, axis=1).sum(axis=1) for k in range(terms.shape[1]))
+    return sum(special.logsumexp(log_prior + each) - whole for each in without)
+
+
 @pytest.mark.parametrize(
-    ("bound", "model", "is_cut"),
+    ("bound", "likelihood", "terms", "refits"),
     [
-        ("max(y)", "t ~ exponential(0.2); y ~ uniform(0, t);", True),
-        pytest.param("0", "t ~ exponential(0.2); y ~ uniform(0, t);", True, marks=pytest.mark.full),
-        pytest.param("0", "t ~ uniform(0, 1.2); y ~ normal(t, 1);", False, marks=pytest.mark.full),
+        ("lower=max(y)", "y ~ uniform(0, t)", lambda y, t: stats.uniform.logpdf(y, 0, t), 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [
+                ("lower=0", "y ~ uniform(0, t)", lambda y, t: stats.uniform.logpdf(y, 0, t), 1),
+                (
+                    "lower=0, upper=min(y)",
+                    "target += exponential_lpdf(y - t | 1)",
+                    stats.expon.logpdf,
+                    1,
+                ),
+                (
+                    "lower=0, upper=10 * max(y)",
+                    "y ~ normal(t, 2)",
+                    lambda y, t: stats.norm.logpdf(y, t, 2),
+                    0,
+                ),
+            ]
+        ),
     ],
 )
-def test_an_edge_that_an_observation_sets_is_reported(bound, model, is_cut):
-    text = f"data {{ vector[5] y; }} parameters {{ real<lower={bound}> t; }} model {{ {model} }}"
-    fit = slt.sample(slt.StanModel(text, observed="y"), {"y": [0.3, 1.2, 0.8, 1.9, 3.4]}, seed=1)
-    assert any("rule out" in warning for warning in slt.loo(fit).warnings) == is_cut
+def test_an_observation_that_sets_an_edge_is_refitted(bound, likelihood, terms, refits):
+    y, t = np.array([0.3, 1.2, 0.8, 1.9, 3.4]), np.linspace(1e-4, 60, 300_000)
+    model = slt.StanModel(
+        f"""data {{ vector[5] y; }} parameters {{ real<{bound}> t; }}
+        model {{ t ~ exponential(0.2); {likelihood}; }}""",
+        observed="y",
+    )
+    fit = slt.sample(model, {"y": y}, seed=1)
+    assert_agrees(slt.loo(fit), loo_on_a_grid(terms(y, t[:, None]), -0.2 * t), mcse_below=0.05)
+    assert sum("rules out" in warning for warning in slt.loo(fit, refit=False).warnings) == refits
+
+
+@pytest.mark.full
+def test_every_observation_on_the_edge_of_a_band_is_refitted():
+    """Few random starts are possible, so the remedy for the divergences starts from the draws."""
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=15)
+    y = 1 + x + rng.uniform(-1, 1, 15)
+    model = slt.StanModel(
+        """data { vector[15] x, y; } parameters { real a, b; }
+        model { a ~ normal(1, 1); b ~ normal(1, 1); y ~ uniform(a + b * x - 1, a + b * x + 1); }""",
+        observed="y",
+    )
+    a, b = (each.reshape(-1, 1) for each in np.meshgrid(*2 * [np.linspace(0, 2, 700)]))
+    terms, log_prior = stats.uniform.logpdf(y, a + b * x - 1, 2), -((a - 1) ** 2 + (b - 1) ** 2) / 2
+    found = slt.loo(slt.sample(model, {"x": x, "y": y}, seed=1))
+    assert_agrees(found, loo_on_a_grid(terms, log_prior[:, 0]), mcse_below=0.05)

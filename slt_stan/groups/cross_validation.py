@@ -46,28 +46,28 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
     needs_all = units.are_tied and (can_afford_all if refit is None else refit)
     if not needs_all:
         units.refuse_tied_groups()
-    is_needed = (has_failed | needs_all) & (refit is not False)
-    is_wanted = is_needed | (_find_too_low(psis, has_failed) & (refit is not False))
-
-    losses, is_refitted = psis.losses.copy(), np.zeros(len(has_failed), bool)
-    errors, influence, doubts, remedy = [psis.total.mcse], np.zeros(1), [], units.remedy
+    at_edges, doubts = units.refit_at_edges(refits=refit is not False)
+    refits = [([number], mended) for number, mended in at_edges.items()]
+    may_refit = ~np.isin(np.arange(len(has_failed)), list(at_edges)) & (refit is not False)
+    is_needed = (has_failed | needs_all) & may_refit
+    is_wanted = is_needed | (_find_too_low(psis, has_failed) & may_refit)
+    remedy = units.remedy
     if is_wanted.any():
         sets = _find_equal_units(units, is_wanted, psis.pareto_k)
         is_worth_draws = is_needed | (psis.pareto_k > verdict.MILD_PARETO_K)
         wanted = [mending.Wanted(k, is_needed[k], is_worth_draws[k]) for k in sets]
         results, remedy = _refit(units, wanted, refit)
-        for first, mended in results.items():
-            if mended:
-                equal = sets[first]
-                losses[equal], is_refitted[equal] = mended.loss, True
-                errors.append(len(equal) * mended.mcse)
-                influence = influence + len(equal) * mended.influence
-                doubts += [d.about(f"Without {units.name_unit(first)}") for d in mended.doubts]
-    if is_refitted.any():
-        others = leave_one_out.losses(units.blocks(is_refitted), units.shape, inv_temp)
-        errors[0] = others.total.mcse
+        refits += [(sets[first], mended) for first, mended in results.items() if mended]
+
+    losses, is_refitted = psis.losses.copy(), np.zeros(len(has_failed), bool)
+    for equal, mended in refits:
+        losses[equal], is_refitted[equal] = mended.loss, True
+        doubts += [d.about(f"Without {units.name_unit(equal[0])}") for d in mended.doubts]
+    rest = psis
+    if refits:
+        rest = leave_one_out.losses(units.blocks(is_refitted), units.shape, inv_temp)
     shortfall = psis.shortfalls[~is_refitted].sum()
-    error = math.hypot(*errors, mcse.standard_error(influence[None]), shortfall)
+    error = math.hypot(rest.total.mcse, _combine_errors(refits), shortfall)
 
     if not is_refitted.all():
         units.refuse_tied_groups(remedy if is_needed.any() else "")
@@ -80,7 +80,6 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
             f"{units.name_unit(left[0])}). {remedy}"
         )
         doubts.append(Doubt(Code.INFLUENTIAL_OBSERVATIONS, text))
-    doubts += units.doubt_support()
     notes = []
     if is_refitted.any():
         why = "their effects cannot be integrated out" if needs_all else "reweighting fell short"
@@ -91,6 +90,13 @@ def validate(units: Units, inv_temp: float, refit: bool | None) -> Validated:
     return Validated(
         losses, error, psis.log_predictive, psis.pareto_k, limit, is_refitted, doubts, notes
     )
+
+
+def _combine_errors(refits: list[tuple[list[int], mending.Mended]]) -> float:
+    """Return the MCSE of the refitted losses' sum. Each refit stands for a list of equal units."""
+    own = [len(equal) * mended.mcse for equal, mended in refits]
+    influence = sum(len(equal) * mended.influence for equal, mended in refits)
+    return math.hypot(*own, mcse.standard_error(np.atleast_2d(influence)))
 
 
 def _find_too_low(psis: leave_one_out.LeftOut, has_failed: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -13,12 +13,13 @@ from slt_stan.draws.fits import MODE, Fit
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
 from slt_stan.families.posterior import FamilyPosterior
-from slt_stan.groups import mending
+from slt_stan.groups import edges, mending
 from slt_stan.groups.fading import Source
+from slt_stan.groups.mending import Mended
 from slt_stan.groups.of_families import FamilySource
 from slt_stan.groups.of_programs import ProgramSource
 from slt_stan.groups.own_effects import GroupTerms, Tied
-from slt_stan.inference import bridge
+from slt_stan.inference.verdict import Judged
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import stored_name
 from slt_stan.posterior.target import StanTarget
@@ -66,38 +67,35 @@ class LeavingOut:
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
-    def is_cut_by_data(self) -> bool:
-        """Tell whether the observed values rule out parameter values close to the draws."""
+    def find_edges(self) -> dict[int, Iterable[Posterior]]:
+        """Return what `edges.find` does, for a fit that may have an edge."""
         if not self._posterior:
-            return False
-        if self._posterior.has_bound_from_data:
-            return True
-
-        def measure(engine: Engine, target: StanTarget, positions: Array) -> bool:
-            def within_prior(x: Array) -> tuple[Array, Array]:
-                values, scores = target.joint(x)
-                return np.where(np.isfinite(target.prior(x)[0]), values, 0), scores
-
-            return bridge.has_boundary(within_prior, positions)
-
-        # NUTS diverges at such an edge, so a run that did not needs no look.
+            return {}
+        # NUTS diverges at an edge that is not declared, so a run that did not needs no look.
         tree = self._fit.tree
         diverging = tree["sample_stats"].dataset.get("diverging")
         is_smooth = tree.attrs.get("sampler") == "nuts" and not np.any(diverging)
-        try:
-            return not is_smooth and self._run(measure)
-        except Refused:
-            return False
+        if is_smooth and not self._posterior.has_bound_from_data:
+            return {}
+        return edges.find(self._fit, self._posterior, self._seed)
 
-    def refit(
-        self, groups: Sequence[mending.Wanted], max_draws: int
-    ) -> dict[int, mending.Mended | None]:
+    def refit_at_edge(self, number: int, choices: Iterable[Posterior]) -> Mended | None:
+        """Return the loss of an observation that `find_edges` gave, or None if no choice serves."""
+
+        def refit(changed: Posterior, _: Engine, target: StanTarget, x: Array) -> Mended | None:
+            assert self._constant
+            return edges.refit(changed, target, x[:, -1], number, self._constant, self._seed)
+
+        results = (self._run(functools.partial(refit, each), each) for each in choices)
+        return next(filter(None, results), None) if self._constant else None
+
+    def refit(self, groups: Sequence[mending.Wanted], max_draws: int) -> dict[int, Mended | None]:
         """Return what `mending.mend` does for these groups."""
         fit, posterior = self._fit, self._posterior or self._fit.posterior()
         members = self._given_members
         modes = fit.tree["sample_stats"].dataset.get(MODE)
 
-        def mend(source: Source) -> dict[int, mending.Mended | None]:
+        def mend(source: Source) -> dict[int, Mended | None]:
             return mending.mend(
                 source,
                 np.arange(posterior.observations.term_count) if members is None else members,
@@ -110,7 +108,7 @@ class LeavingOut:
 
         def mend_on(
             engine: Engine, target: StanTarget, positions: Array
-        ) -> dict[int, mending.Mended | None]:
+        ) -> dict[int, Mended | None]:
             draws = np.concatenate(positions)
             return mend(ProgramSource(posterior, engine, target, draws, fit.inv_temp, self._seed))
 
@@ -142,12 +140,20 @@ class LeavingOut:
         posterior = self._fit.posterior()
         return None if posterior.why_no_terms or posterior.program.why_no_target else posterior
 
-    def _run(self, job: Callable[[Engine, StanTarget, Array], T]) -> T:
+    @functools.cached_property
+    def _constant(self) -> Judged | None:
+        """The log constant of the fit's own density."""
+        return self._run(lambda _, target, x: edges.measure_constant(target, x, self._seed))
+
+    def _run(
+        self, job: Callable[[Engine, StanTarget, Array], T], changed: Posterior | None = None
+    ) -> T:
         """Return what `job` makes of the fit's thinned positions, (chain, draw, dimension).
 
         It runs on the interpreter where it can, since Newton's method takes many small batches.
+        The target is that of the `changed` posterior, if one is given.
         """
-        posterior = self._posterior
+        posterior = changed or self._posterior
         assert posterior
         shape = self._fit.total.shape
         step = max(1, min(_MOST_THINNING, math.prod(shape) // _FEWEST_DRAWS))

@@ -102,15 +102,21 @@ class Units:
             raise InputError(f"refit=True cannot be used on this fit's {self.kind}. {self.remedy}")
         return self._leaving_out.refit(units, max_draws)
 
-    def doubt_support(self) -> list[Doubt]:
-        """Return a doubt if leaving a unit out may open parameter values that no draw can have."""
+    def refit_at_edges(self, *, refits: bool) -> tuple[dict[int, Mended], list[Doubt]]:
+        """Return the losses of observations that set an edge of the posterior, or else a doubt."""
+        found = self._leaving_out.find_edges()
+        is_plain = self._terms is None and self._fit.inv_temp == 1
+        results = {}
+        for number, choices in found.items() if refits and is_plain else ():
+            if mended := self._leaving_out.refit_at_edge(number, choices):
+                results[number] = mended
         text = (
-            "The observed values rule out a part of the parameter space, as the largest does under "
-            "uniform(0, t). Leaving that one out opens a part that no draw is in, so LOO may be "
-            "nats too low. Compare such models by the free energy."
+            "An observation rules out a part of the parameter space, as the largest does under "
+            "uniform(0, t), and it could not be refitted. No draw is in the part that opens "
+            "without it, so LOO may be nats too low. Compare such models by the free energy."
         )
-        is_cut = self._leaving_out.is_cut_by_data()
-        return [Doubt(Code.INFLUENTIAL_OBSERVATIONS, text)] if is_cut else []
+        is_whole = len(results) == len(found)
+        return results, [] if is_whole else [Doubt(Code.INFLUENTIAL_OBSERVATIONS, text)]
 
     def refuse_tied_groups(self, why_not_refitted: str = "") -> None:
         """Raise if these are groups whose terms are given their own effects."""

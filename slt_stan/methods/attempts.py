@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xarray as xr
 
-from slt_stan.core import mcse
+from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code
 from slt_stan.draws import fits
 from slt_stan.inference import verdict
@@ -19,6 +19,7 @@ from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.task import Task
 from slt_stan.posterior.target import StanTarget
+from slt_stan.results import NoStart
 
 
 class Fault(NamedTuple):
@@ -111,6 +112,7 @@ class FitWorkspace:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.advance: Callable[[float], object] = lambda draws: None
+        self.stan_fit: xr.DataTree | None = None  # from the program's own chains, once they ran
 
     @functools.cached_property
     def effort(self) -> Effort:
@@ -132,4 +134,21 @@ class FitWorkspace:
     @functools.cached_property
     def explored(self) -> Exploration:
         """New chains of NUTS, where the mass is and in coordinates that suit them."""
-        return explore(self.stan_target, self.task.inv_temp, self.effort, may_anneal=False)
+        run = functools.partial(
+            explore, inv_temp=self.task.inv_temp, effort=self.effort, may_anneal=False
+        )
+        try:
+            return run(self.stan_target)
+        except NoStart:
+            if self.stan_fit is None or "posterior" not in self.stan_fit.children:
+                raise
+            task = self.task.with_options(inits=self._take_last_draws(fits.Fit(self.stan_fit)))
+        self.stan_target = task.make_stan_target(task.settings.chain_options)
+        return run(self.stan_target)
+
+    def _take_last_draws(self, fit: fits.Fit) -> list[dict[str, Array]]:
+        """Return the parameters at the end of each of the fit's chains."""
+        parameters = self.task.posterior.to_parameters(fit.variables())
+        length = fit.total.shape[1]
+        rows = range(length - 1, fit.total.size, length)
+        return [{name: values[row] for name, values in parameters.items()} for row in rows]

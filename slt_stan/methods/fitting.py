@@ -109,13 +109,14 @@ class StanChains(FitMethod):
 
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
         try:
-            return task.fit_chains()
+            work.stan_fit = task.fit_chains()
         except NoStart:
             # Stan's random starts lie near zero, where the density may underflow.
             inits = _draw_inits_from_prior(work) if task.options.inits is None else None
             if not inits:
                 raise
-        return task.with_options(inits=inits).fit_chains()
+            work.stan_fit = task.with_options(inits=inits).fit_chains()
+        return work.stan_fit
 
 
 def _draw_inits_from_prior(work: FitWorkspace) -> list[dict[str, Array]] | None:
