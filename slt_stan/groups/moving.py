@@ -17,7 +17,7 @@ from slt_stan.inference.metric import Metric
 _FITTING_DRAWS = 100
 _GOOD_SHARE = 0.95  # of effective draws, at which the map is improved no further
 # Below this share the map does not suit the posterior, as on a curved ridge, and the ratio is low.
-_LEAST_SHARE = 0.5
+_LEAST_SHARE = 0.3
 _DRAWS_PER_DIMENSION = 4  # below which the posterior's correlations are ignored
 _WIDENING = 1.2  # of the stretch, for a density whose tails are heavier than the fit's
 _ONE_STAYS_IN = 3  # draws
