@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from slt_stan.groups.mending import Mended
 from slt_stan.groups.of_families import FamilySource
 from slt_stan.groups.of_programs import ProgramSource
 from slt_stan.groups.own_effects import GroupTerms, Tied
+from slt_stan.inference import bridge
 from slt_stan.inference.verdict import Judged
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import stored_name
@@ -67,27 +68,24 @@ class LeavingOut:
         sizes = [math.prod(draws[name].shape[2:]) for name in names if name in draws]
         return _MOST_FOR_AN_EFFECT * sum(sizes) > len(self._members)
 
-    def find_edges(self) -> dict[int, Iterable[Posterior]]:
-        """Return what `edges.find` does, for a fit that may have an edge."""
-        if not self._posterior:
-            return {}
-        # NUTS diverges at an edge that is not declared, so a run that did not needs no look.
-        tree = self._fit.tree
-        diverging = tree["sample_stats"].dataset.get("diverging")
-        is_smooth = tree.attrs.get("sampler") == "nuts" and not np.any(diverging)
-        if is_smooth and not self._posterior.has_bound_from_data:
-            return {}
-        return edges.find(self._fit, self._posterior, self._seed)
+    def find_edges(self) -> list[int]:
+        """Return the observations that set an edge of the posterior."""
+        return self._probed.find_edges() if self._may_have_edges() else []
 
-    def refit_at_edge(self, number: int, choices: Iterable[Posterior]) -> Mended | None:
-        """Return the loss of an observation that `find_edges` gave, or None if no choice serves."""
+    def refit_at_edge(self, number: int) -> Mended | None:
+        """Return the loss of such an observation, or None if no replacement for it serves."""
+        constant = self._constant
+        if not constant:
+            return None
 
-        def refit(changed: Posterior, _: Engine, target: StanTarget, x: Array) -> Mended | None:
-            assert self._constant
-            return edges.refit(changed, target, x[:, -1], number, self._constant, self._seed)
+        def refit(changed: edges.Probed, _: Engine, target: StanTarget, x: Array) -> Mended | None:
+            return edges.refit(changed, target, x[:, -1], number, constant)
 
-        results = (self._run(functools.partial(refit, each), each) for each in choices)
-        return next(filter(None, results), None) if self._constant else None
+        for changed in self._probed.loosen(np.array([number])):
+            job = functools.partial(refit, changed)
+            if not changed.sets_edge(number) and (mended := self._run(job, changed.posterior)):
+                return mended
+        return None
 
     def refit(self, groups: Sequence[mending.Wanted], max_draws: int) -> dict[int, Mended | None]:
         """Return what `mending.mend` does for these groups."""
@@ -139,6 +137,36 @@ class LeavingOut:
             return None
         posterior = self._fit.posterior()
         return None if posterior.why_no_terms or posterior.program.why_no_target else posterior
+
+    def _may_have_edges(self) -> bool:
+        """Tell whether a bound is declared from the data, or the likelihood ends near the draws."""
+        if not self._posterior:
+            return False
+        if self._posterior.has_bound_from_data:
+            return True
+
+        def measure(engine: Engine, target: StanTarget, positions: Array) -> bool:
+            def within_prior(x: Array) -> tuple[Array, Array]:
+                values, scores = target.joint(x)
+                return np.where(np.isfinite(target.prior(x)[0]), values, 0), scores
+
+            return bridge.has_boundary(within_prior, positions)
+
+        # NUTS diverges at such an edge, so a run that did not needs no look.
+        tree = self._fit.tree
+        diverging = tree["sample_stats"].dataset.get("diverging")
+        is_smooth = tree.attrs.get("sampler") == "nuts" and not np.any(diverging)
+        try:
+            return not is_smooth and self._run(measure)
+        except Refused:
+            return False
+
+    @functools.cached_property
+    def _probed(self) -> edges.Probed:
+        fit = self._fit
+        # Under "auto", a replacement that the program rejects would be tried again on CmdStan.
+        engine = fit.tree.attrs.get("engine", fit.engine)
+        return edges.Probed(*fit.model_and_data(), engine, fit.variables(), self._seed)
 
     @functools.cached_property
     def _constant(self) -> Judged | None:

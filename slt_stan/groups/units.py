@@ -107,8 +107,8 @@ class Units:
         found = self._leaving_out.find_edges()
         is_plain = self._terms is None and self._fit.inv_temp == 1
         results = {}
-        for number, choices in found.items() if refits and is_plain else ():
-            if mended := self._leaving_out.refit_at_edge(number, choices):
+        for number in found if refits and is_plain else ():
+            if mended := self._leaving_out.refit_at_edge(number):
                 results[number] = mended
         text = (
             "An observation rules out a part of the parameter space, as the largest does under "

@@ -186,8 +186,9 @@ class _Weigher:
         """Return whether these draws are of a spike, or lie apart from all that are known."""
         low, high = self._usual_range
         is_spike = is_normal and not low < np.median(self._density(thin(drawn, 8))[0]) < high
-        known = [*self._positions, *(mode.draws for mode in self.others)]
-        return is_spike or _stays_apart(self._density, drawn, known)
+        # A spike may lie among the chains' draws, but it must not be weighed twice.
+        known = [*([] if is_spike else self._positions), *(mode.draws for mode in self.others)]
+        return not known or _stays_apart(self._density, drawn, known)
 
 
 @np.errstate(all="ignore")

@@ -91,13 +91,15 @@ class AcrossModes:
         return _why_no_populations(work.task)
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        return unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
+        return unless_it_fails(functools.partial(self._run, work, earlier))
 
-    def _run(self, work: FitWorkspace, best: Attempt) -> Outcome[Attempt]:
+    def _run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        best = choose_best(earlier)
+        has_missed = any(Code.UNVISITED_MODE in attempt.faults for attempt in earlier)
         with sampling_in_numpy(work):
             explored = work.explored
             is_slow = best.open_faults == [Code.CHAINS_DISAGREE] and not best.is_split
-            if is_slow and not explored.has_modes:
+            if is_slow and not (explored.has_modes or has_missed):
                 return Outcome([], "the chains are only slow")
             if not _is_small_enough(explored):
                 return Outcome([], "there are too many parameters")
