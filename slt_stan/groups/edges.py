@@ -27,7 +27,7 @@ from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.target import StanTarget
 from slt_stan.results import InputError, MachineError, StanError
 
-_PROBES = 2000
+_PROBES = 600
 _DRAWS = 2000  # of each chain, for the changed data
 # Replacements, as places in the range of the observed values. The first few are for the search.
 _PLACES, _SEARCHED = np.array([4, -1, 9, 0, 8, 2, 6, 3, 5, 1, 7]) / 8, 5

@@ -21,6 +21,7 @@ _WIDEST_AXIS = 1500.0  # nats: the log of the range of floating point, which no 
 _HESSIAN_ROWS = 600  # in all, though two peaks are always measured
 _SAME_LEVEL = 1  # nats: two ends that differ by more are not the same optimum
 _MOST_OF_THE_WAY = 0.3  # the share of the way to an optimum by which a draw may miss it
+_MOST_STRAYS = 0.05  # the share of the draws, below which a mode counts as hardly visited
 _MOST_JOINED = 0.4  # the share of a mode's draws that may be joined to known ones, if it is new
 
 
@@ -64,8 +65,9 @@ def find_modes(
     searched: SearchResult,
     rng: np.random.Generator,
 ) -> list[Mode]:
-    """Return the modes that `positions`, (chain, draw, dimension), never visit, heaviest first."""
+    """Return the modes that `positions`, (chain, draw, dimension), hardly visit, heaviest first."""
     density = make_tempered_density(target, inv_temp)
+    positions = _without_strays(density, positions, searched, rng)
     x = thin(np.concatenate(positions), 1000)
     dimension = x.shape[1]
     ends = searched.ends
@@ -229,6 +231,26 @@ def _run_scout(
     is_sound = np.isfinite(estimate.mcse) and sampler.stats["diverging"].mean() < _FAILING
     log_mass = estimate.log_constant if is_sound else -math.inf
     return log_mass, drawn
+
+
+def _without_strays(
+    density: LogDensity, positions: Array, searched: SearchResult, rng: np.random.Generator
+) -> Array:
+    """Return the positions, with others in place of a few that lie at an optimum beyond a valley.
+
+    Chains that stray into a mode now and then may give it far less than its due.
+    """
+    x, optima, homes = np.concatenate(positions), searched.ends.optima, searched.from_draws.optima
+    if len(optima) < 2 or not len(homes):
+        return positions
+    spread = x.std(axis=0) + 1e-300
+    home = _nearest(np.median(x, axis=0)[None], homes, spread)
+    far = optima[~peaks.are_joined(density, optima, _nearest(optima, home, spread))]
+    is_stray = (_nearest(x, np.vstack([home, far]), spread) != home).any(axis=1)
+    if not 0 < is_stray.mean() < _MOST_STRAYS:
+        return positions
+    x[is_stray] = rng.choice(x[~is_stray], is_stray.sum())
+    return x.reshape(positions.shape)
 
 
 def _are_apart(density: LogDensity, ends: Array, x: Array, reached: Array) -> Array:

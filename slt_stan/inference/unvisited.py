@@ -17,7 +17,7 @@ from slt_stan.inference.target import Target, thin
 # A mode is a mere copy if its mean log prior and log likelihood are within these nats, plus these
 # sd, of the draws' means.
 _ALIKE_NATS, _ALIKE_SD = 0.3, 0.4
-_COMPARED_DRAWS = 200
+_COMPARED_DRAWS = 1000
 
 
 @np.errstate(all="ignore")
@@ -37,7 +37,8 @@ def doubt(target: Target, positions: Array, others: list[Mode]) -> list[Doubt]:
             shift, scatter = differences.mean(axis=0), differences.std(axis=0)
         if (np.abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter).any():
             unlike.append(mode)
-            pull += np.exp(mode.log_share) * abs(shift[1]) / visited[:, 1].std()
+            if _measure_held(visited[:, 1], parts[:, 1]) < np.exp(mode.log_share) / 2:
+                pull += np.exp(mode.log_share) * abs(shift[1]) / visited[:, 1].std()
     return verdict.of_unvisited(missed.log_share(unlike), pull)
 
 
@@ -58,13 +59,17 @@ def mix_in(target: Target, positions: Array, light: list[Mode], rng: np.random.G
     totals = target.points(x).total
     added = []
     for mode in light:
-        theirs = target.points(mode.draws).total
-        held = np.count_nonzero((theirs.min() <= totals) & (totals <= theirs.max()))
-        lacking = round(len(x) * math.exp(mode.log_share)) - held
+        held = _measure_held(totals, target.points(mode.draws).total)
+        lacking = round(len(x) * (math.exp(mode.log_share) - held))
         added.append(rng.permutation(mode.draws)[np.arange(lacking) % len(mode.draws)])
     drawn = rng.permutation(np.vstack(added))
     x[np.linspace(0, len(x), len(drawn), endpoint=False).astype(int)] = drawn
     return x.reshape(positions.shape)
+
+
+def _measure_held(totals: Array, of_mode: Array) -> float:
+    """Return the share of draws that a mode has already, judging by the log likelihoods."""
+    return float(np.mean((of_mode.min() <= totals) & (totals <= of_mode.max())))
 
 
 def _compute_parts(target: Target, x: Array) -> Array:
