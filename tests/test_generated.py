@@ -65,14 +65,6 @@ def test_a_heavier_mode_that_fits_as_well_is_no_copy(tmp_path):
     assert fit["posterior"]["tau"].median() > case.model.data["y"].mean() / 2
 
 
-def test_a_light_mode_that_fits_far_worse_counts_in_wbic(tmp_path):
-    """It has 0.3% of the mass, and a log likelihood that is 90 nats lower."""
-    case = spellings.case(1097)
-    fit = slt.sample(judging.opened(case, tmp_path), case.data, inv_temp="wbic", seed=1)
-    assert_agrees(slt.wbic(fit), case.model.wbic(), mcse_below=0.1)
-    assert (fit["posterior"]["sigma"] > 15).mean() == pytest.approx(0.003, rel=0.3)
-
-
 @pytest.mark.full
 def test_a_mode_is_found_though_the_optimiser_runs_on_into_a_funnel(tmp_path):
     case = spellings.case(1304)

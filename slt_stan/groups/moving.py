@@ -19,7 +19,7 @@ _GOOD_SHARE = 0.95  # of effective draws, at which the map is improved no furthe
 # Below this share the map does not suit the posterior, as on a curved ridge, and the ratio is low.
 _LEAST_SHARE = 0.3
 _DRAWS_PER_DIMENSION = 4  # below which the posterior's correlations are ignored
-_WIDENING = 1.2  # of the stretch, for a density whose tails are heavier than the fit's
+_WIDENING = 1.35  # of the stretch, since the density's tails are mostly heavier than the fit's
 _ONE_STAYS_IN = 3  # draws
 _PRECISION = 0.15  # nats, for one unit
 
@@ -59,7 +59,7 @@ class MovableDraws:
         if not np.isfinite(self._density(self._to_positions(to.undo(z)))[0]).all():
             return None
 
-        for widening, stride in (1, self._stride), (_WIDENING, 1), (_WIDENING**3, 1):
+        for widening, stride in (_WIDENING, self._stride), (1, 1), (_WIDENING**2, 1):
             rows = slice(rng.integers(stride), None, stride)
             moved = self._weigh(density, to._replace(stretch=widening * to.stretch), rows)
             if moved:
