@@ -141,6 +141,12 @@ def loo_on_a_grid(terms, log_prior):
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [
+                (
+                    "lower=max(y)",
+                    "y ~ normal(t, 2)",  # half-normal errors, which only the bound shows
+                    lambda y, t: np.where(t < y, -np.inf, stats.norm.logpdf(y, t, 2)),
+                    1,
+                ),
                 ("lower=0", "y ~ uniform(0, t)", lambda y, t: stats.uniform.logpdf(y, 0, t), 1),
                 (
                     "lower=0, upper=min(y)",

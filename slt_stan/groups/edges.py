@@ -92,8 +92,16 @@ class Probed:
     @functools.cached_property
     def _is_impossible(self) -> Array:
         """(probe, observation): whether the likelihood is zero."""
+        posterior, program = self.posterior, self.posterior.program
         probes = {name: _push_outwards(draws) for name, draws in self.variables.items()}
-        return np.isneginf(np.hstack([*self.posterior.compute_terms(probes, self.seed)]))
+        is_impossible = np.isneginf(np.hstack([*posterior.compute_terms(probes, self.seed)]))
+        if posterior.has_bound_from_data:
+            # The bound alone may state the support, as for errors that are half-normal.
+            engine = program.choose(self.engine).engine
+            bound = engine.bind(program.source, program.data_at(1.0), self.seed, 1)
+            is_outside = np.isnan(bound.unconstrain(posterior.to_parameters(probes))).any(axis=1)
+            is_impossible[is_outside & ~is_impossible.any(axis=1)] = True
+        return is_impossible
 
 
 def measure_constant(target: StanTarget, positions: Array, seed: int) -> verdict.Judged | None:

@@ -1,6 +1,7 @@
 """Weigh the modes that a search found, and that the draws in hand never visit."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -200,10 +201,14 @@ def has_mass_elsewhere(target: Target, positions: Array, rng: np.random.Generato
 
 
 def search_modes(
-    target: Target, inv_temp: float, positions: Array, rng: np.random.Generator
+    target: Target,
+    inv_temp: float,
+    positions: Array,
+    rng: np.random.Generator,
+    starts: Sequence[Array] = (),
 ) -> list[Mode]:
-    """Return the modes that a narrow search finds, and that these draws never visit."""
-    searched = search(target, inv_temp, positions, rng, widely=False)
+    """Return the modes that these draws miss, by a narrow search with some further `starts`."""
+    searched = search(target, inv_temp, positions, rng, widely=False, also=starts)
     return find_modes(target, inv_temp, positions, searched, rng)
 
 

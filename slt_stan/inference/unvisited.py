@@ -17,7 +17,8 @@ from slt_stan.inference.target import Target, thin
 # A mode is a mere copy if its mean log prior and log likelihood are within these nats, plus these
 # sd, of the draws' means.
 _ALIKE_NATS, _ALIKE_SD = 0.3, 0.4
-_COMPARED_DRAWS = 1000
+_COMPARED_DRAWS = 200
+_WITHIN = 3.5  # sd of a mode in every coordinate, within which a draw counts as its own
 
 
 @np.errstate(all="ignore")
@@ -25,7 +26,8 @@ def doubt(target: Target, positions: Array, others: list[Mode]) -> list[Doubt]:
     """Return a doubt if these missed modes would change an estimate, as mere copies would not."""
     if not others:
         return []
-    visited = _compute_parts(target, thin(np.concatenate(positions), _COMPARED_DRAWS))
+    x = np.concatenate(positions)
+    visited = _compute_parts(target, thin(x, _COMPARED_DRAWS))
     unlike, pull = [], 0.0
     for mode in others:
         parts = _compute_parts(target, mode.draws)
@@ -37,39 +39,35 @@ def doubt(target: Target, positions: Array, others: list[Mode]) -> list[Doubt]:
             shift, scatter = differences.mean(axis=0), differences.std(axis=0)
         if (np.abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter).any():
             unlike.append(mode)
-            if _measure_held(visited[:, 1], parts[:, 1]) < np.exp(mode.log_share) / 2:
+            if _measure_held(x, mode) < np.exp(mode.log_share) / 2:
                 pull += np.exp(mode.log_share) * abs(shift[1]) / visited[:, 1].std()
     return verdict.of_unvisited(missed.log_share(unlike), pull)
 
 
-def split_by_mass(others: list[Mode]) -> tuple[list[Mode], list[Mode]]:
-    """Return the modes that chains must cross to, and those light enough for `mix_in`."""
-    are_light = missed.log_share(others) < math.log(verdict.LIGHT_SHARE)
-    return ([], others) if are_light else (others, [])
+def are_light(others: list[Mode]) -> bool:
+    """Tell whether these modes hold so little that `mix_in` serves, and no chain need cross."""
+    return missed.log_share(others) < math.log(verdict.LIGHT_SHARE)
 
 
-def mix_in(target: Target, positions: Array, light: list[Mode], rng: np.random.Generator) -> Array:
+def mix_in(positions: Array, light: list[Mode], rng: np.random.Generator) -> Array:
     """Return these (chain, draw, dimension) with as many draws of each mode as its mass is worth.
 
     They are evenly spaced. Chains that crossed to a mode would leave its share to chance.
     """
-    if not light:
-        return positions
     x = np.concatenate(positions)
-    totals = target.points(x).total
-    added = []
+    added = [x[:0]]
     for mode in light:
-        held = _measure_held(totals, target.points(mode.draws).total)
-        lacking = round(len(x) * (math.exp(mode.log_share) - held))
+        lacking = round(len(x) * (math.exp(mode.log_share) - _measure_held(x, mode)))
         added.append(rng.permutation(mode.draws)[np.arange(lacking) % len(mode.draws)])
     drawn = rng.permutation(np.vstack(added))
     x[np.linspace(0, len(x), len(drawn), endpoint=False).astype(int)] = drawn
     return x.reshape(positions.shape)
 
 
-def _measure_held(totals: Array, of_mode: Array) -> float:
-    """Return the share of draws that a mode has already, judging by the log likelihoods."""
-    return float(np.mean((of_mode.min() <= totals) & (totals <= of_mode.max())))
+def _measure_held(x: Array, mode: Mode) -> float:
+    """Return the share of the draws `x` that lie in the mode already."""
+    distances = np.abs(x - mode.draws.mean(axis=0)) / mode.draws.std(axis=0)
+    return float((distances < _WITHIN).all(axis=1).mean())
 
 
 def _compute_parts(target: Target, x: Array) -> Array:

@@ -4,16 +4,17 @@ Each runs only while the best attempt so far has a fault whose remedy the user h
 """
 
 import functools
+import json
 import math
 
 import numpy as np
 import xarray as xr
 
-from slt_stan.core import mcse
+from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
-from slt_stan.inference import bridge, multimodal, unvisited, verdict
+from slt_stan.inference import bridge, missed, multimodal, unvisited, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION
 from slt_stan.inference.exploration import Exploration
 from slt_stan.inference.smc import Annealing
@@ -36,9 +37,11 @@ from slt_stan.results import UnsampledPrior
 _COST_FACTOR, _CHEAP_LEAPFROGS = 8, 3_000_000
 _MOST_TUNINGS, _TUNING_DRAWS = 5, 200  # three halvings, a deeper tree, and a look at the result
 _DEEPER = 2  # levels of the tree, each of which doubles the longest path
+_SEARCHED_DRAWS = 500  # of each chain, beside which missed modes are weighed
 _JUMPING_DRAWS = 1000  # of each chain, since one costs several of NUTS
 _MOST_LENGTHENING = 8
 _SPARE_DRAWS = 3  # times the fewest effective draws, since a short run overrates its own
+_MIXED_IN = "The chains miss a light mode, so its share of the draws was mixed in."
 
 
 class Retuned:
@@ -187,8 +190,9 @@ def _has_boundary(explored: Exploration) -> bool:
 def _doubt_modes(explored: Exploration) -> list[Doubt]:
     """Return a doubt if the pilot's chains miss a heavy mode that is no mere copy of theirs."""
     assert explored.chains
-    heavy, _ = unvisited.split_by_mass(explored.others)
-    return unvisited.doubt(explored.target, explored.chains[1], heavy)
+    if unvisited.are_light(explored.others):
+        return []
+    return unvisited.doubt(explored.target, explored.chains[1], explored.others)
 
 
 def _anneal_if_possible(work: FitWorkspace, explored: Exploration) -> Annealing | None:
@@ -233,17 +237,34 @@ def _draw_tuned(
         positions = chains.draw(options.draws)
         stats = {k: v for k, v in chains.latest.stats.items() if k not in ("position", "score")}
         target.require_representable(task.inv_temp, np.concatenate(positions))
-        doubts = _doubt_modes(explored)
+        doubts, is_mixed = _doubt_modes(explored), False
+        if not doubts:
+            positions, doubts, is_mixed = _add_light_modes(explored, positions, task.rng)
         if stats["diverging"].any():
             doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
-        _, light = unvisited.split_by_mass(explored.others)
-        positions = target.to_original(unvisited.mix_in(target, positions, light, task.rng))
+        positions = target.to_original(positions)
     fit = task.fit_at(positions, stats, "nuts", doubts)
     fit.attrs |= {
         fits.TOLERATED: verdict.RETUNED_DIVERGENCES,
         "adapt_delta": chains.equivalent_delta,
+        "notes": json.dumps([*fits.read_notes(fit.attrs), *[_MIXED_IN] * is_mixed]),
     }
     return fit
+
+
+def _add_light_modes(
+    explored: Exploration, positions: Array, rng: np.random.Generator
+) -> tuple[Array, list[Doubt], bool]:
+    """Return the draws with any light modes mixed in, a doubt of heavy ones, and whether any were.
+
+    The search is made afresh, since the pilot may have strayed into a mode that these draws lack.
+    """
+    target, some = explored.target, positions[:, :: math.ceil(positions.shape[1] / _SEARCHED_DRAWS)]
+    others = missed.search_modes(target, explored.inv_temp, some, rng, [explored.optima])
+    doubts = unvisited.doubt(target, positions, others)
+    if doubts and unvisited.are_light(others):
+        return unvisited.mix_in(positions, others, rng), [], True
+    return positions, doubts, False
 
 
 def _describe_tuning(work: FitWorkspace, chains: Chains) -> str:
@@ -253,7 +274,6 @@ def _describe_tuning(work: FitWorkspace, chains: Chains) -> str:
         "other coordinates": work.explored.target is not work.stan_target,
         "a dense metric": metric is not None and metric.ndim == 2,
         "smaller steps": chains.halvings,
-        "draws of a light mode mixed in": unvisited.split_by_mass(work.explored.others)[1],
         "deeper trees": chains.request.options.max_treedepth > work.task.options.max_treedepth,
     }
     made = " and ".join(change for change, is_made in changes.items() if is_made)
