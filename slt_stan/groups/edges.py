@@ -54,11 +54,11 @@ class Probed:
         return self._sole_causes or self._bisect(np.arange(self._is_impossible.shape[1]))
 
     def sets_edge(self, number: int) -> bool:
-        """Tell whether this observation is one of those."""
+        """Tell whether this observation rules out some probe which all the others allow."""
         return number in self._sole_causes or bool(self._bisect(np.array([number])))
 
     def loosen(self, numbers: Array, places: Array = _PLACES) -> Iterator[Self]:
-        """Yield it with these observations given one value, for each that opens some probes."""
+        """Yield copies whose data have these observations replaced, so that more probes pass."""
         (name, (_, values)), *others = self.posterior.observations.observed.items()
         is_shut = self._is_impossible.any(axis=1)
         if others or values.shape != self._is_impossible.shape[1:] or not is_shut.any():
@@ -73,7 +73,7 @@ class Probed:
                 raise
             except (InputError, StanError):  # the program does not take that value
                 continue
-            if (is_shut > is_now_shut).any() and not (is_now_shut > is_shut).any():
+            if (is_shut & ~is_now_shut).any() and not (is_now_shut & ~is_shut).any():
                 yield changed
 
     def _bisect(self, numbers: Array) -> list[int]:
@@ -86,6 +86,7 @@ class Probed:
 
     @property
     def _sole_causes(self) -> list[int]:
+        """The observations that are alone in being impossible at some probe."""
         is_alone = self._is_impossible.sum(axis=1) == 1
         return np.flatnonzero(self._is_impossible[is_alone].any(axis=0)).tolist()
 

@@ -237,9 +237,10 @@ def _draw_tuned(
         positions = chains.draw(options.draws)
         stats = {k: v for k, v in chains.latest.stats.items() if k not in ("position", "score")}
         target.require_representable(task.inv_temp, np.concatenate(positions))
-        doubts, is_mixed = _doubt_modes(explored), False
+        doubts = _doubt_modes(explored)
+        notes: list[str] = []
         if not doubts:
-            positions, doubts, is_mixed = _add_light_modes(explored, positions, task.rng)
+            positions, doubts, notes = _add_light_modes(explored, positions, task.rng)
         if stats["diverging"].any():
             doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
         positions = target.to_original(positions)
@@ -247,15 +248,15 @@ def _draw_tuned(
     fit.attrs |= {
         fits.TOLERATED: verdict.RETUNED_DIVERGENCES,
         "adapt_delta": chains.equivalent_delta,
-        "notes": json.dumps([*fits.read_notes(fit.attrs), *[_MIXED_IN] * is_mixed]),
+        "notes": json.dumps([*fits.read_notes(fit.attrs), *notes]),
     }
     return fit
 
 
 def _add_light_modes(
     explored: Exploration, positions: Array, rng: np.random.Generator
-) -> tuple[Array, list[Doubt], bool]:
-    """Return the draws with any light modes mixed in, a doubt of heavy ones, and whether any were.
+) -> tuple[Array, list[Doubt], list[str]]:
+    """Return the draws with any light modes mixed in, a doubt of heavy ones, and a note if mixed.
 
     The search is made afresh, since the pilot may have strayed into a mode that these draws lack.
     """
@@ -263,8 +264,8 @@ def _add_light_modes(
     others = missed.search_modes(target, explored.inv_temp, some, rng, [explored.optima])
     doubts = unvisited.doubt(target, positions, others)
     if doubts and unvisited.are_light(others):
-        return unvisited.mix_in(positions, others, rng), [], True
-    return positions, doubts, False
+        return unvisited.mix_in(positions, others, rng), [], [_MIXED_IN]
+    return positions, doubts, []
 
 
 def _describe_tuning(work: FitWorkspace, chains: Chains) -> str:
