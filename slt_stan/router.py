@@ -54,6 +54,7 @@ _REMEDIES: tuple[Method[FitWorkspace, Attempt], ...] = (
 _EVERY_METHOD: tuple[Method[Workspace, Candidate], ...] = (
     free_energy.Ladder(),
     free_energy.Effects(),
+    free_energy.Curvature(),
     free_energy.Scan(),
     free_energy.Gibbs(),
     free_energy.Bridge(),

@@ -105,8 +105,10 @@ def _check_free_energy(
         method = "population"
     if fit is not None and method in ("population", "ladder"):
         raise InputError(f'fit= means method="bridge", not "{method}". Leave one out.')
-    if fraction and method in ("population", "effects"):
-        raise InputError(f'fraction= needs method="bridge" or "ladder", not "{method}".')
+    if fraction and method == "population":
+        raise InputError(
+            'fraction= needs method="bridge", "effects" or "ladder", not "population".'
+        )
     return {
         "method": method,
         "fit": fit,

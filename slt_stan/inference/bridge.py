@@ -12,7 +12,7 @@ import numpy as np
 from slt_stan.core import Array, mcse
 from slt_stan.core.bridge import Bridged, bridge
 from slt_stan.inference import learning, proposals, skewed, verdict
-from slt_stan.inference.effort import Budget
+from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
 from slt_stan.inference.verdict import Run
 
@@ -235,6 +235,31 @@ class SamplerChains:
             for name in self._stats[0]
         }
         return self._positions[:, -per_chain:], stats
+
+
+def to_proposal(
+    density: LogDensity,
+    positions: Array,
+    proposal: proposals.Proposal,
+    error: float,
+    effort: Effort,
+) -> Run:
+    """Return a bridge from just these (chain, draw, dimension), to a proposal made without them.
+
+    The proposal's draws are doubled until the MCSE is below `error`, or they have become too many.
+    """
+    x = np.concatenate(positions)
+    chain_ratios = (density(x)[0] - proposal.log_density(x)).reshape(positions.shape[:2])
+    proposal_ratios = np.empty(0)
+    while True:
+        count = max(len(proposal_ratios), _PROPOSED_FOR_EACH * len(x))
+        effort.budget.spend(count)
+        latest = proposals.log_ratios(density, proposal, count, effort.rng)
+        proposal_ratios = np.r_[proposal_ratios, latest]
+        bridged = bridge(chain_ratios, proposal_ratios)
+        room = min(_MOST_PROPOSED_FOR_EACH * len(x), effort.budget.left)
+        if bridged.mcse <= error or len(proposal_ratios) >= room:
+            return Run(bridged, len(x), largest_r_hat(positions))
 
 
 def estimate_roughly(density: LogDensity, positions: Array, rng: np.random.Generator) -> Bridged:

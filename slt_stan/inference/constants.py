@@ -22,7 +22,7 @@ from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Draws, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing
-from slt_stan.inference.target import Target, make_tempered_density, thin
+from slt_stan.inference.target import Fractional, Target, make_tempered_density, thin
 from slt_stan.inference.verdict import Judged
 
 _FLAT_WITHIN = 1e-9  # nats, between the log likelihoods of draws that differ only by rounding
@@ -76,6 +76,29 @@ def needs_crossing(explored: Exploration, *, at_any_size: bool = False) -> bool:
         return explored.has_modes
     some = thin(np.concatenate(explored.chains[1]), 20)
     return bool(np.ptp(explored.target.points(some).total) < _FLAT_WITHIN)
+
+
+def by_curvature(ratio: Ratio, effort: Effort) -> Candidate | None:
+    """Return a bridge from the pilot itself to its normal approximation, or None if in any doubt.
+
+    That proposal was not fitted to the pilot's draws, so none of them need be thrown away.
+    """
+    explored, lower, error, _ = ratio
+    assert explored.chains and explored.proposal
+    (sampler, x), target = explored.chains, explored.target
+    density = make_tempered_density(target, explored.inv_temp)
+    run = bridge.to_proposal(density, x, explored.proposal, error, effort)
+    judged = verdict.of_bridge(run, explored.inv_temp, target.funnels(np.concatenate(x)))
+    judged = verdict.with_missed(judged, missed.log_share(explored.others))
+    if judged.doubts or judged.mcse > error or not verdict.is_close(run.bridged):
+        return None
+
+    def draws() -> Draws:
+        sampler.tune(has_boundary=False)
+        drawn = sampler.draw(effort.chain_draws)
+        return target.to_original(drawn), {**sampler.stats, "mode": np.ones(drawn.shape[:2], int)}
+
+    return Candidate(lower.less(judged), draws, "nuts", "bridge", run.bridged.pareto_k)
 
 
 def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candidate:
@@ -168,7 +191,9 @@ def _add_lost_modes(ratio: Ratio, effort: Effort) -> Judged | None:
     return of_chains.less(gain) if gain else None
 
 
-def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Candidate:
+def by_effects(
+    target: Target, fraction: float, effort: Effort, draws: Array | None, *, insists: bool
+) -> Candidate:
     """Return a mixed model's free energy with its effects integrated out, or raise `Unsuited`.
 
     Any `draws` of the posterior show where to start. Unless it `insists`, it also raises where
@@ -177,13 +202,28 @@ def by_effects(target: Target, effort: Effort, draws: Array | None, *, insists: 
     # It has a stream of its own, so that a failed attempt changes no other estimate.
     effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
     log_constant, x = effects.prepare(target, effort, draws, insists=insists)
-    non_centred = target.reparameterise(x) if target.log_prior_constant() is None else None
-    lower = prior_constant(non_centred or target, _allow_error(effort), effort)
+    if fraction:
+        lower = _estimate_fractional_constant(target, fraction, x, effort)
+    else:
+        non_centred = target.reparameterise(x) if target.log_prior_constant() is None else None
+        lower = prior_constant(non_centred or target, _allow_error(effort), effort)
     upper = log_constant(_allow_error(effort, lower))
     posterior = functools.partial(
         effects.draw_posterior, target, x, effort.chains, effort.chain_draws
     )
     return Candidate(lower.less(upper), posterior, "nuts", "effects")
+
+
+def _estimate_fractional_constant(
+    target: Target, fraction: float, x: Array, effort: Effort
+) -> Judged:
+    """Return a mixed model's log constant at a fraction. `x` is roughly of its posterior."""
+    tails.require_proper(target, x, fraction)
+    error = _allow_error(effort)
+    with contextlib.suppress(Unsuited, np.linalg.LinAlgError):
+        integrated = effects.prepare(Fractional(target, fraction), effort, x, insists=True)
+        return integrated.log_constant(error)
+    return _estimate_constant(target, fraction, error, effort, widely=False)
 
 
 def by_scanning(ratio: Ratio, effort: Effort) -> tuple[Candidate, bool]:
@@ -217,10 +257,13 @@ def _estimate_constant(
     _require_representable(explored)
     effort = dataclasses.replace(effort, chain_draws=max(effort.chain_draws // 3, 20))
     nothing = Judged(0.0, 0.0)
+    ratio = Ratio(explored, nothing, error)
+    if explored.proposal and (quick := by_curvature(ratio, effort)):
+        return nothing.less(quick.judged)
     with contextlib.suppress(Unsuited):
-        return nothing.less(by_scanning(Ratio(explored, nothing, error), effort)[0].judged)
+        return nothing.less(by_scanning(ratio, effort)[0].judged)
     estimate = by_ensemble if needs_crossing(explored) else by_chains
-    return nothing.less(estimate(Ratio(explored, nothing, error), effort).judged)
+    return nothing.less(estimate(ratio, effort).judged)
 
 
 def _require_representable(explored: Exploration) -> None:

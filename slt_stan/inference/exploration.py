@@ -1,6 +1,7 @@
 """Before any estimate: a pilot run, a search for modes, and whether the pilot's chains serve."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, Effort
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.search import SearchResult, search
 from slt_stan.inference.smc import Annealing, anneal
 from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
@@ -32,6 +34,7 @@ class Exploration:
     chains: tuple[Sampler, Array] | None = None  # with their latest draws
     others: list[missed.Mode] = field(default_factory=list)  # that the chains miss
     annealing: Annealing | None = None  # one that missed nothing
+    proposal: Mixture | None = None  # one that is close to the density, and owes the chains nothing
 
     def divergent_share_of_pilot(self) -> float:
         """Return the share of its chains' latest transitions that diverged, or 0 with no chains."""
@@ -69,7 +72,7 @@ def explore(
         with contextlib.suppress(UnsampledPrior):
             return _by_annealing(target, inv_temp, effort)
     try:
-        return _by_pilot(target, inv_temp, sampler, effort, widely)
+        return _by_chains(target, inv_temp, sampler, effort, widely)
     except NoStart:
         # Chains start at random, which fails where the likelihood is zero on most of the prior.
         if may_anneal:
@@ -78,11 +81,38 @@ def explore(
         raise
 
 
-def _by_pilot(
+def _by_chains(
     target: Target, inv_temp: float, sampler: Sampler, effort: Effort, widely: bool
 ) -> Exploration:
-    """Run pilots until the chains are where the mass is, in coordinates that suit them."""
+    """Return a short pilot from the mode if that shows nothing amiss, and else a usual one."""
+    rng = effort.rng.spawn(1)[0]  # so that a failed attempt changes no later draw
     searched = None
+    if started := target.start_at_mode(inv_temp, rng):
+        quick, normal = started
+        x = quick.draw(max(effort.chain_draws // 8, 20))
+        effort.budget.spend(x[..., 0].size)
+        if _is_sound(quick, x) and not target.reparameterise(np.concatenate(x)):
+            exploration, searched, _ = explore_draws(target, inv_temp, (quick, x), rng, widely)
+            if not exploration.has_modes:
+                return dataclasses.replace(exploration, proposal=normal.proposal)
+    return _by_pilot(target, inv_temp, sampler, effort, widely, searched)
+
+
+def _is_sound(sampler: Sampler, x: Array) -> bool:
+    """Tell whether the chains that made these draws agree, and hardly diverged."""
+    is_smooth = np.mean(sampler.stats["diverging"]) <= verdict.RETUNED_DIVERGENCES
+    return bool(is_smooth and bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT)
+
+
+def _by_pilot(
+    target: Target,
+    inv_temp: float,
+    sampler: Sampler,
+    effort: Effort,
+    widely: bool,
+    searched: SearchResult | None,
+) -> Exploration:
+    """Run pilots until the chains are where the mass is, in coordinates that suit them."""
     for pilots_left in reversed(range(_MOST_PILOTS)):
         x = sampler.draw(max(effort.chain_draws // 5, 20))
         effort.budget.spend(x[..., 0].size)

@@ -16,7 +16,7 @@ _LARGEST_SCORE = 1e100  # so that its square does not overflow
 _LEAST_SPREAD = 1e-12  # relative to the position, for chains that have never moved
 _LEAST_STEEPNESS = 1e-3  # relative to a normal density's, for a score that is constant
 _RELATIVE_RIDGE = 1e-6
-_LEAST_EIGENVALUE = 1e-12
+_LEAST_EIGENVALUE = 1e-12  # keeps a root finite along a flat direction
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,17 @@ class Metric:
         if self.root.ndim == 1:
             return offsets / self.root
         return np.asarray(np.linalg.solve(self.root, offsets.T).T)
+
+
+def inverse_root(precision: Array) -> Array:
+    """Return the symmetric inverse square root of each matrix.
+
+    Eigenvalues are made positive first, so that a step goes uphill wherever it starts.
+    """
+    values, vectors = np.linalg.eigh(np.nan_to_num(precision / 2 + precision.mT / 2))
+    positive = np.maximum(np.abs(values), _LEAST_EIGENVALUE)
+    root: Array = vectors / np.sqrt(positive)[..., None, :] @ vectors.mT
+    return root
 
 
 def clip_scores(scores: Array) -> Array:

@@ -3,12 +3,15 @@
 import abc
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.core import LogDensity as LogDensity
+
+if TYPE_CHECKING:
+    from slt_stan.inference.curvature import Approximation
 
 # The kinds of coordinate. POSITIVE is any with one bound, as a scale has.
 FREE, POSITIVE, CONSTRAINED = range(3)
@@ -115,6 +118,12 @@ class Target(abc.ABC):
         """Return its own Markov chains, if it has any: one from each of `starts`, if given."""
         return None
 
+    def start_at_mode(
+        self, inv_temp: float, rng: np.random.Generator
+    ) -> "tuple[Sampler, Approximation] | None":
+        """Return its chains with no need of a warm-up, and the approximation that replaced it."""
+        return None
+
     def rough_dimension(self) -> int:
         """Return its dimension if its density may have jumps, where its chains stall, or else 0."""
         return 0
@@ -181,6 +190,28 @@ class Target(abc.ABC):
         With no `rng`, each takes its likeliest labels.
         """
         return positions
+
+
+class Fractional(Target):
+    """A target whose likelihood is raised to a power."""
+
+    def __init__(self, whole: Target, fraction: float) -> None:
+        self._whole, self._density = whole, make_tempered_density(whole, fraction)
+
+    def prior(self, positions: Array) -> tuple[Array, Array]:
+        return self._whole.prior(positions)
+
+    def joint(self, positions: Array) -> tuple[Array, Array]:
+        return self._density(positions)
+
+    def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
+        return self._whole.prior_draws(chains, draws, rng)
+
+    def constraints(self) -> Array | None:
+        return self._whole.constraints()
+
+    def has_quick_gradients(self) -> bool:
+        return self._whole.has_quick_gradients()
 
 
 def make_tempered_density(target: Target, inv_temp: float) -> LogDensity:

@@ -30,7 +30,8 @@ RETUNED_DIVERGENCES, MAX_DIVERGENCES = 0.002, 0.01
 PILOT_DIVERGENCES = 0.05  # before any step is made smaller
 # Of points just beyond the draws, at zero density. Divergences at such a boundary bias nothing.
 OUTSIDE_SHARE = 0.005
-_MIN_COVERED = 0.15  # of the mass, that the proposal's draws must reach
+# Shares of the mass that the proposal's draws must reach: in any run, and in a short one.
+_MIN_COVERED, _WELL_COVERED = 0.15, 0.8
 _MAX_SATURATED_SHARE = 0.05  # of transitions, that stop at the tree-depth limit
 MIN_OVERLAP = 0.3  # of a rung with the next
 # Effective draws of the log likelihood. A rung needs fewer, as it has only a part of the error.
@@ -162,6 +163,11 @@ def is_poor(bridged: Bridged) -> bool:
         or bridged.pareto_k > MAX_PARETO_K
         or bridged.mcse > _LARGEST_TRUSTED_ERROR
     )
+
+
+def is_close(bridged: Bridged) -> bool:
+    """Tell whether the proposal reaches so much of the mass that a short run of chains will do."""
+    return bridged.covered > _WELL_COVERED and bridged.pareto_k <= MILD_PARETO_K
 
 
 def of_populations(

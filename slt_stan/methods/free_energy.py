@@ -61,19 +61,39 @@ class Effects:
     def why_not(self, work: Workspace, earlier: Estimates) -> str:
         if work.task.posterior.is_vetted and work.settings.method != "effects":
             return "a built-in family has no varying effects"
-        return "it takes no fraction" if work.settings.fraction else ""
+        return ""
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
-        insists = work.settings.method == "effects"
+        insists, fraction = work.settings.method == "effects", work.settings.fraction
         draws = np.concatenate(work.imported_chains[1]) if work.imported_chains else None
         try:
-            return Outcome([constants.by_effects(work.target, work.effort, draws, insists=insists)])
+            estimate = constants.by_effects(
+                work.target, fraction, work.effort, draws, insists=insists
+            )
         except (Unsuited, np.linalg.LinAlgError) as why:
             if insists:
                 raise InputError(
                     f'The effects of this model cannot be integrated out: {why}. Use method="auto".'
                 ) from None
             return Outcome([], f"the effects cannot be integrated out: {why}")
+        return Outcome([estimate])
+
+
+class Curvature:
+    """A short bridge to the normal approximation at the mode, where that is close."""
+
+    name = "curvature"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.task.posterior.is_vetted:
+            return "a built-in family has a method of its own"
+        if not work.ratio.upper.proposal or constants.needs_crossing(work.ratio.upper):
+            return "no normal approximation was found to suit the posterior"
+        return ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        estimate = constants.by_curvature(work.ratio, work.effort)
+        return Outcome([estimate]) if estimate else Outcome([], "a longer run is needed")
 
 
 class Scan:

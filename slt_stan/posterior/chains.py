@@ -23,7 +23,8 @@ _MOST_HALVINGS = 3  # of the step size, which then costs eight times the gradien
 # diagonal one.
 _LONG_PATH, _DRAWS_PER_DIMENSION, _MOST_FOR_DENSE, _LEAST_CONDITION = 15, 5, 150, 5
 # Under 20 iterations of warm-up, Stan adapts the step size and leaves the metric as it is given.
-_TRIAL_WARMUP, _TRIAL_DRAWS, _TRIAL_DEPTH, _TRIAL_STEP = 19, 40, 7, 0.5
+STEP_WARMUP = 19
+_TRIAL_DRAWS, _TRIAL_DEPTH, _TRIAL_STEP = 40, 7, 0.5
 _LONGEST_TRIAL_PATH = 80  # leapfrogs; longer ones may have been cut short by the trial's depth
 
 
@@ -110,7 +111,7 @@ class Chains:
             Restart(each.state, _TRIAL_STEP, metric.inverse) for each in self.request.restarts
         ]
         trial = self.branch(self.request.inv_temp, self.request.options, restarts=starts)
-        trial.set_options(iter_warmup=_TRIAL_WARMUP, max_treedepth=_TRIAL_DEPTH)
+        trial.set_options(iter_warmup=STEP_WARMUP, max_treedepth=_TRIAL_DEPTH)
         trial.draw(_TRIAL_DRAWS)
         is_smooth = trial.stats["diverging"].mean() <= self.stats["diverging"].mean()
         if is_smooth and trial.latest.stats["n_steps"].mean() < min(path / 2, _LONGEST_TRIAL_PATH):

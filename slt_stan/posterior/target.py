@@ -12,15 +12,18 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
-from slt_stan.inference.target import Target, thin
+from slt_stan.inference import curvature
+from slt_stan.inference.target import Target, make_tempered_density, thin
 from slt_stan.posterior import prior_checks, prior_constant
-from slt_stan.posterior.chains import Chains
+from slt_stan.posterior.chains import STEP_WARMUP, Chains
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
 
 _WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scout
+_WARMUP_OPTIONS = {"iter_warmup", "inits", "metric", "inv_metric", "step_size", "adapt_engaged"}
+_FIRST_STEP = 0.5  # under a metric that suits the density
 _SCOUT_DEPTH = 7  # of the tree, for a scout: one chain that is sent to weigh a mode
 _TRIED_STARTS = 10  # for each chain
 _FIRST_STREAM = 1000  # of random numbers, clear of those that a plain fit takes
@@ -45,6 +48,7 @@ class StanTarget(Target):
         if "iter_warmup" not in chosen:
             options = dataclasses.replace(options, iter_warmup=_WARMUP)
         self._engine, self.options, self._seed = engine, options, seed
+        self._may_skip_warmup = not (program.inits or options.inits or _WARMUP_OPTIONS & {*chosen})
         self._original = self  # the target from before any change of coordinates
         self._streams = Streams(_FIRST_STREAM)
         self._resumed: dict[str, Array] = {}  # draws in the coordinates before these
@@ -98,6 +102,23 @@ class StanTarget(Target):
         else:
             restarts = []
         return self._make_chains(inv_temp, options, restarts, is_checked=not is_scout)
+
+    def start_at_mode(
+        self, inv_temp: float, rng: np.random.Generator
+    ) -> tuple[Chains, curvature.Approximation] | None:
+        if not (self._may_skip_warmup and self.has_quick_gradients()):
+            return None
+        density = make_tempered_density(self, inv_temp)
+        normal = curvature.approximate(density, self.whole.dimension(), rng)
+        if not normal:
+            return None
+        chains = self.options.chains
+        restarts = [
+            each._replace(step_size=_FIRST_STEP, inv_metric=normal.metric.inverse)
+            for each in _restart_at(self.whole.constrain(normal.draws[:chains]), chains)
+        ]
+        options = dataclasses.replace(self.options, iter_warmup=STEP_WARMUP)
+        return self._make_chains(inv_temp, options, restarts, is_checked=True), normal
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
         if chains not in self._prior_samplers:

@@ -81,6 +81,7 @@ class ProgramTarget(StanTarget):
         other = ProgramTarget(self._posterior, self._engine, program, self.options, self._seed)
         other._original = self._original
         other.options = self.options
+        other._may_skip_warmup = self._may_skip_warmup
         other._linked = linked
         other._resumed = self.whole.constrain(thin(positions, self.options.chains))
         try:

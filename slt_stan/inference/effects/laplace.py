@@ -10,6 +10,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.metric import inverse_root
 from slt_stan.inference.target import LogDensity
 
 _STEP = 1e-4  # of a finite difference, in standard deviations
@@ -19,7 +20,6 @@ _MAX_STEPS, _MAX_BACKTRACKS = 60, 12
 _SHRINKAGE = 4  # of a standard deviation at one measurement, from which a kink is looked for
 _KINK = 1.1  # the ratio of the curvatures to either side, which are equal in a smooth density
 _LEAST_JUMP = _SHRINKAGE**2  # in whitened curvature: a smaller one could not cause that shrinkage
-_MIN_EIGENVALUE = 1e-12  # keeps the root finite along a flat direction
 
 
 class Laplace(NamedTuple):
@@ -182,14 +182,3 @@ def _require_smooth(
     forward, backward = (np.vecdot(fall, steps) / _STEP for fall in (ahead, behind))
     if (forward - _LEAST_JUMP > _KINK * np.abs(backward)).any():
         raise np.linalg.LinAlgError("its density has a kink at the mode of a shared parameter")
-
-
-def inverse_root(precision: Array) -> Array:
-    """Return the symmetric inverse square root of each matrix.
-
-    Eigenvalues are made positive first, so that a step goes uphill wherever it starts.
-    """
-    values, vectors = np.linalg.eigh(np.nan_to_num(precision / 2 + precision.mT / 2))
-    positive = np.maximum(np.abs(values), _MIN_EIGENVALUE)
-    root: Array = vectors / np.sqrt(positive)[..., None, :] @ vectors.mT
-    return root

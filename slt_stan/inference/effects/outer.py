@@ -17,8 +17,8 @@ from scipy.stats import multivariate_t
 
 from slt_stan.core import Array
 from slt_stan.core.weights import log_sum
-from slt_stan.inference.effects.laplace import inverse_root
 from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
+from slt_stan.inference.metric import inverse_root
 
 _RADII = (1.2, 2.6, 4.5, 7.5, 12, 20, 35, 60)  # in standard deviations
 _DEPTH, _FLOOR = 7, 16  # nats: to which a profile is measured, and to which it is continued
