@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,14 +13,15 @@ _silenced: ContextVar[bool] = ContextVar("silenced", default=False)
 _open_bar: "ContextVar[_Bar | None]" = ContextVar("open_bar", default=None)
 
 _printed: set[str] = set()
+_TICK_SECONDS = 1
 
 Advance = Callable[[float], object]
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """A progress bar that starts no thread."""
+    """A progress bar that leaves no thread behind."""
 
-    monitor_interval = 0  # no watcher thread left behind in the caller's process
+    monitor_interval = 0  # tqdm's own watcher would outlive the bar
 
 
 class _Lines:
@@ -92,9 +94,28 @@ def bar(label: str, total: float | None = None, *, unit: str = "") -> Iterator[A
     ) as meter:
         token = _open_bar.set(meter)
         try:
-            yield meter.update
+            with _ticking(meter):
+                yield meter.update
         finally:
             _open_bar.reset(token)
+
+
+@contextmanager
+def _ticking(meter: _Bar) -> Iterator[None]:
+    """Keep the bar's clock running within, however long one step of the work takes."""
+    is_over = threading.Event()
+
+    def tick() -> None:
+        while not is_over.wait(_TICK_SECONDS):
+            meter.update(0)
+
+    clock = threading.Thread(target=tick, daemon=True)
+    clock.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        clock.join()
 
 
 def show_estimate(value: float, error: float) -> None:

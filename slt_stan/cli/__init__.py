@@ -23,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with progress.shown(not args.quiet):
             code: int = command(args)
         return code
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted.", *getattr(interrupt, "__notes__", ()), sep="\n", file=sys.stderr)
         return 130
     except (SltError, OSError, MemoryError) as error:
         print(f"slt-stan: error: {as_flags(str(error)) or 'out of memory'}", file=sys.stderr)

@@ -41,6 +41,10 @@ class Comparison(NamedTuple):
             LEAST_TOLERANCE + factor * _GRADIENT_SHARE * gradients.max(axis=(0, 2), initial=0),
         )
 
+    def allow(self, error: Array | float) -> "Comparison":
+        """Return the same comparison, in which the values may differ by so much more."""
+        return self._replace(value_tolerance=self.value_tolerance + error)
+
     def only(self, is_compared: Array) -> "Comparison":
         """Return the same comparison at these probes alone."""
         return self._replace(is_compared=is_compared)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from slt_stan import resources
+from slt_stan import progress, resources
 from slt_stan.core import Array
 from slt_stan.draws.fits import MODE, Fit
 from slt_stan.engines.options import Options
@@ -47,6 +47,7 @@ class LeavingOut:
         """Whether the fit has a program in which to look for the groups' own effects."""
         return self._posterior is not None
 
+    @progress.bar("Integrating out effects")
     def integrate(self) -> Array | None:
         """Return (chain, draw, group) at thinned draws, or None if no group has its own effects.
 

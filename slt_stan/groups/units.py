@@ -102,6 +102,7 @@ class Units:
             raise InputError(f"refit=True cannot be used on this fit's {self.kind}. {self.remedy}")
         return self._leaving_out.refit(units, max_draws)
 
+    @progress.bar("Looking for edges")
     def refit_at_edges(self, *, refits: bool) -> tuple[dict[int, Mended], list[Doubt]]:
         """Return the losses of observations that set an edge of the posterior, or else a doubt."""
         found = self._leaving_out.find_edges()

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import xarray as xr
 
-from slt_stan import formats, resources
+from slt_stan import formats, progress, resources
 from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.draws import fits
@@ -139,6 +139,7 @@ class Task:
         seed = self.settings.seed
         return self._check(lambda program: Driver(self.engine, program, seed).run([request])[0])
 
+    @progress.bar("Computing the outputs")
     def draws_at(self, positions: Array, stats: Mapping[str, Array]) -> tuple[Draws, Doubts]:
         """Return what `_draw_chains` does, for positions given as (chain, draw, dimension)."""
         flat, shape, cores = np.concatenate(positions), positions.shape[:2], self.options.parallel
@@ -154,6 +155,7 @@ class Task:
 
         return self._check(draw)
 
+    @progress.bar("Searching for modes")
     def examine(self, draws: Draws) -> coverage.Coverage:
         """Return what these chains miss, even if they agree with each other."""
         if self.posterior.is_vetted or self.program.why_no_target:
@@ -242,6 +244,7 @@ class Task:
         of_program = self.posterior.check_draws(draws.variables, draws.total, self.settings.seed)
         return draws, (*doubts, *of_program)
 
+    @progress.bar("Log likelihoods")
     def _compute_terms(self, variables: Mapping[str, Variable], shape: tuple[int, ...]) -> Array:
         """Return (chain, draw, term), laid out term by term, as the estimators read it."""
         count = shape[0] * shape[1]

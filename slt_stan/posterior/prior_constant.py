@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,13 @@ _MIN_BATCHES = 4  # from which their spread gives an error
 # In nats: the error to stop at, and the largest that may go unreported.
 _BOUNDARY_PRECISION, _BOUNDARY_ERROR = 0.001, 0.005
 _MOST_STRETCH = 30  # of an element that depends on others, since those were held fixed
+_PERIODS = (
+    2,
+    4,
+    13,
+    53,
+)  # that are tried for a series: each is one more than the lag that it allows
+_SLOPE_RTOL = 1e-8
 _MOST_VALUES = 500_000  # in one batch of draws
 # Half the range of an unconstrained coordinate, by its number of bounds, within floating point.
 _REACH = (1e12, 200.0, 30.0)
@@ -164,12 +171,18 @@ class _Prior:
         It also moves their coordinates in `typical` to near their modes.
         """
         joint = [name for name in names if name in self._normalised.joint]
-        single = [name for name in names if name not in joint]
+        series = [name for name in names if name in self._normalised.series]
+        single = [name for name in names if name not in joint + series]
         if joint:
             value, factors = self._evaluate(joint, typical)
             weights = np.concatenate([self._blocks[name].weights for name in joint])
             if not np.isfinite(value).any() or (factors[value.argmax(), weights] != 1).any():
                 raise _Unconfirmed  # an element has no distribution, or two
+        for name in series:
+            period = self._find_period(name, typical)
+            for first in range(min(period, len(self._blocks[name].weights))):
+                table = self._integrate([name], typical, slice(first, None, period))
+                self._keep(*table, typical, is_exact=False)
         if not single:
             return
         try:
@@ -179,19 +192,57 @@ class _Prior:
             if len(single) == 1:
                 raise
             tables = [self._integrate([name], typical) for name in single]
-        for coordinates, table in tables:
-            self._tables.append((coordinates, table, is_first))
-            low, high = table.peaks()
-            typical[:, coordinates] = self._rng.uniform(low, high, (len(typical), len(low)))
+        for table in tables:
+            self._keep(*table, typical, is_exact=is_first)
+
+    def _keep(
+        self, coordinates: Array, table: quadrature.Tabulated, typical: Array, *, is_exact: bool
+    ) -> None:
+        """Keep a table to draw from, and move its coordinates in `typical` to near their modes."""
+        self._tables.append((coordinates, table, is_exact))
+        low, high = table.peaks()
+        typical[:, coordinates] = self._rng.uniform(low, high, (len(typical), len(low)))
+
+    def _find_period(self, name: str, typical: Array) -> int:
+        """Return a step beyond the longest lag of a series. Raise if any element looks ahead.
+
+        Weights on every so-manyth element give all the slopes of the elements' densities, if those
+        form a band below the diagonal. Random weights then show whether they do.
+        """
+        block = self._blocks[name]
+        places = np.arange(len(block.weights))
+        point = typical[self._evaluate([name], typical)[0].argmax()]
+
+        def measure_slopes(rows: Array) -> Array:
+            weights = np.tile(self._weights, (1 + len(rows), 1)).astype(float)
+            weights[:, block.weights - self._size] = np.vstack([0 * places, rows])
+            gradient = self._evaluate([name], np.tile(point, (len(weights), 1)), weights)[1]
+            return np.asarray((gradient[1:] - gradient[0])[:, block.coordinates])
+
+        random = self._rng.uniform(1, 2, len(places))
+        (found,) = measure_slopes(random[None])
+        for period in _PERIODS:
+            firsts = np.arange(period)[:, None]
+            dependants = places + (firsts - places) % period
+            terms = np.pad(random, (0, period))[dependants] * measure_slopes(
+                places % period == firsts
+            )
+            if (np.abs(terms.sum(axis=0) - found) <= _SLOPE_RTOL * np.abs(terms).sum(axis=0)).all():
+                return period
+        raise _Unconfirmed
 
     def _integrate(
-        self, names: Sequence[str], typical: Array
+        self, names: Sequence[str], typical: Array, part: slice = slice(None)
     ) -> tuple[Array, quadrature.Tabulated]:
-        """Return these parameters' coordinates, and a table of each one's confirmed density."""
+        """Return this part of the parameters' coordinates, with each one's confirmed density."""
         blocks = [self._blocks[name] for name in names]
-        coordinates = np.concatenate([block.coordinates for block in blocks])
-        weights = np.concatenate([block.weights for block in blocks])
-        bounds = np.concatenate([np.full(len(b.coordinates), b.bounds) for b in blocks])
+
+        def join(parts: Iterable[Array]) -> Array:
+            return np.hstack(list(parts))[..., part]
+
+        coordinates = join(block.coordinates for block in blocks)
+        weights = join(block.weights for block in blocks)
+        bounds = join(np.full(len(block.coordinates), block.bounds) for block in blocks)
         # Values of the earlier generations at which these have a distribution at all.
         base = typical[self._evaluate(names, typical)[0].argmax()]
 
@@ -207,7 +258,7 @@ class _Prior:
             for name, block in zip(names, blocks, strict=True)
         ]
         unit = np.take([1, math.e - 1, special.expit(1) - 0.5], bounds)
-        log_scale = np.log(np.abs(np.diff(np.hstack(by_position), axis=0)) / unit)
+        log_scale = np.log(np.abs(np.diff(join(by_position), axis=0)) / unit)
 
         def log_density(nodes: Array) -> Array:
             value, factors = self._evaluate(names, place(nodes))
@@ -218,18 +269,16 @@ class _Prior:
             )
 
         table = quadrature.tabulate(log_density, np.take(_REACH, bounds))
-        self._check_integrals(names, coordinates, table)
+        by_hand = self._normalised.by_hand
+        is_by_hand = join(np.full(len(self._blocks[k].coordinates), k in by_hand) for k in names)
+        self._check_integrals(coordinates, table, is_by_hand)
         return coordinates, table
 
     def _check_integrals(
-        self, names: Sequence[str], coordinates: Array, table: quadrature.Tabulated
+        self, coordinates: Array, table: quadrature.Tabulated, is_by_hand: Array
     ) -> None:
         """Raise unless each integral is 1. That of a term written by hand is recorded instead."""
         integrals = table.log_integrals()[table.kinds]
-        by_hand = self._normalised.by_hand
-        is_by_hand = np.concatenate(
-            [np.full(len(self._blocks[name].coordinates), name in by_hand) for name in names]
-        )
         log_end_masses = table.log_densities[[0, -1]] + np.log(np.abs(table.nodes[[0, -1]]))
         is_improper = (log_end_masses - table.log_integrals()).max(axis=0) > _MAX_LOG_END_SHARE
         is_right = np.where(
@@ -254,10 +303,10 @@ class _Prior:
         for name in self._normalised.joint:
             if self._blocks[name].spec.base in ("vector", "row_vector", "matrix"):
                 draws[:, self._blocks[name].coordinates] *= stretch**2
-        for coordinates, table, is_first in self._tables:
+        for coordinates, table, is_exact in self._tables:
             strata = self._rng.permuted(np.tile(np.arange(count), (len(coordinates), 1)), axis=1).T
             values = table.quantiles((strata + self._rng.random(strata.shape)) / count)
-            if not is_first:
+            if not is_exact:
                 middle = np.median(values, axis=0)
                 reach = table.nodes[-1, table.kinds]
                 values = np.clip(middle + stretch * (values - middle), -reach, reach)
@@ -300,12 +349,15 @@ class _Prior:
             raise _Unconfirmed
         return math.log(np.mean(shares))
 
-    def _evaluate(self, names: Sequence[str], positions: Array) -> tuple[Array, Array]:
+    def _evaluate(
+        self, names: Sequence[str], positions: Array, weights: Array | None = None
+    ) -> tuple[Array, Array]:
         """Return these parameters' normalised log density, and a gradient that holds its terms."""
         declared = self._normalised.program.find_declarations("data")
         data = {name: value for name, value in self._data.items() if name in declared}
         data[self._normalised.switches] = [int(name in names) for name in self._blocks]
-        weights = np.tile(self._weights, (len(positions), 1))
+        if weights is None:
+            weights = np.tile(self._weights, (len(positions), 1))
         return self._bind(self._weighted, data).density(np.hstack([positions, weights]))
 
     @staticmethod

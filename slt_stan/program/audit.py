@@ -23,12 +23,14 @@ from slt_stan.engines.source import Source
 from slt_stan.language.printer import text_of
 from slt_stan.language.syntax import SOLVERS
 from slt_stan.results import InputError, StanError
+from slt_stan.split import solvers
 from slt_stan.split.walkable import restore_constants, write_walkable
 
 DROPS_CONSTANTS = re.compile(r"~|_lup[dm]f")
 _ADDS_TO_TARGET = re.compile(r"\b(target|jacobian)\s*\+=")
 _STEPS = np.array([1e-4, 1e-5])  # of the finite differences, which count only where both agree
 _STEPS_AGREE, _SLOPE_TOLERANCE = 1e-3, 1e-2  # as shares of a typical slope
+_SOLVER_MARGIN = 4  # on the largest error at the probes: each side has one, and so has a constant
 _ROUNDING = 100 * np.finfo(float).eps  # of a log density that is a long sum
 
 
@@ -76,6 +78,7 @@ def interpret_reference(
     if positions is None:
         raise Refused("the parameters have no unconstrained form")
     walked = _walk(source, data, positions)
+    solver_error = measure_solver_error(source, data, positions)
     direction = np.random.default_rng(0).normal(size=positions.shape)
     direction /= np.linalg.norm(direction, axis=1, keepdims=True)
     steps = [0, *_STEPS, *-_STEPS] if is_thorough else [0]
@@ -91,7 +94,7 @@ def interpret_reference(
             continue
         values = values.reshape(len(steps), -1)
         density = Density(values[0], gradients[: len(positions)])
-        if walked is not None and _differs_from_walk(source, density, walked):
+        if walked is not None and _differs_from_walk(source, density, walked, solver_error):
             failures.insert(0, Misread("its density differs from a plain walk of the program"))
         elif is_thorough and _has_wrong_constant(unoptimised, data, positions, density, walked):
             failures.insert(0, Misread("its density differs from a plain walk by a constant"))
@@ -125,6 +128,21 @@ def find_reference(
     return try_reference(source, data, probes) or probes.evaluate(bind(fallback, source, data))
 
 
+def measure_solver_error(source: Source, data: Mapping[str, Any], positions: Array | None) -> float:
+    """Return the nats by which the user's tolerances let two solutions' log densities differ.
+
+    A solver takes other steps when it also finds gradients, so its error is then another.
+    """
+    if positions is None or not SOLVERS.search(source.text):
+        return 0.0
+    tight = source.rewritten(solvers.tighten(source.parse()))
+    rough, fine = (_walk(each, data, positions) for each in (source, tight))
+    if rough is None or fine is None:
+        return 0.0
+    is_solved = np.isfinite(rough) & np.isfinite(fine)
+    return _SOLVER_MARGIN * float(np.abs(rough[is_solved] - fine[is_solved]).max(initial=0))
+
+
 def _walk(source: Source, data: Mapping[str, Any], positions: Array) -> Array | None:
     """Return the log density by a plain walk, or None if that cannot be made."""
     interpreter = choice.frugal_interpreter()
@@ -148,9 +166,11 @@ def _write_walk(source: Source) -> tuple[Source, str]:
     return Source(source.name, text, Optimiser("looped")), total
 
 
-def _differs_from_walk(source: Source, density: Density, walked: Array) -> Difference:
+def _differs_from_walk(
+    source: Source, density: Density, walked: Array, solver_error: float
+) -> Difference:
     """Return how the two disagree, beyond the constants that `~` drops."""
-    comparison = Comparison.of(density, source=source)
+    comparison = Comparison.of(density, source=source).allow(solver_error)
     if SOLVERS.search(source.text):  # with no gradients it takes other steps, and may fail
         comparison = comparison.only(np.isfinite(walked))
     return comparison.differ(density, walked, up_to_constant=True)

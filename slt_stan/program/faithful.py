@@ -168,6 +168,8 @@ class _Trial(NamedTuple):
             return "its log likelihood changes with the way in which it is interpreted"
         if terms is not None and terms.size and comparison.differ(terms.sum(axis=1), total):
             return "the pointwise terms do not add up to its log likelihood"
+        solver_error = audit.measure_solver_error(runner.original, runner.data(), probes.positions)
+        comparison = comparison.allow(solver_error)
         if self._is_nonlinear(comparison, densities, total):
             if runner.tempered.has_own_log_lik:
                 self._require_users_tempering(comparison, total)

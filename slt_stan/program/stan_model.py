@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from slt_stan import arguments
+from slt_stan import arguments, progress
 from slt_stan.dataset import Data, Dataset
 from slt_stan.engines import choice
 from slt_stan.engines.protocol import Engine
@@ -279,6 +279,7 @@ class StanModel:
         fresh = dataclasses.replace(scorer.runner, values=values, optimiser=optimiser)
         return dataclasses.replace(scorer, runner=fresh)
 
+    @progress.bar("Checking the program")
     def _make_scorer(self, values: dict[str, Any], given_n: tuple[int, str] | None) -> Scorer:
         """Return a new scorer, once the rewrite is checked and the observations are counted."""
         is_empty = user_data.parameter_count(self._tempered.original, values) == 0

@@ -16,7 +16,7 @@ from slt_stan.engines import choice
 from slt_stan.families.protocol import NestedModel
 from slt_stan.posterior.base import Model, Posterior, bind
 from slt_stan.results import InputError, SltError
-from slt_stan.selection import common_measure, comparability, improper, nested
+from slt_stan.selection import common_measure, comparability, improper, nested, unfinished
 from slt_stan.selection.common_measure import Footing
 from slt_stan.selection.criteria import (
     CRITERIA,
@@ -286,7 +286,17 @@ def _run_all(
     choice.prepare(route.choice for route in routes.values())
     cells: Cells = {}
     kept: dict[Hashable, Any] = {}
-    with progress.bar("Fitting", len(routes)) as advance:
+
+    def list_finished() -> unfinished.Rows:
+        rows: dict[Hashable, Row] = {}
+        for (name, _), cell in cells.items():
+            rows.setdefault(name, {}).update(cell)
+        return rows
+
+    with (
+        unfinished.shown_on_interrupt(list_finished, is_relative=bool(window.names)),
+        progress.bar("Fitting", len(routes)) as advance,
+    ):
         for (name, criterion), route in routes.items():
             with _name_in_errors(name, models):
                 result = route.run()

@@ -20,7 +20,7 @@ from slt_stan.program import hypothesis
 from slt_stan.program.stan_model import StanModel
 from slt_stan.report import Report, Reported, Section
 from slt_stan.results import Estimate, InputError
-from slt_stan.selection import improper, model_prior
+from slt_stan.selection import improper, model_prior, unfinished
 from slt_stan.selection.publishing import Publishable
 from slt_stan.selection.ranking import Ranking, rank
 from slt_stan.selection.weighing import Submodel, Weigher, Weighing, hold_at_zero
@@ -93,19 +93,25 @@ def inclusion(
         tuple(str(part) for name in parts if name not in subset for part in parts[name])
         for subset in subsets
     ]
+    finished: dict[int, Weighing] = {}
+
+    def list_finished() -> dict[Hashable, dict[str, Estimate]]:
+        return {
+            names[k]: {"free_energy": _total_free_energy(finished[k], finished)}
+            for k in sorted(finished)
+        }
+
     with progress.shown(show_progress), resources.one_thread():
         ends = {zeros: hold_at_zero(model, zeros).bind(dataset) for zeros in (held[0], held[-1])}
         window = improper.find_window(ends, settings)
         weigher = Weigher(model.given(*window.hypotheses), dataset, settings)
-        weighings = _weigh_all(weigher, held, seed, client, workers)
-        values = np.array([_total_free_energy(each, weighings).value for each in weighings])
+        with unfinished.shown_on_interrupt(list_finished, is_relative=bool(window.names)):
+            _weigh_all(finished, weigher, held, seed, client, workers)
+        weighings = [finished[k] for k in range(len(held))]
+        values = np.array([_total_free_energy(each, finished).value for each in weighings])
         energies = values - log_prior
         draws = _average_draws(weigher, held, weighings, names, softmax(-energies), seed)
-    rows: dict[Hashable, dict[str, Estimate]] = {
-        name: {"free_energy": _total_free_energy(each, weighings)}
-        for name, each in zip(names, weighings, strict=True)
-    }
-    table = rank(rows, "free_energy", prior=prior)
+    table = rank(list_finished(), "free_energy", prior=prior)
     improper.drop_free_energies(table, window.names)
     table.attrs["seed"] = seed
     holds = {term: np.array([term in subset for subset in subsets]) for term in parts}
@@ -168,13 +174,17 @@ def _check_prior(
 
 
 def _weigh_all(
-    weigher: Weigher, held: list[tuple[str, ...]], seed: int, client: Any, workers: int | None
-) -> list[Weighing]:
-    """Return each model's weighing.
+    weighings: dict[int, Weighing],
+    weigher: Weigher,
+    held: list[tuple[str, ...]],
+    seed: int,
+    client: Any,
+    workers: int | None,
+) -> None:
+    """Add each model's weighing to `weighings`, under its number.
 
     They are made in waves, so that each can borrow from the nearest larger ones that were fitted.
     """
-    weighings: dict[int, Weighing] = {}
     seeds = np.random.SeedSequence(seed).generate_state(len(held)).tolist()
 
     def make_job(number: int) -> Submodel:
@@ -192,10 +202,9 @@ def _weigh_all(
         for size in sorted(set(map(len, held))):
             jobs = [make_job(k) for k, zeros in enumerate(held) if len(zeros) == size]
             executors.execute(weigher.on_cores, jobs, record, client, workers)
-    return [weighings[k] for k in range(len(held))]
 
 
-def _total_free_energy(weighing: Weighing, weighings: Sequence[Weighing]) -> Estimate:
+def _total_free_energy(weighing: Weighing, weighings: Mapping[int, Weighing]) -> Estimate:
     """Return a model's free energy, adding that of its source if its draws were borrowed."""
     if weighing.influence is None:
         return weighing.free_energy

@@ -23,7 +23,7 @@ from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
 from slt_stan.results import InputError
-from slt_stan.selection import nested, size_prior
+from slt_stan.selection import nested, size_prior, unfinished
 from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
 from slt_stan.settings import Settings
 
@@ -108,6 +108,10 @@ class _Trials(NamedTuple):
         """Return minus the log posterior of each size, up to a constant."""
         return prior.energies({size: result.value for size, result in self.results.items()})
 
+    def list_finished(self) -> unfinished.Rows:
+        """Return the free energies so far, each as a row."""
+        return {f"size {size}": {"free_energy": result} for size, result in self.results.items()}
+
 
 def choose_size(
     family: type[NestedModel],
@@ -139,8 +143,13 @@ def choose_size(
     candidates = (
         _grow_sizes(smallest, dataset) if is_open_ended else _bind_sizes(smallest, sizes, dataset)
     )
-    with progress.shown(show_progress), progress.bar("Fitting", unit="sizes") as advance:
-        trials = _fit_sizes(candidates, prior, options, seed, advance, stops_early=is_open_ended)
+    trials = _Trials({}, {}, [])
+    with (
+        unfinished.shown_on_interrupt(trials.list_finished),
+        progress.shown(show_progress),
+        progress.bar("Fitting", unit="sizes") as advance,
+    ):
+        _fit_sizes(trials, candidates, prior, options, seed, advance, stops_early=is_open_ended)
         table = _make_table(trials.rows, trials.results, prior)
         _mark_maxima(table, trials.models, dataset, seed)
         size = int(table["probability"].idxmax())
@@ -156,6 +165,7 @@ def choose_size(
 
 
 def _fit_sizes(
+    trials: _Trials,
     candidates: Iterable[tuple[NestedModel, Posterior]],
     prior: size_prior.SizePrior,
     options: dict[str, Any],
@@ -163,9 +173,8 @@ def _fit_sizes(
     advance: Callable[[int], Any],
     *,
     stops_early: bool,
-) -> _Trials:
-    """Return each size's free energy and maximum. It may stop once larger sizes are negligible."""
-    trials = _Trials({}, {}, [])
+) -> None:
+    """Add each size's free energy and maximum to `trials`, perhaps until the rest are negligible."""
     precision = _PRECISION
     for model, posterior in candidates:
         # A stream for each size, so that their errors are independent.
@@ -181,7 +190,6 @@ def _fit_sizes(
             break
         is_past_best = energies[-1] > energies.min() + math.log(2)
         precision = _ROUGH_PRECISION if is_past_best else _PRECISION
-    return trials
 
 
 def is_enough(energies: Array) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from slt_stan.language import syntax
 from slt_stan.language.syntax import Body, Expr, Namer, Program, Stmt, binary, call, name
 from slt_stan.language.types import Scope, Type, Types
-from slt_stan.split import distributions, slicing
+from slt_stan.split import distributions, series, slicing
 from slt_stan.split.flow import Flow
 
 
@@ -127,7 +127,12 @@ class _Writer:
             ]
             if len(densities) != 1 or stmt.type:
                 continue
-            moves = self._write_moves(*densities[0], scopes[stmt])
+            write = (
+                self._write_series_moves
+                if self._is_sliced_series(densities[0][1], scopes[stmt])
+                else self._write_moves
+            )
+            moves = write(*densities[0], scopes[stmt])
             if moves:
                 replacements[stmt] = moves
         seeds = syntax.walk(stmt for moves in replacements.values() for stmt in moves)
@@ -135,6 +140,22 @@ class _Writer:
         calls = {function for stmt in syntax.walk(kept) for function in stmt.calls()}
         adds_density = any(function.endswith(("_lp", "_jacobian")) for function in calls)
         return () if adds_density or self._name in slicing.reads(kept) else kept
+
+    def _is_sliced_series(self, args: tuple[Expr, ...], scope: Scope) -> bool:
+        """Tell whether a density gives several elements at once, from others of the parameter."""
+        kind = self._types.of(args[0], scope)
+        return bool(kind and kind.rank) and any(self._name in arg.names() for arg in args[1:])
+
+    def _write_series_moves(self, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
+        """Return its moves as a loop, since each element's need those of the one before."""
+        unfolded = series.unfold(args, self._counter, lambda expr: self._types.of(expr, scope))
+        if not unfolded:
+            return self._write_moves(family, args, scope)
+        every, at_counter = unfolded
+        moves = self._write_moves(
+            family, at_counter, {**scope, self._counter.text: syntax.TypeSpec("int")}
+        )
+        return (Stmt("for", self._counter.text, (every,), moves),) if moves else ()
 
     def _write_moves(self, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
         """Return the moves of one density, or none if its form is not known here."""

@@ -1,8 +1,9 @@
 """Write a prior with all its constants, where that can be read off the program.
 
 It can if each parameter has one of Stan's own distributions, or finite bounds, and none depends on
-itself through others. `posterior/prior_constant.py` confirms the result by integration. For
-that, each element's log density is multiplied by a weight, whose gradient then gives it alone.
+itself through others. `posterior/prior_constant.py` confirms the result by integration, and that an
+element of a series depends only on earlier ones. For that, each element's log density is multiplied
+by a weight, whose gradient then gives it alone.
 """
 
 import dataclasses
@@ -60,6 +61,7 @@ class Normalised:
     generations: tuple[tuple[str, ...], ...]  # each depends on earlier ones alone
     joint: frozenset[str]
     by_hand: frozenset[str]  # scalars with a formula of their own, whose integral need not be 1
+    series: frozenset[str]  # those whose elements depend on each other
 
 
 def write_normalised(prior: Program, complaint: Callable[[str], str]) -> Normalised | None:
@@ -114,12 +116,14 @@ class _Writer:
             "model": model,
         }
         program = Program((*self._prior.functions, *self._terms.functions()), blocks)
+        series = frozenset(k for k, needed in self._needs.items() if k in needed) - self._joint
         return Normalised(
             program,
             self._switches,
-            self._sort_generations(),
+            self._sort_generations(series),
             frozenset(self._joint),
             frozenset(self._by_hand),
+            series,
         )
 
     def _write_model(self) -> Body:
@@ -152,9 +156,11 @@ class _Writer:
         model = (*slicing.replace_statements(body, replacements), *uniform)
         return slicing.only(model, [s for s in syntax.walk(model) if s.kind == "target"])
 
-    def _sort_generations(self) -> tuple[tuple[str, ...], ...]:
+    def _sort_generations(self, series: frozenset[str]) -> tuple[tuple[str, ...], ...]:
         """Return the parameters in groups, each of which depends on earlier ones alone."""
-        sorter = graphlib.TopologicalSorter(self._needs)
+        sorter = graphlib.TopologicalSorter(
+            {k: needed - ({k} & series) for k, needed in self._needs.items()}
+        )
         generations = []
         sorter.prepare()
         while ready := sorter.get_ready():
