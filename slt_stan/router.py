@@ -40,6 +40,7 @@ _FIT_METHODS: dict[str, Method[FitWorkspace, Attempt]] = {
     "gibbs": fitting.Gibbs(),
     "hmc": fitting.Hamiltonian(),
     "population": fitting.Populations(),
+    "blocks": fitting.Blocks(),
     "stan": fitting.StanChains(),
     "groups": by_groups.ByGroups(),
     "found groups": by_groups.ByFoundGroups(),
@@ -53,6 +54,7 @@ _REMEDIES: tuple[Method[FitWorkspace, Attempt], ...] = (
 
 _EVERY_METHOD: tuple[Method[Workspace, Candidate], ...] = (
     free_energy.Ladder(),
+    free_energy.Blocks(),
     free_energy.Effects(),
     free_energy.Curvature(),
     free_energy.Scan(),

@@ -112,6 +112,10 @@ class Target(abc.ABC):
         """
         return None
 
+    def free_matrices(self) -> list[Array]:
+        """Return the coordinates of each declared parameter that has no bounds, as a matrix."""
+        return []
+
     # Its own chains, and its own help with moving and optimising
 
     def sampler(self, inv_temp: float, starts: Array | None = None) -> Sampler | None:

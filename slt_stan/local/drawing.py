@@ -12,17 +12,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slt_stan import progress
 from slt_stan.core import Array
 from slt_stan.draws import diagnostics
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
+from slt_stan.inference.blocks.sampler import Misjudged, find_structure
 from slt_stan.inference.metric import Metric
 from slt_stan.inference.target import LogDensity
 from slt_stan.local.site import Site
+from slt_stan.posterior.block_driver import BlockDriver
 from slt_stan.posterior.chains import Chains
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams
+from slt_stan.posterior.target import StanTarget
 
 _ROUNDS = 3  # of tuning, which share the warm-up with Stan's own
 _SHORTEST_ROUND = 20  # iterations, under which Stan adapts no metric
@@ -42,6 +46,7 @@ class Run:
 
     site: Site
     chains: Chains
+    sampler: str = "nuts"
 
     @property
     def draws(self) -> Draws:
@@ -90,6 +95,32 @@ def sample(
             ]
         )
     return runs
+
+
+def sample_by_blocks(
+    engine: Engine, site: Site, options: Options, seed: int, number: int
+) -> Run | None:
+    """Return a run of sweeps over normal blocks, or None if the likelihood does not suit them."""
+    if not site.program.smooth_dimension:
+        return None
+    rng = np.random.default_rng([seed, number])
+    target = StanTarget(engine, site.program, options, seed)
+    structure = find_structure(target, len(site.position), rng)
+    if not structure:
+        return None
+    starts = [Restart(site.start)] * options.chains
+    request = Request(
+        site.inv_temp, options, restarts=starts, keep_variables=True, keep_gradients=True
+    )
+    chains = Chains(
+        BlockDriver(Driver(engine, site.program, seed), target, structure, rng).run, request
+    )
+    try:
+        with progress.bar("Sampling"):
+            Chains.run_together([chains])
+    except (Misjudged, np.linalg.LinAlgError):
+        return None
+    return Run(site, chains, "blocks")
 
 
 def _request_scouting(site: Site, options: Options, number: int) -> Request:

@@ -43,6 +43,7 @@ def measure(run: Run, observations: Observations, attrs: Mapping[str, Any]) -> L
     point = {name: values for name, values in site.point.items() if values.size}
     local_attrs = {
         "inv_temp": site.inv_temp,
+        "sampler": run.sampler,
         "adapt_delta": run.adapt_delta,
         "at": json.dumps({name: values.tolist() for name, values in point.items()}),
         "llc": value.value,

@@ -15,11 +15,13 @@ from slt_stan.draws import fits, foreign
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
+from slt_stan.inference.blocks.sampler import find_structure
 from slt_stan.local import drawing, measuring, points, results
 from slt_stan.local.points import Point, Space
 from slt_stan.local.site import Site
 from slt_stan.posterior.base import Model, Posterior, bind
 from slt_stan.posterior.driver import explained
+from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 from slt_stan.settings import Settings
@@ -195,14 +197,14 @@ class LocalTask:
             f"A local coefficient of {size} parameters",
             "Lower iter_sampling, raise thin, or free fewer parameters with only=.",
         )
-        attrs = fits.describe(self.posterior, self.settings.seed) | {"sampler": "nuts"}
+        attrs = fits.describe(self.posterior, self.settings.seed)
         for first in range(0, len(jobs), step):
             batch = jobs[first : first + step]
             sites = [dataclasses.replace(centres[name], gamma=gamma) for name, gamma in batch]
 
             def measure(engine: Engine, sites: list[Site] = sites, first: int = first) -> Any:
                 """Sample around each site of a batch, and return their coefficients."""
-                runs = drawing.sample(engine, sites, self.options, self.settings.seed, first)
+                runs = self._sample(engine, sites, first)
                 for run in runs:
                     run.site.require_faithful(engine, run.cloud[0])
                 all_attrs = attrs | choice.versions(engine)
@@ -214,6 +216,20 @@ class LocalTask:
             with resources.one_thread(), np.errstate(all="ignore"):
                 coefficients = sites[0].program.choose(engine, self.options).run(measure)
             yield from zip((name for name, _ in batch), coefficients, strict=True)
+
+    def _sample(self, engine: Engine, sites: list[Site], first: int) -> list[drawing.Run]:
+        """Return a run at each site: of sweeps over normal blocks if they suit, or else of NUTS."""
+        options, seed = self.options, self.settings.seed
+        runs: list[drawing.Run] = []
+        if "blocks" in self.posterior.samplers and self.settings.leaves_sampler_open:
+            by_blocks = (
+                drawing.sample_by_blocks(engine, site, options, seed, number)
+                for number, site in enumerate(sites, first)
+            )
+            runs = list(filter(None, itertools.takewhile(bool, by_blocks)))
+        if len(runs) < len(sites):
+            runs += drawing.sample(engine, sites[len(runs) :], options, seed, first + len(runs))
+        return runs
 
     def _find_centres(self, space: Space) -> dict[Hashable, Site]:
         """Return a site for each point, by name. Every point is checked before any is sampled."""
@@ -265,4 +281,19 @@ class LocalTask:
         draws = {name: np.concatenate(v) for name, v in foreign.read(fit).variables.items()}
         if not self.takes_variables:
             draws = self.posterior.to_parameters(draws)
-        return space.find_most_likely(draws)
+        return self._balance(space, space.find_most_likely(draws))
+
+    def _balance(self, space: Space, point: Point) -> Point:
+        """Return the point with the same likelihood whose factors, as in B * A, are of one size.
+
+        A draw's may differ a thousandfold, and the localiser would then hold one of them still.
+        """
+        if "blocks" not in self.posterior.samplers:
+            return point
+        target = StanTarget(space.engine, self.program, self.options, self.settings.seed)
+        (position,) = target.whole.unconstrain(points.as_draws(point))
+        structure = find_structure(target, len(position), np.random.default_rng(self.settings.seed))
+        if not structure:
+            return point
+        balanced = target.whole.constrain(structure.symmetries.balance(position)[None])
+        return point | {name: values[0] for name, values in balanced.items()}

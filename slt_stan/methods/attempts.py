@@ -14,10 +14,11 @@ from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code
 from slt_stan.draws import fits
 from slt_stan.inference import verdict
+from slt_stan.inference.blocks.sampler import Structure
 from slt_stan.inference.effort import POPULATIONS, RUNG_DRAWS, Budget, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.methods.protocol import Outcome
-from slt_stan.methods.task import Task
+from slt_stan.methods.task import LENGTH_OPTIONS, Task
 from slt_stan.posterior.target import StanTarget
 from slt_stan.results import NoStart
 
@@ -30,7 +31,6 @@ class Fault(NamedTuple):
 
 
 STEP_OPTIONS = ("adapt_delta", "step_size", "adapt_engaged")
-LENGTH_OPTIONS = ("iter_sampling", "thin")
 # The gravest first.
 FAULTS = {
     Code.UNVISITED_MODE: Fault("missed a mode", ()),
@@ -130,6 +130,11 @@ class FitWorkspace:
     def stan_target(self) -> StanTarget:
         """The density of the Stan program, with its NUTS."""
         return self.task.make_stan_target(self.task.settings.chain_options)
+
+    @functools.cached_property
+    def structure(self) -> Structure | None:
+        """The normal blocks and the symmetries of the program's density, if it has both."""
+        return self.task.find_structure()
 
     @functools.cached_property
     def explored(self) -> Exploration:

@@ -13,6 +13,8 @@ from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines.options import Options
 from slt_stan.inference import gibbs, hamiltonian, multimodal
+from slt_stan.inference.blocks import drawing as blocks
+from slt_stan.inference.blocks.sampler import Misjudged
 from slt_stan.inference.effort import Draws, mode_statistics
 from slt_stan.inference.target import Target
 from slt_stan.methods.attempts import Attempt, FitWorkspace, choose_best
@@ -23,6 +25,7 @@ from slt_stan.results import InputError, NoStart
 Attempts = Sequence[Attempt]
 
 _TRIED_STARTS = 500  # draws of the prior, for each chain
+_BLOCK_DRAWS = 1000  # of each chain, since one is worth several of NUTS
 
 
 class FitMethod:
@@ -97,6 +100,36 @@ class Populations(FitMethod):
             explored, annealing = multimodal.explore_and_anneal(target, work.effort)
             drawn = multimodal.sample(explored, annealing, work.effort, task.options.iter_sampling)
         return fit_populations(task, *drawn)
+
+
+class Blocks(FitMethod):
+    """Exact draws of each factor of a product, with moves along the product's symmetries."""
+
+    name = "blocks"
+    failure = "its chains did not pass their checks"
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        if earlier:
+            return "a faster sampler has run"
+        return "" if work.structure else "the likelihood has no symmetry among normal factors"
+
+    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        task, draw = work.task.with_default_length(_BLOCK_DRAWS), functools.partial(self.draw, work)
+        fit = draw(task)
+        return Outcome([], self.failure) if fit is None else Attempt(fit, task, draw).as_outcome()
+
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
+        target, structure, options = work.stan_target, work.structure, task.options
+        assert structure
+        with sampling_in_numpy(work):
+            try:
+                sweeps = blocks.warm_up(target, structure, task.inv_temp, options.chains, task.rng)
+                x = blocks.draw(sweeps, task.inv_temp, options.iter_sampling, work.effort.budget)
+                blocks.require_mixed(target, structure, x, sweeps.draws_per_sweep)
+            except (Misjudged, np.linalg.LinAlgError):
+                return None
+            x = x[: options.chains, :: options.thin]
+            return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
 
 
 class StanChains(FitMethod):

@@ -13,6 +13,8 @@ from slt_stan import progress
 from slt_stan.doubts import Code, has_code
 from slt_stan.free_energies.rungs import rungs_of
 from slt_stan.inference import constants, gibbs, hamiltonian, tails, verdict
+from slt_stan.inference.blocks import drawing as blocks
+from slt_stan.inference.blocks.sampler import Misjudged
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Budget, Candidate
 from slt_stan.methods.ladder import LadderSampler
@@ -24,6 +26,8 @@ Estimates = Sequence[Candidate]
 
 _TAIL_DRAWS = 50  # of each chain, from which the tails are followed outwards
 _MENDED_BY_LADDER = (Code.POOR_OVERLAP, Code.MANY_MODES, Code.CHAINS_DISAGREE)
+_THIN_RIDGE = 100  # times as long as it is wide, from which no proposal follows a ridge
+_RUNG_DRAWS_OF_BLOCKS = 120  # of each chain, in a first run
 _FEWEST_REMEDY_DRAWS, _REMEDY_DRAWS = 40_000, 200_000
 
 
@@ -49,6 +53,44 @@ class Ladder:
         if ladder.misses_mass():
             progress.say("The ladder's chains miss part of the mass, so another method takes over.")
             return Outcome([], "its chains miss part of the mass")
+        work.rungs = ladder.rungs
+        return Outcome([Candidate(judged, None, "", "ladder")])
+
+
+class Blocks:
+    """A ladder of sweeps over normal blocks, for a product whose ridges are too thin for NUTS."""
+
+    name = "blocks"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.settings.method != "auto" or not work.may_anneal:
+            return "it takes no other method, no fraction, and no draws from elsewhere"
+        if work.task.program.prior_is_guess or not work.structure:
+            return "the likelihood has no symmetry among normal factors"
+        return ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        try:
+            return self._run(work)
+        except (Misjudged, np.linalg.LinAlgError) as why:
+            return Outcome([], f"its sweeps failed a check: {why}")
+
+    def _run(self, work: Workspace) -> Outcome[Candidate]:
+        structure, task = work.structure, work.task.with_default_length(_RUNG_DRAWS_OF_BLOCKS)
+        assert structure
+        sweeps = blocks.warm_up(
+            work.stan, structure, 1.0, task.options.chains, task.rng.spawn(1)[0]
+        )
+        if blocks.measure_thinness(sweeps, structure) < _THIN_RIDGE:
+            return Outcome([], "its ridges are wide enough for a bridge")
+        x = blocks.draw(sweeps, 1.0, _RUNG_DRAWS_OF_BLOCKS, work.effort.budget)
+        blocks.require_mixed(work.stan, structure, x, sweeps.draws_per_sweep)
+        ladder = LadderSampler(task, work.effort, structure)
+        judged = ladder.run()
+        # Tempering loses a mode that gains its mass late, and those chains were sent to find one.
+        totals = work.stan.points(np.concatenate(x)).total
+        if abs(ladder.rungs[-1].total.mean() - totals.mean()) > totals.std():
+            return Outcome([], "tempering leads to another mode than its starts do")
         work.rungs = ladder.rungs
         return Outcome([Candidate(judged, None, "", "ladder")])
 

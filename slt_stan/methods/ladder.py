@@ -11,13 +11,15 @@ from slt_stan.core import Array, bennett
 from slt_stan.core.control_variates import MAX_DIMENSION
 from slt_stan.free_energies.rungs import Rung, add_up, judge_sum, rungs_of
 from slt_stan.inference import multimodal, verdict
+from slt_stan.inference.blocks.sampler import Structure
 from slt_stan.inference.effort import CHAIN_DRAWS, Effort
 from slt_stan.methods.coverage import Coverage
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.task import Task
 from slt_stan.methods.workspace import Workspace
 from slt_stan.posterior import prior_checks
-from slt_stan.posterior.chains import Chains
+from slt_stan.posterior.block_driver import BlockDriver
+from slt_stan.posterior.chains import Chains, Run
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError, UnsampledPrior
@@ -73,7 +75,9 @@ class RungsByLadder:
 class LadderSampler:
     """Places rungs from the prior to the posterior, and adds draws where the sum needs them."""
 
-    def __init__(self, task: Task, effort: Effort) -> None:
+    def __init__(self, task: Task, effort: Effort, structure: Structure | None = None) -> None:
+        """With a `structure`, its sweeps take the place of the program's own chains."""
+        self._structure = structure
         self._task, self._engine, self._program = task, task.engine, task.program.trimmed
         self._effort, self._seed, self._precision = effort, task.settings.seed, effort.precision
         # The budget is only read, so that a method which takes over has all of it.
@@ -127,7 +131,8 @@ class LadderSampler:
             (draws,) = self._draw([self._branch(inv_temp, last.inv_temp, keep=is_checked)])
             if is_checked:
                 self._task.posterior.check_draws(draws.variables, draws.total, self._seed)
-                self._coverage = self._task.examine(draws)
+                if not self._structure:  # the search takes a curved ridge for many modes
+                    self._coverage = self._task.examine(draws)
 
     def _draw_prior(self) -> None:
         """Draw the first rung, and check that it covers the prior."""
@@ -142,7 +147,12 @@ class LadderSampler:
             keep_variables=program.scheme.has_density,
             keep_gradients=_has_gradients(program) or is_unsure,
         )
-        (prior,) = self._draw([Chains(Driver(self._engine, program, self._seed).run, request)])
+        driver = Driver(self._engine, program, self._seed)
+        run: Run = driver.run
+        if self._structure:
+            target = self._task.make_stan_target()
+            run = BlockDriver(driver, target, self._structure, self._effort.rng).run
+        (prior,) = self._draw([Chains(run, request)])
         self._task.posterior.check_reach(prior.variables, start)
         prior_checks.require_likelihood(prior.total)
         if not is_unsure:

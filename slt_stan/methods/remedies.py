@@ -20,7 +20,6 @@ from slt_stan.inference.exploration import Exploration
 from slt_stan.inference.smc import Annealing
 from slt_stan.inference.target import make_tempered_density
 from slt_stan.methods.attempts import (
-    LENGTH_OPTIONS,
     STEP_OPTIONS,
     Attempt,
     FitWorkspace,
@@ -28,7 +27,7 @@ from slt_stan.methods.attempts import (
 )
 from slt_stan.methods.fitting import Attempts, fit_populations, sampling_in_numpy
 from slt_stan.methods.protocol import Outcome, unless_it_fails
-from slt_stan.methods.task import Task
+from slt_stan.methods.task import LENGTH_OPTIONS, Task
 from slt_stan.posterior.chains import Chains
 from slt_stan.results import UnsampledPrior
 
@@ -116,9 +115,7 @@ class AcrossModes:
             return fit_populations(task, draws, doubts)
 
         remedy = "these draws are from chains that jump between the parts of the posterior"
-        task = work.task
-        if not task.settings.chain_options.keys() & LENGTH_OPTIONS:
-            task = task.with_options(iter_sampling=min(task.options.iter_sampling, _JUMPING_DRAWS))
+        task = work.task.with_default_length(_JUMPING_DRAWS)
         return Attempt(draw(task), task, draw, remedy).as_outcome()
 
 

@@ -17,6 +17,7 @@ from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.inference import verdict
+from slt_stan.inference.blocks.sampler import Structure, find_structure
 from slt_stan.methods import coverage
 from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.driver import Draws, Driver, Request
@@ -31,6 +32,7 @@ T = TypeVar("T")
 # The most draws × n values that a fit stores unasked. ArviZ's loo needs them at inverse
 # temperature 1; at any other, the estimators that want them can recompute them.
 POINTWISE_LIMIT = 20_000_000
+LENGTH_OPTIONS = ("iter_sampling", "thin")
 _NUMPY_STREAM = 11  # with the seed, it starts the random numbers that are not Stan's
 
 _LOST_EXTRAS = Doubt(
@@ -89,9 +91,23 @@ class Task:
             self.engine, self.options, self.settings.seed, chosen
         )
 
+    def find_structure(self) -> Structure | None:
+        """Return the normal blocks and the symmetries of its density, if they may be used."""
+        is_open = "blocks" in self.posterior.samplers and self.settings.leaves_sampler_open
+        if not is_open or self.program.why_no_target or choice.is_compiled(self.engine):
+            return None
+        target = self.make_stan_target()
+        return find_structure(target, target.whole.dimension(), self.rng.spawn(1)[0])
+
     def with_options(self, **changes: Any) -> Self:
         """Return the same task, with these options of its chains changed."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+    def with_default_length(self, draws: int) -> Self:
+        """Return the same task with chains of at most so many draws, unless the user set theirs."""
+        if self.settings.chain_options.keys() & LENGTH_OPTIONS:
+            return self
+        return self.with_options(iter_sampling=min(self.options.iter_sampling, draws))
 
     def for_draws(self, chains: int, draws: int) -> Self:
         """Return the task of making a fit of so many draws, which exist already."""

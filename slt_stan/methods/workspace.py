@@ -13,6 +13,7 @@ from slt_stan.engines import choice
 from slt_stan.engines.protocol import Refused
 from slt_stan.free_energies.rungs import Rung
 from slt_stan.inference import constants, hamiltonian
+from slt_stan.inference.blocks.sampler import Structure
 from slt_stan.inference.effort import CHAIN_DRAWS, POPULATIONS, RUNG_DRAWS, Budget, Effort
 from slt_stan.inference.exploration import explore, explore_draws
 from slt_stan.inference.target import Sampler, Target
@@ -56,6 +57,11 @@ class Workspace:
     def target(self) -> Target:
         """The same density in its fastest form."""
         return self.task.posterior.make_fastest_target(self.stan, self.sampler, self.task.rng)
+
+    @functools.cached_property
+    def structure(self) -> Structure | None:
+        """The normal blocks and the symmetries of the program's density, if it has both."""
+        return self.task.find_structure()
 
     @functools.cached_property
     def imported(self) -> importing.Imported | None:

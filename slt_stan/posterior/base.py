@@ -132,7 +132,7 @@ class Posterior(abc.ABC):
 
     @property
     def samplers(self) -> tuple[str, ...]:
-        """Those of "gibbs", "hmc", "population" and "stan" that suit it, the best first."""
+        """Those of the router's samplers that may suit it, the best first."""
         return ("stan",)
 
     @property

@@ -14,7 +14,7 @@ from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
 from slt_stan.inference import curvature
 from slt_stan.inference.target import Target, make_tempered_density, thin
-from slt_stan.posterior import prior_checks, prior_constant
+from slt_stan.posterior import coordinates, prior_checks, prior_constant
 from slt_stan.posterior.chains import STEP_WARMUP, Chains
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
@@ -72,6 +72,9 @@ class StanTarget(Target):
 
     def log_prior_constant(self) -> float | None:
         return self._original._exact_constant  # a change of variables keeps it
+
+    def free_matrices(self) -> list[Array]:
+        return coordinates.list_free_matrices(self._program.source, self.whole)
 
     def starts(self, rng: np.random.Generator) -> list[Array]:
         """Return the user's inits as positions, with what they leave out drawn at random."""

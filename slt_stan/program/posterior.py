@@ -135,6 +135,10 @@ class ProgramPosterior(Posterior):
         return normalising.measure(self.scorer) if self.likelihood_key else Normalisation()
 
     @property
+    def samplers(self) -> tuple[str, ...]:
+        return "blocks", "stan"
+
+    @property
     def is_vetted(self) -> bool:
         return False
 

@@ -8,8 +8,8 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
-from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, make_tempered_density, thin
-from slt_stan.posterior import rounded_mass
+from slt_stan.inference.target import make_tempered_density, thin
+from slt_stan.posterior import coordinates, rounded_mass
 from slt_stan.posterior.driver import Draws
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
@@ -49,19 +49,7 @@ class ProgramTarget(StanTarget):
         return self.whole.dimension() if self._program.smooth_dimension is None else 0
 
     def constraints(self) -> Array:
-        values = self.whole.constrain(np.full((1, self.whole.dimension()), 0.1))
-        kinds = []
-        for name, declaration in (
-            self._program.source.parse().find_declarations("parameters").items()
-        ):
-            spec = declaration.type
-            assert spec is not None
-            bounds = len({"lower", "upper"} & dict(spec.constraints).keys())
-            is_plain = spec.base == spec.plain_base
-            kind = (FREE, POSITIVE, CONSTRAINED)[bounds] if is_plain else CONSTRAINED
-            shape = values[name].shape[1:] if name in values else (0,)
-            kinds += [kind] * spec.dimension(shape)
-        return np.array(kinds, int)
+        return coordinates.list_kinds(self._program.source, self.whole)
 
     def reparameterise(self, positions: Array) -> "ProgramTarget | None":
         program = self._program

@@ -174,7 +174,7 @@ def _fit_sizes(
     *,
     stops_early: bool,
 ) -> None:
-    """Add each size's free energy and maximum to `trials`, perhaps until the rest are negligible."""
+    """Add each size's free energy and maximum to `trials`. It may stop at negligible ones."""
     precision = _PRECISION
     for model, posterior in candidates:
         # A stream for each size, so that their errors are independent.
