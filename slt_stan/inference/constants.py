@@ -201,17 +201,18 @@ def by_effects(
     """
     # It has a stream of its own, so that a failed attempt changes no other estimate.
     effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
-    log_constant, x = effects.prepare(target, effort, draws, insists=insists)
+    integrated = effects.prepare(target, effort, draws, insists=insists)
+    x = integrated.positions
     if fraction:
         lower = _estimate_fractional_constant(target, fraction, x, effort)
     else:
         non_centred = target.reparameterise(x) if target.log_prior_constant() is None else None
         lower = prior_constant(non_centred or target, _allow_error(effort), effort)
-    upper = log_constant(_allow_error(effort, lower))
+    upper, has_one_mode = integrated.estimate_constant(_allow_error(effort, lower), effort)
     posterior = functools.partial(
         effects.draw_posterior, target, x, effort.chains, effort.chain_draws
     )
-    return Candidate(lower.less(upper), posterior, "nuts", "effects")
+    return Candidate(lower.less(upper), posterior if has_one_mode else None, "nuts", "effects")
 
 
 def _estimate_fractional_constant(
@@ -222,7 +223,7 @@ def _estimate_fractional_constant(
     error = _allow_error(effort)
     with contextlib.suppress(Unsuited, np.linalg.LinAlgError):
         integrated = effects.prepare(Fractional(target, fraction), effort, x, insists=True)
-        return integrated.log_constant(error)
+        return integrated.estimate_constant(error, effort)[0]
     return _estimate_constant(target, fraction, error, effort, widely=False)
 
 

@@ -5,19 +5,18 @@ Each step checks what it relies on, and raises `Unsuited` if that fails. Another
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.core.weights import ImportanceWeights
+from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import verdict
 from slt_stan.inference.effects import layout as layouts
 from slt_stan.inference.effects import marginal as marginals
 from slt_stan.inference.effects import outer, rivals
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import Marginal, SeveralModes, Unsuited
+from slt_stan.inference.effects.marginal import Estimate, Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effects.scan import Scan
 from slt_stan.inference.effort import Draws, Effort
 from slt_stan.inference.mixture import Mixture
@@ -36,13 +35,56 @@ _SEPARATION_DRAWS, _VERIFIED_DRAWS = 24, 32
 _NEGLIGIBLE_ROUND = 20  # a round that adds only one draw in so many is not worth running
 _HEAVY_TAIL_PATIENCE = 8  # times the first round's draws, after which a heavy tail is no chance
 _TUNINGS = 3
+_MOST_MODES = 3  # of the outer coordinates. More are a sign of still others.
+_UNSEEN_SHARE = 1e-4  # of the mass, which a fit would hardly have a draw of
+
+
+class _Mode(NamedTuple):
+    """One mode of the outer coordinates, with what it takes to integrate around it."""
+
+    marginal: Marginal
+    proposal: outer.Profiles
+    positions: Array  # roughly of the posterior there
+    min_draws: int
 
 
 class Integrated(NamedTuple):
     """An estimator of the constant that has passed its checks."""
 
-    log_constant: Callable[[float], Judged]  # to a given error
-    positions: Array  # roughly of the posterior
+    modes: list[_Mode]
+
+    @property
+    def positions(self) -> Array:
+        """Draws that are roughly of the highest mode."""
+        return max(self.modes, key=lambda mode: mode.proposal.mode_log_density).positions
+
+    def estimate_constant(self, error: float, effort: Effort) -> tuple[Judged, bool]:
+        """Return the log constant with about this MCSE, and whether one mode has all the mass."""
+        proposals = [mode.proposal for mode in self.modes]
+        parts = [
+            sample_outer(
+                _Region(mode.marginal, proposals, k), mode.proposal, error, mode.min_draws, effort
+            )
+            for k, mode in enumerate(self.modes)
+        ]
+        values = np.array([part.value for part in parts])
+        shares = ImportanceWeights(values).normalised
+        mcse = float(np.linalg.norm(shares * [part.mcse for part in parts]))
+        return Judged(float(log_sum(values)), mcse), bool(shares.max() > 1 - _UNSEEN_SHARE)
+
+
+class _Region(NamedTuple):
+    """A marginal density, cut to where one of several proposals is the highest."""
+
+    marginal: Marginal
+    proposals: list[outer.Profiles]
+    number: int
+
+    def estimate(self, drawn: Array, rng: np.random.Generator) -> Estimate:
+        owners = np.argmax([each.log_density(drawn) for each in self.proposals], axis=0)
+        log_density, is_rough = self.marginal.estimate(drawn, rng)
+        is_own = owners == self.number
+        return Estimate(np.where(is_own, log_density, -np.inf), is_rough & is_own)
 
 
 def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Integrated:
@@ -50,9 +92,28 @@ def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: boo
     layout = _find_layout(target, effort, insists)
     if not insists and _cost_of_integrating(layout) > _cost_of_nuts(layout):
         raise Unsuited("NUTS is cheaper")
-    start = layout.restore(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
     surface_at = functools.partial(Marginal, target.joint, layout)
-    marginal = surface_at(start)
+    start = layout.restore(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
+    modes: list[_Mode] = []
+    for _ in range(_MOST_MODES):
+        modes.append(_prepare_mode(target, surface_at(start), start, effort))
+        known = [(mode.marginal, mode.proposal) for mode in modes]
+        rival = rivals.find_rival(target, surface_at, known, modes[-1].positions, effort.rng)
+        if rival is None:
+            break
+        start = rival
+    else:
+        raise SeveralModes
+    integrated = Integrated(modes)
+    some = thin(integrated.positions, _VERIFIED_DRAWS)
+    likeliest_first = np.argsort(-target.joint(some)[0])
+    target.verify(some[likeliest_first[: len(some) // 2]])
+    return integrated
+
+
+def _prepare_mode(target: Target, marginal: Marginal, start: Array, effort: Effort) -> _Mode:
+    """Return the mode that is reached from `start`, once the integrals hold there."""
+    layout = marginal.layout
     proposal = outer.fit_proposal(marginal, start[layout.outer])
     work = marginal.cost * (layout.size + _GRADIENT_OVERHEAD)
     min_draws = int(np.clip(_CHEAP_WORK // work, _MIN_DRAWS, _MAX_UNASKED_DRAWS))
@@ -63,14 +124,7 @@ def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: boo
     positions = marginal.settle(pilot, tolerance, effort.rng)
     if not layout.separates(target.joint, thin(positions, _SEPARATION_DRAWS), effort.rng):
         raise Unsuited("its groups are not independent, given the other parameters")
-    if rivals.has_another_mode(target, surface_at, marginal, proposal, positions, effort.rng):
-        raise SeveralModes("its posterior has several modes")
-    some = thin(positions, _VERIFIED_DRAWS)
-    likeliest_first = np.argsort(-target.joint(some)[0])
-    target.verify(some[likeliest_first[: len(some) // 2]])
-    return Integrated(
-        lambda error: sample_outer(marginal, proposal, error, min_draws, effort), positions
-    )
+    return _Mode(marginal, proposal, positions, min_draws)
 
 
 def draw_posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:
@@ -139,7 +193,7 @@ def _draw_pilot(
 
 
 def sample_outer(
-    marginal: Marginal | Scan,
+    marginal: _Region | Scan,
     proposal: outer.Profiles | Mixture,
     error: float,
     min_draws: int,

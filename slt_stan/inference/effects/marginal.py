@@ -35,6 +35,9 @@ class Unsuited(Exception):
 class SeveralModes(Unsuited):
     """The posterior has a second mode, which a proposal around the first would miss."""
 
+    def __init__(self) -> None:
+        super().__init__("its posterior has several modes")
+
 
 class ImproperEffect(Unsuited):
     """An effect has no proper prior to be integrated over."""

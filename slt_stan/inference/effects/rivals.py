@@ -5,7 +5,7 @@ scales. So it only supplies starts, and the marginal density is what is optimise
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from slt_stan.core import Array
 from slt_stan.inference import peaks
 from slt_stan.inference.effects import outer
 from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import SeveralModes
 from slt_stan.inference.effort import CHEAP_DIMENSION
 from slt_stan.inference.search import WIDEST_SEARCH, search
 from slt_stan.inference.target import FREE, POSITIVE, LogDensity, Target, centre_and_scale
@@ -39,30 +40,34 @@ class _Marginal(outer.Surface, Protocol):
 M = TypeVar("M", bound=_Marginal)
 
 
-def has_another_mode(
+def find_rival(
     target: Target,
     surface_at: Callable[[Array], M],
-    marginal: M,
-    proposal: outer.Profiles,
+    known: Sequence[tuple[M, outer.Profiles]],
     draws: Array,
     rng: np.random.Generator,
-) -> bool:
-    """Return whether optimisation finds a mode that counts, and that the proposal does not cover.
+) -> Array | None:
+    """Return a start that leads to a mode which counts, and which no known proposal covers.
 
-    `draws` are of the mode that it does cover. `surface_at` makes a marginal density from a start.
+    `draws` are of the last known mode. `surface_at` makes a marginal density from a start. Raises
+    `SeveralModes` where the effects have a second mode at the same outer coordinates.
     """
+    marginal, proposal = known[-1]
     layout, kinds = marginal.layout, np.asarray(target.constraints())
-    known_value = proposal.mode_log_density
-    lowest = known_value - _NEGLIGIBLE - len(proposal.mode)  # of a mode that counts
+    highest = max(each.mode_log_density for _, each in known)
+    lowest = highest - _NEGLIGIBLE - len(proposal.mode)  # of a mode that counts
 
-    def is_known_mode(other: M, place: Array, value: float) -> bool:
-        """Return whether no valley parts `place` from the known mode, and their effects agree."""
-        is_near = value > lowest or np.abs(place - proposal.mode).max() < _FAR / 2
-        if not is_near or value > known_value + 2 * _DIP:
+    def is_mode_of(first: M, around: outer.Profiles, other: M, place: Array, value: float) -> bool:
+        """Return whether no valley parts `place` from a known mode, and their effects agree."""
+        is_near = value > lowest or np.abs(place - around.mode).max() < _FAR / 2
+        if not is_near or value > around.mode_log_density + 2 * _DIP:
             return False
-        way = place + np.array([[0.25], [0.5], [0.75]]) * (proposal.mode - place)
-        is_joined = marginal.log_density(way).min() > min(value, known_value) - _DIP
-        return bool(is_joined) and marginal.has_mode_of(other)
+        way = place + np.array([[0.25], [0.5], [0.75]]) * (around.mode - place)
+        is_joined = first.log_density(way).min() > min(value, around.mode_log_density) - _DIP
+        return bool(is_joined) and first.has_mode_of(other)
+
+    def is_known(other: M, place: Array, value: float) -> bool:
+        return any(is_mode_of(*each, other, place, value) for each in known)
 
     # A change of sign is the commonest way from one mode to another.
     mirrored = np.where(kinds == POSITIVE, draws[0], -draws[0])
@@ -70,22 +75,25 @@ def has_another_mode(
     if (kinds[layout.outer] != POSITIVE).any():
         other = surface_at(mirrored)
         (value,), _ = other.log_density_and_gradient(place[None])
-        if value > lowest and not is_known_mode(other, place, value):
-            return True
+        if value > lowest and not is_known(other, place, value):
+            raise SeveralModes
 
     modes = _find_joint_modes(target, layout, draws, rng)
+    for start in [*modes[:_MAX_STARTS], *_generate_starts(target, layout, draws, rng)]:
+        other = surface_at(start)
+        place, value = outer.optimise(
+            other, start[layout.outer], functools.partial(is_known, other)
+        )
+        if value > lowest and not is_known(other, place, value):
+            if not marginal.has_mode_of(other):
+                raise SeveralModes
+            return start
+
     if len(modes):
         is_high = target.joint(modes)[0] > np.quantile(target.joint(draws)[0], _LOW_QUANTILE)
         if is_high.any() and not marginal.finds_modes(modes[is_high]):
-            return True
-
-    for start in [*modes[:_MAX_STARTS], *_generate_starts(target, layout, draws, rng)]:
-        other = surface_at(start)
-        is_done = functools.partial(is_known_mode, other)
-        place, value = outer.optimise(other, start[layout.outer], is_done)
-        if value > lowest and not is_known_mode(other, place, value):
-            return True
-    return False
+            raise SeveralModes
+    return None
 
 
 def _find_joint_modes(

@@ -81,8 +81,8 @@ def sample(
     typical = rng.permutation(typical[rows])
     positions = surface.joint.settle(typical, _TOLERANCE, rng)
     surface.prior.settle(typical, _TOLERANCE, rng)
-    if rivals.has_another_mode(target, surface_at, surface, profiles, positions, rng):
-        raise SeveralModes("its posterior has several modes")
+    if rivals.find_rival(target, surface_at, [(surface, profiles)], positions, rng) is not None:
+        raise SeveralModes
 
     def propose(count: int, learnt: Mixture | None) -> tuple[Array, Array, Array]:
         """Return outer draws, their marginal log likelihoods, and their log importance ratios."""
