@@ -14,6 +14,7 @@ import slt_stan as slt
 from slt_stan.inference.effects import layout
 from tests.helpers import PROGRAMS, assert_agrees, totals
 from tests.oracles import mixed
+from tests.oracles.grid import midpoints
 
 full = pytest.mark.full
 _MEAN = """data { int N; vector[N] y; } parameters { real m; }
@@ -298,3 +299,48 @@ def test_an_outlier_may_be_noise_or_a_large_effect(form, groups, outlier, seeds)
         found = slt.free_energy(model, {"J": groups, "y": y}, seed=seed)
         assert not found.warnings
         assert_agrees(found, exact, mcse_below=0.05)
+
+
+def by_quadrature_over_scales(y, inv_temp, level_sd):
+    """The log constant of balanced groups, the rows of `y`, with lognormal scales."""
+    (groups, each), means = y.shape, y.mean(axis=1)
+    log_tau, log_s = np.meshgrid(midpoints(-7, 9, 400), midpoints(-3, 7, 500))
+    noise = np.exp(2 * log_s) / inv_temp
+    spread = np.exp(2 * log_tau) + noise / each
+    log_z = (
+        -inv_temp * y.size / 2 * (np.log(2 * np.pi) + 2 * log_s)
+        + groups / 2 * np.log(noise / each / spread)
+        - each * y.var(axis=1).sum() / (2 * noise)
+        - groups * means.var() / (2 * spread)
+        + np.log(2 * np.pi * spread / groups) / 2
+        + stats.norm.logpdf(means.mean(), 0, np.sqrt(level_sd**2 + spread / groups))
+        + stats.norm.logpdf([log_tau, log_s]).sum(axis=0)
+    )
+    return special.logsumexp(log_z) + np.log(0.04 * 0.02)
+
+
+GROUPS = """data { array[12] vector[10] y; }
+parameters { real m; real<lower=0> tau, s; vector[12] z; }
+model { m ~ normal(0, 10); tau ~ lognormal(0, 1); s ~ lognormal(0, 1); z ~ std_normal();
+for (j in 1:12) y[j] ~ normal(m + tau * z[j], s); }"""
+
+
+def groups_at(level):
+    rng = np.random.default_rng(4)
+    return level + rng.normal(size=(12, 1)) + rng.normal(size=(12, 10))
+
+
+@pytest.mark.parametrize("level", [110, 160])
+def test_the_modes_of_a_level_in_conflict_with_its_prior_are_added_up(level):
+    y = groups_at(level)
+    found = slt.free_energy(slt.StanModel(GROUPS, observed="y"), {"y": y}, seed=1)
+    assert found.method == "effects" and found.warnings == ()
+    assert_agrees(found, -by_quadrature_over_scales(y, 1, 10), mcse_below=0.02)
+
+
+def test_effects_are_integrated_out_at_a_fraction_too():
+    y, flat = groups_at(3), slt.StanModel(GROUPS.replace("m ~ normal(0, 10);", ""), observed="y")
+    found = slt.free_energy(flat, {"y": y}, fraction=0.2, seed=1)
+    exact = by_quadrature_over_scales(y, 0.2, 1e6) - by_quadrature_over_scales(y, 1, 1e6)
+    assert found.method == "effects" and found.warnings == ()
+    assert_agrees(found, exact, mcse_below=0.04)

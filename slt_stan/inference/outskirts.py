@@ -11,11 +11,16 @@ import numpy as np
 from scipy import special
 
 from slt_stan.core import Array, LogDensity
+from slt_stan.inference.metric import inverse_root
 
 _EDGE = 5  # standard deviations beyond the typical draw, at which the outskirts begin
-_GROWTH, _STEPS = 2.0, 24  # of the radius
+_DOUBLINGS = 24  # of the radius
 _RANDOM_RAYS = 8
-_DEEPEST = 25  # nats below the centre, at which no axis is long enough to hold any mass
+# Nats below the centre at which a ray ends: for one long axis, and for a slab in each dimension.
+_DEEPEST, _DEEPEST_SLAB = 25, 7
+_LEVEL = 3  # nats. A ray that falls by less as its radius doubles has reached a slab.
+
+Relative = Callable[[Array], Array]  # from offsets to the log density, less that at the centre
 
 
 def measure_share(
@@ -23,41 +28,52 @@ def measure_share(
 ) -> float:
     """Return roughly the mass out there, over the approximation's own. `root` is of its covariance.
 
-    One parameter may spread far by itself, or with the others following it, or all may together.
+    One parameter may spread far by itself, or with the others following it, or several together.
     """
     covariance, whitening = root @ root.T, np.linalg.inv(root)
-    alone = np.diag(1 / np.linalg.norm(whitening, axis=0))
-    followed = covariance / np.sqrt(np.diag(covariance))[:, None]
+    precision = whitening.T @ whitening
     peak = density(centre[None])[0][0]
 
     def relative(offsets: Array) -> Array:
         return np.asarray(density(centre + offsets)[0] - peak)
 
-    shares = [_along_axes(relative, axes) for axes in (alone, followed)]
-    return max(*shares, _all_around(relative, root, rng))
+    alone, has_slab = _follow_axes(relative, np.diag(np.diag(precision) ** -0.5))
+    followed, _ = _follow_axes(relative, covariance / np.sqrt(np.diag(covariance))[:, None])
+    shares = [alone, followed, _sum_shells(relative, root, rng)]
+    if has_slab.any():
+        of_slab = np.zeros((len(root), has_slab.sum()))
+        of_slab[has_slab] = inverse_root(precision[has_slab][:, has_slab])
+        shares.append(_sum_shells(relative, of_slab, rng))
+    return max(shares)
 
 
-def _along_axes(relative: Callable[[Array], Array], axes: Array) -> float:
-    """Return the share on the lines along these axes, which are one standard deviation long."""
+def _follow_axes(relative: Relative, axes: Array) -> tuple[float, Array]:
+    """Return the share on the lines along these axes, and on which the density levels off.
+
+    Each axis is one standard deviation long.
+    """
     rays, mass = np.vstack([axes, -axes]), 0.0
-    for radius in (1 + _EDGE) * _GROWTH ** np.arange(_STEPS):
-        log_densities = relative(radius * rays)
-        mass += np.exp(log_densities).sum() * radius * math.log(_GROWTH)
-        rays = rays[log_densities > -_DEEPEST]
-        if not len(rays):
+    last, is_level = np.full(len(rays), np.inf), np.zeros(len(rays), bool)
+    for radius in (1 + _EDGE) * 2.0 ** np.arange(_DOUBLINGS):
+        rows = np.flatnonzero(last > -_DEEPEST - _DEEPEST_SLAB * len(axes))
+        if not len(rows):
             break
-    return mass / math.sqrt(2 * math.pi)
+        log_densities = relative(radius * rays[rows])
+        mass += np.exp(log_densities).sum() * radius * math.log(2)
+        is_level[rows] |= log_densities > last[rows] - _LEVEL
+        last[rows] = log_densities
+    return mass / math.sqrt(2 * math.pi), is_level.reshape(2, -1).any(axis=0)
 
 
-def _all_around(relative: Callable[[Array], Array], root: Array, rng: np.random.Generator) -> float:
-    """Return the share in whole shells, each judged by its density in a few random directions."""
-    dimension = len(root)
+def _sum_shells(relative: Relative, root: Array, rng: np.random.Generator) -> float:
+    """Return the share in the span of the root's columns, from a few random rays in it."""
+    dimension = root.shape[1]
     rays = rng.standard_normal((_RANDOM_RAYS, dimension))
     rays = rays / np.linalg.norm(rays, axis=1, keepdims=True) @ root.T
     # Each ray has other radii, since in many dimensions the mass lies in a thin shell.
-    powers = np.arange(_STEPS)[:, None] + np.arange(_RANDOM_RAYS) / _RANDOM_RAYS
-    radii = (math.sqrt(dimension) + _EDGE) * _GROWTH**powers
-    log_densities = relative((radii[..., None] * rays).reshape(-1, dimension))
+    powers = np.arange(_DOUBLINGS)[:, None] + np.arange(_RANDOM_RAYS) / _RANDOM_RAYS
+    radii = (math.sqrt(dimension) + _EDGE) * 2**powers
+    log_densities = relative(np.concatenate(radii[..., None] * rays))
     log_sum = special.logsumexp(log_densities + dimension * np.log(radii.ravel()))
     of_normal = (dimension / 2 - 1) * math.log(2) + math.lgamma(dimension / 2)
-    return float(np.exp(log_sum - of_normal) * math.log(_GROWTH) / _RANDOM_RAYS)
+    return float(np.exp(log_sum - of_normal) * math.log(2) / _RANDOM_RAYS)

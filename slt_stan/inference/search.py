@@ -31,6 +31,7 @@ _MOST_RESCANS = 3  # each through the best optimum so far
 _BATCH_VALUES = 500_000  # coordinates in one call of the density, which bounds the memory
 _PRIOR_POWERS = (0.001, 0.03)  # by which the prior is weakened, in turn
 _LOPSIDED = 5  # the ratio of the falls to either side that marks an axis as a scale
+_NUDGE, _SPIKE = 1e-4, 4  # in units of the scale: a step, and the least curvature of a spike
 _FINE_POINTS, _WIDE_DRAWS = 3000, 3000
 _RUGGED = 6  # optima of different log densities, from which more starts are tried
 WIDEST_SEARCH = 50  # dimensions, beyond which no random point comes near anything
@@ -80,6 +81,7 @@ def search(
     escapes = x[:0]
     if inv_temp:
         escapes = _escape_conflict(target, inv_temp, np.vstack([late_draw, random[0]]), scale)
+        starts.append(_enter_spike(target, inv_temp, home, scale))
     starts.append(escapes)
     wide = None
     if widely and len(home) <= WIDEST_SEARCH:
@@ -128,6 +130,22 @@ def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Arra
         weakened = peaks.optimise(colder, weakened, scale, 50, level=0.01 / power).position
     held = _hold_scales(make_tempered_density(target, inv_temp), starts[0], scale)
     return np.vstack([weakened, *held])
+
+
+def _enter_spike(target: Target, inv_temp: float, home: Array, scale: Array) -> Array:
+    """Return a start in any spike of the prior, as when a whole block of effects may be nil.
+
+    From the prior's mode, the coordinates in which it is far narrower than the draws are held.
+    """
+    ends = peaks.optimise(target.prior, home[None], scale, 30, level=0.01).optima
+    if not len(ends):
+        return ends
+    slopes = target.prior(ends + np.outer([0, _NUDGE], scale))[1]
+    sharpness = np.abs(slopes[1] - slopes[0]) * scale / _NUDGE  # the curvature, in units of scale
+    if not (sharpness > _SPIKE).any():
+        return ends[:0]
+    density = make_tempered_density(target, inv_temp)
+    return peaks.optimise(density, ends, np.where(sharpness > _SPIKE, 0, scale), 50, 0.01).position
 
 
 def _hold_scales(density: LogDensity, start: Array, scale: Array) -> list[Array]:

@@ -19,7 +19,8 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
-from slt_stan.inference.blocks.sampler import Misjudged, find_structure
+from slt_stan.inference.blocks.drawing import THIN_FOR_NUTS
+from slt_stan.inference.blocks.sampler import Misjudged, Sweeps, find_structure
 from slt_stan.inference.metric import Metric
 from slt_stan.inference.target import LogDensity
 from slt_stan.local.site import Site
@@ -31,6 +32,7 @@ from slt_stan.posterior.target import StanTarget
 _ROUNDS = 3  # of tuning, which share the warm-up with Stan's own
 _SHORTEST_ROUND = 20  # iterations, under which Stan adapts no metric
 _SCOUTING_DEPTH = 8
+_TRIAL_SWEEPS = 5
 _MOST_RUNS = 100  # of a site, which has a block of random streams for so many
 _STABLE = 1.6  # times the advised step; at 2 the integrator fails where the chains have been
 _LEAST_ACCEPTANCE = 0.6
@@ -117,6 +119,9 @@ def sample_by_blocks(
     )
     try:
         with progress.bar("Sampling"):
+            trial = Sweeps(target, structure, np.tile(site.position, (options.chains, 1)), rng)
+            trial.run(site.inv_temp, _TRIAL_SWEEPS, adapts=True)
+            trial.require_thin_ridges(site.inv_temp, THIN_FOR_NUTS)
             Chains.run_together([chains])
     except (Misjudged, np.linalg.LinAlgError):
         return None

@@ -25,7 +25,7 @@ from slt_stan.results import InputError, NoStart
 Attempts = Sequence[Attempt]
 
 _TRIED_STARTS = 500  # draws of the prior, for each chain
-_BLOCK_DRAWS = 1000  # of each chain, since one is worth several of NUTS
+_BLOCK_DRAWS = 800  # of each chain, since one is worth several of NUTS
 
 
 class FitMethod:
@@ -106,7 +106,6 @@ class Blocks(FitMethod):
     """Exact draws of each factor of a product, with moves along the product's symmetries."""
 
     name = "blocks"
-    failure = "its chains did not pass their checks"
 
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         if earlier:
@@ -115,20 +114,24 @@ class Blocks(FitMethod):
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
         task, draw = work.task.with_default_length(_BLOCK_DRAWS), functools.partial(self.draw, work)
-        fit = draw(task)
-        return Outcome([], self.failure) if fit is None else Attempt(fit, task, draw).as_outcome()
+        try:
+            return Attempt(self._draw(work, task), task, draw).as_outcome()
+        except (Misjudged, np.linalg.LinAlgError) as why:
+            return Outcome([], str(why))
 
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
-        target, structure, options = work.stan_target, work.structure, task.options
-        assert structure
+        with contextlib.suppress(Misjudged, np.linalg.LinAlgError):
+            return self._draw(work, task)
+        return None
+
+    def _draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
+        target, beta, options = work.stan_target, task.inv_temp, task.options
+        assert work.structure
         with sampling_in_numpy(work):
-            try:
-                sweeps = blocks.warm_up(target, structure, task.inv_temp, options.chains, task.rng)
-                x = blocks.draw(sweeps, task.inv_temp, options.iter_sampling, work.effort.budget)
-                blocks.require_mixed(target, structure, x, sweeps.draws_per_sweep)
-            except (Misjudged, np.linalg.LinAlgError):
-                return None
-            x = x[: options.chains, :: options.thin]
+            rng = task.rng.spawn(1)[0]
+            sweeps = blocks.warm_up(target, work.structure, beta, blocks.THIN_FOR_NUTS, rng)
+            shape = options.chains, options.iter_sampling
+            x = blocks.draw_checked(sweeps, beta, shape, work.effort.budget)[:, :: options.thin]
             return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
 
 

@@ -26,8 +26,8 @@ Estimates = Sequence[Candidate]
 
 _TAIL_DRAWS = 50  # of each chain, from which the tails are followed outwards
 _MENDED_BY_LADDER = (Code.POOR_OVERLAP, Code.MANY_MODES, Code.CHAINS_DISAGREE)
-_THIN_RIDGE = 100  # times as long as it is wide, from which no proposal follows a ridge
-_RUNG_DRAWS_OF_BLOCKS = 120  # of each chain, in a first run
+_THIN_FOR_A_BRIDGE = 100  # times as long as it is wide, from which no proposal follows a ridge
+_RUNG_DRAWS_OF_BLOCKS, _CHECKED_DRAWS = 120, 1600  # of each chain in a first run; of all chains
 _FEWEST_REMEDY_DRAWS, _REMEDY_DRAWS = 40_000, 200_000
 
 
@@ -73,18 +73,14 @@ class Blocks:
         try:
             return self._run(work)
         except (Misjudged, np.linalg.LinAlgError) as why:
-            return Outcome([], f"its sweeps failed a check: {why}")
+            return Outcome([], str(why))
 
     def _run(self, work: Workspace) -> Outcome[Candidate]:
         structure, task = work.structure, work.task.with_default_length(_RUNG_DRAWS_OF_BLOCKS)
         assert structure
-        sweeps = blocks.warm_up(
-            work.stan, structure, 1.0, task.options.chains, task.rng.spawn(1)[0]
-        )
-        if blocks.measure_thinness(sweeps, structure) < _THIN_RIDGE:
-            return Outcome([], "its ridges are wide enough for a bridge")
-        x = blocks.draw(sweeps, 1.0, _RUNG_DRAWS_OF_BLOCKS, work.effort.budget)
-        blocks.require_mixed(work.stan, structure, x, sweeps.draws_per_sweep)
+        rng = task.rng.spawn(1)[0]
+        sweeps = blocks.warm_up(work.stan, structure, 1.0, _THIN_FOR_A_BRIDGE, rng)
+        x = blocks.draw_checked(sweeps, 1.0, (1, _CHECKED_DRAWS), work.effort.budget)
         ladder = LadderSampler(task, work.effort, structure)
         judged = ladder.run()
         # Tempering loses a mode that gains its mass late, and those chains were sent to find one.

@@ -117,10 +117,10 @@ class StanTarget(Target):
             return None
         chains = self.options.chains
         restarts = [
-            each._replace(step_size=_FIRST_STEP, inv_metric=normal.metric.inverse)
+            each._replace(inv_metric=normal.metric.inverse)
             for each in _restart_at(self.whole.constrain(normal.draws[:chains]), chains)
         ]
-        options = dataclasses.replace(self.options, iter_warmup=STEP_WARMUP)
+        options = dataclasses.replace(self.options, iter_warmup=STEP_WARMUP, step_size=_FIRST_STEP)
         return self._make_chains(inv_temp, options, restarts, is_checked=True), normal
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:

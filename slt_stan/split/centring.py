@@ -152,6 +152,7 @@ class _Writer:
         if not unfolded:
             return self._write_moves(family, args, scope)
         every, at_counter = unfolded
+        every = every.transform(syntax.substitute({self._name: name(self._free)}))
         moves = self._write_moves(
             family, at_counter, {**scope, self._counter.text: syntax.TypeSpec("int")}
         )

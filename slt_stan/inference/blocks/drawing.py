@@ -5,47 +5,76 @@ import math
 import numpy as np
 
 from slt_stan.core import Array, mcse
-from slt_stan.inference import peaks, verdict
+from slt_stan.inference import peaks
 from slt_stan.inference.blocks.sampler import Misjudged, Structure, Sweeps
 from slt_stan.inference.effort import Budget
+from slt_stan.inference.search import search
 from slt_stan.inference.target import Target
 
+THIN_FOR_NUTS = 20  # times as long as it is wide, from which a ridge makes NUTS the slower
 _INIT_RADIUS = 2  # Stan's default
-# A factor on the blocks' random starts, and one on the first β. Small blocks find a mode in which
-# noise explains the data, and a weakened prior finds the one at the data's own values.
-_WAYS_TO_START = ((1.0, 1.0), (0.01, 1.0), (1.0, 1000.0), (30.0, 1.0))
-_DESCENT, _SETTLING, _TUNING = 6, 10, 10  # sweeps
-_MEMORY = 30  # sweeps that sound chains may need to forget a state, and so to agree
+# Factors on the blocks' random starts. Small ones lead to a mode in which noise explains the data.
+_START_SIZES = np.array([1.0, 0.01, 1.0, 30.0])
+_DESCENT, _SETTLING = 6, 8  # sweeps
 _BATCH = 20  # sweeps between reports of progress
+_MOST_SCOUTS = 6  # further chains, from optima that the first ones do not lead to
+_OTHER_LEVEL = 0.3  # nats, from which an optimum is another
+# Chains agree if their means lie within so many sd of each other, or so many errors of a short run.
+_APART_SD, _APART_ERRORS, _MEMORY = 0.5, 4, 5  # the last is in sweeps
+_LEAST_EFFECTIVE = 0.1  # share of the sweeps, below which the blocks hold each other still
 
 
 def warm_up(
-    target: Target, structure: Structure, inv_temp: float, chains: int, rng: np.random.Generator
+    target: Target, structure: Structure, inv_temp: float, thinness: float, rng: np.random.Generator
 ) -> Sweeps:
-    """Return so many tuned chains. Any that ended where there is no mass give way to the others."""
-    sizes, powers = np.resize(_WAYS_TO_START, (max(chains, len(_WAYS_TO_START)), 2)).T
-    starts = rng.uniform(-_INIT_RADIUS, _INIT_RADIUS, (len(sizes), structure.dimension))
+    """Return tuned chains, with one in each mode that a search finds and that may hold mass.
+
+    Raises `Misjudged` unless the ridges have at least this `thinness`.
+    """
+    starts = rng.uniform(-_INIT_RADIUS, _INIT_RADIUS, (len(_START_SIZES), structure.dimension))
     for block in structure.blocks:
-        starts[:, block] *= sizes[:, None, None]
+        starts[:, block] *= _START_SIZES[:, None, None]
     sweeps = Sweeps(target, structure, starts, rng)
-    sweeps.descend(powers * inv_temp, _DESCENT)
-    sweeps.descend(np.full(len(sizes), inv_temp), 2)
+    sweeps.descend(inv_temp, _DESCENT)
+    x = sweeps.run(inv_temp, _SETTLING, adapts=True)
+    sweeps.require_thin_ridges(inv_temp, thinness)
+    target.verify(x[:, -1])
+
+    scouts = _find_other_optima(target, inv_temp, x, rng)
+    sweeps = Sweeps(target, structure, np.vstack([x[:, -1], scouts]), rng)
     sweeps.run(inv_temp, _SETTLING, adapts=True)
     log_density = sweeps.state.density(inv_temp)
     best = log_density.argmax()
     # The blocks' volumes overstate how much wider one mode can be than another.
-    margin = np.abs(sweeps.log_volume - sweeps.log_volume[best]) + 4 * math.sqrt(
-        structure.dimension
-    )
+    margin = np.abs(sweeps.log_volume - sweeps.log_volume[best]) + 4 * math.sqrt(x.shape[2])
     kept = np.flatnonzero(log_density > log_density[best] - margin - peaks.NEGLIGIBLE)
-    starts = sweeps.state.position[np.resize(kept, max(chains, len(kept)))]
-    target.verify(starts)
-    sweeps = Sweeps(target, structure, starts, rng)
-    tune(sweeps, inv_temp)
+    sweeps.state = sweeps.state.take(np.resize(kept, max(len(starts), len(kept))))
+    sweeps.run(inv_temp, _SETTLING, adapts=True)
     return sweeps
 
 
-def tune(sweeps: Sweeps, inv_temp: float, count: int = _TUNING) -> None:
+def _find_other_optima(
+    target: Target, inv_temp: float, x: Array, rng: np.random.Generator
+) -> Array:
+    """Return the highest of the optimiser's ends whose levels are new, and differ from each other.
+
+    No straight path follows a ridge, so only levels can tell modes apart. A run that has not
+    converged may still be sliding along one, so its prior does not count.
+    """
+    searched = search(target, inv_temp, x, rng, widely=False)
+    known = searched.from_draws.position
+    points = target.points(np.vstack([known, searched.ends.position]))
+    is_optimum = np.r_[searched.from_draws.is_optimum, searched.ends.is_optimum]
+    levels = np.column_stack([inv_temp * points.total, points.prior])
+    rows = list(range(len(known)))
+    for row in range(len(known), len(levels)):
+        is_other = np.abs(levels[rows] - levels[row]) > _OTHER_LEVEL
+        if (is_other[:, 0] | (is_other[:, 1] & is_optimum[row])).all():
+            rows.append(row)
+    return points.position[rows[len(known) :][:_MOST_SCOUTS]]
+
+
+def tune(sweeps: Sweeps, inv_temp: float, count: int) -> None:
     """Adapt the step sizes of chains that are near where they belong, in two rounds of sweeps."""
     for _ in range(2):  # the second round's metric is measured where the first has led
         sweeps.run(inv_temp, count, adapts=True)
@@ -61,18 +90,24 @@ def draw(sweeps: Sweeps, inv_temp: float, count: int, budget: Budget) -> Array:
     return np.hstack(parts)[:, :count]
 
 
-def measure_thinness(sweeps: Sweeps, structure: Structure) -> float:
-    """Return roughly a ridge's length over its width, which is the steps that NUTS would take."""
-    moved = np.concatenate([side.ravel() for side in structure.symmetries.sides])
-    across, along = sweeps.state.total_score[:, moved], sweeps.state.prior_score[:, moved]
-    return float(np.linalg.norm(across) / np.linalg.norm(along))
+def draw_checked(sweeps: Sweeps, inv_temp: float, shape: tuple[int, int], budget: Budget) -> Array:
+    """Return all the chains' draws, laid end to end in this (chain, draw) `shape`.
 
-
-def require_mixed(target: Target, structure: Structure, x: Array, stride: int) -> None:
-    """Raise unless the chains agree on all that the symmetries and relabelling leave to tell."""
-    some = x[:, ::stride]
-    points = target.points(np.concatenate(some))
-    watched = [points.total, points.prior, *points.position[:, structure.rest].T]
-    limit = max(verdict.PILOT_R_HAT, 1 + _MEMORY / some.shape[1])
-    if max(mcse.r_hat(each.reshape(some.shape[:2])) for each in watched) > limit:
+    Raises `Misjudged` if they mix slowly, or disagree on anything that the symmetries leave fixed.
+    """
+    count, per_sweep = math.prod(shape), sweeps.draws_per_sweep
+    each = max(math.ceil(count / len(sweeps.state.total)), _BATCH * per_sweep)
+    x = draw(sweeps, inv_temp, each, budget)
+    some = x[:, ::per_sweep]
+    points = sweeps.target.points(np.concatenate(some))
+    watched = np.column_stack(
+        [points.total, points.prior, points.position[:, sweeps.structure.rest]]
+    )
+    watched = watched.reshape(*some.shape[:2], -1)
+    means, spread = watched.mean(axis=1), np.median(watched.std(axis=1), axis=0)
+    limit = max(_APART_SD, _APART_ERRORS * math.sqrt(_MEMORY / some.shape[1]))
+    if (np.abs(means - np.median(means, axis=0)) > limit * spread).any():
         raise Misjudged("its chains disagree")
+    if mcse.effective_size(watched[..., 0]) < _LEAST_EFFECTIVE * len(points.total):
+        raise Misjudged("its chains are slow")
+    return np.concatenate(x)[:count].reshape(*shape, -1)

@@ -24,7 +24,7 @@ _MISMATCH, _ROUNDING = 1e-2, 1e-6
 
 
 class Misjudged(Exception):
-    """The density lacks the structure that its gradients showed, or the chains disagree."""
+    """Sweeps do not suit this density after all. The message says why."""
 
 
 class Structure(NamedTuple):
@@ -63,7 +63,7 @@ class Sweeps:
     def __init__(
         self, target: Target, structure: Structure, starts: Array, rng: np.random.Generator
     ) -> None:
-        self._target, self._structure, self._rng = target, structure, rng
+        self.target, self.structure, self._rng = target, structure, rng
         self.state = target.points(starts)
         self.log_volume = np.zeros(len(starts))  # of the blocks' distributions in the last sweep
         self._orbit_step, self._rest_step = _FIRST_ORBIT_STEP, _FIRST_REST_STEP
@@ -72,25 +72,27 @@ class Sweeps:
     @property
     def draws_per_sweep(self) -> int:
         """Of each chain."""
-        return 2 * len(self._structure.blocks)
+        return 2 * len(self.structure.blocks)
 
-    def descend(self, inv_temp: Array, sweeps: int) -> None:
-        """Bring chains from afar: draw the blocks, and optimise the rest. Each has its own β."""
-        scale = np.isin(np.arange(self._structure.dimension), self._structure.rest).astype(float)
-        for beta in np.unique(inv_temp):
-            part = Sweeps(
-                self._target, self._structure, self.state.position[inv_temp == beta], self._rng
-            )
-            for _ in range(sweeps):
-                part._draw_blocks(beta, checks=False)
-                if scale.any():
-                    ends = peaks.optimise(
-                        part._density(beta), part.state.position, scale, _OPTIMISER_STEPS, 0.1
-                    )
-                    part.state = self._target.points(
-                        np.resize(ends.position, part.state.position.shape)
-                    )
-            self.state = self.state.replace_rows(inv_temp == beta, part.state)
+    def descend(self, inv_temp: float, sweeps: int) -> None:
+        """Bring the chains from afar: draw the blocks, and optimise the rest."""
+        density, shape = self._density(inv_temp), self.state.position.shape
+        scale = np.isin(np.arange(shape[1]), self.structure.rest).astype(float)
+        for _ in range(sweeps):
+            self._draw_blocks(inv_temp, checks=False)
+            if scale.any():
+                ends = peaks.optimise(density, self.state.position, scale, _OPTIMISER_STEPS, 0.1)
+                self.state = self.target.points(np.resize(ends.position, shape))
+
+    def require_thin_ridges(self, inv_temp: float, thinness: float) -> None:
+        """Raise `Misjudged` unless the ridges are so many times as long as they are wide.
+
+        That is about how much harder the likelihood pulls than the prior.
+        """
+        moved = np.concatenate([side.ravel() for side in self.structure.symmetries.sides])
+        across = inv_temp * np.linalg.norm(self.state.total_score[:, moved])
+        if not across > thinness * np.linalg.norm(self.state.prior_score[:, moved]):
+            raise Misjudged("its ridges are wide enough for NUTS")
 
     def run(self, inv_temp: float, sweeps: int, *, adapts: bool = False) -> Array:
         """Return the draws of so many sweeps, as (chain, draw, dimension)."""
@@ -101,7 +103,7 @@ class Sweeps:
             gain = 1.5 / math.sqrt(1 + sweep) if adapts else 0.0
             rate = self._move_along_orbits(inv_temp)
             self._orbit_step = _adapt(self._orbit_step, rate, gain, _LONGEST_ORBIT_STEP)
-            if len(self._structure.rest):
+            if len(self.structure.rest):
                 rate = self._move_rest(inv_temp)
                 self._rest_step = _adapt(self._rest_step, rate, gain, _LONGEST_REST_STEP)
             drawn += self._draw_blocks(inv_temp, checks=not adapts)
@@ -111,7 +113,7 @@ class Sweeps:
         """Draw each block twice in turn, and return the positions after every draw."""
         drawn = []
         self.log_volume = np.zeros(len(self.state.total))
-        for block in self._structure.blocks:
+        for block in self.structure.blocks:
             state = self.state
             normal = gaussian.condition(
                 self._density(inv_temp),
@@ -124,7 +126,7 @@ class Sweeps:
             for values in pair:
                 drawn.append(state.position.copy())
                 drawn[-1][:, block] = values
-            self.state = self._target.points(drawn[-1])
+            self.state = self.target.points(drawn[-1])
             self.log_volume += normal.log_volume
             if checks:
                 _require_equal(self.state.density(inv_temp), expected, "a block is not normal")
@@ -134,10 +136,10 @@ class Sweeps:
         """Move the chains where the likelihood stays as it is, and return the acceptance rate."""
         before = self.state
         start = leapfrog.State(before.position, before.prior, before.prior_score)
-        x, rate = self._structure.symmetries.move(
-            self._target.prior, start, self._orbit_step, self._rng
+        x, rate = self.structure.symmetries.move(
+            self.target.prior, start, self._orbit_step, self._rng
         )
-        self.state = self._target.points(x)
+        self.state = self.target.points(x)
         _require_equal(inv_temp * self.state.total, inv_temp * before.total, "a symmetry fails")
         return rate
 
@@ -148,7 +150,7 @@ class Sweeps:
         start = leapfrog.State(state.position, state.density(inv_temp), state.score(inv_temp))
         paths = leapfrog.Paths(start, self._metric, steps, self._rng)
         paths.follow(density, _LEAPFROGS)
-        end = self._target.points(paths.position)
+        end = self.target.points(paths.position)
         errors = paths.measure_error(end.density(inv_temp), end.score(inv_temp))
         is_taken = leapfrog.accept(-errors, self._rng)
         self.state = state.replace_rows(is_taken, end.take(is_taken))
@@ -156,7 +158,7 @@ class Sweeps:
 
     def _fit_metric(self, inv_temp: float) -> None:
         """Give each of the rest its conditional width where the chains are, and the blocks none."""
-        rest, x = self._structure.rest, self.state.position
+        rest, x = self.structure.rest, self.state.position
         if not len(rest):
             return
         moved = x[:, None] + _DIFFERENCE * (rest[:, None] == np.arange(x.shape[1]))
@@ -167,7 +169,7 @@ class Sweeps:
         self._metric = Metric(np.nan_to_num(widths, posinf=1))
 
     def _density(self, inv_temp: float) -> LogDensity:
-        return make_tempered_density(self._target, inv_temp)
+        return make_tempered_density(self.target, inv_temp)
 
 
 def _adapt(step: float, rate: float, gain: float, longest: float) -> float:
