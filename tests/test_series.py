@@ -7,6 +7,7 @@ from scipy import special, stats
 import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.engines.options import Options
+from slt_stan.posterior.target import StanTarget
 from slt_stan.program import funnels
 from tests.helpers import assert_agrees
 from tests.oracles.grid import midpoints
@@ -89,3 +90,41 @@ def test_a_series_is_non_centred_however_it_is_spelt(statement):
     loose[:, -1] = -1 + 0.1 * loose[:, -1]
     program = funnels.non_centre(target._program, target.whole, target.prior, loose)
     assert "mu" in program.source.parse().find_declarations("transformed parameters")
+
+
+def test_a_long_series_takes_no_more_gradients_than_a_short_one(monkeypatch):
+    counts, joint = {}, StanTarget.joint
+
+    def counted(target, positions):
+        size = positions.shape[1]
+        counts[size] = counts.get(size, 0) + len(positions)
+        return joint(target, positions)
+
+    monkeypatch.setattr(StanTarget, "joint", counted)
+    for data in walk(100), walk(2000):
+        found = slt.free_energy(level(WALKS[0]), data, seed=1)
+        assert_agrees(found, by_kalman_filter(data["y"]), mcse_below=0.05)
+    assert counts[2001] < counts[101]
+
+
+def test_counts_around_a_series_are_those_of_a_filter_on_a_grid():
+    rng = np.random.default_rng(5)
+    y = rng.poisson(np.exp(2 + np.cumsum(0.1 * rng.normal(size=120))))
+    model = slt.StanModel(
+        """data { array[120] int y; } parameters { vector[120] mu; real<lower=0> s; }
+        model { s ~ lognormal(-2, 0.5); mu[1] ~ normal(2, 1); mu[2:] ~ normal(mu[:119], s);
+        y ~ poisson_log(mu); }""",
+        observed="y",
+    )
+    states, log_s, totals = midpoints(-2, 6, 400), midpoints(-3.6, -0.8, 28), []
+    for s in np.exp(log_s):
+        moves = 0.02 * stats.norm.pdf(states[:, None], states, s)
+        mass, total = 0.02 * stats.norm.pdf(states, 2, 1), 0.0
+        for chances in stats.poisson.pmf(y[:, None], np.exp(states)):
+            total += np.log(mass @ chances)
+            mass = moves @ (mass * chances) / (mass @ chances)
+        totals.append(total)
+    exact = -special.logsumexp(totals + stats.norm.logpdf(log_s, -2, 0.5)) - np.log(0.1)
+    found = slt.free_energy(model, {"y": y}, seed=1)
+    assert found.method == "effects"
+    assert_agrees(found, exact, mcse_below=0.05)

@@ -214,6 +214,9 @@ class Fractional(Target):
     def constraints(self) -> Array | None:
         return self._whole.constraints()
 
+    def free_matrices(self) -> list[Array]:
+        return self._whole.free_matrices()
+
     def has_quick_gradients(self) -> bool:
         return self._whole.has_quick_gradients()
 

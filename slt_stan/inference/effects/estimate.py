@@ -3,9 +3,11 @@
 Each step checks what it relies on, and raises `Unsuited` if that fails. Another path then runs.
 """
 
+import contextlib
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,14 +16,17 @@ from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import verdict
 from slt_stan.inference.effects import layout as layouts
 from slt_stan.inference.effects import marginal as marginals
-from slt_stan.inference.effects import outer, rivals
+from slt_stan.inference.effects import outer, rivals, series
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Estimate, Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effects.scan import Scan
+from slt_stan.inference.effects.series import Series
 from slt_stan.inference.effort import Draws, Effort
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import FREE, Target, thin
 from slt_stan.inference.verdict import Judged
+
+M = TypeVar("M", Marginal, Series)
 
 MOST_OUTER = 30  # coordinates, since importance sampling suits only a few dimensions
 # The run has at least this many outer draws, and more where they are cheap.
@@ -42,7 +47,7 @@ _UNSEEN_SHARE = 1e-4  # of the mass, which a fit would hardly have a draw of
 class _Mode(NamedTuple):
     """One mode of the outer coordinates, with what it takes to integrate around it."""
 
-    marginal: Marginal
+    marginal: Marginal | Series
     proposal: outer.Profiles
     positions: Array  # roughly of the posterior there
     min_draws: int
@@ -76,7 +81,7 @@ class Integrated(NamedTuple):
 class _Region(NamedTuple):
     """A marginal density, cut to where one of several proposals is the highest."""
 
-    marginal: Marginal
+    marginal: Marginal | Series
     proposals: list[outer.Profiles]
     number: int
 
@@ -89,15 +94,35 @@ class _Region(NamedTuple):
 
 def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: bool) -> Integrated:
     """Return the estimator, once its checks have passed. Any `draws` show where to start."""
-    layout = _find_layout(target, effort, insists)
+    kinds = target.constraints()
+    if kinds is None or not (insists or target.has_quick_gradients()):
+        raise Unsuited("that needs a Stan program of your own")
+    found = series.find(target, len(kinds), effort.rng.spawn(1)[0])
+    if found and found[0].shared <= MOST_OUTER:
+        with contextlib.suppress(Unsuited):
+            along = functools.partial(Series, target.joint, *found)
+            return _prepare_modes(target, found[0], along, effort, draws)
+    layout = _find_layout(target, kinds, effort)
     if not insists and _cost_of_integrating(layout) > _cost_of_nuts(layout):
         raise Unsuited("NUTS is cheaper")
-    surface_at = functools.partial(Marginal, target.joint, layout)
+    by_blocks = functools.partial(Marginal, target.joint, layout)
+    return _prepare_modes(target, layout, by_blocks, effort, draws)
+
+
+def _prepare_modes(
+    target: Target,
+    layout: Layout,
+    surface_at: Callable[[Array], M],
+    effort: Effort,
+    draws: Array | None,
+) -> Integrated:
+    """Return the estimator over all the modes that count. `surface_at` takes a start."""
     start = layout.restore(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
-    modes: list[_Mode] = []
+    modes, known = [], []
     for _ in range(_MOST_MODES):
-        modes.append(_prepare_mode(target, surface_at(start), start, effort))
-        known = [(mode.marginal, mode.proposal) for mode in modes]
+        marginal = surface_at(start)
+        modes.append(_prepare_mode(target, marginal, start, effort))
+        known.append((marginal, modes[-1].proposal))
         rival = rivals.find_rival(target, surface_at, known, modes[-1].positions, effort.rng)
         if rival is None:
             break
@@ -111,7 +136,9 @@ def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: boo
     return integrated
 
 
-def _prepare_mode(target: Target, marginal: Marginal, start: Array, effort: Effort) -> _Mode:
+def _prepare_mode(
+    target: Target, marginal: Marginal | Series, start: Array, effort: Effort
+) -> _Mode:
     """Return the mode that is reached from `start`, once the integrals hold there."""
     layout = marginal.layout
     proposal = outer.fit_proposal(marginal, start[layout.outer])
@@ -160,11 +187,8 @@ def _cost_of_nuts(layout: Layout) -> int:
     return _NUTS_BASE_COST + layout.dimension
 
 
-def _find_layout(target: Target, effort: Effort, insists: bool) -> Layout:
+def _find_layout(target: Target, kinds: Array, effort: Effort) -> Layout:
     """Return the target's outer coordinates, dense coordinates and blocks, or raise `Unsuited`."""
-    kinds = target.constraints()
-    if kinds is None or not (insists or target.has_quick_gradients()):
-        raise Unsuited("that needs a Stan program of your own")
     labels = layouts.find_blocks(target.joint, len(kinds), effort.rng)
     if labels is None:
         raise Unsuited(
@@ -181,7 +205,7 @@ def _find_layout(target: Target, effort: Effort, insists: bool) -> Layout:
 
 
 def _draw_pilot(
-    marginal: Marginal, proposal: outer.Profiles, count: int, rng: np.random.Generator
+    marginal: Marginal | Series, proposal: outer.Profiles, count: int, rng: np.random.Generator
 ) -> Array:
     """Return a third of `count` proposal draws, resampled so that they follow the posterior."""
     drawn = proposal.draw(count, rng)

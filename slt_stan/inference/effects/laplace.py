@@ -101,14 +101,14 @@ def fit(density: LogDensity, layout: Layout, start: Laplace) -> Laplace:
             break
         rows, current, distance = rows[is_left], current.take(is_left), distance[is_left]
         step = current.newton_step(gradient[rows])
-        stuck = _step_uphill(density, rows, step, normal.mode, log_density, gradient)
+        stuck = step_uphill(density, rows, step, normal.mode, log_density, gradient)
         is_stale[rows] = _measure_distances(current, gradient[rows])[0] > _SLOW * distance
         rows = np.delete(rows, stuck)
     normal.mode[~has_converged] = np.nan
     return normal
 
 
-def _step_uphill(
+def step_uphill(
     density: LogDensity,
     rows: Array,
     step: Array,

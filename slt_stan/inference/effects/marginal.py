@@ -22,6 +22,7 @@ _STEP = 1e-4  # of a finite difference
 _ROUGH_DRAWS = 200  # from the normal approximation, for the checks
 _SAME_MODE_SDS = 3  # in every coordinate, within which two searches have found one mode
 _SAME_MODE_NATS = 1  # between the log densities of what counts as one mode
+_WAYPOINTS = 11  # between two points that may be one mode
 _ANCHOR_SLACK = 0.5  # nats below the anchor, within which a new point is as good a start
 _SEARCHED_DRAWS = 4  # at which a block's second mode is looked for
 _MIN_FINITE_SHARE = 0.7  # of the draws, since rules that mostly fail cannot be said to agree
@@ -81,8 +82,10 @@ class Marginal:
         """Return whether these modes of the joint density are those it finds at their scales."""
         arranged = self.layout.arrange(positions)
         modes = self._fit(arranged[:, : len(self.layout.outer)]).mode
-        differences = np.abs(self.density(arranged)[0] - self.density(modes)[0])
-        return not (differences > _SAME_MODE_NATS).any()
+        way = self.density(np.linspace(arranged, modes, _WAYPOINTS))[0]
+        # An optimiser can stall on a flat ridge, from where the way to the mode only rises.
+        is_uphill = (np.diff(way, axis=0) >= 0).all(axis=0) & np.isfinite(way[-1])
+        return bool((is_uphill | (np.abs(way[-1] - way[0]) <= _SAME_MODE_NATS)).all())
 
     def log_density(self, outer: Array) -> Array:
         """Return a smooth approximation, with Laplace's method for the dense coordinates."""

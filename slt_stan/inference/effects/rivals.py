@@ -89,8 +89,6 @@ def find_rival(
                 raise SeveralModes
             return start
 
-    # A non-centred hierarchy has its joint mode at a huge scale, where no effects can be found.
-    modes = modes[(modes < draws.max(axis=0) + _FAR)[:, kinds == POSITIVE].all(axis=1)]
     if len(modes):
         is_high = target.joint(modes)[0] > np.quantile(target.joint(draws)[0], _LOW_QUANTILE)
         if is_high.any() and not marginal.finds_modes(modes[is_high]):

@@ -1,0 +1,212 @@
+"""The density of the outer coordinates, with a long latent series integrated out in linear time.
+
+Each state is linked only to its neighbours, so the Hessian is a band, which a few gradients give.
+The series is drawn from its normal approximation and weighed by the exact density.
+"""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from slt_stan.core import Array
+from slt_stan.core.weights import log_sum
+from slt_stan.inference.effects.laplace import step_uphill
+from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import NO_MODE, Estimate, Unsuited
+from slt_stan.inference.target import LogDensity, Target
+
+_SHORTEST = 100  # states. A shorter series is cut into blocks at little cost.
+_LAGS = (1, 2, 4, 13, 26)  # in coordinates, which are tried in turn
+_LINKED_SHARE = 0.9  # of the states, that have a link to a later one
+_BAND_RTOL = 1e-3  # of the largest element, within which a band gives a Hessian's product
+_PROBE_STEP, _STEP, _OUTER_STEP = 1e-6, 0.01, 1e-3  # of differences; the second in conditional sd
+_MOST_STEPS = 40  # of Newton's method
+_CLOSE = 1e-10  # in nats left to gain. Differences in the outer coordinates need it so small.
+_ROUNDING = 1e-12  # of a log density, by which a step may lose
+_SAME_MODE_NATS = 1
+_CHECKED_DRAWS, _ROUGH_DRAWS = 8, 60
+_MOST_SCATTER = 1.0  # of the log weights, in nats
+_FAR = np.array([3, -3, 10, -10, 30, -30])  # conditional sd at which the density must stay concave
+
+
+class _Normal(NamedTuple):
+    """The approximation at one outer position."""
+
+    mode: Array  # arranged
+    log_density: float
+    root: Array  # Cholesky's of the precision, in SciPy's upper banded form
+
+    @property
+    def log_volume(self) -> float:
+        """The log of its integral, over its value at the mode."""
+        return float((math.log(2 * math.pi) / 2 - np.log(self.root[-1])).sum())
+
+    @property
+    def widths(self) -> Array:
+        """Each state's standard deviation, given all the others."""
+        return np.asarray(1 / np.linalg.norm(self.root, axis=0))
+
+
+def find(target: Target, dimension: int, rng: np.random.Generator) -> tuple[Layout, int] | None:
+    """Return a layout whose one block is the series in the order of time, and its longest lag."""
+    by_time = [m if len(m) > m.shape[1] else m.T for m in target.free_matrices()]
+    by_time = [matrix for matrix in by_time if len(matrix) >= _SHORTEST]
+    if not by_time:
+        return None
+    times = np.concatenate([np.arange(-len(m), 0).repeat(m.shape[1]) for m in by_time])
+    states = np.concatenate([m.ravel() for m in by_time])[np.argsort(times, kind="stable")]
+    layout = Layout(np.setdiff1d(np.arange(dimension), states), states[:0], states[None])
+    density, point = layout.density(target.joint), rng.uniform(0.1, 0.4, (1, dimension))
+    direction = np.r_[np.zeros(layout.shared), rng.uniform(1, 2, len(states))]
+    (score, moved) = density(point + _PROBE_STEP * np.outer([0, 1], direction))[1]
+    product = (score - moved)[layout.shared :] / _PROBE_STEP
+    for lag in _LAGS:
+        (band,) = _measure_bands(
+            density, point, score[None], np.full(len(states), _PROBE_STEP), lag
+        )
+        found = linalg.blas.dsbmv(lag, 1.0, band, direction[layout.shared :])
+        if np.abs(found - product).max() < _BAND_RTOL * np.abs(band).max():
+            is_chain = band[:-1].any(axis=0).mean() > _LINKED_SHARE
+            return (layout, lag) if is_chain and layout.shared else None
+    return None
+
+
+def _measure_bands(density: LogDensity, x: Array, score: Array, steps: Array, lag: int) -> Array:
+    """Return minus the Hessian of the last `len(steps)` coordinates, in SciPy's upper banded form.
+
+    States that are over twice the lag apart have no neighbour in common, so they move together.
+    """
+    places, period = np.arange(len(steps)), 2 * lag + 1
+    moved = np.repeat(x[:, None], period, axis=1)
+    moved[:, places % period, places - len(steps)] += steps
+    falls = (score[:, None] - density(moved)[1])[..., -len(steps) :]
+    rows = places - np.arange(lag, -1, -1)[:, None]
+    return np.where(rows >= 0, falls[:, places % period, rows] / steps, 0)
+
+
+class Series:
+    """What `Marginal` is for independent blocks. `start` is where to look for the series' mode."""
+
+    def __init__(self, density: LogDensity, layout: Layout, lag: int, start: Array) -> None:
+        self.layout, self._density, self._lag = layout, layout.density(density), lag
+        self._anchor = layout.arrange(start[None])[0]
+        self._anchor_log_density = -math.inf
+        self._widths = np.full(layout.width, _PROBE_STEP / _STEP)
+
+    @property
+    def cost(self) -> int:
+        """The number of gradients that one outer position takes."""
+        return 3 * (2 * self._lag + 2)
+
+    def log_density(self, outer: Array) -> Array:
+        """Return Laplace's approximation."""
+        normals = self._fit(outer)
+        return np.array(
+            [each.log_density + each.log_volume if each else -np.inf for each in normals]
+        )
+
+    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]:
+        """Return it with its gradient. A single position that is the best so far is the anchor."""
+        if len(outer) == 1 and (normal := self._fit(outer)[0]):
+            value = normal.log_density + normal.log_volume
+            if value > self._anchor_log_density:
+                self._anchor, self._anchor_log_density = normal.mode, value
+                self._widths = normal.widths
+        count = outer.shape[1]
+        steps = _OUTER_STEP * np.vstack([np.eye(count), -np.eye(count), np.zeros(count)])
+        values = self.log_density(np.concatenate(outer[:, None] + steps)).reshape(len(outer), -1)
+        ahead, behind = np.split(values[:, :-1], 2, axis=1)
+        return values[:, -1], (ahead - behind) / (2 * _OUTER_STEP)
+
+    def estimate(self, outer: Array, rng: np.random.Generator) -> Estimate:
+        """Return unbiased estimates, each from a mirrored pair of draws of the series."""
+        values = np.full(len(outer), -np.inf)
+        for rows in self.layout.batches(len(outer), self.cost):
+            fitted = zip(rows, self._fit(outer[rows]), strict=True)
+            pairs = {row: self._draw_pair(normal, rng) for row, normal in fitted if normal}
+            if pairs:
+                x, log_proposal = map(np.array, zip(*pairs.values(), strict=True))
+                values[list(pairs)] = log_sum(self._density(x)[0].T) - math.log(2) - log_proposal
+        return Estimate(values, np.isinf(values))
+
+    def settle(self, outer: Array, tolerance: float, rng: np.random.Generator) -> Array:
+        """Return positions whose series are drawn roughly. Raise unless those are nearly normal."""
+        normals = list(filter(None, self._fit(outer[:_ROUGH_DRAWS])))
+        if not normals:
+            raise Unsuited(NO_MODE)
+        some = np.tile(outer[:_CHECKED_DRAWS], (2, 1))
+        scatter = np.std(self.estimate(some, rng).log_density - self.log_density(some))
+        if not (scatter < _MOST_SCATTER and self._is_concave(normals[0])):
+            raise Unsuited("its series is too far from normal, given the other parameters")
+        return self.layout.restore(np.array([self._draw_pair(each, rng)[0][0] for each in normals]))
+
+    def has_mode_of(self, other: "Series") -> bool:
+        """Return whether the two find the same series, at the best point that `other` has seen."""
+        return self.finds_modes(self.layout.restore(other._anchor[None]))
+
+    def finds_modes(self, positions: Array) -> bool:
+        """Return whether no position is higher than the mode that it finds at the same scales."""
+        arranged = self.layout.arrange(positions)
+        normals = self._fit(arranged[:, : self.layout.shared])
+        heights = np.array([each.log_density if each else -np.inf for each in normals])
+        return bool((heights > self._density(arranged)[0] - _SAME_MODE_NATS).all())
+
+    def _is_concave(self, normal: _Normal) -> bool:
+        """Tell whether the density stays concave far away. Heavy tails allow further modes."""
+        signs = np.resize([1, -1], self.layout.width)
+        x = np.tile(normal.mode, (2 * len(_FAR), 1))
+        x[:, self.layout.shared :] += (
+            np.r_[np.outer(_FAR, signs**2), np.outer(_FAR, signs)] * normal.widths
+        )
+        values, scores = self._density(x)
+        bands = _measure_bands(self._density, x, scores, _STEP * normal.widths, self._lag)
+        return all(_factorise(band) is not None for band in bands[np.isfinite(values)])
+
+    def _draw_pair(self, normal: _Normal, rng: np.random.Generator) -> tuple[Array, float]:
+        """Return two arranged positions that mirror each other, and their log density as draws."""
+        z = rng.standard_normal(self.layout.width)
+        offset = np.r_[
+            np.zeros(self.layout.shared), linalg.solve_banded((0, self._lag), normal.root, z)
+        ]
+        return normal.mode + np.outer([1, -1], offset), -normal.log_volume - z @ z / 2
+
+    def _fit(self, outer: Array) -> list[_Normal | None]:
+        """Return the approximation at each position, or None where Newton's method fails."""
+        batches = self.layout.batches(len(outer), self.cost)
+        return [normal for rows in batches for normal in self._fit_batch(outer[rows])]
+
+    def _fit_batch(self, outer: Array) -> list[_Normal | None]:
+        shared, normals = self.layout.shared, list[_Normal | None]([None] * len(outer))
+        x = np.hstack([outer, np.tile(self._anchor[shared:], (len(outer), 1))])
+        values, scores = self._density(x)
+        rows = np.flatnonzero(np.isfinite(values))
+        for _ in range(_MOST_STEPS):
+            if not len(rows):
+                break
+            bands = _measure_bands(
+                self._density, x[rows], scores[rows], _STEP * self._widths, self._lag
+            )
+            steps = np.zeros((len(rows), x.shape[1]))
+            for row, band, step in zip(rows, bands, steps, strict=True):
+                if (root := _factorise(band)) is not None:
+                    newton = linalg.cho_solve_banded((root, False), scores[row, shared:])
+                    if newton @ scores[row, shared:] < _CLOSE:
+                        normals[row] = _Normal(x[row], values[row], root)
+                    else:
+                        step[shared:] = newton
+            is_going = steps.any(axis=1)
+            rows, steps = rows[is_going], steps[is_going]
+            if len(rows):
+                values[rows] -= _ROUNDING * np.abs(values[rows])
+                rows = np.delete(rows, step_uphill(self._density, rows, steps, x, values, scores))
+        return normals
+
+
+def _factorise(band: Array) -> Array | None:
+    """Return the Cholesky root of a banded precision, or None unless that is positive definite."""
+    with contextlib.suppress(np.linalg.LinAlgError, ValueError):  # the second is for a NaN
+        return np.asarray(linalg.cholesky_banded(band))
+    return None
