@@ -13,6 +13,7 @@ NAMES = (
     "surveys",
     "mixed",
     "speed",
+    "products",
     "evidence_speed",
     "hypotheses",
     "local",

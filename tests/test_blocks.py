@@ -10,13 +10,13 @@ import slt_stan as slt
 from slt_stan import router
 from slt_stan.dataset import Dataset
 from slt_stan.settings import Settings
-from tests.helpers import PROGRAMS, assert_agrees, totals
+from tests.helpers import ROOT, assert_agrees, totals
 from tests.oracles import reduced_rank
 from tests.oracles.grid import midpoints
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
-PLAIN = (PROGRAMS / "plain_reduced_rank.stan").read_text()
+PLAIN = (ROOT / "notebooks" / "reduced_rank.stan").read_text()
 
 
 def low_rank(rank, inputs=3, outputs=2, n=100):

@@ -93,7 +93,7 @@ def test_new_coordinates_keep_the_model_and_open_the_neck(program, form):
     "prior",
     [
         "b[{1, 1}] ~ normal(m, s);",
-        "b[2:] ~ normal(b[:N - 1], s);",
+        "b[2:] ~ normal(reverse(b[2:]), s);",
         "b ~ normal(mean(b), s);",
         "for (n in 1:N) { real c = b[n] / 2; b[n] ~ normal(c, s); }",
     ],

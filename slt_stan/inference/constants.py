@@ -93,9 +93,11 @@ def by_curvature(ratio: Ratio, effort: Effort) -> Candidate | None:
     if judged.doubts or judged.mcse > error or not verdict.is_close(run.bridged):
         return None
 
+    count = effort.chain_draws  # a result can be pickled, and the effort's progress bar cannot
+
     def draws() -> Draws:
         sampler.tune(has_boundary=False)
-        drawn = sampler.draw(effort.chain_draws)
+        drawn = sampler.draw(count)
         return target.to_original(drawn), {**sampler.stats, "mode": np.ones(drawn.shape[:2], int)}
 
     return Candidate(lower.less(judged), draws, "nuts", "bridge", run.bridged.pareto_k)

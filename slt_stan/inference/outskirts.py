@@ -62,7 +62,7 @@ def _follow_axes(relative: Relative, axes: Array) -> tuple[float, Array]:
         mass += np.exp(log_densities).sum() * radius * math.log(2)
         is_level[rows] |= log_densities > last[rows] - _LEVEL
         last[rows] = log_densities
-    return mass / math.sqrt(2 * math.pi), is_level.reshape(2, -1).any(axis=0)
+    return mass / math.sqrt(2 * math.pi), is_level[: len(axes)] | is_level[len(axes) :]
 
 
 def _sum_shells(relative: Relative, root: Array, rng: np.random.Generator) -> float:

@@ -20,7 +20,7 @@ from slt_stan.inference import verdict
 from slt_stan.inference.blocks.sampler import Structure, find_structure
 from slt_stan.methods import coverage
 from slt_stan.posterior.base import Posterior
-from slt_stan.posterior.driver import Draws, Driver, Request
+from slt_stan.posterior.driver import Draws, Driver, Request, explained
 from slt_stan.posterior.observations import Variable
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
@@ -97,7 +97,9 @@ class Task:
         if not is_open or self.program.why_no_target or choice.is_compiled(self.engine):
             return None
         target = self.make_stan_target()
-        return find_structure(target, target.whole.dimension(), self.rng.spawn(1)[0])
+        with explained(self.program.explain):
+            dimension = target.whole.dimension()
+        return find_structure(target, dimension, self.rng.spawn(1)[0])
 
     def with_options(self, **changes: Any) -> Self:
         """Return the same task, with these options of its chains changed."""

@@ -171,7 +171,7 @@ class Series:
         offset = np.r_[
             np.zeros(self.layout.shared), linalg.solve_banded((0, self._lag), normal.root, z)
         ]
-        return normal.mode + np.outer([1, -1], offset), -normal.log_volume - z @ z / 2
+        return normal.mode + np.outer([1, -1], offset), -normal.log_volume - float(z @ z) / 2
 
     def _fit(self, outer: Array) -> list[_Normal | None]:
         """Return the approximation at each position, or None where Newton's method fails."""
