@@ -288,7 +288,7 @@ class LocalTask:
 
         A draw's may differ a thousandfold, and the localiser would then hold one of them still.
         """
-        if "blocks" not in self.posterior.samplers:
+        if "blocks" not in self.posterior.samplers or not self.program.smooth_dimension:
             return point
         target = StanTarget(space.engine, self.program, self.options, self.settings.seed)
         (position,) = target.whole.unconstrain(points.as_draws(point))

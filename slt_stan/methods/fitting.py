@@ -11,7 +11,7 @@ from slt_stan import progress, resources
 from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
-from slt_stan.engines.options import Options
+from slt_stan.engines.options import MAX_ITERATIONS, Options
 from slt_stan.inference import gibbs, hamiltonian, multimodal
 from slt_stan.inference.blocks import drawing as blocks
 from slt_stan.inference.blocks.sampler import Misjudged
@@ -25,7 +25,6 @@ from slt_stan.results import InputError, NoStart
 Attempts = Sequence[Attempt]
 
 _TRIED_STARTS = 500  # draws of the prior, for each chain
-_BLOCK_DRAWS = 800  # of each chain, since one is worth several of NUTS
 
 
 class FitMethod:
@@ -34,17 +33,21 @@ class FitMethod:
     name: str
     remedy = ""  # what it means to a user, if it runs after another has fallen short
     failure = ""  # why `draw` gives nothing, if it can
+    most_draws = MAX_ITERATIONS  # of each chain, unless the user asks for more
 
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         is_only_short = earlier and choose_best(earlier).open_faults == [Code.FEW_DRAWS]
         return "more draws will do" if is_only_short else ""
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        draw = functools.partial(self.draw, work)
-        fit = draw(work.task)
+        task, draw = (
+            work.task.with_default_length(self.most_draws),
+            functools.partial(self.draw, work),
+        )
+        fit = draw(task)
         if fit is None:
             return Outcome([], self.failure)
-        return Attempt(fit, work.task, draw, self.remedy if earlier else "").as_outcome()
+        return Attempt(fit, task, draw, self.remedy if earlier else "").as_outcome()
 
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
         """Return the task's fit, or None if trying shows the method to be unsuited."""
@@ -106,32 +109,24 @@ class Blocks(FitMethod):
     """Exact draws of each factor of a product, with moves along the product's symmetries."""
 
     name = "blocks"
+    failure = "the ridges are wide enough for NUTS, or its chains did not pass their checks"
+    most_draws = 800  # since one is worth several of NUTS
 
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         if earlier:
             return "a faster sampler has run"
         return "" if work.structure else "the likelihood has no symmetry among normal factors"
 
-    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        task, draw = work.task.with_default_length(_BLOCK_DRAWS), functools.partial(self.draw, work)
-        try:
-            return Attempt(self._draw(work, task), task, draw).as_outcome()
-        except (Misjudged, np.linalg.LinAlgError) as why:
-            return Outcome([], str(why))
-
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
-        with contextlib.suppress(Misjudged, np.linalg.LinAlgError):
-            return self._draw(work, task)
-        return None
-
-    def _draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
         target, beta, options = work.stan_target, task.inv_temp, task.options
         assert work.structure
         with sampling_in_numpy(work):
-            rng = task.rng.spawn(1)[0]
-            sweeps = blocks.warm_up(target, work.structure, beta, blocks.THIN_FOR_NUTS, rng)
-            shape = options.chains, options.iter_sampling
-            x = blocks.draw_checked(sweeps, beta, shape, work.effort.budget)[:, :: options.thin]
+            rng, shape = task.rng.spawn(1)[0], (options.chains, options.iter_sampling)
+            try:
+                sweeps = blocks.warm_up(target, work.structure, beta, blocks.THIN_FOR_NUTS, rng)
+                x = blocks.draw_checked(sweeps, beta, shape, work.effort.budget)[:, :: options.thin]
+            except (Misjudged, np.linalg.LinAlgError):
+                return None
             return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
 
 

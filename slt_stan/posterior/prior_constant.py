@@ -9,7 +9,7 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -19,7 +19,7 @@ from slt_stan.engines import choice
 from slt_stan.engines.protocol import Bound
 from slt_stan.engines.source import Source
 from slt_stan.language.printer import text_of
-from slt_stan.language.syntax import TypeSpec
+from slt_stan.posterior.coordinates import locate
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import StanError
 from slt_stan.split import normalised
@@ -97,19 +97,6 @@ def _measure_offset(values: Array, normalised_values: Array) -> float:
     return float(offsets[sizes.argmin()])  # where rounding is least
 
 
-class _Block(NamedTuple):
-    """One parameter's places among the coordinates, and among the weights."""
-
-    spec: TypeSpec
-    coordinates: Array
-    weights: Array
-
-    @property
-    def bounds(self) -> int:
-        """The number of its declared bounds: 0, 1 or 2."""
-        return sum(key in ("lower", "upper") for key, _ in self.spec.constraints)
-
-
 class _Prior:
     """A prior beside its normalised form, in which each element's density has a weight.
 
@@ -125,13 +112,14 @@ class _Prior:
         self._rng = np.random.default_rng(0)
         self._declarations = self._bind(source.up_to("parameters"), data)
         self._size = self._declarations.dimension()
-        self._blocks = self._locate_blocks()
-        self._weights = np.concatenate(
-            [
-                np.full(len(b.weights), k not in normalised_prior.joint)
-                for k, b in self._blocks.items()
-            ]
-        )
+        self._blocks = {each.name: each for each in locate(source, self._declarations)}
+        if sum(len(block.coordinates) for block in self._blocks.values()) != self._size:
+            raise _Unconfirmed
+        # Each parameter's places among the weights, which come after all of the coordinates.
+        counts = [math.prod(block.shape) for block in self._blocks.values()]
+        places = np.split(self._size + np.arange(sum(counts)), np.cumsum(counts)[:-1])
+        self._places = dict(zip(self._blocks, places, strict=True))
+        self._weights = np.repeat([k not in normalised_prior.joint for k in self._blocks], counts)
         self._by_hand: dict[int, float] = {}  # the log integrals that no formula gives
         self._tables: list[tuple[Array, quadrature.Tabulated, bool]] = []
 
@@ -139,7 +127,7 @@ class _Prior:
         """Return the log integral of exp(`prior`), or raise `_Unconfirmed`."""
         typical = self._rng.uniform(-0.5, 0.5, (_TYPICAL_POINTS, self._size))
         for depth, generation in enumerate(self._normalised.generations):
-            names = [name for name in generation if len(self._blocks[name].weights)]
+            names = [name for name in generation if len(self._places[name])]
             self._confirm(names, typical, is_first=not depth)
         draws = self._draw(_DRAWS)
         probes = np.vstack([typical, draws])
@@ -149,21 +137,6 @@ class _Prior:
         constant = float(offset + sum(self._by_hand.values()))
         has_boundary = self._is_rejected(draws, values[len(typical) :]).any()
         return constant + (self._estimate_log_share_accepted(prior) if has_boundary else 0.0)
-
-    def _locate_blocks(self) -> dict[str, _Block]:
-        """Return each parameter's places. The weights come after all of the coordinates."""
-        values = self._declarations.constrain(np.full((1, self._size), 0.1))
-        blocks = {}
-        first, weight = 0, self._size
-        for name, stmt in self._source.parse().find_declarations("parameters").items():
-            assert stmt.type is not None
-            shape = values[name].shape[1:] if name in values else (0,)
-            size, count = stmt.type.dimension(shape), math.prod(shape)
-            blocks[name] = _Block(stmt.type, first + np.arange(size), weight + np.arange(count))
-            first, weight = first + size, weight + count
-        if first != self._size:
-            raise _Unconfirmed
-        return blocks
 
     def _confirm(self, names: Sequence[str], typical: Array, is_first: bool) -> None:
         """Raise unless each parameter of this generation has one proper distribution.
@@ -175,12 +148,12 @@ class _Prior:
         single = [name for name in names if name not in joint + series]
         if joint:
             value, factors = self._evaluate(joint, typical)
-            weights = np.concatenate([self._blocks[name].weights for name in joint])
+            weights = np.concatenate([self._places[name] for name in joint])
             if not np.isfinite(value).any() or (factors[value.argmax(), weights] != 1).any():
                 raise _Unconfirmed  # an element has no distribution, or two
         for name in series:
             period = self._find_period(name, typical)
-            for first in range(min(period, len(self._blocks[name].weights))):
+            for first in range(min(period, len(self._places[name]))):
                 table = self._integrate([name], typical, slice(first, None, period))
                 self._keep(*table, typical, is_exact=False)
         if not single:
@@ -210,12 +183,12 @@ class _Prior:
         form a band below the diagonal. Random weights then show whether they do.
         """
         block = self._blocks[name]
-        places = np.arange(len(block.weights))
+        places = np.arange(len(block.coordinates))
         point = typical[self._evaluate([name], typical)[0].argmax()]
 
         def measure_slopes(rows: Array) -> Array:
             weights = np.tile(self._weights, (1 + len(rows), 1)).astype(float)
-            weights[:, block.weights - self._size] = np.vstack([0 * places, rows])
+            weights[:, self._places[name] - self._size] = np.vstack([0 * places, rows])
             gradient = self._evaluate([name], np.tile(point, (len(weights), 1)), weights)[1]
             return np.asarray((gradient[1:] - gradient[0])[:, block.coordinates])
 
@@ -241,7 +214,7 @@ class _Prior:
             return np.hstack(list(parts))[..., part]
 
         coordinates = join(block.coordinates for block in blocks)
-        weights = join(block.weights for block in blocks)
+        weights = join(self._places[name] for name in names)
         bounds = join(np.full(len(block.coordinates), block.bounds) for block in blocks)
         # Values of the earlier generations at which these have a distribution at all.
         base = typical[self._evaluate(names, typical)[0].argmax()]
