@@ -1,7 +1,7 @@
 """What is known, before trying, to be beyond the interpreter or too large for it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from slt_stan.engines.source import Source
 from slt_stan.engines.stanli import stochastic
 from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
-from slt_stan.language.syntax import Body, Program, Stmt
+from slt_stan.language.syntax import Body, Expr, Program, Stmt
 
 # stanli unrolls loops, and takes time in step with the memory. A fit binds its program about seven
 # times, so at this size those take as long as a compile. docs/benchmarks.md has the measurements.
@@ -20,7 +20,7 @@ MAX_BYTES = 200e6
 MAX_WORKER_BYTES = 450e6
 _ALL_WORKERS_BYTES = 700e6  # that the workers of one job may take together
 _EMPTY_WORKER_BYTES = 70e6  # of a worker that holds no program
-_NODE_BYTES = 250  # for each node of an unrolled expression
+_NODE_BYTES = 300  # for each node of an unrolled expression
 _DATUM_BYTES = 200  # for each number in the data's arrays
 _FIXED_OPTIONS = ("adapt_init_phase", "adapt_metric_window", "adapt_step_size")
 _OUTPUTS = ("parameters", "transformed parameters", "generated quantities")
@@ -74,7 +74,7 @@ def _count_nodes(
     """
     count = 0.0
     for stmt in body:
-        for node in (node for expr in stmt.exprs for node in expr.walk()):
+        for node in (node for expr in stmt.exprs for node in _walk_unrolled(expr)):
             count += 1
             if node.kind == "call" and node.text not in active:
                 for function in program.definitions(node.text, len(node.args))[:1]:
@@ -85,6 +85,18 @@ def _count_nodes(
         count += times * _count_nodes(stmt.body, program, values, active)
         count += otherwise * _count_nodes(stmt.otherwise, program, values, active)
     return count
+
+
+def _walk_unrolled(expr: Expr) -> Iterator[Expr]:
+    """Yield the nodes that remain once loops are unrolled. Indices are then mere numbers."""
+    pending = [expr]
+    while pending:
+        node = pending.pop()
+        if node.kind in ("index", "group"):
+            pending.append(node.args[0])
+        else:
+            yield node
+            pending += node.args
 
 
 def _count_passes(stmt: Stmt, values: Mapping[str, Any]) -> tuple[float, float]:
