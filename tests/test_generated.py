@@ -65,6 +65,19 @@ def test_a_heavier_mode_that_fits_as_well_is_no_copy(tmp_path):
     assert fit["posterior"]["tau"].median() > case.model.data["y"].mean() / 2
 
 
+def test_a_mode_at_a_far_larger_scale_is_integrated_too(tmp_path):
+    case = spellings.case(2059)
+    found = slt.free_energy(judging.opened(case, tmp_path), case.data, seed=2059)
+    assert_agrees(found, case.model.free_energy(), mcse_below=0.05)
+
+
+@pytest.mark.full
+def test_effects_with_few_rows_are_not_taken_for_scales_by_the_search(tmp_path):
+    case = spellings.case(2059)
+    fit = slt.sample(judging.opened(case, tmp_path), case.data, seed=1, iter_sampling=300)
+    assert fit["posterior"]["tau"].median() > case.model.data["y"].mean() / 2
+
+
 @pytest.mark.full
 def test_a_mode_is_found_though_the_optimiser_runs_on_into_a_funnel(tmp_path):
     case = spellings.case(1304)

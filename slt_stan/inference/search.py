@@ -152,8 +152,11 @@ def _hold_scales(density: LogDensity, start: Array, scale: Array) -> list[Array]
     """Return the ends that are reached with the axes that look like scales shifted and held."""
     axes = _choose_axes(len(scale))
     steps = 2 * np.eye(len(scale))[axes]
-    log_densities, _ = density(start + np.vstack([steps, -steps, 0 * scale]))
-    fall_up, fall_down = np.split(log_densities[-1] - log_densities[:-1], 2)
+    offsets = np.vstack([steps, -steps, 0 * scale])
+    log_densities, scores = density(start + offsets)
+    # Falls are taken from the tangent, or any axis would seem lopsided at a draw off its centre.
+    falls = log_densities[-1] + offsets @ scores[-1] - log_densities
+    fall_up, fall_down = np.split(falls[:-1], 2)
     # The density falls steeply towards a small scale, and gently towards a large one. A scale that
     # multiplies its effects is the other way round, so both ways are tried.
     is_steep_up = fall_up > _LOPSIDED * np.abs(fall_down)

@@ -21,6 +21,7 @@ from slt_stan.inference.target import FREE, POSITIVE, LogDensity, Target, centre
 
 _MAX_STARTS = 3  # from each source of starts
 _FAR = 4.0  # in the logarithm of every scale at once
+_SCANNED = np.array([1, 2, 3, 4.5, 6.5])  # in the logarithm of one scale, to either side
 _DIP = 1.0  # nats, from which a valley counts
 _NEGLIGIBLE = 4  # nats below the known mode, and one more for each outer coordinate
 _LOW_QUANTILE = 0.1  # of the draws' log densities, below which a joint mode is not compared
@@ -79,7 +80,8 @@ def find_rival(
             raise SeveralModes
 
     modes = _find_joint_modes(target, layout, draws, rng)
-    for start in [*modes[:_MAX_STARTS], *_generate_starts(target, layout, draws, rng)]:
+    beyond = _look_beyond_valleys(marginal, proposal, kinds, draws[0])
+    for start in [*beyond, *modes[:_MAX_STARTS], *_generate_starts(target, layout, draws, rng)]:
         other = surface_at(start)
         place, value = outer.optimise(
             other, start[layout.outer], functools.partial(is_known, other)
@@ -94,6 +96,27 @@ def find_rival(
         if is_high.any() and not marginal.finds_modes(modes[is_high]):
             raise SeveralModes
     return None
+
+
+def _look_beyond_valleys(
+    marginal: _Marginal, proposal: outer.Profiles, kinds: Array, draw: Array
+) -> Array:
+    """Return copies of the draw with one scale at a place where the marginal density rises again.
+
+    An optimiser that starts with every scale moved may stall long before it gets there.
+    """
+    axes = np.flatnonzero(kinds[marginal.layout.outer] == POSITIVE)
+    if not len(axes):
+        return np.empty((0, len(draw)))
+    rays = np.eye(len(proposal.mode))[axes]
+    places = proposal.mode + np.vstack([rays, -rays])[:, None] * _SCANNED[:, None]
+    values = marginal.log_density(np.concatenate(places)).reshape(places.shape[:2])
+    before = np.minimum.accumulate(np.where(np.isfinite(values), values, np.inf), axis=1)
+    heights = np.where(values > before + _DIP, values, -np.inf)
+    risen = np.argsort(-heights.max(axis=1))[: np.isfinite(heights.max(axis=1)).sum()][:_MAX_STARTS]
+    starts = np.tile(draw, (len(risen), 1))
+    starts[:, marginal.layout.outer] = places[risen, heights[risen].argmax(axis=1)]
+    return starts
 
 
 def _find_joint_modes(
