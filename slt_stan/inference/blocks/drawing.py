@@ -95,19 +95,30 @@ def draw_checked(sweeps: Sweeps, inv_temp: float, shape: tuple[int, int], budget
 
     Raises `Misjudged` if they mix slowly, or disagree on anything that the symmetries leave fixed.
     """
-    count, per_sweep = math.prod(shape), sweeps.draws_per_sweep
-    each = max(math.ceil(count / len(sweeps.state.total)), _BATCH * per_sweep)
+    count = math.prod(shape)
+    each = max(math.ceil(count / len(sweeps.state.total)), _BATCH * sweeps.draws_per_sweep)
     x = draw(sweeps, inv_temp, each, budget)
-    some = x[:, ::per_sweep]
-    points = sweeps.target.points(np.concatenate(some))
-    watched = np.column_stack(
-        [points.total, points.prior, points.position[:, sweeps.structure.rest]]
-    )
-    watched = watched.reshape(*some.shape[:2], -1)
-    means, spread = watched.mean(axis=1), np.median(watched.std(axis=1), axis=0)
-    limit = max(_APART_SD, _APART_ERRORS * math.sqrt(_MEMORY / some.shape[1]))
-    if (np.abs(means - np.median(means, axis=0)) > limit * spread).any():
-        raise Misjudged("its chains disagree")
-    if mcse.effective_size(watched[..., 0]) < _LEAST_EFFECTIVE * len(points.total):
+    watched = _compute_invariants(sweeps, x)
+    if mcse.effective_size(watched[..., 0]) < _LEAST_EFFECTIVE * watched[..., 0].size:
         raise Misjudged("its chains are slow")
+    is_apart = _find_apart(watched)
+    if is_apart.any():  # a chain that has only strayed into a tail will come back
+        is_apart &= _find_apart(_compute_invariants(sweeps, draw(sweeps, inv_temp, each, budget)))
+    if is_apart.any():
+        raise Misjudged("its chains disagree")
     return np.concatenate(x)[:count].reshape(*shape, -1)
+
+
+def _compute_invariants(sweeps: Sweeps, x: Array) -> Array:
+    """Return the log likelihood, the log prior and the rest, as (chain, sweep, quantity)."""
+    some = x[:, :: sweeps.draws_per_sweep]
+    points = sweeps.target.points(np.concatenate(some))
+    columns = points.total, points.prior, points.position[:, sweeps.structure.rest]
+    return np.column_stack(columns).reshape(*some.shape[:2], -1)
+
+
+def _find_apart(watched: Array) -> Array:
+    """Return whether each chain's mean of each quantity lies apart from the other chains'."""
+    means, spread = watched.mean(axis=1), np.median(watched.std(axis=1), axis=0)
+    limit = max(_APART_SD, _APART_ERRORS * math.sqrt(_MEMORY / watched.shape[1]))
+    return np.asarray(np.abs(means - np.median(means, axis=0)) > limit * spread)

@@ -18,7 +18,7 @@ _LONGEST_SIDE, _MOST_UNKNOWNS = 20, 2500  # these bound the cost of the search
 _SPARE_EQUATIONS = 20
 _NULL = 1e-9  # of the largest singular value
 _LEAPFROGS, _BALANCING_STEPS = 3, 50
-_STEP_RANGE = (-1.0, 0.4)  # of its logarithm, since an orbit's curvature varies from place to place
+_STEP_RANGE = (-1.8, 0.4)  # of its logarithm, since an orbit's curvature varies from place to place
 
 
 class Symmetries(NamedTuple):
