@@ -1,6 +1,7 @@
 """Singular models in plain Stan: sweeps over normal blocks, beside NUTS and the built-in family."""
 
 import numpy as np
+from scipy import stats
 
 import slt_stan as slt
 from benchmarks.common import costed, header, is_wanted, row
@@ -28,9 +29,8 @@ def classic_ranks():
         family = slt.ReducedRank(rank, **CLASSIC)
         exact = slt.wbic(slt.sample(family, data, inv_temp="wbic", seed=0, iter_sampling=100_000))
         given = {"n": 500, "M": 6, "N": 6, "H": rank, "X": data["x"], "Y": data["y"]}
-        runs = []
+        model, runs = slt.StanModel(PLAIN, observed="Y", n=500), []
         for seed in range(100, 130):
-            model = slt.StanModel(PLAIN, observed="Y", n=500)
             options = {"inv_temp": "wbic", "seed": seed, "parallel_chains": 1}
             fit, seconds = costed(slt.sample, model, given, **options)
             found = slt.wbic(fit)
@@ -39,7 +39,7 @@ def classic_ranks():
         row(
             rank,
             f"{exact.value:.2f} ± {exact.mcse:.2f}",
-            f"{misses.mean():+.2f} ± {misses.std(ddof=1) / 30**0.5:.2f}",
+            f"{misses.mean():+.2f} ± {np.hypot(stats.sem(misses), exact.mcse):.2f}",
             misses.std(ddof=1),
             errors.mean(),
             int((np.abs(misses) < 2 * errors).sum()),

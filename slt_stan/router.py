@@ -54,8 +54,8 @@ _REMEDIES: tuple[Method[FitWorkspace, Attempt], ...] = (
 
 _EVERY_METHOD: tuple[Method[Workspace, Candidate], ...] = (
     free_energy.Ladder(),
-    free_energy.Blocks(),
     free_energy.Effects(),
+    free_energy.Blocks(),
     free_energy.Curvature(),
     free_energy.Scan(),
     free_energy.Gibbs(),

@@ -57,6 +57,32 @@ class Ladder:
         return Outcome([Candidate(judged, None, "", "ladder")])
 
 
+class Effects:
+    """A mixed model's effects are integrated out, and the few other parameters are sampled."""
+
+    name = "effects"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        if work.task.posterior.is_vetted and work.settings.method != "effects":
+            return "a built-in family has no varying effects"
+        return ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        insists, fraction = work.settings.method == "effects", work.settings.fraction
+        draws = np.concatenate(work.imported_chains[1]) if work.imported_chains else None
+        try:
+            estimate = constants.by_effects(
+                work.target, fraction, work.effort, draws, insists=insists
+            )
+        except (Unsuited, np.linalg.LinAlgError) as why:
+            if insists:
+                raise InputError(
+                    f'The effects of this model cannot be integrated out: {why}. Use method="auto".'
+                ) from None
+            return Outcome([], f"the effects cannot be integrated out: {why}")
+        return Outcome([estimate])
+
+
 class Blocks:
     """A ladder of sweeps over normal blocks, for a product whose ridges are too thin for NUTS."""
 
@@ -89,32 +115,6 @@ class Blocks:
             return Outcome([], "tempering leads to another mode than its starts do")
         work.rungs = ladder.rungs
         return Outcome([Candidate(judged, None, "", "ladder")])
-
-
-class Effects:
-    """A mixed model's effects are integrated out, and the few other parameters are sampled."""
-
-    name = "effects"
-
-    def why_not(self, work: Workspace, earlier: Estimates) -> str:
-        if work.task.posterior.is_vetted and work.settings.method != "effects":
-            return "a built-in family has no varying effects"
-        return ""
-
-    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
-        insists, fraction = work.settings.method == "effects", work.settings.fraction
-        draws = np.concatenate(work.imported_chains[1]) if work.imported_chains else None
-        try:
-            estimate = constants.by_effects(
-                work.target, fraction, work.effort, draws, insists=insists
-            )
-        except (Unsuited, np.linalg.LinAlgError) as why:
-            if insists:
-                raise InputError(
-                    f'The effects of this model cannot be integrated out: {why}. Use method="auto".'
-                ) from None
-            return Outcome([], f"the effects cannot be integrated out: {why}")
-        return Outcome([estimate])
 
 
 class Curvature:

@@ -87,11 +87,14 @@ class Sweeps:
     def require_thin_ridges(self, inv_temp: float, thinness: float) -> None:
         """Raise `Misjudged` unless the ridges are so many times as long as they are wide.
 
-        That is about how much harder the likelihood pulls than the prior.
+        That is about how much harder the likelihood pulls than the prior, on the stiffest factor.
         """
-        moved = np.concatenate([side.ravel() for side in self.structure.symmetries.sides])
-        across = inv_temp * np.linalg.norm(self.state.total_score[:, moved])
-        if not across > thinness * np.linalg.norm(self.state.prior_score[:, moved]):
+        ratios = [
+            np.linalg.norm(self.state.total_score[:, side])
+            / np.linalg.norm(self.state.prior_score[:, side])
+            for side in self.structure.symmetries.sides
+        ]
+        if not inv_temp * max(ratios) > thinness:
             raise Misjudged("its ridges are wide enough for NUTS")
 
     def run(self, inv_temp: float, sweeps: int, *, adapts: bool = False) -> Array:
