@@ -25,7 +25,8 @@ def test_a_wide_scale_that_explains_the_data_counts(tmp_path):
 def test_a_mode_behind_a_shallow_valley_counts(tmp_path):
     """The chains stray into it, and a chain that is sent there soon leaves."""
     case = spellings.case(1438)
-    fit = slt.sample(judging.opened(case, tmp_path), case.data, inv_temp="wbic", seed=1438)
+    model = judging.opened(case, tmp_path)
+    fit = slt.sample(model, case.data, inv_temp="wbic", seed=1438, iter_sampling=10_000)
     assert_agrees(slt.wbic(fit), case.model.wbic(), mcse_below=0.3)
 
 
