@@ -17,6 +17,7 @@ from slt_stan.inference.target import Target, thin
 # A mode is a mere copy if its mean log prior and log likelihood are within these nats, plus these
 # sd, of the draws' means.
 _ALIKE_NATS, _ALIKE_SD = 0.3, 0.4
+_HEAVIER = 3  # nats of mass over the draws' own, which no copy has, even by a rough estimate
 _COMPARED_DRAWS = 200
 _WITHIN = 3.5  # sd of a mode in every coordinate, within which a draw counts as its own
 
@@ -37,7 +38,8 @@ def doubt(target: Target, positions: Array, others: list[Mode]) -> list[Doubt]:
             # In pairs, the scatter of all the other parameters cancels.
             differences = parts - _compute_parts(target, mode.origins)
             shift, scatter = differences.mean(axis=0), differences.std(axis=0)
-        if (np.abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter).any():
+        is_unlike = (np.abs(shift) > _ALIKE_NATS + _ALIKE_SD * scatter).any()
+        if is_unlike or mode.log_share > _HEAVIER:
             unlike.append(mode)
             if _measure_held(x, mode) < np.exp(mode.log_share) / 2:
                 pull += np.exp(mode.log_share) * abs(shift[1]) / visited[:, 1].std()
