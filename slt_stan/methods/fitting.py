@@ -40,10 +40,8 @@ class FitMethod:
         return "more draws will do" if is_only_short else ""
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        task, draw = (
-            work.task.with_default_length(self.most_draws),
-            functools.partial(self.draw, work),
-        )
+        task = work.task.with_default_length(self.most_draws)
+        draw = functools.partial(self.draw, work)
         fit = draw(task)
         if fit is None:
             return Outcome([], self.failure)

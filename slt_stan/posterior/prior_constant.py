@@ -37,12 +37,8 @@ _MIN_BATCHES = 4  # from which their spread gives an error
 # In nats: the error to stop at, and the largest that may go unreported.
 _BOUNDARY_PRECISION, _BOUNDARY_ERROR = 0.001, 0.005
 _MOST_STRETCH = 30  # of an element that depends on others, since those were held fixed
-_PERIODS = (
-    2,
-    4,
-    13,
-    53,
-)  # that are tried for a series: each is one more than the lag that it allows
+# The periods that are tried for a series. Each is one more than the lag that it allows.
+_PERIODS = (2, 4, 13, 53)
 _SLOPE_RTOL = 1e-8
 _MOST_VALUES = 500_000  # in one batch of draws
 # Half the range of an unconstrained coordinate, by its number of bounds, within floating point.
@@ -197,9 +193,8 @@ class _Prior:
         for period in _PERIODS:
             firsts = np.arange(period)[:, None]
             dependants = places + (firsts - places) % period
-            terms = np.pad(random, (0, period))[dependants] * measure_slopes(
-                places % period == firsts
-            )
+            slopes = measure_slopes(places % period == firsts)
+            terms = np.pad(random, (0, period))[dependants] * slopes
             if (np.abs(terms.sum(axis=0) - found) <= _SLOPE_RTOL * np.abs(terms).sum(axis=0)).all():
                 return period
         raise _Unconfirmed
