@@ -41,6 +41,7 @@ _FIT_METHODS: dict[str, Method[FitWorkspace, Attempt]] = {
     "hmc": fitting.Hamiltonian(),
     "population": fitting.Populations(),
     "blocks": fitting.Blocks(),
+    "curvature": fitting.Curvature(),
     "stan": fitting.StanChains(),
     "groups": by_groups.ByGroups(),
     "found groups": by_groups.ByFoundGroups(),

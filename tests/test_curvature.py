@@ -50,10 +50,40 @@ def test_a_collinear_regression_needs_no_warm_up_and_has_its_fit_on_demand():
     assert draws.std(axis=(0, 1)) == pytest.approx(np.sqrt(np.diag(covariance)), rel=0.1)
 
 
+def test_a_collinear_fit_has_short_paths_and_the_exact_wbic():
+    data = collinear()
+    fit = slt.sample(slt.StanModel(REGRESSION, observed="y"), data, inv_temp="wbic", seed=1)
+    assert by_curvature(fit) and fit["sample_stats"]["n_steps"].mean() < 10
+    x, y, beta = data["X"] / 2, data["y"] / 2, 1 / np.log(200)
+    covariance = np.linalg.inv(beta * x.T @ x + np.eye(6) / 100**2)
+    fitted = data["X"] @ covariance @ x.T @ y * beta
+    exact = -stats.norm.logpdf(data["y"], fitted, 2).sum() + np.sum(x @ covariance * x) / 2
+    assert_agrees(slt.wbic(fit), exact, mcse_below=0.2)
+
+
+def test_many_slopes_with_unknown_noise_lie_far_from_their_mode_and_are_found():
+    rng = np.random.default_rng(4)
+    x = rng.normal(size=(200, 60)) + rng.normal(size=(200, 1))
+    y = rng.normal(x @ rng.normal(size=60))
+    model = slt.StanModel(
+        """data { matrix[200, 60] X; vector[200] y; } parameters { vector[60] b; real<lower=0> s; }
+        model { b ~ normal(0, 3); s ~ lognormal(0, 1); y ~ normal(X * b, s); }""",
+        observed="y",
+    )
+    noises = midpoints(0.5, 2, 150)
+    each = [log_evidence(x, y, 3, s) + stats.lognorm.logpdf(s, 1) for s in noises]
+    found = slt.free_energy(model, {"X": x, "y": y}, seed=1)
+    assert by_curvature(found)
+    assert_agrees(found, -special.logsumexp(each, b=0.01), mcse_below=0.05)
+
+
 def test_a_warm_up_that_was_asked_for_is_run():
     data = {**collinear(20), "X": np.random.default_rng(0).normal(size=(20, 6))}
     found = slt.free_energy(slt.StanModel(REGRESSION, observed="y"), data, seed=1, iter_warmup=200)
     assert not by_curvature(found)
+    assert not by_curvature(
+        slt.sample(slt.StanModel(REGRESSION, observed="y"), data, iter_warmup=200)
+    )
     assert_agrees(found, -log_evidence(data["X"], data["y"], 100, 2), mcse_below=0.05)
 
 
@@ -100,10 +130,11 @@ def normal_and_slab(dimension, spread, width, share):
 @given(st.integers(1, 12), st.integers(0, 8), st.floats(1.5, 3))
 def test_a_slab_under_any_of_the_coordinates_is_noticed(spread, others, log_width):
     size, rng = spread + others, np.random.default_rng(0)
+    origin = np.zeros(size)
     with_slab = normal_and_slab(size, spread, 10**log_width, 0.1)
-    assert outskirts.measure_share(with_slab, np.zeros(size), np.eye(size), rng) > 0.02
+    assert outskirts.measure_share(with_slab, origin, origin, np.eye(size), rng) > 0.02
     without = normal_and_slab(size, spread, 1, 0.1)
-    assert outskirts.measure_share(without, np.zeros(size), np.eye(size), rng) < 1e-4
+    assert outskirts.measure_share(without, origin, origin, np.eye(size), rng) < 1e-4
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

@@ -43,6 +43,16 @@ class ImportanceWeights:
         weights = np.minimum(self.normalised, self.log_ratios.size**-0.5)
         return np.asarray(weights * count_effective(weights) / weights.sum())
 
+    def flatten(self) -> "ImportanceWeights":
+        """Return these weights, or a root of them, with half of the possible draws effective.
+
+        A root gives the weights of a density that lies part of the way to the wanted one.
+        """
+        weights, possible = self, np.isfinite(self.log_ratios).sum()
+        while weights.effective_size < possible / 2:
+            weights = ImportanceWeights(weights.log_ratios / 2)
+        return weights
+
     def resample(self, count: int, rng: np.random.Generator) -> Array:
         """Return the flat indices of `count` draws that need no weights, in rising order."""
         return resample(self.normalised.ravel(), count, rng)

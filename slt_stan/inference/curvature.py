@@ -22,7 +22,7 @@ _DIFFERENCE = 0.05  # in standard deviations: long enough to drown the noise of 
 _MOST_WIDENING = 1000  # of a direction in one round, since a flat one would have no end
 _SETTLED = 2  # the factor within which a round must leave every width as it was
 _NEAR_MODE = 0.5  # standard deviations
-_MOST_REFITS, _FEWEST_DRAWS, _DRAWS_PER_DIMENSION = 3, 300, 5
+_MOST_REFITS, _FEWEST_DRAWS, _DRAWS_PER_DIMENSION = 6, 300, 5
 # Shares of its draws that stay effective: at which it is refitted no further, and below which its
 # shape is no guide to the density's.
 _GOOD_SHARE, _LEAST_SHARE = 0.8, 0.1
@@ -59,9 +59,10 @@ def approximate(
         best = _refit(density, at_mode, rng) if at_mode else None
     except np.linalg.LinAlgError:
         return None
-    if not best or best.effective_share < _LEAST_SHARE:
+    if not (at_mode and best) or best.effective_share < _LEAST_SHARE:
         return None
-    far_out = outskirts.measure_share(density, best.proposal.mean[0], best.metric.root, rng)
+    mode, mean = at_mode.mean[0], best.proposal.mean[0]
+    far_out = outskirts.measure_share(density, mode, mean, best.metric.root, rng)
     return best if far_out < _MOST_FAR_OUT else None
 
 
@@ -106,9 +107,12 @@ def _optimise_whitened(density: LogDensity, start: Array, root: Array) -> Array:
 def _refit(
     density: LogDensity, proposal: Mixture, rng: np.random.Generator
 ) -> Approximation | None:
-    """Return the best of a few proposals, each fitted to the weighted draws of the one before."""
+    """Return the best of a few proposals, each fitted to the weighted draws of the one before.
+
+    With many parameters the mode lies far from the mass, so it takes several steps to get there.
+    """
     count = max(_FEWEST_DRAWS, _DRAWS_PER_DIMENSION * proposal.mean.shape[1])
-    best = None
+    best, is_final = None, False
     for _ in range(_MOST_REFITS):
         x = proposal.draw(count, rng)
         values, scores = density(x)
@@ -118,7 +122,9 @@ def _refit(
         share = weights.effective_size / count
         if not best or share > best.effective_share:
             best = Approximation(proposal, share, rng.permutation(x[weights.resample(count, rng)]))
-        if share > _GOOD_SHARE:
+        if is_final or share > _GOOD_SHARE:
             break
-        proposal = learning.by_scores(x, scores, weights.truncate())
+        flattened = weights.flatten()
+        is_final = flattened is weights
+        proposal = learning.by_scores(x, scores, flattened.normalised)
     return best

@@ -87,21 +87,33 @@ def _by_chains(
     """Return a short pilot from the mode if that shows nothing amiss, and else a usual one."""
     rng = effort.rng.spawn(1)[0]  # so that a failed attempt changes no later draw
     searched = None
-    if started := target.start_at_mode(inv_temp, rng):
-        quick, normal = started
-        x = quick.draw(max(effort.chain_draws // 8, 20))
-        effort.budget.spend(x[..., 0].size)
-        if _is_sound(quick, x) and not target.reparameterise(np.concatenate(x)):
-            exploration, searched, _ = explore_draws(target, inv_temp, (quick, x), rng, widely)
-            if not exploration.has_modes:
-                return dataclasses.replace(exploration, proposal=normal.proposal)
+    pilot = run_pilot_from_mode(target, inv_temp, effort, rng)
+    if pilot:
+        chains, proposal = pilot
+        exploration, searched, _ = explore_draws(target, inv_temp, chains, rng, widely)
+        if not exploration.has_modes:
+            return dataclasses.replace(exploration, proposal=proposal)
     return _by_pilot(target, inv_temp, sampler, effort, widely, searched)
 
 
-def _is_sound(sampler: Sampler, x: Array) -> bool:
-    """Tell whether the chains that made these draws agree, and hardly diverged."""
+def run_pilot_from_mode(
+    target: Target, inv_temp: float, effort: Effort, rng: np.random.Generator
+) -> tuple[tuple[Sampler, Array], Mixture] | None:
+    """Return chains that needed no warm-up with their draws, and the normal that tuned them.
+
+    Returns None unless there is such a normal, and the chains agree, and hardly diverge.
+    """
+    started = target.start_at_mode(inv_temp, rng)
+    if not started:
+        return None
+    sampler, normal = started
+    x = sampler.draw(max(effort.chain_draws // 8, 20))
+    effort.budget.spend(x[..., 0].size)
     is_smooth = np.mean(sampler.stats["diverging"]) <= verdict.RETUNED_DIVERGENCES
-    return bool(is_smooth and bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT)
+    is_mixed = bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT
+    if not (is_smooth and is_mixed) or target.reparameterise(np.concatenate(x)):
+        return None
+    return (sampler, x), normal.proposal
 
 
 def _by_pilot(

@@ -17,6 +17,7 @@ _LEAST_SPREAD = 1e-12  # relative to the position, for chains that have never mo
 _LEAST_STEEPNESS = 1e-3  # relative to a normal density's, for a score that is constant
 _RELATIVE_RIDGE = 1e-6
 _LEAST_EIGENVALUE = 1e-12  # keeps a root finite along a flat direction
+_LEAST_CONDITION = 5  # the longest axis over the shortest, once each coordinate is scaled
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class Metric:
     def inverse(self) -> Array:
         """Stan's `inv_metric`."""
         return self.root**2 if self.root.ndim == 1 else self.root @ self.root.T
+
+    @property
+    def is_nearly_diagonal(self) -> bool:
+        """Whether its correlations are too weak to repay the cost of a dense metric."""
+        correlation_root = self.root / np.linalg.norm(self.root, axis=1, keepdims=True)
+        return bool(np.linalg.cond(correlation_root) < _LEAST_CONDITION)
 
     def to_force(self, scores: Array) -> Array:
         """Return each row's gradient with respect to the whitened coordinates."""

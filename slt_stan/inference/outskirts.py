@@ -24,27 +24,29 @@ Relative = Callable[[Array], Array]  # from offsets to the log density, less tha
 
 
 def measure_share(
-    density: LogDensity, centre: Array, root: Array, rng: np.random.Generator
+    density: LogDensity, mode: Array, mean: Array, root: Array, rng: np.random.Generator
 ) -> float:
     """Return roughly the mass out there, over the approximation's own. `root` is of its covariance.
 
     One parameter may spread far by itself, or with the others following it, or several together.
+    Those rays start at the mode, since from the mean one of them may run uphill for a long way.
     """
     covariance, whitening = root @ root.T, np.linalg.inv(root)
     precision = whitening.T @ whitening
-    peak = density(centre[None])[0][0]
-
-    def relative(offsets: Array) -> Array:
-        return np.asarray(density(centre + offsets)[0] - peak)
-
+    relative = _make_relative(density, mode)
     alone, has_slab = _follow_axes(relative, np.diag(np.diag(precision) ** -0.5))
     followed, _ = _follow_axes(relative, covariance / np.sqrt(np.diag(covariance))[:, None])
-    shares = [alone, followed, _sum_shells(relative, root, rng)]
+    shares = [alone, followed, _sum_shells(_make_relative(density, mean), root, rng)]
     if has_slab.any():
         of_slab = np.zeros((len(root), has_slab.sum()))
         of_slab[has_slab] = inverse_root(precision[has_slab][:, has_slab])
         shares.append(_sum_shells(relative, of_slab, rng))
     return max(shares)
+
+
+def _make_relative(density: LogDensity, centre: Array) -> Relative:
+    at_centre = density(centre[None])[0][0]
+    return lambda offsets: density(centre + offsets)[0] - at_centre
 
 
 def _follow_axes(relative: Relative, axes: Array) -> tuple[float, Array]:

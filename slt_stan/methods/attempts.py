@@ -8,17 +8,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import xarray as xr
 
+from slt_stan import progress, resources
 from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code
 from slt_stan.draws import fits
+from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
 from slt_stan.inference.blocks.sampler import Structure
 from slt_stan.inference.effort import POPULATIONS, RUNG_DRAWS, Budget, Effort
-from slt_stan.inference.exploration import Exploration, explore
+from slt_stan.inference.exploration import Exploration, explore, run_pilot_from_mode
 from slt_stan.methods.protocol import Outcome
 from slt_stan.methods.task import LENGTH_OPTIONS, Task
+from slt_stan.posterior.chains import Chains, share_step_size
 from slt_stan.posterior.target import StanTarget
 from slt_stan.results import NoStart
 
@@ -135,6 +139,21 @@ class FitWorkspace:
     def structure(self) -> Structure | None:
         """The normal blocks and the symmetries of the program's density, if it has both."""
         return self.task.find_structure()
+
+    @functools.cached_property
+    def tuned_at_mode(self) -> list[Restart]:
+        """The ends of a short pilot from the mode, or none unless the posterior is near normal."""
+        task = self.task
+        if not task.may_use("curvature"):
+            return []
+        with resources.one_thread(), np.errstate(all="ignore"), progress.bar("Finding the mode"):
+            target = task.make_stan_target(task.settings.chain_options)
+            pilot = run_pilot_from_mode(target, task.inv_temp, self.effort, task.rng.spawn(1)[0])
+        if not pilot:
+            return []
+        (chains, _), _ = pilot
+        assert isinstance(chains, Chains)
+        return share_step_size(chains.request.restarts)
 
     @functools.cached_property
     def explored(self) -> Exploration:

@@ -128,6 +128,21 @@ class Blocks(FitMethod):
             return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
 
 
+class Curvature(FitMethod):
+    """NUTS from the mode, with the metric of the normal approximation there for its warm-up."""
+
+    name = "curvature"
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        if earlier:
+            return "a faster sampler has run"
+        return "" if work.tuned_at_mode else "no normal approximation was found to suit it"
+
+    def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
+        work.stan_fit = task.fit_chains(work.tuned_at_mode)
+        return work.stan_fit
+
+
 class StanChains(FitMethod):
     """The Stan program's own chains: NUTS, or the sampler that is written into the program."""
 

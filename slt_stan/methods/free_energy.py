@@ -256,7 +256,11 @@ class LadderAsRemedy:
         if any(estimate.estimator == "ladder" for estimate in earlier):
             return "the ladder has run"
         is_needed = all(has_code(each.judged.doubts, *_MENDED_BY_LADDER) for each in earlier)
-        return "" if is_needed else "an estimate has no doubt that it would settle"
+        if not is_needed:
+            return "an estimate has no doubt that it would settle"
+        if work.settings.fraction and has_code(work.ratio.lower.doubts, Code.CHAINS_DISAGREE):
+            return "it would start from the same chains that disagree at the fraction"
+        return ""
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
         return unless_it_fails(functools.partial(self._run, work))

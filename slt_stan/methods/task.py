@@ -16,6 +16,7 @@ from slt_stan.draws import fits
 from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
+from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
 from slt_stan.inference.blocks.sampler import Structure, find_structure
 from slt_stan.methods import coverage
@@ -91,10 +92,14 @@ class Task:
             self.engine, self.options, self.settings.seed, chosen
         )
 
+    def may_use(self, sampler: str) -> bool:
+        """Tell whether a sampler that needs many quick gradients of the Stan program may run."""
+        is_open = sampler in self.posterior.samplers and self.settings.leaves_sampler_open
+        return is_open and not (self.program.why_no_target or choice.is_compiled(self.engine))
+
     def find_structure(self) -> Structure | None:
         """Return the normal blocks and the symmetries of its density, if they may be used."""
-        is_open = "blocks" in self.posterior.samplers and self.settings.leaves_sampler_open
-        if not is_open or self.program.why_no_target or choice.is_compiled(self.engine):
+        if not self.may_use("blocks"):
             return None
         target = self.make_stan_target()
         with explained(self.program.explain):
@@ -142,18 +147,20 @@ class Task:
             remedy = "Lower iter_sampling or raise thin, or pass pointwise=False."
         resources.require_memory(draws * each, f"A fit of {draws} draws", remedy)
 
-    def fit_chains(self) -> xr.DataTree:
-        """Return the fit of the program's own chains."""
-        draws, doubts = self._draw_chains()
+    def fit_chains(self, tuned: Sequence[Restart] = ()) -> xr.DataTree:
+        """Return the fit of the program's own chains, which go on from any `tuned` ones."""
+        draws, doubts = self._draw_chains(tuned)
         return self.examine_and_fit(
             draws, "nuts" if self.program.scheme.has_density else "own", doubts
         )
 
-    def _draw_chains(self) -> tuple[Draws, Doubts]:
+    def _draw_chains(self, tuned: Sequence[Restart]) -> tuple[Draws, Doubts]:
         """Return the checked draws of the program's own chains, and their doubts."""
         # A program that samples by itself is much faster if it writes only the totals.
         keeps = self.program.scheme.has_density or not self.settings.totals_only
         request = Request(self.inv_temp, self.options, keep_variables=keeps)
+        if tuned:
+            request = request.go_on_from(tuned)
         seed = self.settings.seed
         return self._check(lambda program: Driver(self.engine, program, seed).run([request])[0])
 

@@ -21,10 +21,11 @@ Run = Callable[[Sequence[Request]], list[Draws]]  # `Driver.run`, perhaps with c
 _MOST_HALVINGS = 3  # of the step size, which then costs eight times the gradients
 # A dense metric is tried where paths are long, the draws can estimate it, and it differs from a
 # diagonal one.
-_LONG_PATH, _DRAWS_PER_DIMENSION, _MOST_FOR_DENSE, _LEAST_CONDITION = 15, 5, 150, 5
+_LONG_PATH, _DRAWS_PER_DIMENSION, _MOST_FOR_DENSE = 15, 5, 150
 # Under 20 iterations of warm-up, Stan adapts the step size and leaves the metric as it is given.
 STEP_WARMUP = 19
-_TRIAL_DRAWS, _TRIAL_DEPTH, _TRIAL_STEP = 40, 7, 0.5
+FIRST_STEP = 0.5  # under a metric that suits the density
+_TRIAL_DRAWS, _TRIAL_DEPTH = 40, 7
 _LONGEST_TRIAL_PATH = 80  # leapfrogs; longer ones may have been cut short by the trial's depth
 
 
@@ -104,20 +105,21 @@ class Chains:
         if path < _LONG_PATH or not is_estimable or not positions.std(axis=0).all():
             return
         metric = Metric.fit(positions, scores)
-        correlation_root = metric.root / np.linalg.norm(metric.root, axis=1, keepdims=True)
-        if np.linalg.cond(correlation_root) < _LEAST_CONDITION:
+        if metric.is_nearly_diagonal:
             return
-        starts = [
-            Restart(each.state, _TRIAL_STEP, metric.inverse) for each in self.request.restarts
-        ]
+        starts = [Restart(each.state, FIRST_STEP, metric.inverse) for each in self.request.restarts]
         trial = self.branch(self.request.inv_temp, self.request.options, restarts=starts)
         trial.set_options(iter_warmup=STEP_WARMUP, max_treedepth=_TRIAL_DEPTH)
         trial.draw(_TRIAL_DRAWS)
         is_smooth = trial.stats["diverging"].mean() <= self.stats["diverging"].mean()
         if is_smooth and trial.latest.stats["n_steps"].mean() < min(path / 2, _LONGEST_TRIAL_PATH):
-            ends = trial.request.restarts
-            step = float(np.median([each.step_size or 1 for each in ends]))
-            self._restart_from([each._replace(step_size=step) for each in ends])
+            self._restart_from(share_step_size(trial.request.restarts))
+
+
+def share_step_size(ends: Sequence[Restart]) -> list[Restart]:
+    """Return these ends of chains with their median step, since a short warm-up gives noisy ones."""
+    step = float(np.median([each.step_size or 1 for each in ends]))
+    return [each._replace(step_size=step) for each in ends]
 
 
 class Stored:

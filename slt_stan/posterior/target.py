@@ -13,9 +13,10 @@ from slt_stan.engines.protocol import Bound, Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
 from slt_stan.inference import curvature
+from slt_stan.inference.effort import CHEAP_DIMENSION
 from slt_stan.inference.target import Target, make_tempered_density, thin
 from slt_stan.posterior import coordinates, prior_checks, prior_constant
-from slt_stan.posterior.chains import STEP_WARMUP, Chains
+from slt_stan.posterior.chains import FIRST_STEP, STEP_WARMUP, Chains
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.tempered import TemperedProgram
@@ -23,7 +24,6 @@ from slt_stan.results import StanError
 
 _WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scout
 _WARMUP_OPTIONS = {"iter_warmup", "inits", "metric", "inv_metric", "step_size", "adapt_engaged"}
-_FIRST_STEP = 0.5  # under a metric that suits the density
 _SCOUT_DEPTH = 7  # of the tree, for a scout: one chain that is sent to weigh a mode
 _TRIED_STARTS = 10  # for each chain
 _FIRST_STREAM = 1000  # of random numbers, clear of those that a plain fit takes
@@ -115,12 +115,14 @@ class StanTarget(Target):
         normal = curvature.approximate(density, self.whole.dimension(), rng)
         if not normal:
             return None
-        chains = self.options.chains
+        chains, inv_metric = self.options.chains, normal.metric.inverse
+        if len(inv_metric) > CHEAP_DIMENSION and normal.metric.is_nearly_diagonal:
+            inv_metric = np.diag(inv_metric).copy()
         restarts = [
-            each._replace(inv_metric=normal.metric.inverse)
+            each._replace(inv_metric=inv_metric)
             for each in _restart_at(self.whole.constrain(normal.draws[:chains]), chains)
         ]
-        options = dataclasses.replace(self.options, iter_warmup=STEP_WARMUP, step_size=_FIRST_STEP)
+        options = dataclasses.replace(self.options, iter_warmup=STEP_WARMUP, step_size=FIRST_STEP)
         return self._make_chains(inv_temp, options, restarts, is_checked=True), normal
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:

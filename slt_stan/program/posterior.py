@@ -136,7 +136,7 @@ class ProgramPosterior(Posterior):
 
     @property
     def samplers(self) -> tuple[str, ...]:
-        return "blocks", "stan"
+        return "blocks", "curvature", "stan"
 
     @property
     def is_vetted(self) -> bool:
