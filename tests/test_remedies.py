@@ -138,3 +138,22 @@ def test_rare_divergences_do_not_cut_off_a_tail():
     fit = slt.sample(slt.StanModel(case.text, observed="y"), case.data, inv_temp="wbic", seed=1000)
     assert_agrees(slt.wbic(fit), case.model.wbic(), mcse_below=0.15)
     assert slt.wbic(fit).warnings == ()
+
+
+@pytest.mark.full
+def test_a_chain_that_diverges_only_after_changing_its_mode_raises_no_warning():
+    """Its step was tuned where the noise is 660, and is far too long where that is 15."""
+    y, beta = 1335 + 20 * np.linspace(-1.2, 1.2, 30), 1 / np.log(30)
+    model = slt.StanModel(
+        """data { vector[30] y; } parameters { real m; real<lower=0> s; }
+        model { m ~ normal(500, 100); s ~ cauchy(0, 50); y ~ normal(m, s); }""",
+        observed="y",
+    )
+    m, s = midpoints(0, 1500, 3000)[:, None], np.exp(midpoints(1, 9, 800))
+    loss = 15 * np.log(2 * np.pi * s**2) + 15 * (y.var() + (y.mean() - m) ** 2) / s**2
+    prior = stats.norm.logpdf(m, 500, 100) + stats.cauchy.logpdf(s, 0, 50) + np.log(s)
+    exact = np.sum(special.softmax(prior - beta * loss) * loss)
+    for seed in range(1, 4):
+        found = slt.wbic(slt.sample(model, {"y": y}, inv_temp="wbic", seed=seed))
+        assert_agrees(found, exact, mcse_below=2)
+        assert found.warnings == ()

@@ -137,7 +137,7 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
 
 def by_ensemble(ratio: Ratio, effort: Effort) -> Candidate:
     """Return a bridge from chains that cross between the known modes by jumping."""
-    lower = _with_doubt_of_crossing(ratio)
+    lower = ratio.lower.with_doubts(*ratio.upper.doubt_crossing())
     return multimodal.by_ensemble(ratio.upper, None, lower, ratio.allowed_error, effort)
 
 
@@ -149,7 +149,7 @@ def by_populations(
     There are further ones where tempering seems to have lost mass that the pilot's chains know of.
     `bridged` holds any estimate that those chains have given.
     """
-    ratio = ratio._replace(lower=_with_doubt_of_crossing(ratio))
+    ratio = ratio._replace(lower=ratio.lower.with_doubts(*ratio.upper.doubt_crossing()))
     explored, lower, error, has_diverged = ratio
     estimates, annealing = multimodal.by_populations(explored, lower, error, effort)
     explored.target.require_representable(explored.inv_temp, annealing.last.position)
@@ -273,8 +273,3 @@ def _require_representable(explored: Exploration) -> None:
     """Raise if the pilot's draws, where there are any, reach what the target cannot represent."""
     if explored.chains:
         explored.target.require_representable(explored.inv_temp, np.concatenate(explored.chains[1]))
-
-
-def _with_doubt_of_crossing(ratio: Ratio) -> Judged:
-    """Return the lower constant, doubted if the pilot diverged where other chains must now go."""
-    return ratio.lower.with_doubts(*verdict.of_crossing(ratio.upper.divergent_share_of_pilot()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.doubts import Doubt
 from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, Effort
 from slt_stan.inference.mixture import Mixture
@@ -42,6 +43,20 @@ class Exploration:
             return 0.0
         sampler, positions = self.chains
         return self.divergent_share(positions, sampler.stats)
+
+    def doubt_crossing(self) -> list[Doubt]:
+        """Return a doubt of any estimate across modes, if NUTS diverges even within them.
+
+        A chain that changes its mode keeps a step size that may not suit the new one. So the
+        pilot's divergences count only if those of newly tuned chains confirm them.
+        """
+        if not self.chains or self.divergent_share_of_pilot() <= verdict.PILOT_DIVERGENCES:
+            return []
+        positions = self.chains[1]
+        sampler = self.target.sampler(self.inv_temp, positions[:, -1])
+        assert sampler
+        drawn = sampler.draw(positions.shape[1])
+        return verdict.of_crossing(self.divergent_share(drawn, sampler.stats))
 
     def divergent_share(self, positions: Array, stats: Mapping[str, Array]) -> float:
         """Return the share of these draws that diverged, or 0 if they meet a boundary."""

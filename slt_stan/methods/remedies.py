@@ -111,7 +111,7 @@ class AcrossModes:
             with sampling_in_numpy(work):
                 length = task.options.iter_sampling
                 draws, doubts = multimodal.sample(explored, annealing, work.effort, length)
-                doubts += verdict.of_crossing(explored.divergent_share_of_pilot())
+                doubts += explored.doubt_crossing()
             return fit_populations(task, draws, doubts)
 
         remedy = "these draws are from chains that jump between the parts of the posterior"
