@@ -1,5 +1,8 @@
 """Singular models in plain Stan: sweeps over normal blocks, beside NUTS and the built-in family."""
 
+import itertools
+import signal
+
 import numpy as np
 from scipy import stats
 
@@ -7,6 +10,7 @@ import slt_stan as slt
 from benchmarks.common import costed, header, is_wanted, row
 from tests.helpers import CLASSIC, ROOT, classic_data
 
+PATIENCE = 150  # seconds by the clock
 PLAIN = (ROOT / "notebooks" / "reduced_rank.stan").read_text()
 DEEP = """data { int n, H; matrix[n, H] X, Y; } parameters { array[3] matrix[H, H] W; }
 model { for (k in 1:3) to_vector(W[k]) ~ normal(0, 1);
@@ -59,21 +63,52 @@ def _problems():
     yield "a Poisson NMF", NMF, {"R": 12, "C": 10, "K": 3, "Y": y.ravel("F")}
 
 
+def _sample(model, data, **options):
+    if options:  # one short run, since its cost for each effective draw is all that counts
+        options |= {"iter_warmup": 300, "iter_sampling": 300}
+    fit = slt.sample(model, data, seed=1, parallel_chains=1, pointwise=False, **options)
+    total = fit["sample_stats"]["total_log_lik"].values
+    return slt.Estimate(total.mean(), slt.core.mcse.standard_error(total))
+
+
+def _free_energy(model, data, **options):
+    return slt.free_energy(model, data, precision=0.3, seed=1, parallel_chains=1, **options)
+
+
+def _llc(model, data, sampler=None):
+    options = {"max_treedepth": 10} if sampler else {}  # any option of NUTS chooses it
+    if "P" in data:  # with free noise levels, a factor model's likelihood has no maximum
+        left, sizes, right = np.linalg.svd(data["Y"])
+        at = {"Z": 10 * left[:, :3], "L": right[:3].T * sizes[:3] / 10, "s": [0.3] * 8}
+        options |= {"at": at, "only": ["Z", "L"]}
+    return slt.llc(model, data, gamma=1, seed=1, parallel_chains=1, **{"at": "maximum"} | options)
+
+
+def _give_up(*_):
+    raise TimeoutError
+
+
 def beside_nuts():
-    """The processor seconds to an MCSE of 0.2 in the mean log likelihood of the posterior."""
-    header("model", "sampler", "mean log likelihood", "seconds", "to an MCSE of 0.2")
-    for name, text, data in _problems():
-        for options in ({}, {"sampler": "nuts", "iter_warmup": 300, "iter_sampling": 300}):
-            if not is_wanted(name):
-                continue
-            model = slt.StanModel(text, observed="Y")
-            fit, seconds = costed(
-                slt.sample, model, data, seed=1, parallel_chains=1, pointwise=False, **options
-            )
-            total = fit["sample_stats"]["total_log_lik"].values
-            error = slt.core.mcse.standard_error(total)
-            found = f"{total.mean():.2f} ± {error:.2f}"
-            row(name, fit.attrs["sampler"], found, seconds, seconds * (error / 0.2) ** 2)
+    """The default beside NUTS. The gain supposes that squared errors fall in step with the time."""
+    header("model", "call", "default", "seconds", "NUTS", "seconds", "gain")
+    signal.signal(signal.SIGALRM, _give_up)
+    for (name, text, data), call in itertools.product(_problems(), (_sample, _free_energy, _llc)):
+        label = call.__name__.lstrip("_")
+        if not is_wanted(f"{name} {label}"):
+            continue
+        cells, costs = [], []
+        for options in ({}, {"sampler": "nuts"}):
+            signal.alarm(PATIENCE)
+            try:
+                found, seconds = costed(call, slt.StanModel(text, observed="Y"), data, **options)
+            except TimeoutError:
+                cells += ["unfinished", f"over {PATIENCE}"]
+            else:
+                warned = ", warned" if found.warnings else ""
+                cells += [f"{found.value:.2f} ± {found.mcse:.2f}{warned}", seconds]
+                costs.append(seconds * found.mcse**2)
+            signal.alarm(0)
+        row(name, label, *cells, costs[1] / costs[0] if len(costs) == 2 else "")
 
 
 PARTS = (classic_ranks, beside_nuts)

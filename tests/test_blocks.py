@@ -90,6 +90,35 @@ def test_an_unknown_noise_level_is_sampled_between_the_blocks():
     assert_agrees(found, *reduced_rank.loss_and_rlct(reference, 1.0)[0], mcse_below=0.1)
 
 
+def test_latent_scores_that_hold_their_noise_still_are_integrated_out():
+    """One column is nearly the factor itself, so its noise and the scores form a funnel."""
+    rng = np.random.default_rng(5)
+    y = rng.normal(rng.normal(size=(60, 1)) * [3, 1], [0.1, 0.2])
+    model = slt.StanModel(
+        """data { matrix[60, 2] y; } parameters { vector[60] z; vector[2] l; real<lower=0> s; }
+        model { z ~ std_normal(); l ~ normal(0, 3); s ~ lognormal(-2, 1.5);
+        y[:, 1] ~ normal(z * l[1], s); y[:, 2] ~ normal(z * l[2], 0.2); }""",
+        observed="y",
+    )
+    first, ratio = midpoints(1.5, 5.5, 80)[:, None, None], midpoints(0.27, 0.4, 80)[:, None]
+    s = np.exp(midpoints(-10, 1, 200))
+    gram, pulls = y.T @ y, (first / s**2, first * ratio / 0.2**2)
+    precision = 1 + first * (pulls[0] + ratio * pulls[1])
+    pulled = sum(gram[j, k] * pulls[j] * pulls[k] for j in range(2) for k in range(2))
+    log_joint = (
+        stats.norm.logpdf(first * np.hypot(1, ratio), 0, 3)
+        + np.log(first)
+        + stats.norm.logpdf(np.log(s), -2, 1.5)
+        - 30 * np.log(s**2 * precision)
+        - (gram[0, 0] / s**2 - pulled / precision) / 2
+    )
+    fit = slt.sample(model, {"y": y}, seed=1)
+    drawn = np.log(fit["posterior"]["s"].values)
+    found = slt.Estimate(drawn.mean(), slt.core.mcse.standard_error(drawn))
+    assert fit.attrs["sampler"] == "blocks"
+    assert_agrees(found, np.sum(special.softmax(log_joint) * np.log(s)), mcse_below=0.1)
+
+
 def test_a_mode_that_the_sweeps_would_miss_sends_the_fit_elsewhere():
     """Noise explains the second group about as well as the product does."""
     rng = np.random.default_rng(4)

@@ -19,8 +19,8 @@ from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
-from slt_stan.inference.blocks.drawing import THIN_FOR_NUTS
-from slt_stan.inference.blocks.sampler import Misjudged, Sweeps, find_structure
+from slt_stan.inference.blocks import drawing as blocks
+from slt_stan.inference.blocks.sampler import Misjudged, Structure, Sweeps, find_structure
 from slt_stan.inference.metric import Metric
 from slt_stan.inference.target import LogDensity
 from slt_stan.local.site import Site
@@ -114,18 +114,23 @@ def sample_by_blocks(
     request = Request(
         site.inv_temp, options, restarts=starts, keep_variables=True, keep_gradients=True
     )
-    chains = Chains(
-        BlockDriver(Driver(engine, site.program, seed), target, structure, rng).run, request
-    )
+    nuts = Driver(engine, site.program, seed)
+
+    def run(structure: Structure) -> Run:
+        at_site = np.tile(site.position, (options.chains, 1))
+        trial = Sweeps(target, structure, site.inv_temp, at_site, rng)
+        trial.run(_TRIAL_SWEEPS, adapts=True)
+        trial.require_thin_ridges(blocks.THIN_FOR_NUTS)
+        chains = Chains(BlockDriver(nuts, target, structure, rng).run, request)
+        (draws,) = Chains.run_together([chains])
+        blocks.require_mixing(draws.total[:, :: trial.draws_per_sweep])
+        return Run(site, chains, "blocks")
+
     try:
         with progress.bar("Sampling"):
-            trial = Sweeps(target, structure, np.tile(site.position, (options.chains, 1)), rng)
-            trial.run(site.inv_temp, _TRIAL_SWEEPS, adapts=True)
-            trial.require_thin_ridges(site.inv_temp, THIN_FOR_NUTS)
-            Chains.run_together([chains])
+            return blocks.collapse_if_stuck(run, structure)
     except (Misjudged, np.linalg.LinAlgError):
         return None
-    return Run(site, chains, "blocks")
 
 
 def _request_scouting(site: Site, options: Options, number: int) -> Request:

@@ -116,15 +116,21 @@ class Blocks(FitMethod):
         return "" if work.structure else "the likelihood has no symmetry among normal factors"
 
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree | None:
-        target, beta, options = work.stan_target, task.inv_temp, task.options
+        shape = task.options.chains, task.options.iter_sampling
         assert work.structure
         with sampling_in_numpy(work):
-            rng, shape = task.rng.spawn(1)[0], (options.chains, options.iter_sampling)
             try:
-                sweeps = blocks.warm_up(target, work.structure, beta, blocks.THIN_FOR_NUTS, rng)
-                x = blocks.draw_checked(sweeps, beta, shape, work.effort.budget)[:, :: options.thin]
+                x, _ = blocks.sample(
+                    work.stan_target,
+                    work.structure,
+                    task.inv_temp,
+                    blocks.THIN_FOR_NUTS,
+                    shape,
+                    work.effort,
+                )
             except (Misjudged, np.linalg.LinAlgError):
                 return None
+            x = x[:, :: task.options.thin]
             return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
 
 

@@ -102,11 +102,11 @@ class Blocks:
             return Outcome([], str(why))
 
     def _run(self, work: Workspace) -> Outcome[Candidate]:
-        structure, task = work.structure, work.task.with_default_length(_RUNG_DRAWS_OF_BLOCKS)
-        assert structure
-        rng = task.rng.spawn(1)[0]
-        sweeps = blocks.warm_up(work.stan, structure, 1.0, _THIN_FOR_A_BRIDGE, rng)
-        x = blocks.draw_checked(sweeps, 1.0, (1, _CHECKED_DRAWS), work.effort.budget)
+        assert work.structure
+        x, structure = blocks.sample(
+            work.stan, work.structure, 1.0, _THIN_FOR_A_BRIDGE, (1, _CHECKED_DRAWS), work.effort
+        )
+        task = work.task.with_default_length(_RUNG_DRAWS_OF_BLOCKS)
         ladder = LadderSampler(task, work.effort, structure)
         judged = ladder.run()
         # Tempering loses a mode that gains its mass late, and those chains were sent to find one.

@@ -35,7 +35,7 @@ class BlockDriver:
         beta, options, program = request.inv_temp, request.options, self._nuts.program
         if beta not in self._sweeps:
             self._sweeps[beta] = self._start(request)
-        x = drawing.draw(self._sweeps[beta], beta, options.iter_sampling, Budget(0))
+        x = drawing.draw(self._sweeps[beta], options.iter_sampling, Budget(0))
         x = x[:, :: options.thin]
 
         def by_chain(values: Array) -> Array:
@@ -59,8 +59,7 @@ class BlockDriver:
         declared = self._nuts.program.source.parse().find_declarations("parameters")
         states = [each.state or {} for each in request.restarts]
         points = {k: np.array([state[k] for state in states]) for k in declared if k in states[0]}
-        sweeps = Sweeps(
-            self._target, self._structure, self._target.whole.unconstrain(points), self._rng
-        )
-        drawing.tune(sweeps, request.inv_temp, 1 + request.options.iter_warmup // _SWEEP_WORTH)
+        starts = self._target.whole.unconstrain(points)
+        sweeps = Sweeps(self._target, self._structure, request.inv_temp, starts, self._rng)
+        drawing.tune(sweeps, 1 + request.options.iter_warmup // _SWEEP_WORTH)
         return sweeps

@@ -117,7 +117,7 @@ class Chains:
 
 
 def share_step_size(ends: Sequence[Restart]) -> list[Restart]:
-    """Return these ends of chains with their median step, since a short warm-up gives noisy ones."""
+    """Return these ends of chains with their median step, as a short warm-up gives noisy ones."""
     step = float(np.median([each.step_size or 1 for each in ends]))
     return [each._replace(step_size=step) for each in ends]
 

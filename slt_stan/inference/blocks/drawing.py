@@ -1,15 +1,19 @@
 """Draws by sweeps: from chains that start in several ways, and agree where they end."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from slt_stan.core import Array, mcse
 from slt_stan.inference import peaks
-from slt_stan.inference.blocks.sampler import Misjudged, Structure, Sweeps
-from slt_stan.inference.effort import Budget
+from slt_stan.inference.blocks.sampler import Structure, Stuck, Sweeps
+from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.search import search
 from slt_stan.inference.target import Target
+
+T = TypeVar("T")
 
 THIN_FOR_NUTS = 20  # times as long as it is wide, from which a ridge makes NUTS the slower
 _INIT_RADIUS = 2  # Stan's default
@@ -24,7 +28,44 @@ _APART_SD, _APART_ERRORS, _MEMORY = 0.5, 4, 5  # the last is in sweeps
 _LEAST_EFFECTIVE = 0.1  # share of the sweeps, below which the blocks hold each other still
 
 
-def warm_up(
+def sample(
+    target: Target,
+    structure: Structure,
+    inv_temp: float,
+    thinness: float,
+    shape: tuple[int, int],
+    effort: Effort,
+) -> tuple[Array, Structure]:
+    """Return checked draws in this (chain, draw) `shape`, and the structure that served for them.
+
+    Raises `Misjudged` if sweeps do not suit the density.
+    """
+
+    def run(structure: Structure) -> tuple[Array, Structure]:
+        sweeps = _warm_up(target, structure, inv_temp, thinness, effort.rng.spawn(1)[0])
+        return _draw_checked(sweeps, shape, effort.budget), structure
+
+    return collapse_if_stuck(run, structure)
+
+
+def collapse_if_stuck(run: Callable[[Structure], T], structure: Structure) -> T:
+    """Return what `run` makes of plain sweeps, or else of collapsed ones, which cost far more."""
+    try:
+        return run(structure)
+    except Stuck:
+        collapsed = structure.collapse()
+        if not collapsed:
+            raise
+    return run(collapsed)
+
+
+def require_mixing(totals: Array) -> None:
+    """Raise `Stuck` if few of these log likelihoods, as (chain, sweep), are effective."""
+    if mcse.effective_size(totals) < _LEAST_EFFECTIVE * totals.size:
+        raise Stuck("its chains are slow")
+
+
+def _warm_up(
     target: Target, structure: Structure, inv_temp: float, thinness: float, rng: np.random.Generator
 ) -> Sweeps:
     """Return tuned chains, with one in each mode that a search finds and that may hold mass.
@@ -34,22 +75,22 @@ def warm_up(
     starts = rng.uniform(-_INIT_RADIUS, _INIT_RADIUS, (len(_START_SIZES), structure.dimension))
     for block in structure.blocks:
         starts[:, block] *= _START_SIZES[:, None, None]
-    sweeps = Sweeps(target, structure, starts, rng)
-    sweeps.descend(inv_temp, _DESCENT)
-    x = sweeps.run(inv_temp, _SETTLING, adapts=True)
-    sweeps.require_thin_ridges(inv_temp, thinness)
+    sweeps = Sweeps(target, structure, inv_temp, starts, rng)
+    sweeps.descend(_DESCENT)
+    x = sweeps.run(_SETTLING, adapts=True)
+    sweeps.require_thin_ridges(thinness)
     target.verify(x[:, -1])
 
     scouts = _find_other_optima(target, inv_temp, x, rng)
-    sweeps = Sweeps(target, structure, np.vstack([x[:, -1], scouts]), rng)
-    sweeps.run(inv_temp, _SETTLING, adapts=True)
+    sweeps = Sweeps(target, structure, inv_temp, np.vstack([x[:, -1], scouts]), rng)
+    sweeps.run(_SETTLING, adapts=True)
     log_density = sweeps.state.density(inv_temp)
     best = log_density.argmax()
     # The blocks' volumes overstate how much wider one mode can be than another.
     margin = np.abs(sweeps.log_volume - sweeps.log_volume[best]) + 4 * math.sqrt(x.shape[2])
     kept = np.flatnonzero(log_density > log_density[best] - margin - peaks.NEGLIGIBLE)
     sweeps.state = sweeps.state.take(np.resize(kept, max(len(starts), len(kept))))
-    sweeps.run(inv_temp, _SETTLING, adapts=True)
+    sweeps.run(_SETTLING, adapts=True)
     return sweeps
 
 
@@ -74,38 +115,37 @@ def _find_other_optima(
     return points.position[rows[len(known) :][:_MOST_SCOUTS]]
 
 
-def tune(sweeps: Sweeps, inv_temp: float, count: int) -> None:
+def tune(sweeps: Sweeps, count: int) -> None:
     """Adapt the step sizes of chains that are near where they belong, in two rounds of sweeps."""
     for _ in range(2):  # the second round's metric is measured where the first has led
-        sweeps.run(inv_temp, count, adapts=True)
+        sweeps.run(count, adapts=True)
 
 
-def draw(sweeps: Sweeps, inv_temp: float, count: int, budget: Budget) -> Array:
+def draw(sweeps: Sweeps, count: int, budget: Budget) -> Array:
     """Return `count` draws of each chain, as (chain, draw, dimension)."""
     left, parts = math.ceil(count / sweeps.draws_per_sweep), []
     while left:
-        parts.append(sweeps.run(inv_temp, min(left, _BATCH)))
+        parts.append(sweeps.run(min(left, _BATCH)))
         budget.spend(parts[-1][..., 0].size)
         left -= min(left, _BATCH)
     return np.hstack(parts)[:, :count]
 
 
-def draw_checked(sweeps: Sweeps, inv_temp: float, shape: tuple[int, int], budget: Budget) -> Array:
+def _draw_checked(sweeps: Sweeps, shape: tuple[int, int], budget: Budget) -> Array:
     """Return all the chains' draws, laid end to end in this (chain, draw) `shape`.
 
-    Raises `Misjudged` if they mix slowly, or disagree on anything that the symmetries leave fixed.
+    Raises `Stuck` if they mix slowly, or disagree on anything that the symmetries leave fixed.
     """
     count = math.prod(shape)
     each = max(math.ceil(count / len(sweeps.state.total)), _BATCH * sweeps.draws_per_sweep)
-    x = draw(sweeps, inv_temp, each, budget)
+    x = draw(sweeps, each, budget)
     watched = _compute_invariants(sweeps, x)
-    if mcse.effective_size(watched[..., 0]) < _LEAST_EFFECTIVE * watched[..., 0].size:
-        raise Misjudged("its chains are slow")
+    require_mixing(watched[..., 0])
     is_apart = _find_apart(watched)
     if is_apart.any():  # a chain that has only strayed into a tail will come back
-        is_apart &= _find_apart(_compute_invariants(sweeps, draw(sweeps, inv_temp, each, budget)))
+        is_apart &= _find_apart(_compute_invariants(sweeps, draw(sweeps, each, budget)))
     if is_apart.any():
-        raise Misjudged("its chains disagree")
+        raise Stuck("its chains disagree")
     return np.concatenate(x)[:count].reshape(*shape, -1)
 
 

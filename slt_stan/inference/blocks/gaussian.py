@@ -1,5 +1,6 @@
 """The declared parameters in which a density is normal, given all the others, and draws of them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,31 @@ def condition(
     newton = np.linalg.solve(precision, score[:, block, None])[..., 0]
     gain = (newton * score[:, block]).sum(axis=(1, 2)) / 2
     return Conditional(x[:, block] + newton, root, log_density + gain)
+
+
+def integrate_out(density: LogDensity, block: Array) -> LogDensity:
+    """Return the marginal density of the other coordinates. It ignores the block's own.
+
+    Its gradient is the mean of the joint one over the block. That is quadratic in each group, so
+    two points on each axis of the group's distribution give the mean exactly.
+    """
+    width = block.shape[1]
+
+    def marginal(x: Array) -> tuple[Array, Array]:
+        try:
+            normal = condition(density, block, x, *density(x))
+        except np.linalg.LinAlgError:  # a path has run away, and only that one is to be rejected
+            if len(x) == 1:
+                return np.array([-np.inf]), np.zeros_like(x)
+            values, scores = zip(*map(marginal, x[:, None]), strict=True)
+            return np.concatenate(values), np.concatenate(scores)
+        axes = math.sqrt(width) * np.linalg.inv(normal.root).swapaxes(1, 2)
+        points = np.repeat(x[:, None], 2 * width, axis=1)
+        points[:, :, block] = normal.mean[:, None] + np.hstack([axes, -axes])
+        at_points = density(np.concatenate(points))[1].reshape(points.shape)
+        return normal.peak + normal.log_volume, at_points.mean(axis=1)
+
+    return marginal
 
 
 def find_factors(target: Target, point: Array, rng: np.random.Generator) -> list[Array]:

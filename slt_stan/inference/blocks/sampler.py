@@ -1,6 +1,7 @@
 """Sweeps that draw each normal block exactly, and move along the symmetries in between.
 
-The other coordinates, such as a noise level, take Hamiltonian steps given the blocks.
+The other coordinates, such as a noise level, take Hamiltonian steps given the blocks, or
+with the largest block integrated out.
 """
 
 import math
@@ -12,12 +13,12 @@ from slt_stan.core import Array
 from slt_stan.inference import leapfrog, peaks
 from slt_stan.inference.blocks import gaussian, symmetries
 from slt_stan.inference.metric import Metric
-from slt_stan.inference.target import LogDensity, Target, make_tempered_density
+from slt_stan.inference.target import Target, make_tempered_density
 
 _ACCEPTANCE = 0.75  # that the step sizes are adapted to
 _FIRST_ORBIT_STEP, _LONGEST_ORBIT_STEP = 0.1, 1.0
 _FIRST_REST_STEP, _LONGEST_REST_STEP = 0.6, 1.2  # in conditional standard deviations
-_LEAPFROGS, _OPTIMISER_STEPS = 3, 12
+_LEAPFROGS, _COLLAPSED_LEAPFROGS, _OPTIMISER_STEPS = 3, 12, 12
 _DIFFERENCE = 1e-5
 # Between a log density and what the structure predicts: in nats, and as a share of their sizes.
 _MISMATCH, _ROUNDING = 1e-2, 1e-6
@@ -27,17 +28,39 @@ class Misjudged(Exception):
     """Sweeps do not suit this density after all. The message says why."""
 
 
+class Stuck(Misjudged):
+    """The chains are slow, or disagree."""
+
+
 class Structure(NamedTuple):
     """What the gradients show of a density."""
 
     blocks: list[Array]  # each normal given the rest, as (independent group, coordinate)
     symmetries: symmetries.Symmetries
     rest: Array  # the coordinates that are in no block
+    is_collapsed: bool = False  # whether all else takes steps with the first block integrated out
 
     @property
     def dimension(self) -> int:
         """The number of all the coordinates."""
         return len(self.rest) + sum(block.size for block in self.blocks)
+
+    @property
+    def stepped(self) -> Array:
+        """The coordinates that take Hamiltonian steps."""
+        others = self.blocks[1:] if self.is_collapsed else []
+        return np.concatenate([self.rest, *map(np.ravel, others)])
+
+    def collapse(self) -> "Structure | None":
+        """Return it with its block of latent scores integrated out, if it has one.
+
+        That is a block of many small groups. Given those, a noise level can hardly move.
+        """
+        blocks = sorted(self.blocks, key=len, reverse=True)
+        groups, width = blocks[0].shape
+        if self.is_collapsed or groups <= width:
+            return None
+        return self._replace(blocks=blocks, is_collapsed=True)
 
 
 @np.errstate(all="ignore")
@@ -58,33 +81,42 @@ def find_structure(target: Target, dimension: int, rng: np.random.Generator) -> 
 
 
 class Sweeps:
-    """Chains at one inverse temperature, which may be changed between sweeps."""
+    """Chains at one inverse temperature."""
 
     def __init__(
-        self, target: Target, structure: Structure, starts: Array, rng: np.random.Generator
+        self,
+        target: Target,
+        structure: Structure,
+        inv_temp: float,
+        starts: Array,
+        rng: np.random.Generator,
     ) -> None:
-        self.target, self.structure, self._rng = target, structure, rng
+        self.target, self.structure, self.inv_temp, self._rng = target, structure, inv_temp, rng
         self.state = target.points(starts)
         self.log_volume = np.zeros(len(starts))  # of the blocks' distributions in the last sweep
         self._orbit_step, self._rest_step = _FIRST_ORBIT_STEP, _FIRST_REST_STEP
         self._metric = Metric(np.zeros(starts.shape[1]))
+        self._density = self._rest_density = make_tempered_density(target, inv_temp)
+        if structure.is_collapsed:
+            self._rest_density = gaussian.integrate_out(self._density, structure.blocks[0])
 
     @property
     def draws_per_sweep(self) -> int:
         """Of each chain."""
         return 2 * len(self.structure.blocks)
 
-    def descend(self, inv_temp: float, sweeps: int) -> None:
+    def descend(self, sweeps: int) -> None:
         """Bring the chains from afar: draw the blocks, and optimise the rest."""
-        density, shape = self._density(inv_temp), self.state.position.shape
+        shape = self.state.position.shape
         scale = np.isin(np.arange(shape[1]), self.structure.rest).astype(float)
         for _ in range(sweeps):
-            self._draw_blocks(inv_temp, checks=False)
+            self._draw_blocks(checks=False)
             if scale.any():
-                ends = peaks.optimise(density, self.state.position, scale, _OPTIMISER_STEPS, 0.1)
+                starts = self.state.position
+                ends = peaks.optimise(self._density, starts, scale, _OPTIMISER_STEPS, 0.1)
                 self.state = self.target.points(np.resize(ends.position, shape))
 
-    def require_thin_ridges(self, inv_temp: float, thinness: float) -> None:
+    def require_thin_ridges(self, thinness: float) -> None:
         """Raise `Misjudged` unless the ridges are so many times as long as they are wide.
 
         That is about how much harder the likelihood pulls than the prior, on the stiffest factor.
@@ -94,36 +126,32 @@ class Sweeps:
             / np.linalg.norm(self.state.prior_score[:, side])
             for side in self.structure.symmetries.sides
         ]
-        if not inv_temp * max(ratios) > thinness:
+        if not self.inv_temp * max(ratios) > thinness:
             raise Misjudged("its ridges are wide enough for NUTS")
 
-    def run(self, inv_temp: float, sweeps: int, *, adapts: bool = False) -> Array:
+    def run(self, sweeps: int, *, adapts: bool = False) -> Array:
         """Return the draws of so many sweeps, as (chain, draw, dimension)."""
-        drawn = []
-        if adapts:
-            self._fit_metric(inv_temp)
+        drawn, has_rest = [], len(self.structure.stepped) > 0
+        if adapts and has_rest:
+            self._fit_metric()
         for sweep in range(sweeps):
             gain = 1.5 / math.sqrt(1 + sweep) if adapts else 0.0
-            rate = self._move_along_orbits(inv_temp)
+            rate = self._move_along_orbits()
             self._orbit_step = _adapt(self._orbit_step, rate, gain, _LONGEST_ORBIT_STEP)
-            if len(self.structure.rest):
-                rate = self._move_rest(inv_temp)
+            if has_rest:
+                rate = self._move_rest()
                 self._rest_step = _adapt(self._rest_step, rate, gain, _LONGEST_REST_STEP)
-            drawn += self._draw_blocks(inv_temp, checks=not adapts)
+            drawn += self._draw_blocks(checks=not adapts)
         return np.stack(drawn, axis=1)
 
-    def _draw_blocks(self, inv_temp: float, *, checks: bool) -> list[Array]:
+    def _draw_blocks(self, *, checks: bool) -> list[Array]:
         """Draw each block twice in turn, and return the positions after every draw."""
-        drawn = []
+        drawn, beta = [], self.inv_temp
         self.log_volume = np.zeros(len(self.state.total))
         for block in self.structure.blocks:
             state = self.state
             normal = gaussian.condition(
-                self._density(inv_temp),
-                block,
-                state.position,
-                state.density(inv_temp),
-                state.score(inv_temp),
+                self._density, block, state.position, state.density(beta), state.score(beta)
             )
             pair, expected = normal.draw_pair(self._rng)
             for values in pair:
@@ -132,47 +160,46 @@ class Sweeps:
             self.state = self.target.points(drawn[-1])
             self.log_volume += normal.log_volume
             if checks:
-                _require_equal(self.state.density(inv_temp), expected, "a block is not normal")
+                _require_equal(self.state.density(beta), expected, "a block is not normal")
         return drawn
 
-    def _move_along_orbits(self, inv_temp: float) -> float:
+    def _move_along_orbits(self) -> float:
         """Move the chains where the likelihood stays as it is, and return the acceptance rate."""
-        before = self.state
+        before, beta = self.state, self.inv_temp
         start = leapfrog.State(before.position, before.prior, before.prior_score)
         x, rate = self.structure.symmetries.move(
             self.target.prior, start, self._orbit_step, self._rng
         )
         self.state = self.target.points(x)
-        _require_equal(inv_temp * self.state.total, inv_temp * before.total, "a symmetry fails")
+        _require_equal(beta * self.state.total, beta * before.total, "a symmetry fails")
         return rate
 
-    def _move_rest(self, inv_temp: float) -> float:
-        """Move the coordinates that are in no block, and return the acceptance rate."""
-        state, density = self.state, self._density(inv_temp)
-        steps = self._rest_step * self._rng.uniform(0.5, 1.2, (len(state.total), 1))
-        start = leapfrog.State(state.position, state.density(inv_temp), state.score(inv_temp))
+    def _move_rest(self) -> float:
+        """Take a Hamiltonian path, and return the acceptance rate.
+
+        A block that is integrated out keeps its stale values, so it must be the next to be drawn.
+        """
+        start = leapfrog.State.at(self._rest_density, self.state.position)
+        steps = self._rest_step * self._rng.uniform(0.5, 1.2, (len(start.position), 1))
         paths = leapfrog.Paths(start, self._metric, steps, self._rng)
-        paths.follow(density, _LEAPFROGS)
-        end = self.target.points(paths.position)
-        errors = paths.measure_error(end.density(inv_temp), end.score(inv_temp))
+        length = _COLLAPSED_LEAPFROGS if self.structure.is_collapsed else _LEAPFROGS
+        paths.follow(self._rest_density, length)
+        end, errors = paths.finish(self._rest_density)
         is_taken = leapfrog.accept(-errors, self._rng)
-        self.state = state.replace_rows(is_taken, end.take(is_taken))
+        self.state = self.target.points(np.where(is_taken[:, None], end.position, start.position))
         return leapfrog.expect_acceptance(errors)
 
-    def _fit_metric(self, inv_temp: float) -> None:
-        """Give each of the rest its conditional width where the chains are, and the blocks none."""
-        rest, x = self.structure.rest, self.state.position
-        if not len(rest):
-            return
-        moved = x[:, None] + _DIFFERENCE * (rest[:, None] == np.arange(x.shape[1]))
-        scores = self._density(inv_temp)(np.concatenate(moved))[1].reshape(moved.shape)
-        falls = self.state.score(inv_temp)[:, rest] - scores[:, np.arange(len(rest)), rest]
+    def _fit_metric(self) -> None:
+        """Give each coordinate that takes steps its conditional width where the chains are."""
+        stepped, x = self.structure.stepped, self.state.position
+        scores = self._rest_density(x)[1]
         widths = np.zeros(x.shape[1])
-        widths[rest] = (np.abs(falls).mean(axis=0) / _DIFFERENCE) ** -0.5
+        for coordinate in stepped:
+            moved = x.copy()
+            moved[:, coordinate] += _DIFFERENCE
+            falls = (scores - self._rest_density(moved)[1])[:, coordinate]
+            widths[coordinate] = (np.abs(falls).mean() / _DIFFERENCE) ** -0.5
         self._metric = Metric(np.nan_to_num(widths, posinf=1))
-
-    def _density(self, inv_temp: float) -> LogDensity:
-        return make_tempered_density(self.target, inv_temp)
 
 
 def _adapt(step: float, rate: float, gain: float, longest: float) -> float:
