@@ -15,6 +15,7 @@ NAMES = (
     "speed",
     "products",
     "evidence_speed",
+    "regular_peers",
     "hypotheses",
     "local",
     "engines",
