@@ -135,8 +135,10 @@ def measure_solver_error(source: Source, data: Mapping[str, Any], positions: Arr
     """
     if positions is None or not SOLVERS.search(source.text):
         return 0.0
-    tight = source.rewritten(solvers.tighten(source.parse()))
-    rough, fine = (_walk(each, data, positions) for each in (source, tight))
+    tight = solvers.tighten(source.parse())
+    if tight == source.parse():
+        return 0.0
+    rough, fine = (_walk(each, data, positions) for each in (source, source.rewritten(tight)))
     if rough is None or fine is None:
         return 0.0
     is_solved = np.isfinite(rough) & np.isfinite(fine)

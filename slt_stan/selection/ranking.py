@@ -125,7 +125,7 @@ def rank(
     prior: over the models, for a ranking by the free energy.
     """
     names = sort_names(rows, criterion, prior)
-    records = [_make_record(name, rows[name], doubts) for name in names]
+    records = [make_record(name, rows[name], doubts) for name in names]
     table = pd.DataFrame(records, index=pd.Index(names, name="model", tupleize_cols=False))
     log_prior = get_log_masses(prior, names)
     entries = [rows[name][criterion] for name in table.index]
@@ -156,7 +156,7 @@ def _list_notes(row: Mapping[str, Estimate | float]) -> list[str]:
     return list(dict.fromkeys(note for each in estimates for note in each.notes))
 
 
-def _make_record(
+def make_record(
     name: Hashable, row: Mapping[str, Estimate | float], doubts: Sequence[DoubtsByModel]
 ) -> dict[str, Any]:
     """Return one model's numbers, each estimate's MCSE, and the list of its warnings."""

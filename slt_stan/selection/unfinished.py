@@ -7,6 +7,7 @@ import pandas as pd
 
 from slt_stan.report import Report, Section
 from slt_stan.results import NATS, Estimate
+from slt_stan.selection.ranking import make_record
 
 Rows = Mapping[Hashable, Mapping[str, Estimate | float]]
 
@@ -29,18 +30,11 @@ def shown_on_interrupt(
 
 def _write_table(rows: Rows, *, is_relative: bool) -> str:
     """Return the rows as text. They have no probabilities, which depend on the missing rows."""
-    records, warnings = [], []
-    for name, row in rows.items():
-        record = {}
-        for column, entry in row.items():
-            record[column] = float(entry)
-            if isinstance(entry, Estimate):
-                record[f"{column}_mcse"] = entry.mcse
-                warnings += [f"[{name}] {text}" for text in entry.warnings]
-        records.append(record)
+    records = [make_record(name, row, ()) for name, row in rows.items()]
     table = pd.DataFrame(records, list(map(str, rows)))
+    warnings = [f"[{name}] {text}" for name, own in table.pop("warnings").items() for text in own]
     if is_relative and "free_energy" in table:
         table["free_energy"] -= table["free_energy"].min()
         table = table.rename(columns=lambda column: column.replace("free_energy", "delta"))
     section = Section([f"Finished before the interrupt, in {NATS}:"], table)
-    return Report([section], tuple(dict.fromkeys(warnings))).as_text()
+    return Report([section], tuple(warnings)).as_text()
