@@ -137,6 +137,19 @@ def test_a_slab_under_any_of_the_coordinates_is_noticed(spread, others, log_widt
     assert outskirts.measure_share(without, origin, origin, np.eye(size), rng) < 1e-4
 
 
+def test_a_plateau_that_the_other_parameters_must_adjust_to_is_noticed():
+    """The first has a Cauchy tail with 2% of the mass, and the second follows its arctangent."""
+
+    def density(x):
+        tail, gap = 1 + (x[:, 0] / 3) ** 2, x[:, 1] - 12 * np.arctan(x[:, 0] / 3)
+        core, slab = np.exp(-(x[:, 0] ** 2) / 2), 0.01 / tail
+        slope = -x[:, 0] * (core + 2 / 9 * slab / tail) / (core + slab) + 4 * gap / tail
+        return np.log(core + slab) - gap**2 / 2, np.column_stack([slope, -gap])
+
+    origin, root = np.zeros(2), np.array([[1.0, 0], [4, 1]])
+    assert outskirts.measure_share(density, origin, origin, root, np.random.default_rng(0)) > 0.01
+
+
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.integers(1, 20), st.integers(0, 1000))
 def test_a_normal_density_is_found_in_any_units(size, seed):

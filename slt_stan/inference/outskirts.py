@@ -15,7 +15,7 @@ from slt_stan.inference.metric import inverse_root
 
 _EDGE = 5  # standard deviations beyond the typical draw, at which the outskirts begin
 _DOUBLINGS = 24  # of the radius
-_RANDOM_RAYS = 8
+_RANDOM_RAYS, _NEWTON_STEPS = 8, 3
 # Nats below the centre at which a ray ends: for one long axis, and for a slab in each dimension.
 _DEEPEST, _DEEPEST_SLAB = 25, 7
 _LEVEL = 3  # nats. A ray that falls by less as its radius doubles has reached a slab.
@@ -28,15 +28,21 @@ def measure_share(
 ) -> float:
     """Return roughly the mass out there, over the approximation's own. `root` is of its covariance.
 
-    One parameter may spread far by itself, or with the others following it, or several together.
-    Those rays start at the mode, since from the mean one of them may run uphill for a long way.
+    One parameter may spread far by itself, or with the others following it on a line or a curve,
+    or several together. Most rays start at the mode, since from the mean they may run uphill.
     """
     covariance, whitening = root @ root.T, np.linalg.inv(root)
     precision = whitening.T @ whitening
     relative = _make_relative(density, mode)
+
+    def profiled(offsets: Array) -> Array:
+        return relative(_adjust_others(density, mode, offsets, covariance))
+
+    widths = np.sqrt(np.diag(covariance))
     alone, has_slab = _follow_axes(relative, np.diag(np.diag(precision) ** -0.5))
-    followed, _ = _follow_axes(relative, covariance / np.sqrt(np.diag(covariance))[:, None])
-    shares = [alone, followed, _sum_shells(_make_relative(density, mean), root, rng)]
+    followed, _ = _follow_axes(relative, covariance / widths[:, None])
+    curved, _ = _follow_axes(profiled, np.diag(widths))
+    shares = [alone, followed, curved, _sum_shells(_make_relative(density, mean), root, rng)]
     if has_slab.any():
         of_slab = np.zeros((len(root), has_slab.sum()))
         of_slab[has_slab] = inverse_root(precision[has_slab][:, has_slab])
@@ -47,6 +53,16 @@ def measure_share(
 def _make_relative(density: LogDensity, centre: Array) -> Relative:
     at_centre = density(centre[None])[0][0]
     return lambda offsets: density(centre + offsets)[0] - at_centre
+
+
+def _adjust_others(density: LogDensity, mode: Array, offsets: Array, covariance: Array) -> Array:
+    """Return offsets, each along one axis, after a few of Newton's steps in the other axes."""
+    held = np.abs(offsets).argmax(axis=1)
+    for _ in range(_NEWTON_STEPS):
+        steps = density(mode + offsets)[1] @ covariance
+        excess = steps[np.arange(len(held)), held] / covariance[held, held]
+        offsets = offsets + steps - excess[:, None] * covariance[held]
+    return offsets
 
 
 def _follow_axes(relative: Relative, axes: Array) -> tuple[float, Array]:

@@ -83,6 +83,8 @@ def _warm_up(
 
     scouts = _find_other_optima(target, inv_temp, x, rng)
     sweeps = Sweeps(target, structure, inv_temp, np.vstack([x[:, -1], scouts]), rng)
+    if structure.is_collapsed:
+        sweeps.optimise_marginal()
     sweeps.run(_SETTLING, adapts=True)
     log_density = sweeps.state.density(inv_temp)
     best = log_density.argmax()

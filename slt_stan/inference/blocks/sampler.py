@@ -18,7 +18,8 @@ from slt_stan.inference.target import Target, make_tempered_density
 _ACCEPTANCE = 0.75  # that the step sizes are adapted to
 _FIRST_ORBIT_STEP, _LONGEST_ORBIT_STEP = 0.1, 1.0
 _FIRST_REST_STEP, _LONGEST_REST_STEP = 0.6, 1.2  # in conditional standard deviations
-_LEAPFROGS, _COLLAPSED_LEAPFROGS, _OPTIMISER_STEPS = 3, 12, 12
+_LEAPFROGS, _COLLAPSED_LEAPFROGS = 3, 12
+_OPTIMISER_STEPS, _MARGINAL_STEPS = 12, 100
 _DIFFERENCE = 1e-5
 # Between a log density and what the structure predicts: in nats, and as a share of their sizes.
 _MISMATCH, _ROUNDING = 1e-2, 1e-6
@@ -107,14 +108,24 @@ class Sweeps:
 
     def descend(self, sweeps: int) -> None:
         """Bring the chains from afar: draw the blocks, and optimise the rest."""
-        shape = self.state.position.shape
-        scale = np.isin(np.arange(shape[1]), self.structure.rest).astype(float)
+        scale = np.isin(np.arange(self.structure.dimension), self.structure.rest).astype(float)
         for _ in range(sweeps):
             self._draw_blocks(checks=False)
             if scale.any():
                 starts = self.state.position
                 ends = peaks.optimise(self._density, starts, scale, _OPTIMISER_STEPS, 0.1)
-                self.state = self.target.points(np.resize(ends.position, shape))
+                self.state = self.target.points(np.resize(ends.position, starts.shape))
+
+    def optimise_marginal(self) -> None:
+        """Bring collapsed chains to the marginal's modes, which may be far from the joint ones."""
+        self._fit_metric()
+        starts, scale = self.state.position, self._metric.root
+        ends = peaks.optimise(self._rest_density, starts, scale, _MARGINAL_STEPS, 0.01)
+        # Each coordinate may be so much wider in one mode as to repay a nat or two.
+        lowest = ends.log_density.max() - peaks.NEGLIGIBLE - 2 * len(self.structure.stepped)
+        kept = ends.position[ends.log_density > lowest]
+        self.state = self.target.points(np.resize(kept, starts.shape))
+        self._draw_blocks(checks=False)
 
     def require_thin_ridges(self, thinness: float) -> None:
         """Raise `Misjudged` unless the ridges are so many times as long as they are wide.
