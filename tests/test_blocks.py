@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import special, stats
 
 import slt_stan as slt
 from slt_stan import router
 from slt_stan.dataset import Dataset
+from slt_stan.inference.blocks import gaussian
 from slt_stan.settings import Settings
 from tests.helpers import ROOT, assert_agrees, totals
 from tests.oracles import reduced_rank
@@ -90,6 +93,31 @@ def test_an_unknown_noise_level_is_sampled_between_the_blocks():
     assert_agrees(found, *reduced_rank.loss_and_rlct(reference, 1.0)[0], mcse_below=0.1)
 
 
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(1, 6), st.integers(1, 3), st.integers(0, 1000))
+def test_a_block_is_integrated_out_exactly_from_wherever_it_stands(groups, width, seed):
+    """Each y is the sum of its group's scores, plus noise whose log is the last coordinate."""
+    rng = np.random.default_rng(seed)
+    y, block = rng.normal(size=groups), np.arange(groups * width).reshape(groups, width)
+
+    def density(x):
+        z, log_noise = x[:, block], x[:, -1:]
+        pulls = (y - z.sum(axis=2)) * np.exp(-2 * log_noise)
+        squares = pulls * (y - z.sum(axis=2))
+        values = -(squares / 2 + log_noise + (z**2).sum(axis=2) / 2).sum(axis=1)
+        of_scores = (pulls[..., None] - z).reshape(len(x), -1)
+        return values, np.column_stack([of_scores, (squares - 1).sum(axis=1)])
+
+    x = np.column_stack([rng.normal(0, 100, (5, block.size)), rng.uniform(-4, 2, 5)])
+    values, scores = gaussian.integrate_out(density, block)(x)
+    variance = width + np.exp(2 * x[:, -1])
+    exact = -(y @ y / variance + groups * np.log(variance)) / 2
+    assert np.ptp(values - exact) < 1e-6
+    slope = (y @ y / variance - groups) * (1 - width / variance)
+    assert scores[:, -1] == pytest.approx(slope, abs=1e-5)
+
+
+@pytest.mark.full
 def test_latent_scores_that_hold_their_noise_still_are_integrated_out():
     """One column is nearly the factor itself, so its noise and the scores form a funnel."""
     rng = np.random.default_rng(5)

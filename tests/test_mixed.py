@@ -234,7 +234,7 @@ def test_groups_with_no_effects_are_summed():
     fit = slt.sample(
         model, {"N": 60, "y": y}, groups=np.arange(60) // 5, inv_temp="wbic", **options
     )
-    plain = slt.sample(model, {"N": 60, "y": y}, inv_temp=1 / np.log(12), **options)
+    plain = slt.sample(model, {"N": 60, "y": y}, inv_temp=1 / np.log(12), sampler="nuts", **options)
     assert totals(fit) == pytest.approx(totals(plain)) and slt.waic(fit).terms.shape == (12,)
 
 

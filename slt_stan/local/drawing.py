@@ -123,7 +123,7 @@ def sample_by_blocks(
         trial.require_thin_ridges(blocks.THIN_FOR_NUTS)
         chains = Chains(BlockDriver(nuts, target, structure, rng).run, request)
         (draws,) = Chains.run_together([chains])
-        blocks.require_mixing(draws.total[:, :: trial.draws_per_sweep])
+        blocks.require_mixing(structure, draws.total[:, :: trial.draws_per_sweep])
         return Run(site, chains, "blocks")
 
     try:

@@ -59,9 +59,13 @@ def collapse_if_stuck(run: Callable[[Structure], T], structure: Structure) -> T:
     return run(collapsed)
 
 
-def require_mixing(totals: Array) -> None:
-    """Raise `Stuck` if few of these log likelihoods, as (chain, sweep), are effective."""
-    if mcse.effective_size(totals) < _LEAST_EFFECTIVE * totals.size:
+def require_mixing(structure: Structure, totals: Array) -> None:
+    """Raise `Stuck` if few of these log likelihoods, as (chain, sweep), are effective.
+
+    Collapsed sweeps pass, since NUTS would be slower still.
+    """
+    is_slow = mcse.effective_size(totals) < _LEAST_EFFECTIVE * totals.size
+    if is_slow and not structure.is_collapsed:
         raise Stuck("its chains are slow")
 
 
@@ -142,7 +146,7 @@ def _draw_checked(sweeps: Sweeps, shape: tuple[int, int], budget: Budget) -> Arr
     each = max(math.ceil(count / len(sweeps.state.total)), _BATCH * sweeps.draws_per_sweep)
     x = draw(sweeps, each, budget)
     watched = _compute_invariants(sweeps, x)
-    require_mixing(watched[..., 0])
+    require_mixing(sweeps.structure, watched[..., 0])
     is_apart = _find_apart(watched)
     if is_apart.any():  # a chain that has only strayed into a tail will come back
         is_apart &= _find_apart(_compute_invariants(sweeps, draw(sweeps, each, budget)))

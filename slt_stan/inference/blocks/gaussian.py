@@ -66,8 +66,8 @@ def condition(
 def integrate_out(density: LogDensity, block: Array) -> LogDensity:
     """Return the marginal density of the other coordinates. It ignores the block's own.
 
-    Its gradient is the mean of the joint one over the block. That is quadratic in each group, so
-    two points on each axis of the group's distribution give the mean exactly.
+    Its log is the block's entropy plus the mean of the joint log density, and its gradient is the
+    mean gradient. Both are quadratic in each group, so two points on each axis give them exactly.
     """
     width = block.shape[1]
 
@@ -77,13 +77,15 @@ def integrate_out(density: LogDensity, block: Array) -> LogDensity:
         except np.linalg.LinAlgError:  # a path has run away, and only that one is to be rejected
             if len(x) == 1:
                 return np.array([-np.inf]), np.zeros_like(x)
-            values, scores = zip(*map(marginal, x[:, None]), strict=True)
-            return np.concatenate(values), np.concatenate(scores)
+            each = [marginal(row) for row in x[:, None]]
+            return np.hstack([value for value, _ in each]), np.vstack([score for _, score in each])
         axes = math.sqrt(width) * np.linalg.inv(normal.root).swapaxes(1, 2)
         points = np.repeat(x[:, None], 2 * width, axis=1)
         points[:, :, block] = normal.mean[:, None] + np.hstack([axes, -axes])
-        at_points = density(np.concatenate(points))[1].reshape(points.shape)
-        return normal.peak + normal.log_volume, at_points.mean(axis=1)
+        values, scores = density(np.concatenate(points))
+        # Not `normal.peak`, which is extrapolated from a position that may lie very far out.
+        expected = values.reshape(len(x), -1).mean(axis=1)
+        return expected + normal.log_volume, scores.reshape(points.shape).mean(axis=1)
 
     return marginal
 

@@ -131,7 +131,10 @@ class Sweeps:
         """Raise `Misjudged` unless the ridges are so many times as long as they are wide.
 
         That is about how much harder the likelihood pulls than the prior, on the stiffest factor.
+        Collapsed sweeps follow plain ones that have passed.
         """
+        if self.structure.is_collapsed:
+            return
         ratios = [
             np.linalg.norm(self.state.total_score[:, side])
             / np.linalg.norm(self.state.prior_score[:, side])
