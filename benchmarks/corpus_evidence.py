@@ -112,7 +112,7 @@ def _limited(job, path, seed, seconds):
 
 
 def _runs():
-    """Each program's floor and, if that is cheap, its free energies."""
+    """Each program's floor and, unless that fails, its free energies."""
     log = Path(os.environ.get("CORPUS_LOG", os.devnull))
     done = dict(map(json.loads, log.read_text().splitlines())) if log.exists() else {}
 
@@ -129,7 +129,7 @@ def _runs():
     for number in np.random.default_rng(0).permutation(len(paths))[slice(*places)]:
         if is_wanted(str(path := paths[number])):
             floor, runs = once(_floor, path, 1, CHEAP_FLOOR), []
-            for seed in SEEDS if floor["outcome"] == "answered" else ():
+            for seed in SEEDS if floor["outcome"] in ("answered", "too slow") else ():
                 if not runs or "value" in runs[0]:
                     runs.append(once(_free_energy, path, seed, SECONDS))
             yield path, floor, runs
@@ -147,6 +147,24 @@ def _verdict(floor, runs):
     return "disagreed with no warning" if is_apart else "answered"
 
 
+def _tabulate_times(floor, ours):
+    """A floor that was cut off counts as the time at which it was."""
+    header(
+        "floor", "programs", "its median", "ours", "≤ ¼ floor + 1 s", "≤ 2 floors + 1 s", "≤ 60 s"
+    )
+    classes = {
+        "up to 2 s": floor <= 2,
+        f"2 to {CHEAP_FLOOR} s": (floor > 2) & np.isfinite(floor),
+        f"over {CHEAP_FLOOR} s": np.isinf(floor),
+    }
+    floor = np.where(np.isinf(floor), CHEAP_FLOOR, floor)
+    limits = floor / 4 + 1, 2 * floor + 1, SECONDS
+    for label, rows in classes.items():
+        if rows.any():
+            counts = [int((ours <= limit)[rows].sum()) for limit in limits]
+            row(label, int(rows.sum()), np.median(floor[rows]), np.median(ours[rows]), *counts)
+
+
 def beside_the_floor():
     results = list(_runs())
     header("outcome", "programs", "of those, fractional")
@@ -161,10 +179,7 @@ def beside_the_floor():
     ]
     if timed:
         floor, ours = np.array(timed).T
-        header("programs", "≤ 2 floors + 1 s", "≤ 5 floors + 1 s", "≤ 5 floors", "≤ 60 s", "median")
-        limits = 2 * floor + 1, 5 * floor + 1, 5 * floor, SECONDS
-        medians = f"{np.median(ours):.2g} s beside {np.median(floor):.2g} s"
-        row(len(ours), *(int((ours <= limit).sum()) for limit in limits), medians)
+        _tabulate_times(floor, ours)
     for (path, _, runs), verdict in zip(results, verdicts, strict=True):
         if verdict in ("crashed", "disagreed with no warning"):
             print(path, runs)
