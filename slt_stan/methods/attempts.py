@@ -147,7 +147,7 @@ class FitWorkspace:
         if not task.may_use("curvature"):
             return []
         with resources.one_thread(), np.errstate(all="ignore"), progress.bar("Finding the mode"):
-            target = task.make_stan_target(task.settings.chain_options)
+            target = task.with_options(thin=1).make_stan_target(task.settings.chain_options)
             pilot = run_pilot_from_mode(target, task.inv_temp, self.effort, task.rng.spawn(1)[0])
         if not pilot:
             return []
