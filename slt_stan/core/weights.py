@@ -43,7 +43,7 @@ class ImportanceWeights:
         weights = np.minimum(self.normalised, self.log_ratios.size**-0.5)
         return np.asarray(weights * count_effective(weights) / weights.sum())
 
-    def flatten(self) -> "ImportanceWeights":
+    def temper(self) -> "ImportanceWeights":
         """Return these weights, or a root of them, with half of the possible draws effective.
 
         A root gives the weights of a density that lies part of the way to the wanted one.

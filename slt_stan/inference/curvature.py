@@ -124,7 +124,7 @@ def _refit(
             best = Approximation(proposal, share, rng.permutation(x[weights.resample(count, rng)]))
         if is_final or share > _GOOD_SHARE:
             break
-        flattened = weights.flatten()
-        is_final = flattened is weights
-        proposal = learning.by_scores(x, scores, flattened.normalised)
+        tempered = weights.temper()
+        is_final = tempered is weights  # this step goes all the way, so only its result is judged
+        proposal = learning.by_scores(x, scores, tempered.normalised)
     return best

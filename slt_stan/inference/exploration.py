@@ -104,8 +104,8 @@ def _by_chains(
     searched = None
     pilot = run_pilot_from_mode(target, inv_temp, effort, rng)
     if pilot:
-        chains, proposal = pilot
-        exploration, searched, _ = explore_draws(target, inv_temp, chains, rng, widely)
+        chains, x, proposal = pilot
+        exploration, searched, _ = explore_draws(target, inv_temp, (chains, x), rng, widely)
         if not exploration.has_modes:
             return dataclasses.replace(exploration, proposal=proposal)
     return _by_pilot(target, inv_temp, sampler, effort, widely, searched)
@@ -113,8 +113,8 @@ def _by_chains(
 
 def run_pilot_from_mode(
     target: Target, inv_temp: float, effort: Effort, rng: np.random.Generator
-) -> tuple[tuple[Sampler, Array], Mixture] | None:
-    """Return chains that needed no warm-up with their draws, and the normal that tuned them.
+) -> tuple[Sampler, Array, Mixture] | None:
+    """Return chains that needed no warm-up, their draws, and the normal that tuned them.
 
     Returns None unless there is such a normal, and the chains agree, and hardly diverge.
     """
@@ -128,7 +128,7 @@ def run_pilot_from_mode(
     is_mixed = bridge.largest_r_hat(x) <= verdict.PILOT_R_HAT
     if not (is_smooth and is_mixed) or target.reparameterise(np.concatenate(x)):
         return None
-    return (sampler, x), normal.proposal
+    return sampler, x, normal.proposal
 
 
 def _by_pilot(

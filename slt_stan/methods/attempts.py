@@ -151,7 +151,7 @@ class FitWorkspace:
             pilot = run_pilot_from_mode(target, task.inv_temp, self.effort, task.rng.spawn(1)[0])
         if not pilot:
             return []
-        (chains, _), _ = pilot
+        chains, _, _ = pilot
         assert isinstance(chains, Chains)
         return share_step_size(chains.request.restarts)
 

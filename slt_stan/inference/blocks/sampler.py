@@ -1,7 +1,7 @@
 """Sweeps that draw each normal block exactly, and move along the symmetries in between.
 
 The other coordinates, such as a noise level, take Hamiltonian steps given the blocks, or
-with the largest block integrated out.
+with a block of latent scores integrated out.
 """
 
 import math
@@ -53,13 +53,13 @@ class Structure(NamedTuple):
         return np.concatenate([self.rest, *map(np.ravel, others)])
 
     def collapse(self) -> "Structure | None":
-        """Return it with its block of latent scores integrated out, if it has one.
+        """Return it with its block of latent scores integrated out, or None if it has none.
 
         That is a block of many small groups. Given those, a noise level can hardly move.
         """
         blocks = sorted(self.blocks, key=len, reverse=True)
         groups, width = blocks[0].shape
-        if self.is_collapsed or groups <= width:
+        if groups <= width:
             return None
         return self._replace(blocks=blocks, is_collapsed=True)
 
@@ -103,7 +103,7 @@ class Sweeps:
 
     @property
     def draws_per_sweep(self) -> int:
-        """Of each chain."""
+        """The number of draws that one sweep gives in each chain."""
         return 2 * len(self.structure.blocks)
 
     def descend(self, sweeps: int) -> None:
