@@ -9,6 +9,8 @@ import pytest
 
 import slt_stan as slt
 from slt_stan import progress, router
+from slt_stan.engines import processes
+from slt_stan.engines.stanli import workers
 from tests.helpers import wait_until
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -66,3 +68,12 @@ def test_a_bar_shows_during_one_long_step_and_leaves_no_thread(monkeypatch, caps
     with progress.bar("Thinking"):
         wait_until(lambda: "Thinking" in capsys.readouterr().err, seconds=20)
     assert threading.active_count() == threads
+
+
+def test_a_worker_that_is_still_dying_is_not_lent_again(monkeypatch):
+    monkeypatch.setattr(processes, "_kill_tree", lambda process: None)  # the signal is on its way
+    crew = processes.Crew()
+    with workers.put_under(crew), workers.borrow() as (killed,), pytest.raises(ZeroDivisionError):
+        crew.map([lambda: 1 / 0], parallel=1)
+    with workers.borrow() as (lent,):
+        assert lent is not killed

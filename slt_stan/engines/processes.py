@@ -44,6 +44,11 @@ class Crew:
         self._lock = threading.Lock()
         self._closed = False
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether its processes have been told to die."""
+        return self._closed
+
     def check_open(self) -> None:
         """Raise if the crew has been stopped."""
         if self._closed:

@@ -105,6 +105,7 @@ def borrow(count: int = 1) -> Iterator[list[Worker]]:
     Workers that are left in the middle of a call, as by Ctrl-C, are stopped.
     """
     team: list[Worker] = []
+    crew = _crew.get()
     try:
         with _lock:
             idle = _idle.setdefault(os.getpid(), [])
@@ -115,14 +116,15 @@ def borrow(count: int = 1) -> Iterator[list[Worker]]:
                 else:
                     worker.stop()
         with contextlib.ExitStack() as stack:
-            crew = _crew.get()
             if crew:
                 for worker in team:
                     stack.enter_context(crew.watching(worker.process))
             yield team
     finally:
+        # A worker that its crew has killed still looks alive for a moment.
+        is_killed = crew is not None and crew.is_stopped
         for worker in reversed(team):
-            if worker.is_ready:
+            if worker.is_ready and not is_killed:
                 idle.append(worker)
             else:
                 worker.stop()
