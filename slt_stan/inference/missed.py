@@ -179,18 +179,30 @@ class _Weigher:
                     self._add(*_run_scout(self._target, self._density, scout, self._rng), False)
 
     def _add(self, log_mass: float, drawn: Array, is_normal: bool) -> bool:
-        """Add the mode of these draws to `others` if it has mass and is new, and tell if so."""
-        is_added = bool(np.isfinite(log_mass)) and self._is_new(drawn, is_normal)
+        """Add the mode of these draws to `others` if it has mass and is new, and tell if so.
+
+        It replaces far lighter ones that are joined to it, such as its slice along one axis.
+        """
+        if not np.isfinite(log_mass):
+            return False
+        mode = Mode(log_mass - self._visited_log_mass, drawn)
+        kept = [
+            other
+            for other in self.others
+            if other.log_share > mode.log_share - _SAME_LEVEL
+            or _stays_apart(self._density, drawn, [other.draws])
+        ]
+        is_added = self._is_new(drawn, is_normal, kept)
         if is_added:
-            self.others.append(Mode(log_mass - self._visited_log_mass, drawn))
+            self.others = [*kept, mode]
         return is_added
 
-    def _is_new(self, drawn: Array, is_normal: bool) -> bool:
-        """Return whether these draws are of a spike, or lie apart from all that are known."""
+    def _is_new(self, drawn: Array, is_normal: bool, others: list[Mode]) -> bool:
+        """Return whether these draws are of a spike, or lie apart from the chains and `others`."""
         low, high = self._usual_range
         is_spike = is_normal and not low < np.median(self._density(thin(drawn, 8))[0]) < high
         # A spike may lie among the chains' draws, but it must not be weighed twice.
-        known = [*([] if is_spike else self._positions), *(mode.draws for mode in self.others)]
+        known = [*([] if is_spike else self._positions), *(mode.draws for mode in others)]
         return not known or _stays_apart(self._density, drawn, known)
 
 

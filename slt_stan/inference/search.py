@@ -28,6 +28,8 @@ _PRIOR_REACH = 30  # nats by which the prior may fall along a scan
 _FLAT_PRIOR = 1  # nats: a prior that falls by less at one end of a scan is flat there
 _MOST_ROUGH_AXES = 24  # with a valley, that are scanned again finely
 _MOST_RESCANS = 3  # each through the best optimum so far
+_MOST_CROSSINGS, _CROSSED_AXES = 3, 3  # rounds, and the axes on which two optima differ the most
+_OTHER_PLACE = 1.5  # in units of the scale, from which a start may lead to another optimum
 _BATCH_VALUES = 500_000  # coordinates in one call of the density, which bounds the memory
 _PRIOR_POWERS = (0.001, 0.03)  # by which the prior is weakened, in turn
 _LOPSIDED = 5  # the ratio of the falls to either side that marks an axis as a scale
@@ -107,14 +109,45 @@ def search(
         if starts:
             ends = Ends.join([ends, optimise_from(starts)])
 
+    ends = ends.without_repeats(scale)
+    for _ in range(_MOST_CROSSINGS):
+        count, crossed = len(ends.optima), _cross_optima(density, ends.optima, scale)
+        if len(crossed):
+            ends = Ends.join([ends, optimise_from([crossed])]).without_repeats(scale)
+        if len(ends.optima) == count:
+            break
+
     _, prior_scale = centre_and_scale(scan.draws(500, rng))
     prior_scale = np.maximum(prior_scale, scale)
-    return SearchResult(from_draws, ends.without_repeats(scale), prior_scale, escapes)
+    return SearchResult(from_draws, ends, prior_scale, escapes)
 
 
 def _count_optima(ends: Ends, scale: Array) -> int:
     """Return the number of different optima among these ends."""
     return len(ends.without_repeats(scale).optima)
+
+
+def _cross_optima(density: LogDensity, optima: Array, scale: Array) -> Array:
+    """Return the highest new points that give one optimum a coordinate of another.
+
+    Where several parameters have modes of their own, as under a spike and slab, they combine.
+    """
+    parents = optima[: peaks.MAX_PEAKS]
+    if len(parents) < 2:
+        return parents[:0]
+    firsts, seconds = np.nonzero(~np.eye(len(parents), dtype=bool))
+    distances = np.abs(parents[firsts] - parents[seconds]) / scale
+    axes = np.argsort(-distances, axis=1)[:, :_CROSSED_AXES]
+    pairs, axes = np.arange(len(firsts)).repeat(axes.shape[1]), axes.ravel()
+    crossed = parents[firsts[pairs]]
+    crossed[np.arange(len(crossed)), axes] = parents[seconds[pairs], axes]
+    heights = density(crossed)[0]
+    is_high = heights > density(parents[:1])[0] - peaks.NEGLIGIBLE
+    known = list(optima)
+    for point in crossed[is_high][np.argsort(-heights[is_high])]:
+        if (np.abs((known - point) / scale).max(axis=1) > _OTHER_PLACE).all():
+            known.append(point)
+    return np.array(known)[len(optima) :][: peaks.MAX_PEAKS]
 
 
 def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> Array:

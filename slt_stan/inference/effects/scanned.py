@@ -67,21 +67,26 @@ def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:
         raise Unsuited("that needs a smooth Stan program of your own, on the interpreter")
     pilot = np.concatenate(explored.chains[1])
     density = make_tempered_density(target, explored.inv_temp)
-    layout = _find_layout(density, pilot, rng)
+    layout = _find_layout(density, pilot, rng, is_prior=not explored.inv_temp)
     heavy = [mode for mode in explored.others[:MAX_PEAKS] if mode.log_share > math.log(_NEGLIGIBLE)]
     of_modes = (thin(mode.draws, _DRAWS_OF_A_MODE) for mode in heavy)
     checked = np.vstack([thin(pilot, _CHECKED_DRAWS), *of_modes])
     if not layout.separates(density, checked, rng):
         raise Unsuited("its groups are not independent, given the other parameters")
     scan = _choose_scan([Scan(density, layout, kinds, pilot, n) for n in _NODES], checked, rng)
+    if not layout.shared:
+        return Scanned(scan, Mixture(np.ones(1), np.zeros((1, 0)), np.zeros((1, 0, 0))), False)
 
-    first = _make_first_proposal(pilot[:, layout.outer], explored.optima[:, layout.outer])
+    groups = [x[:, layout.outer] for x in (*explored.chains[1], *(mode.draws for mode in heavy))]
+    first = _make_first_proposal(groups, pilot[:, layout.outer], explored.optima[:, layout.outer])
     learnt, flattened = _learn_proposal(scan, first, rng)
     parts = list(zip(_SHARES, [learnt, flattened, first], strict=True))
     return Scanned(scan, Mixture.blend(parts), _has_valley(learnt))
 
 
-def _find_layout(density: LogDensity, pilot: Array, rng: np.random.Generator) -> Layout:
+def _find_layout(
+    density: LogDensity, pilot: Array, rng: np.random.Generator, *, is_prior: bool
+) -> Layout:
     """Return the layout around these draws, with every shared coordinate as an outer one."""
     _, scale = centre_and_scale(pilot)
 
@@ -90,6 +95,8 @@ def _find_layout(density: LogDensity, pilot: Array, rng: np.random.Generator) ->
         return log_density, scale * gradient
 
     labels = layouts.find_blocks(around_draw, len(scale), rng)
+    if labels is None and is_prior:  # whose coordinates may all be independent
+        labels = np.arange(len(scale))
     layout = None if labels is None else Layout.from_labels(labels, labels < 0)
     if layout is None or layout.width > 1 or layout.shared > MOST_SHARED:
         raise Unsuited(f"that needs one effect for each group, and at most {MOST_SHARED} others")
@@ -115,14 +122,18 @@ def _choose_scan(scans: list[Scan], draws: Array, rng: np.random.Generator) -> S
     raise Unsuited("a scan of the effects does not give their density")
 
 
-def _make_first_proposal(pilot: Array, optima: Array) -> Mixture:
-    """Return a proposal with equal shares on these draws, far around them, and on the optima."""
+def _make_first_proposal(groups: list[Array], pilot: Array, optima: Array) -> Mixture:
+    """Return a proposal on each group of draws, on the pilot, far around it, and on the optima.
+
+    A group is a chain, or a mode that the chains miss, and may be far narrower than the pilot.
+    """
+    on_groups = Mixture.blend([(1, learning.learn(x, np.ones(len(x)))) for x in groups])
     near = learning.learn(pilot, np.ones(len(pilot)), rounds=0)
     far = Mixture(near.weight, near.mean, _FAR * near.root)
     centres = np.vstack([near.mean, thin(optima, MAX_PEAKS)])
     roots = np.repeat(near.root, len(centres), axis=0)
     on_optima = Mixture(np.full(len(centres), 1 / len(centres)), centres, roots)
-    return Mixture.blend([(1, near), (1, far), (1, on_optima)])
+    return Mixture.blend([(1, on_groups), (1, near), (1, far), (1, on_optima)])
 
 
 def _learn_proposal(
