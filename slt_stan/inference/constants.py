@@ -7,7 +7,6 @@ estimate it in different ways, and `methods.free_energy` says when each is used.
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,8 +16,8 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.inference import bridge, missed, multimodal, tails, verdict
 from slt_stan.inference.effects import estimate as effects
-from slt_stan.inference.effects import scanned
-from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects import latent, scanned
+from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
 from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Draws, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing
@@ -210,11 +209,8 @@ def by_effects(
     else:
         non_centred = target.reparameterise(x) if target.log_prior_constant() is None else None
         lower = prior_constant(non_centred or target, _allow_error(effort), effort)
-    upper, has_one_mode = integrated.estimate_constant(_allow_error(effort, lower), effort)
-    posterior = functools.partial(
-        effects.draw_posterior, target, x, effort.chains, effort.chain_draws
-    )
-    return Candidate(lower.less(upper), posterior if has_one_mode else None, "nuts", "effects")
+    upper = integrated.estimate_constant(_allow_error(effort, lower), effort)
+    return Candidate(lower.less(upper), None, "nuts", "effects")
 
 
 def _estimate_fractional_constant(
@@ -225,8 +221,22 @@ def _estimate_fractional_constant(
     error = _allow_error(effort)
     with contextlib.suppress(Unsuited, np.linalg.LinAlgError):
         integrated = effects.prepare(Fractional(target, fraction), effort, x, insists=True)
-        return integrated.estimate_constant(error, effort)[0]
+        return integrated.estimate_constant(error, effort)
     return _estimate_constant(target, fraction, error, effort, widely=False)
+
+
+def by_latent_states(ratio: Ratio, effort: Effort) -> Candidate:
+    """Return the free energy with the latent states integrated out, or raise `Unsuited`."""
+    effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
+    explored, lower, error, _ = ratio
+    if explored.has_modes or not explored.chains:
+        raise SeveralModes
+    pilot = np.concatenate(explored.chains[1])
+    funnel = latent.find_funnel(explored.target, 1.0, effort.rng, pilot)
+    if not funnel:
+        raise Unsuited("none were seen to form a funnel with their noise")
+    upper = funnel.integrate(effort).estimate_constant(error, effort)
+    return Candidate(lower.less(upper), None, "latent", "effects")
 
 
 def by_scanning(ratio: Ratio, effort: Effort) -> tuple[Candidate, bool]:

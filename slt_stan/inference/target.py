@@ -112,8 +112,8 @@ class Target(abc.ABC):
         """
         return None
 
-    def free_matrices(self) -> list[Array]:
-        """Return the coordinates of each declared parameter that has no bounds, as a matrix."""
+    def matrices(self, *kinds: int) -> list[Array]:
+        """Return the coordinates of each declared parameter of these kinds, as a matrix."""
         return []
 
     # Its own chains, and its own help with moving and optimising
@@ -214,8 +214,8 @@ class Fractional(Target):
     def constraints(self) -> Array | None:
         return self._whole.constraints()
 
-    def free_matrices(self) -> list[Array]:
-        return self._whole.free_matrices()
+    def matrices(self, *kinds: int) -> list[Array]:
+        return self._whole.matrices(*kinds)
 
     def has_quick_gradients(self) -> bool:
         return self._whole.has_quick_gradients()

@@ -1,5 +1,6 @@
 """What the methods for one fit share: the attempts so far, and what remains to be mended."""
 
+import contextlib
 import functools
 import json
 import math
@@ -18,6 +19,7 @@ from slt_stan.draws import fits
 from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
 from slt_stan.inference.blocks.sampler import Structure
+from slt_stan.inference.effects import latent
 from slt_stan.inference.effort import POPULATIONS, RUNG_DRAWS, Budget, Effort
 from slt_stan.inference.exploration import Exploration, explore, run_pilot_from_mode
 from slt_stan.methods.protocol import Outcome
@@ -154,6 +156,18 @@ class FitWorkspace:
         chains, _, _ = pilot
         assert isinstance(chains, Chains)
         return share_step_size(chains.request.restarts)
+
+    @functools.cached_property
+    def funnel(self) -> latent.Funnel | None:
+        """The latent states, if a short pilot shows that their noise may vanish."""
+        task = self.task
+        if not task.may_use("latent"):
+            return None
+        with resources.one_thread(), np.errstate(all="ignore"), progress.bar("A pilot run"):
+            target = task.with_options(thin=1).make_stan_target()
+            with contextlib.suppress(NoStart):
+                return latent.find_funnel(target, task.inv_temp, task.rng.spawn(1)[0])
+        return None
 
     @functools.cached_property
     def explored(self) -> Exploration:

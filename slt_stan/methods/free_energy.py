@@ -134,6 +134,21 @@ class Curvature:
         return Outcome([estimate]) if estimate else Outcome([], "a longer run is needed")
 
 
+class Latent:
+    """Latent states are integrated out, where the pilot shows that their noise may vanish."""
+
+    name = "latent"
+
+    def why_not(self, work: Workspace, earlier: Estimates) -> str:
+        return "a built-in family has a method of its own" if work.task.posterior.is_vetted else ""
+
+    def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
+        try:
+            return Outcome([constants.by_latent_states(work.ratio, work.effort)])
+        except Unsuited as why:
+            return Outcome([], f"the latent states are not integrated out: {why}")
+
+
 class Scan:
     """Effects that are far from normal, or have several modes, are integrated along their axes."""
 

@@ -1,6 +1,6 @@
 """Where a program's declared parameters lie among its unconstrained coordinates."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -51,11 +51,11 @@ def list_kinds(source: Source, bound: Bound) -> Array:
     return np.array([each.kind for each in locate(source, bound) for _ in each.coordinates], int)
 
 
-def list_free_matrices(source: Source, bound: Bound) -> list[Array]:
-    """Return the coordinates of each unbounded parameter, by its last two indices."""
+def list_matrices(source: Source, bound: Bound, kinds: Collection[int]) -> list[Array]:
+    """Return the coordinates of each parameter of these kinds, by its last two indices."""
     matrices: list[Array] = []
     for each in locate(source, bound):
-        if each.kind != FREE or not each.coordinates.size:
+        if each.kind not in kinds or not each.coordinates.size:
             continue
         rows, columns = (1, 1, *each.shape)[-2:]
         if each.spec.base == "matrix":  # Stan stores one by its columns

@@ -38,7 +38,7 @@ _MIN_BATCHES = 4  # from which their spread gives an error
 _BOUNDARY_PRECISION, _BOUNDARY_ERROR = 0.001, 0.005
 _MOST_STRETCH = 30  # of an element that depends on others, since those were held fixed
 # The periods that are tried for a series. Each is one more than the lag that it allows.
-_PERIODS = (2, 4, 13, 53)
+_PERIODS = (2, 4, 13, 53, 211)
 _SLOPE_RTOL = 1e-8
 _MOST_VALUES = 500_000  # in one batch of draws
 # Half the range of an unconstrained coordinate, by its number of bounds, within floating point.

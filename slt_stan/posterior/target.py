@@ -73,8 +73,8 @@ class StanTarget(Target):
     def log_prior_constant(self) -> float | None:
         return self._original._exact_constant  # a change of variables keeps it
 
-    def free_matrices(self) -> list[Array]:
-        return coordinates.list_free_matrices(self._program.source, self.whole)
+    def matrices(self, *kinds: int) -> list[Array]:
+        return coordinates.list_matrices(self._program.source, self.whole, kinds)
 
     def starts(self, rng: np.random.Generator) -> list[Array]:
         """Return the user's inits as positions, with what they leave out drawn at random."""

@@ -136,7 +136,7 @@ class ProgramPosterior(Posterior):
 
     @property
     def samplers(self) -> tuple[str, ...]:
-        return "blocks", "curvature", "stan"
+        return "blocks", "curvature", "latent", "stan"
 
     @property
     def is_vetted(self) -> bool:

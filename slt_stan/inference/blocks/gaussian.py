@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from slt_stan.core import Array, LogDensity
-from slt_stan.inference.target import Target
+from slt_stan.inference.target import FREE, Target
 
 WIDEST = 150  # coordinates that are drawn together, each of which takes a gradient in every sweep
 _STEPS = np.array([0.0, 1.0, 2.3])  # along a line on which the gradient must be linear
@@ -95,7 +95,7 @@ def find_factors(target: Target, point: Array, rng: np.random.Generator) -> list
 
     Each must have a normal prior, since a flat one would leave the ridges without an end.
     """
-    matrices = target.free_matrices()
+    matrices = target.matrices(FREE)
     if len(matrices) < 2:
         return []
     is_normal = _are_normal(target, point, matrices, rng)

@@ -21,7 +21,7 @@ from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Estimate, Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effects.scan import Scan
 from slt_stan.inference.effects.series import Series
-from slt_stan.inference.effort import Draws, Effort
+from slt_stan.inference.effort import Effort
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import FREE, Target, thin
 from slt_stan.inference.verdict import Judged
@@ -39,12 +39,10 @@ _DOUBLING_OUTER = 6  # so many outer coordinates take about twice the draws that
 _SEPARATION_DRAWS, _VERIFIED_DRAWS = 24, 32
 _NEGLIGIBLE_ROUND = 20  # a round that adds only one draw in so many is not worth running
 _HEAVY_TAIL_PATIENCE = 8  # times the first round's draws, after which a heavy tail is no chance
-_TUNINGS = 3
 _MOST_MODES = 3  # of the outer coordinates. More are a sign of still others.
-_UNSEEN_SHARE = 1e-4  # of the mass, which a fit would hardly have a draw of
 
 
-class _Mode(NamedTuple):
+class Mode(NamedTuple):
     """One mode of the outer coordinates, with what it takes to integrate around it."""
 
     marginal: Marginal | Series
@@ -56,15 +54,15 @@ class _Mode(NamedTuple):
 class Integrated(NamedTuple):
     """An estimator of the constant that has passed its checks."""
 
-    modes: list[_Mode]
+    modes: list[Mode]
 
     @property
     def positions(self) -> Array:
         """Draws that are roughly of the highest mode."""
         return max(self.modes, key=lambda mode: mode.proposal.mode_log_density).positions
 
-    def estimate_constant(self, error: float, effort: Effort) -> tuple[Judged, bool]:
-        """Return the log constant with about this MCSE, and whether one mode has all the mass."""
+    def estimate_constant(self, error: float, effort: Effort) -> Judged:
+        """Return the log constant with about this MCSE."""
         proposals = [mode.proposal for mode in self.modes]
         parts = [
             sample_outer(
@@ -75,7 +73,7 @@ class Integrated(NamedTuple):
         values = np.array([part.value for part in parts])
         shares = ImportanceWeights(values).normalised
         mcse = float(np.linalg.norm(shares * [part.mcse for part in parts]))
-        return Judged(float(log_sum(values)), mcse), bool(shares.max() > 1 - _UNSEEN_SHARE)
+        return Judged(float(log_sum(values)), mcse)
 
 
 class _Region(NamedTuple):
@@ -97,19 +95,19 @@ def prepare(target: Target, effort: Effort, draws: Array | None, *, insists: boo
     kinds = target.constraints()
     if kinds is None or not (insists or target.has_quick_gradients()):
         raise Unsuited("that needs a Stan program of your own")
-    found = series.find(target, len(kinds), effort.rng.spawn(1)[0])
-    if found and found[0].shared <= MOST_OUTER:
+    band = series.find(target, len(kinds), effort.rng.spawn(1)[0])
+    if band and band.layout.shared <= MOST_OUTER:
         with contextlib.suppress(Unsuited):
-            along = functools.partial(Series, target.joint, *found)
-            return _prepare_modes(target, found[0], along, effort, draws)
+            along = functools.partial(Series, target.joint, band)
+            return prepare_modes(target, band.layout, along, effort, draws)
     layout = _find_layout(target, kinds, effort)
     if not insists and _cost_of_integrating(layout) > _cost_of_nuts(layout):
         raise Unsuited("NUTS is cheaper")
     by_blocks = functools.partial(Marginal, target.joint, layout)
-    return _prepare_modes(target, layout, by_blocks, effort, draws)
+    return prepare_modes(target, layout, by_blocks, effort, draws)
 
 
-def _prepare_modes(
+def prepare_modes(
     target: Target,
     layout: Layout,
     surface_at: Callable[[Array], M],
@@ -138,7 +136,7 @@ def _prepare_modes(
 
 def _prepare_mode(
     target: Target, marginal: Marginal | Series, start: Array, effort: Effort
-) -> _Mode:
+) -> Mode:
     """Return the mode that is reached from `start`, once the integrals hold there."""
     layout = marginal.layout
     proposal = outer.fit_proposal(marginal, start[layout.outer])
@@ -151,22 +149,7 @@ def _prepare_mode(
     positions = marginal.settle(pilot, tolerance, effort.rng)
     if not layout.separates(target.joint, thin(positions, _SEPARATION_DRAWS), effort.rng):
         raise Unsuited("its groups are not independent, given the other parameters")
-    return _Mode(marginal, proposal, positions, min_draws)
-
-
-def draw_posterior(target: Target, positions: Array, chains: int, draws: int) -> Draws:
-    """Return posterior draws from the target's chains, since no outer draw has the effects."""
-    non_centred = target.reparameterise(positions)
-    sampled = non_centred or target
-    starts = None if non_centred else positions[np.arange(chains) % len(positions)]
-    sampler = sampled.sampler(1.0, starts)
-    assert sampler
-    for _ in range(_TUNINGS):
-        sampler.draw(max(draws // 5, 20))
-        if not sampler.tune(False):
-            break
-    drawn = sampler.draw(draws)
-    return sampled.to_original(drawn), {**sampler.stats, "mode": np.ones(drawn.shape[:2], int)}
+    return Mode(marginal, proposal, positions, min_draws)
 
 
 def _cost_of_integrating(layout: Layout) -> float:

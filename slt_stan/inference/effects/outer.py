@@ -1,17 +1,20 @@
 """A proposal for the few outer coordinates, from few evaluations of their density.
 
 It is a product of the density's own profiles along its principal axes, which follows a scale's
-long tail towards zero. A wide Student t is mixed in, so that no weight is unbounded.
+long tail towards zero. Where that tail leaves the axes, an arm of the proposal is laid along it. A
+wide Student t is mixed in, so that no weight is unbounded.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator
+from scipy.linalg import null_space
 from scipy.optimize import minimize
 from scipy.stats import multivariate_t
 
@@ -19,6 +22,7 @@ from slt_stan.core import Array
 from slt_stan.core.weights import log_sum
 from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
 from slt_stan.inference.metric import inverse_root
+from slt_stan.inference.mixture import Mixture
 
 _RADII = (1.2, 2.6, 4.5, 7.5, 12, 20, 35, 60)  # in standard deviations
 _DEPTH, _FLOOR = 7, 16  # nats: to which a profile is measured, and to which it is continued
@@ -28,6 +32,13 @@ _CELLS = 400
 # A profile is narrower than the marginal density: a scale near zero frees its correlations.
 _POWERS, _SHARES = (1.0, 0.5), (0.6, 0.35, 0.05)  # the last share is the t's
 _WIDE_FREEDOM, _WIDE_SCALE = 3, 1.3
+
+_LEAST_SPREAD = 0.12  # of the logarithm of a scale that may have a tail towards zero
+# Below the mode of that logarithm: where a tail is looked for, and where an arm has components.
+_PROBED_DEPTHS, _ARM_DEPTHS = np.array([3.0, 5.0]), np.array([0.7, 1.5, 2.7, 4.5, 7, 11])
+_PLATEAU, _LOWEST_PLATEAU = 12, 150  # nats: between the probes, and from the mode to the first
+_ARM_WIDENING = 1.25
+_THIN, _NO_MASS = 0.7, 0.001  # nats by which a proposal is too low; a share of the mode's mass
 
 _MAX_EVALUATIONS = 60  # of L-BFGS, which need only come near the mode
 # It stops once so many evaluations gain under so many nats, since Newton's steps do the rest.
@@ -61,9 +72,26 @@ class Profiles:
     mode_log_density: float
     edges: Array  # (axis, cell + 1), in standard deviations
     falls: Array  # (axis, cell), of the log density from the mode
+    arms: Mixture | None = None
+    arm_share: float = 0.0
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Return (draw, coordinate)."""
+        drawn = self._draw_along_axes(count, rng)
+        if self.arms:
+            is_on_arm = rng.random(count) < self.arm_share
+            drawn[is_on_arm] = self.arms.draw(int(is_on_arm.sum()), rng)
+        return drawn
+
+    def log_density(self, positions: Array) -> Array:
+        """Return the proposal's normalised log density at each position."""
+        along_axes = math.log1p(-self.arm_share) + self._log_density_along_axes(positions)
+        if not self.arms:
+            return along_axes
+        on_arms = math.log(self.arm_share) + self.arms.log_density(positions)
+        return np.asarray(np.logaddexp(along_axes, on_arms))
+
+    def _draw_along_axes(self, count: int, rng: np.random.Generator) -> Array:
         parts = []
         for below in self._cumulative_mass:
             shares = rng.random((len(self.mode), count))
@@ -74,8 +102,7 @@ class Profiles:
         z = np.array(parts)[components, np.arange(count)]
         return np.asarray(self.mode + z @ self.root.T)
 
-    def log_density(self, positions: Array) -> Array:
-        """Return the proposal's normalised log density at each position."""
+    def _log_density_along_axes(self, positions: Array) -> Array:
         z = np.linalg.solve(self.root, (positions - self.mode).T)
         densities = np.pad(
             np.diff(self._cumulative_mass) / np.diff(self.edges), [(0, 0), (0, 0), (1, 1)]
@@ -114,7 +141,66 @@ def fit_proposal(surface: Surface, start: Array) -> Profiles:
         raise Unsuited(_NO_CLEAR_MODE)
     tables = map(_tabulate, *np.split(falls, 2))
     edges, cell_falls = map(np.array, zip(*tables, strict=True))
-    return Profiles(mode, root, mode_log_density, edges, cell_falls)
+    return _add_arms(surface, Profiles(mode, root, mode_log_density, edges, cell_falls))
+
+
+def _add_arms(surface: Surface, profiles: Profiles) -> Profiles:
+    """Return the proposal, with an arm along each scale's tail on which it is too thin."""
+    mode, count = profiles.mode, len(profiles.mode)
+    axes = np.flatnonzero(np.linalg.norm(profiles.root, axis=1) > _LEAST_SPREAD)
+    if count == 1 or not len(axes):
+        return profiles
+    # Once a scale is too small to matter, only its prior changes.
+    probes = mode - _PROBED_DEPTHS[:, None, None] * np.eye(count)[axes]
+    near, far = surface.log_density(np.concatenate(probes)).reshape(2, -1)
+    has_tail = (near - far < _PLATEAU) & (near > profiles.mode_log_density - _LOWEST_PLATEAU)
+    arms = [arm for axis in axes[has_tail] if (arm := _lay_arm(surface, profiles, axis))]
+    if not arms:
+        return profiles
+    mass = sum(float(arm.weight.sum()) for arm in arms)
+    whole = Mixture.blend([(1, arm) for arm in arms])
+    return dataclasses.replace(profiles, arms=whole, arm_share=min(mass / (1 + mass), 0.5))
+
+
+def _lay_arm(surface: Surface, profiles: Profiles, axis: int) -> Mixture | None:
+    """Return components along this scale's tail, if it needs any, weighted by their masses.
+
+    The other coordinates settle at new values as the square of the scale vanishes.
+    """
+    along = np.eye(len(profiles.mode))[axis]
+    across = profiles.root @ null_space(profiles.root[[axis]])
+    far = _Slice(surface, profiles.mode - _PROBED_DEPTHS[0] * along, across)
+    near_mode, value = optimise(far, np.zeros(across.shape[1]))
+    if value < profiles.mode_log_density - _FLOOR:
+        return None
+    try:
+        settled, root, _ = _refine_mode(far, near_mode)
+    except Unsuited:
+        return None
+    means = profiles.mode - np.outer(_ARM_DEPTHS, along)
+    means -= np.outer(np.expm1(-2 * _ARM_DEPTHS), across @ settled)
+    lengths = np.gradient(_ARM_DEPTHS) / 2
+    roots = np.array([np.c_[_ARM_WIDENING * across @ root, length * along] for length in lengths])
+    heights = surface.log_density(means) - profiles.mode_log_density
+    heights -= np.linalg.slogdet(math.sqrt(2 * math.pi) * profiles.root)[1]
+    masses = np.exp(heights + np.linalg.slogdet(math.sqrt(2 * math.pi) * roots)[1])
+    is_thin = (heights > profiles.log_density(means) + _THIN) & (masses > _NO_MASS)
+    return Mixture(np.maximum(masses, _NO_MASS), means, roots) if is_thin.any() else None
+
+
+class _Slice(NamedTuple):
+    """A surface on the plane through `origin` that the columns of `axes` span."""
+
+    whole: Surface
+    origin: Array
+    axes: Array
+
+    def log_density(self, outer: Array) -> Array:
+        return self.whole.log_density(self.origin + outer @ self.axes.T)
+
+    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]:
+        values, gradients = self.whole.log_density_and_gradient(self.origin + outer @ self.axes.T)
+        return values, gradients @ self.axes
 
 
 def _tabulate(right: Array, left: Array) -> tuple[Array, Array]:

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import learning, verdict
-from slt_stan.inference.effects import estimate, tempered
+from slt_stan.inference.effects import estimate, independence
 from slt_stan.inference.effects import layout as layouts
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
@@ -33,9 +32,6 @@ _NEGLIGIBLE = 0.003  # share of the mass
 _CHECKED_DRAWS, _DRAWS_OF_A_MODE = 48, 4  # of the pilot, and of each mode that it misses
 _MISMATCH = 0.15  # nats between two estimates of one marginal density, times √groups
 _FAR = 4.0  # times the pilot's spread, which is how far the first proposal looks
-_MOST_ROUNDS, _ROUND_DRAWS = 8, 60  # of learning; the draws are for each shared coordinate
-_FLATTENING = 0.35  # the power of the marginal density that the rounds aim at
-_SHARES = (0.6, 0.3, 0.1)  # of the final draws: from the learnt, flattened and first proposals
 _FEWEST_DRAWS = 400
 _VALLEY = 3.0  # nats
 
@@ -53,10 +49,10 @@ class Scanned(NamedTuple):
 
     def draw_posterior(self, chains: int, draws: int, rng: np.random.Generator) -> Draws:
         """Return independence Metropolis chains, which cross between all the modes."""
-        outer = self.proposal.draw(chains * (tempered.WARMUP + draws), rng)
+        outer = self.proposal.draw(chains * (independence.WARMUP + draws), rng)
         positions, marginal = self.scan.draw(outer, rng)
         log_ratios = marginal.log_density - self.proposal.log_density(outer)
-        states = tempered.run_chains(log_ratios, chains, rng)
+        states = independence.run_chains(log_ratios, chains, rng)
         return positions[states], mode_statistics(np.ones(states.shape, int))
 
 
@@ -79,9 +75,10 @@ def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:
 
     groups = [x[:, layout.outer] for x in (*explored.chains[1], *(mode.draws for mode in heavy))]
     first = _make_first_proposal(groups, pilot[:, layout.outer], explored.optima[:, layout.outer])
-    learnt, flattened = _learn_proposal(scan, first, rng)
-    parts = list(zip(_SHARES, [learnt, flattened, first], strict=True))
-    return Scanned(scan, Mixture.blend(parts), _has_valley(learnt))
+    proposal, learnt = independence.cover(
+        lambda outer: scan.estimate(outer, rng).log_density, first, rng, worth=1
+    )
+    return Scanned(scan, proposal, _has_valley(learnt))
 
 
 def _find_layout(
@@ -134,28 +131,6 @@ def _make_first_proposal(groups: list[Array], pilot: Array, optima: Array) -> Mi
     roots = np.repeat(near.root, len(centres), axis=0)
     on_optima = Mixture(np.full(len(centres), 1 / len(centres)), centres, roots)
     return Mixture.blend([(1, on_groups), (1, near), (1, far), (1, on_optima)])
-
-
-def _learn_proposal(
-    scan: Scan, first: Mixture, rng: np.random.Generator
-) -> tuple[Mixture, Mixture]:
-    """Return a mixture like the marginal density, and one like a flattened form of it.
-
-    Each round draws from the flattened one, whose outskirts lead to the modes that are yet unknown.
-    The rounds end once all their draws are worth as many as one round has.
-    """
-    count = _ROUND_DRAWS * (1 + len(scan.layout.outer))
-    proposals, drawn, log_marginals = [first], [], []
-    for _ in range(_MOST_ROUNDS):
-        drawn.append(proposals[-1].draw(count, rng))
-        log_marginals.append(scan.estimate(drawn[-1], rng).log_density)
-        every, log_marginal = np.vstack(drawn), np.concatenate(log_marginals)
-        log_pooled = Mixture.blend([(1, each) for each in proposals]).log_density(every)
-        flattened = tempered.learn_proposal(every, _FLATTENING * log_marginal - log_pooled, None)
-        if ImportanceWeights(log_marginal - log_pooled).effective_size > count:
-            break
-        proposals.append(flattened)
-    return tempered.learn_proposal(every, log_marginal - log_pooled, None), flattened
 
 
 def _has_valley(mixture: Mixture) -> bool:

@@ -6,6 +6,7 @@ The series is drawn from its normal approximation and weighed by the exact densi
 
 import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,10 @@ from slt_stan.core.weights import log_sum
 from slt_stan.inference.effects.laplace import step_uphill
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import NO_MODE, Estimate, Unsuited
-from slt_stan.inference.target import LogDensity, Target
+from slt_stan.inference.target import FREE, POSITIVE, LogDensity, Target
 
 _SHORTEST = 100  # states. A shorter series is cut into blocks at little cost.
-_LAGS = (1, 2, 4, 13, 26)  # in coordinates, which are tried in turn
+LAGS = (0, 1, 2, 4, 13, 26)  # in coordinates, which are tried in turn
 _LINKED_SHARE = 0.9  # of the states, that have a link to a later one
 _BAND_RTOL = 1e-3  # of the largest element, within which a band gives a Hessian's product
 _PROBE_STEP, _STEP, _OUTER_STEP = 1e-6, 0.01, 1e-3  # of differences; the second in conditional sd
@@ -50,10 +51,26 @@ class _Normal(NamedTuple):
         return np.asarray(1 / np.linalg.norm(self.root, axis=0))
 
 
-def find(target: Target, dimension: int, rng: np.random.Generator) -> tuple[Layout, int] | None:
-    """Return a layout whose one block is the series in the order of time, and its longest lag."""
-    by_time = [m if len(m) > m.shape[1] else m.T for m in target.free_matrices()]
-    by_time = [matrix for matrix in by_time if len(matrix) >= _SHORTEST]
+class Band(NamedTuple):
+    """Where a density's latent states lie, and how they are linked."""
+
+    layout: Layout  # whose one block is the states, in the order of time
+    lag: int  # the longest
+    is_chain: bool  # whether nearly every state is linked to a later one
+
+
+def find(target: Target, dimension: int, rng: np.random.Generator) -> Band | None:
+    """Return the band of a long series, if the target has one."""
+    band = find_band(target, dimension, _SHORTEST, LAGS, rng)
+    return band if band and band.is_chain else None
+
+
+def find_band(
+    target: Target, dimension: int, shortest: int, lags: Sequence[int], rng: np.random.Generator
+) -> Band | None:
+    """Return the band of the parameters of at least this length, if a lag serves."""
+    by_time = [m if len(m) > m.shape[1] else m.T for m in target.matrices(FREE, POSITIVE)]
+    by_time = [matrix for matrix in by_time if len(matrix) >= shortest]
     if not by_time:
         return None
     times = np.concatenate([np.arange(-len(m), 0).repeat(m.shape[1]) for m in by_time])
@@ -63,14 +80,14 @@ def find(target: Target, dimension: int, rng: np.random.Generator) -> tuple[Layo
     direction = np.r_[np.zeros(layout.shared), rng.uniform(1, 2, len(states))]
     (score, moved) = density(point + _PROBE_STEP * np.outer([0, 1], direction))[1]
     product = (score - moved)[layout.shared :] / _PROBE_STEP
-    for lag in _LAGS:
+    for lag in np.minimum(lags, len(states) - 1).tolist():
         (band,) = _measure_bands(
             density, point, score[None], np.full(len(states), _PROBE_STEP), lag
         )
         found = linalg.blas.dsbmv(lag, 1.0, band, direction[layout.shared :])
         if np.abs(found - product).max() < _BAND_RTOL * np.abs(band).max():
-            is_chain = band[:-1].any(axis=0).mean() > _LINKED_SHARE
-            return (layout, lag) if is_chain and layout.shared else None
+            is_chain = bool(band[:-1].any(axis=0).mean() > _LINKED_SHARE)
+            return Band(layout, lag, is_chain) if layout.shared else None
     return None
 
 
@@ -79,7 +96,7 @@ def _measure_bands(density: LogDensity, x: Array, score: Array, steps: Array, la
 
     States that are over twice the lag apart have no neighbour in common, so they move together.
     """
-    places, period = np.arange(len(steps)), 2 * lag + 1
+    places, period = np.arange(len(steps)), min(2 * lag + 1, len(steps))
     moved = np.repeat(x[:, None], period, axis=1)
     moved[:, places % period, places - len(steps)] += steps
     falls = (score[:, None] - density(moved)[1])[..., -len(steps) :]
@@ -90,8 +107,9 @@ def _measure_bands(density: LogDensity, x: Array, score: Array, steps: Array, la
 class Series:
     """What `Marginal` is for independent blocks. `start` is where to look for the series' mode."""
 
-    def __init__(self, density: LogDensity, layout: Layout, lag: int, start: Array) -> None:
-        self.layout, self._density, self._lag = layout, layout.density(density), lag
+    def __init__(self, density: LogDensity, band: Band, start: Array) -> None:
+        layout = band.layout
+        self.layout, self._density, self._lag = layout, layout.density(density), band.lag
         self._anchor = layout.arrange(start[None])[0]
         self._anchor_log_density = -math.inf
         self._widths = np.full(layout.width, _PROBE_STEP / _STEP)
@@ -124,13 +142,17 @@ class Series:
     def estimate(self, outer: Array, rng: np.random.Generator) -> Estimate:
         """Return unbiased estimates, each from a mirrored pair of draws of the series."""
         values = np.full(len(outer), -np.inf)
-        for rows in self.layout.batches(len(outer), self.cost):
-            fitted = zip(rows, self._fit(outer[rows]), strict=True)
-            pairs = {row: self._draw_pair(normal, rng) for row, normal in fitted if normal}
-            if pairs:
-                x, log_proposal = map(np.array, zip(*pairs.values(), strict=True))
-                values[list(pairs)] = log_sum(self._density(x)[0].T) - math.log(2) - log_proposal
+        for rows, _, log_weights in self._weigh_pairs(outer, rng):
+            values[rows] = log_sum(log_weights.T)
         return Estimate(values, np.isinf(values))
+
+    def draw(self, outer: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Return the logs of such estimates, and positions with one of each pair, by its weight."""
+        values, drawn = np.full(len(outer), -np.inf), np.zeros((len(outer), self.layout.size))
+        for rows, pairs, log_weights in self._weigh_pairs(outer, rng):
+            chosen = (log_weights + rng.gumbel(size=log_weights.shape)).argmax(axis=1)
+            values[rows], drawn[rows] = log_sum(log_weights.T), pairs[np.arange(len(rows)), chosen]
+        return values, self.layout.restore(drawn)
 
     def settle(self, outer: Array, tolerance: float, rng: np.random.Generator) -> Array:
         """Return positions whose series are drawn roughly. Raise unless those are nearly normal."""
@@ -154,6 +176,17 @@ class Series:
         heights = np.array([each.log_density if each else -np.inf for each in normals])
         return bool((heights > self._density(arranged)[0] - _SAME_MODE_NATS).all())
 
+    def measure_misfit(self, positions: Array) -> Array:
+        """Return how far each position's log density is from that of the normal approximation."""
+        arranged, shared = self.layout.arrange(positions), self.layout.shared
+        expected = np.full(len(positions), -np.inf)
+        for row, normal in enumerate(self._fit(arranged[:, :shared])):
+            if normal:
+                offsets = (arranged[row] - normal.mode)[shared:]
+                z = linalg.blas.dtbmv(self._lag, normal.root, offsets)
+                expected[row] = normal.log_density - z @ z / 2
+        return np.asarray(np.abs(self._density(arranged)[0] - expected))
+
     def _is_concave(self, normal: _Normal) -> bool:
         """Tell whether the density stays concave far away. Heavy tails allow further modes."""
         signs = np.resize([1, -1], self.layout.width)
@@ -164,6 +197,17 @@ class Series:
         values, scores = self._density(x)
         bands = _measure_bands(self._density, x, scores, _STEP * normal.widths, self._lag)
         return all(_factorise(band) is not None for band in bands[np.isfinite(values)])
+
+    def _weigh_pairs(
+        self, outer: Array, rng: np.random.Generator
+    ) -> Iterator[tuple[list[int], Array, Array]]:
+        """Yield batches: the rows that have a mode, their pairs of draws, and the log weights."""
+        for rows in self.layout.batches(len(outer), self.cost):
+            fitted = zip(rows, self._fit(outer[rows]), strict=True)
+            pairs = {row: self._draw_pair(normal, rng) for row, normal in fitted if normal}
+            if pairs:
+                x, log_proposal = map(np.array, zip(*pairs.values(), strict=True))
+                yield list(pairs), x, self._density(x)[0] - math.log(2) - log_proposal[:, None]
 
     def _draw_pair(self, normal: _Normal, rng: np.random.Generator) -> tuple[Array, float]:
         """Return two arranged positions that mirror each other, and their log density as draws."""
@@ -183,25 +227,33 @@ class Series:
         x = np.hstack([outer, np.tile(self._anchor[shared:], (len(outer), 1))])
         values, scores = self._density(x)
         rows = np.flatnonzero(np.isfinite(values))
+        roots: dict[int, Array] = {}
+
+        def step_or_settle(row: int) -> Array:
+            """Return Newton's step, and keep the approximation if that is tiny."""
+            newton = linalg.cho_solve_banded((roots[row], False), scores[row, shared:])
+            if newton @ scores[row, shared:] < _CLOSE:
+                normals[row] = _Normal(x[row], values[row], roots[row])
+            return np.r_[np.zeros(shared), newton]
+
         for _ in range(_MOST_STEPS):
             if not len(rows):
                 break
             bands = _measure_bands(
                 self._density, x[rows], scores[rows], _STEP * self._widths, self._lag
             )
-            steps = np.zeros((len(rows), x.shape[1]))
-            for row, band, step in zip(rows, bands, steps, strict=True):
-                if (root := _factorise(band)) is not None:
-                    newton = linalg.cho_solve_banded((root, False), scores[row, shared:])
-                    if newton @ scores[row, shared:] < _CLOSE:
-                        normals[row] = _Normal(x[row], values[row], root)
-                    else:
-                        step[shared:] = newton
-            is_going = steps.any(axis=1)
-            rows, steps = rows[is_going], steps[is_going]
+            factorised = zip(rows.tolist(), map(_factorise, bands), strict=True)
+            roots = {row: root for row, root in factorised if root is not None}
+            steps = {row: step_or_settle(row) for row in roots}
+            rows = np.array([row for row in roots if not normals[row]], int)
             if len(rows):
                 values[rows] -= _ROUNDING * np.abs(values[rows])
-                rows = np.delete(rows, step_uphill(self._density, rows, steps, x, values, scores))
+                taken = np.array([steps[row] for row in rows])
+                rows = np.delete(rows, step_uphill(self._density, rows, taken, x, values, scores))
+            # A step that lands on the mode shows that the curvature need not be measured again.
+            for row in rows:
+                step_or_settle(row)
+            rows = np.array([row for row in rows if not normals[row]], int)
         return normals
 
 

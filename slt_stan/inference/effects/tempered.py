@@ -4,17 +4,15 @@ What is left has few dimensions, so the chains are independence Metropolis ones.
 """
 
 import functools
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.core.weights import ImportanceWeights
-from slt_stan.inference import learning
-from slt_stan.inference.effects import outer, rivals
+from slt_stan.inference.effects import independence, outer, rivals
 from slt_stan.inference.effects.layout import Layout
-from slt_stan.inference.effects.marginal import NO_MODE, Marginal, SeveralModes, Unsuited
+from slt_stan.inference.effects.marginal import Marginal, SeveralModes
 from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import Target
@@ -23,7 +21,6 @@ _TOLERANCE = 0.01  # nats
 _PILOTS, _PILOT_DRAWS = 2, 500
 _LEARNT_SHARE = 0.75  # of the proposal draws. The rest are the profiles', which bound the weights.
 _TYPICAL_DRAWS = 30  # at which the quadrature rule is chosen
-WARMUP = 20  # steps of each chain
 
 
 class Tempered:
@@ -103,24 +100,9 @@ def sample(
     learnt = None
     for _ in range(_PILOTS):
         drawn, _, log_ratios = propose(_PILOT_DRAWS, learnt)
-        learnt = learn_proposal(drawn, log_ratios, learnt)
-    drawn, totals, log_ratios = propose(shape[0] * (WARMUP + shape[1]), learnt)
-    kept, states = np.unique(run_chains(log_ratios, shape[0], rng), return_inverse=True)
+        learnt = independence.learn_proposal(drawn, log_ratios, learnt)
+    drawn, totals, log_ratios = propose(shape[0] * (independence.WARMUP + shape[1]), learnt)
+    kept, states = np.unique(
+        independence.run_chains(log_ratios, shape[0], rng), return_inverse=True
+    )
     return Chains(surface.joint.draw_effects(drawn[kept], rng), totals[kept], states.reshape(shape))
-
-
-def learn_proposal(drawn: Array, log_ratios: Array, start: Mixture | None) -> Mixture:
-    """Return a mixture that is fitted to these draws, under truncated importance weights."""
-    if not np.isfinite(log_ratios).any():
-        raise Unsuited(NO_MODE)
-    return learning.learn(drawn, ImportanceWeights(log_ratios).truncate(), start)
-
-
-def run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:
-    """Return (chain, draw): the proposal at which each chain stands, after its warm-up."""
-    states = np.arange(len(log_ratios)).reshape(-1, chains)
-    for previous, current in itertools.pairwise(states):
-        fall = log_ratios[previous] - log_ratios[current]
-        is_refused = ~(fall < rng.exponential(size=chains))
-        current[is_refused] = previous[is_refused]
-    return states[WARMUP:].T

@@ -9,7 +9,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.inference import learning
-from slt_stan.inference.effects import tempered
+from slt_stan.inference.effects import independence
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effort import Budget
@@ -58,9 +58,9 @@ def sample(
     learnt = Mixture(learnt.weight, learnt.mean, learnt.root / np.sqrt(inv_temp))
     for _ in range(_PILOTS):
         positions, _, log_ratios = propose(_PILOT_DRAWS, learnt)
-        learnt = tempered.learn_proposal(positions[:, layout.outer], log_ratios, learnt)
-    positions, terms, log_ratios = propose(shape[0] * (tempered.WARMUP + shape[1]), learnt)
-    states = tempered.run_chains(log_ratios, shape[0], rng)
+        learnt = independence.learn_proposal(positions[:, layout.outer], log_ratios, learnt)
+    positions, terms, log_ratios = propose(shape[0] * (independence.WARMUP + shape[1]), learnt)
+    states = independence.run_chains(log_ratios, shape[0], rng)
     return positions[states], terms[states]
 
 
