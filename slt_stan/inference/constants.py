@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference import bridge, missed, multimodal, tails, verdict
+from slt_stan.inference import bridge, missed, multimodal, peaks, tails, verdict
 from slt_stan.inference.effects import estimate as effects
 from slt_stan.inference.effects import latent, scanned
 from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
@@ -47,18 +47,26 @@ def prepare_ratio(posterior: Exploration, fraction: float, effort: Effort) -> Ra
             target, fraction, error, effort, widely=len(posterior.optima) > 1
         )
     else:
-        lower = prior_constant(target, error, effort)
+        lower = prior_constant(target, error, effort, posterior.optima)
     has_diverged = posterior.divergent_share_of_pilot() > verdict.PILOT_DIVERGENCES
     return Ratio(posterior, lower, _allow_error(effort, lower), has_diverged)
 
 
 @np.errstate(all="ignore")
-def prior_constant(target: Target, error: float, effort: Effort) -> Judged:
-    """Return the log of the prior's integral: exactly if it is known, and else to this error."""
+def prior_constant(
+    target: Target, error: float, effort: Effort, optima: Array | None = None
+) -> Judged:
+    """Return the log of the prior's integral: exactly if it is known, and else to this error.
+
+    The posterior's `optima`, if it has several, may lead to spikes of the prior.
+    """
     exact = target.log_prior_constant()
-    if exact is None:
-        return _estimate_constant(target, 0.0, error, effort, widely=False)
-    return Judged(exact, 0.0)
+    if exact is not None:
+        return Judged(exact, 0.0)
+    known = None
+    if optima is not None and len(optima) > 1:
+        known = peaks.optimise(target.prior, optima[: peaks.MAX_PEAKS], np.ones(optima.shape[1]))
+    return _estimate_constant(target, 0.0, error, effort, widely=False, known=known)
 
 
 def needs_crossing(explored: Exploration, *, at_any_size: bool = False) -> bool:
@@ -263,10 +271,16 @@ def _allow_error(effort: Effort, lower: Judged | None = None) -> float:
 
 
 def _estimate_constant(
-    target: Target, inv_temp: float, error: float, effort: Effort, *, widely: bool
+    target: Target,
+    inv_temp: float,
+    error: float,
+    effort: Effort,
+    *,
+    widely: bool,
+    known: peaks.Ends | None = None,
 ) -> Judged:
     """Return the log constant at one temperature. Its draws serve nothing else, so are few."""
-    explored = explore(target, inv_temp, effort, widely=widely, may_anneal=False)
+    explored = explore(target, inv_temp, effort, widely=widely, may_anneal=False, known=known)
     _require_representable(explored)
     effort = dataclasses.replace(effort, chain_draws=max(effort.chain_draws // 3, 20))
     nothing = Judged(0.0, 0.0)

@@ -13,7 +13,7 @@ from slt_stan.doubts import Doubt
 from slt_stan.inference import bridge, missed, peaks, verdict
 from slt_stan.inference.effort import CHEAP_DIMENSION, Effort
 from slt_stan.inference.mixture import Mixture
-from slt_stan.inference.search import SearchResult, search
+from slt_stan.inference.search import search
 from slt_stan.inference.smc import Annealing, anneal
 from slt_stan.inference.target import LogDensity, Sampler, Target, make_tempered_density, thin
 from slt_stan.results import InputError, NoStart, UnsampledPrior
@@ -69,12 +69,19 @@ class Exploration:
 
 
 def explore(
-    target: Target, inv_temp: float, effort: Effort, *, widely: bool = True, may_anneal: bool = True
+    target: Target,
+    inv_temp: float,
+    effort: Effort,
+    *,
+    widely: bool = True,
+    may_anneal: bool = True,
+    known: peaks.Ends | None = None,
 ) -> Exploration:
     """Return a pilot of the target at this temperature, with the modes that it misses.
 
-    `widely` also searches from all over the prior. A target with no sampler is explored by
-    annealing, and so, if it `may_anneal`, is one whose chains stall or cannot start.
+    `widely` also searches from all over the prior, unless some optima are `known`. A target with no
+    sampler is explored by annealing, and so, if it `may_anneal`, is one whose chains stall or
+    cannot start.
     """
     sampler = target.sampler(inv_temp)
     if not sampler:
@@ -87,7 +94,7 @@ def explore(
         with contextlib.suppress(UnsampledPrior):
             return _by_annealing(target, inv_temp, effort)
     try:
-        return _by_chains(target, inv_temp, sampler, effort, widely)
+        return _by_chains(target, inv_temp, sampler, effort, widely, known)
     except NoStart:
         # Chains start at random, which fails where the likelihood is zero on most of the prior.
         if may_anneal:
@@ -97,15 +104,21 @@ def explore(
 
 
 def _by_chains(
-    target: Target, inv_temp: float, sampler: Sampler, effort: Effort, widely: bool
+    target: Target,
+    inv_temp: float,
+    sampler: Sampler,
+    effort: Effort,
+    widely: bool,
+    searched: peaks.Ends | None,
 ) -> Exploration:
     """Return a short pilot from the mode if that shows nothing amiss, and else a usual one."""
     rng = effort.rng.spawn(1)[0]  # so that a failed attempt changes no later draw
-    searched = None
     pilot = run_pilot_from_mode(target, inv_temp, effort, rng)
     if pilot:
         chains, x, proposal = pilot
-        exploration, searched, _ = explore_draws(target, inv_temp, (chains, x), rng, widely)
+        exploration, searched, _ = explore_draws(
+            target, inv_temp, (chains, x), rng, widely, searched
+        )
         if not exploration.has_modes:
             return dataclasses.replace(exploration, proposal=proposal)
     return _by_pilot(target, inv_temp, sampler, effort, widely, searched)
@@ -137,7 +150,7 @@ def _by_pilot(
     sampler: Sampler,
     effort: Effort,
     widely: bool,
-    searched: SearchResult | None,
+    searched: peaks.Ends | None,
 ) -> Exploration:
     """Run pilots until the chains are where the mass is, in coordinates that suit them."""
     for pilots_left in reversed(range(_MOST_PILOTS)):
@@ -165,9 +178,9 @@ def explore_draws(
     chains: tuple[Sampler, Array],
     rng: np.random.Generator,
     widely: bool = True,
-    earlier: SearchResult | None = None,
-) -> tuple[Exploration, SearchResult, Array | None]:
-    """Return what these chains' draws show, the search's result, and starts for new chains.
+    earlier: peaks.Ends | None = None,
+) -> tuple[Exploration, peaks.Ends, Array | None]:
+    """Return what these chains' draws show, the search's ends, and starts for new chains.
 
     The starts are None unless these chains are in the wrong place.
     """
@@ -201,7 +214,7 @@ def explore_draws(
     exploration = Exploration(
         target, inv_temp, searched.ends.optima, has_modes, (sampler, x), others
     )
-    return exploration, searched, starts
+    return exploration, searched.ends, starts
 
 
 def _drop_stuck_chains(density: LogDensity, x: Array, rng: np.random.Generator) -> Array:

@@ -55,7 +55,7 @@ def search(
     rng: np.random.Generator,
     *,
     widely: bool,
-    earlier: SearchResult | None = None,
+    earlier: Ends | None = None,
     also: Sequence[Array] = (),
 ) -> SearchResult:
     """Return the optimiser's ends, from the draws `positions` and from starts far from them.
@@ -89,7 +89,7 @@ def search(
     if widely and len(home) <= WIDEST_SEARCH:
         wide = _Wide(target, density, scan, rng)
         starts += [*wide.starts(), *wide.starts_around(from_draws.optima)]
-    ends = Ends.join([from_draws, optimise_from(starts), *([earlier.ends] if earlier else [])])
+    ends = Ends.join([from_draws, optimise_from(starts), *([earlier] if earlier else [])])
 
     # Look harder if there are many optima, and look around any new ones.
     if wide and len(np.unique(ends.log_density[ends.is_optimum].round(2))) >= _RUGGED:

@@ -155,7 +155,7 @@ class Latent(FitMethod):
     """Metropolis chains with the latent states integrated out, where their noise may vanish."""
 
     name = "latent"
-    most_draws = 1500  # since one is worth several of NUTS
+    most_draws = 1200  # since one is worth several of NUTS
 
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         if earlier:

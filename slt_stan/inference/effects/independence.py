@@ -18,12 +18,12 @@ _SHARES = (0.6, 0.3, 0.1)  # of the final draws: from the learnt, flattened and 
 
 
 def cover(
-    log_marginal: Callable[[Array], Array], first: Mixture, rng: np.random.Generator, *, worth: int
+    log_marginal: Callable[[Array], Array], first: Mixture, rng: np.random.Generator
 ) -> tuple[Mixture, Mixture]:
     """Return a proposal that covers this density, and the part of it that is like the density.
 
     Each round draws from a flattened form of it, whose outskirts lead to tails and modes that are
-    yet unknown. The rounds end once all their draws are `worth` so many rounds of exact ones.
+    yet unknown. The rounds end once all their draws are worth as many as one round has.
     """
     count = _ROUND_DRAWS * (1 + first.mean.shape[1])
     proposals, drawn, values = [first], [], []
@@ -33,7 +33,7 @@ def cover(
         every, value = np.vstack(drawn), np.concatenate(values)
         log_pooled = Mixture.blend([(1, each) for each in proposals]).log_density(every)
         flattened = learn_proposal(every, _FLATTENING * value - log_pooled, None)
-        if ImportanceWeights(value - log_pooled).effective_size > worth * count:
+        if ImportanceWeights(value - log_pooled).effective_size > count:
             break
         proposals.append(flattened)
     learnt = learn_proposal(every, value - log_pooled, None)

@@ -25,7 +25,7 @@ _FEWEST_STATES = 8
 _MOST_DENSE = 150  # states that may all be linked, as in a non-centred series
 _PILOT_DRAWS = 100  # of each chain
 _CHECKED_DRAWS, _MOST_MISFIT = 16, 3  # of the pilot; nats
-_FIRST_DRAWS, _WORTH = 2000, 8  # that the first proposal is fitted to; in rounds of learning
+_FIRST_DRAWS = 2000  # of the profiles, to which the first proposal is fitted
 
 
 class Funnel(NamedTuple):
@@ -83,7 +83,7 @@ def make_sampler(funnel: Funnel, effort: Effort) -> Callable[[tuple[int, int]], 
     assert isinstance(marginal, Series)
     first = learning.learn(profiles.draw(_FIRST_DRAWS, rng), np.ones(_FIRST_DRAWS))
     proposal, _ = independence.cover(
-        lambda drawn: marginal.estimate(drawn, rng).log_density, first, rng, worth=_WORTH
+        lambda drawn: marginal.estimate(drawn, rng).log_density, first, rng
     )
 
     def draw(shape: tuple[int, int]) -> Array:

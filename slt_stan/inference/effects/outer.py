@@ -122,10 +122,15 @@ class Profiles:
         return np.asarray(below / below[:, :, -1:])
 
 
-def fit_proposal(surface: Surface, start: Array) -> Profiles:
-    """Return a proposal around the mode that is reached from `start`, or raise `Unsuited`."""
-    near_mode, _ = optimise(surface, start)
-    mode, root, mode_log_density = _refine_mode(surface, near_mode)
+def fit_proposal(surface: Surface, start: Array, spread: Array | None = None) -> Profiles:
+    """Return a proposal around the mode that is reached from `start`, or raise `Unsuited`.
+
+    `spread` has a rough standard deviation of each coordinate, if that is known.
+    """
+    units = np.diag(np.ones(len(start)) if spread is None else spread / _FIRST_SPREAD)
+    scaled = _Slice(surface, start, units)
+    offset, root, mode_log_density = _refine_mode(scaled, optimise(scaled, 0 * start)[0])
+    mode, root = start + units @ offset, _align_axes(units @ root)
     rays = np.vstack([root.T, -root.T])
     falls = np.full((len(rays), len(_RADII)), np.nan)
     rows = np.arange(len(rays))
@@ -280,7 +285,7 @@ def _refine_mode(surface: Surface, mode: Array) -> tuple[Array, Array, float]:
         distance = np.linalg.norm(root.T @ gradient)
         is_near = np.linalg.norm(step) < _NEAR_STEP and distance < _NEAR_MODE
         if is_near and rescaling.min() > _MIN_RESCALING and rescaling.max() < _MAX_RESCALING:
-            return mode, _align_axes(root), float(value)
+            return mode, root, float(value)
     raise Unsuited(_NO_CLEAR_MODE)
 
 

@@ -76,7 +76,7 @@ def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:
     groups = [x[:, layout.outer] for x in (*explored.chains[1], *(mode.draws for mode in heavy))]
     first = _make_first_proposal(groups, pilot[:, layout.outer], explored.optima[:, layout.outer])
     proposal, learnt = independence.cover(
-        lambda outer: scan.estimate(outer, rng).log_density, first, rng, worth=1
+        lambda outer: scan.estimate(outer, rng).log_density, first, rng
     )
     return Scanned(scan, proposal, _has_valley(learnt))
 
