@@ -80,6 +80,7 @@ def search(
     scan = _Scan(target, density, home, scale)
     random = rng.uniform(-2, 2, (12 if widely else 4, len(home)))
     starts = [-home, *also, *target.starts(rng), random, *scan.starts()]
+    starts += target.find_prior_peaks(home, scale)
     escapes = x[:0]
     if inv_temp:
         escapes = _escape_conflict(target, inv_temp, np.vstack([late_draw, random[0]]), scale)

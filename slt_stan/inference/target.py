@@ -105,6 +105,10 @@ class Target(abc.ABC):
         """
         return None
 
+    def find_prior_peaks(self, start: Array, scale: Array) -> list[Array]:
+        """Return batches of peaks of a mixture prior's components, which a search may not find."""
+        return []
+
     def constraints(self) -> Array | None:
         """Return FREE, POSITIVE or CONSTRAINED for each coordinate.
 
@@ -210,6 +214,9 @@ class Fractional(Target):
 
     def prior_draws(self, chains: int, draws: int, rng: np.random.Generator) -> Array:
         return self._whole.prior_draws(chains, draws, rng)
+
+    def find_prior_peaks(self, start: Array, scale: Array) -> list[Array]:
+        return self._whole.find_prior_peaks(start, scale)
 
     def constraints(self) -> Array | None:
         return self._whole.constraints()

@@ -1,20 +1,24 @@
 """A user's program as a target: checked as it is sampled, and reparameterised where that helps."""
 
+import contextlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from slt_stan.core import Array
+from slt_stan.engines import choice
 from slt_stan.engines.options import Options
 from slt_stan.engines.protocol import Engine, Refused
+from slt_stan.inference import peaks
 from slt_stan.inference.target import make_tempered_density, thin
 from slt_stan.posterior import coordinates, rounded_mass
 from slt_stan.posterior.driver import Draws
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import extreme_shapes, funnels, runaways
-from slt_stan.results import InputError
+from slt_stan.results import InputError, StanError
+from slt_stan.split import components
 
 if TYPE_CHECKING:
     from slt_stan.program.posterior import ProgramPosterior
@@ -47,6 +51,16 @@ class ProgramTarget(StanTarget):
 
     def rough_dimension(self) -> int:
         return self.whole.dimension() if self._program.smooth_dimension is None else 0
+
+    def find_prior_peaks(self, start: Array, scale: Array) -> list[Array]:
+        prior, data, found = self._program.prior, self._program.data_at(0.0), []
+        if not prior:
+            return []
+        for text in components.write_components(prior.parse()):
+            with contextlib.suppress(StanError):
+                bound = choice.frugal_interpreter().bind(prior.with_text(text), data, 0, 1)
+                found.append(peaks.optimise(bound.density, start[None], scale, 50, 0.01).position)
+        return found
 
     def constraints(self) -> Array:
         return coordinates.list_kinds(self._program.source, self.whole)

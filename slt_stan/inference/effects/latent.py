@@ -19,6 +19,7 @@ from slt_stan.inference.effects.estimate import MOST_OUTER, Integrated, prepare_
 from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
 from slt_stan.inference.effects.series import Band, Series
 from slt_stan.inference.effort import Effort
+from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import FREE, POSITIVE, Fractional, Target, thin
 
 _FEWEST_STATES = 8
@@ -82,6 +83,8 @@ def make_sampler(funnel: Funnel, effort: Effort) -> Callable[[tuple[int, int]], 
         raise SeveralModes
     assert isinstance(marginal, Series)
     first = learning.learn(profiles.draw(_FIRST_DRAWS, rng), np.ones(_FIRST_DRAWS))
+    if arms := profiles.arms:  # whose far ends have too few draws to be learnt
+        first = Mixture.blend([(1, first), (1, arms.with_weights(np.sqrt(arms.weight)))])
     proposal, _ = independence.cover(
         lambda drawn: marginal.estimate(drawn, rng).log_density, first, rng
     )

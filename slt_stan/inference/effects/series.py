@@ -226,34 +226,35 @@ class Series:
         shared, normals = self.layout.shared, list[_Normal | None]([None] * len(outer))
         x = np.hstack([outer, np.tile(self._anchor[shared:], (len(outer), 1))])
         values, scores = self._density(x)
+        steps = np.zeros_like(x)
+
+        def keep_settled(rows: Array, roots: dict[int, Array | None]) -> Array:
+            """Keep the approximations at their modes, and return the other rows, with `steps`."""
+            going = []
+            for row in rows.tolist():
+                if (root := roots[row]) is not None:
+                    newton = linalg.cho_solve_banded((root, False), scores[row, shared:])
+                    if newton @ scores[row, shared:] < _CLOSE:
+                        normals[row] = _Normal(x[row], values[row], root)
+                    else:
+                        steps[row, shared:] = newton
+                        going.append(row)
+            return np.array(going, int)
+
         rows = np.flatnonzero(np.isfinite(values))
-        roots: dict[int, Array] = {}
-
-        def step_or_settle(row: int) -> Array:
-            """Return Newton's step, and keep the approximation if that is tiny."""
-            newton = linalg.cho_solve_banded((roots[row], False), scores[row, shared:])
-            if newton @ scores[row, shared:] < _CLOSE:
-                normals[row] = _Normal(x[row], values[row], roots[row])
-            return np.r_[np.zeros(shared), newton]
-
         for _ in range(_MOST_STEPS):
             if not len(rows):
                 break
             bands = _measure_bands(
                 self._density, x[rows], scores[rows], _STEP * self._widths, self._lag
             )
-            factorised = zip(rows.tolist(), map(_factorise, bands), strict=True)
-            roots = {row: root for row, root in factorised if root is not None}
-            steps = {row: step_or_settle(row) for row in roots}
-            rows = np.array([row for row in roots if not normals[row]], int)
+            roots = dict(zip(rows.tolist(), map(_factorise, bands), strict=True))
+            rows = keep_settled(rows, roots)
             if len(rows):
                 values[rows] -= _ROUNDING * np.abs(values[rows])
-                taken = np.array([steps[row] for row in rows])
-                rows = np.delete(rows, step_uphill(self._density, rows, taken, x, values, scores))
-            # A step that lands on the mode shows that the curvature need not be measured again.
-            for row in rows:
-                step_or_settle(row)
-            rows = np.array([row for row in rows if not normals[row]], int)
+                stuck = step_uphill(self._density, rows, steps[rows], x, values, scores)
+                # A step that lands on the mode shows that the curvature has not changed.
+                rows = keep_settled(np.delete(rows, stuck), roots)
         return normals
 
 
