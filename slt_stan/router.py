@@ -290,11 +290,21 @@ def _plan_posterior_fit(shown: Candidate, work: Workspace) -> Callable[[], xr.Da
             positions, stats, sampler = imported.positions, imported.stats, "imported"
             return task.for_draws(*positions.shape[:2]).fit_at(positions, stats, sampler)
         if shown.draws is None:
-            # The free energy's iter_sampling is the length of a first run, not of a fit.
-            options = {k: v for k, v in task.settings.chain_options.items() if k != "iter_sampling"}
-            return route_fit(task.posterior, task.settings.replace(chain_options=options)).run()
+            return _draw_afresh(task, shown)
         with resources.one_thread(), np.errstate(all="ignore"):
             positions, statistics = shown.draws()
             return task.for_draws(*positions.shape[:2]).fit_at(positions, statistics, shown.sampler)
 
+    return fit
+
+
+def _draw_afresh(task: Task, shown: Candidate) -> xr.DataTree:
+    """Return a fit by the route of `sample`, for an estimate that has no draws of its own."""
+    options = dict(task.settings.chain_options)
+    if shown.estimator == "ladder":  # whose iter_sampling is the length of a rung's first run
+        options.pop("iter_sampling", None)
+    fit = route_fit(task.posterior, task.settings.replace(chain_options=options)).run()
+    stats = fit["sample_stats"]
+    if shown.has_one_mode and fits.MODE not in stats:
+        stats[fits.MODE] = xr.ones_like(stats[fits.TOTAL], int)
     return fit

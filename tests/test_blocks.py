@@ -69,7 +69,7 @@ def test_wbic_and_the_coefficient_are_those_of_an_independent_sampler(rank):
 def test_the_sizes_of_the_factors_follow_the_prior_along_the_ridge():
     """With three inputs and one output, moves along the symmetry change volumes."""
     data = low_rank(1, outputs=1)
-    fit = slt.sample(slt.StanModel(PLAIN, observed="Y"), data, seed=1)
+    fit = slt.sample(slt.StanModel(PLAIN, observed="Y"), data, seed=1, iter_sampling=6000)
     slope = np.linalg.norm(np.linalg.lstsq(data["X"], data["Y"])[0])
     log_b = midpoints(-12, 6, 2000)
     log_density = -2 * log_b - (np.exp(2 * log_b) + slope**2 * np.exp(-2 * log_b)) / 200

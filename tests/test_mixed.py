@@ -215,6 +215,7 @@ def test_a_result_by_effects_is_stored_with_its_posterior(one, tmp_path):
     ):
         assert (again.value, again.method) == (found.value, "effects")
         assert again.fit["posterior"]["z"].shape == (2, 100, 8)
+        assert again.modes["mass"].tolist() == [1]
 
 
 @full

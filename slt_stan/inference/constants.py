@@ -217,8 +217,14 @@ def by_effects(
     else:
         non_centred = target.reparameterise(x) if target.log_prior_constant() is None else None
         lower = prior_constant(non_centred or target, _allow_error(effort), effort)
-    upper = integrated.estimate_constant(_allow_error(effort, lower), effort)
-    return Candidate(lower.less(upper), None, "nuts", "effects")
+    return _estimate_integrated(integrated, lower, _allow_error(effort, lower), effort)
+
+
+def _estimate_integrated(
+    integrated: effects.Integrated, lower: Judged, error: float, effort: Effort
+) -> Candidate:
+    judged = lower.less(integrated.estimate_constant(error, effort))
+    return Candidate(judged, None, "nuts", "effects", has_one_mode=len(integrated.modes) == 1)
 
 
 def _estimate_fractional_constant(
@@ -243,8 +249,7 @@ def by_latent_states(ratio: Ratio, effort: Effort) -> Candidate:
     funnel = latent.find_funnel(explored.target, 1.0, effort.rng, pilot)
     if not funnel:
         raise Unsuited("none were seen to form a funnel with their noise")
-    upper = funnel.integrate(effort).estimate_constant(error, effort)
-    return Candidate(lower.less(upper), None, "latent", "effects")
+    return _estimate_integrated(funnel.integrate(effort), lower, error, effort)
 
 
 def by_scanning(ratio: Ratio, effort: Effort) -> tuple[Candidate, bool]:

@@ -56,6 +56,7 @@ class Candidate(NamedTuple):
     pareto_k: float = 0.0
     probes: Array | None = None  # a few positions, at which the density can be checked
     is_fallback: bool = False  # whether a later method's estimate is to be preferred
+    has_one_mode: bool = False  # as far as is known, where it has no draws to show that
 
 
 def mode_statistics(mode: Array) -> dict[str, Array]:
