@@ -306,5 +306,5 @@ def _draw_afresh(task: Task, shown: Candidate) -> xr.DataTree:
     fit = route_fit(task.posterior, task.settings.replace(chain_options=options)).run()
     stats = fit["sample_stats"]
     if shown.has_one_mode and fits.MODE not in stats:
-        stats[fits.MODE] = xr.ones_like(stats[fits.TOTAL], int)
+        stats[fits.MODE] = xr.ones_like(stats.dataset[fits.TOTAL], int)
     return fit

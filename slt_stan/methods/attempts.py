@@ -46,6 +46,7 @@ FAULTS = {
     Code.FEW_DRAWS: Fault("had too few effective draws", LENGTH_OPTIONS),
     Code.TREE_DEPTH: Fault("reached the tree-depth limit", ("max_treedepth",)),
 }
+_FUNNEL_WARMUP = 120  # short, since most programs with effects run this pilot for nothing
 _FEWEST_FOR_MODES = 200  # draws of a chain; with fewer, a high R-hat may be only their noise
 
 
@@ -164,7 +165,8 @@ class FitWorkspace:
         if not task.may_use("latent"):
             return None
         with resources.one_thread(), np.errstate(all="ignore"), progress.bar("A pilot run"):
-            target = task.with_options(thin=1).make_stan_target()
+            warmup = {"iter_warmup": _FUNNEL_WARMUP}
+            target = task.with_options(thin=1, **warmup).make_stan_target(warmup)
             with contextlib.suppress(NoStart):
                 return latent.find_funnel(target, task.inv_temp, task.rng.spawn(1)[0])
         return None

@@ -24,7 +24,7 @@ from slt_stan.inference.target import FREE, POSITIVE, Fractional, Target, thin
 
 _FEWEST_STATES = 8
 _MOST_DENSE = 150  # states that may all be linked, as in a non-centred series
-_PILOT_DRAWS = 100  # of each chain
+_PILOT_DRAWS = 80  # of each chain
 _CHECKED_DRAWS, _MOST_MISFIT = 16, 3  # of the pilot; nats
 _FIRST_DRAWS = 2000  # of the profiles, to which the first proposal is fitted
 
