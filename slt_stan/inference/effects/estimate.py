@@ -23,7 +23,7 @@ from slt_stan.inference.effects.scan import Scan
 from slt_stan.inference.effects.series import Series
 from slt_stan.inference.effort import Effort
 from slt_stan.inference.mixture import Mixture
-from slt_stan.inference.target import FREE, Target, centre_and_scale, thin
+from slt_stan.inference.target import FREE, Target, thin
 from slt_stan.inference.verdict import Judged
 
 M = TypeVar("M", Marginal, Series)
@@ -116,11 +116,10 @@ def prepare_modes(
 ) -> Integrated:
     """Return the estimator over all the modes that count. `surface_at` takes a start."""
     start = layout.restore(np.zeros(layout.size)) if draws is None else np.median(draws, axis=0)
-    spread = None if draws is None else centre_and_scale(draws[:, layout.outer])[1]
     modes, known = [], []
     for _ in range(_MOST_MODES):
         marginal = surface_at(start)
-        modes.append(_prepare_mode(target, marginal, start, spread, effort))
+        modes.append(_prepare_mode(target, marginal, start, effort))
         known.append((marginal, modes[-1].proposal))
         rival = rivals.find_rival(target, surface_at, known, modes[-1].positions, effort.rng)
         if rival is None:
@@ -136,11 +135,14 @@ def prepare_modes(
 
 
 def _prepare_mode(
-    target: Target, marginal: Marginal | Series, start: Array, spread: Array | None, effort: Effort
+    target: Target, marginal: Marginal | Series, start: Array, effort: Effort
 ) -> Mode:
     """Return the mode that is reached from `start`, once the integrals hold there."""
     layout = marginal.layout
-    proposal = outer.fit_proposal(marginal, start[layout.outer], spread)
+    place = start[layout.outer]
+    # Beside a series, the outer coordinates include locations, which may have any units.
+    spread = outer.measure_spread(marginal, place) if isinstance(marginal, Series) else None
+    proposal = outer.fit_proposal(marginal, place, spread)
     work = marginal.cost * (layout.size + _GRADIENT_OVERHEAD)
     min_draws = int(np.clip(_CHEAP_WORK // work, _MIN_DRAWS, _MAX_UNASKED_DRAWS))
 

@@ -40,6 +40,8 @@ _PLATEAU, _LOWEST_PLATEAU = 12, 150  # nats: between the probes, and from the mo
 _ARM_WIDENING = 1.25
 _THIN, _NO_MASS = 0.7, 0.001  # nats by which a proposal is too low; a share of the mode's mass
 
+_TRIED_SPREADS, _LEAST_BEND = np.geomspace(1e-6, 1e9, 16), 0.01  # the second is in nats
+
 _MAX_EVALUATIONS = 60  # of L-BFGS, which need only come near the mode
 # It stops once so many evaluations gain under so many nats, since Newton's steps do the rest.
 _STALL_EVALUATIONS, _STALL_GAIN = 5, 0.2
@@ -147,6 +149,21 @@ def fit_proposal(surface: Surface, start: Array, spread: Array | None = None) ->
     tables = map(_tabulate, *np.split(falls, 2))
     edges, cell_falls = map(np.array, zip(*tables, strict=True))
     return _add_arms(surface, Profiles(mode, root, mode_log_density, edges, cell_falls))
+
+
+def measure_spread(surface: Surface, start: Array) -> Array:
+    """Return each coordinate's standard deviation given the others, whatever its units."""
+    spread, axes = np.ones(len(start)), np.arange(len(start))
+    (centre,) = surface.log_density(start[None])
+    for step in _TRIED_SPREADS:
+        moves = step * np.eye(len(start))[axes]
+        sides = surface.log_density(start + np.vstack([moves, -moves])).reshape(2, -1)
+        bends = np.abs(sides.sum(axis=0) - 2 * centre)
+        spread[axes] = step / np.sqrt(np.clip(np.nan_to_num(bends, nan=np.inf), _LEAST_BEND, 100))
+        axes = axes[bends < _LEAST_BEND]
+        if not len(axes):
+            break
+    return spread
 
 
 def _add_arms(surface: Surface, profiles: Profiles) -> Profiles:
