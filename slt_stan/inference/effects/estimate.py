@@ -16,7 +16,7 @@ from slt_stan.core.weights import ImportanceWeights, log_sum
 from slt_stan.inference import verdict
 from slt_stan.inference.effects import layout as layouts
 from slt_stan.inference.effects import marginal as marginals
-from slt_stan.inference.effects import outer, rivals, series
+from slt_stan.inference.effects import outer, rivals, series, surfaces
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Estimate, Marginal, SeveralModes, Unsuited
 from slt_stan.inference.effects.scan import Scan
@@ -42,7 +42,7 @@ _HEAVY_TAIL_PATIENCE = 8  # times the first round's draws, after which a heavy t
 _MOST_MODES = 3  # of the outer coordinates. More are a sign of still others.
 
 
-class Mode(NamedTuple):
+class _Mode(NamedTuple):
     """One mode of the outer coordinates, with what it takes to integrate around it."""
 
     marginal: Marginal | Series
@@ -54,7 +54,7 @@ class Mode(NamedTuple):
 class Integrated(NamedTuple):
     """An estimator of the constant that has passed its checks."""
 
-    modes: list[Mode]
+    modes: list[_Mode]
 
     @property
     def positions(self) -> Array:
@@ -136,12 +136,12 @@ def prepare_modes(
 
 def _prepare_mode(
     target: Target, marginal: Marginal | Series, start: Array, effort: Effort
-) -> Mode:
+) -> _Mode:
     """Return the mode that is reached from `start`, once the integrals hold there."""
     layout = marginal.layout
     place = start[layout.outer]
     # Beside a series, the outer coordinates include locations, which may have any units.
-    spread = outer.measure_spread(marginal, place) if isinstance(marginal, Series) else None
+    spread = surfaces.measure_spread(marginal, place) if isinstance(marginal, Series) else None
     proposal = outer.fit_proposal(marginal, place, spread)
     work = marginal.cost * (layout.size + _GRADIENT_OVERHEAD)
     min_draws = int(np.clip(_CHEAP_WORK // work, _MIN_DRAWS, _MAX_UNASKED_DRAWS))
@@ -152,7 +152,7 @@ def _prepare_mode(
     positions = marginal.settle(pilot, tolerance, effort.rng)
     if not layout.separates(target.joint, thin(positions, _SEPARATION_DRAWS), effort.rng):
         raise Unsuited("its groups are not independent, given the other parameters")
-    return Mode(marginal, proposal, positions, min_draws)
+    return _Mode(marginal, proposal, positions, min_draws)
 
 
 def _cost_of_integrating(layout: Layout) -> float:

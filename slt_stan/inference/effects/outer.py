@@ -5,29 +5,31 @@ long tail towards zero. Where that tail leaves the axes, an arm of the proposal 
 wide Student t is mixed in, so that no weight is unbounded.
 """
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.linalg import null_space
-from scipy.optimize import minimize
 from scipy.stats import multivariate_t
 
 from slt_stan.core import Array
 from slt_stan.core.weights import log_sum
-from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
-from slt_stan.inference.metric import inverse_root
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.surfaces import (
+    FIRST_SPREAD,
+    NO_CLEAR_MODE,
+    Slice,
+    Surface,
+    optimise,
+    refine_mode,
+)
 from slt_stan.inference.mixture import Mixture
 
 _RADII = (1.2, 2.6, 4.5, 7.5, 12, 20, 35, 60)  # in standard deviations
 _DEPTH, _FLOOR = 7, 16  # nats: to which a profile is measured, and to which it is continued
 _HIGHER = 3  # nats above the mode, at which a profile shows it to be the wrong one
-_NO_CLEAR_MODE = "its scales have no clear mode"
 _CELLS = 400
 # A profile is narrower than the marginal density: a scale near zero frees its correlations.
 _POWERS, _SHARES = (1.0, 0.5), (0.6, 0.35, 0.05)  # the last share is the t's
@@ -39,30 +41,6 @@ _PROBED_DEPTHS, _ARM_DEPTHS = np.array([3.0, 5.0]), np.array([0.7, 1.5, 2.7, 4.5
 _PLATEAU, _LOWEST_PLATEAU = 12, 150  # nats: between the probes, and from the mode to the first
 _ARM_WIDENING = 1.25
 _THIN, _NO_MASS = 0.7, 0.001  # nats by which a proposal is too low; a share of the mode's mass
-
-_TRIED_SPREADS, _LEAST_BEND = np.geomspace(1e-6, 1e9, 16), 0.01  # the second is in nats
-
-_MAX_EVALUATIONS = 60  # of L-BFGS, which need only come near the mode
-# It stops once so many evaluations gain under so many nats, since Newton's steps do the rest.
-_STALL_EVALUATIONS, _STALL_GAIN = 5, 0.2
-_FAILURE_LOSS = 1e3  # nats, which send the line search back from where the density fails
-
-_MAX_NEWTON_STEPS = 8
-_FIRST_SPREAD = 0.1  # a first guess at each standard deviation
-_MAX_WIDENING = 30  # of an axis in one step, since a flat direction would have no end
-_NOISE = 0.5  # nats that a step may lose, since the density is only approximate
-# In standard deviations: the last step, and the distance left, at which the mode is near enough.
-_NEAR_STEP, _NEAR_MODE = 2, 0.7
-# An axis that is rescaled beyond these factors had its curvature measured over the wrong width.
-_MIN_RESCALING, _MAX_RESCALING = 0.3, 10
-
-
-class Surface(Protocol):
-    """A smooth log density of the outer coordinates, which are (position, coordinate)."""
-
-    def log_density(self, outer: Array) -> Array: ...
-
-    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]: ...
 
 
 @dataclass(frozen=True)
@@ -129,9 +107,9 @@ def fit_proposal(surface: Surface, start: Array, spread: Array | None = None) ->
 
     `spread` has a rough standard deviation of each coordinate, if that is known.
     """
-    units = np.diag(np.ones(len(start)) if spread is None else spread / _FIRST_SPREAD)
-    scaled = _Slice(surface, start, units)
-    offset, root, mode_log_density = _refine_mode(scaled, optimise(scaled, 0 * start)[0])
+    units = np.diag(np.ones(len(start)) if spread is None else spread / FIRST_SPREAD)
+    scaled = Slice(surface, start, units)
+    offset, root, mode_log_density = refine_mode(scaled, optimise(scaled, 0 * start)[0])
     mode, root = start + units @ offset, _align_axes(units @ root)
     rays = np.vstack([root.T, -root.T])
     falls = np.full((len(rays), len(_RADII)), np.nan)
@@ -145,25 +123,10 @@ def fit_proposal(surface: Surface, start: Array, spread: Array | None = None) ->
     else:
         raise Unsuited("the posterior of a scale has no end")
     if np.nanmin(falls) < -_HIGHER:
-        raise Unsuited(_NO_CLEAR_MODE)
+        raise Unsuited(NO_CLEAR_MODE)
     tables = map(_tabulate, *np.split(falls, 2))
     edges, cell_falls = map(np.array, zip(*tables, strict=True))
     return _add_arms(surface, Profiles(mode, root, mode_log_density, edges, cell_falls))
-
-
-def measure_spread(surface: Surface, start: Array) -> Array:
-    """Return each coordinate's standard deviation given the others, whatever its units."""
-    spread, axes = np.ones(len(start)), np.arange(len(start))
-    (centre,) = surface.log_density(start[None])
-    for step in _TRIED_SPREADS:
-        moves = step * np.eye(len(start))[axes]
-        sides = surface.log_density(start + np.vstack([moves, -moves])).reshape(2, -1)
-        bends = np.abs(sides.sum(axis=0) - 2 * centre)
-        spread[axes] = step / np.sqrt(np.clip(np.nan_to_num(bends, nan=np.inf), _LEAST_BEND, 100))
-        axes = axes[bends < _LEAST_BEND]
-        if not len(axes):
-            break
-    return spread
 
 
 def _add_arms(surface: Surface, profiles: Profiles) -> Profiles:
@@ -191,12 +154,12 @@ def _lay_arm(surface: Surface, profiles: Profiles, axis: int) -> Mixture | None:
     """
     along = np.eye(len(profiles.mode))[axis]
     across = profiles.root @ null_space(profiles.root[[axis]])
-    far = _Slice(surface, profiles.mode - _PROBED_DEPTHS[0] * along, across)
+    far = Slice(surface, profiles.mode - _PROBED_DEPTHS[0] * along, across)
     near_mode, value = optimise(far, np.zeros(across.shape[1]))
     if value < profiles.mode_log_density - _FLOOR:
         return None
     try:
-        settled, root, _ = _refine_mode(far, near_mode)
+        settled, root, _ = refine_mode(far, near_mode)
     except Unsuited:
         return None
     means = profiles.mode - np.outer(_ARM_DEPTHS, along)
@@ -208,21 +171,6 @@ def _lay_arm(surface: Surface, profiles: Profiles, axis: int) -> Mixture | None:
     masses = np.exp(heights + np.linalg.slogdet(math.sqrt(2 * math.pi) * roots)[1])
     is_thin = (heights > profiles.log_density(means) + _THIN) & (masses > _NO_MASS)
     return Mixture(np.maximum(masses, _NO_MASS), means, roots) if is_thin.any() else None
-
-
-class _Slice(NamedTuple):
-    """A surface on the plane through `origin` that the columns of `axes` span."""
-
-    whole: Surface
-    origin: Array
-    axes: Array
-
-    def log_density(self, outer: Array) -> Array:
-        return self.whole.log_density(self.origin + outer @ self.axes.T)
-
-    def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]:
-        values, gradients = self.whole.log_density_and_gradient(self.origin + outer @ self.axes.T)
-        return values, gradients @ self.axes
 
 
 def _tabulate(right: Array, left: Array) -> tuple[Array, Array]:
@@ -237,73 +185,6 @@ def _tabulate(right: Array, left: Array) -> tuple[Array, Array]:
     places, falls = np.vstack([sides[0][::-1] * [-1, 1], [0, 0], sides[1]]).T
     edges = np.sinh(np.linspace(math.asinh(places[0]), math.asinh(places[-1]), _CELLS + 1))
     return edges, PchipInterpolator(places, falls)(edges[1:] / 2 + edges[:-1] / 2)
-
-
-class _Near(Exception):
-    """The optimiser has come near enough."""
-
-
-def optimise(
-    surface: Surface, start: Array, is_done: Callable[[Array, float], bool] = lambda *_: False
-) -> tuple[Array, float]:
-    """Return a position near a mode, and its log density.
-
-    It stops early if `is_done` accepts the best position so far and its log density.
-    """
-    records = [-np.inf]  # the highest log density so far, after each evaluation
-    best = start
-
-    def loss(outer: Array) -> tuple[float, Array]:
-        nonlocal best
-        (value,), (gradient,) = surface.log_density_and_gradient(outer[None])
-        if not np.isfinite(value + gradient.sum()):
-            return _FAILURE_LOSS + abs(records[-1]) - records[-1], np.zeros(len(outer))
-        if value > records[-1]:
-            best = outer.copy()
-        records.append(max(records[-1], value))
-        has_stalled = (
-            len(records) > _STALL_EVALUATIONS
-            and records[-1] - min(records[-_STALL_EVALUATIONS], value) < _STALL_GAIN
-        )
-        if has_stalled or (value == records[-1] and is_done(best, value)):
-            raise _Near
-        return -value, -gradient
-
-    with contextlib.suppress(_Near):
-        limits = {"maxfun": _MAX_EVALUATIONS, "maxls": 8, "gtol": 1e-3, "ftol": 1e-12}
-        minimize(loss, start, jac=True, method="L-BFGS-B", options=limits)
-    return best, float(records[-1])
-
-
-def _refine_mode(surface: Surface, mode: Array) -> tuple[Array, Array, float]:
-    """Return the mode, a root of the covariance there, and its log density.
-
-    It takes Newton's steps, with differences over about a standard deviation to smooth any noise.
-    """
-    root = _FIRST_SPREAD * np.eye(len(mode))
-    (value,), (gradient,) = surface.log_density_and_gradient(mode[None])
-    if not np.isfinite(value):
-        raise Unsuited(NO_MODE)
-    for _ in range(_MAX_NEWTON_STEPS):
-        values, gradients = surface.log_density_and_gradient(mode + np.vstack([root.T, -root.T]))
-        if not np.isfinite(values).all():
-            root = root / 4
-            continue
-        ahead, behind = np.split(gradients, 2)
-        rescaling, vectors = np.linalg.eigh(inverse_root((behind - ahead) @ root / 2))
-        root = root @ (vectors * np.minimum(rescaling, _MAX_WIDENING)) @ vectors.T
-        step = root.T @ gradient
-        for share in (1, 0.3, 0.05):
-            trial = mode + share * root @ step
-            (trial_value,), (trial_gradient,) = surface.log_density_and_gradient(trial[None])
-            if trial_value > value - _NOISE:
-                mode, value, gradient = trial, trial_value, trial_gradient
-                break
-        distance = np.linalg.norm(root.T @ gradient)
-        is_near = np.linalg.norm(step) < _NEAR_STEP and distance < _NEAR_MODE
-        if is_near and rescaling.min() > _MIN_RESCALING and rescaling.max() < _MAX_RESCALING:
-            return mode, root, float(value)
-    raise Unsuited(_NO_CLEAR_MODE)
 
 
 def _align_axes(root: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.inference import peaks
-from slt_stan.inference.effects import outer
+from slt_stan.inference.effects import outer, surfaces
 from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import SeveralModes
 from slt_stan.inference.effort import CHEAP_DIMENSION
@@ -28,7 +28,7 @@ _LOW_QUANTILE = 0.1  # of the draws' log densities, below which a joint mode is 
 _BATCH_VALUES = 1_000_000
 
 
-class _Marginal(outer.Surface, Protocol):
+class _Marginal(surfaces.Surface, Protocol):
     """What the search needs of `Marginal` and of `Tempered`."""
 
     layout: Layout
@@ -83,7 +83,7 @@ def find_rival(
     beyond = _look_beyond_valleys(marginal, proposal, kinds, draws[0])
     for start in [*beyond, *modes[:_MAX_STARTS], *_generate_starts(target, layout, draws, rng)]:
         other = surface_at(start)
-        place, value = outer.optimise(
+        place, value = surfaces.optimise(
             other, start[layout.outer], functools.partial(is_known, other)
         )
         if value > lowest and not is_known(other, place, value):
