@@ -17,7 +17,7 @@ from slt_stan.core import Array
 from slt_stan.inference import bridge, missed, multimodal, peaks, tails, verdict
 from slt_stan.inference.effects import estimate as effects
 from slt_stan.inference.effects import latent, scanned
-from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
+from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Draws, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing
@@ -244,7 +244,7 @@ def by_latent_states(ratio: Ratio, effort: Effort) -> Candidate:
     effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
     explored, lower, error, _ = ratio
     if explored.has_modes or not explored.chains:
-        raise SeveralModes
+        raise Unsuited("that needs a pilot run with one mode")
     pilot = np.concatenate(explored.chains[1])
     funnel = latent.find_funnel(explored.target, 1.0, effort.rng, pilot)
     if not funnel:

@@ -148,7 +148,9 @@ def _cross_optima(density: LogDensity, optima: Array, scale: Array) -> Array:
     for point in crossed[is_high][np.argsort(-heights[is_high])]:
         if (np.abs((known - point) / scale).max(axis=1) > _OTHER_PLACE).all():
             known.append(point)
-    return np.array(known)[len(optima) :][: peaks.MAX_PEAKS]
+        if len(known) == len(optima) + peaks.MAX_PEAKS:
+            break
+    return np.array(known)[len(optima) :]
 
 
 def _escape_conflict(target: Target, inv_temp: float, starts: Array, scale: Array) -> Array:

@@ -10,7 +10,7 @@ _MIXTURES = {"log_mix": 3, "log_sum_exp": 2}  # with their numbers of arguments
 
 
 def write_components(prior: Program) -> list[str]:
-    """Return it with only the first components, and only the second, or nothing if it has none."""
+    """Return its texts with only the first components and only the second, if it has mixtures."""
     texts = [text_of(_keep(prior, side)) for side in (-2, -1)]
     return texts if texts[0] != texts[1] else []
 

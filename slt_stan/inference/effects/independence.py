@@ -8,7 +8,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import learning
-from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
+from slt_stan.inference.effects.marginal import NO_MODE, Estimate, Unsuited
 from slt_stan.inference.mixture import Mixture
 
 WARMUP = 20  # steps of each chain
@@ -45,6 +45,22 @@ def learn_proposal(drawn: Array, log_ratios: Array, start: Mixture | None) -> Mi
     if not np.isfinite(log_ratios).any():
         raise Unsuited(NO_MODE)
     return learning.learn(drawn, ImportanceWeights(log_ratios).truncate(), start)
+
+
+def sample(
+    draw: Callable[[Array, np.random.Generator], tuple[Array, Estimate]],
+    proposal: Mixture,
+    shape: tuple[int, int],
+    rng: np.random.Generator,
+) -> Array:
+    """Return chains of whole positions, in this (chain, draw) `shape`.
+
+    `draw` completes outer positions with their effects, and estimates their marginal density.
+    """
+    outer = proposal.draw(shape[0] * (WARMUP + shape[1]), rng)
+    positions, marginal = draw(outer, rng)
+    log_ratios = marginal.log_density - proposal.log_density(outer)
+    return np.asarray(positions[run_chains(log_ratios, shape[0], rng)])
 
 
 def run_chains(log_ratios: Array, chains: int, rng: np.random.Generator) -> Array:

@@ -90,10 +90,8 @@ def make_sampler(funnel: Funnel, effort: Effort) -> Callable[[tuple[int, int]], 
     )
 
     def draw(shape: tuple[int, int]) -> Array:
-        drawn = proposal.draw(shape[0] * (independence.WARMUP + shape[1]), rng)
-        values, positions = marginal.draw(drawn, rng)
-        effort.budget.spend(len(drawn))
-        states = independence.run_chains(values - proposal.log_density(drawn), shape[0], rng)
-        return np.asarray(positions[states])
+        x = independence.sample(marginal.draw, proposal, shape, rng)
+        effort.budget.spend(x[..., 0].size)
+        return x
 
     return draw

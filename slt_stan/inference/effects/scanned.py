@@ -49,11 +49,8 @@ class Scanned(NamedTuple):
 
     def draw_posterior(self, chains: int, draws: int, rng: np.random.Generator) -> Draws:
         """Return independence Metropolis chains, which cross between all the modes."""
-        outer = self.proposal.draw(chains * (independence.WARMUP + draws), rng)
-        positions, marginal = self.scan.draw(outer, rng)
-        log_ratios = marginal.log_density - self.proposal.log_density(outer)
-        states = independence.run_chains(log_ratios, chains, rng)
-        return positions[states], mode_statistics(np.ones(states.shape, int))
+        x = independence.sample(self.scan.draw, self.proposal, (chains, draws), rng)
+        return x, mode_statistics(np.ones(x.shape[:2], int))
 
 
 def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:

@@ -146,13 +146,13 @@ class Series:
             values[rows] = log_sum(log_weights.T)
         return Estimate(values, np.isinf(values))
 
-    def draw(self, outer: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Return the logs of such estimates, and positions with one of each pair, by its weight."""
+    def draw(self, outer: Array, rng: np.random.Generator) -> tuple[Array, Estimate]:
+        """Return positions with one series of each pair, chosen by weight, and those estimates."""
         values, drawn = np.full(len(outer), -np.inf), np.zeros((len(outer), self.layout.size))
         for rows, pairs, log_weights in self._weigh_pairs(outer, rng):
             chosen = (log_weights + rng.gumbel(size=log_weights.shape)).argmax(axis=1)
             values[rows], drawn[rows] = log_sum(log_weights.T), pairs[np.arange(len(rows)), chosen]
-        return values, self.layout.restore(drawn)
+        return self.layout.restore(drawn), Estimate(values, np.isinf(values))
 
     def settle(self, outer: Array, tolerance: float, rng: np.random.Generator) -> Array:
         """Return positions whose series are drawn roughly. Raise unless those are nearly normal."""
