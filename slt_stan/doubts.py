@@ -11,6 +11,7 @@ class Code(enum.StrEnum):
     # The draws
     CHAINS_DISAGREE = enum.auto()
     UNVISITED_MODE = enum.auto()
+    VANISHING_NOISE = enum.auto()
     FEW_DRAWS = enum.auto()
     DIVERGENCES = enum.auto()
     TREE_DEPTH = enum.auto()

@@ -42,13 +42,13 @@ _FIT_METHODS: dict[str, Method[FitWorkspace, Attempt]] = {
     "population": fitting.Populations(),
     "blocks": fitting.Blocks(),
     "curvature": fitting.Curvature(),
-    "latent": fitting.Latent(),
     "stan": fitting.StanChains(),
     "groups": by_groups.ByGroups(),
     "found groups": by_groups.ByFoundGroups(),
 }
 # They follow those, for as long as the fit has a fault whose remedy the user has left to us.
 _REMEDIES: tuple[Method[FitWorkspace, Attempt], ...] = (
+    remedies.Whitened(),
     remedies.Retuned(),
     remedies.AcrossModes(),
     remedies.Longer(),

@@ -18,6 +18,7 @@ from slt_stan.inference import bridge, missed, multimodal, peaks, tails, verdict
 from slt_stan.inference.effects import estimate as effects
 from slt_stan.inference.effects import latent, scanned
 from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.whitened import WhitenedChains
 from slt_stan.inference.effort import LARGEST_DIMENSION, MOST_GROWTH, Candidate, Draws, Effort
 from slt_stan.inference.exploration import Exploration, explore
 from slt_stan.inference.smc import Annealing
@@ -127,6 +128,8 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
     target.require_representable(inv_temp, np.concatenate(x))
     diverged = explored.divergent_share(x, stats)
     judged = verdict.of_bridge(run, inv_temp, target.funnels(np.concatenate(x)), diverged)
+    if not isinstance(sampler, WhitenedChains):
+        judged = judged.with_doubts(*latent.doubt_noise(target, inv_temp, np.concatenate(x)))
     judged = lower.less(verdict.with_missed(judged, missed.log_share(explored.others)))
     chains.leave_budget()
 
@@ -245,11 +248,15 @@ def by_latent_states(ratio: Ratio, effort: Effort) -> Candidate:
     explored, lower, error, _ = ratio
     if explored.has_modes or not explored.chains:
         raise Unsuited("that needs a pilot run with one mode")
-    pilot = np.concatenate(explored.chains[1])
-    funnel = latent.find_funnel(explored.target, 1.0, effort.rng, pilot)
-    if not funnel:
+    target, pilot = explored.target, explored.chains[1]
+    if not latent.are_wide(target, np.concatenate(pilot)):
         raise Unsuited("none were seen to form a funnel with their noise")
-    return _estimate_integrated(funnel.integrate(effort), lower, error, effort)
+    with contextlib.suppress(Unsuited):
+        integrated = latent.integrate(target, np.concatenate(pilot), effort)
+        return _estimate_integrated(integrated, lower, error, effort)
+    chains = WhitenedChains(target, pilot, effort.rng)
+    explored = dataclasses.replace(explored, chains=(chains, chains.draw(pilot.shape[1])))
+    return by_chains(ratio._replace(upper=explored), effort)._replace(sampler="whitened")
 
 
 def by_scanning(ratio: Ratio, effort: Effort) -> tuple[Candidate, bool]:

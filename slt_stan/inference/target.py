@@ -120,6 +120,14 @@ class Target(abc.ABC):
         """Return the coordinates of each declared parameter of these kinds, as a matrix."""
         return []
 
+    def name_axis(self, axis: int) -> str:
+        """Return the parameter that a coordinate belongs to."""
+        return f"coordinate {axis + 1}"
+
+    def make_normal_twin(self) -> "Target":
+        """Return itself with normal densities in the place of other symmetric ones."""
+        return self
+
     # Its own chains, and its own help with moving and optimising
 
     def sampler(self, inv_temp: float, starts: Array | None = None) -> Sampler | None:

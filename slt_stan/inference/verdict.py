@@ -324,6 +324,17 @@ def of_funnel(parameter: str) -> Doubt:
     )
 
 
+def of_vanishing_noise(parameter: str) -> Doubt:
+    """Return the doubt of draws that lack the tail of a noise level."""
+    return Doubt(
+        Code.VANISHING_NOISE,
+        f"The other parameters can match the data exactly, so the noise that {parameter} governs "
+        "may be near zero. NUTS cuts off that tail, so the draws overstate the noise, and a free "
+        "energy may be some tenths of a nat too high. Integrate the latent variables out, or give "
+        f"{parameter} a prior that keeps the noise from zero.",
+    )
+
+
 def is_below(one: Judged, other: Judged, precision: float) -> bool:
     """Tell whether `one` is lower than `other` by more than their errors and `precision` allow."""
     return other.value - one.value > _APART * math.hypot(one.mcse, other.mcse) + precision

@@ -1,6 +1,5 @@
 """What the methods for one fit share: the attempts so far, and what remains to be mended."""
 
-import contextlib
 import functools
 import json
 import math
@@ -19,7 +18,6 @@ from slt_stan.draws import fits
 from slt_stan.engines.schemes import Restart
 from slt_stan.inference import verdict
 from slt_stan.inference.blocks.sampler import Structure
-from slt_stan.inference.effects import latent
 from slt_stan.inference.effort import POPULATIONS, RUNG_DRAWS, Budget, Effort
 from slt_stan.inference.exploration import Exploration, explore, run_pilot_from_mode
 from slt_stan.methods.protocol import Outcome
@@ -40,13 +38,13 @@ STEP_OPTIONS = ("adapt_delta", "step_size", "adapt_engaged")
 # The gravest first.
 FAULTS = {
     Code.UNVISITED_MODE: Fault("missed a mode", ()),
+    Code.VANISHING_NOISE: Fault("cut off the tail of a noise that may vanish", ()),
     Code.CHAINS_DISAGREE: Fault("had chains that disagreed", LENGTH_OPTIONS),
     Code.FUNNEL: Fault("could not enter a funnel", ()),
     Code.DIVERGENCES: Fault("diverged", STEP_OPTIONS),
     Code.FEW_DRAWS: Fault("had too few effective draws", LENGTH_OPTIONS),
     Code.TREE_DEPTH: Fault("reached the tree-depth limit", ("max_treedepth",)),
 }
-_FUNNEL_WARMUP = 120  # short, since most programs with effects run this pilot for nothing
 _FEWEST_FOR_MODES = 200  # draws of a chain; with fewer, a high R-hat may be only their noise
 
 
@@ -157,19 +155,6 @@ class FitWorkspace:
         chains, _, _ = pilot
         assert isinstance(chains, Chains)
         return share_step_size(chains.request.restarts)
-
-    @functools.cached_property
-    def funnel(self) -> latent.Funnel | None:
-        """The latent states, if a short pilot shows that their noise may vanish."""
-        task = self.task
-        if not task.may_use("latent"):
-            return None
-        with resources.one_thread(), np.errstate(all="ignore"), progress.bar("A pilot run"):
-            warmup = {"iter_warmup": _FUNNEL_WARMUP}
-            target = task.with_options(thin=1, **warmup).make_stan_target(warmup)
-            with contextlib.suppress(NoStart):
-                return latent.find_funnel(target, task.inv_temp, task.rng.spawn(1)[0])
-        return None
 
     @functools.cached_property
     def explored(self) -> Exploration:

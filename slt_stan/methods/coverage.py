@@ -11,6 +11,7 @@ from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Miscompiled, Refused
 from slt_stan.inference import missed, unvisited, verdict
+from slt_stan.inference.effects import latent
 from slt_stan.posterior import prior_checks
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.target import StanTarget
@@ -29,7 +30,7 @@ class Coverage(NamedTuple):
     unvisited: Doubts = ()  # warnings of modes that the chains miss
     loss: Loss | None = None
     unchecked: Doubts = ()  # a warning, if the search failed
-    funnels: Doubts = ()  # warnings of funnels, which are looked for after a divergence
+    funnels: Doubts = ()  # warnings of funnels: of the noise, and after a divergence of the prior
     positions: Array | None = None  # (chain, draw, dimension), of the draws that were examined
 
     def warnings(self) -> list[Doubt]:
@@ -64,7 +65,8 @@ def examine(
         coverage = _examine(target, inv_temp, positions, seed)
         with np.errstate(all="ignore"):
             funnels = target.funnels(np.concatenate(positions)) if has_diverged else []
-        return coverage._replace(funnels=tuple(map(verdict.of_funnel, funnels)))
+        of_noise = latent.doubt_noise(target, inv_temp, np.concatenate(positions))
+        return coverage._replace(funnels=(*map(verdict.of_funnel, funnels), *of_noise))
     except Miscompiled:
         raise
     except (InputError, Refused) as why:

@@ -15,8 +15,6 @@ from slt_stan.engines.options import MAX_ITERATIONS, Options
 from slt_stan.inference import gibbs, hamiltonian, multimodal
 from slt_stan.inference.blocks import drawing as blocks
 from slt_stan.inference.blocks.sampler import Misjudged
-from slt_stan.inference.effects import latent
-from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effort import Draws, mode_statistics
 from slt_stan.inference.target import Target
 from slt_stan.methods.attempts import Attempt, FitWorkspace, choose_best
@@ -149,36 +147,6 @@ class Curvature(FitMethod):
     def draw(self, work: FitWorkspace, task: Task) -> xr.DataTree:
         work.stan_fit = task.fit_chains(work.tuned_at_mode)
         return work.stan_fit
-
-
-class Latent(FitMethod):
-    """Metropolis chains with the latent states integrated out, where their noise may vanish."""
-
-    name = "latent"
-    most_draws = 1200  # since one is worth several of NUTS
-
-    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
-        if earlier:
-            return "a faster sampler has run"
-        return "" if work.funnel else "no latent states were seen to form a funnel with their noise"
-
-    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
-        assert work.funnel
-        try:
-            with sampling_in_numpy(work):
-                sampler = latent.make_sampler(work.funnel, work.effort)
-        except Unsuited as why:
-            return Outcome([], f"the latent states cannot be integrated out: {why}")
-
-        def draw(task: Task) -> xr.DataTree:
-            with sampling_in_numpy(work):
-                x = sampler((task.options.chains, task.options.iter_sampling))
-            x = x[:, :: task.options.thin]
-            return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
-
-        task = work.task.with_default_length(self.most_draws)
-        attempt = Attempt(draw(task), task, draw)
-        return Outcome([], "its chains disagree") if attempt.is_split else attempt.as_outcome()
 
 
 class StanChains(FitMethod):

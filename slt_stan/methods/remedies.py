@@ -15,6 +15,9 @@ from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
 from slt_stan.inference import bridge, missed, multimodal, unvisited, verdict
+from slt_stan.inference.effects import latent
+from slt_stan.inference.effects.marginal import Unsuited
+from slt_stan.inference.effects.whitened import WhitenedChains
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION
 from slt_stan.inference.exploration import Exploration
 from slt_stan.inference.smc import Annealing
@@ -38,9 +41,42 @@ _MOST_TUNINGS, _TUNING_DRAWS = 5, 200  # three halvings, a deeper tree, and a lo
 _DEEPER = 2  # levels of the tree, each of which doubles the longest path
 _SEARCHED_DRAWS = 500  # of each chain, beside which missed modes are weighed
 _JUMPING_DRAWS = 1000  # of each chain, since one costs several of NUTS
+_WHITENED_DRAWS = 1600
 _MOST_LENGTHENING = 8
 _SPARE_DRAWS = 3  # times the fewest effective draws, since a short run overrates its own
 _MIXED_IN = "The chains miss a light mode, so its share of the draws was mixed in."
+
+
+class Whitened:
+    """Chains that rescale the latent states with their noise, and so follow it towards zero."""
+
+    name = "whitened"
+
+    def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
+        if Code.VANISHING_NOISE not in choose_best(earlier).open_faults:
+            return "no noise was seen to vanish"
+        return _why_no_populations(work.task)
+
+    def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
+        return unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
+
+    def _run(self, work: FitWorkspace, first: Attempt) -> Outcome[Attempt]:
+        target, shape = work.stan_target, first.view.total.shape
+        flat = target.whole.unconstrain(work.task.posterior.to_parameters(first.view.variables()))
+        try:
+            with sampling_in_numpy(work):
+                chains = WhitenedChains(target, flat.reshape(*shape, -1), work.task.rng)
+        except Unsuited as why:
+            return Outcome([], f"the latent states cannot be rescaled: {why}")
+
+        def draw(task: Task) -> xr.DataTree:
+            with sampling_in_numpy(work):
+                x = chains.draw(task.options.iter_sampling)[:, :: task.options.thin]
+            return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
+
+        remedy = "these draws are from chains that rescale the latent states with their noise"
+        task = work.task.with_default_length(_WHITENED_DRAWS)
+        return Attempt(draw(task), task, draw, remedy).as_outcome()
 
 
 class Retuned:
@@ -51,6 +87,8 @@ class Retuned:
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         if not _is_plain_nuts(choose_best(earlier)):
             return "the draws are not from NUTS"
+        if choose_best(earlier).open_faults == [Code.VANISHING_NOISE]:
+            return "it would mend none of the faults"
         return work.task.program.why_no_target
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
@@ -240,6 +278,7 @@ def _draw_tuned(
             positions, doubts, notes = _add_light_modes(explored, positions, task.rng)
         if stats["diverging"].any():
             doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
+        doubts += latent.doubt_noise(target, task.inv_temp, np.concatenate(positions))
         positions = target.to_original(positions)
     fit = task.fit_at(positions, stats, "nuts", doubts)
     fit.attrs |= {

@@ -76,6 +76,10 @@ class StanTarget(Target):
     def matrices(self, *kinds: int) -> list[Array]:
         return coordinates.list_matrices(self._program.source, self.whole, kinds)
 
+    def name_axis(self, axis: int) -> str:
+        located = coordinates.locate(self._program.source, self.whole)
+        return next(each.name for each in located if axis in each.coordinates)
+
     def starts(self, rng: np.random.Generator) -> list[Array]:
         """Return the user's inits as positions, with what they leave out drawn at random."""
         starts = []

@@ -136,7 +136,7 @@ class ProgramPosterior(Posterior):
 
     @property
     def samplers(self) -> tuple[str, ...]:
-        return "blocks", "curvature", "latent", "stan"
+        return "blocks", "curvature", "stan"
 
     @property
     def is_vetted(self) -> bool:

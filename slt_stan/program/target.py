@@ -1,6 +1,7 @@
 """A user's program as a target: checked as it is sampled, and reparameterised where that helps."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import extreme_shapes, funnels, runaways
 from slt_stan.results import InputError, StanError
-from slt_stan.split import components
+from slt_stan.split import components, normal_twin
 
 if TYPE_CHECKING:
     from slt_stan.program.posterior import ProgramPosterior
@@ -61,6 +62,18 @@ class ProgramTarget(StanTarget):
                 bound = choice.frugal_interpreter().bind(prior.with_text(text), data, 0, 1)
                 found.append(peaks.optimise(bound.density, start[None], scale, 50, 0.01).position)
         return found
+
+    def make_normal_twin(self) -> "ProgramTarget":
+        source = self._program.source
+        text = normal_twin.write_normal_twin(source.without("generated quantities").parse())
+        if not text or choice.complaint(text):
+            return self
+        program = dataclasses.replace(self._program, source=source.with_text(text), original=None)
+        twin = ProgramTarget(self._posterior, self._engine, program, self.options, self._seed)
+        with contextlib.suppress(Refused):
+            twin.whole.dimension()
+            return twin
+        return self
 
     def constraints(self) -> Array:
         return coordinates.list_kinds(self._program.source, self.whole)

@@ -1,97 +1,112 @@
-"""A posterior with its normal latent states integrated out, where their noise may vanish.
+"""Latent states whose noise may vanish: the sign of it in draws, and where those states lie.
 
 If the states can match the data exactly, the noise may be near zero. Its funnel lies in the
 likelihood, so no change of the prior's form opens it, and NUTS cuts it off with hardly a sign.
 The marginal density of the other parameters has no funnel.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference import learning
-from slt_stan.inference.effects import independence, series
+from slt_stan.doubts import Doubt
+from slt_stan.inference import verdict
+from slt_stan.inference.effects import series
 from slt_stan.inference.effects.estimate import MOST_OUTER, Integrated, prepare_modes
-from slt_stan.inference.effects.marginal import SeveralModes, Unsuited
+from slt_stan.inference.effects.layout import Layout
+from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effects.series import Band, Series
 from slt_stan.inference.effort import Effort
-from slt_stan.inference.mixture import Mixture
-from slt_stan.inference.target import FREE, POSITIVE, Fractional, Target, thin
+from slt_stan.inference.target import FREE, POSITIVE, Target, thin
 
 _FEWEST_STATES = 8
 _MOST_DENSE = 150  # states that may all be linked, as in a non-centred series
-_PILOT_DRAWS = 80  # of each chain
+_FEW_OUTER = 6  # coordinates, beyond which a dense band is cheaper than a poor proposal
 _CHECKED_DRAWS, _MOST_MISFIT = 16, 3  # of the pilot; nats
-_FIRST_DRAWS = 2000  # of the profiles, to which the first proposal is fitted
+_LINEAR_RTOL = 1e-8
+
+_EXAMINED_DRAWS = 800
+_LEAST_CORRELATION = 0.8  # of the log likelihood with the logarithm of the noise
+_LOOSE = 0.22  # the sd of that logarithm, from which about a hundredth of the mass is near zero
+_LOW_SHARE = 0.3  # of the draws, those with the least noise
+_STILL_RISING = 0.85  # the log likelihood's slope among those, over its slope among all
+_STEEP_PRIOR = 3.5  # nats for each unit of the logarithm, by which a prior rules out a zero
 
 
-class Funnel(NamedTuple):
-    """A density whose latent states may form a funnel with their noise."""
+def are_wide(target: Target, x: Array) -> bool:
+    """Tell whether the log likelihood of these posterior draws varies as it does in a funnel.
 
-    target: Target  # with its likelihood tempered already
-    band: Band
-    draws: Array  # which lack the funnel's neck
-
-    def integrate(self, effort: Effort) -> Integrated:
-        """Return the modes of the marginal density, or raise `Unsuited`."""
-        along = functools.partial(Series, self.target.joint, self.band)
-        some = thin(self.draws, _CHECKED_DRAWS)
-        if not (along(some[0]).measure_misfit(some) < _MOST_MISFIT).all():
-            raise Unsuited("they are too far from normal, given the other parameters")
-        return prepare_modes(self.target, self.band.layout, along, effort, self.draws)
-
-
-def find_funnel(
-    target: Target, inv_temp: float, rng: np.random.Generator, draws: Array | None = None
-) -> Funnel | None:
-    """Return the funnel, if these draws show a sign of one. Without any, it runs a pilot."""
-    band = _find_states(target, rng)
-    if not band or band.layout.shared > MOST_OUTER:
-        return None
-    if draws is None:
-        sampler = target.sampler(inv_temp)
-        assert sampler
-        draws = np.concatenate(sampler.draw(_PILOT_DRAWS))
-    # Elsewhere each parameter adds about a half to this variance, or less.
-    is_wide = (inv_temp * target.points(draws).total).var() > draws.shape[1]
-    return Funnel(Fractional(target, inv_temp), band, draws) if is_wide else None
-
-
-def _find_states(target: Target, rng: np.random.Generator) -> Band | None:
-    """Return the band of the longest parameters, if they have one."""
-    kinds = target.constraints()
-    if kinds is None or not target.has_quick_gradients():
-        return None
-    longest = max((max(matrix.shape) for matrix in target.matrices(FREE, POSITIVE)), default=0)
-    lags = (*series.LAGS, _MOST_DENSE) if len(kinds) <= _MOST_DENSE + MOST_OUTER else series.LAGS
-    return series.find_band(target, len(kinds), max(longest // 2, _FEWEST_STATES), lags, rng)
-
-
-def make_sampler(funnel: Funnel, effort: Effort) -> Callable[[tuple[int, int]], Array]:
-    """Return a function that draws independence Metropolis chains of a (chain, draw) shape.
-
-    Raises `Unsuited` if a check fails.
+    Elsewhere each parameter adds about a half to its variance, or less.
     """
-    # It has a stream of its own, so that a failed attempt changes no later draw.
-    rng = effort.rng.spawn(1)[0]
-    (marginal, profiles, *_), *others = funnel.integrate(dataclasses.replace(effort, rng=rng)).modes
-    if others:
-        raise SeveralModes
-    assert isinstance(marginal, Series)
-    first = learning.learn(profiles.draw(_FIRST_DRAWS, rng), np.ones(_FIRST_DRAWS))
-    if arms := profiles.arms:  # whose far ends have too few draws to be learnt
-        first = Mixture.blend([(1, first), (1, arms.with_weights(np.sqrt(arms.weight)))])
-    proposal, _ = independence.cover(
-        lambda drawn: marginal.estimate(drawn, rng).log_density, first, rng
+    return bool(target.points(thin(x, _EXAMINED_DRAWS)).total.var() > x.shape[1])
+
+
+@np.errstate(all="ignore")
+def doubt_noise(target: Target, inv_temp: float, x: Array) -> list[Doubt]:
+    """Return a doubt if these draws of NUTS have a noise level that nothing keeps from zero."""
+    dimension = x.shape[1]
+    # A tempered likelihood no longer makes up for the narrowness of the neck.
+    if inv_temp != 1 or dimension <= _FEWEST_STATES or not are_wide(target, x):
+        return []
+    x, _, total, prior_score, _ = target.points(thin(x, _EXAMINED_DRAWS))
+    correlations = np.nan_to_num((total - total.mean()) @ x / x.std(axis=0) / total.std() / len(x))
+    axis = int(np.abs(correlations).argmax())
+    if abs(correlations[axis]) < _LEAST_CORRELATION:
+        return []
+    sign = np.sign(correlations[axis])
+    depth = sign * x[:, axis]
+    is_low = depth >= np.quantile(depth, 1 - _LOW_SHARE)
+    # This counts the observations that the states match, or half of them along a variance.
+    slope = np.polyfit(depth, total, 1)[0]
+    is_loose = slope < dimension and total.std() > _LOOSE * min(2 * slope, dimension)
+    is_open = (
+        np.cov(depth[is_low], total[is_low])[0, 1] >= _STILL_RISING * slope * depth[is_low].var()
+        and -sign * prior_score[is_low, axis].mean() < _STEEP_PRIOR
     )
+    return [verdict.of_vanishing_noise(target.name_axis(axis))] if is_loose and is_open else []
 
-    def draw(shape: tuple[int, int]) -> Array:
-        x = independence.sample(marginal.draw, proposal, shape, rng)
-        effort.budget.spend(x[..., 0].size)
-        return x
 
-    return draw
+def integrate(target: Target, draws: Array, effort: Effort) -> Integrated:
+    """Return the modes of the marginal density, or raise `Unsuited`."""
+    band = find_states(target, np.median(draws, axis=0), effort.rng)
+    along = functools.partial(Series, target.joint, band)
+    some = thin(draws, _CHECKED_DRAWS)
+    if not (along(some[0]).measure_misfit(some) < _MOST_MISFIT).all():
+        raise Unsuited("they are too far from normal, given the other parameters")
+    return prepare_modes(target, band.layout, along, effort, draws)
+
+
+def find_states(target: Target, centre: Array, rng: np.random.Generator) -> Band:
+    """Return the band of the longest parameters at the posterior's centre, or raise `Unsuited`."""
+    if target.constraints() is None or not target.has_quick_gradients():
+        raise Unsuited("that needs a smooth program on the interpreter")
+    longest = max((max(matrix.shape) for matrix in target.matrices(FREE, POSITIVE)), default=0)
+    lags = (*series.LAGS, _MOST_DENSE) if len(centre) <= _MOST_DENSE + MOST_OUTER else series.LAGS
+    band = series.find_band(target, centre, max(longest // 2, _FEWEST_STATES), lags, rng)
+    if not band:
+        raise Unsuited("there are none, or too many that are all linked")
+    is_dense = band.lag == band.layout.width - 1
+    if is_dense or (band.layout.shared > _FEW_OUTER and len(centre) <= _MOST_DENSE):
+        band = _add_linear_coordinates(target, band, rng)
+    if band.layout.shared > MOST_OUTER:
+        raise Unsuited(f"there are over {MOST_OUTER} other parameters")
+    return band
+
+
+def _add_linear_coordinates(target: Target, band: Band, rng: np.random.Generator) -> Band:
+    """Return a dense band, with the other coordinates in which the density stays quadratic.
+
+    The first level of a non-centred series is one. Left outside, it would keep the funnel.
+    """
+    outer, (states,) = band.layout.outer, band.layout.blocks
+    point, direction = rng.uniform(0.1, 0.4, (2, band.layout.dimension))
+    for axis in band.layout.outer:
+        tried = np.r_[axis, states]
+        x = np.tile(point, (3, 1))
+        x[:, tried] += np.outer([-1, 0, 1], direction[tried])
+        scores = target.joint(x)[1][:, tried]
+        is_linear = np.abs(np.diff(scores, 2, axis=0)) <= _LINEAR_RTOL * np.abs(scores).max(axis=0)
+        if is_linear.all() and len(outer) > 1:
+            outer, states = outer[outer != axis], tried
+    return band._replace(layout=Layout(outer, states[:0], states[None]), lag=len(states) - 1)

@@ -5,8 +5,9 @@ The series is drawn from its normal approximation and weighed by the exact densi
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ _MOST_SCATTER = 1.0  # of the log weights, in nats
 _FAR = np.array([3, -3, 10, -10, 30, -30])  # conditional sd at which the density must stay concave
 
 
-class _Normal(NamedTuple):
+class Normal(NamedTuple):
     """The approximation at one outer position."""
 
     mode: Array  # arranged
@@ -50,6 +51,25 @@ class _Normal(NamedTuple):
         """Each state's standard deviation, given all the others."""
         return np.asarray(1 / np.linalg.norm(self.root, axis=0))
 
+    def whiten(self, arranged: Array) -> Array:
+        """Return a position's states as standard normal values."""
+        return self._apply(linalg.blas.dtbmv, arranged - self.mode)
+
+    def to_offset(self, whitened: Array) -> Array:
+        """Return the offset from the mode that these standard normal values stand for."""
+        return self._apply(linalg.blas.dtbsv, whitened)
+
+    def to_force(self, score: Array) -> Array:
+        """Return a gradient with respect to the standard normal values."""
+        return self._apply(functools.partial(linalg.blas.dtbsv, trans=1), score)
+
+    def _apply(self, routine: Callable[..., Array], arranged: Array) -> Array:
+        """Return what a banded BLAS routine makes of the states, with 0 for the rest."""
+        lag, count = len(self.root) - 1, self.root.shape[1]
+        result = np.zeros_like(arranged)
+        result[-count:] = routine(lag, self.root, arranged[-count:])
+        return result
+
 
 class Band(NamedTuple):
     """Where a density's latent states lie, and how they are linked."""
@@ -61,22 +81,22 @@ class Band(NamedTuple):
 
 def find(target: Target, dimension: int, rng: np.random.Generator) -> Band | None:
     """Return the band of a long series, if the target has one."""
-    band = find_band(target, dimension, _SHORTEST, LAGS, rng)
+    band = find_band(target, rng.uniform(0.1, 0.4, dimension), _SHORTEST, LAGS, rng)
     return band if band and band.is_chain else None
 
 
 def find_band(
-    target: Target, dimension: int, shortest: int, lags: Sequence[int], rng: np.random.Generator
+    target: Target, position: Array, shortest: int, lags: Sequence[int], rng: np.random.Generator
 ) -> Band | None:
-    """Return the band of the parameters of at least this length, if a lag serves."""
+    """Return the band of the parameters of at least this length, if a lag serves there."""
     by_time = [m if len(m) > m.shape[1] else m.T for m in target.matrices(FREE, POSITIVE)]
     by_time = [matrix for matrix in by_time if len(matrix) >= shortest]
     if not by_time:
         return None
     times = np.concatenate([np.arange(-len(m), 0).repeat(m.shape[1]) for m in by_time])
     states = np.concatenate([m.ravel() for m in by_time])[np.argsort(times, kind="stable")]
-    layout = Layout(np.setdiff1d(np.arange(dimension), states), states[:0], states[None])
-    density, point = layout.density(target.joint), rng.uniform(0.1, 0.4, (1, dimension))
+    layout = Layout(np.setdiff1d(np.arange(len(position)), states), states[:0], states[None])
+    density, point = layout.density(target.joint), layout.arrange(position[None])
     direction = np.r_[np.zeros(layout.shared), rng.uniform(1, 2, len(states))]
     (score, moved) = density(point + _PROBE_STEP * np.outer([0, 1], direction))[1]
     product = (score - moved)[layout.shared :] / _PROBE_STEP
@@ -119,20 +139,29 @@ class Series:
         """The number of gradients that one outer position takes."""
         return 3 * (2 * self._lag + 2)
 
+    def approximate(self, outer: Array) -> list[Normal | None]:
+        """Return the approximation at each position, or None where Newton's method fails."""
+        batches = self.layout.batches(len(outer), self.cost)
+        return [normal for rows in batches for normal in self._fit_batch(outer[rows])]
+
+    def anchor_at(self, outer: Array) -> None:
+        """Look for modes from the one at this outer position, if it is the best so far."""
+        (normal,) = self.approximate(outer[None])
+        if normal and (value := normal.log_density + normal.log_volume) > self._anchor_log_density:
+            self._anchor, self._anchor_log_density = normal.mode, value
+            self._widths = normal.widths
+
     def log_density(self, outer: Array) -> Array:
         """Return Laplace's approximation."""
-        normals = self._fit(outer)
+        normals = self.approximate(outer)
         return np.array(
             [each.log_density + each.log_volume if each else -np.inf for each in normals]
         )
 
     def log_density_and_gradient(self, outer: Array) -> tuple[Array, Array]:
         """Return it with its gradient. A single position that is the best so far is the anchor."""
-        if len(outer) == 1 and (normal := self._fit(outer)[0]):
-            value = normal.log_density + normal.log_volume
-            if value > self._anchor_log_density:
-                self._anchor, self._anchor_log_density = normal.mode, value
-                self._widths = normal.widths
+        if len(outer) == 1:
+            self.anchor_at(outer[0])
         count = outer.shape[1]
         steps = _OUTER_STEP * np.vstack([np.eye(count), -np.eye(count), np.zeros(count)])
         values = self.log_density(np.concatenate(outer[:, None] + steps)).reshape(len(outer), -1)
@@ -142,21 +171,17 @@ class Series:
     def estimate(self, outer: Array, rng: np.random.Generator) -> Estimate:
         """Return unbiased estimates, each from a mirrored pair of draws of the series."""
         values = np.full(len(outer), -np.inf)
-        for rows, _, log_weights in self._weigh_pairs(outer, rng):
-            values[rows] = log_sum(log_weights.T)
+        for rows in self.layout.batches(len(outer), self.cost):
+            fitted = zip(rows, self.approximate(outer[rows]), strict=True)
+            pairs = {row: self._draw_pair(normal, rng) for row, normal in fitted if normal}
+            if pairs:
+                x, log_proposal = map(np.array, zip(*pairs.values(), strict=True))
+                values[list(pairs)] = log_sum(self._density(x)[0].T) - math.log(2) - log_proposal
         return Estimate(values, np.isinf(values))
-
-    def draw(self, outer: Array, rng: np.random.Generator) -> tuple[Array, Estimate]:
-        """Return positions with one series of each pair, chosen by weight, and those estimates."""
-        values, drawn = np.full(len(outer), -np.inf), np.zeros((len(outer), self.layout.size))
-        for rows, pairs, log_weights in self._weigh_pairs(outer, rng):
-            chosen = (log_weights + rng.gumbel(size=log_weights.shape)).argmax(axis=1)
-            values[rows], drawn[rows] = log_sum(log_weights.T), pairs[np.arange(len(rows)), chosen]
-        return self.layout.restore(drawn), Estimate(values, np.isinf(values))
 
     def settle(self, outer: Array, tolerance: float, rng: np.random.Generator) -> Array:
         """Return positions whose series are drawn roughly. Raise unless those are nearly normal."""
-        normals = list(filter(None, self._fit(outer[:_ROUGH_DRAWS])))
+        normals = list(filter(None, self.approximate(outer[:_ROUGH_DRAWS])))
         if not normals:
             raise Unsuited(NO_MODE)
         some = np.tile(outer[:_CHECKED_DRAWS], (2, 1))
@@ -172,22 +197,21 @@ class Series:
     def finds_modes(self, positions: Array) -> bool:
         """Return whether no position is higher than the mode that it finds at the same scales."""
         arranged = self.layout.arrange(positions)
-        normals = self._fit(arranged[:, : self.layout.shared])
+        normals = self.approximate(arranged[:, : self.layout.shared])
         heights = np.array([each.log_density if each else -np.inf for each in normals])
         return bool((heights > self._density(arranged)[0] - _SAME_MODE_NATS).all())
 
     def measure_misfit(self, positions: Array) -> Array:
         """Return how far each position's log density is from that of the normal approximation."""
-        arranged, shared = self.layout.arrange(positions), self.layout.shared
+        arranged = self.layout.arrange(positions)
         expected = np.full(len(positions), -np.inf)
-        for row, normal in enumerate(self._fit(arranged[:, :shared])):
+        for row, normal in enumerate(self.approximate(arranged[:, : self.layout.shared])):
             if normal:
-                offsets = (arranged[row] - normal.mode)[shared:]
-                z = linalg.blas.dtbmv(self._lag, normal.root, offsets)
+                z = normal.whiten(arranged[row])
                 expected[row] = normal.log_density - z @ z / 2
         return np.asarray(np.abs(self._density(arranged)[0] - expected))
 
-    def _is_concave(self, normal: _Normal) -> bool:
+    def _is_concave(self, normal: Normal) -> bool:
         """Tell whether the density stays concave far away. Heavy tails allow further modes."""
         signs = np.resize([1, -1], self.layout.width)
         x = np.tile(normal.mode, (2 * len(_FAR), 1))
@@ -198,32 +222,14 @@ class Series:
         bands = _measure_bands(self._density, x, scores, _STEP * normal.widths, self._lag)
         return all(_factorise(band) is not None for band in bands[np.isfinite(values)])
 
-    def _weigh_pairs(
-        self, outer: Array, rng: np.random.Generator
-    ) -> Iterator[tuple[list[int], Array, Array]]:
-        """Yield batches: the rows that have a mode, their pairs of draws, and the log weights."""
-        for rows in self.layout.batches(len(outer), self.cost):
-            fitted = zip(rows, self._fit(outer[rows]), strict=True)
-            pairs = {row: self._draw_pair(normal, rng) for row, normal in fitted if normal}
-            if pairs:
-                x, log_proposal = map(np.array, zip(*pairs.values(), strict=True))
-                yield list(pairs), x, self._density(x)[0] - math.log(2) - log_proposal[:, None]
-
-    def _draw_pair(self, normal: _Normal, rng: np.random.Generator) -> tuple[Array, float]:
+    def _draw_pair(self, normal: Normal, rng: np.random.Generator) -> tuple[Array, float]:
         """Return two arranged positions that mirror each other, and their log density as draws."""
         z = rng.standard_normal(self.layout.width)
-        offset = np.r_[
-            np.zeros(self.layout.shared), linalg.solve_banded((0, self._lag), normal.root, z)
-        ]
+        offset = normal.to_offset(np.r_[np.zeros(self.layout.shared), z])
         return normal.mode + np.outer([1, -1], offset), -normal.log_volume - float(z @ z) / 2
 
-    def _fit(self, outer: Array) -> list[_Normal | None]:
-        """Return the approximation at each position, or None where Newton's method fails."""
-        batches = self.layout.batches(len(outer), self.cost)
-        return [normal for rows in batches for normal in self._fit_batch(outer[rows])]
-
-    def _fit_batch(self, outer: Array) -> list[_Normal | None]:
-        shared, normals = self.layout.shared, list[_Normal | None]([None] * len(outer))
+    def _fit_batch(self, outer: Array) -> list[Normal | None]:
+        shared, normals = self.layout.shared, list[Normal | None]([None] * len(outer))
         x = np.hstack([outer, np.tile(self._anchor[shared:], (len(outer), 1))])
         values, scores = self._density(x)
         steps = np.zeros_like(x)
@@ -235,7 +241,7 @@ class Series:
                 if (root := roots[row]) is not None:
                     newton = linalg.cho_solve_banded((root, False), scores[row, shared:])
                     if newton @ scores[row, shared:] < _CLOSE:
-                        normals[row] = _Normal(x[row], values[row], root)
+                        normals[row] = Normal(x[row], values[row], root)
                     else:
                         steps[row, shared:] = newton
                         going.append(row)

@@ -1,0 +1,139 @@
+"""Chains whose latent states are held in units of their normal approximation, given the rest.
+
+In those units the states keep their size as their noise vanishes, so the chains meet no funnel.
+The approximation is only a change of variables. A poor one costs speed alone.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from slt_stan.core import Array
+from slt_stan.inference import leapfrog, learning
+from slt_stan.inference.effects import latent
+from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
+from slt_stan.inference.effects.series import Normal, Series
+from slt_stan.inference.mixture import Mixture
+from slt_stan.inference.target import Target, thin
+
+_AT_ONCE = 16  # chains
+_WINDOWS = (20, 40, 60)  # of the warm-up, in sweeps; the proposal is fitted after each
+_FIRST_DRAWS = 400  # of those that it is given, to which the first proposal is fitted
+_SWEEPS_PER_DRAW = 6  # about as many as make one independent draw, for the proposal's fit
+_WIDE, _WIDER_FOR_SKEW, _WIDE_SHARE = 1.2, 2, 0.25  # of a wider copy of the proposal
+_WALKS = (0.15, 1.5)  # the range of a random step, in differences of two draws of the proposal
+_STEPS = (0.4, 1.2)  # the range of a leapfrog step, times the fourth root of the number of states
+_LEAPFROGS = 5
+
+
+class _Units(NamedTuple):
+    """A `leapfrog.Whitening` with each chain's own approximation. It moves only the states."""
+
+    normals: list[Normal]
+
+    def to_force(self, scores: Array) -> Array:
+        return np.array(list(map(Normal.to_force, self.normals, scores)))
+
+    def to_velocity(self, momenta: Array) -> Array:
+        return np.array(list(map(Normal.to_offset, self.normals, momenta)))
+
+
+class WhitenedChains:
+    """An `inference.target.Sampler` of the posterior, which goes on from these chains' draws.
+
+    Raises `Unsuited` unless it has latent states with a normal approximation.
+    """
+
+    def __init__(self, target: Target, draws: Array, rng: np.random.Generator) -> None:
+        twin, centre = target.make_normal_twin(), np.median(draws, axis=(0, 1))
+        band = latent.find_states(twin, centre, rng)
+        self._layout, self._rng = band.layout, rng
+        self._density = band.layout.density(target.joint)
+        self._series = Series(twin.joint, band, centre)
+        self._series.anchor_at(centre[band.layout.outer])
+        # A few chains cost as much as many, so each is made of copies laid end to end.
+        self._chains, copies = len(draws), math.ceil(_AT_ONCE / len(draws))
+        starts = np.concatenate(draws[:, np.linspace(-1, -draws.shape[1], copies).astype(int)])
+        self._state = leapfrog.State.at(self._density, band.layout.arrange(starts))
+        self._normals = list(filter(None, self._series.approximate(self._outer)))
+        if len(self._normals) < len(starts):
+            raise Unsuited(NO_MODE)
+        self.stats: dict[str, Array] = {}
+        self._learn(thin(np.concatenate(draws), _FIRST_DRAWS))
+        windows = []
+        for sweeps in _WINDOWS:
+            windows.append(np.concatenate(self._sweep(sweeps)))
+            self._learn(np.vstack(windows))
+
+    def draw(self, count: int) -> Array:
+        """Return `count` more draws of each chain, as (chain, draw, dimension)."""
+        x = self._sweep(math.ceil(count * self._chains / len(self._normals)))
+        self.stats = {"diverging": np.zeros((self._chains, count), bool)}
+        return x.reshape(self._chains, -1, x.shape[2])[:, :count]
+
+    def tune(self, has_boundary: bool) -> bool:
+        return False
+
+    def _sweep(self, count: int) -> Array:
+        """Return the positions of every copy after each of so many sweeps."""
+        drawn = []
+        for move in itertools.islice(itertools.cycle([self._jump, self._walk]), count):
+            move()
+            self._move_states()
+            drawn.append(self._state.position.copy())
+        return self._layout.restore(np.stack(drawn, axis=1))
+
+    @property
+    def _outer(self) -> Array:
+        return self._state.position[:, : self._layout.shared]
+
+    def _learn(self, x: Array) -> None:
+        """Fit the proposal of the outer coordinates to these positions."""
+        outer = x[:, self._layout.outer]
+        learnt = learning.learn(outer, np.full(len(x), 1 / _SWEEPS_PER_DRAW))
+        # A chain sticks in a tail that the proposal lacks, and skew is the sign of a long one.
+        widening = _WIDE + _WIDER_FOR_SKEW * np.abs(stats.skew(outer))
+        wide = Mixture(learnt.weight, learnt.mean, widening[:, None] * learnt.root)
+        self._proposal = Mixture.blend([(1 - _WIDE_SHARE, learnt), (_WIDE_SHARE, wide)])
+
+    def _jump(self) -> None:
+        drawn = self._proposal.draw(len(self._normals), self._rng)
+        back, forth = map(self._proposal.log_density, (self._outer, drawn))
+        self._move_outer(drawn, back - forth)
+
+    def _walk(self) -> None:
+        """Take a random step, which also leads along a tail that the proposal lacks."""
+        one, other = np.split(self._proposal.draw(2 * len(self._normals), self._rng), 2)
+        self._move_outer(self._outer + self._draw_sizes(_WALKS) * (one - other), np.zeros(len(one)))
+
+    def _move_outer(self, outer: Array, log_ratios: Array) -> None:
+        """Propose these outer coordinates, with each chain's states the same in its new units."""
+        x, normals = self._state.position.copy(), self._series.approximate(outer)
+        for chain, (old, new) in enumerate(zip(self._normals, normals, strict=True)):
+            if new:
+                x[chain] = new.mode + new.to_offset(old.whiten(x[chain]))
+            log_ratios[chain] += new.log_volume - old.log_volume if new else -math.inf
+        end = leapfrog.State.at(self._density, x)
+        for chain in self._take(end, log_ratios + end.log_density - self._state.log_density):
+            self._normals[chain] = normals[chain] or self._normals[chain]
+
+    def _move_states(self) -> None:
+        step = self._draw_sizes(_STEPS) / self._layout.width**0.25
+        paths = leapfrog.Paths(self._state, _Units(self._normals), step, self._rng)
+        paths.follow(self._density, _LEAPFROGS)
+        end, errors = paths.finish(self._density)
+        self._take(end, -errors)
+
+    def _take(self, proposed: leapfrog.State, log_ratios: Array) -> Array:
+        """Move the chains whose proposals are accepted, and return their numbers."""
+        chains = np.flatnonzero(leapfrog.accept(log_ratios, self._rng))
+        for values, new in zip(self._state, proposed, strict=True):
+            values[chains] = new[chains]
+        return chains
+
+    def _draw_sizes(self, limits: tuple[float, float]) -> Array:
+        """Return a size for each chain, as a column, that is uniform on the log scale."""
+        return np.exp(self._rng.uniform(*np.log(limits), (len(self._normals), 1)))
