@@ -6,6 +6,8 @@ from scipy import special, stats
 
 import slt_stan as slt
 from slt_stan.core import mcse
+from slt_stan.doubts import Code, has_code
+from slt_stan.draws.fits import Fit
 from tests.helpers import assert_agrees
 from tests.oracles.grid import midpoints
 
@@ -46,8 +48,8 @@ def log_masses(y):
     return total + np.log(0.05 * 0.02)
 
 
-def assert_has_exact_noise(fit, y):
-    shares = special.softmax(log_masses(y)).sum(axis=1, keepdims=True)
+def assert_has_exact_noise(fit, masses):
+    shares = special.softmax(masses).sum(axis=1, keepdims=True)
     drawn = np.log(fit["posterior"]["s"].values)
     for values, exact in ((drawn, LOG_NOISE), (1.0 * (drawn < -3), LOG_NOISE < -3)):
         found = slt.Estimate(values.mean(), mcse.standard_error(values))
@@ -58,8 +60,8 @@ def assert_has_exact_noise(fit, y):
 def test_a_fit_has_the_tail_of_a_noise_that_may_vanish(form):
     data = walk(45, 0.3)
     fit = slt.sample(level(form), data, seed=1)
-    assert fit.attrs["sampler"] == "latent"
-    assert_has_exact_noise(fit, data["y"])
+    assert fit.attrs["sampler"] == "whitened"
+    assert_has_exact_noise(fit, log_masses(data["y"]))
 
 
 @pytest.mark.parametrize(("form", "n"), [("centred", 200), ("non-centred", 45), ("positive", 60)])
@@ -69,7 +71,71 @@ def test_the_free_energy_and_its_fit_have_that_tail(form, n):
     assert result.attrs["method"] == "effects" and not result.warnings
     assert_agrees(result, -special.logsumexp(log_masses(data["y"])), mcse_below=0.012)
     if form == "centred":
-        assert_has_exact_noise(result.fit, data["y"])
+        assert_has_exact_noise(result.fit, log_masses(data["y"]))
+
+
+# Each value has a normal part of a known width, and a noise of another shape.
+SHAPED = {
+    "student_t(4, ": stats.t(4),
+    "double_exponential(": stats.laplace(),
+    "logistic(": stats.logistic(),
+}
+OFFSETS = np.random.default_rng(8).normal(0, 1.05, 36)
+
+
+def shaped(density, prior="normal(0, 1)"):
+    return slt.StanModel(
+        "data { int N; vector[N] y; } parameters { real<lower=0> s; vector[N] z; } "
+        f"model {{ s ~ {prior}; z ~ std_normal(); y ~ {density}z, s); }}",
+        observed="y",
+    )
+
+
+def log_shaped_masses(noise):
+    """By quadrature over the noise's quantiles, for each LOG_NOISE."""
+    errors = np.exp(LOG_NOISE) * noise.ppf(midpoints(0, 1, 2000))
+    total = sum(np.log(stats.norm.pdf(y - errors).mean(axis=1, keepdims=True)) for y in OFFSETS)
+    return total + stats.halfnorm.logpdf(np.exp(LOG_NOISE)) + LOG_NOISE + np.log(0.05)
+
+
+@pytest.mark.parametrize("density", SHAPED)
+def test_a_noise_that_is_not_normal_has_its_tail_too(density):
+    model, data, masses = (
+        shaped(density),
+        {"N": 36, "y": OFFSETS},
+        log_shaped_masses(SHAPED[density]),
+    )
+    fit = slt.sample(model, data, seed=1)
+    assert not has_code(Fit(fit).warnings, Code.VANISHING_NOISE)
+    assert_has_exact_noise(fit, masses)
+    result = slt.free_energy(model, data, seed=1)
+    assert not result.warnings
+    assert_agrees(result, -special.logsumexp(masses), mcse_below=0.06)
+
+
+def test_nuts_that_was_asked_for_warns_of_the_tail_that_it_lacks():
+    fit = slt.sample(level("centred"), walk(45, 0.3), seed=1, sampler="nuts")
+    assert any("the noise that s governs" in text for text in Fit(fit).warnings)
+
+
+def test_a_prior_that_keeps_the_noise_from_zero_gives_no_warning():
+    model = shaped("normal(", prior="lognormal(-1, 0.26)")
+    fit = slt.sample(model, {"N": 36, "y": OFFSETS}, seed=1, sampler="nuts")
+    assert np.log(fit["posterior"]["s"]).std() > 0.22
+    assert not has_code(Fit(fit).warnings, Code.VANISHING_NOISE)
+
+
+def test_a_regression_with_few_spare_rows_gives_no_warning():
+    model = slt.StanModel(
+        """data { matrix[30, 24] X; vector[30] y; } parameters { real<lower=0> s; vector[24] b; }
+        model { s ~ normal(0, 2); b ~ normal(0, 3); y ~ normal(X * b, s); }""",
+        observed="y",
+    )
+    rng = np.random.default_rng(0)
+    data = {"X": rng.normal(size=(30, 24)), "y": rng.normal(size=30)}
+    fit = slt.sample(model, data, seed=1, sampler="nuts")
+    assert np.log(fit["posterior"]["s"]).std() > 0.22
+    assert not has_code(Fit(fit).warnings, Code.VANISHING_NOISE)
 
 
 def test_states_with_a_known_noise_are_left_to_nuts():

@@ -61,6 +61,8 @@ def test_a_local_level_is_right_however_it_is_spelt(statement):
     "statement",
     [
         WALKS[0],
+        "tail(mu, N - 1) ~ normal(head(mu, N - 1), s);",
+        "segment(mu, 2, N - 1) ~ normal(segment(mu, 1, N - 1), s);",
         "mu[2] ~ normal(mu[1], s); for (t in 3:N) mu[t] ~ normal(2 * mu[t - 1] - mu[t - 2], s);",
         "mu[2:12] ~ normal(0, 1); mu[13:N] ~ normal(0.9 * mu[1:N-12], s);",
     ],

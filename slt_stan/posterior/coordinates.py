@@ -55,7 +55,7 @@ def list_matrices(source: Source, bound: Bound, kinds: Collection[int]) -> list[
     """Return the coordinates of each parameter of these kinds, by its last two indices."""
     matrices: list[Array] = []
     for each in locate(source, bound):
-        if each.kind not in kinds or not each.coordinates.size:
+        if each.kind not in kinds or not 0 < len(each.coordinates) == np.prod(each.shape):
             continue
         rows, columns = (1, 1, *each.shape)[-2:]
         if each.spec.base == "matrix":  # Stan stores one by its columns

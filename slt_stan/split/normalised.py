@@ -27,7 +27,7 @@ from slt_stan.language.syntax import (
 )
 from slt_stan.language.types import Scope, Type, Types, holding
 from slt_stan.results import InputError
-from slt_stan.split import distributions, slicing
+from slt_stan.split import distributions, slicing, variates
 from slt_stan.split.flow import Flow
 from slt_stan.split.terms import Piece, Terms
 
@@ -171,9 +171,7 @@ class _Writer:
     def _write_density(self, stmt: Stmt, family: str, args: tuple[Expr, ...], scope: Scope) -> Body:
         """Return the statements that add one density, with its constants and its weights."""
         variate = args[0].bare()
-        base = variate.args[0] if variate.text in ("to_vector", "to_array_1d") else variate
-        while base.kind == "index":
-            base = base.args[0]
+        base = name(variates.base_of(variates.as_indexed(variate, self._specs) or variate))
         kinds = [self._types.of(arg, scope) for arg in args]
         if (
             base.text not in self._specs

@@ -18,20 +18,18 @@ from slt_stan.inference.effects.layout import Layout
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effects.series import Band, Series
 from slt_stan.inference.effort import Effort
-from slt_stan.inference.target import FREE, POSITIVE, Target, thin
+from slt_stan.inference.target import CONSTRAINED, FREE, POSITIVE, Target, thin
 
 _FEWEST_STATES = 8
 _MOST_DENSE = 150  # states that may all be linked, as in a non-centred series
 _FEW_OUTER = 6  # coordinates, beyond which a dense band is cheaper than a poor proposal
 _CHECKED_DRAWS, _MOST_MISFIT = 16, 3  # of the pilot; nats
-_LINEAR_RTOL = 1e-8
 
 _EXAMINED_DRAWS = 800
 _LEAST_CORRELATION = 0.8  # of the log likelihood with the logarithm of the noise
 _LOOSE = 0.22  # the sd of that logarithm, from which about a hundredth of the mass is near zero
-_LOW_SHARE = 0.3  # of the draws, those with the least noise
-_STILL_RISING = 0.85  # the log likelihood's slope among those, over its slope among all
-_STEEP_PRIOR = 3.5  # nats for each unit of the logarithm, by which a prior rules out a zero
+_LOW_SHARE = 0.2  # of the draws, those with the least noise
+_GENTLE_SLOPE = 2.5  # nats for each unit of the logarithm; a tail that reaches zero has about 1
 
 
 def are_wide(target: Target, x: Array) -> bool:
@@ -49,22 +47,21 @@ def doubt_noise(target: Target, inv_temp: float, x: Array) -> list[Doubt]:
     # A tempered likelihood no longer makes up for the narrowness of the neck.
     if inv_temp != 1 or dimension <= _FEWEST_STATES or not are_wide(target, x):
         return []
-    x, _, total, prior_score, _ = target.points(thin(x, _EXAMINED_DRAWS))
+    points = target.points(thin(x, _EXAMINED_DRAWS))
+    x, total = points.position, points.total
     correlations = np.nan_to_num((total - total.mean()) @ x / x.std(axis=0) / total.std() / len(x))
     axis = int(np.abs(correlations).argmax())
-    if abs(correlations[axis]) < _LEAST_CORRELATION:
-        return []
-    sign = np.sign(correlations[axis])
-    depth = sign * x[:, axis]
-    is_low = depth >= np.quantile(depth, 1 - _LOW_SHARE)
     # This counts the observations that the states match, or half of them along a variance.
-    slope = np.polyfit(depth, total, 1)[0]
-    is_loose = slope < dimension and total.std() > _LOOSE * min(2 * slope, dimension)
-    is_open = (
-        np.cov(depth[is_low], total[is_low])[0, 1] >= _STILL_RISING * slope * depth[is_low].var()
-        and -sign * prior_score[is_low, axis].mean() < _STEEP_PRIOR
-    )
-    return [verdict.of_vanishing_noise(target.name_axis(axis))] if is_loose and is_open else []
+    matched = abs(correlations[axis]) * total.std() / x[:, axis].std()
+    is_loose = matched < dimension and total.std() > _LOOSE * min(2 * matched, dimension)
+    if abs(correlations[axis]) < _LEAST_CORRELATION or not is_loose:
+        return []
+    # The mean gradient at a level of the noise is the slope of its marginal density there.
+    sign = -np.sign(correlations[axis])
+    lowest = np.argsort(sign * x[:, axis])[: int(_LOW_SHARE * len(x))]
+    slopes = sign * points.score(1)[lowest, axis]
+    is_open = slopes.mean() - 2 * slopes.std() / np.sqrt(len(slopes)) < _GENTLE_SLOPE
+    return [verdict.of_vanishing_noise(target.name_axis(axis))] if is_open else []
 
 
 def integrate(target: Target, draws: Array, effort: Effort) -> Integrated:
@@ -81,32 +78,28 @@ def find_states(target: Target, centre: Array, rng: np.random.Generator) -> Band
     """Return the band of the longest parameters at the posterior's centre, or raise `Unsuited`."""
     if target.constraints() is None or not target.has_quick_gradients():
         raise Unsuited("that needs a smooth program on the interpreter")
-    longest = max((max(matrix.shape) for matrix in target.matrices(FREE, POSITIVE)), default=0)
+    matrices = target.matrices(FREE, POSITIVE, CONSTRAINED)
+    longest = max((max(each.shape) for each in matrices), default=0)
+    long = [each for each in matrices if max(each.shape) >= max(longest // 2, _FEWEST_STATES)]
     lags = (*series.LAGS, _MOST_DENSE) if len(centre) <= _MOST_DENSE + MOST_OUTER else series.LAGS
-    band = series.find_band(target, centre, max(longest // 2, _FEWEST_STATES), lags, rng)
+    band = series.find_band(target, long, centre, lags, rng)
     if not band:
         raise Unsuited("there are none, or too many that are all linked")
     is_dense = band.lag == band.layout.width - 1
     if is_dense or (band.layout.shared > _FEW_OUTER and len(centre) <= _MOST_DENSE):
-        band = _add_linear_coordinates(target, band, rng)
+        band = _add_linear_coordinates(target, band, centre)
     if band.layout.shared > MOST_OUTER:
         raise Unsuited(f"there are over {MOST_OUTER} other parameters")
     return band
 
 
-def _add_linear_coordinates(target: Target, band: Band, rng: np.random.Generator) -> Band:
+def _add_linear_coordinates(target: Target, band: Band, centre: Array) -> Band:
     """Return a dense band, with the other coordinates in which the density stays quadratic.
 
     The first level of a non-centred series is one. Left outside, it would keep the funnel.
     """
     outer, (states,) = band.layout.outer, band.layout.blocks
-    point, direction = rng.uniform(0.1, 0.4, (2, band.layout.dimension))
     for axis in band.layout.outer:
-        tried = np.r_[axis, states]
-        x = np.tile(point, (3, 1))
-        x[:, tried] += np.outer([-1, 0, 1], direction[tried])
-        scores = target.joint(x)[1][:, tried]
-        is_linear = np.abs(np.diff(scores, 2, axis=0)) <= _LINEAR_RTOL * np.abs(scores).max(axis=0)
-        if is_linear.all() and len(outer) > 1:
-            outer, states = outer[outer != axis], tried
+        if len(outer) > 1 and series.is_quadratic(target.joint, centre, np.r_[axis, states]):
+            outer, states = outer[outer != axis], np.r_[axis, states]
     return band._replace(layout=Layout(outer, states[:0], states[None]), lag=len(states) - 1)

@@ -25,6 +25,8 @@ LAGS = (0, 1, 2, 4, 13, 26)  # in coordinates, which are tried in turn
 _LINKED_SHARE = 0.9  # of the states, that have a link to a later one
 _BAND_RTOL = 1e-3  # of the largest element, within which a band gives a Hessian's product
 _PROBE_STEP, _STEP, _OUTER_STEP = 1e-6, 0.01, 1e-3  # of differences; the second in conditional sd
+_QUADRATIC_STEP = 100  # which is exact at any length, and suffers less from rounding
+_LINEAR_RTOL = 1e-8
 _MOST_STEPS = 40  # of Newton's method
 _CLOSE = 1e-10  # in nats left to gain. Differences in the outer coordinates need it so small.
 _ROUNDING = 1e-12  # of a log density, by which a step may lose
@@ -81,16 +83,20 @@ class Band(NamedTuple):
 
 def find(target: Target, dimension: int, rng: np.random.Generator) -> Band | None:
     """Return the band of a long series, if the target has one."""
-    band = find_band(target, rng.uniform(0.1, 0.4, dimension), _SHORTEST, LAGS, rng)
+    long = [each for each in target.matrices(FREE, POSITIVE) if max(each.shape) >= _SHORTEST]
+    band = find_band(target, long, rng.uniform(0.1, 0.4, dimension), LAGS, rng)
     return band if band and band.is_chain else None
 
 
 def find_band(
-    target: Target, position: Array, shortest: int, lags: Sequence[int], rng: np.random.Generator
+    target: Target,
+    matrices: Sequence[Array],
+    position: Array,
+    lags: Sequence[int],
+    rng: np.random.Generator,
 ) -> Band | None:
-    """Return the band of the parameters of at least this length, if a lag serves there."""
-    by_time = [m if len(m) > m.shape[1] else m.T for m in target.matrices(FREE, POSITIVE)]
-    by_time = [matrix for matrix in by_time if len(matrix) >= shortest]
+    """Return the band of these parameters' coordinates, if a lag serves at this position."""
+    by_time = [m if len(m) > m.shape[1] else m.T for m in matrices]
     if not by_time:
         return None
     times = np.concatenate([np.arange(-len(m), 0).repeat(m.shape[1]) for m in by_time])
@@ -109,6 +115,15 @@ def find_band(
             is_chain = bool(band[:-1].any(axis=0).mean() > _LINKED_SHARE)
             return Band(layout, lag, is_chain) if layout.shared else None
     return None
+
+
+def is_quadratic(density: LogDensity, position: Array, axes: Array) -> bool:
+    """Tell whether the density is quadratic in these coordinates, with the others as given."""
+    x = np.tile(position, (3, 1))
+    x[:, axes] += np.outer([-1, 0, 1], np.sin(1 + np.arange(len(axes)) ** 2))
+    values, scores = density(x)
+    bends, sizes = np.abs(np.diff(scores[:, axes], 2, axis=0)), np.abs(scores[:, axes]).max(axis=0)
+    return bool(np.isfinite(values).all() and (bends <= _LINEAR_RTOL * sizes).all())
 
 
 def _measure_bands(density: LogDensity, x: Array, score: Array, steps: Array, lag: int) -> Array:
@@ -133,6 +148,7 @@ class Series:
         self._anchor = layout.arrange(start[None])[0]
         self._anchor_log_density = -math.inf
         self._widths = np.full(layout.width, _PROBE_STEP / _STEP)
+        self._step = _QUADRATIC_STEP if is_quadratic(density, start, layout.blocks[0]) else _STEP
 
     @property
     def cost(self) -> int:
@@ -252,7 +268,7 @@ class Series:
             if not len(rows):
                 break
             bands = _measure_bands(
-                self._density, x[rows], scores[rows], _STEP * self._widths, self._lag
+                self._density, x[rows], scores[rows], self._step * self._widths, self._lag
             )
             roots = dict(zip(rows.tolist(), map(_factorise, bands), strict=True))
             rows = keep_settled(rows, roots)

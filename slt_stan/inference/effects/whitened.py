@@ -25,6 +25,7 @@ _FIRST_DRAWS = 400  # of those that it is given, to which the first proposal is 
 _SWEEPS_PER_DRAW = 6  # about as many as make one independent draw, for the proposal's fit
 _WIDE, _WIDER_FOR_SKEW, _WIDE_SHARE = 1.2, 2, 0.25  # of a wider copy of the proposal
 _WALKS = (0.15, 1.5)  # the range of a random step, in differences of two draws of the proposal
+_SLIDE = 2.5  # standard deviations
 _STEPS = (0.4, 1.2)  # the range of a leapfrog step, times the fourth root of the number of states
 _LEAPFROGS = 5
 
@@ -80,7 +81,9 @@ class WhitenedChains:
     def _sweep(self, count: int) -> Array:
         """Return the positions of every copy after each of so many sweeps."""
         drawn = []
-        for move in itertools.islice(itertools.cycle([self._jump, self._walk]), count):
+        for move in itertools.islice(
+            itertools.cycle([self._jump, self._walk, self._jump, self._slide]), count
+        ):
             move()
             self._move_states()
             drawn.append(self._state.position.copy())
@@ -95,7 +98,8 @@ class WhitenedChains:
         outer = x[:, self._layout.outer]
         learnt = learning.learn(outer, np.full(len(x), 1 / _SWEEPS_PER_DRAW))
         # A chain sticks in a tail that the proposal lacks, and skew is the sign of a long one.
-        widening = _WIDE + _WIDER_FOR_SKEW * np.abs(stats.skew(outer))
+        self._skews, self._spreads = np.abs(stats.skew(outer)), outer.std(axis=0)
+        widening = _WIDE + _WIDER_FOR_SKEW * self._skews
         wide = Mixture(learnt.weight, learnt.mean, widening[:, None] * learnt.root)
         self._proposal = Mixture.blend([(1 - _WIDE_SHARE, learnt), (_WIDE_SHARE, wide)])
 
@@ -105,9 +109,15 @@ class WhitenedChains:
         self._move_outer(drawn, back - forth)
 
     def _walk(self) -> None:
-        """Take a random step, which also leads along a tail that the proposal lacks."""
         one, other = np.split(self._proposal.draw(2 * len(self._normals), self._rng), 2)
         self._move_outer(self._outer + self._draw_sizes(_WALKS) * (one - other), np.zeros(len(one)))
+
+    def _slide(self) -> None:
+        """Take a long step along one skewed axis, to and from the end of its tail."""
+        shares = self._skews**2 / (self._skews**2).sum()
+        axes = self._rng.multinomial(1, shares, len(self._normals))
+        steps = _SLIDE * self._spreads * self._rng.standard_normal(axes.shape)
+        self._move_outer(self._outer + axes * steps, np.zeros(len(axes)))
 
     def _move_outer(self, outer: Array, log_ratios: Array) -> None:
         """Propose these outer coordinates, with each chain's states the same in its new units."""
@@ -136,4 +146,5 @@ class WhitenedChains:
 
     def _draw_sizes(self, limits: tuple[float, float]) -> Array:
         """Return a size for each chain, as a column, that is uniform on the log scale."""
-        return np.exp(self._rng.uniform(*np.log(limits), (len(self._normals), 1)))
+        low, high = map(math.log, limits)
+        return np.exp(self._rng.uniform(low, high, (len(self._normals), 1)))
