@@ -132,6 +132,12 @@ def _runs():
             for seed in SEEDS if floor["outcome"] in ("answered", "too slow") else ():
                 if not runs or "value" in runs[0]:
                     runs.append(once(_free_energy, path, seed, SECONDS))
+            if floor["outcome"] == "too slow":
+                # It runs for as long as it takes to tell whether ours is within a quarter of it.
+                limit = 4 * (runs[0]["seconds"] - 1) if "value" in runs[0] else 0
+                if limit > CHEAP_FLOOR:
+                    floor = once(_floor, path, 2, limit)
+                floor = floor | {"seconds": min(floor["seconds"], max(limit, CHEAP_FLOOR) + 1)}
             yield path, floor, runs
 
 
@@ -154,10 +160,9 @@ def _tabulate_times(floor, ours):
     )
     classes = {
         "up to 2 s": floor <= 2,
-        f"2 to {CHEAP_FLOOR} s": (floor > 2) & np.isfinite(floor),
-        f"over {CHEAP_FLOOR} s": np.isinf(floor),
+        f"2 to {CHEAP_FLOOR} s": (floor > 2) & (floor <= CHEAP_FLOOR),
+        f"over {CHEAP_FLOOR} s": floor > CHEAP_FLOOR,
     }
-    floor = np.where(np.isinf(floor), CHEAP_FLOOR, floor)
     limits = floor / 4 + 1, 2 * floor + 1, SECONDS
     for label, rows in classes.items():
         if rows.any():

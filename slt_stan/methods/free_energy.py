@@ -11,6 +11,7 @@ import numpy as np
 
 from slt_stan import progress
 from slt_stan.doubts import Code, has_code
+from slt_stan.engines import choice
 from slt_stan.free_energies.rungs import rungs_of
 from slt_stan.inference import constants, gibbs, hamiltonian, tails, verdict
 from slt_stan.inference.blocks import drawing as blocks
@@ -140,7 +141,9 @@ class Latent:
     name = "latent"
 
     def why_not(self, work: Workspace, earlier: Estimates) -> str:
-        return "a built-in family has a method of its own" if work.task.posterior.is_vetted else ""
+        if work.task.posterior.is_vetted:
+            return "a built-in family has a method of its own"
+        return "it needs many quick gradients" if choice.is_compiled(work.task.engine) else ""
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
         try:

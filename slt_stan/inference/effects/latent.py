@@ -76,8 +76,6 @@ def integrate(target: Target, draws: Array, effort: Effort) -> Integrated:
 
 def find_states(target: Target, centre: Array, rng: np.random.Generator) -> Band:
     """Return the band of the longest parameters at the posterior's centre, or raise `Unsuited`."""
-    if target.constraints() is None or not target.has_quick_gradients():
-        raise Unsuited("that needs a smooth program on the interpreter")
     matrices = target.matrices(FREE, POSITIVE, CONSTRAINED)
     longest = max((max(each.shape) for each in matrices), default=0)
     long = [each for each in matrices if max(each.shape) >= max(longest // 2, _FEWEST_STATES)]
