@@ -190,15 +190,21 @@ def _differs_from(peak: Peak, position: Array, log_density: float, scale: Array)
     return bool(is_far or log_density > peak.log_density + _NEW_RISE)
 
 
+def measure_curvature(density: LogDensity, position: Array, steps: Array) -> Array:
+    """Return minus the Hessian, by central differences of the gradient with these steps."""
+    _, gradients = density(position + np.vstack([np.diag(steps), -np.diag(steps)]))
+    up, down = np.split(gradients, 2)
+    slopes = (down - up) / (4 * steps[:, None])
+    return np.asarray(slopes + slopes.T)
+
+
 def measure(density: LogDensity, position: Array, log_density: float, scale: Array) -> Peak | None:
     """Return the peak at this position, or None if its Hessian, by differences, is not finite."""
-    step = 1e-6 * np.minimum(scale, 1 + np.abs(position))
-    _, gradients = density(position + np.vstack([np.diag(step), -np.diag(step)]))
-    up, down = np.split(gradients, 2)
-    hessian = (down - up) / (2 * step[:, None]) * np.outer(scale, scale)
+    steps = 1e-6 * np.minimum(scale, 1 + np.abs(position))
+    hessian = measure_curvature(density, position, steps) * np.outer(scale, scale)
     if not np.isfinite(hessian).all():
         return None
-    values, vectors = np.linalg.eigh(hessian / 2 + hessian.T / 2)
+    values, vectors = np.linalg.eigh(hessian)
     floored = np.maximum(np.abs(values), max(_LEAST_PRECISION, 1e-14 * values[-1]))
     precision = (vectors * floored) @ vectors.T
     log_mass = log_density + (0.5 * np.log(2 * np.pi / floored) + np.log(scale)).sum()

@@ -28,12 +28,9 @@ class Survey(NamedTuple):
 
 
 def measure_curvature(density: LogDensity, position: Array) -> Array:
-    """Return minus the Hessian, by central differences of the gradient."""
-    step = 1e-6 * np.maximum(np.abs(position), 1e-2)
-    _, gradients = density(position + np.vstack([np.diag(step), -np.diag(step)]))
-    up, down = np.split(gradients, 2)
-    slopes = np.nan_to_num((down - up) / (2 * step[:, None]), posinf=0, neginf=0)
-    return np.asarray((slopes + slopes.T) / 2)
+    """Return minus the Hessian, with 0 for what is not finite."""
+    steps = 1e-6 * np.maximum(np.abs(position), 1e-2)
+    return np.nan_to_num(peaks.measure_curvature(density, position, steps), posinf=0, neginf=0)
 
 
 def nearest_maximum(log_lik: LogDensity, start: Array) -> Array | None:

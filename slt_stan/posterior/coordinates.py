@@ -1,6 +1,6 @@
 """Where a program's declared parameters lie among its unconstrained coordinates."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -46,15 +46,15 @@ def locate(source: Source, bound: Bound) -> Iterator[Located]:
         first += size
 
 
-def list_kinds(source: Source, bound: Bound) -> Array:
+def list_kinds(parameters: Iterable[Located]) -> Array:
     """Return the kind of each coordinate."""
-    return np.array([each.kind for each in locate(source, bound) for _ in each.coordinates], int)
+    return np.array([each.kind for each in parameters for _ in each.coordinates], int)
 
 
-def list_matrices(source: Source, bound: Bound, kinds: Collection[int]) -> list[Array]:
+def list_matrices(parameters: Iterable[Located], kinds: Collection[int]) -> list[Array]:
     """Return the coordinates of each parameter of these kinds, by its last two indices."""
     matrices: list[Array] = []
-    for each in locate(source, bound):
+    for each in parameters:
         if each.kind not in kinds or not 0 < len(each.coordinates) == np.prod(each.shape):
             continue
         rows, columns = (1, 1, *each.shape)[-2:]

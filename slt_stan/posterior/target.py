@@ -74,11 +74,10 @@ class StanTarget(Target):
         return self._original._exact_constant  # a change of variables keeps it
 
     def matrices(self, *kinds: int) -> list[Array]:
-        return coordinates.list_matrices(self._program.source, self.whole, kinds)
+        return coordinates.list_matrices(self._parameters, kinds)
 
     def name_axis(self, axis: int) -> str:
-        located = coordinates.locate(self._program.source, self.whole)
-        return next(each.name for each in located if axis in each.coordinates)
+        return next(each.name for each in self._parameters if axis in each.coordinates)
 
     def starts(self, rng: np.random.Generator) -> list[Array]:
         """Return the user's inits as positions, with what they leave out drawn at random."""
@@ -236,6 +235,10 @@ class StanTarget(Target):
 
     def _require_no_flat_axis(self) -> None:
         """Raise if the prior is flat along a coordinate."""
+
+    @functools.cached_property
+    def _parameters(self) -> list[coordinates.Located]:
+        return list(coordinates.locate(self._program.source, self.whole))
 
     @functools.cached_property
     def _exact_constant(self) -> float | None:

@@ -76,7 +76,7 @@ class ProgramTarget(StanTarget):
         return self
 
     def constraints(self) -> Array:
-        return coordinates.list_kinds(self._program.source, self.whole)
+        return coordinates.list_kinds(self._parameters)
 
     def reparameterise(self, positions: Array) -> "ProgramTarget | None":
         program = self._program
