@@ -52,6 +52,7 @@ def examine(
     seed: int,
     *,
     has_diverged: bool,
+    enters_necks: bool,
 ) -> Coverage:
     """Return what these draws miss. Each of the `parameters` starts with (chain, draw)."""
     chains, length = next((v.shape[:2] for v in parameters.values()), (0, 0))
@@ -63,9 +64,10 @@ def examine(
         positions = np.array(np.split(target.whole.unconstrain(some), chains))
         prior_checks.require_positions(positions)
         coverage = _examine(target, inv_temp, positions, seed)
+        x = np.concatenate(positions)
         with np.errstate(all="ignore"):
-            funnels = target.funnels(np.concatenate(positions)) if has_diverged else []
-        of_noise = latent.doubt_noise(target, inv_temp, np.concatenate(positions))
+            funnels = target.funnels(x) if has_diverged else []
+        of_noise = [] if enters_necks else latent.doubt_noise(target, inv_temp, x)
         return coverage._replace(funnels=(*map(verdict.of_funnel, funnels), *of_noise))
     except Miscompiled:
         raise

@@ -132,7 +132,7 @@ class LadderSampler:
             if is_checked:
                 self._task.posterior.check_draws(draws.variables, draws.total, self._seed)
                 if not self._structure:  # the search takes a curved ridge for many modes
-                    self._coverage = self._task.examine(draws)
+                    self._coverage = self._task.examine(draws, "nuts")
 
     def _draw_prior(self) -> None:
         """Draw the first rung, and check that it covers the prior."""

@@ -72,7 +72,7 @@ class Whitened:
         def draw(task: Task) -> xr.DataTree:
             with sampling_in_numpy(work):
                 x = chains.draw(task.options.iter_sampling)[:, :: task.options.thin]
-            return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name, ())
+            return task.fit_at(x, {"diverging": np.zeros(x.shape[:2], bool)}, self.name)
 
         remedy = "these draws are from chains that rescale the latent states with their noise"
         task = work.task.with_default_length(_WHITENED_DRAWS)
@@ -124,7 +124,7 @@ class AcrossModes:
 
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         best = choose_best(earlier)
-        if not _is_plain_nuts(best):
+        if not (_is_plain_nuts(best) or best.fit.attrs["sampler"] == Whitened.name):
             return "the draws are not from NUTS"
         if not {Code.UNVISITED_MODE, Code.CHAINS_DISAGREE, Code.DIVERGENCES} & {*best.open_faults}:
             return "it would mend none of the faults"

@@ -181,7 +181,7 @@ class Task:
         return self._check(draw)
 
     @progress.bar("Searching for modes")
-    def examine(self, draws: Draws) -> coverage.Coverage:
+    def examine(self, draws: Draws, sampler: str) -> coverage.Coverage:
         """Return what these chains miss, even if they agree with each other."""
         if self.posterior.is_vetted or self.program.why_no_target:
             return coverage.Coverage()
@@ -194,6 +194,7 @@ class Task:
             parameters,
             self.settings.seed,
             has_diverged=bool(np.any(draws.stats.get("diverging", False))),
+            enters_necks=sampler == "whitened",
         )
 
     def fit_at(
@@ -218,7 +219,7 @@ class Task:
 
     def examine_and_fit(self, draws: Draws, sampler: str, doubts: Doubts) -> xr.DataTree:
         """Return the fit of these chains, or of new ones if NUTS lost mass to rounding."""
-        missed = self.examine(draws)
+        missed = self.examine(draws, sampler)
         if sampler == "nuts" and missed.loss and missed.positions is not None:
             target = self.make_stan_target({"iter_warmup": self.options.iter_warmup})
             redrawn = coverage.redraw(
