@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 # Each with the settings of its run. The longest come first.
 TABLES = {
     "generated:free_energies": {},
-    "corpus_evidence:beside_the_floor": {"SAMPLE": "130:220", "SEEDS": "1"},
+    "corpus_evidence:beside_the_floor": {"SAMPLE": "220:340", "SEEDS": "1"},
     "mixed:peers": {},
     "sizes:true_size": {"CASES": "^classes|Drton"},
     "speed:rank_selection": {"CASES": "slt_stan|nutpie"},

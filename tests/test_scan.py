@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 import slt_stan as slt
+from slt_stan.inference.effects.table import Table
 from tests.helpers import assert_agrees
 
 _FAR_PAIRS = """data { int J; array[J] vector[2] y; }
@@ -127,3 +128,10 @@ def test_a_far_mode_of_a_sharp_effect_is_reached_though_a_vague_one_overflows_fi
     assert_agrees(found, exact, mcse_below=0.05)
     assert json.loads(found.attrs["route"])["scan"].startswith("ran") and not found.warnings
     assert "not scanned" not in found.attrs["route"]
+
+
+@pytest.mark.parametrize(("far", "expected"), [(0.0, False), (1e-12, True), (1e-30, False)])
+def test_a_table_shows_a_second_mode_unless_that_is_far_too_low(far, expected):
+    places = np.linspace(-10, 40, 400)
+    heights = np.log(stats.norm.pdf(places) + far * stats.norm.pdf(places, 30) + 1e-300)
+    assert Table(places[None, None], heights[None, None]).has_valley() == expected

@@ -108,7 +108,7 @@ class LadderSampler:
                 break
         adapt_delta = max(chains.equivalent_delta for chains in self._chains.values())
         judged = judge_sum(self.rungs, summed, adapt_delta, by_populations=False)
-        return judged.with_doubts(*self._coverage.unchecked)
+        return judged.with_doubts(*self._coverage.unchecked, *self._coverage.funnels)
 
     def misses_mass(self) -> bool:
         """Each rung starts where the last one ended, so it never finds a mode that comes late. Nor

@@ -206,15 +206,19 @@ def _set_switches(level: str) -> None:
 
 @contextlib.contextmanager
 def _limit_memory(limit: float) -> Iterator[None]:
-    """End this process if, within this context, it takes more than `limit` bytes."""
-    done = threading.Event()
+    """End this process if, within this context, it takes more than `limit` bytes.
+
+    As much again may be left over from earlier programs, which must not decide this one's fate.
+    """
+    import psutil
+
+    process, done = psutil.Process(), threading.Event()
+    ceiling = limit + min(process.memory_info().rss, limit)
 
     def watch() -> None:
         """Check the memory until the context ends."""
         while not done.wait(0.05):
-            import psutil
-
-            if psutil.Process().memory_info().rss > limit:
+            if process.memory_info().rss > ceiling:
                 os._exit(OVER_MEMORY)
 
     threading.Thread(target=watch, daemon=True).start()

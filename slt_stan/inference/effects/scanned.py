@@ -27,6 +27,7 @@ from slt_stan.inference.verdict import Judged
 
 MOST_SHARED = 8  # coordinates, since their proposal is learnt from few draws
 _NODES = (45, 135, 405, 1215)  # of the scans; the last only checks the others
+_MOST_CHEAP = 100  # groups, beyond which a scan costs several times what NUTS does
 _FINELY_SCANNED = 10  # positions
 _NEGLIGIBLE = 0.003  # share of the mass
 _CHECKED_DRAWS, _DRAWS_OF_A_MODE = 48, 4  # of the pilot, and of each mode that it misses
@@ -66,7 +67,12 @@ def prepare(explored: Exploration, rng: np.random.Generator) -> Scanned:
     checked = np.vstack([thin(pilot, _CHECKED_DRAWS), *of_modes])
     if not layout.separates(density, checked, rng):
         raise Unsuited("its groups are not independent, given the other parameters")
-    scan = _choose_scan([Scan(density, layout, kinds, pilot, n) for n in _NODES], checked, rng)
+    scans = [Scan(density, layout, kinds, pilot, nodes) for nodes in _NODES]
+    if len(layout.blocks) > _MOST_CHEAP and not (explored.has_modes or heavy):
+        points = thin(pilot[:, layout.outer], _FINELY_SCANNED)
+        if not any(scans[-2].tabulate(point[None]).has_valley() for point in points):
+            raise Unsuited("each of its many effects has one mode, so NUTS is cheaper")
+    scan = _choose_scan(scans, checked, rng)
     if not layout.shared:
         return Scanned(scan, Mixture(np.ones(1), np.zeros((1, 0)), np.zeros((1, 0, 0))), False)
 

@@ -16,6 +16,7 @@ from slt_stan.core.weights import log_sum
 _DEPTH = 10.0  # nats below a mode, from which its tail needs no more nodes
 _LEAST_BEND, _MOST_BEND = 1e-3, 3.0  # of one cell, so that none takes all the new nodes
 _FAR_LESS = 1.0  # nats
+_LOWEST_MODE, _LEAST_DIP = 50.0, 0.2  # nats: below the highest mode; of the valley before it
 _FLAT = 1e-9  # nats by which a density may change in a cell through rounding alone
 
 
@@ -110,6 +111,14 @@ class Table:
             log_densities[line] = np.interp(finer.places[line], self.places[line], own[line])
         is_missed = log_densities < finer.heights - finer._log_totals - _FAR_LESS
         return np.asarray((np.exp(finer._log_shares) * is_missed[..., 1:]).sum(axis=(1, 2)))
+
+    def has_valley(self) -> bool:
+        """Tell whether any of the densities has a second mode, even a far lower one."""
+        before = np.maximum.accumulate(self.heights, axis=2)
+        after = np.maximum.accumulate(self.heights[..., ::-1], axis=2)[..., ::-1]
+        rims = np.minimum(before, after)
+        counts = rims > self.heights.max(axis=2, keepdims=True) - _LOWEST_MODE
+        return bool((counts & (rims - self.heights > _LEAST_DIP)).any())
 
     def measure_ends(self) -> Array:
         """Return the share of each row's mass that lies in the outermost cells of its lines."""
