@@ -6,8 +6,11 @@ from scipy import special, stats
 
 import slt_stan as slt
 from slt_stan.core import mcse
+from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, has_code
 from slt_stan.draws.fits import Fit
+from slt_stan.router import route_fit
+from slt_stan.settings import Settings
 from tests.helpers import assert_agrees
 from tests.oracles.grid import midpoints
 
@@ -111,6 +114,12 @@ def test_a_noise_that_is_not_normal_has_its_tail_too(density):
     result = slt.free_energy(model, data, seed=1)
     assert not result.warnings
     assert_agrees(result, -special.logsumexp(masses), mcse_below=0.06)
+
+
+def test_a_fit_of_the_totals_alone_is_mended_too():
+    posterior = level("centred").bind(Dataset(walk(45, 0.3)))
+    fit = route_fit(posterior, Settings(seed=1, totals_only=True)).run()
+    assert fit.attrs["sampler"] == "whitened" and "posterior" not in fit.children
 
 
 def test_nuts_that_was_asked_for_warns_of_the_tail_that_it_lacks():

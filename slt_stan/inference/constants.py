@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference import bridge, missed, multimodal, peaks, tails, verdict
+from slt_stan.inference import bridge, missed, multimodal, peaks, tails, vanishing_noise, verdict
 from slt_stan.inference.effects import estimate as effects
 from slt_stan.inference.effects import latent, scanned
 from slt_stan.inference.effects.marginal import Unsuited
@@ -129,7 +129,7 @@ def by_chains(ratio: Ratio, effort: Effort, *, may_draw: bool = True) -> Candida
     diverged = explored.divergent_share(x, stats)
     judged = verdict.of_bridge(run, inv_temp, target.funnels(np.concatenate(x)), diverged)
     if not isinstance(sampler, WhitenedChains):
-        judged = judged.with_doubts(*latent.doubt_noise(target, inv_temp, np.concatenate(x)))
+        judged = judged.with_doubts(*vanishing_noise.doubt(target, inv_temp, np.concatenate(x)))
     judged = lower.less(verdict.with_missed(judged, missed.log_share(explored.others)))
     chains.leave_budget()
 
@@ -249,7 +249,7 @@ def by_latent_states(ratio: Ratio, effort: Effort) -> Candidate:
     if explored.has_modes or not explored.chains:
         raise Unsuited("that needs a pilot run with one mode")
     target, pilot = explored.target, explored.chains[1]
-    if not latent.are_wide(target, np.concatenate(pilot)):
+    if not vanishing_noise.are_wide(target, np.concatenate(pilot)):
         raise Unsuited("none were seen to form a funnel with their noise")
     with contextlib.suppress(Unsuited):
         integrated = latent.integrate(target, np.concatenate(pilot), effort)

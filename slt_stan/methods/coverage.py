@@ -10,8 +10,7 @@ from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.engines.protocol import Miscompiled, Refused
-from slt_stan.inference import missed, unvisited, verdict
-from slt_stan.inference.effects import latent
+from slt_stan.inference import missed, unvisited, vanishing_noise, verdict
 from slt_stan.posterior import prior_checks
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.target import StanTarget
@@ -67,7 +66,7 @@ def examine(
         x = np.concatenate(positions)
         with np.errstate(all="ignore"):
             funnels = target.funnels(x) if has_diverged else []
-        of_noise = [] if enters_necks else latent.doubt_noise(target, inv_temp, x)
+        of_noise = [] if enters_necks else vanishing_noise.doubt(target, inv_temp, x)
         return coverage._replace(funnels=(*map(verdict.of_funnel, funnels), *of_noise))
     except Miscompiled:
         raise

@@ -14,8 +14,7 @@ from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code, Doubt
 from slt_stan.draws import fits
 from slt_stan.engines import choice
-from slt_stan.inference import bridge, missed, multimodal, unvisited, verdict
-from slt_stan.inference.effects import latent
+from slt_stan.inference import bridge, missed, multimodal, unvisited, vanishing_noise, verdict
 from slt_stan.inference.effects.marginal import Unsuited
 from slt_stan.inference.effects.whitened import WhitenedChains
 from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION
@@ -61,11 +60,10 @@ class Whitened:
         return unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
 
     def _run(self, work: FitWorkspace, first: Attempt) -> Outcome[Attempt]:
-        target, shape = work.stan_target, first.view.total.shape
-        flat = target.whole.unconstrain(work.task.posterior.to_parameters(first.view.variables()))
         try:
             with sampling_in_numpy(work):
-                chains = WhitenedChains(target, flat.reshape(*shape, -1), work.task.rng)
+                starts = _recover_positions(work, first)
+                chains = WhitenedChains(work.stan_target, starts, work.task.rng, work.effort.budget)
         except Unsuited as why:
             return Outcome([], f"the latent states cannot be rescaled: {why}")
 
@@ -186,6 +184,14 @@ class Longer:
         return Attempt(fit, task, best.draw, remedy).as_outcome()
 
 
+def _recover_positions(work: FitWorkspace, attempt: Attempt) -> Array:
+    """Return its draws as (chain, draw, dimension), or a new pilot's if it kept only totals."""
+    if work.task.settings.totals_only:
+        return work.stan_target.sampler(work.task.inv_temp).draw(_TUNING_DRAWS)
+    parameters = work.task.posterior.to_parameters(attempt.view.variables())
+    return work.stan_target.whole.unconstrain(parameters).reshape(*attempt.view.total.shape, -1)
+
+
 def _is_plain_nuts(attempt: Attempt) -> bool:
     """Tell whether NUTS drew it from the program's own density, with no groups."""
     return attempt.fit.attrs["sampler"] == "nuts" and attempt.task.settings.groups is None
@@ -278,7 +284,7 @@ def _draw_tuned(
             positions, doubts, notes = _add_light_modes(explored, positions, task.rng)
         if stats["diverging"].any():
             doubts += map(verdict.of_funnel, target.funnels(np.concatenate(positions)))
-        doubts += latent.doubt_noise(target, task.inv_temp, np.concatenate(positions))
+        doubts += vanishing_noise.doubt(target, task.inv_temp, np.concatenate(positions))
         positions = target.to_original(positions)
     fit = task.fit_at(positions, stats, "nuts", doubts)
     fit.attrs |= {

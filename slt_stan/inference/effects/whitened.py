@@ -16,6 +16,7 @@ from slt_stan.inference import leapfrog, learning
 from slt_stan.inference.effects import latent
 from slt_stan.inference.effects.marginal import NO_MODE, Unsuited
 from slt_stan.inference.effects.series import Normal, Series
+from slt_stan.inference.effort import Budget
 from slt_stan.inference.mixture import Mixture
 from slt_stan.inference.target import Target, thin
 
@@ -48,10 +49,13 @@ class WhitenedChains:
     Raises `Unsuited` unless it has latent states with a normal approximation.
     """
 
-    def __init__(self, target: Target, draws: Array, rng: np.random.Generator) -> None:
+    def __init__(
+        self, target: Target, draws: Array, rng: np.random.Generator, progress: Budget | None = None
+    ) -> None:
+        """`progress` is told of each sweep, unless the caller counts the draws itself."""
         twin, centre = target.make_normal_twin(), np.median(draws, axis=(0, 1))
         band = latent.find_states(twin, centre, rng)
-        self._layout, self._rng = band.layout, rng
+        self._layout, self._rng, self._progress = band.layout, rng, progress or Budget(0)
         self._density = band.layout.density(target.joint)
         self._series = Series(twin.joint, band, centre)
         self._series.anchor_at(centre[band.layout.outer])
@@ -87,6 +91,7 @@ class WhitenedChains:
             move()
             self._move_states()
             drawn.append(self._state.position.copy())
+            self._progress.spend(len(self._normals))
         return self._layout.restore(np.stack(drawn, axis=1))
 
     @property
