@@ -243,13 +243,16 @@ def _estimate_fractional_constant(
 
 
 def by_latent_states(ratio: Ratio, effort: Effort) -> Candidate:
-    """Return the free energy with the latent states integrated out, or raise `Unsuited`."""
+    """Return the free energy where a noise may vanish, or raise `Unsuited`.
+
+    Nearly normal states are integrated out. Others are bridged from chains that rescale them.
+    """
     effort = dataclasses.replace(effort, rng=effort.rng.spawn(1)[0])
     explored, lower, error, _ = ratio
     if explored.has_modes or not explored.chains:
         raise Unsuited("that needs a pilot run with one mode")
     target, pilot = explored.target, explored.chains[1]
-    if not vanishing_noise.are_wide(target, np.concatenate(pilot)):
+    if not vanishing_noise.evaluate_if_wide(target, np.concatenate(pilot)):
         raise Unsuited("none were seen to form a funnel with their noise")
     with contextlib.suppress(Unsuited):
         integrated = latent.integrate(target, np.concatenate(pilot), effort)

@@ -9,7 +9,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.doubts import Doubt
 from slt_stan.inference import verdict
-from slt_stan.inference.target import Target, thin
+from slt_stan.inference.target import Points, Target, thin
 
 FEWEST_STATES = 8
 _EXAMINED_DRAWS = 800
@@ -19,12 +19,13 @@ _LOW_SHARE = 0.2  # of the draws, those with the least noise
 _GENTLE_SLOPE = 2.5  # nats for each unit of the logarithm; a tail that reaches zero has about 1
 
 
-def are_wide(target: Target, x: Array) -> bool:
-    """Tell whether the log likelihood of these posterior draws varies as it does in a funnel.
+def evaluate_if_wide(target: Target, x: Array) -> Points | None:
+    """Return some of these posterior draws as points, or None unless they may be of a funnel.
 
-    Elsewhere each parameter adds about a half to its variance, or less.
+    Elsewhere each parameter adds about a half to the log likelihood's variance, or less.
     """
-    return bool(target.points(thin(x, _EXAMINED_DRAWS)).total.var() > x.shape[1])
+    points = target.points(thin(x, _EXAMINED_DRAWS))
+    return points if points.total.var() > x.shape[1] else None
 
 
 @np.errstate(all="ignore")
@@ -32,9 +33,11 @@ def doubt(target: Target, inv_temp: float, x: Array) -> list[Doubt]:
     """Return a doubt if these draws of NUTS have a noise level that nothing keeps from zero."""
     dimension = x.shape[1]
     # A tempered likelihood no longer makes up for the narrowness of the neck.
-    if inv_temp != 1 or dimension <= FEWEST_STATES or not are_wide(target, x):
+    if inv_temp != 1 or dimension <= FEWEST_STATES:
         return []
-    points = target.points(thin(x, _EXAMINED_DRAWS))
+    points = evaluate_if_wide(target, x)
+    if not points:
+        return []
     x, total = points.position, points.total
     correlations = np.nan_to_num((total - total.mean()) @ x / x.std(axis=0) / total.std() / len(x))
     axis = int(np.abs(correlations).argmax())

@@ -313,6 +313,11 @@ class Program:
         """Return a copy with these blocks added or replaced."""
         return Program(self.functions, {**self.blocks, **blocks})
 
+    def transform_functions(self, change: Callable[[Body], Body]) -> "Program":
+        """Return a copy with `change` applied to the body of each function that has one."""
+        functions = (dataclasses.replace(f, body=f.body and change(f.body)) for f in self.functions)
+        return Program(tuple(functions), self.blocks)
+
     def definitions(self, function: str, arity: int | None = None) -> list[Function]:
         """Return the program's definitions of a function, with `arity` parameters if given."""
         function = name_normalised(function)

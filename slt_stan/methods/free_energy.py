@@ -136,7 +136,7 @@ class Curvature:
 
 
 class Latent:
-    """Latent states are integrated out, where the pilot shows that their noise may vanish."""
+    """Latent states are integrated out or rescaled, where the pilot shows a vanishing noise."""
 
     name = "latent"
 

@@ -54,7 +54,7 @@ class Whitened:
     def why_not(self, work: FitWorkspace, earlier: Attempts) -> str:
         if Code.VANISHING_NOISE not in choose_best(earlier).open_faults:
             return "no noise was seen to vanish"
-        return _why_no_populations(work.task)
+        return _why_only_nuts(work.task)
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
         return unless_it_fails(functools.partial(self._run, work, choose_best(earlier)))
@@ -126,7 +126,7 @@ class AcrossModes:
             return "the draws are not from NUTS"
         if not {Code.UNVISITED_MODE, Code.CHAINS_DISAGREE, Code.DIVERGENCES} & {*best.open_faults}:
             return "it would mend none of the faults"
-        return _why_no_populations(work.task)
+        return _why_only_nuts(work.task)
 
     def run(self, work: FitWorkspace, earlier: Attempts) -> Outcome[Attempt]:
         return unless_it_fails(functools.partial(self._run, work, earlier))
@@ -197,8 +197,8 @@ def _is_plain_nuts(attempt: Attempt) -> bool:
     return attempt.fit.attrs["sampler"] == "nuts" and attempt.task.settings.groups is None
 
 
-def _why_no_populations(task: Task) -> str:
-    """Return why chains that jump may not take the place of NUTS, or nothing if they may."""
+def _why_only_nuts(task: Task) -> str:
+    """Return why our own chains may not take the place of NUTS, or nothing if they may."""
     others = {k: v for k, v in task.settings.chain_options.items() if k != "inits"}
     if not task.settings.replace(chain_options=others).leaves_sampler_open:
         return "an option of NUTS was given"
@@ -215,7 +215,7 @@ def _is_small_enough(explored: Exploration) -> bool:
 
 def _needs_populations(work: FitWorkspace, explored: Exploration) -> bool:
     """Tell whether no tuning of NUTS would do, and chains that jump may."""
-    if _why_no_populations(work.task) or not _is_small_enough(explored):
+    if _why_only_nuts(work.task) or not _is_small_enough(explored):
         return False
     assert explored.chains
     diverges = explored.chains[0].stats["diverging"].mean() > verdict.MAX_DIVERGENCES

@@ -1,6 +1,5 @@
 """A prior that is a mixture, with each mixture replaced by one of its two components."""
 
-import dataclasses
 import functools
 
 from slt_stan.language.printer import text_of
@@ -19,11 +18,7 @@ def _keep(prior: Program, side: int) -> Program:
     def rewrite(body: Body) -> Body:
         return tuple(stmt.transform(functools.partial(_choose, side)) for stmt in body)
 
-    functions = (
-        dataclasses.replace(function, body=function.body and rewrite(function.body))
-        for function in prior.functions
-    )
-    return Program(tuple(functions), {**prior.blocks, "model": rewrite(prior.block("model"))})
+    return prior.transform_functions(rewrite).with_blocks({"model": rewrite(prior.block("model"))})
 
 
 def _choose(side: int, expr: Expr) -> Expr:

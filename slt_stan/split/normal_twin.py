@@ -10,17 +10,13 @@ _WIDTHS = {"student_t": "1.2", "cauchy": "1.5", "double_exponential": "1.2", "lo
 
 
 def write_normal_twin(program: Program) -> str:
-    """Return its text, or nothing if the program has no such density."""
+    """Return the text of that twin, or nothing if the program has no such density."""
 
     def rewrite(body: Body) -> Body:
         return tuple(_change_tildes(stmt.transform(_change_call)) for stmt in body)
 
-    functions = (
-        dataclasses.replace(function, body=function.body and rewrite(function.body))
-        for function in program.functions
-    )
     blocks = {title: rewrite(body) for title, body in program.blocks.items()}
-    text = text_of(Program(tuple(functions), blocks))
+    text = text_of(program.transform_functions(rewrite).with_blocks(blocks))
     return "" if text == text_of(program) else text
 
 

@@ -121,10 +121,7 @@ def _put_marks(program: Program, mark: Mark) -> Program:
     def mark_all(body: Body) -> Body:
         return tuple(stmt.transform(put_mark) for stmt in body)
 
-    functions = [
-        dataclasses.replace(function, body=function.body and mark_all(function.body))
-        for function in program.functions
-    ]
+    functions = program.transform_functions(mark_all).functions
     blocks = {**program.blocks, GENERATED: mark_all(program.block(GENERATED))}
     return Program((*_write_markers(mark), *functions), blocks)
 

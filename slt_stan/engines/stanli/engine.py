@@ -329,7 +329,7 @@ class _Bound(Bound):
         """Have these workers build the model, each within its share of the team's memory."""
         _, level, _ = key
         mir = _translate(returns.make_safe_to_inline(self.source), level == "fast")
-        limit = limits.MAX_WORKER_BYTES
+        limit = limits.MAX_ADDED_BYTES
         if not self.is_frugal:
             limit = max(limit, psutil.virtual_memory().available / team_size)
         for worker in unbound:

@@ -17,7 +17,7 @@ from slt_stan.language.syntax import Body, Expr, Program, Stmt
 # times, so at this size those take as long as a compile. docs/benchmarks.md has the measurements.
 MAX_BYTES = 200e6
 # Where the estimate falls short, a worker is stopped once one program has added this much.
-MAX_WORKER_BYTES = 380e6
+MAX_ADDED_BYTES = 380e6
 _ALL_WORKERS_BYTES = 700e6  # that the workers of one job may take together
 _EMPTY_WORKER_BYTES = 70e6  # of a worker that holds no program
 _NODE_BYTES = 300  # for each node of an unrolled expression

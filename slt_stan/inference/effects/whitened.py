@@ -1,7 +1,8 @@
 """Chains whose latent states are held in units of their normal approximation, given the rest.
 
 In those units the states keep their size as their noise vanishes, so the chains meet no funnel.
-The approximation is only a change of variables. A poor one costs speed alone.
+The approximation is only a change of variables. A poor one costs speed alone, but the chains stay
+out of any region where none is found.
 """
 
 import itertools
@@ -84,10 +85,8 @@ class WhitenedChains:
 
     def _sweep(self, count: int) -> Array:
         """Return the positions of every copy after each of so many sweeps."""
-        drawn = []
-        for move in itertools.islice(
-            itertools.cycle([self._jump, self._walk, self._jump, self._slide]), count
-        ):
+        moves, drawn = itertools.cycle([self._jump, self._walk, self._jump, self._slide]), []
+        for move in itertools.islice(moves, count):
             move()
             self._move_states()
             drawn.append(self._state.position.copy())
@@ -109,11 +108,13 @@ class WhitenedChains:
         self._proposal = Mixture.blend([(1 - _WIDE_SHARE, learnt), (_WIDE_SHARE, wide)])
 
     def _jump(self) -> None:
+        """Take an independence Metropolis step."""
         drawn = self._proposal.draw(len(self._normals), self._rng)
         back, forth = map(self._proposal.log_density, (self._outer, drawn))
         self._move_outer(drawn, back - forth)
 
     def _walk(self) -> None:
+        """Take a random-walk step that has the proposal's shape."""
         one, other = np.split(self._proposal.draw(2 * len(self._normals), self._rng), 2)
         self._move_outer(self._outer + self._draw_sizes(_WALKS) * (one - other), np.zeros(len(one)))
 
@@ -136,6 +137,7 @@ class WhitenedChains:
             self._normals[chain] = normals[chain] or self._normals[chain]
 
     def _move_states(self) -> None:
+        """Take a Hamiltonian path, with the outer coordinates held."""
         step = self._draw_sizes(_STEPS) / self._layout.width**0.25
         paths = leapfrog.Paths(self._state, _Units(self._normals), step, self._rng)
         paths.follow(self._density, _LEAPFROGS)
