@@ -77,8 +77,31 @@ _NORMAL: dict[str, Mapping[str, Any]] = {
         "choices": ["learned", "fixed"],
         "help": "take the variances' scale from the clusters (default), or from all the data",
     },
+    "--covariance": {"choices": ["diagonal", "full"], "help": "of the columns in a component"},
     **_CONCENTRATION,
     **_NOISE_SD,
+}
+_NO_TRANSFORM = {
+    "--no-transform": {
+        "dest": "transform",
+        "action": "store_const",
+        "const": (),
+        "help": "let choose-size take no log or power of a column",
+    }
+}
+_NO_JOINS = {
+    "--no-direct-effects": {
+        "dest": "joined",
+        "action": "store_const",
+        "const": (),
+        "help": "let choose-size relate no items within a class",
+    }
+}
+_ORDINAL = {
+    "--ordinal": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "take items of up to 11 values as ordinal (the default of choose-size)",
+    }
 }
 _PRIOR_SD = {
     "--prior-sd": {"type": float, "metavar": "SD", "help": "of each weight, in the data's units"}
@@ -127,13 +150,7 @@ FAMILIES = (
             "the number of components",
             "components",
             _one_to_four,
-            {
-                "--covariance": {
-                    "choices": ["diagonal", "full"],
-                    "help": "default full, without --noise-sd",
-                },
-                **_NORMAL,
-            },
+            _NORMAL | _NO_TRANSFORM,
             allows_missing=True,
             extras=("weights", "covariates"),
         ),
@@ -159,7 +176,7 @@ FAMILIES = (
             "the number of classes behind categorical answers",
             "classes",
             _one_to_four,
-            _CONCENTRATION | _ANSWER_CONCENTRATION | _KINDS,
+            _CONCENTRATION | _ANSWER_CONCENTRATION | _KINDS | _NO_JOINS | _NO_TRANSFORM,
             usual_kind="categorical",
             allows_missing=True,
             extras=("weights", "covariates", "exposure"),
@@ -173,7 +190,7 @@ FAMILIES = (
             "the number of hidden states of a series",
             "states",
             _one_to_four,
-            _NORMAL | _KINDS,
+            _NORMAL | _KINDS | _NO_JOINS | _NO_TRANSFORM,
             allows_missing=True,
             extras=("sequence", "weights", "exposure"),
         ),
@@ -206,6 +223,7 @@ FAMILIES = (
             "the number of factors",
             "factors",
             _up_to_ledermanns_bound,
+            _ORDINAL,
             has_components=False,
             allows_missing=True,
             extras=("weights",),

@@ -43,7 +43,6 @@ class Code(enum.StrEnum):
     UNLIKE_PRIORS = enum.auto()
     LARGEST_SIZE = enum.auto()
     UNSUITED_PRIOR = enum.auto()
-    UNSUITED_FORM = enum.auto()
     UNSETTLED_MAXIMUM = enum.auto()
     SBIC_OUT_OF_RANGE = enum.auto()
 

@@ -25,16 +25,25 @@ _OF_NORMAL_ITEMS = {
     "noise_sd": None,
     "mean_prior": None,
     "noise_prior": None,
+    "transform": None,
 }
 # Each setting's value in a file that does not name it. These never follow a change of the defaults.
 # A new setting is listed with the value under which the family behaves as it did before.
 UNNAMED_SETTINGS: dict[str, dict[str, Any]] = {
     "ExpNetwork": {"units": 2, "ordered": True, "bound": 10, "noise_sd": 1},
-    "FactorModel": {"mean": True, "mean_prior": None, "sd_prior": None, "loading_sd": 2.0},
+    "FactorModel": {
+        "mean": True,
+        "mean_prior": None,
+        "sd_prior": None,
+        "loading_sd": 2.0,
+        "ordinal": False,
+    },
     "HiddenMarkov": {
         **_OF_NORMAL_ITEMS,
+        "covariance": "diagonal",
         "concentration": 1.0,
         "kinds": None,
+        "joined": None,
         "answer_concentration": 1.0,
         "rate_prior": None,
     },
@@ -43,6 +52,7 @@ UNNAMED_SETTINGS: dict[str, dict[str, Any]] = {
         "concentration": 1.0,
         "answer_concentration": 1.0,
         "kinds": None,
+        "joined": None,
         "covariate_sd": 1.5,
         "rate_prior": None,
     },

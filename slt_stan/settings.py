@@ -8,7 +8,7 @@ from typing import Any, Self
 from slt_stan import arguments
 from slt_stan.engines import choice
 from slt_stan.engines.options import NUTS_ONLY, Options
-from slt_stan.results import InputError
+from slt_stan.results import Estimate, InputError
 
 SAMPLERS = ("auto", "nuts", "population")
 METHODS = ("auto", "population", "bridge", "effects", "ladder")
@@ -38,6 +38,10 @@ class Settings:
     precision: float = 0.05
     max_draws: int | None = None
     max_rungs: int = 500
+
+    # For one free energy in a table of sizes.
+    is_one_of_sizes: bool = False  # which is left with its doubts, where their remedy is slow
+    smaller: Estimate | None = None  # the free energy of the size below, if that is known
 
     @classmethod
     def of(

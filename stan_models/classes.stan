@@ -24,6 +24,11 @@ data {
   array[A - J] int<lower=1, upper=A> later;  // the answers that are not their item's first
   matrix<lower=0, upper=1>[A, R] given;      // 1 where the row has the answer
   real<lower=0> answer_concentration;        // of the Dirichlet prior on an item's probabilities
+  // Items that are joined count as one. A row that has only some of them may have any of several
+  // of its answers.
+  int<lower=0> U;
+  matrix<lower=0, upper=1>[U, A] covers;  // 1 for each answer that it may be
+  matrix<lower=0, upper=1>[U, R] given_in_part;
 
   int<lower=0> D;  // measurements, which are normal
   matrix[D, R] y;  // 0 where missing
@@ -103,6 +108,9 @@ transformed parameters {
     matrix[K, R] joint = rep_matrix(is_chain ? zeros_vector(K) : log(weight), R);
     if (A > 0) {
       joint += log_probability * given;
+    }
+    if (U > 0) {
+      joint += log(exp(log_probability) * covers') * given_in_part;
     }
     if (D > 0 && !is_full) {
       matrix[K, 3 * D] slopes;

@@ -27,6 +27,7 @@ data {
   vector<lower=0>[P] sd_median;  // log-normal prior of total_sd
   real<lower=0> sd_spread;
   real<lower=0> loading_sd;
+  vector<lower=0>[P] blur;  // a known variance, which is added to the noise
   real<lower=0> inv_temp;
 }
 parameters {
@@ -56,7 +57,7 @@ transformed parameters {
     if (K > 0) {
       covariance = tcrossprod(diag_pre_multiply(noise_sd, ratio));
     }
-    covariance = add_diag(covariance, square(noise_sd));
+    covariance = add_diag(covariance, square(noise_sd) + blur);
     vector[P] level = has_mean ? location : zeros_vector(P);
     for (g in 1 : G) {
       // A gap gets a variance of 1 and a residual of 0, which integrates it out.

@@ -195,7 +195,7 @@ def _add_loadings(family: argparse.ArgumentParser) -> None:
         help="write the chosen size's loadings, with intervals, to this .csv or .xlsx file",
     )
     family.add_argument(
-        "--rotation", choices=["varimax", "promax"], help="of those (default varimax)"
+        "--rotation", choices=["varimax", "promax"], help="of those (default promax)"
     )
 
 

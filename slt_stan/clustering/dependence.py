@@ -1,5 +1,6 @@
 """The check of local dependence: a fitted model's real people, beside simulated ones."""
 
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ from slt_stan.dataset import Dataset
 from slt_stan.families import zero_weights
 from slt_stan.families.composed import Composed
 from slt_stan.families.items.categories import Categories
-from slt_stan.families.items.measurements import Measurements
+from slt_stan.families.items.measurements import Measurements, on_normal_scale
 from slt_stan.families.memberships import Independent
+from slt_stan.posterior.observations import Arrays
 from slt_stan.results import InputError
 
 MAX_ITEMS = 100  # every pair of them is tested
@@ -24,11 +26,17 @@ _FEWEST_SIMULATED, _MOST_SIMULATED = 20_000, 100_000
 
 
 class _Item(NamedTuple):
-    """One column of the data, at the posterior mean of its parameters."""
+    """One column of the data or some that are joined, at the posterior mean of its parameters."""
 
+    places: tuple[int, ...]  # of its columns
     kind: str
     values: Array  # NaN where missing; an answer is its place among the item's answers
     parameters: Array  # (class, any): the answers' probabilities; the mean and sd; or the rate
+
+    def name(self, columns: pd.Index) -> Hashable:
+        """Return its column's name, or those of its columns with plus signs between them."""
+        names = columns[list(self.places)]
+        return " + ".join(map(str, names)) if len(names) > 1 else names[0]
 
     def draw(self, classes: Array, exposure: Array, rng: np.random.Generator) -> Array:
         """Return a simulated value for each person, given their class and exposure."""
@@ -76,20 +84,23 @@ def make_table(draws: aligning.Aligned, columns: pd.Index) -> pd.DataFrame:
         )
     assert isinstance(model, Composed)
     rng = np.random.default_rng(int(draws.fit.tree.attrs["seed"]))
-    real, simulated = _make_real_and_simulated(model, data, fitted, rng)
+    items = _make_items(model, data, fitted)
+    if len(items) == 1:
+        raise InputError("All the items are joined, so they may already be related in any way.")
+    real, simulated = _make_real_and_simulated(items, model, data, fitted, rng)
     with resources.one_thread():
         tests = dict(local_dependence.pair_tests(real, simulated))
-    names = [tuple(columns[list(pair)]) for pair in tests]
+    labels = [item.name(columns) for item in items]
+    names = [(labels[first], labels[second]) for first, second in tests]
     table = pd.DataFrame(tests.values(), pd.MultiIndex.from_tuples(names, names=["item", "other"]))
     table["p_adjusted"] = local_dependence.holm(table["p_value"].to_numpy())
     return table.sort_values(["p_value", "statistic"], ascending=[True, False])
 
 
 def _make_real_and_simulated(
-    model: Composed, data: Dataset, fitted: dict[str, Array], rng: np.random.Generator
+    items: list[_Item], model: Composed, data: Dataset, fitted: Arrays, rng: np.random.Generator
 ) -> tuple[People, People]:
     """Return the real people, and people simulated from the model at the `fitted` parameters."""
-    items = _make_items(model, data, fitted)
     membership = model.membership(data)
     assert isinstance(membership, Independent)
     weights = membership.weights
@@ -130,22 +141,24 @@ def _make_real_and_simulated(
 
 def _make_items(model: Composed, data: Dataset, fitted: dict[str, Array]) -> list[_Item]:
     """Return the items at the `fitted` parameters, in the order of the data's columns."""
-    by_place = {}
+    items = []
     for kind, of_kind in model.items(data).items():
-        y = of_kind.observed.T
+        y = of_kind.observed
+        groups: Sequence[tuple[int, ...]] = [(column,) for column in range(y.shape[1])]
         if isinstance(of_kind, Categories):
-            y = np.where(of_kind.answers.codes.values < 0, np.nan, of_kind.answers.codes.values).T
-            each = np.split(fitted["probability"], np.cumsum(of_kind.answers.sizes)[:-1], axis=1)
+            cells = of_kind.joins.combine(of_kind.answers.codes.values)
+            y, groups = np.where(cells < 0, np.nan, cells), of_kind.joins.groups
+            each = of_kind.get_tables(fitted)
         elif isinstance(of_kind, Measurements):
-            sd = np.asarray(fitted.get("noise_sd", of_kind.known_sd))
-            each = list(np.stack(np.broadcast_arrays(fitted["mean"], sd)).T)
+            y, normal = of_kind.transforms.forward(y)[0], on_normal_scale(fitted)
+            sd = np.asarray(normal.get("noise_sd", of_kind.known_sd))
+            each = list(np.stack(np.broadcast_arrays(normal["mean"], sd)).T)
         else:
             each = list(fitted["rate"].T[..., None])
-        for place, values, parameters in zip(
-            model.columns(data).places[kind], y, each, strict=True
-        ):
-            by_place[place] = _Item(kind, values, parameters)
-    return [by_place[place] for place in sorted(by_place)]
+        places = model.columns(data).places[kind]
+        for group, values, parameters in zip(groups, y.T, each, strict=True):
+            items.append(_Item(tuple(places[k] for k in group), kind, values, parameters))
+    return sorted(items, key=lambda item: item.places)
 
 
 def _draw_categories(probabilities: Array, rng: np.random.Generator) -> Array:

@@ -194,7 +194,9 @@ def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
         )
     table = pd.DataFrame(by_row, rows, numbers)
     y = observed.to_pandas().set_axis(table.index)
-    of_spread = summary.find_spread_doubts(parameters, table * weights[:, None], y)
+    of_spread = []
+    if "variance_scale" not in view.tree["posterior"]:
+        of_spread = summary.find_spread_doubts(parameters, table * weights[:, None], y)
     return Clusters(
         table,
         parameters,

@@ -9,11 +9,14 @@ import xarray as xr
 from slt_stan.clustering import aligning
 from slt_stan.core import Array, mcse
 from slt_stan.doubts import Code, Doubt
+from slt_stan.families.items.categories import JOINT
 from slt_stan.families.items.kind import moments
+from slt_stan.families.items.measurements import TRANSFORMED
 from slt_stan.posterior.base import Posterior
 
 COMPONENT, MAXIMUM = "component", "max_likelihood"
 INTERVAL = {"5%": 0.05, "95%": 0.95}
+_UNLISTED = ("variance_scale", JOINT, *TRANSFORMED.values())  # the table is in the data's own terms
 _FEWEST_MEMBERS = 10  # seen in every column, for a component's spread to be judged
 _TOO_WIDE = 1.5  # a fitted sd is doubted if its 5% quantile is over this many times the members' sd
 
@@ -49,7 +52,7 @@ def _iter_entries(
     numbers = range(1, aligning.get_density(posterior).components + 1)
     coords = {**posterior.observations.coords, "next_component": [f"to {k}" for k in numbers]}
     for name, (dims, values) in aligning.variables(posterior, positions).items():
-        if name == "variance_scale":
+        if name in _UNLISTED:
             continue
         each = xr.DataArray(values, dims=("chain", "draw", *dims))
         if COMPONENT not in dims:  # shared by all
@@ -84,8 +87,8 @@ def find_spread_doubts(
                     Doubt(
                         Code.UNSUITED_PRIOR,
                         f"The prior holds component {number} far wider than its members are, so "
-                        "its sd and the memberships are blurred. If those members are not tied "
-                        'values, pass noise_prior="learned".',
+                        "its sd and the memberships are blurred. Leave out noise_prior, whose "
+                        "default learns the components' widths.",
                     )
                 ]
     return []

@@ -65,13 +65,13 @@ class Loadings(Reported):
         return Report(sections, self.warnings)
 
 
-def loadings(fit: Any, rotation: str = "varimax") -> Loadings:
+def loadings(fit: Any, rotation: str = "promax") -> Loadings:
     """A factor model's loadings, standardised and rotated, with intervals.
 
     Each draw is rotated by itself, so the intervals include the doubt about the rotation.
 
     fit: a posterior of `FactorModel` from `sample`, or a result of `free_energy`.
-    rotation: "varimax" keeps the factors uncorrelated; "promax" lets them correlate.
+    rotation: "promax" lets the factors correlate; "varimax" keeps them uncorrelated.
     """
     rotation = arguments.one_of("rotation", rotation, ROTATIONS)
     view = Fit(getattr(fit, "fit", fit))

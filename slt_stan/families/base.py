@@ -2,16 +2,13 @@
 
 import abc
 import dataclasses
-import math
 import weakref
-from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.doubts import Doubt
 from slt_stan.engines.source import load_packaged
 from slt_stan.families import data_keys
 from slt_stan.families.densities import maxima
@@ -100,10 +97,6 @@ class Sized(BuiltIn):
         """Tell whether the search behind `maximum_log_lik` converged, and met its best again."""
         return True
 
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        """Return why the prior or the form may have misled, given that this size won."""
-        return []
-
 
 @dataclasses.dataclass(frozen=True)
 class OptimisedFamily(Sized):
@@ -135,13 +128,6 @@ class OptimisedFamily(Sized):
         variables = posterior.to_variables(as_one_draw(output))
         fitted = {name: variable.values[0, 0] for name, variable in variables.items()}
         return self._simulate(fitted, data, rng)
-
-    def rough_bic(self, data: Dataset, seed: int) -> float:
-        """Return BIC at the posterior's mode, which unlike the likelihood's always exists."""
-        posterior = self.bind(data)
-        assert posterior.density is not None
-        best = maxima.of_posterior(posterior.density, seed).log_lik
-        return self.n_parameters(data) / 2 * math.log(posterior.observations.n or 1) - best
 
     def maximum(self, data: Dataset, seed: int) -> maxima.Maximum:
         """Return the maximum-likelihood fit, which is sought once for these data and this seed."""

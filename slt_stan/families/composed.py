@@ -21,7 +21,7 @@ from slt_stan.families import answers, covariates, slips, zero_weights
 from slt_stan.families.answers import Answers
 from slt_stan.families.base import MAX_COMPONENTS, OptimisedFamily, make_program, require_size
 from slt_stan.families.densities.latent import Latent
-from slt_stan.families.items import measurements
+from slt_stan.families.items import joins, measurements
 from slt_stan.families.items.categories import Categories
 from slt_stan.families.items.columns import CATEGORICAL, NORMAL, POISSON, Columns, checked_kinds
 from slt_stan.families.items.counts import Counts
@@ -31,6 +31,8 @@ from slt_stan.families.memberships import Independent, Membership
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import checked_prior, store
 from slt_stan.families.terms import count_draws, digest
+from slt_stan.inference.labels import Labelled
+from slt_stan.inference.target import Target
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Observations, Variable
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
@@ -45,8 +47,8 @@ _ONE_SEQUENCE = (
 
 # The settings that concern one kind of item alone.
 _SETTINGS_OF = {
-    CATEGORICAL: ("answer_concentration",),
-    NORMAL: ("noise_sd", "mean_prior", "noise_prior", "variance"),
+    CATEGORICAL: ("answer_concentration", "joined"),
+    NORMAL: ("noise_sd", "mean_prior", "noise_prior", "variance", "covariance", "transform"),
     POISSON: ("rate_prior",),
 }
 
@@ -97,8 +99,13 @@ class Composed(OptimisedFamily):
         spread = width * (width + 1) // 2 if self._setting("covariance") == "full" else width
         per_class = width + spread * (variance == "separate") + len(columns.places.get(POISSON, ()))
         if CATEGORICAL in parts:
-            per_class += sum(size - 1 for size in Answers.of(parts[CATEGORICAL]).sizes)
+            per_class += sum(size - 1 for size in self._count_answers(data))
         return per_class, spread * (variance == "shared")
+
+    def _count_answers(self, data: Dataset) -> list[int]:
+        """Return the number of each categorical item's answers. Joined items count as one."""
+        answered = Answers.of(self._split(data)[1][CATEGORICAL])
+        return joins.Joins.of(self._setting("joined"), answered).sizes
 
     def _is_plain(self, data: Dataset) -> bool:
         """Tell whether it has only its usual kind of item, and no covariates."""
@@ -115,6 +122,8 @@ class Composed(OptimisedFamily):
     def _require_size(self, data: Dataset) -> None:
         """Raise if the model has too many parameters on these data."""
         remedy = "Use fewer columns or answers, or a smaller size."
+        if self._setting("covariance") == "full":
+            remedy = 'Use fewer columns or components, or covariance="diagonal".'
         require_size(self.n_parameters(data), remedy)
 
     def make_likelihood_program(self, posterior: "ClassesPosterior") -> TemperedProgram | None:
@@ -279,6 +288,7 @@ class Composed(OptimisedFamily):
             "concentration": arguments.positive,
             "answer_concentration": arguments.positive,
             "covariate_sd": arguments.positive,
+            "joined": lambda _, groups: joins.check(groups),
             "kinds": lambda _, kinds: checked_kinds(kinds),
             "rate_prior": lambda name, pair: checked_prior(name, pair, "median, spread"),
         }
@@ -325,6 +335,12 @@ class ClassesPosterior(FamilyPosterior):
         parts = self.columns.split(new_data)
         values = [self.items[kind].values(part) for kind, part in parts.items()]
         return self.membership.join(list(self.items.values()), values, new_data).density
+
+    def iter_smaller_targets(self) -> Iterator[Target]:
+        for size in range(self.model.size - 1, 0, -1):
+            density = self.model.resized(size).bind(self.data).density
+            assert density is not None
+            yield Labelled(density, density.layout.dimension)
 
     def make_likelihood_program(self) -> TemperedProgram | None:
         return self.model.make_likelihood_program(self)

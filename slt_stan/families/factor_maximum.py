@@ -24,6 +24,7 @@ class Maximum(NamedTuple):
     log_lik: float
     mean: Array
     covariance: Array
+    noise: Array  # the variances, with any blur
     is_settled: bool = True  # whether EM converged, and several starts agreed
 
 
@@ -33,8 +34,8 @@ def estimate_moments(patterns: Patterns) -> Array:
     return patterns.expect(np.zeros(width), np.eye(width))[1]
 
 
-def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Maximum:
-    """Return the maximum-likelihood fit to standardised columns."""
+def maximise(patterns: Patterns, factors: int, has_mean: bool, blur: Array, seed: int) -> Maximum:
+    """Return the maximum-likelihood fit to standardised columns, whose noise is at least `blur`."""
     width, n = patterns.seen.shape[1], patterns.counts.sum()
     rng = np.random.default_rng(seed)
     total = TotalLikelihood(patterns)
@@ -42,9 +43,9 @@ def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Max
     def evaluate(mean: Array, ratios: Array, noise: Array) -> Maximum:
         """Return the fit that has these ratios of loadings to noise sds, and noise variances."""
         (log_lik,) = total.evaluate(mean[None], ratios[None], 0.5 * np.log(noise)[None]).log_lik
-        return Maximum(float(log_lik), mean, compute_covariance(ratios, np.sqrt(noise)))
+        return Maximum(float(log_lik), mean, compute_covariance(ratios, np.sqrt(noise)), noise)
 
-    fit = evaluate(np.zeros(width), np.zeros((width, 0)), np.ones(width))
+    fit = evaluate(np.zeros(width), np.zeros((width, 0)), 1 + blur)
     if not factors:
         return fit
     shift, moments = patterns.expect(fit.mean, fit.covariance)
@@ -55,9 +56,9 @@ def maximise(patterns: Patterns, factors: int, has_mean: bool, seed: int) -> Max
         shift *= has_mean
         moments = moments - np.outer(shift, shift)
         if is_wide:
-            noise, is_met_again = _search_noise(moments, factors, noise, n, rng)
+            noise, is_met_again = _search_noise(moments, factors, noise, blur, n, rng)
         else:
-            noise = _fit_noise(moments, factors, noise).x
+            noise = _fit_noise(moments, factors, noise, blur).x
         previous = fit
         fit = evaluate(previous.mean + shift, _fit_ratios(noise, moments, factors), noise)
         has_converged = fit.log_lik - previous.log_lik < _LEAST_GAIN
@@ -79,7 +80,7 @@ def _require_maximum(centred: Patterns, coefficients: int) -> None:
 
 
 def _search_noise(
-    moments: Array, factors: int, latest: Array, n: float, rng: np.random.Generator
+    moments: Array, factors: int, latest: Array, blur: Array, n: float, rng: np.random.Generator
 ) -> tuple[Array, bool]:
     """Return the noise variances that fit these moments best, and whether several starts agreed."""
     unexplained = 1 / np.diag(np.linalg.inv(moments))
@@ -87,7 +88,7 @@ def _search_noise(
 
     def run_batch() -> list[OptimizeResult]:
         starts.extend(unexplained * rng.uniform(0.05, 1, (_STARTS, len(moments))))
-        ends = [_fit_noise(moments, factors, start) for start in starts]
+        ends = [_fit_noise(moments, factors, start, blur) for start in starts]
         starts.clear()
         return ends
 
@@ -95,14 +96,15 @@ def _search_noise(
     return best.x, is_met_again
 
 
-def _fit_noise(moments: Array, factors: int, start: Array) -> OptimizeResult:
+def _fit_noise(moments: Array, factors: int, start: Array, blur: Array) -> OptimizeResult:
     """Return where L-BFGS ends on the profile, from these noise variances."""
+    least = np.maximum(blur, _LEAST_NOISE)
     return minimize(
         _profile_loss,
-        np.maximum(start, _LEAST_NOISE),
+        np.maximum(start, least),
         args=(moments, factors),
         jac=True,
-        bounds=[(_LEAST_NOISE, 2 * variance) for variance in np.diag(moments)],
+        bounds=np.column_stack([least, 2 * np.diag(moments)]),
         options={"ftol": 1e-14, "gtol": 1e-8},
     )
 

@@ -1,7 +1,9 @@
 """Factor analysis, with the factors integrated out."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from slt_stan import arguments, resources, theory
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset, Table
 from slt_stan.engines.source import load_packaged
-from slt_stan.families import factor_maximum, redundancy, slips, zero_weights
+from slt_stan.families import factor_maximum, ordinal, redundancy, slips, zero_weights
 from slt_stan.families.base import MAX_PARAMETERS, Sized, make_program
 from slt_stan.families.densities.factor import Factors, Prior, rotate_to_triangle
 from slt_stan.families.densities.factor_likelihood import (
@@ -20,6 +22,7 @@ from slt_stan.families.densities.factor_likelihood import (
     make_log_lik,
 )
 from slt_stan.families.densities.patterns import Patterns, by_pattern
+from slt_stan.families.ordinal import Ordinal
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import PerColumn, checked_array, checked_prior, per_column, store
 from slt_stan.families.simulation import Seed, Simulation, generator_for
@@ -39,11 +42,16 @@ class _Standardised(NamedTuple):
     weights: Array
     centre: Array
     unit: Array
-    patterns: Patterns  # of (y − centre) / unit
+    patterns: Patterns  # of (y − centre) / unit, or of the stand-in for ordinal items
+    ordinal: Ordinal | None = None
 
     @property
     def n(self) -> int:
         return int(self.weights.sum())
+
+    @property
+    def blur(self) -> Array:
+        return self.ordinal.blur if self.ordinal else np.zeros(self.y.width)
 
     @property
     def log_jacobian(self) -> float:
@@ -61,6 +69,8 @@ class FactorModel(Sized):
     mean_prior: (mean, sd) of a normal prior on each variable's mean.
     sd_prior: (median, sd of the log) of a log-normal prior on each variable's total sd.
     loading_sd: of a normal prior on each loading, as a multiple of its variable's noise sd.
+    ordinal: takes each column with at most 11 different values as a normal variable that is cut at
+        thresholds. The likelihood is then approximate, and has no terms for LOO.
     """
 
     factors: int
@@ -69,6 +79,7 @@ class FactorModel(Sized):
     mean_prior: tuple[PerColumn, PerColumn] | None = None
     sd_prior: tuple[PerColumn, float] | None = None
     loading_sd: float = 2.0
+    ordinal: bool = False
 
     def __post_init__(self) -> None:
         store(
@@ -78,7 +89,13 @@ class FactorModel(Sized):
             mean_prior=checked_prior("mean_prior", self.mean_prior, "mean, sd"),
             sd_prior=checked_prior("sd_prior", self.sd_prior, "median, spread"),
             loading_sd=arguments.positive("loading_sd", self.loading_sd),
+            ordinal=arguments.flag("ordinal", self.ordinal),
         )
+        if self.ordinal and (self.mean_prior or self.sd_prior or not self.mean):
+            raise InputError(
+                "Ordinal items have thresholds in place of a mean and an sd. Leave out mean, "
+                "mean_prior and sd_prior, or else ordinal=True."
+            )
         if self.sd_prior:
             arguments.positive("The spread of sd_prior", self.sd_prior[1])
         if self.mean_prior and not self.mean:
@@ -100,9 +117,9 @@ class FactorModel(Sized):
         """Return the posterior of data that have no rows of weight 0."""
         standardised = self._standardise(data)
         y, weights, patterns = standardised.y, standardised.weights, standardised.patterns
-        jacobian = standardised.log_jacobian
         doubts = slips.of_measurements(data, has_factors=True)
         _require_no_relation(data)
+        jacobian = self._compute_offset(data)
         order, ratios = _find_triangular_start(
             factor_maximum.estimate_moments(patterns), self.factors
         )
@@ -119,6 +136,7 @@ class FactorModel(Sized):
                 observed={"y": Variable((OBSERVATION, "column"), y.values)},
                 covariates={"weights": Variable((OBSERVATION,), weights)} if is_weighted else {},
                 coords={"column": y.columns},
+                is_discrete=self.ordinal and bool(ordinal.find_items(y, weights).all()),
                 used=digest(weights),
             ),
             program=make_program("factor_model.stan", stan_data, density, jacobian),
@@ -129,9 +147,19 @@ class FactorModel(Sized):
             values_per_draw=y.width * (2 * self.factors + 4),
             row_weights=weights,
             doubts=doubts,
+            notes=(ordinal.NOTE,) if self.ordinal else (),
+            why_no_terms=ordinal.NO_TERMS if self.ordinal else "",
             standardised=standardised,
             order=order,
         )
+
+    def _compute_offset(self, data: Dataset) -> float:
+        """Return what the data's log likelihood has over that of the program."""
+        standardised = self._standardise(data)
+        if not standardised.ordinal:
+            return standardised.log_jacobian
+        at_maximum = self.maximum_log_lik(data, 0) - self._maximise(data, 0).log_lik
+        return at_maximum + standardised.ordinal.compute_log_occam()
 
     def _make_prior(self, standardised: _Standardised) -> Prior:
         """Return the prior's settings for the standardised columns."""
@@ -145,30 +173,44 @@ class FactorModel(Sized):
             sd_median=per_column("sd_prior", median, y) / unit,
             sd_spread=log_spread,
             loading_sd=self.loading_sd,
+            blur=standardised.blur,
         )
 
     def learning_coefficient(self, data: Dataset, true_size: int) -> theory.LearningCoefficient:
         width = zero_weights.drop(data).tables("y", allow_missing=True)[0].width
-        return theory.factor_analysis(width, self.factors, true_size, mean=self.mean)
+        known = theory.factor_analysis(width, self.factors, true_size, mean=self.mean)
+        items = self._standardise(data).ordinal if self.ordinal else None
+        if not items:
+            return known
+        return dataclasses.replace(known, value=known.value + Fraction(items.extra_parameters, 2))
 
     def n_parameters(self, data: Dataset) -> int:
         return int(2 * self.learning_coefficient(data, self.factors).value)
 
     def maximum_log_lik(self, data: Dataset, seed: int) -> float:
-        return self._maximise(data, seed).log_lik + self._standardise(data).log_jacobian
+        best, standardised = self._maximise(data, seed), self._standardise(data)
+        items = standardised.ordinal
+        if not items:
+            return best.log_lik + standardised.log_jacobian
+        fitted = items.standardise(best.covariance, best.noise)
+        return data.remember((self, "log_lik"), lambda: items.compute_log_lik(*fitted))
 
     def is_maximum_settled(self, data: Dataset, seed: int) -> bool:
         return self._maximise(data, seed).is_settled
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
         """Return data from the best fit, with a row for each person and the same values missing."""
-        y, weights, centre, unit, _ = self._standardise(data)
+        y, weights, centre, unit, _, items = self._standardise(data)
         resources.require_memory(
             4 * weights.sum() * y.width, "A simulation of everyone", "Use fewer people."
         )
         best = self._maximise(data, seed)
         is_missing = np.isnan(y.values).repeat(weights.astype(int), 0)
-        drawn = rng.multivariate_normal(best.mean, best.covariance, len(is_missing), method="eigh")
+        n = len(is_missing)
+        if items:
+            drawn = items.draw(*items.standardise(best.covariance, best.noise), n, rng)
+        else:
+            drawn = rng.multivariate_normal(best.mean, best.covariance, n, method="eigh")
         return {"y": np.where(is_missing, np.nan, centre + drawn * unit)}
 
     def is_saturated(self, data: Dataset) -> bool:
@@ -178,10 +220,10 @@ class FactorModel(Sized):
 
     def _maximise(self, data: Dataset, seed: int) -> factor_maximum.Maximum:
         """Return the best fit to the standardised columns, which is sought once for each seed."""
-        patterns = self._standardise(data).patterns
-        return data.remember(
-            (self, seed), lambda: factor_maximum.maximise(patterns, self.factors, self.mean, seed)
-        )
+        standardised = self._standardise(data)
+        seed = 0 if self.ordinal else seed  # the stand-in is fixed by that one maximum
+        given = standardised.patterns, self.factors, self.mean, standardised.blur, seed
+        return data.remember((self, seed), lambda: factor_maximum.maximise(*given))
 
     def _standardise(self, data: Dataset) -> _Standardised:
         """Return the checked data with their statistics, which all sizes share."""
@@ -199,6 +241,9 @@ class FactorModel(Sized):
             weights = data.weights(len(y.values))
             y.require_values()
             y.require_variation()
+            if self.ordinal:
+                items, centre, unit = Ordinal.of(y, weights), np.zeros(y.width), np.ones(y.width)
+                return _Standardised(y, weights, centre, unit, items.patterns, items)
             count = sum(1 for _ in by_pattern(y.values, weights > 0))
             if count > MAX_PATTERNS:
                 raise InputError(
@@ -211,7 +256,7 @@ class FactorModel(Sized):
             unit /= np.sqrt(patterns.answered)
             return _Standardised(y, weights, centre, unit, patterns.rescale(centre, unit))
 
-        return data.remember((FactorModel, self.mean), summarize)
+        return data.remember((FactorModel, self.mean, self.ordinal), summarize)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -252,9 +297,11 @@ class FactorPosterior(FamilyPosterior):
             **self.density.of_ratios(rotate_to_triangle(ratios[:, self.order])),
         }
 
-    def make_likelihood_program(self) -> TemperedProgram:
+    def make_likelihood_program(self) -> TemperedProgram | None:
         model = self.model
-        y, _, centre, unit, patterns = self.standardised
+        if model.ordinal:
+            return None
+        y, _, centre, unit, patterns, _ = self.standardised
         data = {"K": model.factors, "has_mean": int(model.mean), "centre": centre}
         return TemperedProgram(
             load_packaged("factor_model_likelihood.stan"),

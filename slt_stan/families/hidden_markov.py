@@ -11,7 +11,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.families import sequences, zero_weights
 from slt_stan.families.base import checked_shares
 from slt_stan.families.composed import ClassesPosterior, Composed
-from slt_stan.families.items import measurements
+from slt_stan.families.items import joins, measurements, transforms
 from slt_stan.families.items.columns import NORMAL, Kinds
 from slt_stan.families.items.measurements import NoisePrior
 from slt_stan.families.settings import PerColumn
@@ -23,12 +23,14 @@ MAX_STATES = 20
 
 @dataclass(frozen=True)
 class HiddenMarkov(Composed):
-    """A Markov chain of hidden `states`, in each of which the columns are independent.
+    """A Markov chain of hidden `states`, in each of which the columns are normal.
 
     The data are `y`, (n) or (n, D), in order of time. For several sequences, `sequence` (n) says
     which one each row belongs to. n is the number of rows that hold a value: a gap is integrated
     out. `weights` (n) count the people who share a sequence.
 
+    covariance: "full" lets the normal columns be correlated within a state. The default is
+        "diagonal".
     variance: "separate" for each state, or "shared" by all.
     noise_sd: makes the variance known; one number, or one for each column.
     concentration: of the Dirichlet priors on the first state and on the moves from each state.
@@ -36,11 +38,13 @@ class HiddenMarkov(Composed):
     noise_prior: (shape, scale) of an inverse-gamma prior on each unknown variance. By default that
         scale is learned.
     kinds: columns that are not normal, as in {"mood": "categorical", "visits": "poisson"}.
-    answer_concentration, rate_prior: of those, as for `LatentClass` and `PoissonMixture`.
+    answer_concentration, joined, rate_prior: of those, as for `LatentClass` and `PoissonMixture`.
+    transform: of the normal columns, as for `NormalMixture`.
     """
 
     states: int
     _: KW_ONLY
+    covariance: str = "diagonal"
     variance: str = "separate"
     noise_sd: PerColumn | None = None
     concentration: float = 1.0
@@ -49,6 +53,8 @@ class HiddenMarkov(Composed):
     kinds: Kinds = None
     answer_concentration: float = 1.0
     rate_prior: tuple[PerColumn, PerColumn] | None = None
+    joined: joins.Setting = None
+    transform: transforms.Setting = None
 
     usual_kind = NORMAL
     membership_keys = ("sequence",)

@@ -8,10 +8,10 @@ import numpy as np
 
 from slt_stan import arguments, theory
 from slt_stan.dataset import Dataset
-from slt_stan.families import true_classes, zero_weights
-from slt_stan.families.answers import Answers
+from slt_stan.families import true_classes
 from slt_stan.families.base import checked_shares, draw_labels
 from slt_stan.families.composed import COVARIATE_SD, Composed
+from slt_stan.families.items import joins, transforms
 from slt_stan.families.items.categories import as_categories, draw_answers
 from slt_stan.families.items.columns import CATEGORICAL, Kinds
 from slt_stan.families.items.measurements import NoisePrior
@@ -35,7 +35,9 @@ class LatentClass(Composed):
     answer_concentration: of that on the probabilities of an item's answers, in each class.
     kinds: columns that are not categorical, as in {"age": "normal", "visits": "poisson"}.
     covariate_sd: of the normal prior on a log odds ratio, for one sd of a covariate.
-    variance, noise_sd, mean_prior, noise_prior: of the normal items, as for `HiddenMarkov`.
+    joined: groups of items that may be related within a class, as in [("q1", "q2")].
+    variance, noise_sd, mean_prior, noise_prior, transform: of the normal items, as for
+        `NormalMixture`.
     rate_prior: of the Poisson items, as for `PoissonMixture`.
     """
 
@@ -51,6 +53,8 @@ class LatentClass(Composed):
     mean_prior: tuple[PerColumn, PerColumn] | None = None
     noise_prior: NoisePrior = None
     rate_prior: tuple[PerColumn, PerColumn] | None = None
+    joined: joins.Setting = None
+    transform: transforms.Setting = None
 
     usual_kind = CATEGORICAL
     collapse_remedy = 'Use fewer classes, variance="shared", or WBIC or the free energy.'
@@ -62,7 +66,7 @@ class LatentClass(Composed):
         if not self._is_plain(data):
             return super().learning_coefficient(data, true_size)
         return theory.latent_class(
-            Answers.of(zero_weights.drop(data)).sizes,
+            self._count_answers(data),
             self.classes,
             true_size,
             concentration=self.concentration,
@@ -71,7 +75,7 @@ class LatentClass(Composed):
     def is_saturated(self, data: Dataset) -> bool:
         if not self._is_plain(data):
             return False
-        sizes = Answers.of(zero_weights.drop(data)).sizes
+        sizes = self._count_answers(data)
         return (
             self.n_parameters(data) >= math.prod(sizes) - 1 and len(sizes) <= _MOST_SATURATED_ITEMS
         )

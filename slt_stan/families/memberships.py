@@ -16,8 +16,10 @@ from slt_stan.core import Array
 from slt_stan.dataset import Dataset, place
 from slt_stan.families import answers, covariates, zero_weights
 from slt_stan.families.densities.emissions import Joint
-from slt_stan.families.densities.latent import Latent, Mixture, Rows, distinct
+from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.logit import Coefficients, Logit
+from slt_stan.families.densities.mixture import Mixture
+from slt_stan.families.densities.rows import Rows, distinct
 from slt_stan.families.items.kind import Encoded, Kind
 from slt_stan.posterior.observations import OBSERVATION, Arrays, Variable
 from slt_stan.results import InputError
@@ -227,8 +229,8 @@ class Independent(Membership):
 
 def _make_absent_data(rows: int) -> dict[str, Any]:
     """Return the Stan data of the parts that a model lacks."""
-    sizes = ("is_chain", "P", "J", "A", "D", "n_variances", "is_learned", "is_full", "G", "C")
-    tables = ("covariates", "given", "y", "is_measured", "counts", "exposure")
+    sizes = ("is_chain", "P", "J", "A", "U", "D", "n_variances", "is_learned", "is_full", "G", "C")
+    tables = ("covariates", "given", "given_in_part", "y", "is_measured", "counts", "exposure")
     vectors = ("mean_centre", "mean_spread", "known_variance", "variance_scale", "least_scale")
     return {
         **dict.fromkeys(sizes, 0),
@@ -236,6 +238,6 @@ def _make_absent_data(rows: int) -> dict[str, Any]:
         **dict.fromkeys((*vectors, "rate_centre", "rate_spread"), np.empty(0)),
         **dict.fromkeys(("is_first", "later", "by_group"), np.empty(0, int)),
         **dict.fromkeys(("contrast_sd", "answer_concentration", "variance_shape"), 1.0),
-        "member": np.empty((0, 0)),
+        **dict.fromkeys(("member", "covers"), np.empty((0, 0))),
         "group_start": np.ones(1, int),
     }

@@ -1,31 +1,25 @@
 """Mixtures of normal distributions."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from slt_stan import arguments, theory
+from slt_stan import theory
 from slt_stan.dataset import Dataset
-from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.source import load_packaged
 from slt_stan.families import covariates, zero_weights
-from slt_stan.families.base import draw_labels, require_size
+from slt_stan.families.base import draw_labels
 from slt_stan.families.composed import COVARIATE_SD, ClassesPosterior, Composed
-from slt_stan.families.items import measurements
+from slt_stan.families.items import measurements, transforms
 from slt_stan.families.items.columns import NORMAL
 from slt_stan.families.items.measurements import LEARNED, NoisePrior
-from slt_stan.families.protocol import CLEAR_LEAD
 from slt_stan.families.settings import PerColumn, checked_array, per_column, store
 from slt_stan.families.simulation import Seed, Simulation, generator_for
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
-
-_MOST_CHECKED_COLUMNS = 20  # for correlations, since a full covariance grows with their square
-_COLLINEAR = 1e-10  # an eigenvalue of the correlations that is taken for a rounded 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,8 @@ class NormalMixture(Composed):
     noise_prior: (shape, scale) of an inverse-gamma prior on each unknown variance. The default,
         "learned", takes that scale from the components themselves, and "fixed" from all the data.
     covariate_sd: of the normal prior on a log odds ratio, for one sd of a covariate.
+    transform: columns that are normal only after a power, as in {"income": 0, "area": 0.5}, where 0
+        is the log. A pair (power, origin) takes the distance from that origin.
     """
 
     components: int
@@ -55,26 +51,18 @@ class NormalMixture(Composed):
     mean_prior: tuple[PerColumn, PerColumn] | None = None
     noise_prior: NoisePrior = None
     covariate_sd: float = COVARIATE_SD
+    transform: transforms.Setting = None
 
     usual_kind = NORMAL
     collapse_remedy = 'Use fewer components, variance="shared", or WBIC or the free energy.'
 
     def __post_init__(self) -> None:
-        self._check_settings()
-        is_known = self.variance == "known"
+        is_known = self.noise_sd is not None
         if self.covariance is None:
             store(self, covariance="diagonal" if is_known else "full")
         if self.noise_prior is None and not is_known:
             store(self, noise_prior=LEARNED)
-        arguments.one_of("covariance", self.covariance, ("diagonal", "full"))
-        if self.covariance == "full" and self.variance == "known":
-            raise InputError('noise_sd makes the covariance diagonal. Leave out covariance="full".')
-
-    def _require_size(self, data: Dataset) -> None:
-        if self.covariance == "full" and data.tables("y", allow_missing=True)[0].width > 1:
-            remedy = 'Use fewer columns or components, or covariance="diagonal".'
-            require_size(self.n_parameters(data), remedy)
-            _require_full_rank(data)
+        self._check_settings()
 
     def _bind(self, data: Dataset) -> ClassesPosterior:
         posterior = super()._bind(data)
@@ -96,108 +84,16 @@ class NormalMixture(Composed):
         )
 
     def _is_simple(self, posterior: ClassesPosterior) -> bool:
-        """Tell whether it has no correlations, weights, covariates or missing values."""
+        """Tell whether it has no correlations, transforms, weights, covariates or gaps."""
         people = zero_weights.drop(posterior.data)
         has_missing = np.isnan(people.tables("y", allow_missing=True)[0].values).any()
         has_more = (self._weights(people) != 1).any() or covariates.KEY in people or has_missing
-        return not (posterior.program.data["is_full"] or has_more)
+        return not (posterior.program.data["is_full"] or self.transform or has_more)
 
     def learning_coefficient(
         self, data: Dataset, true_size: int, *, sharp: bool = False
     ) -> theory.LearningCoefficient:
         return self._bound_coefficient(data, true_size, sharp)
-
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        if self.variance == "known" or (self.noise_prior == LEARNED and self.covariance == "full"):
-            return []
-        data = zero_weights.drop(data)
-        robust = dataclasses.replace(self, noise_prior=LEARNED, mean_prior=None)
-        to_beat = robust.rough_bic(data, seed) - CLEAR_LEAD
-        doubts = []
-        if self.noise_prior != LEARNED:
-            doubts += _doubt_narrow_components(robust, data, larger, seed, to_beat)
-            if self.size > 1 and self.rough_bic(data, seed) < to_beat:
-                doubts.append(
-                    Doubt(
-                        Code.UNSUITED_PRIOR,
-                        "Some components sit on tied values, where a density gains without limit, "
-                        'so there may be too many. Pass noise_prior="learned", which allows for '
-                        "rounding.",
-                    )
-                )
-        width = data.tables("y", allow_missing=True)[0].width
-        if self.covariance == "diagonal" and self.size > 1 and 1 < width <= _MOST_CHECKED_COLUMNS:
-            doubts += _doubt_correlations(robust, data, seed, to_beat)
-        return doubts
-
-
-def _doubt_narrow_components(
-    robust: NormalMixture, data: Dataset, larger: Sequence[int], seed: int, to_beat: float
-) -> list[Doubt]:
-    """Return a doubt if, under the prior of `robust`, one of the next two sizes beats this BIC."""
-    for size in sorted(larger)[:2]:
-        if robust.resized(size).rough_bic(data, seed) < to_beat:
-            return [
-                Doubt(
-                    Code.UNSUITED_PRIOR,
-                    f"Size {size} fits these data far better, with components that are narrower "
-                    "than the prior on their variances allows, as when clusters lie far apart or a "
-                    'value is wild. Pass noise_prior="learned".',
-                )
-            ]
-    return []
-
-
-def _doubt_correlations(
-    robust: NormalMixture, data: Dataset, seed: int, to_beat: float
-) -> list[Doubt]:
-    """Return a doubt if fewer components than `robust` has beat this BIC with full covariances."""
-    if not _has_full_rank(data):
-        return []
-    for size in range(1, robust.size):
-        full = dataclasses.replace(robust, components=size, covariance="full")
-        try:
-            full.bind(data)
-        except InputError:  # too many parameters, or patterns of missing values
-            break
-        if full.rough_bic(data, seed) < to_beat:
-            return [
-                Doubt(
-                    Code.UNSUITED_FORM,
-                    "The columns are correlated within the clusters, and diagonal "
-                    "components must split them to follow that: with full covariances, "
-                    f'size {size} fits far better. Pass covariance="full".',
-                )
-            ]
-    return []
-
-
-def _has_full_rank(data: Dataset) -> bool:
-    """Tell whether the complete rows have full rank, or are too few to show that they lack it."""
-    (y,) = data.tables("y", allow_missing=True)
-    y.require_values(in_rows=False)
-    y.require_variation()
-    complete = y.values[~np.isnan(y.values).any(axis=1)]
-    if len(complete) < len(y.values) and len(y.values) > y.width:
-        are_too_few = len(complete) <= 2 * y.width or not np.ptp(complete, axis=0).all()
-        if are_too_few:
-            return True
-
-    def test_rank() -> bool:
-        if len(complete) < 2:
-            return False
-        return bool(np.linalg.eigvalsh(np.corrcoef(complete.T))[0] > _COLLINEAR)
-
-    return data.remember("full rank", test_rank)
-
-
-def _require_full_rank(data: Dataset) -> None:
-    if not _has_full_rank(data):
-        raise InputError(
-            "A column of y is fixed by the others, as a total is, or the columns outnumber the "
-            "rows. No full covariance fits that: leave the redundant columns out, or pass "
-            'covariance="diagonal".'
-        )
 
 
 class NormalMixtureTruth:

@@ -14,8 +14,9 @@ from slt_stan.dataset import Dataset
 from slt_stan.engines.protocol import Engine
 from slt_stan.families import data_keys, zero_weights
 from slt_stan.families.densities.base import NumpyDensity
-from slt_stan.inference import gibbs, hamiltonian
+from slt_stan.inference import hamiltonian
 from slt_stan.inference.effort import LARGEST_DIMENSION
+from slt_stan.inference.gibbs_chains import HasGibbsSweep
 from slt_stan.inference.labels import Labelled
 from slt_stan.inference.target import Target, thin
 from slt_stan.posterior.base import Posterior
@@ -87,7 +88,7 @@ class FamilyPosterior(Posterior):
             return ("hmc", "population", "stan") if self._is_small else ("hmc", "stan")
         if not self._is_small:
             return ("stan",)
-        has_sweep = isinstance(self._fast_density, gibbs.HasGibbsSweep)
+        has_sweep = isinstance(self._fast_density, HasGibbsSweep)
         in_numpy = ("gibbs", "population") if has_sweep else ("population",)
         return (*in_numpy, "stan") if self.prefers_numpy else ("stan", *in_numpy)
 

@@ -1,16 +1,12 @@
 """What a family with sizes offers, beyond being a model."""
 
-from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from slt_stan.dataset import Data, Dataset
-from slt_stan.doubts import Doubt
 from slt_stan.posterior.base import Model
 from slt_stan.theory import LearningCoefficient
-
-CLEAR_LEAD = 10  # nats of BIC, from which another model plainly fits better than a winner
 
 
 @runtime_checkable
@@ -36,13 +32,10 @@ class NestedModel(Model, Protocol):
 
 @runtime_checkable
 class Family(NestedModel, Protocol):
-    """A nested family that also has WsBIC, and whose rankings are checked for misleading priors."""
+    """A nested family that also has WsBIC, and knows its largest useful size."""
 
     def replica(self, data: Dataset, seed: int, rng: np.random.Generator) -> Data:
         """Return data like these, simulated from the fit that `maximum_log_lik` finds."""
 
     def is_saturated(self, data: Dataset) -> bool:
         """Tell whether no larger size could fit these data better."""
-
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        """Return why the prior or the form may have misled, given that this size won."""

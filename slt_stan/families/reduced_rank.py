@@ -1,7 +1,6 @@
 """Reduced-rank regression."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,13 +10,11 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
-from slt_stan.doubts import Code, Doubt
 from slt_stan.engines.schemes import InProgram
 from slt_stan.engines.source import load_packaged
 from slt_stan.families import normal_regression, slips
 from slt_stan.families.base import Sized
 from slt_stan.families.posterior import FamilyPosterior
-from slt_stan.families.protocol import CLEAR_LEAD
 from slt_stan.families.regression import Maximum, Summary, maximise, summarize
 from slt_stan.families.settings import (
     PerColumn,
@@ -34,7 +31,6 @@ from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.results import InputError
 
 MAX_RANK = 200
-_FEWEST_ROWS_A_COLUMN = 2  # of x and y; with fewer for each coefficient, BIC is no witness
 
 
 def _compute_mean(variables: Arrays, x: Array) -> Array:
@@ -157,33 +153,6 @@ class ReducedRank(Sized):
 
     def is_saturated(self, data: Dataset) -> bool:
         return self.rank >= min(self._summarize(data).input_rank, data.tables("y")[0].width)
-
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        summary = self._summarize(data)
-
-        def bic(rank: int) -> float:
-            model = self.resized(rank)
-            charge = model.n_parameters(data) / 2 * math.log(summary.n)
-            return charge - model.maximum_log_lik(data, seed)
-
-        has_rows = summary.n > _FEWEST_ROWS_A_COLUMN * (summary.input_rank + len(summary.y_unit))
-        if (self.whiten and not self.prior_sd) or not larger or not has_rows:
-            return []
-        try:
-            lead = bic(self.rank) - bic(min(larger))
-        except InputError:  # the likelihood has no maximum
-            return []
-        if lead > CLEAR_LEAD:
-            return [
-                Doubt(
-                    Code.UNSUITED_PRIOR,
-                    f"Rank {min(larger)} fits these data far better, by {lead:.0f} nats of "
-                    "BIC, with coefficients that the prior hardly allows, as when the inputs "
-                    "are strongly correlated. Pass whiten=True"
-                    + (", and no prior_sd." if self.prior_sd else "."),
-                )
-            ]
-        return []
 
     def _maximise(self, data: Dataset, seed: int) -> Maximum:
         """Return the maximum-likelihood fit, which is sought once for these data and this seed."""

@@ -1,8 +1,7 @@
 """The three-layer network of Watanabe's books."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -12,12 +11,10 @@ from slt_stan import arguments, theory
 from slt_stan.core import Array
 from slt_stan.core.moments import scatter_root
 from slt_stan.dataset import Data, Dataset, Table
-from slt_stan.doubts import Code, Doubt
 from slt_stan.families import normal_regression, slips
 from slt_stan.families.base import OptimisedFamily, make_program, require_size
 from slt_stan.families.densities.network import Network, propagate
 from slt_stan.families.posterior import FamilyPosterior
-from slt_stan.families.protocol import CLEAR_LEAD
 from slt_stan.families.settings import (
     PerColumn,
     checked_array,
@@ -184,21 +181,6 @@ class TanhNetwork(OptimisedFamily):
 
     def n_parameters(self, data: Dataset) -> int:
         return int(2 * self.learning_coefficient(data, self.units).value)
-
-    def conflict(self, data: Dataset, larger: Sequence[int], seed: int) -> list[Doubt]:
-        if self.bias or not (self.units or self.noise_sd is None):
-            return []
-        with_bias = dataclasses.replace(self, bias=True, prior_sd=None)
-        to_beat = dataclasses.replace(self, prior_sd=None).rough_bic(data, seed) - CLEAR_LEAD
-        if all(with_bias.resized(k).rough_bic(data, seed) > to_beat for k in {1, self.units}):
-            return []
-        return [
-            Doubt(
-                Code.UNSUITED_FORM,
-                "These data are not odd about x = 0, as a network without biases must be: one with "
-                "them fits far better. Pass bias=True.",
-            )
-        ]
 
     def _find_input_map(self, data: Dataset) -> Array:
         """Return the matrix from the inputs and a 1 to what the program's units see."""

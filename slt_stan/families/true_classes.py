@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.families.densities.emissions import Categorical, Emission, Joint, Poisson
-from slt_stan.families.densities.latent import Mixture, Rows
+from slt_stan.families.densities.categorical import Categorical
+from slt_stan.families.densities.emissions import Emission, Joint, Poisson
 from slt_stan.families.densities.layout import Raw
+from slt_stan.families.densities.mixture import Mixture
+from slt_stan.families.densities.rows import Rows
 from slt_stan.families.terms import as_one_draw
 
 _TINY = 1e-300  # stands for a true probability or rate of 0, so that its log is finite
@@ -27,7 +29,7 @@ def score_counts(y: Array, exposure: Array, weights: Array, rates: Array) -> Arr
 def score_answers(codes: Array, weights: Array, tables: Sequence[Array]) -> Array:
     """Return each row's log likelihood, for codes as (row, item) and tables as (class, answer)."""
     member = np.repeat(np.eye(len(tables)), [table.shape[1] for table in tables], axis=0)
-    emission = Categorical(len(weights), member, concentration=1.0)
+    emission = Categorical(len(weights), member, concentration=1.0, covers=member.T[:0])
     raw = emission.of_logs(_log(np.hstack(tables)))
     return _score(emission, raw, weights, emission.features(codes), np.zeros(len(codes)))
 

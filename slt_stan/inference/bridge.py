@@ -88,6 +88,11 @@ def estimate_constant(
     return _run_rounds(source, budget, sizing, count, fewest)
 
 
+def run_as_it_is(source: Bridgeable, error: float, budget: Budget, fewest: int) -> Run:
+    """Return what `estimate_constant` does, for chains and a proposal that need no more pilots."""
+    return _run_rounds(source, budget, _Sizing(fewest, error, fewest), fewest, fewest)
+
+
 def _run_pilots(
     source: Bridgeable, error: float, budget: Budget, pilot: int, fewest: int
 ) -> _Sizing:

@@ -52,7 +52,7 @@ class Candidate(NamedTuple):
     judged: Judged
     draws: Callable[[], Draws] | None  # None if the method keeps no positions
     sampler: str  # of those draws, as a fit names it
-    estimator: str = "bridge"  # or "rungs", "effects", "exact" or "ladder"
+    estimator: str = "bridge"  # or "rungs", "effects", "exact", "emptying" or "ladder"
     pareto_k: float = 0.0
     probes: Array | None = None  # a few positions, at which the density can be checked
     is_fallback: bool = False  # whether a later method's estimate is to be preferred

@@ -1,50 +1,32 @@
-"""Many chains of a model's own Gibbs sampler, which also jump to draws of the bridge's proposal.
+"""The free energy of a model that has a Gibbs sampler, from many chains of that.
 
-A sweep costs about one density and needs no tuning, and it fills and empties spare components.
-It seldom leaves a mode, so the chains start all over, and the jumps share them out by mass.
+They are bridged to a proposal if one can follow them. None can follow spare components. But those
+are often empty, and how often gives the free energy from that of the size below.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable
 
 import numpy as np
 
-from slt_stan.core import Array, mcse
-from slt_stan.core.weights import log_sum, resample
-from slt_stan.inference import balance, bridge, learning, peaks, splitting, verdict
+from slt_stan.core import Array
+from slt_stan.inference import bridge, emptying, verdict
 from slt_stan.inference.effort import CHAIN_DRAWS, Budget, Candidate, Draws, Effort, mode_statistics
-from slt_stan.inference.labels import Exchangeable, Labelled
-from slt_stan.inference.sticks import Simplex, Sticks
-from slt_stan.inference.target import Target, thin
+from slt_stan.inference.emptying import Emptiness
+from slt_stan.inference.gibbs_chains import BATCH, GibbsChains, HasGibbsSweep, draw_sweeps
+from slt_stan.inference.labels import Labelled
+from slt_stan.inference.target import Target
+from slt_stan.inference.verdict import Judged
 
-_CHAINS = 64
-_BATCH = 16 * _CHAINS  # draws
-_BURN_IN = 32  # sweeps; as many again shape the first proposal
-_MOST_SWEEPS = 4  # for each jump
-_SHAPING_POINTS = 3000  # and 4 more for each dimension
-_DEPTH = 4  # nats times √dimension: how far below the lowest chain a point may shape the proposal
-_MOST_BATCHES = 64  # at the default precision, beyond which populations do better
+Smaller = Callable[[Effort], Judged]  # gives the free energy with one component less
+
 _LARGEST_DIMENSION = 2500  # the proposal has a whole covariance matrix
 _FIT_DRAWS = 4000  # of a fit, unless another shape is asked for
-
-
-@runtime_checkable
-class HasGibbsSweep(Exchangeable, Protocol):
-    """A model with a Gibbs sampler of its own."""
-
-    def sweep(self, positions: Array, rng: np.random.Generator) -> Array:
-        """Return a Markov step from each position, which leaves the posterior as it is."""
-
-    def log_lik(self, positions: Array) -> Array:
-        """Return the log likelihood at each position, without its gradient."""
-
-    def simplexes(self) -> Sequence[Simplex]:
-        """Return the simplexes among the parameters."""
-
-    def exact_free_energy(self) -> float | None:
-        """Return the free energy if it has a closed form, and else None."""
+_SLOW_RUN = 2  # times the usual draws, for chains that seldom jump
+_WORTH_MORE = 0.05  # of the mass. A poor bridge that covers as much may be mended by more draws.
+_MOSTLY_SPARE = 1 / 4  # of the chains. More than began at the prior then have an empty component.
 
 
 def why_not(target: Target) -> str:
@@ -54,25 +36,27 @@ def why_not(target: Target) -> str:
     return "there are too many parameters" if target.dimension > _LARGEST_DIMENSION else ""
 
 
-def estimate(target: Target, effort: Effort, shape: tuple[int, int] | None = None) -> Candidate:
+def estimate(
+    target: Target,
+    effort: Effort,
+    shape: tuple[int, int] | None = None,
+    smaller: Smaller | None = None,
+) -> Candidate:
     """Return the free energy of a target that has a Gibbs sampler. Its draws have this `shape`."""
     assert isinstance(target, Labelled) and isinstance(target.model, HasGibbsSweep)
     model = target.model
     shape = shape or (effort.populations, math.ceil(_FIT_DRAWS / effort.populations))
     exact = model.exact_free_energy()
     if exact is not None:
-        rng, count = effort.rng, math.prod(shape)
-        probes = model.sweep(model.draw(2, rng), rng)
-
-        def draw_exactly() -> Draws:
-            x = model.sweep(model.draw(count, rng), rng)
-            return x.reshape(*shape, -1), mode_statistics(np.ones(shape, int))
-
-        return Candidate(verdict.Judged(exact, 0.0), draw_exactly, "gibbs", "exact", 0.0, probes)
+        return _of_exact(model, exact, shape, effort.rng)
     chains = GibbsChains(model, effort)
-    fewest = _BATCH * effort.chain_draws // CHAIN_DRAWS
-    run = bridge.estimate_constant(chains, effort.precision, effort.budget, _BATCH, fewest)
-    judged = verdict.Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
+    if smaller and chains.is_lost and emptying.is_promising(model, chains.latest):
+        found, chains.ends = emptying.run(model, chains.ends, _share_precision(effort))
+        is_mostly_spare = found.chains > len(chains.ends) * _MOSTLY_SPARE
+        if found.is_sound or (is_mostly_spare and not chains.needs_settling):
+            return _of_emptiness(model, found, chains.ends, smaller, shape, effort)
+    run = _bridge(chains, effort)
+    judged = Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])
@@ -83,161 +67,55 @@ def is_sound(candidate: Candidate, effort: Effort) -> bool:
     return not candidate.judged.doubts and candidate.judged.mcse <= effort.precision
 
 
-class _State(NamedTuple):
-    """Some positions, with what the density and the proposal say of each."""
-
-    position: Array
-    log_density: Array
-    ratio: Array  # the log density less the log proposal
-    region: Array  # the proposal's likeliest component
-
-
-class GibbsChains:
-    """Chains that sweep and then try a jump, as a `bridge.Bridgeable`."""
-
-    def __init__(self, model: HasGibbsSweep, effort: Effort) -> None:
-        self._model = model
-        self._rng = effort.rng
-        self.budget = effort.budget
-        first = _burn_in(model, effort.rng)
-        dimension = first.shape[2]
-        self._target = Labelled(model, dimension).fit_labels(np.concatenate(first))
-        self._recent = [first]
-        self.ends = first[:, -1]
-        self._log_densities: list[Array] = []
-        self._sweeps = 1
-        most = _MOST_BATCHES * _BATCH * max(1, (Effort.precision / effort.precision) ** 2)
-        self.room = min(most, bridge.MOST_VALUES / dimension)
-        self.refit()
-        self.draw_from_chains(_BATCH)
-        self.adjust()
-        self._target = self._target.fit_labels(np.concatenate(self._recent[-1]))
-
-    def refit(self) -> None:
-        """Fit the proposal to the recent batches.
-
-        The earlier ones keep the light modes in it, and the latest says what each mode weighs.
-        """
-        x = np.concatenate(np.hstack(self._recent))
-        x = self._target.relabel(thin(x, _SHAPING_POINTS + 4 * x.shape[1]), self._rng)
-        log_density, score = self._target.joint(x)
-        # Where chains began far below any that is left, their steep gradients would spoil the fit.
-        ends = self._target.joint(self._target.relabel(self.ends))[0]
-        is_kept = log_density > ends.min() - _DEPTH * math.sqrt(x.shape[1])
-        self._sticks = Sticks(self._model.simplexes(), x[is_kept])
-        y = self._sticks.forward(x[is_kept])[0]
-        score = self._sticks.score(y, score[is_kept])
-        is_finite = np.isfinite(score.sum(axis=1) + y.sum(axis=1))
-        whole = splitting.fit(y[is_finite], score[is_finite])
-        latest = self._target.relabel(thin(np.concatenate(self._recent[-1]), 1000), self._rng)
-        y = self._sticks.forward(latest)[0]
-        self._proposal = learning.reweight(whole, y, np.ones(len(y)))
-
-    def draw_from_chains(self, count: int) -> Array:
-        states = []
-        x = self.ends
-        jumps = 0.0  # that a chain has taken, on average
-        for _ in range(max(math.ceil(count / _CHAINS), 4)):
-            state, jump_rate = self._step(x)
-            states.append(state)
-            x = state.position
-            jumps += jump_rate
-            self.budget.spend(_CHAINS)
-        # Chains that seldom jump must sweep away from the points that shaped their proposal.
-        self._sweeps = min(math.ceil(0.15 * (len(states) / (jumps + 1e-9)) ** 2), _MOST_SWEEPS)
-        self.ends = x
-        self.room -= _CHAINS * len(states)
-        self._latest = _State(*(np.stack(field, axis=1) for field in zip(*states, strict=True)))
-        self._recent = [*self._recent[-2:], self._latest.position]
-        self._log_densities.append(self._latest.log_density)
-        return self._latest.ratio
-
-    def draw_from_proposal(self, count: int) -> Array:
-        return self._weigh_proposals(count)[0]
-
-    def adjust(self) -> bool:
-        """Move chains from regions with too many to those with too few, and tell if any were."""
-        x, _, ratio, region = map(np.concatenate, self._latest)
-        if np.ptp(region) == 0:
-            return False
-        weights = balance.compute_weights(ratio, region, *self._weigh_proposals(len(ratio)))
-        if not balance.needs_resampling(weights, _CHAINS):
-            return False
-        self.ends = x[self._rng.permutation(resample(weights, _CHAINS, self._rng))]
-        self.draw_from_chains(_BATCH)
-        return True
-
-    def r_hat(self, count: int) -> float:
-        """Return the R-hat of the latest `count` log densities, between groups of chains."""
-        steps = math.ceil(count / _CHAINS)
-        return mcse.r_hat(np.hstack(self._log_densities)[:, -steps:].reshape(8, -1))
-
-    def draws(self, chains: int, count: int) -> Draws:
-        """Return the run's latest draws, and more if needed, as (chains, count, dimension).
-
-        Each of these chains is several of the sampler's, end to end.
-        """
-        states = [self._latest]
-        wanted = chains * count
-        lacking = wanted - self._latest.ratio.size
-        if lacking > 0:
-            self._sweeps = 1  # these are bridged to nothing
-            self.draw_from_chains(lacking)
-            states.append(self._latest)
-        steps = math.ceil(wanted / _CHAINS)
-        x, log_density, _, region = (
-            np.concatenate(np.hstack(field)[:, -steps:])[:wanted]
-            for field in zip(*states, strict=True)
-        )
-        mode = peaks.mode_numbers(self._target.joint, x, log_density, region)
-        return x.reshape(chains, count, -1), mode_statistics(mode.reshape(chains, count))
-
-    def _step(self, x: Array) -> tuple[_State, float]:
-        """Return the chains' states after their sweeps and one jump, and the share that jumped."""
-        for _ in range(self._sweeps):
-            x = self._model.sweep(x, self._rng)
-        x = self._target.relabel(x, self._rng)
-        both = self._evaluate(np.vstack([x, self._propose(_CHAINS)]))
-        gain = both.ratio[_CHAINS:] - both.ratio[:_CHAINS]
-        is_taken = gain > -self._rng.exponential(size=_CHAINS)
-        rows = np.arange(_CHAINS) + _CHAINS * is_taken
-        return _State(*(field[rows] for field in both)), is_taken.mean()
-
-    def _propose(self, count: int) -> Array:
-        """Return `count` draws of the proposal, in the model's coordinates."""
-        return self._sticks.backward(self._proposal.draw(count, self._rng))
-
-    def _weigh_proposals(self, count: int) -> tuple[Array, Array]:
-        """Return the ratio and the region of each of `count` draws of the proposal."""
-        sizes = (min(count - first, _BATCH) for first in range(0, count, _BATCH))
-        parts = [self._evaluate(self._propose(size))[2:] for size in sizes]
-        ratio, region = map(np.concatenate, zip(*parts, strict=True))
-        return ratio, region
-
-    def _evaluate(self, x: Array) -> _State:
-        """Return the states at these positions. One that is not finite has zero density."""
-        is_inside = np.isfinite(x.sum(axis=1))
-        inside = x[is_inside]
-        log_density = np.full(len(x), -np.inf)
-        log_density[is_inside] = self._target.prior(inside)[0] + self._model.log_lik(inside)
-        y, log_slope = self._sticks.forward(x)
-        log_terms = self._proposal.log_terms(y)
-        ratio = log_density - log_slope - log_sum(log_terms)
-        ratio = np.where(np.isfinite(ratio), ratio, -np.inf)
-        return _State(x, log_density, ratio, log_terms.argmax(axis=0))
+def _bridge(chains: GibbsChains, effort: Effort) -> verdict.Run:
+    """Return a bridge from the chains to their proposal."""
+    error, budget = effort.precision, effort.budget
+    fewest = BATCH * effort.chain_draws // CHAIN_DRAWS * (_SLOW_RUN if chains.needs_settling else 1)
+    if chains.needs_pilot:
+        run = bridge.estimate_constant(chains, error, budget, BATCH, fewest)
+    else:
+        run = bridge.run_as_it_is(chains, error, budget, fewest)
+    if verdict.is_poor(run.bridged) and run.bridged.covered > _WORTH_MORE and chains.room > fewest:
+        # It was precise enough before it had draws enough to be trusted, so it was one more pilot.
+        chains.refit()
+        return bridge.run_as_it_is(chains, error, budget, max(2 * fewest, run.draws))
+    return run
 
 
-def _burn_in(model: HasGibbsSweep, rng: np.random.Generator) -> Array:
-    """Return the chains' first draws after a burn-in, as (chain, draw, dimension).
+def _of_exact(
+    model: HasGibbsSweep, exact: float, shape: tuple[int, int], rng: np.random.Generator
+) -> Candidate:
+    """Return a closed form as an estimate. One sweep from anywhere gives an exact draw."""
 
-    Chains that end at zero density are replaced by copies of the best.
-    """
-    # Those from the prior find where components are empty, which no optimiser does.
-    x = np.vstack([model.starts(_CHAINS * 3 // 4, rng), model.draw(_CHAINS // 4, rng)])
-    path = []
-    for _ in range(2 * _BURN_IN):
-        x = model.sweep(x, rng)
-        path.append(x)
-    log_density = model.prior(x)[0] + model.log_lik(x)
-    best = np.argsort(-log_density)[: np.isfinite(log_density).sum()]
-    return np.stack(path[_BURN_IN:], axis=1)[np.resize(best, _CHAINS)]
+    def draw() -> Draws:
+        x = model.sweep(model.draw(math.prod(shape), rng), rng)
+        return x.reshape(*shape, -1), mode_statistics(np.ones(shape, int))
+
+    probes = model.sweep(model.draw(2, rng), rng)
+    return Candidate(Judged(exact, 0.0), draw, "gibbs", "exact", 0.0, probes)
+
+
+def _of_emptiness(
+    model: HasGibbsSweep,
+    found: Emptiness,
+    ends: Array,
+    smaller: Smaller,
+    shape: tuple[int, int],
+    effort: Effort,
+) -> Candidate:
+    """Return the smaller size's free energy plus a spare component's cost, with draws."""
+
+    def draw() -> Draws:
+        count = math.prod(shape)
+        x = np.concatenate(draw_sweeps(model, ends, math.ceil(count / len(ends)), effort.rng))
+        return x[:count].reshape(*shape, -1), mode_statistics(np.ones(shape, int))
+
+    below, cost = smaller(_share_precision(effort)), found.judged
+    error = math.hypot(below.mcse, cost.mcse)
+    judged = Judged(below.value + cost.value, error, cost.doubts or below.doubts)
+    return Candidate(judged, draw, "gibbs", "emptying", 0.0, ends[:2])
+
+
+def _share_precision(effort: Effort) -> Effort:
+    """Return the effort for one of two independent parts of an estimate."""
+    return dataclasses.replace(effort, precision=effort.precision / math.sqrt(2))

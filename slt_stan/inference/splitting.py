@@ -11,12 +11,15 @@ from slt_stan.inference import learning
 from slt_stan.inference.mixture import Mixture
 
 _MOST_PARTS, _FEWEST_POINTS = 16, 24
+# A part costs its dimension cubed, so all parts have about so many together, but some are allowed.
+_DIMENSIONS_OF_ALL, _ALWAYS_ALLOWED = 2400, 6
 _EXCESS = 1.5  # of the variance along some axis, beyond what chance would give
 
 
 def fit(x: Array, score: Array) -> Mixture:
     """Return a mixture fitted to a density's draws and scores. The largest part is cut first."""
     waiting = [(np.arange(len(x)), learning.by_scores(x, score))]
+    most_parts = np.clip(_DIMENSIONS_OF_ALL // x.shape[1], _ALWAYS_ALLOWED, _MOST_PARTS)
     done: list[tuple[float, Mixture]] = []
     while waiting:
         waiting.sort(key=lambda each: len(each[0]))
@@ -25,7 +28,7 @@ def fit(x: Array, score: Array) -> Mixture:
         mean, root = part.mean[0], part.root[0]
         z = (x[rows] - mean) @ np.linalg.inv(root).T
         force = score[rows] @ root
-        has_room = len(waiting) + len(done) + 1 < _MOST_PARTS
+        has_room = len(waiting) + len(done) + 1 < most_parts
         side = _find_cut(z - z.mean(axis=0)) if has_room else None
         if side is None:
             done.append((float(len(rows)), part))

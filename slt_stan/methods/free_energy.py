@@ -17,7 +17,7 @@ from slt_stan.inference import constants, gibbs, hamiltonian, tails, verdict
 from slt_stan.inference.blocks import drawing as blocks
 from slt_stan.inference.blocks.sampler import Misjudged
 from slt_stan.inference.effects.marginal import Unsuited
-from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Budget, Candidate
+from slt_stan.inference.effort import CHEAP_DIMENSION, LARGEST_DIMENSION, Budget, Candidate, Effort
 from slt_stan.methods.ladder import LadderSampler
 from slt_stan.methods.protocol import Outcome, unless_it_fails
 from slt_stan.methods.workspace import Workspace
@@ -171,7 +171,7 @@ class Scan:
 
 
 class Gibbs:
-    """A bridge from the Gibbs sampler of a family with classes."""
+    """The Gibbs sampler of a family with classes: by a bridge, or by its empty components."""
 
     name = "gibbs"
 
@@ -181,11 +181,20 @@ class Gibbs:
         return gibbs.why_not(work.target)
 
     def run(self, work: Workspace, earlier: Estimates) -> Outcome[Candidate]:
-        estimate = gibbs.estimate(work.target, work.effort)
+        targets, known = work.task.posterior.iter_smaller_targets(), work.settings.smaller
+
+        def estimate_smaller(effort: Effort) -> verdict.Judged:
+            if known:
+                return verdict.Judged(known.value, known.mcse, known.warnings)
+            return gibbs.estimate(next(targets), effort, smaller=estimate_smaller).judged
+
+        estimate = gibbs.estimate(work.target, work.effort, smaller=estimate_smaller)
         assert estimate.probes is not None
         work.task.posterior.check_fastest_target(work.task.engine, estimate.probes)
         is_all_there_is = (
-            estimate.probes.shape[1] > LARGEST_DIMENSION or work.effort.budget.left <= 0
+            estimate.probes.shape[1] > LARGEST_DIMENSION
+            or work.effort.budget.left <= 0
+            or work.settings.is_one_of_sizes
         )
         if is_all_there_is or gibbs.is_sound(estimate, work.effort):
             return Outcome([estimate])

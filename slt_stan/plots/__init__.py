@@ -8,6 +8,7 @@ from slt_stan.plots.evidence import ladder, modes, sensitivity
 from slt_stan.plots.factors import loadings
 from slt_stan.plots.groups import differences
 from slt_stan.plots.local import llc
+from slt_stan.plots.overlap import overlap
 from slt_stan.plots.rankings import criterion, inclusion, rlct
 from slt_stan.plots.studies import errors
 
@@ -21,6 +22,7 @@ __all__ = [
     "llc",
     "loadings",
     "modes",
+    "overlap",
     "rlct",
     "sensitivity",
 ]

@@ -27,17 +27,17 @@ def clusters(
 
     One column of numbers gives a histogram with the fitted curves, and two a scatter plot with
     ellipses that hold 90% of each component. More columns, or any answers, give each component's
-    profile. Hidden states give the series of the first column. Open markers are observations that
-    are less than 90% sure of their component.
+    profile, and `overlap` shows the points. Hidden states give the series of the first column. Open
+    markers are observations that are less than 90% sure of their component.
 
     columns: those of the data to show; by default all.
     """
     if not isinstance(result, Clusters):
         raise InputError("Expected what slt.clusters returns.")
     fitted = Fitted(result)
-    shown = _choose_columns(result, columns)
+    shown = choose_columns(result, columns)
     ax = ax or pyplot.subplots(figsize=choose_figure_size(result, shown), layout="constrained")[1]
-    styles = _make_styles(result)
+    styles = make_styles(result)
     if result.model == "HiddenMarkov":
         observations.draw_series(fitted, shown[0], styles, ax)
     elif _has_profiles(fitted, shown):
@@ -55,7 +55,7 @@ def choose_figure_size(
 ) -> tuple[float, float]:
     """Return the width and height in inches that suit the figure of these clusters."""
     fitted = Fitted(result)
-    shown = _choose_columns(result, columns)
+    shown = choose_columns(result, columns)
     if result.model == "HiddenMarkov":
         return float(np.clip(2 + len(fitted.weights) / _ROWS_AN_INCH, 7, _WIDEST)), 3.4
     if _has_profiles(fitted, shown):
@@ -63,7 +63,7 @@ def choose_figure_size(
     return 6, 3.8
 
 
-def _choose_columns(result: Clusters, columns: Sequence[Any] | None) -> list[Any]:
+def choose_columns(result: Clusters, columns: Sequence[Any] | None) -> list[Any]:
     """Return the columns to show, or raise if they are not the data's."""
     known = list(result.observed.columns)
     shown = known if columns is None else np.array(columns, object).ravel().tolist()
@@ -72,7 +72,7 @@ def _choose_columns(result: Clusters, columns: Sequence[Any] | None) -> list[Any
     return shown
 
 
-def _make_styles(result: Clusters) -> Styles:
+def make_styles(result: Clusters) -> Styles:
     """Return each component's colour and marker, and a label that gives its share."""
     cycles = itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)
     styles: Styles = {}

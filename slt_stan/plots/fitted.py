@@ -1,16 +1,42 @@
 """What the figures of components read from a result, column by column."""
 
 import dataclasses
-import json
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from slt_stan.clustering import Clusters
+from slt_stan.clustering import Clusters, aligning
 from slt_stan.core import Array
+from slt_stan.families.composed import ClassesPosterior
+from slt_stan.families.items.columns import NORMAL
+from slt_stan.families.items.measurements import Measurements, on_normal_scale
+from slt_stan.families.items.transforms import Power
+from slt_stan.posterior.observations import Arrays
 
 Styles = dict[int, dict[str, Any]]  # of each component
+
+
+class Normals(NamedTuple):
+    """One column's mean and sd in each component, after its `power` if it has one."""
+
+    mean: Array
+    sd: Array
+    power: Power | None
+
+    def forward(self, y: Array) -> Array:
+        """Return values on that scale. Those beyond a power's origin lie infinitely far out."""
+        power = self.power
+        if not power:
+            return y
+        with np.errstate(all="ignore"):
+            is_beyond = power.side * (y - power.origin) <= 0
+            return np.where(is_beyond, -power.side * np.inf, power.forward(y)[0])
+
+    def backward(self, z: Array) -> Array:
+        """Return values in the data's units."""
+        return self.power.backward(z) if self.power else z
 
 
 class Fitted:
@@ -45,15 +71,32 @@ class Fitted:
         """Tell whether the column is a count, which has a rate."""
         return self.get_table("rate", column) is not None
 
-    def get_sd(self, column: Any) -> Array:
-        """Return a measurement's sd in each component, whether fitted or known."""
-        rows = self.get_table("noise_sd", column)
-        if rows is not None:
-            return np.asarray(rows["mean"])
-        known = json.loads(self._tree.attrs["model_settings"])["noise_sd"]
-        measured = [of for parameter, of in self._rows if parameter == "mean"]
-        sd = np.broadcast_to(known, len(measured))[measured.index(str(column))]
-        return np.full(len(self.result.shares), sd)
+    def get_normal(self, column: Any) -> Normals:
+        """Return a measurement's density in each component, on the scale on which it is normal."""
+        measured, variables = self._measurements
+        place = list(map(str, measured.y.columns)).index(str(column))
+        mean = variables["mean"]
+        sd = np.broadcast_to(measured.known_sd or variables["noise_sd"], mean.shape)
+        return Normals(mean[:, place], sd[:, place], measured.transforms.powers.get(place))
+
+    def get_normal_values(self, column: Any) -> Array:
+        """Return a measurement's values on that scale, or the roots of a count's rates."""
+        values: Array = self.result.observed[column].to_numpy(float)
+        if self.is_count(column):
+            return np.asarray(np.sqrt(values / self.get_given("exposure", 1)))
+        return self.get_normal(column).forward(values)
+
+    @functools.cached_property
+    def _measurements(self) -> tuple[Measurements, Arrays]:
+        """The normal items, and the posterior means of the variables on their scale."""
+        draws = self.result._draws
+        posterior = draws.fit.posterior()
+        assert isinstance(posterior, ClassesPosterior)
+        measured = posterior.items[NORMAL]
+        assert isinstance(measured, Measurements)
+        variables = aligning.variables(posterior, draws.positions)
+        means = {name: each.values.mean(axis=(0, 1)) for name, each in variables.items()}
+        return measured, on_normal_scale(means)
 
     def get_correlation(self, first: Any, second: Any) -> Array:
         """Return the correlation of two columns in each component, or zeros if none is fitted."""

@@ -32,7 +32,7 @@ def draw_series(fitted: Fitted, column: Any, styles: Styles, ax: Axes) -> None:
     if len(breaks) <= _MOST_BREAKS:
         for place in breaks:
             ax.axvline(place - 0.5, color="0.4", linewidth=0.7, linestyle=":")
-    _draw_points(fitted, np.column_stack([step, y]), np.ones(len(y)), styles, ax)
+    draw_points(fitted, np.column_stack([step, y]), np.ones(len(y)), styles, ax)
     answers = fitted.get_answers(column)
     if answers:
         text.name_ticks(ax.yaxis, range(len(answers)), map(shorten, answers))
@@ -49,28 +49,32 @@ def draw_scatter(fitted: Fitted, columns: list[Any], styles: Styles, ax: Axes) -
     xy = fitted.result.observed[columns].to_numpy(float)
     exposure = fitted.get_given("exposure", 1)
     are_counts = np.array([fitted.is_count(column) for column in columns])
-    _draw_points(
-        fitted, xy / np.where(are_counts, exposure[:, None], 1), fitted.weights, styles, ax
-    )
+    draw_points(fitted, xy / np.where(are_counts, exposure[:, None], 1), fitted.weights, styles, ax)
     centres = np.column_stack([fitted.get_level(column)["mean"] for column in columns])
     for k, style in enumerate(styles.values()):
         ax.plot(*centres[k], "P", color=style["color"], markersize=9, markeredgecolor="white")
         if not are_counts.any():
-            angle = np.linspace(0, 2 * np.pi, 120)
-            shift = np.arccos(fitted.get_correlation(*columns)[k])
-            radii = _RADIUS * np.array([fitted.get_sd(column)[k] for column in columns])
-            ring = centres[k] + radii * np.cos(angle[:, None] + [0, shift])
+            normals = [fitted.get_normal(column) for column in columns]
+            means, sds = np.array([(each.mean[k], each.sd[k]) for each in normals]).T
+            ring = trace_ellipse(means, sds, fitted.get_correlation(*columns)[k])
+            ring = np.column_stack([n.backward(z) for n, z in zip(normals, ring.T, strict=True)])
             ax.plot(*ring.T, color=style["color"], linewidth=1.2)
     per = " / exposure" if (exposure != 1).any() else ""
     names = [fitted.get_label(name) + (per if fitted.is_count(name) else "") for name in columns]
-    text.label(ax, x=names[0] + _note_missing(np.isnan(xy).any(axis=1), fitted), y=names[1])
+    text.label(ax, x=names[0] + note_missing(np.isnan(xy).any(axis=1), fitted), y=names[1])
+
+
+def trace_ellipse(centre: Array, sd: Array, correlation: float) -> Array:
+    """Return points on the ellipse that holds 90% of a normal density, as (point, 2)."""
+    angle = np.linspace(0, 2 * np.pi, 120)[:, None] + [0, np.arccos(np.clip(correlation, -1, 1))]
+    return np.asarray(centre + _RADIUS * sd * np.cos(angle))
 
 
 def draw_histogram(fitted: Fitted, column: Any, styles: Styles, ax: Axes) -> None:
     """Draw one column's histogram, stacked by membership, with the fitted curves."""
     y = fitted.result.observed[column].to_numpy(float)
     is_kept = ~np.isnan(y)
-    note = _note_missing(np.isnan(y), fitted)
+    note = note_missing(np.isnan(y), fitted)
     y, weights = y[is_kept], fitted.weights[is_kept]
     edges = np.histogram_bin_edges(y, _BINS)
     if (y == np.round(y)).all() and np.ptp(y) >= 1:  # bins of equally many whole numbers
@@ -100,13 +104,14 @@ def _compute_chances(
     fitted: Fitted, column: Any, edges: Array, is_kept: Array
 ) -> tuple[Array, Array]:
     """Return places on the axis, and each component's chance of a bin about each."""
-    level = fitted.get_level(column)["mean"].to_numpy()[:, None]
     width = edges[1] - edges[0]
     if not fitted.is_count(column):
         x = np.linspace(edges[0] - width, edges[-1] + width, 400)
         bin_edges = x + width * np.array([-0.5, 0.5])[:, None, None]
-        below = stats.norm.cdf(bin_edges, level, fitted.get_sd(column)[:, None])
+        normal = fitted.get_normal(column)
+        below = stats.norm.cdf(normal.forward(bin_edges), normal.mean[:, None], normal.sd[:, None])
         return x, np.diff(below, axis=0)[0]
+    level = fitted.get_level(column)["mean"].to_numpy()[:, None]
     exposures = np.quantile(
         fitted.get_given("exposure", 1)[is_kept],
         (np.arange(_EXPOSURES) + 0.5) / _EXPOSURES,
@@ -117,7 +122,7 @@ def _compute_chances(
     return edges[:-1] + width / 2, np.diff(below)
 
 
-def _draw_points(fitted: Fitted, xy: Array, weights: Array, styles: Styles, ax: Axes) -> None:
+def draw_points(fitted: Fitted, xy: Array, weights: Array, styles: Styles, ax: Axes) -> None:
     """Draw the observations. A marker's area grows with the people that its row stands for."""
     labels = fitted.result.labels.to_numpy()
     is_sure = fitted.result.membership.max(axis=1).to_numpy() >= _SURE
@@ -134,7 +139,7 @@ def _draw_points(fitted: Fitted, xy: Array, weights: Array, styles: Styles, ax: 
         ax.scatter([], [], 16, "white", edgecolors="grey", label=f"under {_SURE:.0%} sure")
 
 
-def _note_missing(is_missing: Array, fitted: Fitted) -> str:
+def note_missing(is_missing: Array, fitted: Fitted) -> str:
     """Return a note of how many people a missing value keeps off the figure, if any."""
     count = fitted.weights @ is_missing
     return f" ({count:.0f} with a gap not shown)" if count else ""

@@ -34,7 +34,7 @@ def draw(fitted: Fitted, columns: list[Any], styles: Styles, ax: Axes) -> None:
     if levels:
         _draw_panel(levels, styles, lower)
         lower.axvline(0, color="0.5", linewidth=0.6, zorder=0)
-        lower.set_xlabel("mean, in sds from everyone's, with 90% interval")
+        lower.set_xlabel("sds above that overall mean, with 90% interval")
 
 
 def count_lines(fitted: Fitted, columns: list[Any]) -> int:
@@ -67,7 +67,7 @@ def _make_level_lines(fitted: Fitted, columns: list[Any]) -> list[_Line]:
         if fitted.is_count(column):
             y = y / fitted.get_given("exposure", 1)[:, None]
         (mean,), (sd,) = moments(y, fitted.weights)
-        label = f"{shorten(fitted.get_label(column))} ({mean:.4g}, sd {sd:.3g})"
+        label = f"{shorten(fitted.get_label(column))}: mean {mean:.4g}, sd {sd:.3g}"
         lines.append(_Line(label, (fitted.get_level(column) - mean) / (sd or 1)))
     return lines
 

@@ -160,6 +160,10 @@ class Posterior(abc.ABC):
         """Return the density of `stan` in its fastest form, for one of the `samplers`."""
         return stan
 
+    def iter_smaller_targets(self) -> Iterator[Target]:
+        """Yield the fastest target with one component less, then with two less, and so on."""
+        return iter(())
+
     def make_likelihood_program(self) -> TemperedProgram | None:
         """Return a program whose parameters are the fit's variables, if `program`'s are not."""
         return None

@@ -140,7 +140,7 @@ def select(
     prior = given_prior or (choose_prior(models, criteria[0]) if is_shared else None)
     if is_shared:
         best = sort_names(rows, criteria[0], prior)[0]
-        doubts.append(nested.doubt_winner(models, dataset, best, seed))
+        doubts.append(nested.doubt_winner(models, dataset, best))
     table = rank_with_doubts(
         rows, criteria[0], attrs, prior, no_evidence, footing.doubts, bias, *doubts
     )

@@ -125,26 +125,16 @@ def choose_prior(models: Mapping[Any, Model]) -> ModelPrior | None:
     return ModelPrior(prior.name, {k: prior.log_mass(model.size) for k, model in sizes.items()})
 
 
-def doubt_winner(
-    models: Mapping[Any, Model], data: Dataset, best: Hashable, seed: int
-) -> DoubtsByModel:
-    """Return the doubts about the winning size, which is that of the model named `best`."""
+def doubt_winner(models: Mapping[Any, Model], data: Dataset, best: Hashable) -> DoubtsByModel:
+    """Return a doubt if the model named `best` is the largest of a family's sizes."""
     sizes = sort_by_size(models)
-    if not sizes or len(sizes) < 2:
-        return {}
     winner = models[best]
-    if not isinstance(winner, Family):
+    if not sizes or len(sizes) < 2 or not isinstance(winner, Family):
         return {}
-    larger = [model.size for model in sizes.values() if model.size > winner.size]
-    doubts = winner.conflict(data, larger, seed)
-    if not larger and not winner.is_saturated(data):
-        doubts.append(
-            Doubt(
-                Code.LARGEST_SIZE,
-                "The largest size tried is the best, so a larger one may be better. Try it.",
-            )
-        )
-    return {best: doubts}
+    if any(model.size > winner.size for model in sizes.values()) or winner.is_saturated(data):
+        return {}
+    text = "The largest size tried is the best, so a larger one may be better. Try it."
+    return {best: [Doubt(Code.LARGEST_SIZE, text)]}
 
 
 def find_sharpest_rlct(

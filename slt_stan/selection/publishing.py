@@ -18,7 +18,10 @@ LABELS = {
     "bic": "BIC",
 }
 _HEADINGS = LABELS | {
-    "bic": "BIC (nats)",  # a journal's reader expects twice that
+    # A journal's reader expects twice these.
+    "aic": "AIC (nats)",
+    "bic": "BIC (nats)",
+    "sabic": "Adjusted BIC (nats)",
     "delta": "Difference",
     "delta_se": "SE of difference",
     "log_bayes_factor": "Log Bayes factor",

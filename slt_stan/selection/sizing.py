@@ -1,64 +1,30 @@
-"""`choose_size`: the posterior over a family's sizes, with the table that a journal asks for."""
+"""`choose_size`: the form of a family that suits the data, and the posterior over its sizes."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
-from slt_stan import arguments, clustering, progress, router
+from slt_stan import arguments, clustering, progress
 from slt_stan.core import Array
 from slt_stan.dataset import Data, Dataset
-from slt_stan.doubts import Code, Doubt
-from slt_stan.families import restarts
-from slt_stan.families.composed import ClassesPosterior
-from slt_stan.families.protocol import CLEAR_LEAD, Family, NestedModel
+from slt_stan.families.protocol import NestedModel
 from slt_stan.free_energies.result import FreeEnergy
-from slt_stan.posterior.base import Posterior
 from slt_stan.report import Report, Reported
 from slt_stan.results import InputError
-from slt_stan.selection import nested, size_prior, unfinished
-from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
+from slt_stan.selection import forms, screening, size_prior, size_table, unfinished
+from slt_stan.selection.size_trials import LARGEST_UNASKED, Trials, grow_sizes
 from slt_stan.settings import Settings
 
-LARGEST_UNASKED = 10  # the largest size that is tried, unless the user lists the sizes
-_NEGLIGIBLE = 0.01  # the posterior probability of all larger sizes, below which the search stops
-# In nats. The first leaves an MCSE of at most 0.035 in a probability. The second is for the sizes
-# after one that is under half as probable as the best, which cost the most and matter the least.
-_PRECISION, _ROUGH_PRECISION = 0.1, 0.3
-_REMARKS = {
-    "unsettled": "searches for that maximum disagree, and log_lik is the best that they found",
-    "no_maximum": "the likelihood has no maximum",
-}
-
-
-class SizeTable(Ranking):
-    """A row for each size, from the smallest up."""
-
-    def _write_caption(self) -> list[str]:
-        of_maximum = [name for name in ("log_lik", "entropy", "smallest_class") if name in self]
-        lines = [
-            write_advice(self),
-            "bic and free_energy are in nats; lower is better. Most journals print twice this bic.",
-            f"At the maximum likelihood: {', '.join(of_maximum)}.",
-        ]
-        for key, remark in _REMARKS.items():
-            sizes = [str(size) for size in self.attrs.get(key, ()) if size in self.index]
-            if sizes:
-                lines.append(f"At size {', '.join(sizes)}, {remark}.")
-        return lines
-
-    def _select_numbers(self) -> pd.DataFrame:
-        chances = ["probability", "probability_mcse"]
-        shown = super()._select_numbers().astype(dict.fromkeys(chances, object))
-        shown[chances] = self[chances].map("{:.3f}".format)
-        return shown.rename(columns=lambda name: "mcse" if name.endswith("_mcse") else name)
+# Forms are sampled if Laplace's approximation puts them within so many nats of the best.
+_CONTENDING, _MOST_CONTENDERS = 4, 3
+_WORTH_A_WORD = 0.05  # the probability from which another form's size is printed
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -66,21 +32,26 @@ class SizeChoice(Reported):
     """What `choose_size` found.
 
     size: the most probable one.
+    form: the form of the family that won, in words. All but `forms` is of that form.
+    model: the family with that form and that size.
     table: a row for each size that was tried.
+    forms: a row for each form that was tried, at its best size.
     results: the free energy of each size. Its `.fit` is that size's posterior.
     """
 
     size: int
     table: pd.DataFrame
     results: Mapping[int, FreeEnergy]
+    form: str = field(kw_only=True)
+    forms: pd.DataFrame = field(kw_only=True)
+    model: NestedModel = field(kw_only=True)
     _maximum: Array | None = field(kw_only=True)  # its position, if there is one
-    _has_components: bool = field(kw_only=True)
 
     @functools.cached_property
     def clusters(self) -> clustering.Clusters | None:
         """The components at that size, beside their maximum-likelihood values. None for a family
         that has no components."""
-        if not self._has_components:
+        if "entropy" not in self.table:
             return None
         return clustering.beside_maximum(self.results[self.size].fit, self._maximum)
 
@@ -94,23 +65,18 @@ class SizeChoice(Reported):
     def report(self) -> Report:
         """Return the table of sizes, and then any clusters of the chosen one."""
         of_clusters = self.clusters.report().sections if self.clusters else ()
-        return Report([*self.table.report().sections, *of_clusters], self.warnings)
+        sections = [*self.table.report().sections, *of_clusters]
+        return Report(sections, self.warnings, (*self.table.remedies(), *self._note_rivals()))
 
-
-class _Trials(NamedTuple):
-    """The sizes that were fitted, from the smallest up."""
-
-    models: dict[int, NestedModel]
-    results: dict[int, FreeEnergy]
-    rows: list[dict[str, float]]  # the columns that rest on each one's maximum likelihood
-
-    def energies(self, prior: size_prior.SizePrior) -> Array:
-        """Return minus the log posterior of each size, up to a constant."""
-        return prior.energies({size: result.value for size, result in self.results.items()})
-
-    def list_finished(self) -> unfinished.Rows:
-        """Return the free energies so far, each as a row."""
-        return {f"size {size}": {"free_energy": result} for size, result in self.results.items()}
+    def _note_rivals(self) -> list[str]:
+        """Return a note for each other form that is fairly probable, and has another size."""
+        others = self.forms.iloc[1:]
+        rivals = others[(others["probability"] >= _WORTH_A_WORD) & (others["size"] != self.size)]
+        return [
+            f"Another form has probability {row['probability']:.2f}, and its best size is "
+            f"{row['size']:.0f}: {form}."
+            for form, row in rivals.iterrows()
+        ]
 
 
 def choose_size(
@@ -124,84 +90,84 @@ def choose_size(
 ) -> SizeChoice:
     """How many classes, components, states, factors, ranks or units the data support.
 
-    The answer is the posterior over sizes. Its prior is Poisson(1) for latent classes and mixtures,
-    geometric(1/2) for hidden states and units, and otherwise uniform.
+    It first finds the family's form: its covariances, any transformed columns, any items with a
+    direct effect, and any ordinal ones. The answer is then the posterior over that form's sizes.
+    Its prior is Poisson(1) for latent classes and mixtures, geometric(1/2) for hidden states and
+    units, and otherwise uniform.
 
-    The result has `.size`, `.table`, `.clusters` and `.results`.
+    The result has `.size`, `.form`, `.table`, `.clusters` and `.results`.
 
     family: a class such as `LatentClass`.
     sizes: those to try. By default the size grows until it is two beyond the best, and larger ones
         would have under 1% of the probability; or until it is 10.
-    settings: keywords of the family, and options of `free_energy`. Here `precision` is 0.1 by
-        default, or 0.3 well past the best size.
+    settings: keywords of the family, which are used as they are, and options of `free_energy`. Here
+        `precision` is 0.3 by default, or 0.1 where the probabilities need it.
     """
     smallest, options = _make_smallest(family, settings)
+    Settings.of(options, seed, for_free_energy=True)  # so that a bad option is refused at once
     dataset = Dataset.of(data)
     seed = arguments.seed_or_random(seed)
-    prior = size_prior.choose(smallest)
-    is_open_ended = sizes is None
-    candidates = (
-        _grow_sizes(smallest, dataset) if is_open_ended else _bind_sizes(smallest, sizes, dataset)
-    )
-    trials = _Trials({}, {}, [])
-    with (
-        unfinished.shown_on_interrupt(trials.list_finished),
-        progress.shown(show_progress),
-        progress.bar("Fitting", unit="sizes") as advance,
-    ):
-        _fit_sizes(trials, candidates, prior, options, seed, advance, stops_early=is_open_ended)
-        table = _make_table(trials.rows, trials.results, prior)
-        _mark_maxima(table, trials.models, dataset, seed)
-        size = int(table["probability"].idxmax())
-        doubts = nested.doubt_winner(trials.models, dataset, size, seed).get(size, ())
-    for doubt in [*doubts, *_doubt_close_call(table, trials.energies(prior))]:
-        _add_warning(table, size, doubt)
-    table.attrs["seed"] = seed
-    has_components = "entropy" in table
+    listed = None if sizes is None else _check_sizes(smallest, sizes)
+    with progress.shown(show_progress), progress.bar("Fitting", unit="sizes") as advance:
+        trials = Trials(dataset, size_prior.choose(smallest), options, seed, advance)
+        with unfinished.shown_on_interrupt(trials.list_finished):
+            model, rivals = _choose_form(smallest, listed, trials, fixed=settings.keys())
+            if listed:  # all are checked before any is fitted
+                posteriors = [model.resized(size).bind(dataset) for size in listed]
+                trials.fit_sizes(posteriors, stops_early=False)
+            else:
+                trials.fit_sizes(
+                    grow_sizes(model.resized(smallest.size), dataset), stops_early=True
+                )
+            size = trials.best
+            form = forms.describe(trials.posteriors[size])
+            table = size_table.make_table(trials, form, seed)
+    model = model.resized(size)
     maximum = None
-    if has_components and math.isfinite(table.loc[size, "smallest_class"]):
-        maximum = trials.models[size].maximum(dataset, seed).position  # type: ignore[attr-defined]
-    return SizeChoice(size, table, trials.results, _maximum=maximum, _has_components=has_components)
+    if math.isfinite(table.loc[size].get("smallest_class", math.nan)):
+        maximum = model.maximum(dataset, seed).position  # type: ignore[attr-defined]
+    of_forms = _tabulate_forms(form, trials, rivals)
+    return SizeChoice(
+        size, table, trials.results, form=form, forms=of_forms, model=model, _maximum=maximum
+    )
 
 
-def _fit_sizes(
-    trials: _Trials,
-    candidates: Iterable[tuple[NestedModel, Posterior]],
-    prior: size_prior.SizePrior,
-    options: dict[str, Any],
-    seed: int,
-    advance: Callable[[int], Any],
-    *,
-    stops_early: bool,
-) -> None:
-    """Add each size's free energy and maximum to `trials`. It may stop at negligible ones."""
-    precision = _PRECISION
-    for model, posterior in candidates:
-        # A stream for each size, so that their errors are independent.
-        size_seed = int(np.random.SeedSequence([seed, model.size]).generate_state(1)[0])
-        settings = Settings.of({"precision": precision} | options, size_seed, for_free_energy=True)
-        trials.models[model.size] = model
-        trials.results[model.size] = router.route_free_energy(posterior, settings).run()
-        of_smaller = np.nanmax([-math.inf, *(row["log_lik"] for row in trials.rows)])
-        trials.rows.append(_describe_maximum(model, posterior, seed, of_smaller))
-        advance(1)
-        energies = trials.energies(prior)
-        if stops_early and is_enough(energies):
-            break
-        is_past_best = energies[-1] > energies.min() + math.log(2)
-        precision = _ROUGH_PRECISION if is_past_best else _PRECISION
+def _choose_form(
+    smallest: NestedModel, listed: Sequence[int] | None, trials: Trials, fixed: Iterable[str]
+) -> tuple[NestedModel, list[screening.Screened]]:
+    """Return the most probable form at some size, and all that were tried, best first."""
+    sizes = listed or range(smallest.size, LARGEST_UNASKED + 1)
+    fixed = set(fixed)
+    first = forms.choose_first(smallest, trials.data, fixed)
+    if listed:
+        first.resized(listed[-1]).bind(trials.data)  # so that a bad size is refused at once
+    screened = screening.screen(first, trials.data, sizes, trials.prior, fixed, trials.seed)
+    if not screened:
+        return first, []
+    is_near = [each.energy < screened[0].energy + _CONTENDING for each in screened]
+    count = min(sum(is_near), _MOST_CONTENDERS)
+    if count > 1:
+        contenders = []
+        for each in screened[:count]:
+            result = trials.estimate(each.model)
+            contenders.append(each._replace(free_energy=result.value, mcse=result.mcse))
+        screened[:count] = sorted(contenders, key=lambda each: each.energy)
+    return screened[0].model, screened
 
 
-def is_enough(energies: Array) -> bool:
-    """Tell whether all larger sizes together are negligible.
-
-    The probability is taken to go on falling as it last did. One size may be worse than both its
-    neighbours, so two must have followed the best.
-    """
-    if energies.argmin() >= len(energies) - 2 or energies[-1] <= energies[-2]:
-        return False
-    ratio = math.exp(energies[-2] - energies[-1])
-    return bool(softmax(-energies)[-1] * ratio < _NEGLIGIBLE * (1 - ratio))
+def _tabulate_forms(form: str, trials: Trials, screened: list[screening.Screened]) -> pd.DataFrame:
+    """Return a row for each form. One not sampled has Laplace's free energy, and no MCSE."""
+    won = trials.results[trials.best]
+    rows = {form: (trials.best, won.value, won.mcse)}
+    energies = [screened[0].energy if screened else 0.0]
+    for each in screened[1:]:
+        name = forms.describe(each.model.bind(trials.data))
+        if name not in rows:  # at size 1, shared and separate are alike
+            rows[name] = each.model.size, each.free_energy, each.mcse
+            energies.append(each.energy)
+    table = pd.DataFrame(rows.values(), rows.keys(), ["size", "free_energy", "free_energy_mcse"])
+    probability = size_prior.compute_probabilities(np.array(energies), np.zeros(len(rows)))[0]
+    return table.assign(probability=probability).rename_axis("form")
 
 
 def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, dict[str, Any]]:
@@ -222,105 +188,11 @@ def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedMode
     return model, {name: value for name, value in keywords.items() if name not in of_family}
 
 
-def _grow_sizes(model: NestedModel, data: Dataset) -> Iterator[tuple[NestedModel, Posterior]]:
-    """Yield this size and each larger one with its posterior, until one cannot be fitted."""
-    yield model, model.bind(data)
-    while model.size < LARGEST_UNASKED:
-        if isinstance(model, Family) and model.is_saturated(data):
-            return
-        try:
-            model = model.resized(model.size + 1)
-            posterior = model.bind(data)
-        except InputError as error:  # the data are sound, as a smaller size took them
-            progress.say(f"Size {model.size} is not tried. {error}")
-            return
-        yield model, posterior
-
-
-def _bind_sizes(
-    smallest: NestedModel, sizes: Any, data: Dataset
-) -> list[tuple[NestedModel, Posterior]]:
-    """Return these sizes with their posteriors, so that all are checked before any is fitted."""
+def _check_sizes(smallest: NestedModel, sizes: Any) -> list[int]:
+    """Return the sizes that the user lists, each once and from the smallest up."""
     if isinstance(sizes, str) or not isinstance(sizes, Iterable):
         raise InputError(f"sizes must list the sizes to try, as range(1, 7) does; got {sizes!r}.")
-    models = {model.size: model for model in map(smallest.resized, sizes)}
-    if not models:
+    listed = sorted({smallest.resized(size).size for size in sizes})
+    if not listed:
         raise InputError("sizes is empty. Leave it out, or list the sizes to try.")
-    return [(models[size], models[size].bind(data)) for size in sorted(models)]
-
-
-def _describe_maximum(
-    model: NestedModel, posterior: Posterior, seed: int, of_smaller: float
-) -> dict[str, float]:
-    """Return the columns that need a maximum. `of_smaller` is the best of the smaller sizes."""
-    data = posterior.data
-    count = model.n_parameters(data)
-    row = {"log_lik": math.nan, "parameters": count, "bic": math.nan}
-    if isinstance(posterior, ClassesPosterior):
-        row |= {"entropy": math.nan, "smallest_class": math.nan}
-    try:
-        row["log_lik"] = model.maximum_log_lik(data, seed)
-    except InputError:  # there is none, which the table's caption says
-        return row
-    if row["log_lik"] < of_smaller - restarts.SAME:
-        row["log_lik"] = of_smaller  # that fit is in this model too, with a component to spare
-    elif isinstance(posterior, ClassesPosterior):
-        density = posterior.density
-        maximum = posterior.model.maximum(data, seed)
-        membership = density.memberships(maximum.position[None])[0].T
-        row["entropy"] = clustering.relative_entropy(membership, density.rows.counts)
-        row["smallest_class"] = np.average(membership, 0, density.rows.counts).min()
-    row["bic"] = count / 2 * math.log(posterior.observations.n or 1) - row["log_lik"]
-    return row
-
-
-def _mark_maxima(
-    table: SizeTable, models: Mapping[int, NestedModel], data: Dataset, seed: int
-) -> None:
-    """Note the sizes whose maximum is missing or in doubt. Warn where a reader would rely on it."""
-    missing = table.index[table["log_lik"].isna()].tolist()
-    present = [size for size in models if size not in missing]
-    unsettled = [size for size in present if not nested.is_settled(models[size], data, seed)]
-    table.attrs |= {"no_maximum": missing, "unsettled": unsettled}
-    for size in unsettled:
-        is_near_best = table.loc[size, "bic"] < table["bic"].min() + CLEAR_LEAD
-        if is_near_best or size == table["probability"].idxmax():
-            _add_warning(table, size, nested.UNSETTLED)
-
-
-def _add_warning(table: SizeTable, size: int, doubt: Doubt) -> None:
-    """Add a line to one size's warnings."""
-    table.loc[size, "warnings"] = f"{table.loc[size, 'warnings']}\n{doubt}".strip()
-
-
-def _make_table(
-    rows: list[dict[str, float]], results: Mapping[int, FreeEnergy], prior: size_prior.SizePrior
-) -> SizeTable:
-    """Return the columns at each maximum, beside the free energies and the sizes' posterior."""
-    table = SizeTable(rows, pd.Index(list(results), name="size"))
-    values = {size: result.value for size, result in results.items()}
-    errors = np.array([result.mcse for result in results.values()])
-    probability, mcse = size_prior.compute_probabilities(prior.energies(values), errors)
-    columns = {"free_energy": list(values.values()), "free_energy_mcse": errors}
-    columns |= {"probability": probability, "probability_mcse": mcse}
-    for place, (name, column) in enumerate(columns.items(), 3):
-        table.insert(place, name, column)
-    table["warnings"] = ["\n".join(result.warnings) for result in results.values()]
-    table.attrs |= {"criterion": "free_energy", "prior": prior.name}
-    table.attrs["sizes"] = {size: size for size in results}
-    return table
-
-
-def _doubt_close_call(table: pd.DataFrame, energies: Array) -> list[Doubt]:
-    """Return a doubt if Monte Carlo error could swap the two most probable sizes."""
-    two = np.argsort(energies)[:2]
-    error = np.linalg.norm(table["free_energy_mcse"].iloc[two])
-    if len(two) < 2 or np.ptp(energies[two]) > CLOSE_CALL * error:
-        return []
-    return [
-        Doubt(
-            Code.CLOSE_CALL,
-            f"Sizes {' and '.join(map(str, table.index[two]))} are about equally probable, so "
-            "another seed could choose the other. Report both.",
-        )
-    ]
+    return listed

@@ -14,7 +14,9 @@ from slt_stan.inference.hamiltonian import Coordinates
 
 T = TypeVar("T")
 
-_CACHED_VALUES = 50_000  # the points are taken in blocks whose work fits in the processor's cache
+CACHED_VALUES = 50_000  # the points are taken in blocks whose work fits in the processor's cache
+_WORK_A_PARAMETER = 8  # in units of that for one row in one component
+FEWEST_POINTS = 16  # that share one pass over the rows, however many those are
 
 
 class NumpyDensity(abc.ABC):
@@ -65,7 +67,7 @@ class NumpyDensity(abc.ABC):
 
         # The shares do not depend on the cores, so that any number of those rounds alike.
         values_each = max(4 * positions.shape[1], self.shareable_values)
-        shares = blocks(len(positions), values_each, BLOCK_VALUES)
+        shares = blocks(len(positions), values_each, max(BLOCK_VALUES, FEWEST_POINTS * values_each))
         if not shares:
             return np.empty(0), positions
         values, gradients = zip(*self._on_cores(evaluate, shares), strict=True)
@@ -73,7 +75,7 @@ class NumpyDensity(abc.ABC):
 
     def work(self, points: int) -> int:
         """Return the cost of one call of `likelihood`, in units of about ten nanoseconds."""
-        return points * self.shareable_values
+        return points * (self.shareable_values + _WORK_A_PARAMETER * self.layout.dimension)
 
     def near(self, mode: Array, around: Array, rng: np.random.Generator) -> "NumpyDensity":
         """Return the same density, with a `guide` if one suits a mode and the points around it."""
@@ -121,7 +123,7 @@ class NumpyDensity(abc.ABC):
         return value, gradient
 
 
-def blocks(count: int, values_each: int, most: int = _CACHED_VALUES) -> list[slice]:
+def blocks(count: int, values_each: int, most: int = CACHED_VALUES) -> list[slice]:
     """Return slices that take `count` things in blocks of at most `most` values, or one by one."""
     step = max(1, most // max(values_each, 1))
     return [slice(first, first + step) for first in range(0, count, step)]

@@ -16,6 +16,7 @@ from scipy.special import gammaln
 from slt_stan.core import Array
 from slt_stan.families.densities.base import NumpyDensity
 from slt_stan.families.densities.factor_likelihood import (
+    Total,
     TotalLikelihood,
     compute_covariance,
     compute_sd_ratio,
@@ -32,7 +33,7 @@ _SMALL_LOADING = 0.3  # beyond which chains move on about the log scale
 
 
 class Prior(NamedTuple):
-    """The prior's settings, under the names that factor_model.stan gives them."""
+    """The model's settings, under the names that factor_model.stan gives them."""
 
     has_mean: int
     mean_centre: Array
@@ -40,10 +41,11 @@ class Prior(NamedTuple):
     sd_median: Array
     sd_spread: float
     loading_sd: float
+    blur: Array  # a known variance, which is added to each variable's noise
 
     def reorder(self, columns: Array) -> "Prior":
         """Return the prior with the columns in this order."""
-        by_column = ("mean_centre", "mean_spread", "sd_median")
+        by_column = ("mean_centre", "mean_spread", "sd_median", "blur")
         return self._replace(**{name: getattr(self, name)[columns] for name in by_column})
 
 
@@ -241,13 +243,24 @@ class Factors(NumpyDensity):
         ratios = free * stretch
         log_noise = raw["total_sd"] - log_sd_ratio
         mean = raw["location"] if self._hyper.has_mean else np.zeros_like(log_noise)
-        log_lik, by_mean, by_ratios, by_log_noise = self._total.evaluate(mean, ratios, log_noise)
+        log_lik, by_mean, by_ratios, by_log_noise = self._evaluate(mean, ratios, log_noise)
         log_lik += self._log_jacobian
         log_lik[is_wild] = -np.inf
         # An entry of `free` also stretches the earlier ratios of its row, and shrinks the noise.
         indirect = (by_ratios * ratios) @ self._is_before - by_log_noise[..., None]
         by_free = by_ratios * stretch + indirect * free / (1 + free * free)
         return _Part(*(inv_temp * term for term in (log_lik, by_mean, by_log_noise, by_free)))
+
+    def _evaluate(self, mean: Array, ratios: Array, log_noise: Array) -> Total:
+        """Return the total log likelihood and its gradient, once any blur has joined the noise."""
+        if not self._hyper.blur.any():
+            return self._total.evaluate(mean, ratios, log_noise)
+        share = 1 / (1 + self._hyper.blur * np.exp(-2 * log_noise))  # of the noise, in that sum
+        shrinkage = np.sqrt(share)[..., None]
+        total = self._total.evaluate(mean, ratios * shrinkage, log_noise - np.log(share) / 2)
+        by_ratios = total.by_ratios * shrinkage
+        by_log_noise = share * total.by_log_noise + (1 - share) * np.vecdot(by_ratios, ratios)
+        return total._replace(by_ratios=by_ratios, by_log_noise=by_log_noise)
 
     def _compute_stretch(self, logs: Array) -> Array:
         """Return the ratios over `free`, given log(1 + free²)."""

@@ -3,46 +3,27 @@
 import abc
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
-import pandas as pd
 from scipy.linalg import helmert
 
-from slt_stan import resources
-from slt_stan.core import BLOCK_VALUES, Array
-from slt_stan.families.densities import priors
-from slt_stan.families.densities.base import NumpyDensity, blocks
-from slt_stan.families.densities.emissions import TRACE, Categorical, Joint
+from slt_stan.core import Array
+from slt_stan.families.densities import priors, regrouping
+from slt_stan.families.densities.base import FEWEST_POINTS, NumpyDensity
+from slt_stan.families.densities.categorical import Categorical
+from slt_stan.families.densities.emissions import TRACE, Joint
 from slt_stan.families.densities.layout import Field, Layout, Raw
+from slt_stan.families.densities.missing import WithGaps
+from slt_stan.families.densities.normal import Normal
+from slt_stan.families.densities.rows import Rows
+from slt_stan.inference.precisions import Precisions
 from slt_stan.inference.sticks import Simplex
 
 _EM_STEPS = 25  # that lead to a start
 _ROUGH_EM_STEPS = 2  # that lead to a rough one
 _VALUES_A_BATCH = 150_000  # at least, so that NumPy's own work outweighs that of calling it
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The distinct observations."""
-
-    features: Array  # (row, feature)
-    places: Array  # (row, any): where each lies, so that starts can be spread over them
-    counts: Array  # (row,): how many people each stands for
-    constants: Array  # the part of each log density that no parameter changes
-    of_observation: Array  # each observation's row; that of one with weight 0 may be any
-    weights: Array  # how many people each observation stands for
-
-
-def distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """Return the distinct rows, the weight of each, and which of them each observation is."""
-    groups = pd.DataFrame(values).groupby(list(range(values.shape[1])), sort=False, dropna=False)
-    of_observation = groups.ngroup().to_numpy()
-    rows = np.empty((groups.ngroups, values.shape[1]), values.dtype)
-    rows[of_observation] = values
-    return rows, np.bincount(of_observation, weights), of_observation
 
 
 class Latent(NumpyDensity):
@@ -62,7 +43,6 @@ class Latent(NumpyDensity):
         self.rows = rows
         self._simplex_fields = simplex_fields
         self._concentration = concentration
-        self._columns = np.ascontiguousarray(rows.features.T)
 
     @abc.abstractmethod
     def memberships(self, positions: Array) -> Array:
@@ -101,6 +81,8 @@ class Latent(NumpyDensity):
         answers, *others = self.emission.parts
         if self.components > 1 or others or not isinstance(answers, Categorical):
             return None
+        if len(answers.covers):
+            return None
         return -answers.log_evidence(self.rows.counts @ self.rows.features)
 
     def simplexes(self) -> list[Simplex]:
@@ -119,6 +101,18 @@ class Latent(NumpyDensity):
                 for coordinates in axes["log_odds"]:
                     simplexes.append(Simplex(coordinates[item], logits, answers.concentration))
         return simplexes
+
+    def precisions(self) -> Precisions:
+        """Return where the variances and tilts of any normal items lie."""
+        normal = self.find_normal()
+        return normal.precisions(self.layout.axes) if normal else Precisions.none()
+
+    def find_normal(self) -> Normal | None:
+        """Return the normal items, if there are any whose variances are unknown."""
+        parts = (
+            each.normal if isinstance(each, WithGaps) else each for each in self.emission.parts
+        )
+        return next((each for each in parts if isinstance(each, Normal) and each.n_variances), None)
 
     def sweep(self, positions: Array, rng: np.random.Generator) -> Array:
         """Return the positions after one Gibbs sweep, which draws the components first."""
@@ -140,23 +134,44 @@ class Latent(NumpyDensity):
         total = np.concatenate(self._on_cores(self._log_lik, list(batches)))
         return np.where(np.isfinite(total), total, -np.inf)
 
-    def starts(self, count: int, rng: np.random.Generator) -> Array:
+    def starts(
+        self, count: int, rng: np.random.Generator, memberships: Sequence[Array] = ()
+    ) -> Array:
+        """Return `count` starts, and one more from each of these memberships, (component, row)."""
         sums = np.array([self._draw_first_sums(rng) for _ in range(count)])
         equal_shares = {f.name: np.zeros((count, *f.shape)) for f in self._simplex_fields}
         positions = self.layout.join(equal_shares | self.emission.fit_roughly(sums))
         # Half of the starts stay rough, as EM leads some to a collapse.
-        is_refined = np.arange(count) % 2 == 0
+        is_refined = np.r_[np.arange(count) % 2 == 0, np.ones(len(memberships), bool)]
+        positions = np.vstack([positions, self.fit_to(memberships)])
         with np.errstate(all="ignore"):
-            for step in range(_EM_STEPS):
-                raw = self.layout.split(positions)
+            for step in range(_EM_STEPS if self.components > 1 else _ROUGH_EM_STEPS):
+                going = np.flatnonzero((step < _ROUGH_EM_STEPS) | is_refined)
+                raw = self.layout.split(positions[going])
                 _, sums, counts = self._e_step(raw, self.emission.slopes(raw)[0])
                 is_finite = np.isfinite(priors.sum_by_point(sums))
-                is_going = is_finite & ((step < _ROUGH_EM_STEPS) | is_refined)
-                logits = {name: np.log(values[is_going] + 0.1) for name, values in counts.items()}
-                positions[is_going] = self.layout.join(
-                    logits | self.emission.fit_roughly(sums[is_going])
-                )
+                logits = {name: np.log(values[is_finite] + 0.1) for name, values in counts.items()}
+                fitted = self.emission.fit_roughly(sums[is_finite])
+                positions[going[is_finite]] = self.layout.join(logits | fitted)
         return positions
+
+    def varied_starts(self, count: int, rng: np.random.Generator) -> Array:
+        """Return starts from EM, from changes to the best of those, and from the prior.
+
+        The changes find small components, and the prior empty ones, which no optimiser does.
+        """
+        fresh = self.starts(count * 3 // 8, rng)
+        changes = []
+        if self.components > 1:
+            best = np.argsort(-self.prior(fresh)[0] - self.log_lik(fresh))[: count // 8]
+            memberships = self.memberships(fresh[best])
+            changes = [regrouping.move_smallest(self.rows, m, rng) for m in [*memberships] * 4]
+        found = np.vstack([fresh, self.starts(1, rng, changes)[1:]])
+        return np.vstack([found, self.draw(count - len(found), rng)])
+
+    def weigh_emptiness(self, positions: Array) -> Array | None:
+        """Return the terms that `HasGibbsSweep` describes. Only a plain mixture has any."""
+        return None
 
     def in_order(self, positions: Array) -> Array:
         raw = self.layout.split(positions)
@@ -175,12 +190,19 @@ class Latent(NumpyDensity):
         fitted = self.emission.maximise(raw, sums) | self._maximise_membership(raw, sums, counts)
         return total, self.layout.join(fitted)
 
-    def fit_to(self, membership: Array) -> Array:
-        """Return a position that roughly fits these memberships, given as (component, row)."""
-        people = membership * self.rows.counts
-        logits = {name: np.log(v[None] + 0.1) for name, v in self._count_choices(people).items()}
-        fitted = self.emission.fit_roughly((people @ self.rows.features)[None])
-        return np.asarray(self.layout.join(logits | fitted)[0])
+    def fit_to(self, memberships: Iterable[Array]) -> Array:
+        """Return a position that roughly fits each of these memberships, (component, row)."""
+        sums, counts = [], []
+        for membership in memberships:
+            people = membership * self.rows.counts
+            sums.append(people @ self.rows.features)
+            counts.append(self._count_choices(people))
+        if not sums:
+            return np.empty((0, self.layout.dimension))
+        logits = {
+            name: np.log(np.array([each[name] for each in counts]) + 0.1) for name in counts[0]
+        }
+        return self.layout.join(logits | self.emission.fit_roughly(np.array(sums)))
 
     def _maximise_membership(self, raw: Raw, sums: Array, counts: Raw) -> Raw:
         """Return EM's step for the parameters by which components are chosen."""
@@ -196,7 +218,8 @@ class Latent(NumpyDensity):
         The batches do not depend on the cores, so that any number of those draws alike.
         """
         count = len(positions) * self.shareable_values // _VALUES_A_BATCH
-        return np.array_split(positions, max(1, min(count // 2 * 2, len(positions))))
+        count = min(count, len(positions) // FEWEST_POINTS)
+        return np.array_split(positions, max(1, count // 2 * 2))
 
     def _prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, gradient = self.emission.prior(raw)
@@ -233,25 +256,6 @@ class Latent(NumpyDensity):
         }
         return total + self.rows.constants @ self.rows.counts, backward(sums) | by_simplex
 
-    def _relative_densities(
-        self, slopes: Array, columns: Array | None = None
-    ) -> tuple[Array, Array]:
-        """Return the densities over the largest, as (component, point, row), and its log.
-
-        `columns` are the features as (feature, row), by default those of all the rows.
-        """
-        flat = slopes.transpose(1, 0, 2).reshape(-1, slopes.shape[2])
-        columns = self._columns if columns is None else columns
-        relative = (flat @ columns).reshape(self.components, len(slopes), -1)
-        largest = relative.max(axis=0)
-        relative -= largest
-        return np.exp(relative, out=relative), largest
-
-    def _sum_features(self, shares: Array) -> Array:
-        """Return the sums, given the number of people as (component, point, row)."""
-        sums = shares.reshape(-1, shares.shape[2]) @ self.rows.features
-        return np.asarray(sums.reshape(*shares.shape[:2], -1).transpose(1, 0, 2))
-
     def _draw_first_sums(self, rng: np.random.Generator) -> Array:
         """Return sums, as (component, feature), once each row joins the nearest of some centres.
 
@@ -269,90 +273,3 @@ class Latent(NumpyDensity):
             nearest = np.min(distances, axis=0)
         joins = np.array(distances) == nearest
         return np.asarray(joins * (counts / joins.sum(axis=0)) @ self.rows.features)
-
-
-class Mixture(Latent):
-    """A finite mixture, in which each observation's component is drawn by itself."""
-
-    def __init__(self, components: int, emission: Joint, rows: Rows, concentration: float) -> None:
-        super().__init__(
-            [Field("weight", (components,), "simplex", 1)], emission, rows, concentration
-        )
-        self.shareable_values = components * len(rows.counts)
-
-    def memberships(self, positions: Array) -> Array:
-        raw = self.layout.split(positions)
-        relative, _ = self._relative_densities(
-            self._add_log_weights(raw, self.emission.slopes(raw)[0])
-        )
-        return np.asarray((relative / relative.sum(axis=0)).transpose(1, 0, 2))
-
-    def log_liks(self, positions: Array) -> Iterator[Array]:
-        people = self.rows.weights.sum()
-        resources.require_memory(2 * people, f"Scoring {people:.0f} people", "Use the free energy.")
-        return self._pointwise_log_liks(self.layout.split(positions))
-
-    def _pointwise_log_liks(self, raw: Raw) -> Iterator[Array]:
-        """Yield the log likelihoods in blocks of (point, person)."""
-        slopes = self._add_log_weights(raw, self.emission.slopes(raw)[0])
-        rows = self.rows
-        of_person = np.repeat(rows.of_observation, rows.weights.astype(int))
-        for some in blocks(len(of_person), slopes[..., 0].size, BLOCK_VALUES):
-            chosen = of_person[some]
-            relative, largest = self._relative_densities(slopes, rows.features[chosen].T)
-            yield np.log(relative.sum(axis=0)) + largest + rows.constants[chosen]
-
-    @staticmethod
-    def _add_log_weights(raw: Raw, slopes: Array) -> Array:
-        """Return the slopes, with the components' log weights added to the first in place."""
-        slopes[..., 0] += priors.log_shares(raw["weight"])
-        return slopes
-
-    def _e_step(self, raw: Raw, slopes: Array) -> tuple[Array, Array, Raw]:
-        slopes = self._add_log_weights(raw, slopes)
-        counts = self.rows.counts
-        total, sums = np.empty(len(slopes)), np.empty_like(slopes)
-        for some in blocks(len(slopes), self.components * len(counts)):
-            relative, largest = self._relative_densities(slopes[some])
-            mixed = relative.sum(axis=0)
-            largest += np.log(mixed)
-            total[some] = largest @ counts
-            relative *= np.divide(counts, mixed, out=mixed)
-            sums[some] = self._sum_features(relative)
-        return total, sums, {"weight": sums[..., 0]}
-
-    def _count_choices(self, people: Array) -> Raw:
-        return {"weight": people.sum(axis=1)}
-
-    def _sum_log_lik(self, raw: Raw, slopes: Array) -> Array:
-        slopes = self._add_log_weights(raw, slopes)
-        total = np.empty(len(slopes))
-        for some in blocks(len(slopes), self.shareable_values):
-            relative, largest = self._relative_densities(slopes[some])
-            total[some] = (largest + np.log(relative.sum(axis=0))) @ self.rows.counts
-        return total
-
-    def _allocate(self, raw: Raw, slopes: Array, rng: np.random.Generator) -> tuple[Array, Raw]:
-        slopes = self._add_log_weights(raw, slopes)
-        sums = np.empty_like(slopes)
-        for some in blocks(len(slopes), self.shareable_values):
-            relative, _ = self._relative_densities(slopes[some])
-            sums[some] = self._sum_features(_draw_multinomial(relative, self.rows.counts, rng))
-        return sums, {"weight": sums[..., 0]}
-
-
-def _draw_multinomial(odds: Array, counts: Array, rng: np.random.Generator) -> Array:
-    """Return each row's count shared out at random among the components, in place of `odds`.
-
-    `odds` is (component, point, row), and `counts` is (row,).
-    """
-    repeated = np.flatnonzero(counts != 1)
-    chances = np.nan_to_num(odds[..., repeated] / odds[..., repeated].sum(axis=0))
-    # A row of one person goes to the first component whose cumulative odds pass a uniform draw.
-    for k in range(1, len(odds)):
-        odds[k] += odds[k - 1]
-    is_past = odds >= rng.random(odds.shape[1:]) * odds[-1]
-    is_past[1:] ^= is_past[:-1]
-    odds[:] = is_past
-    odds[..., repeated] = rng.multinomial(counts[repeated, None].astype(int), chances.T).T
-    return odds

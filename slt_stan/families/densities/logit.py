@@ -15,8 +15,9 @@ from slt_stan.core import BLOCK_VALUES, Array
 from slt_stan.families.densities import priors
 from slt_stan.families.densities.base import blocks
 from slt_stan.families.densities.emissions import Backward, Joint
-from slt_stan.families.densities.latent import Mixture, Rows, distinct
 from slt_stan.families.densities.layout import Field, Raw
+from slt_stan.families.densities.mixture import Mixture
+from slt_stan.families.densities.rows import Rows, distinct
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,9 @@ class Logit(Mixture):
         parts = blocks(len(weight), self._odds.shareable_values, BLOCK_VALUES)
         logits = (np.log(weight[some, :, None]) + coefficients[some] @ x.T for some in parts)
         return np.vstack([softmax(each, axis=1) @ counts / counts.sum() for each in logits])
+
+    def weigh_emptiness(self, positions: Array) -> None:
+        """Return None, since an empty component's coefficients still shift the others' shares."""
 
     def _pointwise_log_liks(self, raw: Raw) -> Iterator[Array]:
         return map(

@@ -1,10 +1,8 @@
 """Components that follow each other as a Markov chain: the forward and backward recursions.
 
-A step in time is a call of NumPy, so each serves many points and every sequence. The rows are
-packed for that: all the first steps, then all the second, with the longest sequence first.
+A step in time is a call of NumPy, so each serves many points and every piece of a `Packing`.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,10 +10,12 @@ import numpy as np
 
 from slt_stan.core import Array
 from slt_stan.families.densities import priors
-from slt_stan.families.densities.base import blocks
+from slt_stan.families.densities.base import FEWEST_POINTS, blocks
 from slt_stan.families.densities.emissions import Joint
-from slt_stan.families.densities.latent import Latent, Rows
+from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.layout import Field, Raw
+from slt_stan.families.densities.packing import Packing
+from slt_stan.families.densities.rows import Rows
 
 _BLOCK_VALUES = 4_000_000  # the most (row, state, point) values in a block of points
 _FEWEST_STEPS = 50  # a block is sized as if the longest sequence had at least so many
@@ -31,6 +31,9 @@ class _Filtered(NamedTuple):
     moves: Array  # (from, to, point)
     density: Array  # (row, state, point), relative to the largest
     scale: Array  # (row, 1, point): each step's density given those before, likewise
+    # (piece, from, to, point), up to a factor: the density of a piece and the state after it, given
+    # its first state. It is empty unless a sequence is cut.
+    transfers: Array
 
 
 class Markov(Latent):
@@ -46,36 +49,23 @@ class Markov(Latent):
         ]
         super().__init__(simplex_fields, emission, rows, concentration)
         self.firsts = firsts
-        lengths = np.diff(firsts, append=len(rows.counts))
-        time = np.arange(len(rows.counts)) - np.repeat(firsts, lengths)
-        packed = np.lexsort((-np.repeat(lengths, lengths), time))
-        self._unpacked = packed.argsort()
-        self._features = rows.features[packed]
-        self._before = self._unpacked[packed[len(firsts) :] - 1]  # of each row but the first ones
-        self._lasts = self._unpacked[firsts + lengths - 1]
-        edges = np.cumsum([0, *np.bincount(time)]).tolist()
-        self._times = list(itertools.starmap(slice, itertools.pairwise(edges)))
-        self._rank = np.arange(len(time)) - np.array(edges)[time[packed]]  # of its sequence
-        # For each time but the first: the rows before it whose sequences go on, and its own rows.
-        self._pairs = [
-            (slice(before.start, before.start + now.stop - now.start), now)
-            for before, now in itertools.pairwise(self._times)
-        ]
+        self._packing = Packing(len(rows.counts), firsts)
+        self._features = rows.features[self._packing.order]
 
     def memberships(self, positions: Array) -> Array:
         raw = self.layout.split(positions)
         _, shares, _ = self._smooth(raw, self.emission.slopes(raw)[0])
-        return np.asarray(shares[self._unpacked].T)
+        return np.asarray(shares[self._packing.places].T)
 
     def work(self, points: int) -> int:
         values = points * self.components * len(self._features)
-        return _WORK_A_VALUE * values + _WORK_A_STEP * len(self._times)
+        return _WORK_A_VALUE * values + _WORK_A_STEP * len(self._packing.times)
 
     def log_liks(self, positions: Array) -> Iterator[Array]:
         parts = []
         for some in self._split_blocks(len(positions)):
             raw = self.layout.split(positions[some])
-            steps = self._filter(raw, self.emission.slopes(raw)[0]).steps[self._unpacked]
+            steps = self._filter(raw, self.emission.slopes(raw)[0]).steps[self._packing.places]
             parts.append(np.add.reduceat(steps.T + self.rows.constants, self.firsts, axis=1))
         return iter([np.vstack(parts)])
 
@@ -86,7 +76,7 @@ class Markov(Latent):
             total[some], shares, counts["transition"][some] = self._smooth(
                 _take_points(raw, some), slopes[some]
             )
-            counts["initial"][some] = shares[self._times[0]].sum(axis=0).T
+            counts["initial"][some] = shares[self._packing.firsts].sum(axis=0).T
             sums[some] = np.tensordot(self._features.T, shares, 1).T
         return total, sums, counts
 
@@ -111,14 +101,16 @@ class Markov(Latent):
             path = self._draw_path(_take_points(raw, some), slopes[some], rng)
             is_in = 1.0 * (path[:, None] == states)
             sums[some] = np.tensordot(self._features.T, is_in, 1).T
-            counts["initial"][some] = is_in[self._times[0]].sum(axis=0).T
+            counts["initial"][some] = is_in[self._packing.firsts].sum(axis=0).T
             counts["transition"][some] = self._sum_pairs(is_in, is_in).transpose(2, 0, 1)
         return sums, counts
 
     def _split_blocks(self, count: int) -> list[slice]:
         """Return slices that take `count` points a block at a time."""
-        most = min(_BLOCK_VALUES, _VALUES_A_STEP * max(len(self._times), _FEWEST_STEPS))
-        return blocks(count, self.components * len(self._features), most)
+        values_each = self.components * len(self._features)
+        ample = _VALUES_A_STEP * max(len(self._packing.times), _FEWEST_STEPS)
+        most = min(_BLOCK_VALUES, max(ample, FEWEST_POINTS * values_each))
+        return blocks(count, values_each, most)
 
     def _sum_pairs(self, earlier: Array, later: Array) -> Array:
         """Return the sum over transitions of `earlier` times `later`, as (from, to, point).
@@ -126,13 +118,14 @@ class Markov(Latent):
         Both are (row, state, point). `earlier` is read before each transition, and `later` after
         it.
         """
-        return np.asarray(
-            np.einsum("tin,tjn->ijn", earlier[self._before], later[len(self.firsts) :])
-        )
+        packing = self._packing
+        return np.asarray(np.einsum("tin,tjn->ijn", earlier[packing.earlier], later[packing.later]))
 
     def _draw_path(self, raw: Raw, slopes: Array, rng: np.random.Generator) -> Array:
         """Return a draw of the states, as (row, point), made from the last step back."""
-        _, forward, moves, _, _ = self._filter(raw, slopes)
+        packing = self._packing
+        filtered = self._filter(raw, slopes)
+        forward, moves = filtered.forward, filtered.moves
         length, size, count = forward.shape
         # Each step's state is drawn at once for every state that could follow it.
         marks = rng.random((length, 1, count)) * np.einsum("tin,ijn->tjn", forward, moves)
@@ -141,49 +134,87 @@ class Markov(Latent):
         for state in range(size - 1):
             below += forward[:, state, None] * moves[state]
             given_next += below < marks
-        below = forward[self._lasts, :-1].cumsum(axis=1)
-        given_next[self._lasts] = (below < rng.random((len(below), 1, count))).sum(1, keepdims=True)
-        # Within one time, (sequence, state, point) is flattened, so that a step is one look-up.
-        origin = self._rank[:, None] * (size * count) + np.arange(count)
+        below = forward[packing.lasts, :-1].cumsum(axis=1)
+        marks = rng.random((len(below), 1, count))
+        given_next[packing.lasts] = (below < marks).sum(axis=1, keepdims=True)
+        # Within one time, (piece, state, point) is flattened, so that a step is one look-up.
+        origin = packing.piece[:, None] * (size * count) + np.arange(count)
         places = given_next * np.intp(count) + origin[:, None]
-        path = np.empty_like(origin)
-        following = origin[self._times[0]].copy()
-        for now in reversed(self._times):
+        following = origin[packing.times[0]].copy()
+        if packing.links:
+            every = following[:, None] + count * np.arange(size)[:, None]
+            entries = self._trace_back(places, every)[packing.times[0]]
+            for before, now in reversed(packing.links):
+                following[before] += entries.take(following[now]) - origin[now]
+        return np.asarray((self._trace_back(places, following) - origin) // count)
+
+    def _trace_back(self, places: Array, following: Array) -> Array:
+        """Return the place of each row's state, given those that follow the pieces."""
+        path = np.empty((len(places), *following.shape[1:]), np.intp)
+        following = following.copy()
+        for now in reversed(self._packing.times):
             current = following[: now.stop - now.start]
             path[now] = current[:] = places[now].take(current)
-        return np.asarray((path - origin) // count)
+        return path
 
     def _filter(self, raw: Raw, slopes: Array) -> _Filtered:
         """Return the result of the forward recursion, which is rescaled at every step."""
-        first = self._times[0]
-        initial = np.exp(priors.log_shares(raw["initial"])).T
+        packing = self._packing
         moves = np.exp(priors.log_shares(raw["transition"])).transpose(1, 2, 0).copy()
         density = np.tensordot(self._features, slopes.T, 1)
         largest = density.max(axis=1, keepdims=True)
         density -= largest
         np.exp(density, out=density)
         forward, scale = np.empty_like(density), np.empty_like(largest)
-        forward[first] = initial
-        for before, now in [(None, first), *self._pairs]:
-            joint = forward[now]
-            if before is not None:
-                np.einsum("sin,ijn->sjn", forward[before], moves, out=joint)
-            joint *= density[now]
-            joint /= np.add.reduce(joint, axis=1, keepdims=True, out=scale[now])
-        return _Filtered((np.log(scale) + largest)[:, 0], forward, moves, density, scale)
+        forward[packing.firsts] = np.exp(priors.log_shares(raw["initial"])).T
+        transfers = self._cross_pieces(density, moves) if packing.links else np.empty(0)
+        for before, now in packing.links:
+            ahead = np.einsum("sin,sijn->sjn", forward[before], transfers[before])
+            forward[now] = ahead / ahead.sum(axis=1, keepdims=True)
+        for previous, time in [(None, packing.times[0]), *packing.steps]:
+            joint = forward[time]
+            if previous is not None:
+                np.einsum("sin,ijn->sjn", forward[previous], moves, out=joint)
+            joint *= density[time]
+            joint /= np.add.reduce(joint, axis=1, keepdims=True, out=scale[time])
+        steps = (np.log(scale) + largest)[:, 0]
+        return _Filtered(steps, forward, moves, density, scale, transfers)
+
+    def _cross_pieces(self, density: Array, moves: Array) -> Array:
+        """Return the `transfers` of `_Filtered`, by a forward recursion from each first state."""
+        size, _, count = moves.shape
+        times = self._packing.times
+        # With the pieces last, each point's step is one product of matrices.
+        transfers = np.zeros((count, size, size, times[0].stop)) + np.eye(size)[..., None]
+        to_next = np.ascontiguousarray(moves.T)
+        for now in times:
+            going = transfers[..., : now.stop - now.start]
+            joint = going * np.ascontiguousarray(density[now].T)[:, :, None]
+            moved = (to_next @ joint.reshape(count, size, -1)).reshape(joint.shape)
+            np.divide(moved, moved.sum(axis=(1, 2), keepdims=True), out=going)
+        return transfers.T
 
     def _smooth(self, raw: Raw, slopes: Array) -> tuple[Array, Array, Array]:
         """Return the log likelihood, the states' probabilities and the expected transitions.
 
         They are (point,), (row, state, point) and (point, from, to).
         """
-        steps, forward, moves, density, scale = self._filter(raw, slopes)
+        packing = self._packing
+        steps, forward, moves, density, scale, transfers = self._filter(raw, slopes)
         density /= scale
         backward = np.ones_like(density)
-        for before, now in reversed(self._pairs):
-            ahead = density[now]
-            ahead *= backward[now]
-            np.einsum("ijn,sjn->sin", moves, ahead, out=backward[before])
+        beyond = backward[packing.times[0]].copy()  # of the rows after a piece, given their first
+        for before, now in reversed(packing.links):
+            rest = np.einsum("sijn,sjn->sin", transfers[now], beyond[now])
+            beyond[before] = rest / rest.sum(axis=1, keepdims=True)
+            ends = packing.ends[before]
+            at_ends = np.einsum("ijn,sjn->sin", moves, beyond[before])
+            backward[ends] = at_ends / (forward[ends] * at_ends).sum(axis=1, keepdims=True)
+        for previous, time in [*reversed(packing.steps), (None, packing.times[0])]:
+            ahead = density[time]
+            ahead *= backward[time]
+            if previous is not None:
+                np.einsum("ijn,sjn->sin", moves, ahead, out=backward[previous])
         pairs = self._sum_pairs(forward, density) * moves
         forward *= backward
         return steps.sum(axis=0), forward, pairs.transpose(2, 0, 1)

@@ -1,4 +1,4 @@
-"""The best fits of a NumPy density: by the posterior, and by the likelihood alone.
+"""The maximum of the likelihood of a NumPy density.
 
 A likelihood of this kind has many local maxima. A search takes the best of some fresh starts, and
 then tries changes to it, such as moving one component, until they bring nothing. Independent
@@ -34,8 +34,6 @@ _MOST_POLISHED = 4  # of a search's runs in a round, if the higher ones prove to
 # A search may cost as much as so many calls with so many points, which keeps it below the cost of
 # the free energy; or, with small data, about a second.
 _MOST_CALLS, _POINTS_A_CALL, _AMPLE_WORK = 250, 30, 100_000_000
-_POSTERIOR_STARTS = 40  # from which the posterior's mode is sought
-_POSTERIOR_STEPS = 150  # of L-BFGS from each
 # This power of the prior keeps a network's early steps from the edges, where L-BFGS would stall.
 _PRIOR_TRACE = 0.01
 
@@ -101,14 +99,6 @@ class _Landscape(Protocol):
 
     def judge(self, position: Array, log_lik: float) -> _End:
         """Return the end at a position, which is `_NOTHING` if the fit has collapsed."""
-
-
-def of_posterior(density: NumpyDensity, seed: int) -> Maximum:
-    """Return the posterior's mode, roughly, with the log likelihood there."""
-    with resources.one_thread(), np.errstate(all="ignore"):
-        starts = density.starts(_POSTERIOR_STARTS, np.random.default_rng(seed))
-        best = _run_lbfgs(_add_prior(density, 1.0), starts, _POSTERIOR_STEPS).position[:1]
-    return Maximum(float(density.likelihood(best)[0][0]), best[0])
 
 
 def of_likelihood(density: Latent | Network, seed: int) -> Maximum | None:
@@ -201,14 +191,14 @@ class _Classes:
         density = self.density
         rows, size = density.rows, density.components
         if size == 1:
-            return density.fit_to(np.ones((1, len(rows.counts))))[None]
+            return density.fit_to([np.ones((1, len(rows.counts)))])
         if best is _NOTHING:
             groups = (regrouping.draw_fresh(rows, size, rng) for _ in range(_STARTS))
         else:
             membership = density.memberships(best.position[None])[0]
             count = _CHANGES_A_COMPONENT * size
             groups = (regrouping.draw_change(rows, membership, rng) for _ in range(count))
-        return np.array([density.fit_to(each) for each in groups])
+        return density.fit_to(groups)
 
     def optimise(self, starts: Sequence[Array], bests: Sequence[_End]) -> list[list[_End]]:
         ends: list[list[_End]] = [[] for _ in starts]

@@ -16,6 +16,7 @@ from slt_stan.core import Array
 from slt_stan.families.densities import priors
 from slt_stan.families.densities.emissions import TRACE, Backward
 from slt_stan.families.densities.layout import Field, Raw
+from slt_stan.inference.precisions import Precisions
 
 SMALLEST_VARIANCE = 1e-11  # below it, the features' sums lose their digits
 _NOBODY = 1e-100  # added to a count that is divided by
@@ -73,6 +74,15 @@ class Normal:
         They are (point, component, column), with one column for all if the covariances are full.
         """
         return sums[..., :1] if self._has_tilts else sums[..., -self._width :]
+
+    def precisions(self, axes: dict[str, Array]) -> Precisions:
+        """Return where its variances and tilts lie, given the `axes` of a layout."""
+        variances = axes["noise_variance"]
+        of_tilts = variances[:, self._tilt_indices[0]]
+        floors = np.broadcast_to(self.is_learned * self.least_scale, variances.shape)
+        tilt_floors = floors[:, self._tilt_indices[0]]
+        parts = variances, axes["tilt"], of_tilts, tilt_floors
+        return Precisions(*(part.ravel() for part in parts))
 
     def prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, by_location = priors.normal(raw["location"], self.mean_centre, self.mean_spread)
@@ -174,7 +184,9 @@ class Normal:
         count = self._pool(self.count_values(sums))
         mean = raw["location"]
         if self._has_tilts:
-            raw |= self._draw_covariance(raw, count, self._pool(self._scatter(sums, mean)), rng)
+            scatter = self._pool(self._scatter(sums, mean))
+            raw["noise_variance"] = self._draw_variances_in_turn(raw, count, scatter, rng)
+            raw["tilt"] = self._draw_tilts(raw, scatter, rng)
         else:
             first, second, held = np.split(sums[..., 1:], 3, axis=2)
             scatter = self._pool(second - mean * (2 * first - held * mean))
@@ -242,35 +254,47 @@ class Normal:
             log_density, raw["noise_variance"][..., columns], (shape + count / 2) ** -0.5, rng
         )
 
-    def _draw_covariance(
+    def _draw_variances_in_turn(
         self, raw: Raw, count: Array, scatter: Array, rng: np.random.Generator
-    ) -> Raw:
-        """Return the parameters after a Markov step for the covariances.
+    ) -> Array:
+        """Return a Markov step for the log variances of full covariances, given the tilts.
 
-        It draws each column's variance in turn, and then its tilts, which are jointly normal.
         `scatter` is (point, variance, column, column).
         """
-        raw = raw | {name: raw[name].copy() for name in ("noise_variance", "tilt")}
-        _, columns = self._tilt_indices
-        scale = np.exp(self._log_scale(raw["scale_place"]))
+        raw = raw | {"noise_variance": raw["noise_variance"].copy()}
+        tilts = self._fill_tilts(raw)
+        terms = scatter * (tilts @ tilts.mT)  # of the misfit, each still to be divided by two sds
+        others = 2 * terms * (1 - np.eye(self._width))
+        inverse_sd = np.exp(-0.5 * self.log_variance(raw))
+        least = self.is_learned * self.least_scale
         for j in range(self._width):
-            current, later = np.s_[j : j + 1], np.s_[j + 1 :]
-            root = self.root(raw)
-            sd = np.exp(0.5 * self.log_variance(raw))
-            terms = scatter[..., j, :] * _apply(root, root[..., j, :]) * sd[..., current]
-            cross = 2 * (terms.sum(axis=2, keepdims=True) - terms[..., current])
-            raw["noise_variance"][..., current] = self._draw_variance(
-                raw, current, count, terms[..., current] * sd[..., current], rng, cross
-            )
-            sd = np.exp(0.5 * self.log_variance(raw))
-            precision = scatter / (sd[..., None] * sd[..., None, :])
-            prior_precision = 2 * scale * np.exp(-raw["noise_variance"])
-            precision += prior_precision[..., None] * np.eye(self._width)
-            values, vectors = np.linalg.eigh(precision[..., later, later])
-            noise = np.sqrt(values) * rng.standard_normal(values.shape)
-            pull = noise - _apply(vectors.mT, precision[..., later, j])
-            raw["tilt"][..., columns == j] = _apply(vectors, pull / values)
-        return raw
+            column = np.s_[j : j + 1]
+            cross = np.vecdot(others[..., j, :], inverse_sd)[..., None]
+            drawn = self._draw_variance(raw, column, count, terms[..., j, column], rng, cross)
+            raw["noise_variance"][..., column] = drawn
+            inverse_sd[..., column] = (np.exp(drawn) + least[j]) ** -0.5
+        return raw["noise_variance"]
+
+    def _draw_tilts(self, raw: Raw, scatter: Array, rng: np.random.Generator) -> Array:
+        """Return a draw of the tilts given the variances, under which they are jointly normal.
+
+        With T = I + tilts, their log density is −½ |UᵀT|² for an upper triangular U. So UᵀT is
+        lower triangular, with U's diagonal and standard normal entries below it.
+        """
+        identity = np.eye(self._width)
+        inverse_sd = np.exp(-0.5 * self.log_variance(raw))
+        of_prior = 2 * np.exp(self._log_scale(raw["scale_place"]) - raw["noise_variance"])
+        precision = scatter * inverse_sd[..., None] * inverse_sd[..., None, :]
+        upper = _upper_root(precision + of_prior[..., None] * identity)
+        product = upper * identity
+        product[..., *self._tilt_indices] = rng.standard_normal(raw["tilt"].shape)
+        return np.asarray(np.linalg.solve(upper.mT, product)[..., *self._tilt_indices])
+
+    def _fill_tilts(self, raw: Raw) -> Array:
+        """Return I + tilts, as (point, variance, column, column)."""
+        matrices = np.zeros((*raw["tilt"].shape[:-1], 1, 1)) + np.eye(self._width)
+        matrices[..., *self._tilt_indices] = raw["tilt"]
+        return matrices
 
     def _stretch(self, raw: Raw) -> Array | float:
         """Return the factor by which the tilts' prior multiplies each variance's scale."""
@@ -296,12 +320,8 @@ class Normal:
 
         Times its transpose, it is the inverse of the covariance.
         """
-        log_variance = self.log_variance(raw)
-        rows, columns = self._tilt_indices
-        root = np.zeros((*log_variance.shape, self._width)) + np.eye(self._width)
-        if self._has_tilts:
-            root[..., rows, columns] = raw["tilt"]
-        return np.asarray(root * np.exp(-0.5 * log_variance)[..., None])
+        tilts = self._fill_tilts(raw) if self._has_tilts else np.eye(self._width)
+        return np.asarray(tilts * np.exp(-0.5 * self.log_variance(raw))[..., None])
 
     def of_covariance(self, covariance: Array) -> Raw:
         """Return the variances and tilts of a covariance, ignoring any floor. It inverts `root`."""
@@ -409,3 +429,16 @@ class Normal:
 def _apply(matrices: Array, vectors: Array) -> Array:
     """Return each matrix times its vector: (..., i, j) and (..., j) give (..., i)."""
     return np.asarray(np.vecdot(matrices, vectors[..., None, :]))
+
+
+def _upper_root(matrices: Array) -> Array:
+    """Return each upper triangular U with U Uᵀ = the matrix. Where there is none, it has NaN.
+
+    NumPy's own would raise for all the matrices, if rounding had spoiled one.
+    """
+    upper = np.zeros_like(matrices)
+    for j in reversed(range(matrices.shape[-1])):
+        above, later = np.s_[: j + 1], np.s_[j + 1 :]
+        column = matrices[..., above, j] - _apply(upper[..., above, later], upper[..., j, later])
+        upper[..., above, j] = column / np.sqrt(column[..., -1:])
+    return upper

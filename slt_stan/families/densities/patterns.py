@@ -46,6 +46,14 @@ class Patterns:
         lift[edges[:-1]] = np.sqrt(counts)
         return cls(np.array(seen, float), np.array(counts), edges, np.vstack(blocks), lift)
 
+    @classmethod
+    def of_moments(cls, mean: Array, covariance: Array, n: float) -> "Patterns":
+        """Return the statistics of n whole rows that have this mean and this covariance."""
+        values, vectors = np.linalg.eigh(covariance)
+        rows = n**0.5 * np.vstack([mean, (vectors * np.sqrt(np.maximum(values, 0))).T])
+        lift = n**0.5 * np.eye(len(rows))[0]
+        return cls(np.ones((1, len(mean))), np.array([n]), np.r_[0, len(rows)], rows, lift)
+
     @property
     def of_row(self) -> Array:
         """The pattern of each row."""
@@ -91,13 +99,7 @@ class Patterns:
     def fill(self, mean: Array, covariance: Array) -> "Patterns":
         """Return the statistics of whole rows, with the moments that this normal expects."""
         shift, second = self.expect(mean, covariance)
-        values, vectors = np.linalg.eigh(second - np.outer(shift, shift))
-        rows = np.vstack([mean + shift, (vectors * np.sqrt(np.maximum(values, 0))).T])
-        n = self.counts.sum(keepdims=True)
-        first = np.eye(len(rows))[0]
-        return Patterns(
-            np.ones((1, len(mean))), n, np.r_[0, len(rows)], n**0.5 * rows, n**0.5 * first
-        )
+        return Patterns.of_moments(mean + shift, second - np.outer(shift, shift), self.counts.sum())
 
     def as_stan_data(self) -> dict[str, Any]:
         """Return the statistics under the names that the Stan program gives them."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.families.densities.latent import Rows
+from slt_stan.families.densities.rows import Rows
 
 _LLOYD_STEPS = 5  # of k-means, which EM takes further
 _FEWEST_GATHERED = 3  # rows; fewer give a component no spread to start from
@@ -29,6 +29,11 @@ def draw_change(rows: Rows, membership: Array, rng: np.random.Generator) -> Arra
     relocations = (_split_another, _found_anew)
     moves = (_shake, _thin, _hand_over, _trade_outliers, *2 * relocations)
     return moves[rng.integers(len(moves))](rows, membership, rng)
+
+
+def move_smallest(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Return a fit's memberships, with its smallest component moved to rows that lie together."""
+    return _found_anew(rows, membership, rng, int((membership @ rows.counts).argmin()))
 
 
 def _shake(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
@@ -65,9 +70,11 @@ def _split_another(rows: Rows, membership: Array, rng: np.random.Generator) -> A
     return _transfer(rows, _empty(membership, taker), giver, taker, rng)
 
 
-def _found_anew(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
-    """Empty one component, and give it some rows that lie together."""
-    taker = int(rng.integers(len(membership)))
+def _found_anew(
+    rows: Rows, membership: Array, rng: np.random.Generator, taker: int | None = None
+) -> Array:
+    """Empty one component, by default any, and give it some rows that lie together."""
+    taker = int(rng.integers(len(membership))) if taker is None else taker
     changed = _empty(membership, taker)
     gathered = _gather(rows, changed, rng)
     changed[:, gathered] = 0

@@ -25,7 +25,7 @@ _MOST_MEMBERS = 0.5  # a component that keeps this share of its members when wid
 
 def has_collapsed(density: Latent, position: Array) -> bool:
     """Tell whether a component has shrunk to a point, or has too few members for its variances."""
-    normal = _find_normal_part(density)
+    normal = density.find_normal()
     if normal is None:
         return False
     log_variance = normal.log_variance(density.layout.split(position[None]))
@@ -47,7 +47,7 @@ def is_spurious(density: Latent, position: Array) -> bool:
 
     One that stands apart is real, since it would keep most of its members at the usual width.
     """
-    normal = _find_normal_part(density)
+    normal = density.find_normal()
     if normal is None or normal.n_variances == 1:
         return False
     raw = density.layout.split(position[None])
@@ -92,12 +92,6 @@ def _widen(density: Latent, raw: Raw, component: int, variances: Raw) -> Array:
     for name, values in variances.items():
         changed[name][0, component] = values
     return density.layout.join(changed)
-
-
-def _find_normal_part(density: Latent) -> Normal | None:
-    """Return the normal items, if there are any whose variances are unknown."""
-    parts = (part.normal if isinstance(part, WithGaps) else part for part in density.emission.parts)
-    return next((part for part in parts if isinstance(part, Normal) and part.n_variances), None)
 
 
 def _count_points_in_a_plane(normal: Normal) -> int:

@@ -14,13 +14,30 @@ from slt_stan.results import InputError, NotANumber
 
 CATEGORICAL, NORMAL, POISSON = KINDS
 
-Pairs = tuple[tuple[str | int, str], ...]
-Kinds = Mapping[str | int, str] | Sequence[Sequence[Any]] | None
+Name = str | int  # of a column
+Pairs = tuple[tuple[Name, str], ...]
+Kinds = Mapping[Name, str] | Sequence[Sequence[Any]] | None
 
 _MOST_LISTED = 20  # of the columns, in a message
 _ADVICE_ON_ANSWERS = (
     'For answers, use LatentClass, or give HiddenMarkov kinds={name: "categorical"}.'
 )
+
+
+def checked_name(column: Any) -> Name:
+    """Return a column's name in a setting as JSON can write it."""
+    return int(column) if isinstance(column, int | np.integer) else str(column)
+
+
+def find_place(setting: str, name: Name, names: Sequence[Name], kind: str = "") -> int:
+    """Return the place of a column that a setting names, among the `names` of those of its kind."""
+    texts = list(map(str, names))
+    if str(name) not in texts:
+        raise InputError(
+            f"{setting} names {str(name)!r}, which is not a {f'{kind} column'.strip()} of y; "
+            f"it has {list(names)[:_MOST_LISTED]}."
+        )
+    return texts.index(str(name))
 
 
 def checked_kinds(kinds: Any) -> Pairs | None:
@@ -35,10 +52,7 @@ def checked_kinds(kinds: Any) -> Pairs | None:
             f"got {arguments.brief(kinds)}."
         ) from None
     checked = [
-        (
-            int(column) if isinstance(column, int | np.integer) else str(column),
-            arguments.one_of(f"The kind of {column!r}", kind, KINDS),
-        )
+        (checked_name(column), arguments.one_of(f"The kind of {column!r}", kind, KINDS))
         for column, kind in pairs
     ]
     return tuple(sorted(checked, key=str)) or None
@@ -62,14 +76,8 @@ class Columns:
         else:
             frame = answers.frame_of(data)
             names = column_labels("y", frame, frame.shape[1])
-        named = {str(column): kind for column, kind in kinds or ()}
-        unknown = named.keys() - set(map(str, names))
-        if unknown:
-            raise InputError(
-                f"kinds names {min(unknown)!r}, which is not a column of y; "
-                f"it has {list(names)[:_MOST_LISTED]}."
-            )
-        of_column = np.array([named.get(str(name), usual) for name in names])
+        named = {find_place("kinds", column, names): kind for column, kind in kinds or ()}
+        of_column = np.array([named.get(place, usual) for place in range(len(names))])
         places = {
             kind: np.flatnonzero(of_column == kind).tolist() for kind in KINDS if kind in of_column
         }

@@ -1,6 +1,7 @@
 """Normal items."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -10,11 +11,14 @@ import numpy as np
 from slt_stan import arguments, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
+from slt_stan.families.base import MAX_PARAMETERS
 from slt_stan.families.densities.emissions import Emission
-from slt_stan.families.densities.latent import distinct
 from slt_stan.families.densities.missing import WithGaps
 from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
+from slt_stan.families.densities.rows import distinct
+from slt_stan.families.items import transforms
 from slt_stan.families.items.kind import Encoded, moments
+from slt_stan.families.items.transforms import Transforms
 from slt_stan.families.settings import (
     PerColumn,
     checked_array,
@@ -27,9 +31,10 @@ from slt_stan.posterior.observations import Arrays, Variable
 from slt_stan.results import InputError
 
 LEARNED, FIXED = "learned", "fixed"  # the scale of the variances' prior
-_MAX_PATTERN_FEATURES = (
-    5000  # with full covariances: of all the patterns of missing values together
-)
+# A fit's means and sds are in the data's units. With a transform, it also has them on that scale.
+TRANSFORMED = {"mean": "transformed_mean", "noise_sd": "transformed_sd"}
+_MAX_PATTERN_FEATURES = 5000  # of all the patterns of missing values, with full covariances
+_COLLINEAR = 1e-10  # an eigenvalue of the correlations that is taken for a rounded 0
 NoisePrior = tuple[float, PerColumn] | str | None
 
 
@@ -43,26 +48,37 @@ def check_settings(model: Any) -> None:
         else checked_prior("noise_prior", model.noise_prior, "shape, scale")
     )
     store(model, mean_prior=mean_prior, noise_prior=noise_prior)
+    store(model, transform=transforms.check(model.transform))
     if model.noise_sd is not None:
+        if model.transform:
+            raise InputError(
+                "Give noise_sd or transform, not both: a known sd has the data's units."
+            )
         if model.noise_prior:
             raise InputError("Give noise_sd or noise_prior, not both: known noise has no prior.")
         sd = checked_per_column("noise_sd", model.noise_sd)
         store(model, noise_sd=sd, variance="known")
     elif model.variance == "known":
         raise InputError('variance="known" needs noise_sd.')
+    covariance = getattr(model, "covariance", "diagonal")
+    arguments.one_of("covariance", covariance, ("diagonal", "full"))
+    if covariance == "full" and model.variance == "known":
+        raise InputError('noise_sd makes the covariance diagonal. Leave out covariance="full".')
 
 
 @dataclass(frozen=True)
 class Measurements:
     """The normal columns, as a `Kind`.
 
-    The program works on standardised columns. This carries values there and back.
+    The program works on columns that are transformed, if asked, and standardised. This carries
+    values there and back.
     """
 
     y: Table
     centre: Array
     unit: Array
     _: KW_ONLY
+    transforms: Transforms
     normal: Normal
     variance: str
     known_sd: PerColumn | None
@@ -90,19 +106,23 @@ class Measurements:
             raise InputError(
                 f"y has only {n_distinct} distinct values, too few for {model.size} components."
             )
-        centre, unit = moments(y.values, weights)
+        powers = Transforms.of(model.transform, y)
+        z, log_slopes = powers.forward(y.values)
+        is_full = getattr(model, "covariance", None) == "full" and y.width > 1
+        if is_full:
+            data.remember(("full rank", model.transform), lambda: _require_full_rank(z))
+        centre, unit = moments(z, weights)
         mean, spread = model.mean_prior or (centre, 2 * unit)
         is_learned = noise_prior == LEARNED and model.variance != "known"
         default = 1.0, (1.0 if is_learned else 0.05) * unit**2
         shape, scale = noise_prior if isinstance(noise_prior, tuple) else default
         # With a variance of step²/2π, a component on tied values gains nothing by their rounding.
-        step = data.remember(
-            "steps", lambda: np.array([np.nanmin(np.diff(np.unique(c))) for c in y.values.T])
-        )
+        step = data.remember("steps", lambda: np.array([*map(transforms.find_step, y.values.T)]))
+        step = step * np.exp(np.max(log_slopes, axis=0, where=~np.isnan(z), initial=-np.inf))
         normal = Normal(
             components=model.size,
             n_variances={"known": 0, "shared": 1, "separate": model.size}[model.variance],
-            is_full=getattr(model, "covariance", None) == "full" and y.width > 1,
+            is_full=is_full,
             is_learned=is_learned,
             mean_centre=(per_column("mean_prior", mean, y) - centre) / unit,
             mean_spread=per_column("mean_prior", spread, y) / unit,
@@ -115,6 +135,7 @@ class Measurements:
             y,
             centre,
             unit,
+            transforms=powers,
             normal=normal,
             variance=model.variance,
             known_sd=model.noise_sd,
@@ -129,6 +150,16 @@ class Measurements:
     def coords(self) -> dict[str, Sequence[Any]]:
         return {self.dim: self.y.columns, "other_column": self.y.columns}
 
+    @property
+    def suits_full_covariance(self) -> bool:
+        """Whether there are rows enough for one, and few enough columns and patterns of gaps."""
+        is_missing = np.isnan(self.y.values)
+        rows, width = is_missing.shape
+        features = math.comb(width + 2, 2)
+        patterns = len(distinct(is_missing, np.ones(rows))[0])
+        is_small = features <= MAX_PARAMETERS and patterns * features < _MAX_PATTERN_FEATURES
+        return rows > width and is_small
+
     def values(self, new_data: Dataset | None) -> Array:
         if new_data is None:
             return self.y.values
@@ -139,10 +170,11 @@ class Measurements:
 
     def encode(self, values: Array) -> Encoded:
         normal = self.normal
-        standard = (values - self.centre) / self.unit
+        z, log_slopes = self.transforms.forward(values)
+        standard = (z - self.centre) / self.unit
         is_missing = np.isnan(values)
         filled = np.nan_to_num(standard)
-        log_jacobian = ~is_missing @ -np.log(self.unit)
+        log_jacobian = log_slopes.sum(axis=1) - ~is_missing @ np.log(self.unit)
         stan_data = dataclasses.asdict(normal) | {"D": self.y.width, "y": filled.T}
         stan_data |= {"is_measured": 1.0 - is_missing.T}
         stan_data |= {name: int(stan_data[name]) for name in ("is_full", "is_learned")}
@@ -161,10 +193,22 @@ class Measurements:
         return Encoded(emission, features, filled, log_jacobian, stan_data, log_jacobian)
 
     def emit(self, fitted: Arrays, labels: Array, rows: Array, rng: np.random.Generator) -> Array:
-        drawn = draw_measurements(fitted, labels, self.known_sd, rng)
-        return np.where(np.isnan(self.y.values[rows]), np.nan, drawn)
+        drawn = draw_measurements(on_normal_scale(fitted), labels, self.known_sd, rng)
+        return np.where(np.isnan(self.y.values[rows]), np.nan, self.transforms.backward(drawn))
 
     def variables(self, output: Arrays) -> dict[str, Variable]:
+        variables = self._to_normal_variables(output)
+        if not self.transforms.powers:
+            return variables
+        variables |= {new: variables[name] for name, new in TRANSFORMED.items()}
+        (dims, mean), sd = variables["mean"], variables["noise_sd"].values
+        mean, sd = self.transforms.compute_moments(
+            mean, sd.reshape(*sd.shape[:2], -1, self.y.width)
+        )
+        return variables | {"mean": Variable(dims, mean), "noise_sd": Variable(dims, sd)}
+
+    def _to_normal_variables(self, output: Arrays) -> dict[str, Variable]:
+        """Return the variables on the scale on which the components are normal."""
         normal = self.normal
         dims: tuple[str, ...] = ("component", self.dim)
         variables = {"mean": Variable(dims, self.centre + self.unit * output["location"])}
@@ -191,7 +235,7 @@ class Measurements:
         return variables
 
     def parameters(self, fitted: Arrays) -> dict[str, Array]:
-        normal = self.normal
+        normal, fitted = self.normal, on_normal_scale(fitted)
         count = len(fitted["mean"])
         shape = (count, normal.n_variances, self.y.width)
         sd = (
@@ -216,6 +260,26 @@ class Measurements:
                 normal.variance_scale / normal.least_scale
             )
         return parameters
+
+
+def on_normal_scale(fitted: Arrays) -> Arrays:
+    """Return a fit's variables, with `mean` and `noise_sd` on the scale of any transforms."""
+    return {**fitted, **{name: fitted[new] for name, new in TRANSFORMED.items() if new in fitted}}
+
+
+def _require_full_rank(y: Array) -> None:
+    """Raise if the complete rows lack full rank, unless they are too few to show that."""
+    rows, width = y.shape
+    complete = y[~np.isnan(y).any(axis=1)]
+    are_too_few = len(complete) <= 2 * width or not np.ptp(complete, axis=0).all()
+    if len(complete) < rows and rows > width and are_too_few:
+        return
+    if len(complete) < 2 or not np.linalg.eigvalsh(np.corrcoef(complete.T))[0] > _COLLINEAR:
+        raise InputError(
+            "A column of y is fixed by the others, as a total is, or the columns outnumber the "
+            "rows. No full covariance fits that: leave the redundant columns out, or pass "
+            'covariance="diagonal".'
+        )
 
 
 def _require_few_patterns(emission: WithGaps, rows: int) -> None:

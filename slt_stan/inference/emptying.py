@@ -1,0 +1,90 @@
+"""What a spare component costs, from how often Gibbs sweeps leave one empty. It needs no proposal.
+
+That is right only if the chains come and go. One that keeps a component empty, or keeps it filled,
+shows where it began. So the part of the estimate that stays with its chain is measured.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from slt_stan.core import Array, mcse
+from slt_stan.doubts import Code, Doubt
+from slt_stan.inference.effort import Effort
+from slt_stan.inference.gibbs_chains import HasGibbsSweep, draw_sweeps
+from slt_stan.inference.verdict import Judged
+
+_STRIDE = 4  # sweeps for each draw that is weighed
+_ROUND = 16  # draws of each chain
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 16  # of which the first half are discarded
+# Chains that in effect make up the estimate: for it to be sound, and for its error to end the run.
+_FEWEST_CHAINS, _AMPLE_CHAINS = 6, 24
+_MOST_LASTING = 0.5  # the sd of what stays with each chain, over the mean
+# What stays is as well known as if so many chains had begun in the right shares.
+_TRUSTED_CHAINS = 16
+
+_STUCK = Doubt(
+    Code.CHAINS_DISAGREE,
+    "The chains seldom empty or fill a spare component, so this free energy may be off by more "
+    "than its MCSE. There are too many parameters for so few rows; use fewer columns.",
+)
+
+
+class Emptiness(NamedTuple):
+    """What the chains' terms say of the free energy, over that of one component less."""
+
+    cost: float
+    mcse: float
+    chains: float  # that in effect make up the estimate
+    lasting: float  # at least: the sd of what stays with each chain, over the mean
+
+    @classmethod
+    def of(cls, terms: Array) -> "Emptiness":
+        """Return the summary of terms from `weigh_emptiness`, as (chain, draw)."""
+        terms = np.nan_to_num(terms)
+        if not terms.any():
+            return cls(-math.inf, math.inf, 0.0, math.inf)
+        relative = terms / terms.mean()
+        early, late = (half.mean(axis=1) for half in np.array_split(relative, 2, axis=1))
+        products = (early - early.mean()) * (late - late.mean())
+        of_starts = math.sqrt(max(products.mean(), 0) / _TRUSTED_CHAINS)
+        error = math.hypot(mcse.between_chains(relative), of_starts)
+        # Rare, large terms can meet in one chain by chance.
+        lasting = math.sqrt(max(products.mean() - products.std() / math.sqrt(len(terms)), 0))
+        chains = len(terms) / np.mean(relative.mean(axis=1) ** 2)
+        return cls(math.log(terms.mean()), error, float(chains), lasting)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether enough chains have been seen with an empty component, and they come and go."""
+        return self.chains >= _FEWEST_CHAINS and self.lasting < _MOST_LASTING
+
+    @property
+    def judged(self) -> Judged:
+        """The estimate, with any doubt."""
+        return Judged(self.cost, self.mcse, () if self.is_sound else (_STUCK,))
+
+
+def is_promising(model: HasGibbsSweep, draws: Array) -> bool:
+    """Tell whether several chains empty a component in these (chain, draw, dimension)."""
+    terms = model.weigh_emptiness(np.concatenate(draws))
+    if terms is None:
+        return False
+    return Emptiness.of(terms.reshape(draws.shape[:2])).chains >= _FEWEST_CHAINS / 2
+
+
+def run(model: HasGibbsSweep, x: Array, effort: Effort) -> tuple[Emptiness, Array]:
+    """Sweep on from these positions until the error is small enough. Return the ends too."""
+    terms = []
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        for _ in range(_ROUND):
+            x = draw_sweeps(model, x, _STRIDE, effort.rng)[:, -1]
+            terms.append(model.weigh_emptiness(x))
+        effort.budget.spend(_ROUND * len(x))
+        found = Emptiness.of(np.array(terms[len(terms) // 2 :]).T)
+        is_precise = found.mcse <= effort.precision and found.chains >= _AMPLE_CHAINS
+        is_done = rounds >= _FEWEST_ROUNDS and (is_precise or found.lasting > _MOST_LASTING)
+        if is_done or effort.budget.left <= 0:
+            break
+    return found, x

@@ -1,0 +1,182 @@
+"""A search among a family's forms by Laplace's approximation, which leaves few to be sampled."""
+
+import contextlib
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from slt_stan import resources
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset
+from slt_stan.families.composed import ClassesPosterior, Composed
+from slt_stan.families.densities import laplace
+from slt_stan.families.protocol import NestedModel
+from slt_stan.results import InputError
+from slt_stan.selection import forms
+from slt_stan.selection.size_prior import SizePrior
+
+_MOST_ROUNDS = 3  # of amendments
+_HOPELESS = 10  # nats behind the best form, beyond the errors of the approximation
+
+
+class Screened(NamedTuple):
+    """A form at its best size, with Laplace's free energy there."""
+
+    model: NestedModel
+    free_energy: float
+    charge: float  # added to that, it gives minus the form's log posterior, over all its sizes
+    mcse: float = math.nan  # until the free energy has been sampled
+
+    @property
+    def energy(self) -> float:
+        """Minus the log posterior of the form, up to a constant."""
+        return self.free_energy + self.charge
+
+
+class _Fit(NamedTuple):
+    """One size of one form."""
+
+    posterior: ClassesPosterior
+    free_energy: float
+    energy: float  # with the prior over forms and sizes
+    membership: Array  # (component, distinct row)
+
+    @property
+    def model(self) -> Composed:
+        return self.posterior.model
+
+    @property
+    def size(self) -> int:
+        return self.model.size
+
+    def count_people(self) -> Array:
+        """Return how many people of each row are in each component, as (component, row)."""
+        rows = self.posterior.density.rows
+        people = self.membership[:, rows.of_observation] * rows.weights
+        return np.asarray(people[:, rows.weights > 0])
+
+
+def screen(
+    model: NestedModel,
+    data: Dataset,
+    sizes: Sequence[int],
+    prior: SizePrior,
+    fixed: Collection[str],
+    seed: int,
+) -> list[Screened]:
+    """Return the forms that were tried, best first. It is empty if there is nothing to choose.
+
+    `model` is the form to begin with, and `fixed` names the settings that the user gave.
+    """
+    posterior = model.resized(sizes[0]).bind(data)
+    if len(forms.list_layouts(posterior, fixed)) == 1 and not forms.list_amendable(
+        posterior, fixed
+    ):
+        return []
+    search = _Search(data, sizes, prior, fixed, np.random.default_rng(seed))
+    with resources.one_thread(), np.errstate(all="ignore"):
+        search.run(model)
+    return search.rank()
+
+
+class _Search:
+    """It goes from the best form so far to its other layouts, and to what its fits suggest."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        sizes: Sequence[int],
+        prior: SizePrior,
+        fixed: Collection[str],
+        rng: np.random.Generator,
+    ) -> None:
+        self._data, self._sizes, self._prior, self._fixed, self._rng = (
+            data,
+            sizes,
+            prior,
+            fixed,
+            rng,
+        )
+        self._fits: dict[Any, dict[int, _Fit | None]] = {}  # by the form at size 1, and the size
+
+    def run(self, first: NestedModel) -> None:
+        """Try forms until the best has no neighbour that is better."""
+        self._try(first, self._sizes[0])
+        for rounds in range(_MOST_ROUNDS):
+            leader = self._find_best()
+            for layout in forms.list_layouts(leader.posterior, self._fixed):
+                self._try(layout, leader.size if rounds else self._sizes[0])
+            # A size that is too large has patched the misfit, so the smaller ones are asked too.
+            leader = self._find_best()
+            for size in self._sizes[: self._sizes.index(leader.size) + 1]:
+                fit = self._fit(leader.model, size)
+                if fit:
+                    self._try(forms.amend(fit.posterior, fit.count_people(), self._fixed), size)
+            if self._find_best().model.resized(1) == leader.model.resized(1):
+                break
+
+    def rank(self) -> list[Screened]:
+        """Return the forms that could be fitted, best first."""
+        screened = []
+        for by_size in self._fits.values():
+            fits = list(filter(None, by_size.values()))
+            if fits:
+                best = min(fits, key=lambda fit: fit.energy)
+                energy = -logsumexp([-fit.energy for fit in fits])
+                screened.append(Screened(best.model, best.free_energy, energy - best.free_energy))
+        return sorted(screened, key=lambda each: each.energy)
+
+    def _list_fits(self) -> list[_Fit]:
+        """Return the fits of all forms and sizes, best first."""
+        fits = (fit for by_size in self._fits.values() for fit in by_size.values() if fit)
+        return sorted(fits, key=lambda fit: fit.energy)
+
+    def _find_best(self) -> _Fit:
+        """Return the best fit of any form and size."""
+        return self._list_fits()[0]
+
+    def _try(self, model: NestedModel, start: int) -> None:
+        """Fit a form at the size `start`, and at any smaller or larger that may be better."""
+        place = self._sizes.index(start)
+        for sizes in (self._sizes[place::-1], self._sizes[place:]):
+            energies = []
+            for left, size in zip(reversed(range(len(sizes))), sizes, strict=True):
+                fit = self._fit(model, size)
+                if not fit:
+                    break
+                energies.append(fit.energy)
+                if _is_enough(energies, left, self._find_best().energy):
+                    break
+
+    def _fit(self, model: NestedModel, size: int) -> _Fit | None:
+        """Return a form's fit at one size, or None if it does not suit the data."""
+        by_size = self._fits.setdefault(model.resized(1), {})
+        if size not in by_size:
+            by_size[size] = None
+            # The data are sound, as the first form took them.
+            with contextlib.suppress(InputError):
+                by_size[size] = self._approximate(model.resized(size).bind(self._data))
+        return by_size[size]
+
+    def _approximate(self, posterior: Any) -> _Fit:
+        """Return the fit of one size, which also starts from the classes of the best rivals."""
+        density, size = posterior.density, posterior.model.size
+        rivals = [fit.membership for fit in self._list_fits() if fit.size == size][:2]
+        mode, free_energy = laplace.approximate(density, rivals, self._rng)
+        energy = free_energy + forms.compute_cost(posterior) - self._prior.log_mass(size)
+        return _Fit(posterior, free_energy, energy, density.memberships(mode[None])[0])
+
+
+def _is_enough(energies: Sequence[float], left: int, best: float) -> bool:
+    """Tell whether a form's `left` further sizes can be skipped, after these of its energies.
+
+    One size may be worse than both its neighbours, so a form near the best is given two more.
+    """
+    since_best = len(energies) - 1 - int(np.argmin(energies))
+    if len(energies) < 2 or since_best > 1:
+        return since_best > 1
+    pace = max(0, *-np.diff(energies[-3:]))
+    return bool(min(energies) - left * pace > best + _HOPELESS)

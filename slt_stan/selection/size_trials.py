@@ -1,0 +1,131 @@
+"""The free energies of one form's sizes: how far to go, and how precisely."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from slt_stan import progress, router
+from slt_stan.core import Array
+from slt_stan.dataset import Dataset
+from slt_stan.doubts import Code, has_code
+from slt_stan.families.protocol import Family, NestedModel
+from slt_stan.free_energies.result import FreeEnergy
+from slt_stan.posterior.base import Posterior
+from slt_stan.results import InputError
+from slt_stan.selection import size_prior, unfinished
+from slt_stan.settings import Settings
+
+LARGEST_UNASKED = 10  # the largest size that is tried, unless the user lists the sizes
+_NEGLIGIBLE = 0.01  # the posterior probability of all larger sizes, below which the search stops
+# In nats. Every size gets the first. Those that leave a probability with more than the last as its
+# MCSE are estimated again, with the second.
+_ROUGH_PRECISION, _PRECISION, _MOST_ERROR = 0.3, 0.1, 0.035
+
+
+@dataclass
+class Trials:
+    """The sizes that were fitted, from the smallest up. `advance` is told of each estimate."""
+
+    data: Dataset
+    prior: size_prior.SizePrior
+    options: Mapping[str, Any]
+    seed: int
+    advance: Callable[[int], object]
+    posteriors: dict[int, Posterior] = field(default_factory=dict)
+    results: dict[int, FreeEnergy] = field(default_factory=dict)
+    _rough: dict[Any, FreeEnergy] = field(default_factory=dict)  # by model, of any form
+
+    @property
+    def energies(self) -> Array:
+        """Minus the log posterior of each size, up to a constant."""
+        return self.prior.energies({size: result.value for size, result in self.results.items()})
+
+    @property
+    def best(self) -> int:
+        """The most probable size."""
+        return list(self.results)[self.energies.argmin()]
+
+    def compute_probabilities(self) -> tuple[Array, Array]:
+        """Return each size's probability, and its MCSE."""
+        errors = np.array([result.mcse for result in self.results.values()])
+        return size_prior.compute_probabilities(self.energies, errors)
+
+    def list_finished(self) -> unfinished.Rows:
+        """Return the free energies so far, each as a row."""
+        return {f"size {size}": {"free_energy": result} for size, result in self.results.items()}
+
+    def estimate(self, model: NestedModel) -> FreeEnergy:
+        """Return the rough free energy of any form and size, which is found only once."""
+        if model not in self._rough:
+            self._rough[model] = self._run(model, _ROUGH_PRECISION)
+        return self._rough[model]
+
+    def fit_sizes(self, posteriors: Iterable[Posterior], *, stops_early: bool) -> None:
+        """Add each size's free energy. It may stop where larger ones are negligible."""
+        for posterior in posteriors:
+            model: Any = posterior.model
+            self.posteriors[model.size] = posterior
+            self.results[model.size] = result = self.estimate(model)
+            # Where the chains of a spare size are stuck, those of a larger one would be too.
+            is_stuck = result.attrs["estimator"] == "emptying" and has_code(
+                result.warnings, Code.CHAINS_DISAGREE
+            )
+            if stops_early and (is_enough(self.energies) or (is_stuck and model.size > self.best)):
+                break
+        if "precision" not in self.options:
+            self._refine()
+
+    def _refine(self) -> None:
+        """Estimate again the sizes whose errors leave the probabilities in doubt."""
+        for place, (size, result) in enumerate(self.results.items()):
+            probability, errors = self.compute_probabilities()
+            share = probability[place] * (1 - probability[place]) * result.mcse
+            matters = errors.max() > _MOST_ERROR and share > _MOST_ERROR / 2
+            if matters and result.mcse > _PRECISION and not result.warnings:
+                self.results[size] = self._run(self.posteriors[size].model, _PRECISION)
+
+    def _run(self, model: Any, precision: float) -> FreeEnergy:
+        """Return a free energy, which may rest on that of the size below."""
+        below = self.posteriors.get(model.size - 1)
+        is_below = below is not None and below.model.resized(model.size) == model  # type: ignore[attr-defined]
+        smaller = self.results[model.size - 1] if is_below else None
+        # A stream for each estimate, so that their errors are independent.
+        stream = np.random.SeedSequence([self.seed, model.size, round(1 / precision)])
+        precision = math.hypot(precision, smaller.mcse if smaller else 0)
+        options = {"precision": precision, **self.options}
+        settings = Settings.of(options, int(stream.generate_state(1)[0]), for_free_energy=True)
+        settings = settings.replace(is_one_of_sizes=True, smaller=smaller)
+        result = router.route_free_energy(model.bind(self.data), settings).run()
+        self.advance(1)
+        return result
+
+
+def is_enough(energies: Array) -> bool:
+    """Tell whether all larger sizes together are negligible.
+
+    The probability is taken to go on falling as it last did. One size may be worse than both its
+    neighbours, so two must have followed the best.
+    """
+    if energies.argmin() >= len(energies) - 2 or energies[-1] <= energies[-2]:
+        return False
+    ratio = math.exp(energies[-2] - energies[-1])
+    return bool(softmax(-energies)[-1] * ratio < _NEGLIGIBLE * (1 - ratio))
+
+
+def grow_sizes(model: NestedModel, data: Dataset) -> Iterator[Posterior]:
+    """Yield the posterior of this size and of each larger one, until one cannot be fitted."""
+    yield model.bind(data)
+    while model.size < LARGEST_UNASKED:
+        if isinstance(model, Family) and model.is_saturated(data):
+            return
+        try:
+            model = model.resized(model.size + 1)
+            posterior = model.bind(data)
+        except InputError as error:  # the data are sound, as a smaller size took them
+            progress.say(f"Size {model.size} is not tried. {error}")
+            return
+        yield posterior
