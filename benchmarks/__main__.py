@@ -24,6 +24,7 @@ NAMES = (
     "corpus_evidence",
     "scale",
     "sizes",
+    "forms",
     "recovery",
     "throughput",
     "coefficients",

@@ -14,8 +14,8 @@ from benchmarks.common import header, in_parallel, is_wanted, row
 from benchmarks.modes import free_energy, tabulate
 from slt_stan import resources, theory, truths
 from slt_stan.dataset import Dataset
-from slt_stan.families.densities.mixture import Mixture
 from slt_stan.families.densities.maxima import of_likelihood
+from slt_stan.families.densities.mixture import Mixture
 from slt_stan.inference import constants, verdict
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.exploration import explore

@@ -29,7 +29,7 @@ def correlated_rows(rng, n=200):
 
 
 def skewed_items(rng, n=500, loadings=((0.8,),) * 8):
-    """Five-point items, of which half are skewed each way. By default one factor is behind eight."""
+    """Five-point items, of which half are skewed each way. By default, eight of one factor."""
     loadings = np.array(loadings)
     z = rng.normal(size=(n, loadings.shape[1])) @ loadings.T
     z += np.sqrt(1 - (loadings**2).sum(axis=1)) * rng.normal(size=z.shape)

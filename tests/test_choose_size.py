@@ -15,7 +15,7 @@ from sklearn.mixture import GaussianMixture
 import slt_stan as slt
 from slt_stan import truths
 from slt_stan.cli import main
-from slt_stan.selection import sizing
+from slt_stan.selection import size_trials
 from tests.oracles import class_sizes
 
 COUNTS = truths.PoissonMixtureTruth([0.6, 0.4], [2, 15]).simulate(100, seed=1).data
@@ -34,17 +34,20 @@ def test_the_posterior_over_sizes_is_the_exact_one():
 
 def test_the_table_and_the_maximum_likelihood_solution_are_scikit_learns():
     y = truths.NormalMixtureTruth([0.7, 0.3], [[0, 0], [3, 2]]).simulate(200, seed=1).data["y"]
-    choice = slt.choose_size(slt.NormalMixture, {"y": y}, [2], seed=1, precision=0.5)
+    form = {"covariance": "full", "variance": "separate"}
+    choice = slt.choose_size(slt.NormalMixture, {"y": y}, [2], seed=1, **form)
     peer = GaussianMixture(2, tol=1e-10, max_iter=2000, n_init=3, random_state=1).fit(y)
     row, order = choice.table.loc[2], np.argsort(-peer.weights_)
     assert row["bic"] == pytest.approx(peer.bic(y) / 2, abs=0.005)
+    assert row["aic"] == pytest.approx(peer.aic(y) / 2, abs=0.005)
+    assert row["sabic"] == pytest.approx(5.5 * math.log(202 / 24) - 200 * peer.score(y), abs=0.005)
     assert row["smallest_class"] == pytest.approx(peer.weights_.min(), abs=1e-3)
     entropy = 1 - entr(peer.predict_proba(y)).sum() / (200 * math.log(2))
     assert row["entropy"] == pytest.approx(entropy, abs=1e-3)
     means = choice.clusters.summary["max_likelihood"].xs("mean", level="parameter")
     assert means.to_numpy() == pytest.approx(peer.means_[order].ravel(), abs=5e-3)
     assert f"({peer.weights_.min():.2f})" in repr(choice)
-    assert f"| 2 | {row['log_lik']:.2f} | 11 | {row['bic']:.2f} |" in choice.table.to_markdown()
+    assert f"| 2 | {row['log_lik']:.2f} | 11 | {row['aic']:.2f} |" in choice.table.to_markdown()
     with pytest.raises(slt.InputError, match="Full covariances"):
         choice.clusters.local_dependence()
 
@@ -78,13 +81,13 @@ def test_a_family_without_components_starts_at_zero_and_ends_at_its_largest_size
 def test_the_maxima_of_a_survey_are_polcas(public_data):
     frame = public_data("gss82")
     people = frame.loc[frame.index.repeat(frame.pop("freq"))]
-    choice = slt.choose_size(slt.LatentClass, {"y": people}, [3], seed=1, precision=0.5)
+    choice = slt.choose_size(slt.LatentClass, {"y": people}, [3], seed=1, joined=None)
     assert choice.table.loc[3, "log_lik"] == pytest.approx(-2754.545, abs=0.005)
 
 
 @given(st.lists(st.floats(0, 30), min_size=1, max_size=10))
 def test_growth_never_ends_near_the_best_or_while_larger_sizes_could_matter(energies):
-    if sizing.is_enough(np.array(energies)):
+    if size_trials.is_enough(np.array(energies)):
         assert min(energies[:-2]) == min(energies)
         step = energies[-1] - energies[-2]
         continued = np.r_[energies, energies[-1] + step * np.arange(1, 1000)]

@@ -32,6 +32,9 @@ CASES = {
     ),
     "shared, gaps": (slt.NormalMixture(2, covariance="diagonal", variance="shared"), {"y": _HOLED}),
     "states": items.mixed_states()[:2],
+    "joined": (slt.LatentClass(2, joined=[(0, 2)]), {"y": np.sign(_HOLED + 0.05)}),
+    "transformed": (slt.NormalMixture(2, transform={0: (0, -4), 2: (0.5, 5)}), {"y": _HOLED}),
+    "full states": (slt.HiddenMarkov(2, covariance="full"), {"y": _HOLED}),
 }
 _SPARSE = slt.LatentClass(3, concentration=1, answer_concentration=0.5)
 each_case = pytest.mark.parametrize("name", CASES)
@@ -130,7 +133,7 @@ def test_weights_are_repeated_rows_even_for_the_default_priors(weights):
 @each_case
 def test_new_rows_get_the_memberships_that_they_had_when_fitted(name):
     posterior, data = bound(name), dict(CASES[name][1])
-    rows = [5, 6] if name == "states" else [4, 2]
+    rows = {"states": [5, 6], "full states": list(range(12))}.get(name, [4, 2])
     new = {key: pd.DataFrame(value).iloc[rows] for key, value in data.items()}
     if isinstance(data["y"], pd.DataFrame):
         new["y"] = new["y"].iloc[:, ::-1]

@@ -151,7 +151,7 @@ def test_the_first_state_counts_once_there_are_several_sequences(sequences, para
 
 def test_a_table_of_sizes_says_where_there_is_no_maximum():
     data = {"y": pd.Series(np.repeat([1.0, 2.0, 5.0], 10))}
-    settings = {"noise_prior": (1, 0.1), "precision": 1}
+    settings = {"noise_prior": (1, 0.1), "variance": "separate", "precision": 1}
     table = slt.choose_size(slt.NormalMixture, data, [1, 3], seed=1, **settings).table
     assert table["bic"].isna().tolist() == [False, True]
     assert "At size 3, the likelihood has no maximum" in repr(table)

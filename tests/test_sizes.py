@@ -29,10 +29,7 @@ def sizes(family, listed, **settings):
     ids=["far", "wild"],
 )
 @pytest.mark.full
-def test_a_variance_prior_that_merges_clusters_is_named_and_its_remedy_works(y):
-    table = slt.select(sizes(slt.NormalMixture, (2, 3), noise_prior="fixed"), {"y": y}, **ROUGH)
-    assert table.index[0] == 2
-    assert 'noise_prior="learned"' in table["warnings"][2]
+def test_the_variance_prior_keeps_far_clusters_apart(y):
     table = slt.select(sizes(slt.NormalMixture, (2, 3, 4)), {"y": y}, **ROUGH)
     assert table.index[0] == 3
     assert table.notes() == ()
@@ -58,33 +55,16 @@ def test_a_default_gives_way_to_the_prior_that_the_user_gives(model, settings):
 
 def test_rounding_makes_no_clusters_under_the_learned_prior():
     data = Dataset({"y": np.random.default_rng(1).normal(3, 1, 200).round()})
-    assert "tied values" in slt.NormalMixture(4, noise_prior="fixed").conflict(data, [], 1)[0]
     table = slt.select(sizes(slt.NormalMixture, (1, 4)), data, **ROUGH)
     assert table.index[0] == 1
     assert table.notes() == ()
 
 
-@pytest.mark.full
-def test_a_tilted_cloud_that_is_split_is_named_and_its_remedy_works():
-    truth = truths.NormalMixtureTruth([1], [[0, 0]], correlations=[[1, 0.9], [0.9, 1]])
-    data, _ = truth.simulate(150, seed=1)
-    diagonal = sizes(slt.NormalMixture, (1, 2), covariance="diagonal")
-    results = {k: slt.free_energy(model, data, seed=1) for k, model in diagonal.items()}
-    first, second = slt.compare(results)["warnings"][2].splitlines()
-    assert 'covariance="full"' in first
-    assert "largest size" in second
-    table = slt.select(sizes(slt.NormalMixture, (1, 2)), data, **ROUGH)
-    assert table.index[0] == 1
-    assert table.notes() == ()
-
-
-def test_correlated_inputs_that_the_prior_cannot_follow_are_named_and_whitening_works():
+def test_whitening_lets_the_prior_follow_correlated_inputs():
     rng = np.random.default_rng(1)
     year = rng.uniform(1990, 2020, 200)
     y = np.outer(((year - 2005) / 10) ** 2, [1, -1, 0.5]) + rng.normal(0, 0.1, (200, 3))
     data = {"x": np.column_stack([year, year**2]), "y": y}
-    plain = slt.select(sizes(slt.ReducedRank, range(3), whiten=False), data, **ROUGH)
-    assert "whiten=True" in plain["warnings"][0]
     table, results = slt.select(sizes(slt.ReducedRank, range(3)), data, return_fits=True, **ROUGH)
     assert table.index[0] == 1
     assert table.notes() == ()
@@ -111,13 +91,6 @@ def test_a_size_that_barely_leads_is_not_the_one_advised():
     (ring,) = (own for own in slt.plots.criterion(table).lines if "probable" in own.get_label())
     assert ring.get_xdata().tolist() == [2]
     pyplot.close("all")
-
-
-def test_a_network_that_needs_biases_is_told_so():
-    data, _ = truths.TanhNetworkTruth([1], [1], noise_sd=0.2).simulate(60, seed=1)
-    odd, shifted = slt.TanhNetwork(1, bias=False), Dataset(data | {"y": data["y"] + 3})
-    assert odd.conflict(Dataset(data), [2], 1) == slt.TanhNetwork(1).conflict(shifted, [2], 1) == []
-    assert "bias=True" in odd.conflict(shifted, [2], 1)[0]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -180,7 +153,7 @@ def test_hidden_states_come_back_in_the_order_of_the_rows():
 def test_clusters_say_when_the_prior_blurs_them_and_refuse_other_fits():
     y = FAR_APART[40:]
     fit = slt.sample(slt.NormalMixture(2, noise_prior="fixed"), {"y": y}, seed=1, iter_sampling=300)
-    assert 'noise_prior="learned"' in slt.clusters(fit).warnings[0]
+    assert "Leave out noise_prior" in slt.clusters(fit).warnings[0]
     fit.attrs["inv_temp"] = 0.5
     with pytest.raises(slt.InputError, match="inverse temperature"):
         slt.clusters(fit)

@@ -82,12 +82,13 @@ def choose_size(args: Namespace) -> int:
         warnings += _warn_of_more(effects.warnings, choice.table)
 
     if args.json:
-        tables = {"table": choice.table.drop(columns="warnings"), "forms": choice.forms}
+        tables = {"table": choice.table.drop(columns="warnings")}
         if clusters:
             tables["summary"] = clusters.summary
         tables |= reports
         records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
         chosen = {"size": choice.size, "form": choice.form, "seed": seed}
+        records["forms"] = choice.forms.to_dict("records")
         print_json({**chosen, **records, "warnings": warnings})
     else:
         _print_reports(reports)

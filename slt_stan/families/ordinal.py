@@ -128,17 +128,18 @@ class Ordinal:
         if reason:
             raise InputError(f"{reason} Leave out ordinal=True.")
         flags = find_items(y, weights)
-        answered = weights @ ~np.isnan(y.values) / weights.sum()
+        answered = weights @ ~np.isnan(y.values)
+        n = answered.mean()
         scales = [Scale.of(c, weights, flag) for c, flag in zip(y.values.T, flags, strict=True)]
         # A correlation is then as well known in the stand-in as in the data, if it is weak.
-        blur = np.maximum(1 / (answered * [scale.reliability for scale in scales]) - 1, 0)
+        blur = np.maximum(n / (answered * [scale.reliability for scale in scales]) - 1, 0)
         covariance = np.diag(1 + blur)
         for (j, first), (k, second) in itertools.combinations(enumerate(scales), 2):
             covariance[j, k] = covariance[k, j] = _correlate(first, second, weights)
         # Correlations that are found pair by pair need not belong to any one matrix.
         values, vectors = np.linalg.eigh(covariance)
         covariance = (vectors * np.maximum(values, _LEAST_UNIQUENESS)) @ vectors.T
-        return cls(scales, weights, Patterns.of_moments(0 * blur, covariance, weights.sum()), blur)
+        return cls(scales, weights, Patterns.of_moments(0 * blur, covariance, n), blur)
 
     @property
     def extra_parameters(self) -> int:
@@ -176,7 +177,7 @@ class Ordinal:
                 counts, n = scale.counts, scale.counts.sum()
                 total += gammaln(counts + 1).sum() + gammaln(len(counts)) - gammaln(n + len(counts))
                 total -= counts @ np.log(counts / n)
-                total -= math.log((1 + blur) ** 1.5 / (math.sqrt(2) * self.weights.sum()))
+                total -= math.log((1 + blur) ** 1.5 / (math.sqrt(2) * self.patterns.counts[0]))
         return float(total)
 
     def draw(self, loadings: Array, uniqueness: Array, n: int, rng: np.random.Generator) -> Array:

@@ -1,4 +1,4 @@
-"""Many columns in one scatter plot: along the two directions in which the components differ most."""
+"""Many columns in one scatter plot: along the two directions that best part the components."""
 
 from collections.abc import Sequence
 from typing import Any

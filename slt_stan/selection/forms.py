@@ -15,7 +15,7 @@ from slt_stan import progress
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.families import ordinal, zero_weights
-from slt_stan.families.composed import ClassesPosterior, Composed
+from slt_stan.families.composed import ClassesPosterior
 from slt_stan.families.factor_model import FactorModel, FactorPosterior
 from slt_stan.families.items import joins, transforms
 from slt_stan.families.items.categories import Categories
@@ -113,7 +113,7 @@ def describe(posterior: Posterior) -> str:
         groups = [_join_words([_name(names[k]) for k in each]) for each in answered.joins.joined]
         parts += [f"a direct effect between {group}" for group in groups] or ["independent items"]
     if measured:
-        parts.append(_describe_layout(posterior.model, measured))
+        parts.append(_describe_layout(measured))
         names = measured.y.columns
         for place, power in measured.transforms.powers.items():
             parts.append(power.describe("y" if names == (0,) else _name(names[place])))
@@ -149,14 +149,12 @@ def _describe_scale(posterior: FactorPosterior) -> str:
     return f"ordinal items, by thresholds, in {count} of {count + others} columns"
 
 
-def _describe_layout(model: Composed, measured: Measurements) -> str:
+def _describe_layout(measured: Measurements) -> str:
     if measured.known_sd:
         return "known variances"
     spread = "full covariances" if measured.normal.is_full else "diagonal covariances"
     if measured.y.width == 1:
         spread = "variances"
-    if model.size == 1:
-        return "one normal density" if measured.y.width == 1 else spread
     return f"{measured.variance} {spread}"
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from slt_stan import clustering
 from slt_stan.dataset import Dataset
-from slt_stan.doubts import Code, Doubt
+from slt_stan.doubts import Code, Doubt, has_code
 from slt_stan.families import restarts
 from slt_stan.families.composed import ClassesPosterior
 from slt_stan.families.protocol import NestedModel
@@ -20,9 +20,13 @@ from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
 from slt_stan.selection.size_trials import Trials
 
 _NEAR_BEST = 10  # nats of BIC, within which a reader may prefer a size
+_OF_SAMPLING = (Code.POOR_OVERLAP, Code.CHAINS_DISAGREE)
+# A size is out of reach if it is so many nats behind, after a miss of so many MCSE.
+_OUT_OF_REACH, _WORST_MISS = 5, 10
 _REMARKS = {
     "unsettled": "searches for that maximum disagree, and log_lik is the best that they found",
     "no_maximum": "the likelihood has no maximum",
+    "rough": "free_energy may be off by more than its MCSE, but the size is far from the best",
 }
 
 
@@ -71,12 +75,7 @@ def make_table(trials: Trials, form: str, seed: int) -> SizeTable:
     }
     for place, (name, column) in enumerate(columns.items(), table.columns.get_loc("sabic") + 1):
         table.insert(place, name, column)
-    # A precision that the user did not ask for is no promise, and the table shows each MCSE.
-    unsaid = () if "precision" in trials.options else (Code.IMPRECISE,)
-    table["warnings"] = [
-        "\n".join(doubt for doubt in result.warnings if doubt.code not in unsaid)
-        for result in results.values()
-    ]
+    _add_sampling_doubts(table, trials)
     table.attrs |= {"criterion": "free_energy", "prior": trials.prior.name, "form": form}
     table.attrs |= {"sizes": {size: size for size in results}, "seed": seed}
     table.attrs["notes"] = {str(size): list(result.notes) for size, result in results.items()}
@@ -87,6 +86,22 @@ def make_table(trials: Trials, form: str, seed: int) -> SizeTable:
     for doubt in [*of_range, *_doubt_close_call(table, trials)]:
         _add_warning(table, trials.best, doubt)
     return table
+
+
+def _add_sampling_doubts(table: SizeTable, trials: Trials) -> None:
+    """Give each size its warnings. Those that cannot bear on the choice go to the caption."""
+    # A precision that the user did not ask for is no promise, and the table shows each MCSE.
+    unasked = () if "precision" in trials.options else (Code.IMPRECISE,)
+    cells, rough = [], []
+    behind = trials.energies - trials.energies.min()
+    for (size, result), lead in zip(trials.results.items(), behind, strict=True):
+        doubts = [doubt for doubt in result.warnings if doubt.code not in unasked]
+        if has_code(doubts, *_OF_SAMPLING) and lead > _OUT_OF_REACH + _WORST_MISS * result.mcse:
+            doubts = [doubt for doubt in doubts if doubt.code not in _OF_SAMPLING]
+            rough.append(size)
+        cells.append("\n".join(doubts))
+    table["warnings"] = cells
+    table.attrs["rough"] = rough
 
 
 def _describe_maximum(posterior: Posterior, seed: int, of_smaller: float) -> dict[str, float]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from slt_stan import arguments, clustering, progress
 from slt_stan.core import Array
@@ -73,9 +73,8 @@ class SizeChoice(Reported):
         others = self.forms.iloc[1:]
         rivals = others[(others["probability"] >= _WORTH_A_WORD) & (others["size"] != self.size)]
         return [
-            f"Another form has probability {row['probability']:.2f}, and its best size is "
-            f"{row['size']:.0f}: {form}."
-            for form, row in rivals.iterrows()
+            f"Another form has probability {probability:.2f}, and its best size is {size}: {form}."
+            for size, probability, form in rivals[["size", "probability", "form"]].to_numpy()
         ]
 
 
@@ -158,16 +157,12 @@ def _choose_form(
 def _tabulate_forms(form: str, trials: Trials, screened: list[screening.Screened]) -> pd.DataFrame:
     """Return a row for each form. One not sampled has Laplace's free energy, and no MCSE."""
     won = trials.results[trials.best]
-    rows = {form: (trials.best, won.value, won.mcse)}
-    energies = [screened[0].energy if screened else 0.0]
-    for each in screened[1:]:
-        name = forms.describe(each.model.bind(trials.data))
-        if name not in rows:  # at size 1, shared and separate are alike
-            rows[name] = each.model.size, each.free_energy, each.mcse
-            energies.append(each.energy)
-    table = pd.DataFrame(rows.values(), rows.keys(), ["size", "free_energy", "free_energy_mcse"])
-    probability = size_prior.compute_probabilities(np.array(energies), np.zeros(len(rows)))[0]
-    return table.assign(probability=probability).rename_axis("form")
+    rows = [(trials.best, won.value, won.mcse)]
+    rows += [(each.model.size, each.free_energy, each.mcse) for each in screened[1:]]
+    names = [form, *(forms.describe(each.model.bind(trials.data)) for each in screened[1:])]
+    probability = softmax([-each.energy for each in screened] or [0.0])
+    table = pd.DataFrame(rows, columns=["size", "free_energy", "free_energy_mcse"])
+    return table.assign(probability=probability, form=names)
 
 
 def _make_smallest(family: Any, keywords: Mapping[str, Any]) -> tuple[NestedModel, dict[str, Any]]:

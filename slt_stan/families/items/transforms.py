@@ -64,7 +64,8 @@ def check(setting: Any) -> Checked | None:
     try:
         entries = setting
         if isinstance(setting, Mapping):
-            entries = [(name, *np.r_[given, 0][:2]) for name, given in setting.items()]
+            pairs = (given if np.ndim(given) else (given, 0) for given in setting.values())
+            entries = [(name, *pair) for name, pair in zip(setting, pairs, strict=True)]
         triples = [(checked_name(name), float(p), float(origin)) for name, p, origin in entries]
     except (TypeError, ValueError):
         raise InputError(

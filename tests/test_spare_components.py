@@ -1,0 +1,96 @@
+"""The Gibbs sampler where it is hardest: spare components, real data, and long series."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.datasets import load_iris
+
+import slt_stan as slt
+from slt_stan.dataset import Dataset
+from slt_stan.families.densities import packing
+from slt_stan.inference import emptying
+from slt_stan.inference.effort import Budget, Effort
+from tests.helpers import assert_agrees
+from tests.oracles import class_sizes
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+IRIS = {"y": load_iris().data}
+# From benchmarks/mixture_reference.c, with errors of about 0.01.
+OF_IRIS = {3: 290.671, 4: 291.970, 5: 294.081}
+
+
+@pytest.mark.parametrize("concentration", [0.5, 2])
+def test_empty_components_give_the_exact_cost_of_a_size(concentration):
+    y = np.array([[1, 1, 1, 0]] * 3 + [[0, 0, 0, 1]] * 3 + [[1, 0, 1, 1], [0, 1, 0, 0]])
+    density = slt.LatentClass(3, concentration=concentration).bind(Dataset({"y": y})).density
+    rng = np.random.default_rng(1)
+    found, _ = emptying.run(density, density.draw(64, rng), Effort(rng, Budget(10**6), 0.03))
+    smaller, larger = (class_sizes.free_energy(y, k, concentration, 0.7) for k in (2, 3))
+    assert_agrees(found.judged, larger - smaller, mcse_below=0.06)
+    assert found.judged.doubts == ()
+
+
+def test_chains_that_keep_their_empty_components_are_not_believed():
+    stuck = np.repeat(np.arange(64)[:, None] < 20, 32, axis=1) * 1.0
+    assert "seldom empty or fill" in emptying.Emptiness.of(stuck).judged.doubts[0]
+    shuffled = np.random.default_rng(1).permuted(stuck, axis=0)
+    found = emptying.Emptiness.of(shuffled)
+    assert (found.cost, found.is_sound) == (pytest.approx(math.log(20 / 64)), True)
+
+
+def test_the_sizes_of_iris_have_the_references_free_energies():
+    choice = slt.choose_size(slt.NormalMixture, IRIS, seed=1)
+    assert (choice.size, choice.form) == (3, "separate full covariances")
+    for size, exact in OF_IRIS.items():
+        assert_agrees(choice.results[size], exact, 0.01, mcse_below=0.35)
+
+
+def test_a_spare_size_by_itself_finds_the_sizes_below_it_and_has_a_fit():
+    found = slt.free_energy(slt.NormalMixture(6), IRIS, seed=1, precision=0.4)
+    assert found.attrs["estimator"] == "emptying"
+    # A third spare component costs about as much as the second.
+    assert OF_IRIS[5] + 1.5 < found.value < OF_IRIS[5] + 3.5
+    shares = slt.clusters(found).shares
+    assert shares[:3].sum() > 0.9
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 10**6))
+def test_precisions_are_a_change_of_variables(seed):
+    density = slt.NormalMixture(2).bind(Dataset({"y": IRIS["y"][:, :3]})).density
+    size, precisions = density.layout.dimension, density.precisions()
+    x = np.random.default_rng(seed).normal(-1, 1.5, (1, size))
+    y, log_slope = precisions.forward(x)
+    assert precisions.backward(y) == pytest.approx(x)
+    up, down = (precisions.backward(y + step * np.eye(size)) for step in (1e-6, -1e-6))
+    assert np.linalg.slogdet((up - down) / 2e-6)[1] == pytest.approx(-log_slope[0], abs=1e-5)
+    up, down = (density.prior(end)[0] - precisions.forward(end)[1] for end in (up, down))
+    score = precisions.score(x, density.prior(x)[1])[0]
+    assert score == pytest.approx((up - down) / 2e-6, abs=1e-4, rel=1e-5)
+
+
+@settings(max_examples=10, deadline=None)
+@given(st.lists(st.integers(2, 60), min_size=1, max_size=4), st.integers(0, 10**6))
+def test_a_series_that_is_cut_into_pieces_has_the_same_density_and_paths(lengths, seed):
+    rng = np.random.default_rng(seed)
+    lengths = [*lengths, 30]
+    data = {"y": rng.normal(size=sum(lengths)), "sequence": np.repeat(range(len(lengths)), lengths)}
+    whole = slt.HiddenMarkov(3).bind(Dataset(data)).density
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "_LONGEST_UNCUT", 5)
+        cut = slt.HiddenMarkov(3).bind(Dataset(data)).density
+    assert cut._packing.links
+    x = rng.normal(0, 0.7, (3, whole.layout.dimension))
+    for ours, theirs in zip(cut.likelihood(x), whole.likelihood(x), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-8)
+    assert cut.memberships(x) == pytest.approx(whole.memberships(x))
+    raw = cut.layout.split(np.repeat(x[:1], 400, axis=0))
+    slopes = cut.emission.slopes(raw)[0]
+    drawn = cut._allocate(raw, slopes, rng)[1]["transition"]
+    expected = whole._e_step(raw, slopes)[2]["transition"][0]
+    assert (abs(drawn.mean(axis=0) - expected) < 5 * stats.sem(drawn) + 0.02).all()
