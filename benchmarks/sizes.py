@@ -43,7 +43,6 @@ def fitted(name, size, is_clear, seed):
         simulated(name, size, is_clear, seed),
         range(smallest, min(size + beyond, 6 if name == "ranks" else 7) + 1) if beyond else None,
         seed=seed,
-        precision=0.3,
         parallel_chains=1,
     )
     columns = ["size", "free_energy", "free_energy_mcse", "probability", "bic", "warnings"]

@@ -40,7 +40,7 @@ class Settings:
     max_rungs: int = 500
 
     # For one free energy in a table of sizes.
-    is_one_of_sizes: bool = False  # which is left with its doubts, where their remedy is slow
+    is_quick: bool = False  # whether it keeps its doubts, where populations would be their remedy
     smaller: Estimate | None = None  # the free energy of the size below, if that is known
 
     @classmethod

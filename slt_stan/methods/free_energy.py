@@ -194,7 +194,7 @@ class Gibbs:
         is_all_there_is = (
             estimate.probes.shape[1] > LARGEST_DIMENSION
             or work.effort.budget.left <= 0
-            or work.settings.is_one_of_sizes
+            or work.settings.is_quick
         )
         if is_all_there_is or gibbs.is_sound(estimate, work.effort):
             return Outcome([estimate])
@@ -213,6 +213,8 @@ class Bridge:
             return ""
         if not work.ratio.upper.chains:
             return "there is no pilot run to bridge from"
+        if work.settings.is_quick and work.sampler == "hmc":
+            return ""
         at_any_size = work.settings.method == "population"
         if constants.needs_crossing(work.ratio.upper, at_any_size=at_any_size):
             return "there are several modes, or the likelihood is constant"

@@ -17,12 +17,9 @@ from slt_stan.posterior.base import Posterior
 from slt_stan.results import InputError
 from slt_stan.selection import nested
 from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
-from slt_stan.selection.size_trials import Trials
+from slt_stan.selection.size_trials import OF_SAMPLING, Trials
 
 _NEAR_BEST = 10  # nats of BIC, within which a reader may prefer a size
-_OF_SAMPLING = (Code.POOR_OVERLAP, Code.CHAINS_DISAGREE)
-# A size is out of reach if it is so many nats behind, after a miss of so many MCSE.
-_OUT_OF_REACH, _WORST_MISS = 5, 10
 _REMARKS = {
     "unsettled": "searches for that maximum disagree, and log_lik is the best that they found",
     "no_maximum": "the likelihood has no maximum",
@@ -93,11 +90,10 @@ def _add_sampling_doubts(table: SizeTable, trials: Trials) -> None:
     # A precision that the user did not ask for is no promise, and the table shows each MCSE.
     unasked = () if "precision" in trials.options else (Code.IMPRECISE,)
     cells, rough = [], []
-    behind = trials.energies - trials.energies.min()
-    for (size, result), lead in zip(trials.results.items(), behind, strict=True):
+    for size, result in trials.results.items():
         doubts = [doubt for doubt in result.warnings if doubt.code not in unasked]
-        if has_code(doubts, *_OF_SAMPLING) and lead > _OUT_OF_REACH + _WORST_MISS * result.mcse:
-            doubts = [doubt for doubt in doubts if doubt.code not in _OF_SAMPLING]
+        if has_code(doubts, *OF_SAMPLING) and trials.is_out_of_reach(size):
+            doubts = [doubt for doubt in doubts if doubt.code not in OF_SAMPLING]
             rough.append(size)
         cells.append("\n".join(doubts))
     table["warnings"] = cells

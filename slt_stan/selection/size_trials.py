@@ -21,9 +21,13 @@ from slt_stan.settings import Settings
 
 LARGEST_UNASKED = 10  # the largest size that is tried, unless the user lists the sizes
 _NEGLIGIBLE = 0.01  # the posterior probability of all larger sizes, below which the search stops
-# In nats. Every size gets the first. Those that leave a probability with more than the last as its
-# MCSE are estimated again, with the second.
-_ROUGH_PRECISION, _PRECISION, _MOST_ERROR = 0.3, 0.1, 0.035
+# In nats. Every size gets the first. One that leaves the choice in doubt is estimated again, with
+# the second.
+_ROUGH_PRECISION, _PRECISION = 0.3, 0.1
+_MOST_ERROR = 0.035  # of a probability
+OF_SAMPLING = (Code.POOR_OVERLAP, Code.CHAINS_DISAGREE, Code.UNVISITED_MODE)
+# A size is out of reach if it is so many nats behind the best, after a miss of so many MCSE.
+_OUT_OF_REACH, _WORST_MISS = 5, 10
 
 
 @dataclass
@@ -61,7 +65,7 @@ class Trials:
     def estimate(self, model: NestedModel) -> FreeEnergy:
         """Return the rough free energy of any form and size, which is found only once."""
         if model not in self._rough:
-            self._rough[model] = self._run(model, _ROUGH_PRECISION)
+            self._rough[model] = self._run(model, is_quick=True)
         return self._rough[model]
 
     def fit_sizes(self, posteriors: Iterable[Posterior], *, stops_early: bool) -> None:
@@ -69,36 +73,48 @@ class Trials:
         for posterior in posteriors:
             model: Any = posterior.model
             self.posteriors[model.size] = posterior
-            self.results[model.size] = result = self.estimate(model)
+            self.results[model.size] = self.estimate(model)
             # Where the chains of a spare size are stuck, those of a larger one would be too.
-            is_stuck = result.attrs["estimator"] == "emptying" and has_code(
-                result.warnings, Code.CHAINS_DISAGREE
-            )
-            if stops_early and (is_enough(self.energies) or (is_stuck and model.size > self.best)):
+            if stops_early and (is_enough(self.energies) or self._is_stuck(model.size)):
                 break
-        if "precision" not in self.options:
-            self._refine()
+        for size, posterior in self.posteriors.items():
+            if self._needs_more(size):
+                self.results[size] = self._run(posterior.model, is_quick=False)
 
-    def _refine(self) -> None:
-        """Estimate again the sizes whose errors leave the probabilities in doubt."""
-        for place, (size, result) in enumerate(self.results.items()):
-            probability, errors = self.compute_probabilities()
-            share = probability[place] * (1 - probability[place]) * result.mcse
-            matters = errors.max() > _MOST_ERROR and share > _MOST_ERROR / 2
-            if matters and result.mcse > _PRECISION and not result.warnings:
-                self.results[size] = self._run(self.posteriors[size].model, _PRECISION)
+    def is_out_of_reach(self, size: int) -> bool:
+        """Tell whether a size is too far behind the best for any likely error to matter."""
+        behind = self.energies[list(self.results).index(size)] - self.energies.min()
+        return bool(behind > _OUT_OF_REACH + _WORST_MISS * self.results[size].mcse)
 
-    def _run(self, model: Any, precision: float) -> FreeEnergy:
+    def _is_stuck(self, size: int) -> bool:
+        """Tell whether a size has a spare component that its chains seldom empty or fill."""
+        result = self.results[size]
+        is_spare = result.attrs["estimator"] == "emptying" and size > self.best
+        return is_spare and has_code(result.warnings, Code.CHAINS_DISAGREE)
+
+    def _needs_more(self, size: int) -> bool:
+        """Tell whether a size's doubts or its error bear on the choice, and more work may help."""
+        result = self.results[size]
+        if self.is_out_of_reach(size) or self._is_stuck(size):
+            return False
+        if has_code(result.warnings, *OF_SAMPLING):
+            return True
+        probability, errors = self.compute_probabilities()
+        own = probability[list(self.results).index(size)]
+        matters = errors.max() > _MOST_ERROR and own * (1 - own) * result.mcse > _MOST_ERROR / 2
+        return bool(matters and result.mcse > _PRECISION and "precision" not in self.options)
+
+    def _run(self, model: Any, *, is_quick: bool) -> FreeEnergy:
         """Return a free energy, which may rest on that of the size below."""
-        below = self.posteriors.get(model.size - 1)
-        is_below = below is not None and below.model.resized(model.size) == model  # type: ignore[attr-defined]
+        below: Any = self.posteriors.get(model.size - 1)
+        is_below = below is not None and below.model.resized(model.size) == model
         smaller = self.results[model.size - 1] if is_below else None
-        # A stream for each estimate, so that their errors are independent.
-        stream = np.random.SeedSequence([self.seed, model.size, round(1 / precision)])
-        precision = math.hypot(precision, smaller.mcse if smaller else 0)
+        precision = _ROUGH_PRECISION if is_quick else _PRECISION
         options = {"precision": precision, **self.options}
+        # A stream for each estimate, so that their errors are independent.
+        stream = np.random.SeedSequence([self.seed, model.size, is_quick])
         settings = Settings.of(options, int(stream.generate_state(1)[0]), for_free_energy=True)
-        settings = settings.replace(is_one_of_sizes=True, smaller=smaller)
+        settings = settings.replace(is_quick=is_quick, smaller=smaller)
         result = router.route_free_energy(model.bind(self.data), settings).run()
         self.advance(1)
         return result
