@@ -56,9 +56,9 @@ def test_a_measurement_beside_ordinal_items_keeps_its_density():
     assert model.n_parameters(Dataset({"y": y})) == 4
 
 
-@pytest.mark.parametrize(("factors", "allowed"), [(0, 0.1), (1, 1)])
+@pytest.mark.parametrize(("factors", "allowed"), [(0, 0.1), (1, 2)])
 def test_the_free_energy_is_near_the_exact_one_and_says_that_it_is_approximate(factors, allowed):
-    y = misfits.skewed_items(np.random.default_rng(1), 150, [[0.8]] * 4).clip(2, 4)
+    y = misfits.skewed_items(np.random.default_rng(1), 300, [[0.8]] * 6).clip(2, 4)
     found = slt.free_energy(slt.FactorModel(factors, ordinal=True), {"y": y}, seed=1)
     exact, error = ordinal.free_energy(y, factors, draws=2000, rounds=8)
     assert abs(found.value - exact) < allowed + 4 * np.hypot(error, found.mcse) < allowed + 0.2

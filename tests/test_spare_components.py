@@ -11,7 +11,7 @@ from sklearn.datasets import load_iris
 
 import slt_stan as slt
 from slt_stan.dataset import Dataset
-from slt_stan.families.densities import packing
+from slt_stan.families.densities import markov, packing
 from slt_stan.inference import emptying
 from slt_stan.inference.effort import Budget, Effort
 from tests.helpers import assert_agrees
@@ -83,11 +83,13 @@ def test_a_series_that_is_cut_into_pieces_has_the_same_density_and_paths(lengths
     whole = slt.HiddenMarkov(3).bind(Dataset(data)).density
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packing, "_LONGEST_UNCUT", 5)
+        patch.setattr(markov, "_SIDE_BY_SIDE", 2)
         cut = slt.HiddenMarkov(3).bind(Dataset(data)).density
-    assert cut._packing.links
+    assert cut._groups[-1]._packing.links
     x = rng.normal(0, 0.7, (3, whole.layout.dimension))
     for ours, theirs in zip(cut.likelihood(x), whole.likelihood(x), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-8)
+    assert next(cut.log_liks(x)) == pytest.approx(next(whole.log_liks(x)))
     assert cut.memberships(x) == pytest.approx(whole.memberships(x))
     raw = cut.layout.split(np.repeat(x[:1], 400, axis=0))
     slopes = cut.emission.slopes(raw)[0]

@@ -22,6 +22,8 @@ from slt_stan.inference.target import thin
 _CHAINS = 64
 BATCH = 16 * _CHAINS  # draws
 _BURN_IN = 32  # sweeps; as many again shape the first proposal
+# Nats for each dimension, and more in all. No mode is wide enough to make up for so much.
+_FAR_BEHIND, _SLACK = 3, 20
 _MOST_SWEEPS = 2  # for each jump
 _SHAPING_POINTS = 3000  # and 4 more for each dimension
 _DEPTH = 4  # nats times √dimension: how far below the lowest chain a point may shape the proposal
@@ -245,10 +247,13 @@ def draw_sweeps(model: HasGibbsSweep, x: Array, count: int, rng: np.random.Gener
 def _burn_in(model: HasGibbsSweep, rng: np.random.Generator) -> Array:
     """Return the chains' first draws after a burn-in, as (chain, draw, dimension).
 
-    Chains that end at zero density are replaced by copies of the best.
+    Chains that are left far behind are replaced by copies of the best.
     """
-    path = draw_sweeps(model, model.varied_starts(_CHAINS, rng), 2 * _BURN_IN, rng)
-    x = path[:, -1]
-    log_density = model.prior(x)[0] + model.log_lik(x)
-    best = np.argsort(-log_density)[: np.isfinite(log_density).sum()]
-    return path[np.resize(best, _CHAINS), _BURN_IN:]
+    x = model.varied_starts(_CHAINS, rng)
+    for _ in range(2):
+        path = draw_sweeps(model, x, _BURN_IN, rng)
+        log_density = model.prior(path[:, -1])[0] + model.log_lik(path[:, -1])
+        is_near = log_density > log_density.max() - _FAR_BEHIND * x.shape[1] - _SLACK
+        path = path[np.resize(np.argsort(-log_density)[: is_near.sum()], _CHAINS)]
+        x = path[:, -1]
+    return path

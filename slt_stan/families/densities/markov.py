@@ -1,39 +1,19 @@
-"""Components that follow each other as a Markov chain: the forward and backward recursions.
+"""Components that follow each other as a Markov chain."""
 
-A step in time is a call of NumPy, so each serves many points and every piece of a `Packing`.
-"""
-
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.families.densities import priors
-from slt_stan.families.densities.base import FEWEST_POINTS, blocks
 from slt_stan.families.densities.emissions import Joint
 from slt_stan.families.densities.latent import Latent
 from slt_stan.families.densities.layout import Field, Raw
-from slt_stan.families.densities.packing import Packing
+from slt_stan.families.densities.recursions import Recursions
 from slt_stan.families.densities.rows import Rows
 
-_BLOCK_VALUES = 4_000_000  # the most (row, state, point) values in a block of points
-_FEWEST_STEPS = 50  # a block is sized as if the longest sequence had at least so many
-_VALUES_A_STEP = 2000  # beyond which a larger block saves no time, and outgrows the cache
+_SIDE_BY_SIDE = 400  # sequences; more at once would outgrow the cache
 _WORK_A_VALUE, _WORK_A_STEP = 4, 1300  # as measured; a step costs that however few the points
-
-
-class _Filtered(NamedTuple):
-    """The result of the forward recursion, with the rows packed by time."""
-
-    steps: Array  # (row, point): each step's log density, given those before
-    forward: Array  # (row, state, point): the states' probabilities, given the steps so far
-    moves: Array  # (from, to, point)
-    density: Array  # (row, state, point), relative to the largest
-    scale: Array  # (row, 1, point): each step's density given those before, likewise
-    # (piece, from, to, point), up to a factor: the density of a piece and the state after it, given
-    # its first state. It is empty unless a sequence is cut.
-    transfers: Array
 
 
 class Markov(Latent):
@@ -42,42 +22,52 @@ class Markov(Latent):
     def __init__(
         self, states: int, emission: Joint, rows: Rows, concentration: float, firsts: Array
     ) -> None:
-        """Pack the rows by time. `firsts` are the rows at which sequences begin."""
+        """Take the sequences in groups. `firsts` are the rows at which sequences begin."""
         simplex_fields = [
             Field("initial", (states,), "simplex", 1),
             Field("transition", (states, states), "simplex", 2),
         ]
         super().__init__(simplex_fields, emission, rows, concentration)
         self.firsts = firsts
-        self._packing = Packing(len(rows.counts), firsts)
-        self._features = rows.features[self._packing.order]
+        starts = np.array_split(firsts, -(-len(firsts) // _SIDE_BY_SIDE))
+        edges = itertools.pairwise([*(each[0] for each in starts), len(rows.counts)])
+        self._groups = [
+            Recursions(rows.features[first:end], each - first)
+            for each, (first, end) in zip(starts, edges, strict=True)
+        ]
 
     def memberships(self, positions: Array) -> Array:
         raw = self.layout.split(positions)
-        _, shares, _ = self._smooth(raw, self.emission.slopes(raw)[0])
-        return np.asarray(shares[self._packing.places].T)
+        slopes = self.emission.slopes(raw)[0]
+        return np.dstack([group.find_memberships(raw, slopes) for group in self._groups])
 
     def work(self, points: int) -> int:
-        values = points * self.components * len(self._features)
-        return _WORK_A_VALUE * values + _WORK_A_STEP * len(self._packing.times)
+        values = points * self.components * len(self.rows.counts)
+        return _WORK_A_VALUE * values + _WORK_A_STEP * sum(group.calls for group in self._groups)
 
     def log_liks(self, positions: Array) -> Iterator[Array]:
-        parts = []
-        for some in self._split_blocks(len(positions)):
-            raw = self.layout.split(positions[some])
-            steps = self._filter(raw, self.emission.slopes(raw)[0]).steps[self._packing.places]
-            parts.append(np.add.reduceat(steps.T + self.rows.constants, self.firsts, axis=1))
-        return iter([np.vstack(parts)])
+        raw = self.layout.split(positions)
+        slopes = self.emission.slopes(raw)[0]
+        by_group = []
+        for group in self._groups:
+            parts = group.split_blocks(len(slopes), self.components)
+            by_group.append(
+                np.vstack([group.score(_take(raw, some), slopes[some]) for some in parts])
+            )
+        return iter([np.hstack(by_group) + np.add.reduceat(self.rows.constants, self.firsts)])
+
+    def _iter_blocks(self, count: int) -> Iterator[tuple[Recursions, slice]]:
+        """Yield each group of sequences with each block of `count` points."""
+        for group in self._groups:
+            for some in group.split_blocks(count, self.components):
+                yield group, some
 
     def _e_step(self, raw: Raw, slopes: Array) -> tuple[Array, Array, Raw]:
-        total, sums = np.empty(len(slopes)), np.empty_like(slopes)
-        counts = {name: np.empty_like(raw[name]) for name in ("initial", "transition")}
-        for some in self._split_blocks(len(slopes)):
-            total[some], shares, counts["transition"][some] = self._smooth(
-                _take_points(raw, some), slopes[some]
-            )
-            counts["initial"][some] = shares[self._packing.firsts].sum(axis=0).T
-            sums[some] = np.tensordot(self._features.T, shares, 1).T
+        total, sums, counts = np.zeros(len(slopes)), np.zeros_like(slopes), _make_counts(raw)
+        for group, some in self._iter_blocks(len(slopes)):
+            parts = group.expect(_take(raw, some), slopes[some])
+            for whole, part in zip((total, sums, *counts.values()), parts, strict=True):
+                whole[some] += part
         return total, sums, counts
 
     def _count_choices(self, people: Array) -> Raw:
@@ -88,138 +78,25 @@ class Markov(Latent):
         }
 
     def _sum_log_lik(self, raw: Raw, slopes: Array) -> Array:
-        total = np.empty(len(slopes))
-        for some in self._split_blocks(len(slopes)):
-            total[some] = self._filter(_take_points(raw, some), slopes[some]).steps.sum(axis=0)
+        total = np.zeros(len(slopes))
+        for group, some in self._iter_blocks(len(slopes)):
+            total[some] += group.score(_take(raw, some), slopes[some]).sum(axis=1)
         return total
 
     def _allocate(self, raw: Raw, slopes: Array, rng: np.random.Generator) -> tuple[Array, Raw]:
-        sums = np.empty_like(slopes)
-        states = np.arange(self.components)[:, None]
-        counts = {name: np.empty_like(raw[name]) for name in ("initial", "transition")}
-        for some in self._split_blocks(len(slopes)):
-            path = self._draw_path(_take_points(raw, some), slopes[some], rng)
-            is_in = 1.0 * (path[:, None] == states)
-            sums[some] = np.tensordot(self._features.T, is_in, 1).T
-            counts["initial"][some] = is_in[self._packing.firsts].sum(axis=0).T
-            counts["transition"][some] = self._sum_pairs(is_in, is_in).transpose(2, 0, 1)
+        sums, counts = np.zeros_like(slopes), _make_counts(raw)
+        for group, some in self._iter_blocks(len(slopes)):
+            parts = group.allocate(_take(raw, some), slopes[some], rng)
+            for whole, part in zip((sums, *counts.values()), parts, strict=True):
+                whole[some] += part
         return sums, counts
 
-    def _split_blocks(self, count: int) -> list[slice]:
-        """Return slices that take `count` points a block at a time."""
-        values_each = self.components * len(self._features)
-        ample = _VALUES_A_STEP * max(len(self._packing.times), _FEWEST_STEPS)
-        most = min(_BLOCK_VALUES, max(ample, FEWEST_POINTS * values_each))
-        return blocks(count, values_each, most)
 
-    def _sum_pairs(self, earlier: Array, later: Array) -> Array:
-        """Return the sum over transitions of `earlier` times `later`, as (from, to, point).
-
-        Both are (row, state, point). `earlier` is read before each transition, and `later` after
-        it.
-        """
-        packing = self._packing
-        return np.asarray(np.einsum("tin,tjn->ijn", earlier[packing.earlier], later[packing.later]))
-
-    def _draw_path(self, raw: Raw, slopes: Array, rng: np.random.Generator) -> Array:
-        """Return a draw of the states, as (row, point), made from the last step back."""
-        packing = self._packing
-        filtered = self._filter(raw, slopes)
-        forward, moves = filtered.forward, filtered.moves
-        length, size, count = forward.shape
-        # Each step's state is drawn at once for every state that could follow it.
-        marks = rng.random((length, 1, count)) * np.einsum("tin,ijn->tjn", forward, moves)
-        given_next = np.zeros(forward.shape, np.int8)
-        below = np.zeros_like(forward)
-        for state in range(size - 1):
-            below += forward[:, state, None] * moves[state]
-            given_next += below < marks
-        below = forward[packing.lasts, :-1].cumsum(axis=1)
-        marks = rng.random((len(below), 1, count))
-        given_next[packing.lasts] = (below < marks).sum(axis=1, keepdims=True)
-        # Within one time, (piece, state, point) is flattened, so that a step is one look-up.
-        origin = packing.piece[:, None] * (size * count) + np.arange(count)
-        places = given_next * np.intp(count) + origin[:, None]
-        following = origin[packing.times[0]].copy()
-        if packing.links:
-            every = following[:, None] + count * np.arange(size)[:, None]
-            entries = self._trace_back(places, every)[packing.times[0]]
-            for before, now in reversed(packing.links):
-                following[before] += entries.take(following[now]) - origin[now]
-        return np.asarray((self._trace_back(places, following) - origin) // count)
-
-    def _trace_back(self, places: Array, following: Array) -> Array:
-        """Return the place of each row's state, given those that follow the pieces."""
-        path = np.empty((len(places), *following.shape[1:]), np.intp)
-        following = following.copy()
-        for now in reversed(self._packing.times):
-            current = following[: now.stop - now.start]
-            path[now] = current[:] = places[now].take(current)
-        return path
-
-    def _filter(self, raw: Raw, slopes: Array) -> _Filtered:
-        """Return the result of the forward recursion, which is rescaled at every step."""
-        packing = self._packing
-        moves = np.exp(priors.log_shares(raw["transition"])).transpose(1, 2, 0).copy()
-        density = np.tensordot(self._features, slopes.T, 1)
-        largest = density.max(axis=1, keepdims=True)
-        density -= largest
-        np.exp(density, out=density)
-        forward, scale = np.empty_like(density), np.empty_like(largest)
-        forward[packing.firsts] = np.exp(priors.log_shares(raw["initial"])).T
-        transfers = self._cross_pieces(density, moves) if packing.links else np.empty(0)
-        for before, now in packing.links:
-            ahead = np.einsum("sin,sijn->sjn", forward[before], transfers[before])
-            forward[now] = ahead / ahead.sum(axis=1, keepdims=True)
-        for previous, time in [(None, packing.times[0]), *packing.steps]:
-            joint = forward[time]
-            if previous is not None:
-                np.einsum("sin,ijn->sjn", forward[previous], moves, out=joint)
-            joint *= density[time]
-            joint /= np.add.reduce(joint, axis=1, keepdims=True, out=scale[time])
-        steps = (np.log(scale) + largest)[:, 0]
-        return _Filtered(steps, forward, moves, density, scale, transfers)
-
-    def _cross_pieces(self, density: Array, moves: Array) -> Array:
-        """Return the `transfers` of `_Filtered`, by a forward recursion from each first state."""
-        size, _, count = moves.shape
-        times = self._packing.times
-        # With the pieces last, each point's step is one product of matrices.
-        transfers = np.zeros((count, size, size, times[0].stop)) + np.eye(size)[..., None]
-        to_next = np.ascontiguousarray(moves.T)
-        for now in times:
-            going = transfers[..., : now.stop - now.start]
-            joint = going * np.ascontiguousarray(density[now].T)[:, :, None]
-            moved = (to_next @ joint.reshape(count, size, -1)).reshape(joint.shape)
-            np.divide(moved, moved.sum(axis=(1, 2), keepdims=True), out=going)
-        return transfers.T
-
-    def _smooth(self, raw: Raw, slopes: Array) -> tuple[Array, Array, Array]:
-        """Return the log likelihood, the states' probabilities and the expected transitions.
-
-        They are (point,), (row, state, point) and (point, from, to).
-        """
-        packing = self._packing
-        steps, forward, moves, density, scale, transfers = self._filter(raw, slopes)
-        density /= scale
-        backward = np.ones_like(density)
-        beyond = backward[packing.times[0]].copy()  # of the rows after a piece, given their first
-        for before, now in reversed(packing.links):
-            rest = np.einsum("sijn,sjn->sin", transfers[now], beyond[now])
-            beyond[before] = rest / rest.sum(axis=1, keepdims=True)
-            ends = packing.ends[before]
-            at_ends = np.einsum("ijn,sjn->sin", moves, beyond[before])
-            backward[ends] = at_ends / (forward[ends] * at_ends).sum(axis=1, keepdims=True)
-        for previous, time in [*reversed(packing.steps), (None, packing.times[0])]:
-            ahead = density[time]
-            ahead *= backward[time]
-            if previous is not None:
-                np.einsum("ijn,sjn->sin", moves, ahead, out=backward[previous])
-        pairs = self._sum_pairs(forward, density) * moves
-        forward *= backward
-        return steps.sum(axis=0), forward, pairs.transpose(2, 0, 1)
+def _make_counts(raw: Raw) -> Raw:
+    """Return counts of zero for the first states, and then for the transitions."""
+    return {name: np.zeros_like(raw[name]) for name in ("initial", "transition")}
 
 
-def _take_points(raw: Raw, some: slice) -> Raw:
+def _take(raw: Raw, some: slice) -> Raw:
     """Return views of the parameters at some of the points."""
     return {name: values[some] for name, values in raw.items()}
