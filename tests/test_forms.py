@@ -14,9 +14,9 @@ from scipy import stats
 import slt_stan as slt
 from slt_stan.cli import main
 from slt_stan.dataset import Dataset
-from slt_stan.families.densities import laplace
 from slt_stan.families.items.joins import Joins
 from slt_stan.families.items.transforms import Power
+from slt_stan.inference import laplace
 from tests import misfits
 from tests.helpers import assert_agrees
 from tests.oracles import forms
@@ -66,7 +66,8 @@ def test_cells_and_answers_say_the_same(order, seed):
 def test_laplaces_approximation_is_near_the_free_energy_of_clear_classes():
     data = Dataset({"y": misfits.copied_item(np.random.default_rng(1))})
     model = slt.LatentClass(2, joined=[("a", "b")])
-    _, rough = laplace.approximate(model.bind(data).density, [], np.random.default_rng(1))
+    density = model.bind(data).density
+    _, rough = laplace.approximate(density, density.starts(8, np.random.default_rng(1)))
     assert rough == pytest.approx(slt.free_energy(model, data, seed=1).value, abs=0.5)
 
 

@@ -1,19 +1,22 @@
 """The Gibbs sampler where it is hardest: spare components, real data, and long series."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_iris, load_wine
 
 import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.families.densities import markov, packing
-from slt_stan.inference import emptying
+from slt_stan.inference import emptying, gibbs
 from slt_stan.inference.effort import Budget, Effort
+from slt_stan.inference.gibbs_chains import draw_sweeps
+from slt_stan.inference.verdict import Judged
 from tests.helpers import assert_agrees
 from tests.oracles import class_sizes
 
@@ -57,6 +60,18 @@ def test_a_spare_size_by_itself_finds_the_sizes_below_it_and_has_a_fit():
     assert OF_IRIS[5] + 1.5 < found.value < OF_IRIS[5] + 3.5
     shares = slt.clusters(found).shares
     assert shares[:3].sum() > 0.9
+
+
+def test_chains_that_are_stuck_empty_do_not_make_a_needed_component_spare():
+    """Two clusters of wines gain over 100 nats on one, whatever the chains show."""
+    density = slt.NormalMixture(2).bind(Dataset({"y": load_wine().data})).density
+    rng = np.random.default_rng(1)
+    stuck = draw_sweeps(density, density.draw(64, rng), 8, rng)
+    assert emptying.is_promising(density, stuck)
+    chains = SimpleNamespace(latest=stuck, ends=stuck[:, -1], needs_settling=False)
+    one = slt.free_energy(slt.NormalMixture(1), {"y": load_wine().data}, seed=1)
+    below = Judged(one.value, one.mcse)
+    assert gibbs._empty(density, chains, lambda _: below, Effort(rng, Budget(10**6))) is None
 
 
 @settings(max_examples=10)

@@ -56,9 +56,14 @@ class Emptiness(NamedTuple):
         return cls(math.log(terms.mean()), error, float(chains), lasting)
 
     @property
+    def is_common(self) -> bool:
+        """Whether enough chains have been seen with an empty component."""
+        return self.chains >= _FEWEST_CHAINS
+
+    @property
     def is_sound(self) -> bool:
-        """Whether enough chains have been seen with an empty component, and they come and go."""
-        return self.chains >= _FEWEST_CHAINS and self.lasting < _MOST_LASTING
+        """Whether they also come and go."""
+        return self.is_common and self.lasting < _MOST_LASTING
 
     @property
     def judged(self) -> Judged:

@@ -12,9 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 from slt_stan.core import Array
-from slt_stan.inference import bridge, emptying, verdict
+from slt_stan.inference import bridge, emptying, laplace, verdict
 from slt_stan.inference.effort import CHAIN_DRAWS, Budget, Candidate, Draws, Effort, mode_statistics
-from slt_stan.inference.emptying import Emptiness
 from slt_stan.inference.gibbs_chains import BATCH, GibbsChains, HasGibbsSweep, draw_sweeps
 from slt_stan.inference.labels import Labelled
 from slt_stan.inference.target import Target
@@ -26,7 +25,7 @@ _LARGEST_DIMENSION = 2500  # the proposal has a whole covariance matrix
 _FIT_DRAWS = 4000  # of a fit, unless another shape is asked for
 _SLOW_RUN = 2  # times the usual draws, for chains that seldom jump
 _WORTH_MORE = 0.05  # of the mass. A poor bridge that covers as much may be mended by more draws.
-_MOSTLY_SPARE = 1 / 4  # of the chains. More than began at the prior then have an empty component.
+_CLEARLY_NEEDED = 3  # nats that a component gains by Laplace's approximation
 
 
 def why_not(target: Target) -> str:
@@ -50,11 +49,11 @@ def estimate(
     if exact is not None:
         return _of_exact(model, exact, shape, effort.rng)
     chains = GibbsChains(model, effort)
-    if smaller and chains.is_lost and emptying.is_promising(model, chains.latest):
-        found, chains.ends = emptying.run(model, chains.ends, _share_precision(effort))
-        is_mostly_spare = found.chains > len(chains.ends) * _MOSTLY_SPARE
-        if found.is_sound or (is_mostly_spare and not chains.needs_settling):
-            return _of_emptiness(model, found, chains.ends, smaller, shape, effort)
+    if smaller and chains.is_lost:
+        by_emptying = _empty(model, chains, smaller, effort)
+        if by_emptying:
+            draws = functools.partial(_sweep_on, model, chains.ends, shape, effort.rng)
+            return Candidate(by_emptying, draws, "gibbs", "emptying", 0.0, chains.ends[:2])
     run = _bridge(chains, effort)
     judged = Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
     chains.budget = Budget(0)
@@ -95,27 +94,31 @@ def _of_exact(
     return Candidate(Judged(exact, 0.0), draw, "gibbs", "exact", 0.0, probes)
 
 
-def _of_emptiness(
-    model: HasGibbsSweep,
-    found: Emptiness,
-    ends: Array,
-    smaller: Smaller,
-    shape: tuple[int, int],
-    effort: Effort,
-) -> Candidate:
-    """Return the smaller size's free energy plus a spare component's cost, with draws."""
-
-    def draw() -> Draws:
-        count = math.prod(shape)
-        x = np.concatenate(draw_sweeps(model, ends, math.ceil(count / len(ends)), effort.rng))
-        return x[:count].reshape(*shape, -1), mode_statistics(np.ones(shape, int))
-
-    below, cost = smaller(_share_precision(effort)), found.judged
+def _empty(
+    model: HasGibbsSweep, chains: GibbsChains, smaller: Smaller, effort: Effort
+) -> Judged | None:
+    """Return the smaller size's free energy plus a spare component's cost, if there is one."""
+    if not emptying.is_promising(model, chains.latest):
+        return None
+    for_each_part = dataclasses.replace(effort, precision=effort.precision / math.sqrt(2))
+    below = smaller(for_each_part)
+    # Chains can also be stuck with an empty component where the data need it filled.
+    _, rough = laplace.approximate(model, model.starts(laplace.STARTS, effort.rng))
+    if rough < below.value - _CLEARLY_NEEDED:
+        return None
+    found, chains.ends = emptying.run(model, chains.ends, for_each_part)
+    # Stuck chains are freed by better proposals, where those can be afforded.
+    if not (found.is_sound or (found.is_common and not chains.needs_settling)):
+        return None
+    cost = found.judged
     error = math.hypot(below.mcse, cost.mcse)
-    judged = Judged(below.value + cost.value, error, cost.doubts or below.doubts)
-    return Candidate(judged, draw, "gibbs", "emptying", 0.0, ends[:2])
+    return Judged(below.value + cost.value, error, cost.doubts or below.doubts)
 
 
-def _share_precision(effort: Effort) -> Effort:
-    """Return the effort for one of two independent parts of an estimate."""
-    return dataclasses.replace(effort, precision=effort.precision / math.sqrt(2))
+def _sweep_on(
+    model: HasGibbsSweep, ends: Array, shape: tuple[int, int], rng: np.random.Generator
+) -> Draws:
+    """Return draws of plain sweeps. Each chain of this `shape` is several of those, end to end."""
+    count = math.prod(shape)
+    x = np.concatenate(draw_sweeps(model, ends, math.ceil(count / len(ends)), rng))
+    return x[:count].reshape(*shape, -1), mode_statistics(np.ones(shape, int))

@@ -59,5 +59,7 @@ def _find_cut(z: Array) -> Array | None:
     ordered = np.sort(along)
     below = np.arange(1, count)
     between_sides = ordered.cumsum()[:-1] ** 2 / (below * below[::-1])
-    side: Array = along > ordered[np.argmax(between_sides)]
+    # A few wild points must not be the only cut that is tried.
+    allowed = np.s_[_FEWEST_POINTS - 1 : count - _FEWEST_POINTS]
+    side: Array = along > ordered[allowed][np.argmax(between_sides[allowed])]
     return side if _FEWEST_POINTS <= side.sum() <= count - _FEWEST_POINTS else None

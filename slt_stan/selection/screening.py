@@ -12,8 +12,8 @@ from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.families.composed import ClassesPosterior, Composed
-from slt_stan.families.densities import laplace
 from slt_stan.families.protocol import NestedModel
+from slt_stan.inference import laplace
 from slt_stan.results import InputError
 from slt_stan.selection import forms
 from slt_stan.selection.size_prior import SizePrior
@@ -65,18 +65,18 @@ def screen(
     sizes: Sequence[int],
     prior: SizePrior,
     fixed: Collection[str],
-    seed: int,
 ) -> list[Screened]:
     """Return the forms that were tried, best first. It is empty if there is nothing to choose.
 
-    `model` is the form to begin with, and `fixed` names the settings that the user gave.
+    `model` is the form to begin with, and `fixed` names the settings that the user gave. The search
+    has a seed of its own, so that calls with different seeds give tables of the same form.
     """
     posterior = model.resized(sizes[0]).bind(data)
     if len(forms.list_layouts(posterior, fixed)) == 1 and not forms.list_amendable(
         posterior, fixed
     ):
         return []
-    search = _Search(data, sizes, prior, fixed, np.random.default_rng(seed))
+    search = _Search(data, sizes, prior, fixed, np.random.default_rng(0))
     with resources.one_thread(), np.errstate(all="ignore"):
         search.run(model)
     return search.rank()
@@ -165,7 +165,8 @@ class _Search:
         """Return the fit of one size, which also starts from the classes of the best rivals."""
         density, size = posterior.density, posterior.model.size
         rivals = [fit.membership for fit in self._list_fits() if fit.size == size][:2]
-        mode, free_energy = laplace.approximate(density, rivals, self._rng)
+        starts = density.starts(laplace.STARTS if size > 1 else 1, self._rng, rivals)
+        mode, free_energy = laplace.approximate(density, starts)
         energy = free_energy + forms.compute_cost(posterior) - self._prior.log_mass(size)
         return _Fit(posterior, free_energy, energy, density.memberships(mode[None])[0])
 

@@ -22,7 +22,8 @@ from slt_stan.selection import forms, screening, size_prior, size_table, unfinis
 from slt_stan.selection.size_trials import LARGEST_UNASKED, Trials, grow_sizes
 from slt_stan.settings import Settings
 
-# Forms are sampled if Laplace's approximation puts them within so many nats of the best.
+# Forms are sampled if Laplace's approximation puts them within so many nats of the best, and they
+# disagree on the size.
 _CONTENDING, _MOST_CONTENDERS = 4, 3
 _WORTH_A_WORD = 0.05  # the probability from which another form's size is printed
 
@@ -140,12 +141,12 @@ def _choose_form(
     first = forms.choose_first(smallest, trials.data, fixed)
     if listed:
         first.resized(listed[-1]).bind(trials.data)  # so that a bad size is refused at once
-    screened = screening.screen(first, trials.data, sizes, trials.prior, fixed, trials.seed)
+    screened = screening.screen(first, trials.data, sizes, trials.prior, fixed)
     if not screened:
         return first, []
     is_near = [each.energy < screened[0].energy + _CONTENDING for each in screened]
     count = min(sum(is_near), _MOST_CONTENDERS)
-    if count > 1:
+    if len({each.model.size for each in screened[:count]}) > 1:
         contenders = []
         for each in screened[:count]:
             result = trials.estimate(each.model)

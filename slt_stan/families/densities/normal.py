@@ -190,7 +190,10 @@ class Normal:
         else:
             first, second, held = np.split(sums[..., 1:], 3, axis=2)
             scatter = self._pool(second - mean * (2 * first - held * mean))
-            raw["noise_variance"] = self._draw_variance(raw, np.s_[:], count, scatter, rng)
+            current, scale = raw["noise_variance"], np.exp(self._log_scale(raw["scale_place"]))
+            raw["noise_variance"] = self._draw_variance(
+                current, np.s_[:], scale, count, scatter, rng
+            )
         if self.is_learned:
             raw["scale_place"] = self._draw_scale_place(raw, rng)
         return raw
@@ -201,8 +204,9 @@ class Normal:
         shape = self.n_variances * (self._shapes + self._tilts_per_row / 2)
 
         def log_density(place: Array) -> Array:
-            log_scale = np.log(self.least_scale) + self._log_range * expit(place)
-            uniform = -np.logaddexp(0, place) - np.logaddexp(0, -place)
+            share = 1 / (1 + np.exp(-place))
+            log_scale = np.log(self.least_scale) + self._log_range * share
+            uniform = 2 * np.log(share) - place
             return np.asarray(shape * log_scale - pull * np.exp(log_scale) + uniform)
 
         sd = np.minimum(5 / self._log_range / np.sqrt(shape), 1)
@@ -229,19 +233,20 @@ class Normal:
 
     def _draw_variance(
         self,
-        raw: Raw,
+        current: Array,
         columns: slice,
+        scale: Array,
         count: Array,
         scatter: Array,
         rng: np.random.Generator,
         cross: Array | float = 0.0,
     ) -> Array:
-        """Return a Markov step for these columns' log variances, as (point, variance, column).
+        """Return a Markov step from the `current` log variances of some columns.
 
+        They are (point, variance, column). `scale` is that of their prior given the tilts, and
         `cross` is the part of the scatter that goes with one over the sd.
         """
         shape = (self._shapes + self._tilts_per_row / 2)[columns]
-        scale = (np.exp(self._log_scale(raw["scale_place"])) * self._stretch(raw))[..., columns]
         least = self.is_learned * self.least_scale[columns]
 
         def log_density(u: Array) -> Array:
@@ -250,9 +255,7 @@ class Normal:
             misfit = count * np.log(variance) + (scatter + cross * np.sqrt(variance)) / variance
             return np.asarray(-shape * u - scale / excess - 0.5 * misfit)
 
-        return priors.grid_gibbs_step(
-            log_density, raw["noise_variance"][..., columns], (shape + count / 2) ** -0.5, rng
-        )
+        return priors.grid_gibbs_step(log_density, current, (shape + count / 2) ** -0.5, rng)
 
     def _draw_variances_in_turn(
         self, raw: Raw, count: Array, scatter: Array, rng: np.random.Generator
@@ -261,7 +264,8 @@ class Normal:
 
         `scatter` is (point, variance, column, column).
         """
-        raw = raw | {"noise_variance": raw["noise_variance"].copy()}
+        logs = raw["noise_variance"].copy()
+        scale = np.exp(self._log_scale(raw["scale_place"])) * self._stretch(raw)
         tilts = self._fill_tilts(raw)
         terms = scatter * (tilts @ tilts.mT)  # of the misfit, each still to be divided by two sds
         others = 2 * terms * (1 - np.eye(self._width))
@@ -270,10 +274,10 @@ class Normal:
         for j in range(self._width):
             column = np.s_[j : j + 1]
             cross = np.vecdot(others[..., j, :], inverse_sd)[..., None]
-            drawn = self._draw_variance(raw, column, count, terms[..., j, column], rng, cross)
-            raw["noise_variance"][..., column] = drawn
-            inverse_sd[..., column] = (np.exp(drawn) + least[j]) ** -0.5
-        return raw["noise_variance"]
+            given = scale[..., column], count, terms[..., j, column]
+            logs[..., column] = self._draw_variance(logs[..., column], column, *given, rng, cross)
+            inverse_sd[..., column] = (np.exp(logs[..., column]) + least[j]) ** -0.5
+        return logs
 
     def _draw_tilts(self, raw: Raw, scatter: Array, rng: np.random.Generator) -> Array:
         """Return a draw of the tilts given the variances, under which they are jointly normal.

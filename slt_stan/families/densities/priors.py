@@ -60,8 +60,9 @@ def grid_gibbs_step(
     Each takes a random place on a short grid, and is drawn again from that grid.
     """
     places = np.arange(_GRID).reshape(-1, *[1] * x.ndim) - rng.integers(_GRID, size=x.shape)
-    grid = x + places * (sd * 4 ** rng.uniform(-0.25, 0.75, x.shape))
-    log_densities = np.nan_to_num(log_density(grid), nan=-np.inf, neginf=-np.inf)
+    spacing = sd * np.exp2(rng.uniform(-0.5, 1.5, x.shape))
+    grid = x + places * spacing
+    log_densities = np.fmax(log_density(grid), -np.inf)  # which has no NaN
     cumulative = np.exp(log_densities - log_densities.max(axis=0)).cumsum(axis=0)
     chosen = (cumulative < rng.uniform(size=x.shape) * cumulative[-1]).sum(axis=0)
-    return np.asarray(np.take_along_axis(grid, chosen[None], axis=0)[0])
+    return np.asarray(x + (places[0] + chosen) * spacing)
