@@ -22,7 +22,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 16  # of which the first half are discarded
 _FEWEST_CHAINS, _AMPLE_CHAINS = 6, 24
 _MOST_LASTING = 0.5  # the sd of what stays with each chain, over the mean
 # What stays is as well known as if so many chains had begun in the right shares.
-_TRUSTED_CHAINS = 16
+_TRUSTED_CHAINS = 8
 
 _STUCK = Doubt(
     Code.CHAINS_DISAGREE,
@@ -89,7 +89,9 @@ def run(model: HasGibbsSweep, x: Array, effort: Effort) -> tuple[Emptiness, Arra
         effort.budget.spend(_ROUND * len(x))
         found = Emptiness.of(np.array(terms[len(terms) // 2 :]).T)
         is_precise = found.mcse <= effort.precision and found.chains >= _AMPLE_CHAINS
-        is_done = rounds >= _FEWEST_ROUNDS and (is_precise or found.lasting > _MOST_LASTING)
-        if is_done or effort.budget.left <= 0:
+        # The error falls with the root of the rounds, at best.
+        is_futile = found.mcse * math.sqrt(rounds / _MOST_ROUNDS) > effort.precision
+        is_done = is_precise or is_futile or found.lasting > _MOST_LASTING
+        if (rounds >= _FEWEST_ROUNDS and is_done) or effort.budget.left <= 0:
             break
     return found, x

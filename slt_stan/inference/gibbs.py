@@ -49,13 +49,16 @@ def estimate(
     if exact is not None:
         return _of_exact(model, exact, shape, effort.rng)
     chains = GibbsChains(model, effort)
-    if smaller and chains.is_lost:
-        by_emptying = _empty(model, chains, smaller, effort)
-        if by_emptying:
-            draws = functools.partial(_sweep_on, model, chains.ends, shape, effort.rng)
-            return Candidate(by_emptying, draws, "gibbs", "emptying", 0.0, chains.ends[:2])
+    by_emptying = None
+    if smaller and chains.is_lost and (found := _empty(model, chains, smaller, effort)):
+        sweeps = functools.partial(_sweep_on, model, chains.ends, shape, effort.rng)
+        by_emptying = Candidate(found, sweeps, "gibbs", "emptying", 0.0, chains.ends[:2])
+        if found.mcse <= effort.precision or not chains.needs_settling:
+            return by_emptying
     run = _bridge(chains, effort)
     judged = Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
+    if by_emptying and (judged.doubts or judged.mcse > by_emptying.judged.mcse):
+        return by_emptying
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])

@@ -62,7 +62,8 @@ class Mixture(Latent):
         raw = self.layout.split(positions)
         log_chances = np.zeros((size, len(positions)))
         for some, tile, relative, _ in self._iter_tiles(raw, self.emission.slopes(raw)[0]):
-            log_chances[:, some] += np.log1p(-relative / relative.sum(axis=0)) @ tile.counts
+            with np.errstate(divide="ignore"):  # where a row is sure of its component
+                log_chances[:, some] += np.log1p(-relative / relative.sum(axis=0)) @ tile.counts
         others, n = (size - 1) * alpha, self.rows.counts.sum()
         of_prior = betaln(alpha, others + n) - betaln(alpha, others)
         return np.asarray(np.exp(log_chances - of_prior).mean(axis=0))
