@@ -16,7 +16,7 @@ from slt_stan.results import InputError
 
 _FLAT = 1e-10  # of the largest variance; a direction with less has none
 _OF_SPREADS = 1e-3  # the weight of unequal spreads, which thus only fill in where means cannot
-_NAMED = 2  # columns, in the label of an axis
+_ROOM = 40  # characters of an axis's label, within which it names two columns
 
 
 def overlap(
@@ -95,6 +95,7 @@ def _name(y: Array, along: Array, fitted: Fitted, columns: list[Any]) -> str:
     correlations = y.T @ along
     words = [
         f"{'high' if correlations[k] > 0 else 'low'} {shorten(fitted.get_label(columns[k]))}"
-        for k in np.argsort(-np.abs(correlations))[:_NAMED]
+        for k in np.argsort(-np.abs(correlations))[:2]
     ]
-    return f": {', '.join(words)}"
+    both = ", ".join(words)
+    return f": {both if len(both) <= _ROOM else words[0]}"
