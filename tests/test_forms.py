@@ -17,6 +17,9 @@ from slt_stan.dataset import Dataset
 from slt_stan.families.items.joins import Joins
 from slt_stan.families.items.transforms import Power
 from slt_stan.inference import laplace
+from slt_stan.selection.forms import choose_first
+from slt_stan.selection.screening import screen
+from slt_stan.selection.size_prior import POISSON
 from tests import misfits
 from tests.helpers import assert_agrees
 from tests.oracles import forms
@@ -109,6 +112,30 @@ def test_more_columns_than_rows_get_a_diagonal_form_and_a_total_is_still_refused
     y = rng.normal(size=(50, 2))
     with pytest.raises(slt.InputError, match="fixed by the others"):
         slt.choose_size(slt.NormalMixture, {"y": np.c_[y, y.sum(axis=1)]}, [1], seed=1)
+
+
+def test_only_forms_that_allow_the_largest_listed_size_are_weighed():
+    rng = np.random.default_rng(1)
+    data = Dataset({"y": rng.normal(size=(100, 1)) + 0.3 * rng.normal(size=(100, 30))})
+    first = choose_first(slt.NormalMixture(5), data, ())
+    screened = screen(first, data, [1, 5], POISSON, ["transform"])
+    layouts = {(each.model.variance, each.model.covariance) for each in screened}
+    assert layouts == {("shared", "full"), ("shared", "diagonal"), ("separate", "diagonal")}
+
+
+@pytest.mark.parametrize("unit", [1e-55, 1e60])
+def test_a_log_is_found_in_any_units(unit):
+    y = unit * np.random.default_rng(1).lognormal(size=80)
+    assert slt.choose_size(slt.NormalMixture, {"y": y}, [1], seed=1).form.endswith("the log of y")
+
+
+def test_a_transform_that_would_blur_a_narrow_cluster_is_passed_over_or_named():
+    rng = np.random.default_rng(1)
+    y = np.r_[rng.lognormal(1.5, 0.7, 200), rng.lognormal(6.2, 0.03, 150)].round().clip(1)
+    found = slt.choose_size(slt.NormalMixture, {"y": y}, [2], seed=1).clusters
+    assert found.summary.loc[(2, "noise_sd", "0"), "mean"] == pytest.approx(y[200:].std(), rel=0.2)
+    fit = slt.sample(slt.NormalMixture(2, transform={0: 0}), {"y": y}, seed=1, iter_sampling=250)
+    assert "transform=None" in slt.clusters(fit).warnings[0]
 
 
 def test_transformed_clusters_are_reported_in_the_datas_units(tmp_path):

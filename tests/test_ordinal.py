@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 import slt_stan as slt
 from slt_stan.dataset import Dataset, as_table
-from slt_stan.families.ordinal import Ordinal
+from slt_stan.families.ordinal import Ordinal, why_not
 from tests import misfits
 from tests.oracles import ordinal
 
@@ -100,3 +100,30 @@ def test_items_that_cannot_be_ordinal_are_refused_or_taken_as_numbers():
     with pytest.raises(slt.InputError, match="both 'q0' and 'q1'"):
         slt.FactorModel(1, ordinal=True).bind(Dataset({"y": y}))
     assert slt.choose_size(slt.FactorModel, {"y": y}, [0], seed=1).form.startswith("numbers")
+
+
+@pytest.mark.parametrize("asked", [[4, 5], [2, 3, 4], [1, 5]])
+def test_items_that_follow_from_an_answer_are_taken_as_numbers(asked):
+    rng = np.random.default_rng(1)
+    z = 0.7 * rng.normal(size=(1000, 1)) + 0.7 * rng.normal(size=(1000, 6))
+    y = 1.0 + np.digitize(z, [-1.2, -0.4, 0.4, 1.2])
+    by_chance = np.where(rng.uniform(size=y.shape) < 0.3, np.nan, y)
+    assert why_not(as_table("y", by_chance, True), np.ones(1000)) == ""
+    y[~np.isin(y[:, 0], asked), 3:] = np.nan
+    assert "unlike the others" in why_not(as_table("y", y, True), np.ones(1000))
+
+
+def test_a_measurement_keeps_its_units_and_the_two_likelihoods_are_not_compared():
+    rng = np.random.default_rng(1)
+    data = {"y": np.c_[rng.normal(50, 7, 300), np.arange(300) % 3, np.arange(300) < 1]}
+    models = {flag: slt.FactorModel(0, ordinal=flag) for flag in (True, False)}
+    posterior = slt.sample(models[True], data, seed=1, iter_sampling=250)["posterior"]
+    found = [posterior[name][..., 0].mean() for name in ("mean", "noise_sd")]
+    assert found == pytest.approx([data["y"][:, 0].mean(), data["y"][:, 0].std()], abs=0.15)
+    with pytest.raises(slt.InputError, match="densit"):
+        slt.select(models, data, seed=1)
+    for _ in range(10):  # one person gives the last item's rarer answer
+        replica = models[True].replica(Dataset(data), 1, rng)
+        assert models[True].bind(Dataset(replica)).standardised.centre[0] == pytest.approx(
+            50, abs=3
+        )

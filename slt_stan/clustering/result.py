@@ -194,9 +194,10 @@ def beside_maximum(fit: Any, maximum: Array | None) -> Clusters:
         )
     table = pd.DataFrame(by_row, rows, numbers)
     y = observed.to_pandas().set_axis(table.index)
-    of_spread = []
-    if "variance_scale" not in view.tree["posterior"]:
-        of_spread = summary.find_spread_doubts(parameters, table * weights[:, None], y)
+    remedy = "Leave out noise_prior, whose default learns the components' widths."
+    if "transformed_mean" in view.tree["posterior"]:
+        remedy = "The rounding of a transformed column sets a least width. Pass transform=None."
+    of_spread = summary.find_spread_doubts(parameters, table * weights[:, None], y, remedy)
     return Clusters(
         table,
         parameters,

@@ -12,6 +12,7 @@ from slt_stan.doubts import Code, Doubt
 from slt_stan.families.items.categories import JOINT
 from slt_stan.families.items.kind import moments
 from slt_stan.families.items.measurements import TRANSFORMED
+from slt_stan.families.items.transforms import find_step
 from slt_stan.posterior.base import Posterior
 
 COMPONENT, MAXIMUM = "component", "max_likelihood"
@@ -67,7 +68,7 @@ def _iter_entries(
 
 
 def find_spread_doubts(
-    summary: pd.DataFrame, membership: pd.DataFrame, observed: pd.DataFrame
+    summary: pd.DataFrame, membership: pd.DataFrame, observed: pd.DataFrame, remedy: str
 ) -> list[Doubt]:
     """Return one doubt if the prior holds a component far wider than its members, and else none.
 
@@ -77,18 +78,18 @@ def find_spread_doubts(
         return []
     lowest_sd = summary.xs("noise_sd", level="parameter")["5%"]
     y = observed.rename(columns=str)[lowest_sd[1].index].to_numpy()
+    steps = np.array([find_step(column) for column in y.T])  # members within one may be tied
     for number, shares in membership.items():
         if (shares.to_numpy() @ ~np.isnan(y)).min() >= _FEWEST_MEMBERS:
             members_sd = moments(y, shares.to_numpy())[1]
             are_separate = lowest_sd.groupby(level="of").nunique().min() == membership.shape[1]
             is_too_wide = lowest_sd[number].to_numpy() > _TOO_WIDE * members_sd
-            if are_separate and (is_too_wide & (members_sd > 0)).any():
+            if are_separate and (is_too_wide & (members_sd > steps)).any():
                 return [
                     Doubt(
                         Code.UNSUITED_PRIOR,
                         f"The prior holds component {number} far wider than its members are, so "
-                        "its sd and the memberships are blurred. Leave out noise_prior, whose "
-                        "default learns the components' widths.",
+                        f"its sd and the memberships are blurred. {remedy}",
                     )
                 ]
     return []

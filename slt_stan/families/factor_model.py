@@ -22,6 +22,7 @@ from slt_stan.families.densities.factor_likelihood import (
     make_log_lik,
 )
 from slt_stan.families.densities.patterns import Patterns, by_pattern
+from slt_stan.families.items.kind import moments
 from slt_stan.families.ordinal import Ordinal
 from slt_stan.families.posterior import FamilyPosterior
 from slt_stan.families.settings import PerColumn, checked_array, checked_prior, per_column, store
@@ -136,7 +137,7 @@ class FactorModel(Sized):
                 observed={"y": Variable((OBSERVATION, "column"), y.values)},
                 covariates={"weights": Variable((OBSERVATION,), weights)} if is_weighted else {},
                 coords={"column": y.columns},
-                is_discrete=self.ordinal and bool(ordinal.find_items(y, weights).all()),
+                is_discrete=self.ordinal,  # so that it is never compared with a density of answers
                 used=digest(weights),
             ),
             program=make_program("factor_model.stan", stan_data, density, jacobian),
@@ -211,7 +212,10 @@ class FactorModel(Sized):
             drawn = items.draw(*items.standardise(best.covariance, best.noise), n, rng)
         else:
             drawn = rng.multivariate_normal(best.mean, best.covariance, n, method="eigh")
-        return {"y": np.where(is_missing, np.nan, centre + drawn * unit)}
+        drawn = np.where(is_missing, np.nan, centre + drawn * unit)
+        # A rare answer may not come up at all, and such an item could not be fitted.
+        is_constant = np.nanmin(drawn, axis=0) == np.nanmax(drawn, axis=0)
+        return {"y": np.where(is_constant, y.values.repeat(weights.astype(int), 0), drawn)}
 
     def is_saturated(self, data: Dataset) -> bool:
         """Tell whether it has as many parameters as a covariance matrix (Ledermann's bound)."""
@@ -242,7 +246,10 @@ class FactorModel(Sized):
             y.require_values()
             y.require_variation()
             if self.ordinal:
-                items, centre, unit = Ordinal.of(y, weights), np.zeros(y.width), np.ones(y.width)
+                items = Ordinal.of(y, weights)
+                # An item's normal variable has no units but its own.
+                is_item = ordinal.find_items(y, weights)
+                centre, unit = np.where(is_item, [[0], [1]], moments(y.values, weights))
                 return _Standardised(y, weights, centre, unit, items.patterns, items)
             count = sum(1 for _ in by_pattern(y.values, weights > 0))
             if count > MAX_PATTERNS:

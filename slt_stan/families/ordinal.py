@@ -34,6 +34,7 @@ NO_TERMS = (
 
 _FEWEST_FOR_A_POINT = 3  # people, on average; with fewer, a measurement has as few values
 _LEAST_OVERLAP = 0.5  # of the people that two items would share, if each were missed by chance
+_MOST_SELECTED = 4  # standard errors; gaps that fall by chance give under 1 on average
 _FAR = 10.0  # sds, at which the first and the last interval end
 _NARROW = 1e-3  # sds: the width of the interval that stands for a measurement
 _ANGLES = np.linspace(-1.56, 1.56, 521)  # the arcsines of the correlations that are tried
@@ -56,13 +57,31 @@ def why_not(y: Table, weights: Array) -> str:
     is_seen = ~np.isnan(y.values)
     together = (is_seen.T * weights) @ is_seen / weights.sum()
     is_rare = together < _LEAST_OVERLAP * np.outer(np.diag(together), np.diag(together))
-    if not is_rare.any():
+    is_unfit = is_rare | (_measure_selection(y.values, weights) > _MOST_SELECTED)
+    if not is_unfit.any():
         return ""
-    first, second = (y.columns[k] for k in np.argwhere(is_rare)[0])
+    first, second = (y.columns[k] for k in np.argwhere(is_unfit)[0])
     return (
-        f"Too few people have both {first!r} and {second!r} for a polychoric correlation, so the "
-        "items can only be taken as numbers."
+        f"The people who have both {first!r} and {second!r} are too few, or too unlike the others, "
+        "for a polychoric correlation. So the items can only be taken as numbers."
     )
+
+
+def _measure_selection(y: Array, weights: Array) -> Array:
+    """Return how far a column's mean or spread moves among the people who have another.
+
+    It is (column, other), in standard errors. Correlations that are taken pair by pair would be
+    biased by such gaps, as where an answer decides which questions follow.
+    """
+    is_seen = ~np.isnan(y)
+    together = np.maximum((is_seen.T * weights) @ is_seen, 1)
+    shifts = []
+    for _ in ("mean", "spread"):
+        mean, sd = moments(y, weights)
+        z = (y - mean) / np.maximum(sd, 1e-6 * np.abs(mean) + 1e-300)
+        shifts.append(np.abs((np.nan_to_num(z).T * weights) @ is_seen) / np.sqrt(together))
+        y = np.abs(z)
+    return np.asarray(np.maximum(*shifts))
 
 
 @dataclass(frozen=True)
@@ -105,11 +124,8 @@ class Scale:
         return float(np.average(self.scores**2, weights=self.counts))
 
     def read(self, z: Array) -> Array:
-        """Return the column's values for these of the normal variable."""
-        if self.is_ordinal:
-            return np.asarray(self.values[np.searchsorted(self.high[:-1], z)])
-        (mean,), (sd,) = moments(self.values[:, None], self.counts)
-        return np.asarray(mean + sd * z)
+        """Return an item's answers for these values of its normal variable, or else just those."""
+        return self.values[np.searchsorted(self.high[:-1], z)] if self.is_ordinal else z
 
 
 @dataclass(frozen=True)
@@ -181,7 +197,7 @@ class Ordinal:
         return float(total)
 
     def draw(self, loadings: Array, uniqueness: Array, n: int, rng: np.random.Generator) -> Array:
-        """Return the answers of n new people, as (person, column)."""
+        """Return n new people, as (person, column), with any measurements standardised."""
         z = rng.standard_normal((n, loadings.shape[1])) @ loadings.T
         z += np.sqrt(uniqueness) * rng.standard_normal(z.shape)
         return np.column_stack([s.read(each) for s, each in zip(self.scales, z.T, strict=True)])

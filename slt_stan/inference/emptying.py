@@ -24,7 +24,7 @@ _MOST_LASTING = 0.5  # the sd of what stays with each chain, over the mean
 # What stays is as well known as if so many chains had begun in the right shares.
 _TRUSTED_CHAINS = 8
 
-_STUCK = Doubt(
+STUCK = Doubt(
     Code.CHAINS_DISAGREE,
     "The chains seldom empty or fill a spare component, so this free energy may be off by more "
     "than its MCSE. There are too many parameters for so few rows; use fewer columns.",
@@ -68,7 +68,7 @@ class Emptiness(NamedTuple):
     @property
     def judged(self) -> Judged:
         """The estimate, with any doubt."""
-        return Judged(self.cost, self.mcse, () if self.is_sound else (_STUCK,))
+        return Judged(self.cost, self.mcse, () if self.is_sound else (STUCK,))
 
 
 def is_promising(model: HasGibbsSweep, draws: Array) -> bool:

@@ -15,6 +15,7 @@ from slt_stan import progress
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.families import ordinal, zero_weights
+from slt_stan.families.base import MAX_PARAMETERS
 from slt_stan.families.composed import ClassesPosterior
 from slt_stan.families.factor_model import FactorModel, FactorPosterior
 from slt_stan.families.items import joins, transforms
@@ -28,14 +29,15 @@ _ODDS = 20  # against an amendment of one kind, wherever it is made
 
 
 def choose_first(model: NestedModel, data: Dataset, fixed: Collection[str]) -> NestedModel:
-    """Return the form to begin with, as far as the data's values and shape decide it."""
+    """Return the form to begin with, as far as the data and the model's size decide it."""
     if isinstance(model, FactorModel):
         return _choose_scale(model, data, fixed)
     if getattr(model, "covariance", None) == "full" and "covariance" not in fixed:
         # The diagonal form has no such limits of size, and raises any other error itself.
         diagonal: NestedModel = _replace(model, covariance="diagonal")
         measured = _get_measurements(diagonal.bind(data))
-        if measured and not measured.suits_full_covariance:
+        is_too_large = model.n_parameters(data) > MAX_PARAMETERS
+        if is_too_large or (measured and not measured.suits_full_covariance):
             return diagonal
     return model
 

@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
+from slt_stan.families.base import MAX_PARAMETERS
 from slt_stan.families.composed import ClassesPosterior, Composed
 from slt_stan.families.protocol import NestedModel
 from slt_stan.inference import laplace
@@ -68,8 +69,9 @@ def screen(
 ) -> list[Screened]:
     """Return the forms that were tried, best first. It is empty if there is nothing to choose.
 
-    `model` is the form to begin with, and `fixed` names the settings that the user gave. The search
-    has a seed of its own, so that calls with different seeds give tables of the same form.
+    `model` is the form to begin with, at a size that every form must allow. `fixed` names the
+    settings that the user gave. The search has a seed of its own, so that calls with different
+    seeds give tables of the same form.
     """
     posterior = model.resized(sizes[0]).bind(data)
     if len(forms.list_layouts(posterior, fixed)) == 1 and not forms.list_amendable(
@@ -104,6 +106,7 @@ class _Search:
 
     def run(self, first: NestedModel) -> None:
         """Try forms until the best has no neighbour that is better."""
+        self._required = first.size
         self._try(first, self._sizes[0])
         for rounds in range(_MOST_ROUNDS):
             leader = self._find_best()
@@ -140,6 +143,8 @@ class _Search:
 
     def _try(self, model: NestedModel, start: int) -> None:
         """Fit a form at the size `start`, and at any smaller or larger that may be better."""
+        if model.resized(self._required).n_parameters(self._data) > MAX_PARAMETERS:
+            return
         place = self._sizes.index(start)
         for sizes in (self._sizes[place::-1], self._sizes[place:]):
             energies = []

@@ -14,6 +14,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.doubts import Code, has_code
 from slt_stan.families.protocol import Family, NestedModel
 from slt_stan.free_energies.result import FreeEnergy
+from slt_stan.inference.emptying import STUCK
 from slt_stan.posterior.base import Posterior
 from slt_stan.results import InputError
 from slt_stan.selection import size_prior, unfinished
@@ -77,9 +78,16 @@ class Trials:
             # Where the chains of a spare size are stuck, those of a larger one would be too.
             if stops_early and (is_enough(self.energies) or self._is_stuck(model.size)):
                 break
+        renewed: set[int] = set()
         for size, posterior in self.posteriors.items():
+            rests_on_smaller = self.results[size].attrs["estimator"] == "emptying"
             if self._needs_more(size):
                 self.results[size] = self._run(posterior.model, is_quick=False)
+            elif rests_on_smaller and size - 1 in renewed:
+                self.results[size] = self._run(posterior.model, is_quick=True)
+            else:
+                continue
+            renewed.add(size)
 
     def is_out_of_reach(self, size: int) -> bool:
         """Tell whether a size is too far behind the best for any likely error to matter."""
@@ -88,9 +96,7 @@ class Trials:
 
     def _is_stuck(self, size: int) -> bool:
         """Tell whether a size has a spare component that its chains seldom empty or fill."""
-        result = self.results[size]
-        is_spare = result.attrs["estimator"] == "emptying" and size > self.best
-        return is_spare and has_code(result.warnings, Code.CHAINS_DISAGREE)
+        return STUCK in self.results[size].warnings and size > self.best
 
     def _needs_more(self, size: int) -> bool:
         """Tell whether a size's doubts or its error bear on the choice, and more work may help."""

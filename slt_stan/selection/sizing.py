@@ -138,9 +138,9 @@ def _choose_form(
     """Return the most probable form at some size, and all that were tried, best first."""
     sizes = listed or range(smallest.size, LARGEST_UNASKED + 1)
     fixed = set(fixed)
-    first = forms.choose_first(smallest, trials.data, fixed)
-    if listed:
-        first.resized(listed[-1]).bind(trials.data)  # so that a bad size is refused at once
+    largest = smallest.resized(listed[-1]) if listed else smallest  # that must be fitted
+    first = forms.choose_first(largest, trials.data, fixed)
+    first.bind(trials.data)  # so that bad data or a bad size are refused at once
     screened = screening.screen(first, trials.data, sizes, trials.prior, fixed)
     if not screened:
         return first, []

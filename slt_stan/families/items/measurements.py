@@ -11,7 +11,6 @@ import numpy as np
 from slt_stan import arguments, resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset, Table
-from slt_stan.families.base import MAX_PARAMETERS
 from slt_stan.families.densities.emissions import Emission
 from slt_stan.families.densities.missing import WithGaps
 from slt_stan.families.densities.normal import SMALLEST_VARIANCE, Normal
@@ -152,13 +151,12 @@ class Measurements:
 
     @property
     def suits_full_covariance(self) -> bool:
-        """Whether there are rows enough for one, and few enough columns and patterns of gaps."""
+        """Whether there are rows enough for one, and few enough patterns of gaps."""
         is_missing = np.isnan(self.y.values)
         rows, width = is_missing.shape
         features = math.comb(width + 2, 2)
         patterns = len(distinct(is_missing, np.ones(rows))[0])
-        is_small = features <= MAX_PARAMETERS and patterns * features < _MAX_PATTERN_FEATURES
-        return rows > width and is_small
+        return rows > width and patterns * features < _MAX_PATTERN_FEATURES
 
     def values(self, new_data: Dataset | None) -> Array:
         if new_data is None:

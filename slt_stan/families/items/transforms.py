@@ -23,6 +23,7 @@ MAX_POWER = 3
 _POWERS = {1 / 4: "fourth root", 1 / 3: "cube root", 1 / 2: "square root", 2: "square", 3: "cube"}
 _DISTANCES = 2 ** np.arange(-10, 3.1, 0.5)  # in sds, from the data to the origins that are tried
 _RARE = 0.05  # the prior share of all those powers together, and that of all those origins
+_EXTREME = 1e30  # an sd beyond which the square of a power may overflow
 _NODES = 32  # of Gauss and Hermite's rule, for a component's moments in the data's units
 
 
@@ -192,7 +193,9 @@ def _list(y: Array, sd: float, step: float) -> list[Power]:
 
     An origin keeps a step away from the data, or a slope would overrate the values rounded to it.
     """
-    powers = [Power(power, 0.0, 1.0) for power in (0, *_POWERS) if y.min() > step / 2]
+    is_moderate = 1 / _EXTREME < sd < _EXTREME
+    tried = (0, *_POWERS) if is_moderate else (0,)
+    powers = [Power(power, 0.0, 1.0) for power in tried if y.min() > step / 2]
     for distance in sd * _DISTANCES[sd * _DISTANCES >= step]:
         powers += [Power(0, y.min() - distance, 1.0), Power(0, y.max() + distance, -1.0)]
     return powers
