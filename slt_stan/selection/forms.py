@@ -68,9 +68,12 @@ def list_amendable(posterior: Posterior, fixed: Collection[str]) -> list[str]:
     return [name for name in names if name not in fixed]
 
 
-def amend(posterior: Posterior, people: Array, fixed: Collection[str]) -> Any:
-    """Return the model with just the amendments that suit these classes, given as (class, row)."""
+def amend(posterior: Posterior, membership: Array, fixed: Collection[str]) -> Any:
+    """Return the model with just the amendments that suit a (class, distinct row) membership."""
+    assert isinstance(posterior, ClassesPosterior)
     model: Any = posterior.model
+    rows = posterior.density.rows
+    people = (membership[:, rows.of_observation] * rows.weights)[:, rows.weights > 0]
     changes: dict[str, Any] = {}
     open_names = list_amendable(posterior, fixed)
     measured, answered = _get_measurements(posterior), _get_categories(posterior)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from slt_stan import resources
 from slt_stan.core import Array
 from slt_stan.dataset import Dataset
 from slt_stan.families.base import MAX_PARAMETERS
-from slt_stan.families.composed import ClassesPosterior, Composed
+from slt_stan.families.composed import Composed
 from slt_stan.families.protocol import NestedModel
 from slt_stan.inference import laplace
 from slt_stan.results import InputError
@@ -40,24 +41,10 @@ class Screened(NamedTuple):
 class _Fit(NamedTuple):
     """One size of one form."""
 
-    posterior: ClassesPosterior
+    model: Composed
     free_energy: float
     energy: float  # with the prior over forms and sizes
-    membership: Array  # (component, distinct row)
-
-    @property
-    def model(self) -> Composed:
-        return self.posterior.model
-
-    @property
-    def size(self) -> int:
-        return self.model.size
-
-    def count_people(self) -> Array:
-        """Return how many people of each row are in each component, as (component, row)."""
-        rows = self.posterior.density.rows
-        people = self.membership[:, rows.of_observation] * rows.weights
-        return np.asarray(people[:, rows.weights > 0])
+    membership: Array  # (component, distinct row), at the mode
 
 
 def screen(
@@ -74,57 +61,49 @@ def screen(
     seeds give tables of the same form.
     """
     posterior = model.resized(sizes[0]).bind(data)
-    if len(forms.list_layouts(posterior, fixed)) == 1 and not forms.list_amendable(
-        posterior, fixed
-    ):
+    has_layouts = len(forms.list_layouts(posterior, fixed)) > 1
+    if not (has_layouts or forms.list_amendable(posterior, fixed)):
         return []
-    search = _Search(data, sizes, prior, fixed, np.random.default_rng(0))
+    search = _Search(model, data, sizes, prior, fixed, np.random.default_rng(0))
     with resources.one_thread(), np.errstate(all="ignore"):
-        search.run(model)
+        search.run()
     return search.rank()
 
 
+@dataclass
 class _Search:
     """It goes from the best form so far to its other layouts, and to what its fits suggest."""
 
-    def __init__(
-        self,
-        data: Dataset,
-        sizes: Sequence[int],
-        prior: SizePrior,
-        fixed: Collection[str],
-        rng: np.random.Generator,
-    ) -> None:
-        self._data, self._sizes, self._prior, self._fixed, self._rng = (
-            data,
-            sizes,
-            prior,
-            fixed,
-            rng,
-        )
-        self._fits: dict[Any, dict[int, _Fit | None]] = {}  # by the form at size 1, and the size
+    first: NestedModel
+    data: Dataset
+    sizes: Sequence[int]
+    prior: SizePrior
+    fixed: Collection[str]
+    rng: np.random.Generator
+    fits: dict[Any, dict[int, _Fit | None]] = field(default_factory=dict)  # by form, and by size
 
-    def run(self, first: NestedModel) -> None:
+    def run(self) -> None:
         """Try forms until the best has no neighbour that is better."""
-        self._required = first.size
-        self._try(first, self._sizes[0])
+        self._try(self.first, self.sizes[0])
         for rounds in range(_MOST_ROUNDS):
-            leader = self._find_best()
-            for layout in forms.list_layouts(leader.posterior, self._fixed):
-                self._try(layout, leader.size if rounds else self._sizes[0])
+            leader = self._find_best().model
+            for layout in forms.list_layouts(leader.bind(self.data), self.fixed):
+                self._try(layout, leader.size if rounds else self.sizes[0])
             # A size that is too large has patched the misfit, so the smaller ones are asked too.
-            leader = self._find_best()
-            for size in self._sizes[: self._sizes.index(leader.size) + 1]:
-                fit = self._fit(leader.model, size)
+            leader = self._find_best().model
+            for size in self.sizes[: self.sizes.index(leader.size) + 1]:
+                fit = self._fit(leader, size)
                 if fit:
-                    self._try(forms.amend(fit.posterior, fit.count_people(), self._fixed), size)
-            if self._find_best().model.resized(1) == leader.model.resized(1):
+                    self._try(
+                        forms.amend(fit.model.bind(self.data), fit.membership, self.fixed), size
+                    )
+            if self._find_best().model.resized(1) == leader.resized(1):
                 break
 
     def rank(self) -> list[Screened]:
         """Return the forms that could be fitted, best first."""
         screened = []
-        for by_size in self._fits.values():
+        for by_size in self.fits.values():
             fits = list(filter(None, by_size.values()))
             if fits:
                 best = min(fits, key=lambda fit: fit.energy)
@@ -134,7 +113,7 @@ class _Search:
 
     def _list_fits(self) -> list[_Fit]:
         """Return the fits of all forms and sizes, best first."""
-        fits = (fit for by_size in self._fits.values() for fit in by_size.values() if fit)
+        fits = (fit for by_size in self.fits.values() for fit in by_size.values() if fit)
         return sorted(fits, key=lambda fit: fit.energy)
 
     def _find_best(self) -> _Fit:
@@ -143,10 +122,10 @@ class _Search:
 
     def _try(self, model: NestedModel, start: int) -> None:
         """Fit a form at the size `start`, and at any smaller or larger that may be better."""
-        if model.resized(self._required).n_parameters(self._data) > MAX_PARAMETERS:
+        if model.resized(self.first.size).n_parameters(self.data) > MAX_PARAMETERS:
             return
-        place = self._sizes.index(start)
-        for sizes in (self._sizes[place::-1], self._sizes[place:]):
+        place = self.sizes.index(start)
+        for sizes in (self.sizes[place::-1], self.sizes[place:]):
             energies = []
             for left, size in zip(reversed(range(len(sizes))), sizes, strict=True):
                 fit = self._fit(model, size)
@@ -158,22 +137,22 @@ class _Search:
 
     def _fit(self, model: NestedModel, size: int) -> _Fit | None:
         """Return a form's fit at one size, or None if it does not suit the data."""
-        by_size = self._fits.setdefault(model.resized(1), {})
+        by_size = self.fits.setdefault(model.resized(1), {})
         if size not in by_size:
             by_size[size] = None
             # The data are sound, as the first form took them.
             with contextlib.suppress(InputError):
-                by_size[size] = self._approximate(model.resized(size).bind(self._data))
+                by_size[size] = self._approximate(model.resized(size).bind(self.data))
         return by_size[size]
 
     def _approximate(self, posterior: Any) -> _Fit:
         """Return the fit of one size, which also starts from the classes of the best rivals."""
         density, size = posterior.density, posterior.model.size
-        rivals = [fit.membership for fit in self._list_fits() if fit.size == size][:2]
-        starts = density.starts(laplace.STARTS if size > 1 else 1, self._rng, rivals)
+        rivals = [fit.membership for fit in self._list_fits() if fit.model.size == size][:2]
+        starts = density.starts(laplace.STARTS if size > 1 else 1, self.rng, rivals)
         mode, free_energy = laplace.approximate(density, starts)
-        energy = free_energy + forms.compute_cost(posterior) - self._prior.log_mass(size)
-        return _Fit(posterior, free_energy, energy, density.memberships(mode[None])[0])
+        energy = free_energy + forms.compute_cost(posterior) - self.prior.log_mass(size)
+        return _Fit(posterior.model, free_energy, energy, density.memberships(mode[None])[0])
 
 
 def _is_enough(energies: Sequence[float], left: int, best: float) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit, gammaln
 
 from slt_stan.core import Array
-from slt_stan.families.densities import priors
+from slt_stan.families.densities import normal_sweep, priors
 from slt_stan.families.densities.emissions import TRACE, Backward
 from slt_stan.families.densities.layout import Field, Raw
 from slt_stan.inference.precisions import Precisions
@@ -46,26 +46,26 @@ class Normal:
 
     @property
     def fields(self) -> Sequence[Field]:
-        width = self._width
+        width = self.width
         labelled_axes = 1 if self.n_variances == self.components else 0
         return [
             Field("location", (self.components, width), "real", 1),
             Field("noise_variance", (self.n_variances, width), "positive", labelled_axes),
-            Field("tilt", (self.n_variances, len(self._tilt_indices[0])), "real", labelled_axes),
+            Field("tilt", (self.n_variances, len(self.tilt_indices[0])), "real", labelled_axes),
             Field("scale_place", (width if self.is_learned else 0,), "share"),
         ]
 
     @property
     def n_features(self) -> int:
-        last = len(self._tilt_indices[0]) if self._has_tilts else self._width
-        return 1 + 2 * self._width + last
+        last = len(self.tilt_indices[0]) if self.has_tilts else self.width
+        return 1 + 2 * self.width + last
 
     def features(self, y: Array) -> Array:
         """Return the features, as (row, feature), of y as (row, column) with NaN where missing."""
-        rows, columns = self._tilt_indices
+        rows, columns = self.tilt_indices
         is_seen = ~np.isnan(y)
         y = np.nan_to_num(y)
-        last = y[:, rows] * y[:, columns] if self._has_tilts else is_seen
+        last = y[:, rows] * y[:, columns] if self.has_tilts else is_seen
         return np.column_stack([np.ones(len(y)), y, y**2, last])
 
     def count_values(self, sums: Array) -> Array:
@@ -73,53 +73,53 @@ class Normal:
 
         They are (point, component, column), with one column for all if the covariances are full.
         """
-        return sums[..., :1] if self._has_tilts else sums[..., -self._width :]
+        return sums[..., :1] if self.has_tilts else sums[..., -self.width :]
 
     def precisions(self, axes: dict[str, Array]) -> Precisions:
         """Return where its variances and tilts lie, given the `axes` of a layout."""
         variances = axes["noise_variance"]
-        of_tilts = variances[:, self._tilt_indices[0]]
+        of_tilts = variances[:, self.tilt_indices[0]]
         floors = np.broadcast_to(self.is_learned * self.least_scale, variances.shape)
-        tilt_floors = floors[:, self._tilt_indices[0]]
+        tilt_floors = floors[:, self.tilt_indices[0]]
         parts = variances, axes["tilt"], of_tilts, tilt_floors
         return Precisions(*(part.ravel() for part in parts))
 
     def prior(self, raw: Raw) -> tuple[Array, Raw]:
         value, by_location = priors.normal(raw["location"], self.mean_centre, self.mean_spread)
         place = raw["scale_place"]
-        rows, _ = self._tilt_indices
-        log_ratio = self._log_scale(place) - raw["noise_variance"]
+        rows, _ = self.tilt_indices
+        log_ratio = self.compute_log_scale(place) - raw["noise_variance"]
         ratio = np.exp(log_ratio)
-        value += priors.sum_by_point(self._shapes * log_ratio - ratio - gammaln(self._shapes))
-        by_ratio = self._shapes - ratio
+        value += priors.sum_by_point(self.shapes * log_ratio - ratio - gammaln(self.shapes))
+        by_ratio = self.shapes - ratio
         gradient = {"location": by_location}
-        if self._has_tilts:
+        if self.has_tilts:
             sd = (2 * ratio[..., rows]) ** -0.5
             of_tilt, gradient["tilt"] = priors.normal(raw["tilt"], 0, sd)
             value += of_tilt
-            by_ratio += 0.5 * (1 + gradient["tilt"] * raw["tilt"]) @ np.eye(self._width)[rows]
+            by_ratio += 0.5 * (1 + gradient["tilt"] * raw["tilt"]) @ np.eye(self.width)[rows]
         gradient["noise_variance"] = -by_ratio
         if self.is_learned:
             share = expit(place)
             value -= priors.sum_by_point(np.logaddexp(0, place) + np.logaddexp(0, -place))
-            by_share = by_ratio.sum(axis=1) * self._log_range
+            by_share = by_ratio.sum(axis=1) * self.log_range
             gradient["scale_place"] = by_share * share * (1 - share) + 1 - 2 * share
         return value, gradient
 
     def draw(self, count: int, rng: np.random.Generator) -> Raw:
         location, variance, tilt, place = ((count, *field.shape) for field in self.fields)
         places = rng.logistic(size=place)
-        log_ratio = priors.log_gamma_draws(self._shapes, variance, rng)
-        sd = (2 * np.exp(log_ratio[..., self._tilt_indices[0]])) ** -0.5
+        log_ratio = priors.log_gamma_draws(self.shapes, variance, rng)
+        sd = (2 * np.exp(log_ratio[..., self.tilt_indices[0]])) ** -0.5
         return {
             "location": rng.normal(self.mean_centre, self.mean_spread, location),
-            "noise_variance": self._log_scale(places) - log_ratio,
+            "noise_variance": self.compute_log_scale(places) - log_ratio,
             "tilt": sd * rng.standard_normal(tilt),
             "scale_place": places,
         }
 
     def slopes(self, raw: Raw) -> tuple[Array, Backward]:
-        slopes, backward = self._tilted_slopes(raw) if self._has_tilts else self._plain_slopes(raw)
+        slopes, backward = self._tilted_slopes(raw) if self.has_tilts else self._plain_slopes(raw)
         if not self.is_learned:
             return slopes, backward
 
@@ -132,29 +132,27 @@ class Normal:
 
     def fit_roughly(self, sums: Array) -> Raw:
         count = self.count_values(sums) + 1e-9
-        mean = sums[..., 1 : 1 + self._width] / count
+        mean = sums[..., 1 : 1 + self.width] / count
         if not self.n_variances:
             return {"location": mean}
-        scatter = self._pool(self._scatter(sums, mean))
-        count = self._pool(count)
+        scatter = self.pool(self.compute_scatter(sums, mean))
+        count = self.pool(count)
         variance = np.diagonal(scatter, axis1=2, axis2=3) / count
         usual = np.maximum(np.median(variance, axis=1, keepdims=True), self.least_scale)
         ridge = 0.01 * usual[..., None] + SMALLEST_VARIANCE * count[..., None]
-        raw = self.of_covariance(
-            (scatter + ridge * np.eye(self._width)) / (count[..., None] + 0.01)
-        )
+        raw = self.of_covariance((scatter + ridge * np.eye(self.width)) / (count[..., None] + 0.01))
         if self.is_learned:
             log_scale = raw["noise_variance"].mean(axis=1) - np.log(self.least_scale)
-            share = np.clip(log_scale / self._log_range, 0.02, 0.98)
+            share = np.clip(log_scale / self.log_range, 0.02, 0.98)
             raw["scale_place"] = np.log(share / (1 - share))
         return raw | {"location": mean}
 
     def maximise(self, raw: Raw, sums: Array) -> Raw:
-        mean = sums[..., 1 : 1 + self._width] / (self.count_values(sums) + _NOBODY)
+        mean = sums[..., 1 : 1 + self.width] / (self.count_values(sums) + _NOBODY)
         if not self.n_variances:
             return {"location": mean}
-        count = self._pool(self.count_values(sums))[..., None] + _NOBODY
-        covariance = self._pool(self._scatter(sums, mean)) / count
+        count = self.pool(self.count_values(sums))[..., None] + _NOBODY
+        covariance = self.pool(self.compute_scatter(sums, mean)) / count
         return self.fit_variances(covariance) | {
             "location": mean,
             "scale_place": raw["scale_place"],
@@ -164,7 +162,7 @@ class Normal:
         """Return the variances and tilts that fit a covariance best, given their floor."""
         size = np.diagonal(covariance, axis1=-2, axis2=-1)
         ridge = SMALLEST_VARIANCE * np.maximum(size, 1)  # so that a flat one has a root
-        raw = self.of_covariance(covariance + ridge[..., None] * np.eye(self._width))
+        raw = self.of_covariance(covariance + ridge[..., None] * np.eye(self.width))
         if not self.is_learned:
             return raw
         variance = np.exp(raw["noise_variance"])
@@ -172,143 +170,18 @@ class Normal:
         raw["noise_variance"] = np.log(excess)
         if "tilt" in raw:  # each column keeps its regression on the later ones
             stretch = np.sqrt((excess + self.least_scale) / variance)
-            rows, columns = self._tilt_indices
+            rows, columns = self.tilt_indices
             raw["tilt"] = raw["tilt"] * stretch[..., rows] / stretch[..., columns]
         return raw
 
     def gibbs_step(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Raw:
-        raw = {field.name: raw[field.name] for field in self.fields}
-        raw["location"] = self._draw_location(raw, sums, rng)
-        if not self.n_variances:
-            return raw
-        count = self._pool(self.count_values(sums))
-        mean = raw["location"]
-        if self._has_tilts:
-            scatter = self._pool(self._scatter(sums, mean))
-            raw["noise_variance"] = self._draw_variances_in_turn(raw, count, scatter, rng)
-            raw["tilt"] = self._draw_tilts(raw, scatter, rng)
-        else:
-            first, second, held = np.split(sums[..., 1:], 3, axis=2)
-            scatter = self._pool(second - mean * (2 * first - held * mean))
-            current, scale = raw["noise_variance"], np.exp(self._log_scale(raw["scale_place"]))
-            raw["noise_variance"] = self._draw_variance(
-                current, np.s_[:], scale, count, scatter, rng
-            )
-        if self.is_learned:
-            raw["scale_place"] = self._draw_scale_place(raw, rng)
-        return raw
+        return normal_sweep.step(self, raw, sums, rng)
 
-    def _draw_scale_place(self, raw: Raw, rng: np.random.Generator) -> Array:
-        """Return a Markov step for the learned scale's place, as (point, column)."""
-        pull = (np.exp(-raw["noise_variance"]) * self._stretch(raw)).sum(axis=1)
-        shape = self.n_variances * (self._shapes + self._tilts_per_row / 2)
-
-        def log_density(place: Array) -> Array:
-            share = 1 / (1 + np.exp(-place))
-            log_scale = np.log(self.least_scale) + self._log_range * share
-            uniform = 2 * np.log(share) - place
-            return np.asarray(shape * log_scale - pull * np.exp(log_scale) + uniform)
-
-        sd = np.minimum(5 / self._log_range / np.sqrt(shape), 1)
-        return priors.grid_gibbs_step(log_density, raw["scale_place"], sd, rng)
-
-    def _draw_location(self, raw: Raw, sums: Array, rng: np.random.Generator) -> Array:
-        """Return a draw of the means given the variances, as (point, component, column)."""
-        count = self.count_values(sums)
-        first = sums[..., 1 : 1 + self._width]
-        prior_precision = self.mean_spread**-2.0
-        noise = rng.standard_normal(first.shape)
-        if not self._has_tilts:
-            noise_precision = np.exp(-self.log_variance(raw))
-            precision = prior_precision + count * noise_precision
-            pull = prior_precision * self.mean_centre + noise_precision * first
-            return np.asarray((pull + noise * np.sqrt(precision)) / precision)
-        root = self.root(raw)
-        pull = prior_precision * self.mean_centre + noise / self.mean_spread
-        pull += _apply(
-            root, _apply(root.mT, first) + np.sqrt(count) * rng.standard_normal(first.shape)
-        )
-        precision = np.diag(prior_precision) + count[..., None] * (root @ root.mT)
-        return np.asarray(np.linalg.solve(precision, pull[..., None])[..., 0])
-
-    def _draw_variance(
-        self,
-        current: Array,
-        columns: slice,
-        scale: Array,
-        count: Array,
-        scatter: Array,
-        rng: np.random.Generator,
-        cross: Array | float = 0.0,
-    ) -> Array:
-        """Return a Markov step from the `current` log variances of some columns.
-
-        They are (point, variance, column). `scale` is that of their prior given the tilts, and
-        `cross` is the part of the scatter that goes with one over the sd.
-        """
-        shape = (self._shapes + self._tilts_per_row / 2)[columns]
-        least = self.is_learned * self.least_scale[columns]
-
-        def log_density(u: Array) -> Array:
-            excess = np.exp(u)
-            variance = excess + least
-            misfit = count * np.log(variance) + (scatter + cross * np.sqrt(variance)) / variance
-            return np.asarray(-shape * u - scale / excess - 0.5 * misfit)
-
-        return priors.grid_gibbs_step(log_density, current, (shape + count / 2) ** -0.5, rng)
-
-    def _draw_variances_in_turn(
-        self, raw: Raw, count: Array, scatter: Array, rng: np.random.Generator
-    ) -> Array:
-        """Return a Markov step for the log variances of full covariances, given the tilts.
-
-        `scatter` is (point, variance, column, column).
-        """
-        logs = raw["noise_variance"].copy()
-        scale = np.exp(self._log_scale(raw["scale_place"])) * self._stretch(raw)
-        tilts = self._fill_tilts(raw)
-        terms = scatter * (tilts @ tilts.mT)  # of the misfit, each still to be divided by two sds
-        others = 2 * terms * (1 - np.eye(self._width))
-        inverse_sd = np.exp(-0.5 * self.log_variance(raw))
-        least = self.is_learned * self.least_scale
-        for j in range(self._width):
-            column = np.s_[j : j + 1]
-            cross = np.vecdot(others[..., j, :], inverse_sd)[..., None]
-            given = scale[..., column], count, terms[..., j, column]
-            logs[..., column] = self._draw_variance(logs[..., column], column, *given, rng, cross)
-            inverse_sd[..., column] = (np.exp(logs[..., column]) + least[j]) ** -0.5
-        return logs
-
-    def _draw_tilts(self, raw: Raw, scatter: Array, rng: np.random.Generator) -> Array:
-        """Return a draw of the tilts given the variances, under which they are jointly normal.
-
-        With T = I + tilts, their log density is −½ |UᵀT|² for an upper triangular U. So UᵀT is
-        lower triangular, with U's diagonal and standard normal entries below it.
-        """
-        identity = np.eye(self._width)
-        inverse_sd = np.exp(-0.5 * self.log_variance(raw))
-        of_prior = 2 * np.exp(self._log_scale(raw["scale_place"]) - raw["noise_variance"])
-        precision = scatter * inverse_sd[..., None] * inverse_sd[..., None, :]
-        upper = _upper_root(precision + of_prior[..., None] * identity)
-        product = upper * identity
-        product[..., *self._tilt_indices] = rng.standard_normal(raw["tilt"].shape)
-        return np.asarray(np.linalg.solve(upper.mT, product)[..., *self._tilt_indices])
-
-    def _fill_tilts(self, raw: Raw) -> Array:
+    def fill_tilts(self, raw: Raw) -> Array:
         """Return I + tilts, as (point, variance, column, column)."""
-        matrices = np.zeros((*raw["tilt"].shape[:-1], 1, 1)) + np.eye(self._width)
-        matrices[..., *self._tilt_indices] = raw["tilt"]
+        matrices = np.zeros((*raw["tilt"].shape[:-1], 1, 1)) + np.eye(self.width)
+        matrices[..., *self.tilt_indices] = raw["tilt"]
         return matrices
-
-    def _stretch(self, raw: Raw) -> Array | float:
-        """Return the factor by which the tilts' prior multiplies each variance's scale."""
-        rows, _ = self._tilt_indices
-        return 1 + raw["tilt"] ** 2 @ np.eye(self._width)[rows] if self._has_tilts else 1.0
-
-    @property
-    def _tilts_per_row(self) -> Array:
-        """The number of tilts in each row of `root`."""
-        return self.is_full * np.arange(self._width)
 
     def log_variance(self, raw: Raw) -> Array:
         """Return the log variances with their floor, as (point, variance, column).
@@ -324,17 +197,17 @@ class Normal:
 
         Times its transpose, it is the inverse of the covariance.
         """
-        tilts = self._fill_tilts(raw) if self._has_tilts else np.eye(self._width)
+        tilts = self.fill_tilts(raw) if self.has_tilts else np.eye(self.width)
         return np.asarray(tilts * np.exp(-0.5 * self.log_variance(raw))[..., None])
 
     def of_covariance(self, covariance: Array) -> Raw:
         """Return the variances and tilts of a covariance, ignoring any floor. It inverts `root`."""
-        if not self._has_tilts:
+        if not self.has_tilts:
             return {"noise_variance": np.log(np.diagonal(covariance, axis1=-2, axis2=-1))}
         upper = np.linalg.cholesky(covariance[..., ::-1, ::-1])[..., ::-1, ::-1]
         root = np.linalg.inv(upper).mT
         diagonal = np.diagonal(root, axis1=-2, axis2=-1)
-        tilt = (root / diagonal[..., None])[..., *self._tilt_indices]
+        tilt = (root / diagonal[..., None])[..., *self.tilt_indices]
         return {"noise_variance": -2 * np.log(diagonal), "tilt": tilt}
 
     def _plain_slopes(self, raw: Raw) -> tuple[Array, Backward]:
@@ -349,7 +222,7 @@ class Normal:
             scatter = second - mean * (2 * first - count * mean)
             return {
                 "location": precision * (first - count * mean),
-                "noise_variance": self._pool(0.5 * (precision * scatter - count)),
+                "noise_variance": self.pool(0.5 * (precision * scatter - count)),
             }
 
         parts = [np.zeros_like(level[..., :1]), mean * precision, -0.5 * precision, level]
@@ -359,18 +232,18 @@ class Normal:
         """Return `slopes` for full covariances."""
         mean = raw["location"]
         log_variance = self.log_variance(raw)
-        rows, columns = self._tilt_indices
+        rows, columns = self.tilt_indices
         root = self.root(raw)
-        precision = np.broadcast_to(root @ root.mT, (*mean.shape, self._width))
+        precision = np.broadcast_to(root @ root.mT, (*mean.shape, self.width))
         pull = (precision @ mean[..., None])[..., 0]
         level = -0.5 * (math.log(2 * math.pi) + log_variance + mean * pull).sum(axis=2)
 
         def backward(sums: Array) -> Raw:
-            miss = sums[..., 1 : 1 + self._width] - sums[..., :1] * mean
-            by_root = -self._pool(self._scatter(sums, mean)) @ root
+            miss = sums[..., 1 : 1 + self.width] - sums[..., :1] * mean
+            by_root = -self.pool(self.compute_scatter(sums, mean)) @ root
             return {
                 "location": (precision @ miss[..., None])[..., 0],
-                "noise_variance": -0.5 * (self._pool(sums[..., :1]) + np.vecdot(by_root, root)),
+                "noise_variance": -0.5 * (self.pool(sums[..., :1]) + np.vecdot(by_root, root)),
                 "tilt": by_root[..., rows, columns] * np.exp(-0.5 * log_variance[..., rows]),
             }
 
@@ -378,13 +251,13 @@ class Normal:
         parts = [level[..., None], pull, of_squares, -precision[..., rows, columns]]
         return np.concatenate(parts, axis=2), backward
 
-    def _scatter(self, sums: Array, mean: Array) -> Array:
+    def compute_scatter(self, sums: Array, mean: Array) -> Array:
         """Return the sums of products about `mean`, as (point, component, column, column).
 
         Without covariances, only the diagonal means anything.
         """
-        width = self._width
-        rows, columns = self._tilt_indices
+        width = self.width
+        rows, columns = self.tilt_indices
         second = sums[..., 1 + width : 1 + 2 * width, None] * np.eye(width)
         products = sums[..., 1 + 2 * width :][..., : len(rows)]
         second[..., rows, columns] = second[..., columns, rows] = products
@@ -392,57 +265,39 @@ class Normal:
         cross = miss[..., None] * mean[:, :, None]
         return np.asarray(second - cross - cross.mT)
 
-    def _pool(self, values: Array) -> Array:
+    def pool(self, values: Array) -> Array:
         """Return values of (point, component, ...), summed over any that share a variance."""
         is_separate = self.n_variances == self.components
         return values if is_separate else values.sum(axis=1, keepdims=True)
 
-    def _log_scale(self, place: Array) -> Array:
+    def compute_log_scale(self, place: Array) -> Array:
         """Return the log scale of the variances' prior, as (column,) or (point, 1, column)."""
         if not self.is_learned:
             return np.log(self.variance_scale)
-        return np.asarray(np.log(self.least_scale) + self._log_range * expit(place)[:, None])
+        return np.asarray(np.log(self.least_scale) + self.log_range * expit(place)[:, None])
 
     @property
-    def _log_range(self) -> Array:
+    def log_range(self) -> Array:
         """The log of the ratio of each column's largest learned scale to its least."""
         return np.log(self.variance_scale / self.least_scale)
 
     @property
-    def _width(self) -> int:
+    def width(self) -> int:
         """The number of columns."""
         return len(self.mean_centre)
 
     @functools.cached_property
-    def _tilt_indices(self) -> tuple[Array, Array]:
+    def tilt_indices(self) -> tuple[Array, Array]:
         """The row and the column of each tilt in `root`."""
-        rows, columns = np.tril_indices(self._width if self.is_full else 0, -1)
+        rows, columns = np.tril_indices(self.width if self.is_full else 0, -1)
         return rows, columns
 
     @property
-    def _has_tilts(self) -> bool:
+    def has_tilts(self) -> bool:
         """Whether there are any tilts, which takes full covariances of two columns or more."""
-        return len(self._tilt_indices[0]) > 0
+        return len(self.tilt_indices[0]) > 0
 
     @functools.cached_property
-    def _shapes(self) -> Array:
+    def shapes(self) -> Array:
         """Each variance's shape, by Bartlett's decomposition of the inverse Wishart."""
-        return self.variance_shape + self.is_full * np.arange(self._width)[::-1] / 2
-
-
-def _apply(matrices: Array, vectors: Array) -> Array:
-    """Return each matrix times its vector: (..., i, j) and (..., j) give (..., i)."""
-    return np.asarray(np.vecdot(matrices, vectors[..., None, :]))
-
-
-def _upper_root(matrices: Array) -> Array:
-    """Return each upper triangular U with U Uᵀ = the matrix. Where there is none, it has NaN.
-
-    NumPy's own would raise for all the matrices, if rounding had spoiled one.
-    """
-    upper = np.zeros_like(matrices)
-    for j in reversed(range(matrices.shape[-1])):
-        above, later = np.s_[: j + 1], np.s_[j + 1 :]
-        column = matrices[..., above, j] - _apply(upper[..., above, later], upper[..., j, later])
-        upper[..., above, j] = column / np.sqrt(column[..., -1:])
-    return upper
+        return self.variance_shape + self.is_full * np.arange(self.width)[::-1] / 2
