@@ -85,10 +85,9 @@ def test_the_maxima_of_a_survey_are_polcas(public_data):
     assert choice.table.loc[3, "log_lik"] == pytest.approx(-2754.545, abs=0.005)
 
 
-@given(st.lists(st.floats(0, 30), min_size=1, max_size=10))
-def test_growth_never_ends_near_the_best_or_while_larger_sizes_could_matter(energies):
+@given(st.lists(st.floats(0, 30), min_size=2, max_size=10))
+def test_growth_never_ends_while_larger_sizes_could_matter(energies):
     if size_trials.is_enough(np.array(energies)):
-        assert min(energies[:-2]) == min(energies)
         step = energies[-1] - energies[-2]
         continued = np.r_[energies, energies[-1] + step * np.arange(1, 1000)]
         assert softmax(-continued)[len(energies) :].sum() < 0.01

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.datasets import load_iris, load_wine
+from sklearn.metrics import adjusted_rand_score
 
 import slt_stan as slt
 from slt_stan.dataset import Dataset
 from slt_stan.families.densities import markov, packing
-from slt_stan.inference import emptying, gibbs
+from slt_stan.inference import balance, emptying, gibbs
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.gibbs_chains import draw_sweeps
 from slt_stan.inference.verdict import Judged
@@ -72,6 +73,61 @@ def test_chains_that_are_stuck_empty_do_not_make_a_needed_component_spare():
     one = slt.free_energy(slt.NormalMixture(1), {"y": load_wine().data}, seed=1)
     below = Judged(one.value, one.mcse)
     assert gibbs._empty(density, chains, lambda _: below, Effort(rng, Budget(10**6))) is None
+
+
+def test_a_chain_that_the_proposal_cannot_reach_does_not_draw_the_others_to_it():
+    rng = np.random.default_rng(1)
+    region = np.repeat([0, 1], [1000, 24])
+    of_chains = rng.normal(np.where(region, 1700, 0.5))
+    of_proposal = rng.normal(np.where(region, -800, -0.5))
+    weights = balance.compute_weights(of_chains, region, of_proposal, region)
+    assert weights[region == 0].mean() == pytest.approx(1, abs=0.05)
+
+
+def test_a_poor_bridge_is_believed_only_where_the_empty_components_agree():
+    poor = Judged(10.0, 0.3, (emptying.STUCK,))
+    assert gibbs._corroborate(poor, Judged(10.5, 0.2)) == Judged(10.25, 0.5)
+    for far in (Judged(10.9, 0.2), Judged(12.0, 2.0)):
+        assert gibbs._corroborate(poor, far) == poor
+
+
+def measure_crabs(seed):
+    """Five lengths that grow with a crab's size, and two groups that differ only in shape."""
+    rng = np.random.default_rng(seed)
+    group = np.arange(160) % 2
+    shape = np.outer(group, [0.09, 0, 0, -0.09, 0]) + rng.normal(0, 0.015, (160, 5))
+    return np.exp(3 + rng.normal(0, 0.4, (160, 1)) + shape), group
+
+
+@pytest.mark.parametrize("variance", ["shared", "separate"])
+def test_groups_that_differ_along_a_minor_axis_are_found(variance):
+    y, group = measure_crabs(1)
+    for seed in (1, 2):
+        found = slt.free_energy(
+            slt.NormalMixture(2, variance=variance), {"y": np.log(y)}, seed=seed
+        )
+        assert adjusted_rand_score(group, slt.clusters(found).labels) > 0.95
+
+
+def test_lengths_that_grow_in_proportion_all_get_their_logs():
+    choice = slt.choose_size(slt.NormalMixture, {"y": measure_crabs(2)[0]}, seed=1)
+    assert (choice.size, choice.form.count("the log of")) == (2, 5)
+
+
+def test_sweeps_move_the_variances_of_closely_correlated_columns():
+    density = slt.NormalMixture(1).bind(Dataset({"y": np.log(measure_crabs(1)[0])})).density
+    rng = np.random.default_rng(1)
+    draws = draw_sweeps(density, density.starts(32, rng), 24, rng)
+    before, after = (density.layout.split(draws[:, k])["noise_variance"] for k in (-5, -1))
+    # The log of a variance from n rows has a posterior sd of about √(2 / n).
+    assert np.all((after - before).std(axis=0) > 0.8 * math.sqrt(2 / 160))
+
+
+@pytest.mark.full
+def test_wines_need_no_size_beyond_their_first_spare_one():
+    choice = slt.choose_size(slt.NormalMixture, {"y": load_wine().data}, seed=3)
+    assert (choice.size, list(choice.results)) == (3, [1, 2, 3, 4])
+    assert choice.results[3].warnings == ()
 
 
 @settings(max_examples=10)

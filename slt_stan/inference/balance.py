@@ -7,12 +7,13 @@ jumps are seldom taken. Each region's mass can still be had from a bridge of its
 import math
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logsumexp
 
 from slt_stan.core import Array, bennett
 
 _FEWEST_DRAWS = 16  # of each kind in a region, below which its mass is left unknown
 _LARGEST_ERROR = 3.0  # nats, that a region's log mass is taken to be off by
+_LARGEST_SHORTFALL = 20.0  # nats, of importance sampling in a region that may take all the chains
 _ALLOWANCE = 1.0  # nats by which regions may differ, beyond their errors, and keep their chains
 _EVEN_WITHIN = 0.2  # the weights' mean distance from 1, below which resampling gains little
 _NEGLIGIBLE_WEIGHT = 0.02  # a draw with less is where there is next to no mass
@@ -33,7 +34,9 @@ def compute_weights(
         in_region = proposal_ratios[(proposal_region == region) & np.isfinite(proposal_ratios)]
         if min(sizes[k], len(in_region)) >= _FEWEST_DRAWS:
             log_mass, error = _estimate_log_mass(chain_ratios[owner == k], in_region)
-            low[k] = log_mass - 2 * error
+            # With no overlap a bridge can be wildly high, and importance sampling only low.
+            by_importance = logsumexp(in_region) - math.log(sizes[k])
+            low[k] = min(log_mass - 2 * error, by_importance + _LARGEST_SHORTFALL)
             high[k] = log_mass + 2 * error
     unscaled = np.exp(np.minimum(high + _ALLOWANCE - low.max(), 0))[owner]
     return np.asarray(unscaled / unscaled.mean())

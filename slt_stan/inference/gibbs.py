@@ -26,6 +26,7 @@ _FIT_DRAWS = 4000  # of a fit, unless another shape is asked for
 _SLOW_RUN = 2  # times the usual draws, for chains that seldom jump
 _WORTH_MORE = 0.05  # of the mass. A poor bridge that covers as much may be mended by more draws.
 _CLEARLY_NEEDED = 3  # nats that a component gains by Laplace's approximation
+_MOST_APART = 1  # nat, between two estimates that confirm each other
 
 
 def why_not(target: Target) -> str:
@@ -49,19 +50,35 @@ def estimate(
     if exact is not None:
         return _of_exact(model, exact, shape, effort.rng)
     chains = GibbsChains(model, effort)
-    by_emptying = None
-    if smaller and chains.is_lost and (found := _empty(model, chains, smaller, effort)):
+    emptied = _empty(model, chains, smaller, effort) if smaller and chains.is_lost else None
+    is_moving = emptied is not None and emptying.STUCK not in emptied.doubts
+    if emptied:
         sweeps = functools.partial(_sweep_on, model, chains.ends, shape, effort.rng)
-        by_emptying = Candidate(found, sweeps, "gibbs", "emptying", 0.0, chains.ends[:2])
-        if found.mcse <= effort.precision or not chains.needs_settling:
+        by_emptying = Candidate(emptied, sweeps, "gibbs", "emptying", 0.0, chains.ends[:2])
+        # Stuck chains are freed by better proposals, where those can be afforded.
+        if (is_moving and emptied.mcse <= effort.precision) or not chains.needs_settling:
             return by_emptying
     run = _bridge(chains, effort)
     judged = Judged(0.0, 0.0).less(verdict.of_bridge(run, 1.0, []))
-    if by_emptying and (judged.doubts or judged.mcse > by_emptying.judged.mcse):
+    if emptied and is_moving and (judged.doubts or judged.mcse > emptied.mcse):
         return by_emptying
+    if emptied and judged.doubts:
+        judged = _corroborate(judged, emptied)
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])
+
+
+def _corroborate(bridged: Judged, emptied: Judged) -> Judged:
+    """Return a poor bridge's estimate, cleared of its doubts if the empty components agree.
+
+    The two fail in unrelated ways: one by its proposal, and the other by where its chains began.
+    """
+    distance = abs(bridged.value - emptied.value)
+    if distance > min(2 * math.hypot(bridged.mcse, emptied.mcse), _MOST_APART):
+        return bridged
+    error = max(bridged.mcse, emptied.mcse, distance)
+    return Judged((bridged.value + emptied.value) / 2, error)
 
 
 def is_sound(candidate: Candidate, effort: Effort) -> bool:
@@ -110,8 +127,7 @@ def _empty(
     if rough < below.value - _CLEARLY_NEEDED:
         return None
     found, chains.ends = emptying.run(model, chains.ends, for_each_part)
-    # Stuck chains are freed by better proposals, where those can be afforded.
-    if not (found.is_sound or (found.is_common and not chains.needs_settling)):
+    if not found.is_common:
         return None
     cost = found.judged
     error = math.hypot(below.mcse, cost.mcse)

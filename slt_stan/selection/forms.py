@@ -92,6 +92,19 @@ def amend(posterior: Posterior, membership: Array, fixed: Collection[str]) -> An
     return _replace(model, **changes)
 
 
+def take_logs(posterior: Posterior, fixed: Collection[str]) -> Any:
+    """Return the model with the log of every positive column, if they covary and that is left open.
+
+    Where columns grow in proportion, the log of any one alone would bend their relation.
+    """
+    measured = _get_measurements(posterior)
+    if measured and measured.normal.is_full and "transform" in list_amendable(posterior, fixed):
+        columns = zip(measured.y.columns, measured.y.values.T, strict=True)
+        logs = [(name, 0, 0.0) for name, column in columns if transforms.is_positive(column)]
+        return _replace(posterior.model, transform=logs)
+    return posterior.model
+
+
 def compute_cost(posterior: Posterior) -> float:
     """Return minus the log prior probability of a form, against one with no amendments."""
     cost = 0.0

@@ -89,8 +89,10 @@ class _Search:
             leader = self._find_best().model
             for layout in forms.list_layouts(leader.bind(self.data), self.fixed):
                 self._try(layout, leader.size if rounds else self.sizes[0])
-            # A size that is too large has patched the misfit, so the smaller ones are asked too.
             leader = self._find_best().model
+            if not rounds:
+                self._try(forms.take_logs(leader.bind(self.data), self.fixed), leader.size)
+            # A size that is too large has patched the misfit, so the smaller ones are asked too.
             for size in self.sizes[: self.sizes.index(leader.size) + 1]:
                 fit = self._fit(leader, size)
                 if fit:

@@ -66,25 +66,26 @@ class Trials:
     def estimate(self, model: NestedModel) -> FreeEnergy:
         """Return the rough free energy of any form and size, which is found only once."""
         if model not in self._rough:
-            self._rough[model] = self._run(model, is_quick=True)
+            self._rough[model] = self._run(model, _ROUGH_PRECISION)
         return self._rough[model]
 
-    def fit_sizes(self, posteriors: Iterable[Posterior], *, stops_early: bool) -> None:
-        """Add each size's free energy. It may stop where larger ones are negligible."""
+    def fit_sizes(self, posteriors: Iterable[Posterior], at_least: int) -> None:
+        """Add each size's free energy. Beyond `at_least`, stop where larger ones are negligible."""
         for posterior in posteriors:
             model: Any = posterior.model
             self.posteriors[model.size] = posterior
             self.results[model.size] = self.estimate(model)
-            # Where the chains of a spare size are stuck, those of a larger one would be too.
-            if stops_early and (is_enough(self.energies) or self._is_stuck(model.size)):
+            if model.size > at_least and self._is_last(model.size):
                 break
         renewed: set[int] = set()
         for size, posterior in self.posteriors.items():
             rests_on_smaller = self.results[size].attrs["estimator"] == "emptying"
             if self._needs_more(size):
-                self.results[size] = self._run(posterior.model, is_quick=False)
+                # Populations take minutes over a spare component, and settle nothing.
+                is_spare = size > self.best
+                self.results[size] = self._run(posterior.model, _PRECISION, is_quick=is_spare)
             elif rests_on_smaller and size - 1 in renewed:
-                self.results[size] = self._run(posterior.model, is_quick=True)
+                self.results[size] = self._run(posterior.model, _ROUGH_PRECISION)
             else:
                 continue
             renewed.add(size)
@@ -93,6 +94,15 @@ class Trials:
         """Tell whether a size is too far behind the best for any likely error to matter."""
         behind = self.energies[list(self.results).index(size)] - self.energies.min()
         return bool(behind > _OUT_OF_REACH + _WORST_MISS * self.results[size].mcse)
+
+    def _is_last(self, size: int) -> bool:
+        """Tell whether the sizes beyond this one can be left untried."""
+        if self._is_stuck(size):  # the chains of a larger one would be stuck too
+            return True
+        # One size may be worse than both its neighbours, so two must follow the best, unless the
+        # chains have already left a component empty.
+        is_spare = self.results[size].attrs["estimator"] == "emptying"
+        return size >= self.best + (1 if is_spare else 2) and is_enough(self.energies)
 
     def _is_stuck(self, size: int) -> bool:
         """Tell whether a size has a spare component that its chains seldom empty or fill."""
@@ -110,15 +120,14 @@ class Trials:
         matters = errors.max() > _MOST_ERROR and own * (1 - own) * result.mcse > _MOST_ERROR / 2
         return bool(matters and result.mcse > _PRECISION and "precision" not in self.options)
 
-    def _run(self, model: Any, *, is_quick: bool) -> FreeEnergy:
+    def _run(self, model: Any, precision: float, *, is_quick: bool = True) -> FreeEnergy:
         """Return a free energy, which may rest on that of the size below."""
         below: Any = self.posteriors.get(model.size - 1)
         is_below = below is not None and below.model.resized(model.size) == model
         smaller = self.results[model.size - 1] if is_below else None
-        precision = _ROUGH_PRECISION if is_quick else _PRECISION
         options = {"precision": precision, **self.options}
         # A stream for each estimate, so that their errors are independent.
-        stream = np.random.SeedSequence([self.seed, model.size, is_quick])
+        stream = np.random.SeedSequence([self.seed, model.size, precision == _ROUGH_PRECISION])
         settings = Settings.of(options, int(stream.generate_state(1)[0]), for_free_energy=True)
         settings = settings.replace(is_quick=is_quick, smaller=smaller)
         result = router.route_free_energy(model.bind(self.data), settings).run()
@@ -129,10 +138,9 @@ class Trials:
 def is_enough(energies: Array) -> bool:
     """Tell whether all larger sizes together are negligible.
 
-    The probability is taken to go on falling as it last did. One size may be worse than both its
-    neighbours, so two must have followed the best.
+    The probability is taken to go on falling as it last did.
     """
-    if energies.argmin() >= len(energies) - 2 or energies[-1] <= energies[-2]:
+    if energies[-1] <= energies[-2]:
         return False
     ratio = math.exp(energies[-2] - energies[-1])
     return bool(softmax(-energies)[-1] * ratio < _NEGLIGIBLE * (1 - ratio))

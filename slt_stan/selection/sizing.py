@@ -98,8 +98,8 @@ def choose_size(
     The result has `.size`, `.form`, `.table`, `.clusters` and `.results`.
 
     family: a class such as `LatentClass`.
-    sizes: those to try. By default the size grows until it is two beyond the best, and larger ones
-        would have under 1% of the probability; or until it is 10.
+    sizes: those to try. By default the size grows beyond the best, until larger ones would have
+        under 1% of the probability or it is 10.
     settings: keywords of the family, which are used as they are, and options of `free_energy`. Here
         `precision` is 0.3 by default, or 0.1 where the probabilities need it.
     """
@@ -114,11 +114,10 @@ def choose_size(
             model, rivals = _choose_form(smallest, listed, trials, fixed=settings.keys())
             if listed:  # all are checked before any is fitted
                 posteriors = [model.resized(size).bind(dataset) for size in listed]
-                trials.fit_sizes(posteriors, stops_early=False)
+                trials.fit_sizes(posteriors, at_least=listed[-1])
             else:
-                trials.fit_sizes(
-                    grow_sizes(model.resized(smallest.size), dataset), stops_early=True
-                )
+                growing = grow_sizes(model.resized(smallest.size), dataset)
+                trials.fit_sizes(growing, at_least=model.size)
             size = trials.best
             form = forms.describe(trials.posteriors[size])
             table = size_table.make_table(trials, form, seed)

@@ -23,6 +23,7 @@ from slt_stan.inference.sticks import Simplex
 
 _EM_STEPS = 25  # that lead to a start
 _ROUGH_EM_STEPS = 2  # that lead to a rough one
+_ROUNDS_OF_SPLITS = 3  # that improve the best starts of full covariances
 _VALUES_A_BATCH = 150_000  # at least, so that NumPy's own work outweighs that of calling it
 
 
@@ -138,6 +139,30 @@ class Latent(NumpyDensity):
         self, count: int, rng: np.random.Generator, memberships: Sequence[Array] = ()
     ) -> Array:
         """Return `count` starts, and one more from each of these memberships, (component, row)."""
+        found = self._refine(count, rng, memberships)
+        if count > 1 and self.has_minor_axes:
+            best = self._pick_best(
+                self._refine(1, rng, self.draw_along_axes(count, rng)), count // 4
+            )
+            found[count - len(best) : count] = best
+        return found
+
+    @property
+    def has_minor_axes(self) -> bool:
+        """Whether components may differ along an axis that no distance between rows shows."""
+        is_full = any(each.name == "tilt" and 0 not in each.shape for each in self.emission.fields)
+        return is_full and self.components > 1
+
+    def draw_along_axes(self, count: int, rng: np.random.Generator) -> list[Array]:
+        """Return `count` memberships that divide the rows along some of their principal axes."""
+        return [regrouping.draw_along_axes(self.rows, self.components, rng) for _ in range(count)]
+
+    def _pick_best(self, positions: Array, count: int) -> Array:
+        """Return the `count` positions with the highest posterior density."""
+        return positions[np.argsort(-self.prior(positions)[0] - self.log_lik(positions))[:count]]
+
+    def _refine(self, count: int, rng: np.random.Generator, memberships: Sequence[Array]) -> Array:
+        """Return `count` random starts and those of the memberships, after some steps of EM."""
         sums = np.array([self._draw_first_sums(rng) for _ in range(count)])
         equal_shares = {f.name: np.zeros((count, *f.shape)) for f in self._simplex_fields}
         positions = self.layout.join(equal_shares | self.emission.fit_roughly(sums))
@@ -162,11 +187,15 @@ class Latent(NumpyDensity):
         """
         fresh = self.starts(count * 3 // 8, rng)
         changes = []
+        for _ in range(_ROUNDS_OF_SPLITS * self.has_minor_axes):
+            leaders = [*self.memberships(self._pick_best(fresh, 2))] * (count // 8)
+            splits = [regrouping.split_along_an_axis(self.rows, m, rng) for m in leaders]
+            better = self._pick_best(self._refine(1, rng, splits), 2)
+            fresh = np.vstack([better, self._pick_best(fresh, len(fresh) - len(better))])
         if self.components > 1:
-            best = np.argsort(-self.prior(fresh)[0] - self.log_lik(fresh))[: count // 8]
-            memberships = self.memberships(fresh[best])
+            memberships = self.memberships(self._pick_best(fresh, count // 8))
             changes = [regrouping.move_smallest(self.rows, m, rng) for m in [*memberships] * 4]
-        found = np.vstack([fresh, self.starts(1, rng, changes)[1:]])
+        found = np.vstack([fresh, self._refine(1, rng, changes)[1:]])
         return np.vstack([found, self.draw(count - len(found), rng)])
 
     def weigh_emptiness(self, positions: Array) -> Array | None:

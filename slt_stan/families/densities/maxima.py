@@ -193,12 +193,12 @@ class _Classes:
         if size == 1:
             return density.fit_to([np.ones((1, len(rows.counts)))])
         if best is _NOTHING:
+            along_axes = density.draw_along_axes(_STARTS // 2 * density.has_minor_axes, rng)
             groups = (regrouping.draw_fresh(rows, size, rng) for _ in range(_STARTS))
-        else:
-            membership = density.memberships(best.position[None])[0]
-            count = _CHANGES_A_COMPONENT * size
-            groups = (regrouping.draw_change(rows, membership, rng) for _ in range(count))
-        return density.fit_to(groups)
+            return density.fit_to([*groups, *along_axes])
+        membership = density.memberships(best.position[None])[0]
+        count = _CHANGES_A_COMPONENT * size
+        return density.fit_to(regrouping.draw_change(rows, membership, rng) for _ in range(count))
 
     def optimise(self, starts: Sequence[Array], bests: Sequence[_End]) -> list[list[_End]]:
         ends: list[list[_End]] = [[] for _ in starts]

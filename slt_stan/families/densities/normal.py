@@ -142,7 +142,9 @@ class Normal:
         ridge = 0.01 * usual[..., None] + SMALLEST_VARIANCE * count[..., None]
         raw = self.of_covariance((scatter + ridge * np.eye(self.width)) / (count[..., None] + 0.01))
         if self.is_learned:
-            log_scale = raw["noise_variance"].mean(axis=1) - np.log(self.least_scale)
+            # Large tilts are probable only under a small scale.
+            logs = raw["noise_variance"] - np.log(normal_sweep.compute_stretch(self, raw))
+            log_scale = logs.mean(axis=1) - np.log(self.least_scale)
             share = np.clip(log_scale / self.log_range, 0.02, 0.98)
             raw["scale_place"] = np.log(share / (1 - share))
         return raw | {"location": mean}

@@ -38,7 +38,7 @@ def step(normal: "Normal", raw: Raw, sums: Array, rng: np.random.Generator) -> R
 
 def _draw_scale_place(normal: "Normal", raw: Raw, rng: np.random.Generator) -> Array:
     """Return a Markov step for the learned scale's place, as (point, column)."""
-    pull = (np.exp(-raw["noise_variance"]) * _stretch(normal, raw)).sum(axis=1)
+    pull = (np.exp(-raw["noise_variance"]) * compute_stretch(normal, raw)).sum(axis=1)
     shape = normal.n_variances * (normal.shapes + _count_tilts(normal) / 2)
 
     def log_density(place: Array) -> Array:
@@ -77,12 +77,12 @@ def _draw_variance(
     count: Array,
     scatter: Array,
     rng: np.random.Generator,
-    cross: Array | float = 0.0,
+    tied: Array | float = 0.0,
 ) -> Array:
     """Return a Markov step from the `current` log variances of some columns.
 
-    They are (point, variance, column). `scale` is that of their prior given the tilts, and
-    `cross` is the part of the scatter that goes with one over the sd.
+    They are (point, variance, column). `scale` is that of their prior, to which the tilts add
+    `tied` times the variance.
     """
     shape = (normal.shapes + _count_tilts(normal) / 2)[columns]
     least = normal.is_learned * normal.least_scale[columns]
@@ -90,8 +90,8 @@ def _draw_variance(
     def log_density(u: Array) -> Array:
         excess = np.exp(u)
         variance = excess + least
-        misfit = count * np.log(variance) + (scatter + cross * np.sqrt(variance)) / variance
-        return np.asarray(-shape * u - scale / excess - 0.5 * misfit)
+        misfit = count * np.log(variance) + scatter / variance
+        return np.asarray(-shape * u - (scale + tied * variance) / excess - 0.5 * misfit)
 
     return priors.grid_gibbs_step(log_density, current, (shape + count / 2) ** -0.5, rng)
 
@@ -99,23 +99,27 @@ def _draw_variance(
 def _draw_variances_in_turn(
     normal: "Normal", raw: Raw, count: Array, scatter: Array, rng: np.random.Generator
 ) -> Array:
-    """Return a Markov step for the log variances of full covariances, given the tilts.
+    """Return a Markov step for the log variances of full covariances. The tilts must be redrawn.
 
+    Each step scales one column of `root`, and so keeps that column's regression on the later ones.
+    With the tilts held instead, the variances of closely correlated columns could hardly move.
     `scatter` is (point, variance, column, column).
     """
     logs = raw["noise_variance"].copy()
-    scale = np.exp(normal.compute_log_scale(raw["scale_place"])) * _stretch(normal, raw)
-    tilts = normal.fill_tilts(raw)
-    terms = scatter * (tilts @ tilts.mT)  # of the misfit, each still to be divided by two sds
-    others = 2 * terms * (1 - np.eye(normal.width))
-    inverse_sd = np.exp(-0.5 * normal.log_variance(raw))
+    scale = np.exp(normal.compute_log_scale(raw["scale_place"]))
     least = normal.is_learned * normal.least_scale
+    variances, root = np.exp(normal.log_variance(raw)), normal.root(raw)
+    squares = np.tril(normal.fill_tilts(raw), -1) ** 2
+    of_tilts = _apply(squares.mT, scale * np.exp(-logs))
+    misfits = (np.vecdot(root.mT, root.mT @ scatter) + 2 * of_tilts) * variances
     for j in range(normal.width):
         column = np.s_[j : j + 1]
-        cross = np.vecdot(others[..., j, :], inverse_sd)[..., None]
-        given = scale[..., column], count, terms[..., j, column]
-        logs[..., column] = _draw_variance(normal, logs[..., column], column, *given, rng, cross)
-        inverse_sd[..., column] = (np.exp(logs[..., column]) + least[j]) ** -0.5
+        # The tilts below the diagonal fall with the sd, and those beside it rise.
+        jacobian = (normal.width - 1 - j) - j
+        tied = scale[..., column] * squares[..., column, :].sum(axis=-1) / variances[..., column]
+        given = scale[..., column], count + jacobian, misfits[..., column]
+        logs[..., column] = _draw_variance(normal, logs[..., column], column, *given, rng, tied)
+        squares[..., j] *= variances[..., column] / (np.exp(logs[..., column]) + least[j])
     return logs
 
 
@@ -135,7 +139,7 @@ def _draw_tilts(normal: "Normal", raw: Raw, scatter: Array, rng: np.random.Gener
     return np.asarray(np.linalg.solve(upper.mT, product)[..., *normal.tilt_indices])
 
 
-def _stretch(normal: "Normal", raw: Raw) -> Array | float:
+def compute_stretch(normal: "Normal", raw: Raw) -> Array | float:
     """Return the factor by which the tilts' prior multiplies each variance's scale."""
     rows, _ = normal.tilt_indices
     return 1 + raw["tilt"] ** 2 @ np.eye(normal.width)[rows] if normal.has_tilts else 1.0

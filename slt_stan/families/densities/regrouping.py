@@ -20,6 +20,29 @@ def draw_fresh(rows: Rows, components: int, rng: np.random.Generator) -> Array:
     return _cluster(rows.places, rows.counts, components, is_k_means=kind > 1, rng=rng)
 
 
+def draw_along_axes(rows: Rows, components: int, rng: np.random.Generator) -> Array:
+    """Return the groups of k-means along a few random principal axes.
+
+    Where columns rise and fall together, groups may differ only along a minor axis, which
+    distances in the columns themselves do not show.
+    """
+    count = rows.axes.shape[1]
+    chosen = rng.choice(count, min(rng.integers(1, components + 1), count), replace=False)
+    return _cluster(rows.axes[:, chosen], rows.counts, components, is_k_means=True, rng=rng)
+
+
+def split_along_an_axis(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
+    """Empty one component, and give it half of another, cut across one of that one's own axes."""
+    giver, taker = rng.choice(len(membership), 2, replace=False)
+    changed = _empty(membership, taker)
+    people = changed[giver] * rows.counts + np.finfo(float).tiny
+    offsets = rows.places - np.average(rows.places, axis=0, weights=people)
+    axes = np.linalg.eigh((offsets.T * people) @ offsets).eigenvectors
+    changed[taker] = changed[giver] * (offsets @ axes[:, rng.integers(len(axes))] > 0)
+    changed[giver] -= changed[taker]
+    return changed
+
+
 def draw_change(rows: Rows, membership: Array, rng: np.random.Generator) -> Array:
     """Return a fit's memberships after one random move.
 

@@ -1,5 +1,6 @@
 """The observations of a model with classes, with equal ones taken together."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,12 @@ class Rows:
     constants: Array  # the part of each log density that no parameter changes
     of_observation: Array  # each observation's row; that of one with weight 0 may be any
     weights: Array  # how many people each observation stands for
+
+    @functools.cached_property
+    def axes(self) -> Array:
+        """The places along their principal axes, each with the same spread, as (row, axis)."""
+        scores, spreads, _ = np.linalg.svd(self.places - self.places.mean(0), full_matrices=False)
+        return np.asarray(scores[:, spreads >= 1e-6 * spreads[0]])
 
 
 def distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:

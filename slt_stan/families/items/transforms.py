@@ -150,6 +150,11 @@ def find_step(column: Array) -> float:
     return float(np.nanmin(np.diff(np.unique(column))))
 
 
+def is_positive(column: Array) -> bool:
+    """Tell whether a column's values are all above zero, by more than their rounding."""
+    return bool(np.nanmin(column) > find_step(column) / 2)
+
+
 def compute_log_share(power: Power) -> float:
     """Return the log prior probability of a transform, among those that are tried.
 
@@ -195,7 +200,7 @@ def _list(y: Array, sd: float, step: float) -> list[Power]:
     """
     is_moderate = 1 / _EXTREME < sd < _EXTREME
     tried = (0, *_POWERS) if is_moderate else (0,)
-    powers = [Power(power, 0.0, 1.0) for power in tried if y.min() > step / 2]
+    powers = [Power(power, 0.0, 1.0) for power in tried if is_positive(y)]
     for distance in sd * _DISTANCES[sd * _DISTANCES >= step]:
         powers += [Power(0, y.min() - distance, 1.0), Power(0, y.max() + distance, -1.0)]
     return powers
