@@ -47,6 +47,18 @@ def test_chains_that_keep_their_empty_components_are_not_believed():
     assert (found.cost, found.is_sound) == (pytest.approx(math.log(20 / 64)), True)
 
 
+def test_a_bridge_gets_back_the_mass_of_the_empty_component_that_its_chains_left():
+    y = np.repeat([[1] * 12, [0] * 12], 5, axis=0)
+    two, three = (class_sizes.free_energy(y, k, 0.01, 0.7) for k in (2, 3))
+    density = slt.LatentClass(3, concentration=0.01).bind(Dataset({"y": y})).density
+    filled = np.tile(density.fit_to([np.array([[1, 0], [0, 0.5], [0, 0.5]])]), (8, 4, 1))
+    found = emptying.restore(density, filled, Judged(three + 6, 0.05), Judged(two, 0.0))
+    assert found.value == pytest.approx(three, abs=0.05)
+    emptied = np.tile(density.fit_to([np.array([[1, 0], [0, 1], [0, 0]])]), (8, 4, 1))
+    right = Judged(three, 0.05)
+    assert emptying.restore(density, emptied, right, Judged(two, 0.0)) == right
+
+
 def test_the_sizes_of_iris_have_the_references_free_energies():
     choice = slt.choose_size(slt.NormalMixture, IRIS, seed=1)
     assert (choice.size, choice.form) == (3, "separate full covariances")

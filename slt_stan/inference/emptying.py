@@ -23,6 +23,7 @@ _FEWEST_CHAINS, _AMPLE_CHAINS = 6, 24
 _MOST_LASTING = 0.5  # the sd of what stays with each chain, over the mean
 # What stays is as well known as if so many chains had begun in the right shares.
 _TRUSTED_CHAINS = 8
+_LARGEST_LOG = 700  # of a float
 
 STUCK = Doubt(
     Code.CHAINS_DISAGREE,
@@ -77,6 +78,26 @@ def is_promising(model: HasGibbsSweep, draws: Array) -> bool:
     if terms is None:
         return False
     return Emptiness.of(terms.reshape(draws.shape[:2])).chains >= _FEWEST_CHAINS / 2
+
+
+def restore(model: HasGibbsSweep, draws: Array, bridged: Judged, below: Judged) -> Judged:
+    """Return a bridge's estimate, with any mass of an empty component that its draws have lost.
+
+    Chains leave a mode that the proposal cannot follow. But the mass of this one is known from
+    `below`, the free energy of one component less.
+    """
+    terms = model.weigh_emptiness(np.concatenate(draws))
+    assert terms is not None
+    # The number of empty components: in each draw, and on average as the two estimates imply.
+    seen = np.nan_to_num(terms).reshape(draws.shape[:2]) * math.exp(-model.cost_of_one_empty)
+    implied = math.exp(min(bridged.value - below.value - model.cost_of_one_empty, _LARGEST_LOG))
+    error = math.hypot(bridged.mcse, below.mcse)
+    lost = implied - seen.mean()  # as a share of the mass that was bridged
+    if lost <= 2 * math.hypot(seen.mean() * error, mcse.between_chains(seen)):
+        return bridged
+    share = lost / (1 + lost)
+    error = math.hypot((1 - share) * bridged.mcse, share * error)
+    return Judged(bridged.value - math.log1p(lost), error, bridged.doubts)
 
 
 def run(model: HasGibbsSweep, x: Array, effort: Effort) -> tuple[Emptiness, Array]:

@@ -41,8 +41,13 @@ def estimate(
     effort: Effort,
     shape: tuple[int, int] | None = None,
     smaller: Smaller | None = None,
+    *,
+    checks_bridge: bool = False,
 ) -> Candidate:
-    """Return the free energy of a target that has a Gibbs sampler. Its draws have this `shape`."""
+    """Return the free energy of a target that has a Gibbs sampler. Its draws have this `shape`.
+
+    With `checks_bridge`, the smaller size is also used to find mass that a bridge has lost.
+    """
     assert isinstance(target, Labelled) and isinstance(target.model, HasGibbsSweep)
     model = target.model
     shape = shape or (effort.populations, math.ceil(_FIT_DRAWS / effort.populations))
@@ -64,6 +69,9 @@ def estimate(
         return by_emptying
     if emptied and judged.doubts:
         judged = _corroborate(judged, emptied)
+    unfollowed = chains.unfollowed if checks_bridge else None
+    if smaller and unfollowed is not None and emptying.is_promising(model, unfollowed):
+        judged = emptying.restore(model, chains.latest, judged, smaller(effort))
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])

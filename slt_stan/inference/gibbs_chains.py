@@ -58,6 +58,10 @@ class HasGibbsSweep(Exchangeable, Protocol):
         Each is a multiple of the chance that a component is empty. None if it has no such terms.
         """
 
+    @property
+    def cost_of_one_empty(self) -> float:
+        """The log of such a term where one component is surely empty, and no other is."""
+
     def exact_free_energy(self) -> float | None:
         """Return the free energy if it has a closed form, and else None."""
 
@@ -91,6 +95,8 @@ class GibbsChains:
         self.room = min(most * BATCH, bridge.MOST_VALUES / dimension)
         self.refit()
         self.draw_from_chains(BATCH)
+        # The draws before any chain is moved, if the proposal may miss one of their modes.
+        self.unfollowed = self.latest if self.jump_rate < _SLOW_RATE else None
         # That was a pilot, and is the only one if nothing was amiss.
         self.needs_pilot = self.adjust() or self.is_lost
         if self.needs_pilot:

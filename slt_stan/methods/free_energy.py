@@ -188,7 +188,10 @@ class Gibbs:
                 return verdict.Judged(known.value, known.mcse, known.warnings)
             return gibbs.estimate(next(targets), effort, smaller=estimate_smaller).judged
 
-        estimate = gibbs.estimate(work.target, work.effort, smaller=estimate_smaller)
+        is_affordable = known is not None or not work.settings.is_quick
+        estimate = gibbs.estimate(
+            work.target, work.effort, smaller=estimate_smaller, checks_bridge=is_affordable
+        )
         assert estimate.probes is not None
         work.task.posterior.check_fastest_target(work.task.engine, estimate.probes)
         is_all_there_is = (

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 from scipy.linalg import helmert
+from scipy.special import betaln
 
 from slt_stan.core import Array
 from slt_stan.families.densities import priors, regrouping
@@ -197,6 +198,13 @@ class Latent(NumpyDensity):
             changes = [regrouping.move_smallest(self.rows, m, rng) for m in [*memberships] * 4]
         found = np.vstack([fresh, self._refine(1, rng, changes)[1:]])
         return np.vstack([found, self.draw(count - len(found), rng)])
+
+    @property
+    def cost_of_one_empty(self) -> float:
+        """Minus the log of the number of empty components that a mixture's prior expects."""
+        alpha, n = self._concentration, self.rows.counts.sum()
+        others = (self.components - 1) * alpha
+        return float(betaln(alpha, others) - betaln(alpha, others + n) - np.log(self.components))
 
     def weigh_emptiness(self, positions: Array) -> Array | None:
         """Return the terms that `HasGibbsSweep` describes. Only a plain mixture has any."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaln
 
 from slt_stan import resources
 from slt_stan.core import BLOCK_VALUES, Array
@@ -56,7 +55,7 @@ class Mixture(Latent):
         Given that it is empty, the model is that of one component less (Nobile 2004, Ann. Statist.
         32).
         """
-        size, alpha = self.components, self._concentration
+        size = self.components
         if size == 1:
             return None
         raw = self.layout.split(positions)
@@ -64,9 +63,7 @@ class Mixture(Latent):
         for some, tile, relative, _ in self._iter_tiles(raw, self.emission.slopes(raw)[0]):
             with np.errstate(divide="ignore"):  # where a row is sure of its component
                 log_chances[:, some] += np.log1p(-relative / relative.sum(axis=0)) @ tile.counts
-        others, n = (size - 1) * alpha, self.rows.counts.sum()
-        of_prior = betaln(alpha, others + n) - betaln(alpha, others)
-        return np.asarray(np.exp(log_chances - of_prior).mean(axis=0))
+        return np.asarray(np.exp(log_chances + self.cost_of_one_empty).sum(axis=0))
 
     def log_liks(self, positions: Array) -> Iterator[Array]:
         people = self.rows.weights.sum()
