@@ -19,7 +19,6 @@ from slt_stan.selection import nested
 from slt_stan.selection.ranking import CLOSE_CALL, Ranking, write_advice
 from slt_stan.selection.size_trials import OF_SAMPLING, Trials
 
-_NEAR_BEST = 10  # nats of BIC, within which a reader may prefer a size
 _REMARKS = {
     "unsettled": "searches for that maximum disagree, and log_lik is the best that they found",
     "no_maximum": "the likelihood has no maximum",
@@ -129,15 +128,14 @@ def _describe_maximum(posterior: Posterior, seed: int, of_smaller: float) -> dic
 def _mark_maxima(
     table: SizeTable, models: Mapping[int, NestedModel], data: Dataset, seed: int
 ) -> None:
-    """Note the sizes whose maximum is missing or in doubt. Warn where a reader would rely on it."""
+    """Note the sizes whose maximum is missing or in doubt. Warn if the chosen size is one."""
     missing = table.index[table["log_lik"].isna()].tolist()
     present = [size for size in models if size not in missing]
     unsettled = [size for size in present if not nested.is_settled(models[size], data, seed)]
     table.attrs |= {"no_maximum": missing, "unsettled": unsettled}
-    for size in unsettled:
-        is_near_best = table.loc[size, "bic"] < table["bic"].min() + _NEAR_BEST
-        if is_near_best or size == table["probability"].idxmax():
-            _add_warning(table, size, nested.UNSETTLED)
+    chosen = table["probability"].idxmax()
+    if chosen in unsettled:
+        _add_warning(table, chosen, nested.UNSETTLED)
 
 
 def _add_warning(table: SizeTable, size: int, doubt: Doubt) -> None:
