@@ -84,7 +84,7 @@ def test_chains_that_are_stuck_empty_do_not_make_a_needed_component_spare():
     chains = SimpleNamespace(latest=stuck, ends=stuck[:, -1], needs_settling=False)
     one = slt.free_energy(slt.NormalMixture(1), {"y": load_wine().data}, seed=1)
     below = Judged(one.value, one.mcse)
-    assert gibbs._empty(density, chains, lambda _: below, Effort(rng, Budget(10**6))) is None
+    assert gibbs._empty(density, chains, None, lambda _: below, Effort(rng, Budget(10**6))) is None
 
 
 def test_a_chain_that_the_proposal_cannot_reach_does_not_draw_the_others_to_it():

@@ -55,7 +55,10 @@ def estimate(
     if exact is not None:
         return _of_exact(model, exact, shape, effort.rng)
     chains = GibbsChains(model, effort)
-    emptied = _empty(model, chains, smaller, effort) if smaller and chains.is_lost else None
+    unfollowed = chains.unfollowed if checks_bridge else None
+    emptied = None
+    if smaller and chains.is_lost:
+        emptied = _empty(model, chains, unfollowed, smaller, effort)
     is_moving = emptied is not None and emptying.STUCK not in emptied.doubts
     if emptied:
         sweeps = functools.partial(_sweep_on, model, chains.ends, shape, effort.rng)
@@ -69,7 +72,6 @@ def estimate(
         return by_emptying
     if emptied and judged.doubts:
         judged = _corroborate(judged, emptied)
-    unfollowed = chains.unfollowed if checks_bridge else None
     if smaller and unfollowed is not None and emptying.is_promising(model, unfollowed):
         judged = emptying.restore(model, chains.latest, judged, smaller(effort))
     chains.budget = Budget(0)
@@ -123,10 +125,20 @@ def _of_exact(
 
 
 def _empty(
-    model: HasGibbsSweep, chains: GibbsChains, smaller: Smaller, effort: Effort
+    model: HasGibbsSweep,
+    chains: GibbsChains,
+    unfollowed: Array | None,
+    smaller: Smaller,
+    effort: Effort,
 ) -> Judged | None:
-    """Return the smaller size's free energy plus a spare component's cost, if there is one."""
-    if not emptying.is_promising(model, chains.latest):
+    """Return the smaller size's free energy plus a spare component's cost, if there is one.
+
+    It goes on from the `unfollowed` draws if the chains with an empty component have been moved.
+    """
+    draws = chains.latest
+    if unfollowed is not None and not emptying.is_promising(model, draws):
+        draws = unfollowed
+    if not emptying.is_promising(model, draws):
         return None
     for_each_part = dataclasses.replace(effort, precision=effort.precision / math.sqrt(2))
     below = smaller(for_each_part)
@@ -134,7 +146,7 @@ def _empty(
     _, rough = laplace.approximate(model, model.starts(laplace.STARTS, effort.rng))
     if rough < below.value - _CLEARLY_NEEDED:
         return None
-    found, chains.ends = emptying.run(model, chains.ends, for_each_part)
+    found, chains.ends = emptying.run(model, draws[:, -1], for_each_part)
     if not found.is_common:
         return None
     cost = found.judged
