@@ -26,6 +26,7 @@ _MAX_MAGNITUDE = 1e100  # of a value in a table
 # How SPSS, spreadsheets in several languages, and pandas write a missing value; in lower case.
 GAP_MARKS = ("#null!", "#n/a", "#n/a n/a", "#na", "#nv", "#n/d", "#n/b", "<na>")
 SAS_GAP_MARKS = (".", *(f".{letter}" for letter in "_abcdefghijklmnopqrstuvwxyz"))  # and Stata's
+_R_ASSIGNMENT = re.compile(rb"""^[ \t]*["'`]?[\w.]+["'`]?\s*<-""", re.MULTILINE)
 _SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/ ]*[!?]|#{3,}|#getting_data|err:\d{3}")
 
 
@@ -344,10 +345,16 @@ def _merge_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read_json(path: Path) -> Any:
     """Return the variables in a CmdStan JSON data file."""
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=_merge_pairs)
+        text = path.read_bytes()
+        content = json.loads(text, object_pairs_hook=_merge_pairs)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
+        if _R_ASSIGNMENT.search(text):
+            raise InputError(
+                f"{path} is in R's dump format, and only JSON is read. Convert it in Python: "
+                f'cmdstanpy.write_stan_json("data.json", cmdstanpy.utils.rload({str(path)!r})).'
+            ) from error
         raise InputError(f"{path} is not a CmdStan JSON data file: {error}.") from error
     if not isinstance(content, dict):
         raise InputError(f'{path} must hold one JSON object, such as {{"N": 2, "y": [1, 2]}}.')

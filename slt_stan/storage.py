@@ -3,8 +3,11 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from slt_stan.results import InputError
 
 
 @contextlib.contextmanager
@@ -19,3 +22,24 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """Raise unless a file can be written at this path, so that no work is done in vain."""
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.exists():
+            path.open("r+b").close()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another place.") from error
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder if need be, and raise unless files can be written in it."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write in {path}: {error.strerror}. Name another folder."
+        ) from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import slt_stan as slt
+from slt_stan import tables
 from slt_stan.engines.cmdstan import compiler
 
 ROOT = Path(__file__).parent.parent
@@ -51,3 +52,17 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def read_table(path, wanted, texts=(), boxes=(), scales=(), **flags):
+    """The wanted columns as y. They hold numbers, but for those that are named again."""
+    columns = tables.Columns(
+        numbers=[name for name in wanted if name not in (*texts, *boxes, *scales)],
+        scales=list(scales),
+        answers=[name for name in texts if name not in boxes],
+        boxes=list(boxes),
+        y=list(wanted),
+        allows_gaps=bool(texts or boxes or scales),
+    )
+    found = tables.read_columns(path, columns, tables.Format(**flags))
+    return found.table[found.y]

@@ -7,8 +7,7 @@ import pytest
 
 import slt_stan as slt
 from slt_stan.cli import main
-from slt_stan.cli.table_file import read_columns
-from tests.helpers import PROGRAMS, assert_agrees
+from tests.helpers import PROGRAMS, assert_agrees, read_table
 from tests.oracles import conjugate
 
 CLEAN = "a,b c,note\n1.5,-2,x\n0.25,1000,y\n"
@@ -57,7 +56,7 @@ def table(tmp_path):
 )
 def test_files_as_people_save_them(tmp_path, text):
     (tmp_path / "t.csv").write_bytes(text.encode())
-    assert read_columns(tmp_path / "t.csv", ["a", "b c"]).to_numpy().tolist() == VALUES
+    assert read_table(tmp_path / "t.csv", ["a", "b c"]).to_numpy().tolist() == VALUES
 
 
 @pytest.mark.parametrize(
@@ -77,18 +76,18 @@ def test_files_as_people_save_them(tmp_path, text):
         ("", "empty"),
         (CLEAN.encode("utf-16"), "not UTF-8.*--encoding"),
         (CLEAN.replace(",x", ',"x'), "line 2 opens a quote"),
-        (CLEAN.replace(",x", ',"x').replace(",y", ',y"') + "3,4,z\n", "line 2 opens a quote"),
+        (CLEAN.replace(",x", ',"x').replace(",y", ',"y"') + "3,4,z\n", "line 2 opens a quote"),
         ("a,b c,d\n5,6,7\n1,200,3,\n", "line 3 has 4 fields"),
         ("a,b c,d\n5,6,7\n5,7\n", "line 3 has 2 fields"),
-        (CLEAN + "0.9,499,Mean\n", "line 4 is labelled 'Mean'"),
-        (CLEAN + "1.75,998,Subtotal\n3,4,z\n", "line 4 is labelled 'Subtotal'"),
+        (CLEAN + "0.7,499,Mean\n", "line 4 is labelled 'Mean'"),
+        (CLEAN + "1.75,998,Sum\n3,4,z\n5,6,z\n9,9,Sum\n7,7,z\n", "line 4 is labelled 'Sum'"),
         ("a,b c\n" + "1,2\n" * 6 + "6,12\n", "line 8 is the sum"),
     ],
 )
 def test_doubtful_files_are_refused_with_the_cause(tmp_path, content, complaint):
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(slt.InputError, match=complaint):
-        read_columns(tmp_path / "t.csv", ["a", "b c"])
+        read_table(tmp_path / "t.csv", ["a", "b c"])
 
 
 def test_accents_encodings_and_workbooks(tmp_path, capsys):
@@ -99,7 +98,7 @@ def test_accents_encodings_and_workbooks(tmp_path, capsys):
     np.savetxt(tmp_path / "numpy.txt", frame[["größe"] * 2], header="größe b", encoding="utf-8")
     for name in ("windows.csv", "mac.csv", "book.xlsx", "numpy.txt"):
         encoding = "cp1252" if name == "windows.csv" else None
-        found = read_columns(tmp_path / name, ["Größe"], None, encoding)
+        found = read_table(tmp_path / name, ["Größe"], encoding=encoding)
         assert found["Größe"].tolist() == [1.125, 2, 7]
         assert "Read 3 rows" in capsys.readouterr().err
 

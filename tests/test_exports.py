@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import slt_stan as slt
 from slt_stan.cli import main
-from slt_stan.cli.table_file import read_columns
 from slt_stan.dataset import Dataset
-from slt_stan.families import slips
+from slt_stan.families import summaries
+from tests.helpers import read_table
 
 HEADER = ["ResponseId", "StartDate", "Q1", "Q2", "Q3"]
 ITEMS = HEADER[2:]
@@ -57,13 +57,13 @@ def test_any_text_beside_the_numbers_leaves_them_alone(tmp_path_factory, texts, 
     for row, text in zip(rows, texts, strict=True):
         row.insert(place, text)
     path = saved(tmp_path_factory.getbasetemp() / "any.csv", rows, separator)
-    table = read_columns(path, ["a", "u"])
+    table = read_table(path, ["a", "u"])
     assert (table.to_numpy().tolist(), list(table.index)) == (values[:, :2].tolist(), [2, 3, 4])
 
 
 def test_a_line_break_in_a_header_shifts_nothing(tmp_path):
     (path := tmp_path / "t.csv").write_text('"Site\n(east, west)",a,u,depth\n1,2,3,4\n5,6,7,8\n')
-    assert cells(read_columns(path, ["site (east, west)", "a", "u"])) == [[1, 2, 3], [5, 6, 7]]
+    assert cells(read_table(path, ["site (east, west)", "a", "u"])) == [[1, 2, 3], [5, 6, 7]]
 
 
 @pytest.mark.parametrize(
@@ -78,18 +78,18 @@ def test_a_line_break_in_a_header_shifts_nothing(tmp_path):
 )
 def test_text_that_looks_like_something_else(tmp_path, text):
     (path := tmp_path / "t.csv").write_text(text)
-    assert cells(read_columns(path, "ab", texts="ab")) == [["yes", "no"], ["no", "yes"]]
+    assert cells(read_table(path, "ab", texts="ab")) == [["yes", "no"], ["no", "yes"]]
 
 
 def test_a_first_answer_in_brackets_is_no_unit(tmp_path):
     (path := tmp_path / "t.csv").write_text("a,b\n(none),(none)\nyes,no\n(none),no\n")
-    assert len(read_columns(path, "ab", texts="ab")) == 3
+    assert len(read_table(path, "ab", texts="ab")) == 3
 
 
 def test_ditto_marks_do_not_swallow_answers(tmp_path):
     (path := tmp_path / "t.csv").write_text('a,b,note\nyes,no,x\nno,yes,"\nyes,yes,"\nno,no,\n')
     with pytest.raises(slt.InputError, match="line 3 opens a quote"):
-        read_columns(path, "ab", texts="ab")
+        read_table(path, "ab", texts="ab")
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
@@ -123,39 +123,39 @@ def test_ditto_marks_do_not_swallow_answers(tmp_path):
     ],
 )
 def test_further_headings_are_no_people(tmp_path, capsys, rows, said, suffix):
-    assert cells(read_columns(saved(tmp_path / f"t{suffix}", rows), ITEMS, texts=ITEMS)) == ANSWERS
+    assert cells(read_table(saved(tmp_path / f"t{suffix}", rows), ITEMS, texts=ITEMS)) == ANSWERS
     assert said in capsys.readouterr().err
 
 
 def test_joined_files_of_numbers_with_their_byte_order_marks(tmp_path):
     (path := tmp_path / "t.csv").write_bytes('\ufeff"a",b\n1,2\n\ufeff"a",b\n3,5\n'.encode())
-    assert cells(read_columns(path, "ab")) == [[1, 2], [3, 5]]
+    assert cells(read_table(path, "ab")) == [[1, 2], [3, 5]]
     path.write_text("id,a,b\n1,1,2\nid,a,c\n2,3,5\n")
     with pytest.raises(slt.InputError, match="line 3 is another header, with 0 columns called 'b'"):
-        read_columns(path, "ab")
+        read_table(path, "ab")
 
 
 @pytest.mark.parametrize("names", ["ABC", "123"])
 def test_answers_that_spell_the_header_stay(tmp_path, names):
     rows = [[names[k] for k in row] for row in ((0, 1, 2), (0, 0, 1), (2, 1, 0), (1, 2, 2))]
     path = saved(tmp_path / "t.csv", [list(names), *rows])
-    assert len(read_columns(path, names, texts=names)) == 4
+    assert len(read_table(path, names, texts=names)) == 4
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 def test_error_cells_are_gaps_or_are_named(tmp_path, suffix):
     rows = [["a", "b", "c", "d"], ["x", 1, 2, "#DIV/0!"], ["#NULL!", "#N/A", 3, 1], ["y", 2, 7, 1]]
     path = saved(tmp_path / f"t{suffix}", [["#REF!"], *rows])
-    assert cells(read_columns(path, "abc", texts="ab")) == [["x", 1, 2], ["", "", 3], ["y", 2, 7]]
+    assert cells(read_table(path, "abc", texts="ab")) == [["x", 1, 2], ["", "", 3], ["y", 2, 7]]
     for texts in ("", "d"):
         with pytest.raises(slt.InputError, match="line 3, column 'd': '#DIV/0!' is a spreadsheet"):
-            read_columns(path, "cd", texts=texts)
-    assert cells(read_columns(path, "cd", texts="d", missing=["#DIV/0!"]))[0] == [2, ""]
+            read_table(path, "cd", texts=texts)
+    assert cells(read_table(path, "cd", texts="d", missing=["#DIV/0!"]))[0] == [2, ""]
 
 
 def test_answers_that_numpy_saved(tmp_path):
     np.savetxt(tmp_path / "t.txt", [[1, 0], [12, np.nan]], header="a b")
-    assert cells(read_columns(tmp_path / "t.txt", "ab", texts="ab")) == [[1, 0], [12, ""]]
+    assert cells(read_table(tmp_path / "t.txt", "ab", texts="ab")) == [[1, 0], [12, ""]]
 
 
 def test_such_exports_in_python():
@@ -184,7 +184,7 @@ def test_tick_boxes(tmp_path, marks, blank, has_id):
     ]
     rows = [[str(k)] * has_id + row for k, row in enumerate([ITEMS, *ticks])]
     path = saved(tmp_path / "t.csv", [*rows, *[[""] * 4] * has_id])
-    assert cells(read_columns(path, ITEMS, texts=ITEMS, boxes=ITEMS)) == ANSWERS
+    assert cells(read_table(path, ITEMS, texts=ITEMS, boxes=ITEMS)) == ANSWERS
 
 
 def test_the_command_offers_tick_boxes_and_reads_them_as_yes_and_no(tmp_path, capsys):
@@ -238,13 +238,13 @@ def grouped(frame, *statistics):
 def test_summaries_are_known_by_their_values(tmp_path, capsys, monkeypatch, frame, rows):
     monkeypatch.setenv("SLT_STAN_QUIET", "1")
     path = saved(tmp_path / "t.csv", [["id", "a", "b"], *rows])
-    assert cells(read_columns(path, "ab")) == cells(frame)
+    assert cells(read_table(path, "ab")) == cells(frame)
     assert f"Passed over {len(rows) - 24} row(s) that sum up" in capsys.readouterr().err
     if len(rows) > 29:
         return  # means in mid-table are only looked for where a label points to them
     bare = [row[1:] for row in rows]
     with pytest.raises(slt.InputError, match=r"is the (sum|mean|count) of other rows"):
-        read_columns(saved(path, [["a", "b"], *bare]), "ab")
+        read_table(saved(path, [["a", "b"], *bare]), "ab")
     assert "of other rows" in slt.NormalMixture(1).bind(Dataset({"y": bare})).doubts[0]
 
 
@@ -254,12 +254,12 @@ def test_observations_are_not_taken_for_summaries():
         shape = (n, width)
         for y in (*rng.poisson([[[0.3]], [[4]]], (2, *shape)), rng.normal(size=shape).round(1)):
             for rows in (y, np.sort(y, axis=0)):
-                assert slips.summaries(rows.astype(float)).names == {}
+                assert summaries.find_unlabelled(rows.astype(float)) == {}
 
 
 def test_average_may_be_a_common_answer(tmp_path):
     rows = zip(["good", "good", "average"] * 4, [1, 2, 3, 4, 1, 2, 0, 3, 5, 2, 2, 1], strict=True)
-    assert len(read_columns(saved(tmp_path / "t.csv", [["rating", "a"], *rows]), "a")) == 12
+    assert len(read_table(saved(tmp_path / "t.csv", [["rating", "a"], *rows]), "a")) == 12
 
 
 def ticked(yes, no):
@@ -278,21 +278,20 @@ def ticked(yes, no):
 )
 def test_a_row_with_no_tick_may_be_no_person(tmp_path, capsys, rows):
     path = saved(tmp_path / "t.csv", [["id", *ITEMS], *rows])
-    assert cells(read_columns(path, ITEMS, texts=ITEMS, boxes=ITEMS)) == ANSWERS
+    assert cells(read_table(path, ITEMS, texts=ITEMS, boxes=ITEMS)) == ANSWERS
     assert "Passed over" in capsys.readouterr().err
 
 
-def test_boxes_that_were_not_shown_or_not_used(tmp_path, capsys):
+def test_a_blank_among_written_noes_is_a_box_that_was_not_shown(tmp_path):
     rows = ticked(1, 0)
     rows[0][1] = ""
-    path = saved(tmp_path / "t.csv", [["id", *ITEMS], *rows, *([k, 0, 0, 0] for k in range(9, 30))])
-    assert cells(read_columns(path, ITEMS, texts=ITEMS, boxes=ITEMS))[0] == ["", "yes", "yes"]
-    assert "22 rows below line 8 have no tick" in capsys.readouterr().err
+    path = saved(tmp_path / "t.csv", [["id", *ITEMS], *rows])
+    assert cells(read_table(path, ITEMS, texts=ITEMS, boxes=ITEMS))[0] == ["", "yes", "yes"]
 
 
 def test_sas_codes_for_a_gap(tmp_path):
     (path := tmp_path / "t.csv").write_text("a,b\n1,._\n.Z,2\n2,._\n1,1\n2,._\n")
-    assert cells(read_columns(path, "ab", texts="ab"))[:3] == [[1, ""], ["", 2], [2, ""]]
+    assert cells(read_table(path, "ab", texts="ab"))[:3] == [[1, ""], ["", 2], [2, ""]]
     assert "'.Z'" in slt.LatentClass(1).bind(Dataset({"y": pd.read_csv(path)})).doubts[0]
 
 
@@ -302,7 +301,7 @@ def test_a_merged_cell_counts_for_each_person_that_it_spans(tmp_path):
     for span in ("B2:B4", "A5:A6", "B5:B6", "C5:C6"):
         book.active.merge_cells(span)
     book.save(path)
-    assert list(map("".join, cells(read_columns(path, "ab", texts="ab")))) == [
+    assert list(map("".join, cells(read_table(path, "ab", texts="ab")))) == [
         *("uv", "uw", "uv", "wu", "uu")
     ]
 
@@ -310,6 +309,6 @@ def test_a_merged_cell_counts_for_each_person_that_it_spans(tmp_path):
 @pytest.mark.parametrize("comment", ["# break", "#break", "#", "# one, two", "## a, b, c", "#x,"])
 def test_a_comment_among_the_rows(tmp_path, capsys, comment):
     (path := tmp_path / "t.csv").write_text(f"a,b\n#1 pick,u\nv,u\n{comment}\n#N/A,w\nv,w\n")
-    found = cells(read_columns(path, "ab", texts="ab"))
+    found = cells(read_table(path, "ab", texts="ab"))
     assert found == [["#1 pick", "u"], ["v", "u"], ["", "w"], ["v", "w"]]
     assert "line 4: a comment" in capsys.readouterr().err

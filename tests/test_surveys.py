@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import slt_stan as slt
 from slt_stan.cli import main
 from slt_stan.cli.common import as_flags
-from slt_stan.cli.table_file import read_columns
 from slt_stan.dataset import Dataset
+from tests.helpers import read_table
 
 SURVEY = "id,a,b\n1,Yes,1\n2,None,2\n3,,2\n4,Yes,\n"
 
@@ -26,7 +26,7 @@ SURVEY = "id,a,b\n1,Yes,1\n2,None,2\n3,,2\n4,Yes,\n"
 )
 def test_answers_as_people_save_them(tmp_path, text):
     (tmp_path / "t.csv").write_text(text)
-    table = read_columns(tmp_path / "t.csv", ["a", "b"], texts=["a", "b"])
+    table = read_table(tmp_path / "t.csv", ["a", "b"], texts=["a", "b"])
     assert table.astype(object).fillna(0).to_numpy().tolist() == [
         ["Yes", 1],
         ["None", 2],
@@ -46,7 +46,7 @@ def test_answers_as_people_save_them(tmp_path, text):
 def test_a_row_that_holds_no_answers_is_refused(tmp_path, row, complaint):
     (tmp_path / "t.csv").write_text(f"a,b,c\n{row}\n" + "yes,no,1\nno,yes,2\n" * 15)
     with pytest.raises(slt.InputError, match=complaint):
-        answers = read_columns(tmp_path / "t.csv", list("abc"), texts=list("abc"))
+        answers = read_table(tmp_path / "t.csv", list("abc"), texts=list("abc"))
         slt.LatentClass(1).bind(Dataset({"y": answers}))
 
 
@@ -122,10 +122,10 @@ def test_the_words_of_a_scale_keep_their_order():
 
 def test_declared_codes_are_gaps_and_all_gaps_in_numbers_are_listed(tmp_path):
     (path := tmp_path / "t.csv").write_text("a,b\n1,2\n-99.0,1\nSkip,-99\n2,-99\n")
-    table = read_columns(path, "ab", texts="ab", missing=["-99", "skip"])
+    table = read_table(path, "ab", texts="ab", missing=["-99", "skip"])
     assert table.fillna(0).T.to_dict("list") == {2: [1, 2], 3: [0, 1], 5: [2, 0]}
     with pytest.raises(slt.InputError, match=r"line 3, column 'a'.* 2 more rows have gaps: 4, 5"):
-        read_columns(path, "ab", missing=["-99", "skip"])
+        read_table(path, "ab", missing=["-99", "skip"])
 
 
 def test_the_only_sheet_with_the_columns_is_taken(tmp_path):
@@ -133,7 +133,7 @@ def test_the_only_sheet_with_the_columns_is_taken(tmp_path):
         with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
             for name, columns in sheets.items():
                 pd.DataFrame(columns).to_excel(book, sheet_name=name, index=False)
-        return read_columns(tmp_path / "t.xlsx", ["a"])["a"].tolist()
+        return read_table(tmp_path / "t.xlsx", ["a"])["a"].tolist()
 
     assert write(codebook={"item": [0]}, data={"a": [1, 5]}) == [1, 5]
     assert write(first={"a": [3, 4]}, second={"a": [1, 5]}) == [3, 4]
@@ -168,4 +168,4 @@ def test_the_command_names_remedies_by_its_own_flags():
 def test_an_accountants_negative_is_no_new_answer(tmp_path, cell):
     (tmp_path / "t.csv").write_text(f"a,b\n1,{cell}\n2,1\n1,{cell}\n")
     with pytest.raises(slt.InputError, match=r"line 2, column 'b'.*may be a negative number"):
-        read_columns(tmp_path / "t.csv", ["a", "b"], texts=["a", "b"])
+        read_table(tmp_path / "t.csv", ["a", "b"], texts=["a", "b"])

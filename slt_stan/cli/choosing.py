@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import slt_stan as slt
 from slt_stan.cli import sizes
@@ -36,11 +36,10 @@ def choose_size(args: Namespace) -> int:
     new_file, new_destination = getattr(args, "predict", None) or (None, None)
     outcomes = getattr(args, "outcome", [])
     sizes.require_writable(args, new_file, new_destination)
-    # Outcomes are read as they are written, like ids, so that they decide no row's fate.
-    data, kept = sizes.read(Namespace(**vars(args) | {"id": [*ids, *outcomes]}))
-    values = kept[outcomes].apply(lambda cells: _read_outcome(args, cells)) if outcomes else None
+    data, found = sizes.read(args, outcomes)
     if new_file:
-        new, new_ids = sizes.read(Namespace(**vars(args) | {"file": new_file, "weights": None}))
+        of_new = Namespace(**vars(args) | {"file": new_file, "weights": None})
+        new, found_new = sizes.read(of_new, like=found)
 
     options = pick_given(args, *args.settings, "seed", "sampler", *SAMPLER_FLAGS, *EVIDENCE_FLAGS)
     choice = slt.choose_size(getattr(slt, args.listed.name), data, args.sizes, **options)
@@ -68,12 +67,12 @@ def choose_size(args: Namespace) -> int:
         sizes.draw(args.plot, choice.table, clusters or loadings)
     if clusters:
         if destination:
-            sizes.write_memberships(destination, clusters.membership, kept[ids])
+            sizes.write_memberships(destination, clusters.membership, found.table[ids])
         if new_destination:
-            sizes.write_memberships(new_destination, clusters.predict(new), new_ids)
+            sizes.write_memberships(new_destination, clusters.predict(new), found_new.table[ids])
         reports["classification"] = clusters.classification
         if outcomes:
-            reports["outcome"] = clusters.outcome(values)
+            reports["outcome"] = clusters.outcome(found.table[outcomes])
         if getattr(args, "local_dependence", False):
             reports["local_dependence"] = clusters.local_dependence()
     if "covariates" in data and choice.size > 1:
@@ -100,18 +99,6 @@ def _warn_of_more(warnings: Iterable[str], table: "pd.DataFrame") -> list[str]:
     more = drop_printed(warnings, table)
     warn(more)
     return more
-
-
-def _read_outcome(args: Namespace, cells: "pd.Series") -> Any:
-    """Return an outcome's cells as numbers if they are numbers, and else as words."""
-    from slt_stan.cli.cells import Numbers, numbers_or_words, without
-
-    numbers = Numbers(args.file, ";", args.decimal)  # as strict about 1.234 as with semicolons
-    values = numbers_or_words(
-        args.file, without(args.missing, cells.to_frame()).iloc[:, 0], numbers
-    )
-    numbers.require_no_doubt()
-    return values
 
 
 def _print_reports(reports: dict[str, "pd.DataFrame"]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import slt_stan as slt
+from slt_stan import storage
 from slt_stan.cli.choosing import choose_size as choose_size
 from slt_stan.cli.common import SAMPLER_FLAGS, pick_given, print_json, print_ranking, warn
 from slt_stan.cli.programs import compare as compare
@@ -41,7 +42,7 @@ def doctor(args: Namespace) -> int:
 def reproduce(args: Namespace) -> int:
     """Run one of Watanabe's experiments, and return the exit code."""
     if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(args.out)
     options = {"seed": 1, **pick_given(args, "seed", *SAMPLER_FLAGS)}
     if args.experiment == "wbic":
         _reproduce_wbic(args, options)

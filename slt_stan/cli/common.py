@@ -4,10 +4,13 @@ import json
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from slt_stan import storage
 from slt_stan.report import format_warning
+from slt_stan.results import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +24,7 @@ SAMPLER_FLAGS = (
     "max_treedepth",
 )
 EVIDENCE_FLAGS = ("method", "fraction", "precision", "max_draws")
+FIGURES = (".png", ".pdf", ".svg")
 
 _KEYWORD = re.compile(
     r"\b(fraction|method|sampler|engine|criterion|covariance|noise_prior|whiten|bias)="
@@ -83,3 +87,13 @@ def print_ranking(args: Namespace, table: "pd.DataFrame", title: str, unit: str)
         table.index.name = unit
         print(title, table.without_warnings(), sep="\n")
     warn(table.notes())
+
+
+def require_output(flag: str, path: Path, suffixes: Sequence[str]) -> None:
+    """Raise unless a file of one of these kinds can be written at the path."""
+    if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() not in suffixes:
+        raise InputError(
+            f"{flag} needs a file in an existing folder, ending in {' or '.join(suffixes)}; "
+            f"got {path}."
+        )
+    storage.require_writable(path)

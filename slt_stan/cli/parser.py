@@ -202,7 +202,18 @@ def _add_loadings(family: argparse.ArgumentParser) -> None:
 def _add_file_format(family: argparse.ArgumentParser) -> None:
     """Add the flags that say how the table's file is written."""
     family.add_argument(
-        "--missing", nargs="+", default=[], metavar="CODE", help="what marks a gap, such as -99"
+        "--missing",
+        nargs="+",
+        default=[],
+        metavar="CODE",
+        help="what marks a gap, such as -99 or, in one column, age=99",
+    )
+    family.add_argument(
+        "--keep",
+        nargs="+",
+        default=[],
+        metavar="CODE",
+        help="numbers that look like such codes, and are real",
     )
     family.add_argument(
         "--decimal", choices=[".", ","], help="the decimal mark, where the file leaves doubt"

@@ -11,10 +11,12 @@ import slt_stan as slt
 from slt_stan.arguments import seed_or_random
 from slt_stan.cli.common import (
     EVIDENCE_FLAGS,
+    FIGURES,
     SAMPLER_FLAGS,
     pick_given,
     print_json,
     print_ranking,
+    require_output,
     to_json_rows,
     warn,
 )
@@ -27,6 +29,12 @@ def _load_model(args: Namespace) -> "slt.StanModel":
     """Return the user's program as a model, under any hypotheses."""
     model = slt.StanModel(args.program, observed=args.observed, **pick_given(args, *_OVERRIDES))
     return model.given(*args.given)
+
+
+def _require_plot_file(path: Path | None) -> None:
+    """Raise, before anything is fitted, if a figure is asked for and could not be saved."""
+    if path:
+        require_output("--plot", path.expanduser(), FIGURES)
 
 
 def _save_plot(draw: Callable[..., Any], result: Any, path: Path) -> None:
@@ -90,6 +98,7 @@ def fit(args: Namespace) -> int:
 
 def llc(args: Namespace) -> int:
     """Print a program's local learning coefficients, and return the exit code."""
+    _require_plot_file(args.plot)
     model = _load_model(args)
     where = {key: _group_files(files) for key, files in pick_given(args, "at", "start").items()}
     table = slt.llc(
@@ -112,6 +121,7 @@ def llc(args: Namespace) -> int:
 
 def inclusion(args: Namespace) -> int:
     """Print a Bayes factor for each term of a program, and return the exit code."""
+    _require_plot_file(args.plot)
     named = (text.rpartition("=") for text in args.terms)
     terms = {name or parts: parts.split("+") for name, _, parts in named}
     if len(terms) < len(args.terms):

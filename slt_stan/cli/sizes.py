@@ -1,6 +1,7 @@
 """`slt-stan select`: from a table in a file to a size, and to the clusters of that size."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,16 +9,20 @@ import slt_stan as slt
 from slt_stan import progress
 from slt_stan.cli.common import (
     EVIDENCE_FLAGS,
+    FIGURES,
     SAMPLER_FLAGS,
     drop_printed,
     pick_given,
     print_ranking,
+    require_output,
     warn,
 )
 from slt_stan.results import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from slt_stan.tables import Read
 
 _MOST_DEFAULT_SIZES = 10  # beyond the first, when --sizes is not given
 NO_LOADINGS = "The chosen model has no factors, so no loadings were written."
@@ -28,7 +33,7 @@ def select(args: Namespace) -> int:
     command = args.listed.command
     destination = getattr(args, "clusters", None)
     require_writable(args)
-    data, ids = read(args)
+    data, found = read(args)
     sizes = command.sizes(len(getattr(args, "x", [])), len(args.y))[: _MOST_DEFAULT_SIZES + 1]
     family = getattr(slt, args.listed.name)
     settings = pick_given(args, *args.settings)
@@ -53,7 +58,7 @@ def select(args: Namespace) -> int:
     elif getattr(args, "loadings", None):
         warn([NO_LOADINGS])
     if destination and structure:
-        write_memberships(destination, structure.membership, ids)
+        write_memberships(destination, structure.membership, found.table[args.id])
     if args.plot:
         draw(args.plot, table, structure)
     return 0
@@ -66,37 +71,46 @@ def describe(data: dict[str, Any]) -> str:
     return f"{len(data['y'])} observations"
 
 
-def read(args: Namespace) -> tuple[dict[str, Any], "pd.DataFrame"]:
-    """Return the data in the file, and the columns that name their rows."""
-    from slt_stan.cli.table_file import read_columns
+def read(
+    args: Namespace, outcomes: Sequence[str] = (), like: "Read | None" = None
+) -> tuple[dict[str, Any], "Read"]:
+    """Return the data in the file, and all that was read. Its tick boxes are `like` another's."""
+    from slt_stan.families import missing_codes
+    from slt_stan.tables import Columns, Format, read_columns
 
     command = args.listed.command
-    inputs, ids = getattr(args, "x", []), getattr(args, "id", [])
+    inputs = getattr(args, "x", [])
     extras = {key: names for key in command.extras if (names := getattr(args, key))}
-    covariates = extras.get("covariates", [])
     kinds = _read_kinds(args)
-    single = {key: name for key, name in extras.items() if key != "covariates"}
     answers = [name for name in args.y if kinds[name] == "categorical"]
+    measured = [name for name in args.y if name not in answers]
     boxes = [name for name in _read_tick_boxes(args) if name in answers]
-    sequence = [single["sequence"]] if "sequence" in single else []
-    frame = read_columns(
-        args.file,
-        [*inputs, *args.y, *single.values(), *covariates],
-        args.decimal,
-        args.encoding,
-        [*answers, *sequence],
-        ids,
-        args.missing,
-        boxes,
-        items=list(args.y) if command.allows_missing else [],
-        either=covariates,
-        weights=single.get("weights"),
+    scales = measured if args.listed.name == "FactorModel" else []
+
+    def named(*keys: str) -> list[str]:
+        return [extras[key] for key in keys if key in extras]
+
+    columns = Columns(
+        numbers=[*inputs, *([] if scales else measured), *named("weights", "exposure")],
+        scales=scales,
+        answers=[*(name for name in answers if name not in boxes), *named("sequence")],
+        boxes=boxes,
+        either=extras.get("covariates", []),
+        outcomes=outcomes,
+        ids=getattr(args, "id", []),
+        y=args.y,
+        allows_gaps=command.allows_missing,
         is_series="sequence" in command.extras,
+        weights=extras.get("weights"),
+        options=like.options if like else None,
     )
-    data = {"y": frame[args.y]}
+    given = Format(args.decimal, args.encoding, args.missing, args.keep)
+    found = read_columns(args.file, columns, given)
+    data = {"y": found.table[found.y]}
+    data["y"].attrs[missing_codes.SETTLED] = True
     if inputs:
-        data["x"] = frame[inputs]
-    return data | {key: frame[names] for key, names in extras.items()}, frame[ids]
+        data["x"] = found.table[inputs]
+    return data | {key: found.table[names] for key, names in extras.items()}, found
 
 
 def _read_kinds(args: Namespace) -> dict[str, str]:
@@ -114,7 +128,7 @@ def _read_kinds(args: Namespace) -> dict[str, str]:
 
 def _read_tick_boxes(args: Namespace) -> list[str]:
     """Return the items that are tick boxes, in which a blank means no."""
-    from slt_stan.cli.records import key
+    from slt_stan.tables.sheet import key
 
     named = getattr(args, "tick_boxes", None)
     if named is None:
@@ -138,17 +152,13 @@ def require_writable(
         ("--clusters", memberships, tables),
         ("--predict", predictions, tables),
         ("--loadings", getattr(args, "loadings", None), tables),
-        ("--plot", args.plot, (".png", ".pdf", ".svg")),
+        ("--plot", args.plot, FIGURES),
     ):
         if path is None:
             continue
         if path.resolve() in taken:
             raise InputError(f"{flag} would overwrite {path}. Name another file.")
-        if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() not in kinds:
-            raise InputError(
-                f"{flag} needs a file in an existing folder, ending in {' or '.join(kinds)}; "
-                f"got {path}."
-            )
+        require_output(flag, path, kinds)
         taken.append(path.resolve())
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from slt_stan import storage
-from slt_stan.cli.cells import NUMBER
 from slt_stan.report import printable
+from slt_stan.tables.cells import NUMBER
 
 
 def write(path: Path, table: pd.DataFrame) -> None:

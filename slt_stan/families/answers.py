@@ -23,7 +23,7 @@ from slt_stan.dataset import (
     is_spreadsheet_error,
 )
 from slt_stan.doubts import Code, Doubt, Doubts
-from slt_stan.families import slips
+from slt_stan.families import missing_codes, scales, slips
 from slt_stan.results import InputError
 
 MAX_LEVELS = 50
@@ -32,19 +32,9 @@ LEVELS = "y_levels"
 # The key of y with its rows of weight 0, whose answers count as possible ones.
 EVERY_ROW = "y_every_row"
 _FEWEST_FOR_LONE = 20  # rows, from which an answer that nobody else gave stands out
-_RARE = 0.03  # a chance below which a row's lone answers are no accident
-_VERY_RARE = _RARE / 10  # likewise, for rows that never repeat
-_FAR = 3  # a code for a missing answer lies further than this from the points of a scale
+_VERY_RARE = 0.003  # a chance below which rows that never repeat are no accident
 _MOST_NAMED = 10  # rows in a message
 _FEWEST_FOR_COPIES = 25  # of an item's rarer answers; with fewer, two may agree by chance
-_SCALES = (  # whose words are kept in order; others go by the alphabet
-    "strongly disagree, disagree, somewhat disagree, slightly disagree, neither, neutral, "
-    "undecided, neither agree nor disagree, slightly agree, somewhat agree, agree, strongly agree",
-    "never, almost never, rarely, seldom, occasionally, sometimes, often, very often, usually, "
-    "almost always, always",
-    "very dissatisfied, dissatisfied, neutral, satisfied, very satisfied",
-    "none, very low, low, mild, medium, moderate, high, severe, very high",
-)
 
 Level = int | str
 
@@ -75,9 +65,10 @@ class Answers:
         pairs = zip(order, self.levels, strict=True)
         return np.column_stack([_encode(frame.iloc[:, k], levels) for k, levels in pairs])
 
-    def find_doubts(self) -> Doubts:
+    def find_doubts(self, data: Dataset) -> Doubts:
         """Return doubts about numbers that may stand for no answer, and about copied items."""
-        return (*self._doubt_codes(), *self._doubt_copies())
+        of_codes = () if missing_codes.are_settled(data["y"]) else self._doubt_codes()
+        return (*of_codes, *self._doubt_copies())
 
     def doubt_patterns(self) -> Doubts:
         """Return a doubt if the rows seem to be those of a frequency table.
@@ -122,8 +113,8 @@ class Answers:
 
     def _doubt_codes(self) -> Doubts:
         """Return a doubt if a number seems to mark missing answers, as in many survey files."""
-        suspects = map(_find_code_for_missing, self.levels)
-        codes = {k: code for k, code in enumerate(suspects) if code}
+        suspects = map(_list_codes_for_missing, self.codes.values.T, self.levels)
+        codes = {k: ", ".join(own) for k, own in enumerate(suspects) if own}
         if not codes:
             return ()
         return (
@@ -131,8 +122,7 @@ class Answers:
                 Code.MISSING_VALUE_CODE,
                 f"{slips.columns_named(self.codes, list(codes))} has the answer "
                 f"{next(iter(codes.values()))}, far from its others. If that stands for a missing "
-                "answer, leave those cells empty (on the command line, --missing). If not, give "
-                "that answer a name in words.",
+                "answer, leave those cells empty. If not, give that answer a name in words.",
             ),
         )
 
@@ -207,11 +197,8 @@ def _find_headings(codes: Array, levels: Sequence[Sequence[Level]]) -> Array:
     is_odd: Array = (lone == (codes >= 0).sum(axis=1)) & (lone > 1)
     if len(codes) >= _FEWEST_FOR_LONE:
         return is_odd
-    # Among few people, the others show how often an answer is lone by chance.
-    rates = (is_lone[~is_odd].sum(axis=0) + 1) / ((~is_odd).sum() + 1)
-    chance = np.where(is_lone, rates, 1).prod(axis=1)
-    is_leading = np.logical_and.accumulate(is_odd)
-    return np.asarray(is_odd & (chance * np.where(is_leading, 1, len(codes)) < _RARE))
+    # Among few people such a row may be chance, unless it leads and no other row has a lone answer.
+    return np.asarray(np.logical_and.accumulate(is_odd) & (~is_odd).any() & ~is_lone[~is_odd].any())
 
 
 def _find_repeated_headers(codes: Table, levels: Sequence[Sequence[Level]]) -> Array:
@@ -232,24 +219,14 @@ def _is_name(level: Level, column: object) -> bool:
     return not text.isdigit() and text == str(column).strip().casefold()
 
 
-def _find_code_for_missing(levels: Sequence[Level]) -> Level | None:
-    """Return the level of an item that seems to mark a missing answer, if any.
-
-    That is a number far from the others, the only number among words, or a mark of SAS's.
-    """
+def _list_codes_for_missing(codes: Array, levels: Sequence[Level]) -> list[str]:
+    """Return the levels of an item that seem to mark a missing answer: numbers, or SAS's marks."""
     dotted = [level for level in levels if str(level).startswith(".")]
     if 0 < len(dotted) < len(levels) and all(str(v).lower() in SAS_GAP_MARKS for v in dotted):
-        return repr(dotted[0])
-    numerals = [str(level) for level in levels if re.fullmatch(r"-?[0-9]{1,9}", str(level))]
-    if len(numerals) == len(levels) and isinstance(levels[0], str):
-        return None  # they were made text on purpose
-    whole = set(map(int, numerals))
-    others = whole.difference(slips.CODES_FOR_MISSING)
-    for code in sorted(whole - others):
-        is_far = all(abs(level - code) > _FAR for level in others)
-        if is_far and len(levels) > len(whole - others):
-            return code
-    return None
+        return [repr(dotted[0])]
+    if all(isinstance(level, str) and re.fullmatch(r"-?[0-9]+", level) for level in levels):
+        return []  # they were made text on purpose
+    return list(map(str, missing_codes.among_answers(pd.Series(levels).iloc[codes[codes >= 0]])))
 
 
 def _store_levels(levels: Sequence[Level]) -> Sequence[Level]:
@@ -333,13 +310,9 @@ def _require_one_spelling(item: pd.Series, levels: list[Level]) -> None:
 
 
 def _sort_levels(levels: list[Level]) -> list[Level]:
-    """Return the levels sorted: numbers, then the words of a known scale, then other text."""
-    scales = (scale.split(", ") for scale in _SCALES)
-    words = max(scales, key=lambda scale: sum(str(level).casefold() in scale for level in levels))
-    place = {word: k for k, word in enumerate(words)}
-    return sorted(
-        levels, key=lambda v: (isinstance(v, str), place.get(str(v).casefold(), len(place)), v)
-    )
+    """Return the levels sorted: numbers, then the answers of a scale, then other text."""
+    scores = scales.score([level for level in levels if isinstance(level, str)])
+    return sorted(levels, key=lambda v: (isinstance(v, str), scores.get(str(v), math.inf), v))
 
 
 def _make_plain(values: Any, is_declared: bool) -> list[Any]:
@@ -356,8 +329,11 @@ def _encode(item: pd.Series, levels: Sequence[Level]) -> Array:
     """Return each answer's place among the levels, or −1 where it is missing."""
     codes, seen = item.factorize()
     is_text = isinstance(item.dtype, pd.CategoricalDtype) and isinstance(levels[0], str)
-    places = {None: -1} | {level: place for place, level in enumerate(levels)}
-    given = [_read_level(str(value) if is_text else value, item) for value in seen]
+    # A new table may hold only those answers of an item that are numbers.
+    places: dict[Level | None, int] = {None: -1}
+    places |= {str(level): place for place, level in enumerate(levels)}
+    read = (_read_level(str(value) if is_text else value, item) for value in seen)
+    given = [level if level is None else str(level) for level in read]
     unknown = [level for level in given if level not in places]
     if unknown:
         raise InputError(

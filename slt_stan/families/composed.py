@@ -5,6 +5,7 @@ a Markov chain. The items say what a class makes of each column.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -375,7 +376,7 @@ def _find_doubts(parts: dict[str, Dataset]) -> Doubts:
     for kind, part in parts.items():
         if kind == CATEGORICAL:
             answered = Answers.of(part)
-            doubts += part.remember("doubts", answered.find_doubts)
+            doubts += part.remember("doubts", functools.partial(answered.find_doubts, part))
             if len(parts) == 1 and "weights" not in part:
                 doubts += part.remember("table", answered.doubt_patterns)
         else:

@@ -1,0 +1,55 @@
+"""The order of answers that are words: those of common English scales, and numbered ones."""
+
+import re
+from collections.abc import Collection, Sequence
+
+SIGNS = ("---", "--", "-", "-/+", "+/-", "+-", "±", "0", "o", "+", "++", "+++", "++++")
+_WORDS = (
+    "completely disagree, totally disagree, strongly disagree, disagree strongly, disagree, "
+    "moderately disagree, somewhat disagree, slightly disagree, disagree a little, neither, "
+    "neutral, undecided, neither agree nor disagree, neither disagree nor agree, agree a little, "
+    "slightly agree, somewhat agree, moderately agree, agree, agree strongly, strongly agree, "
+    "totally agree, completely agree",
+    "never, almost never, very rarely, rarely, seldom, occasionally, sometimes, often, frequently, "
+    "very often, usually, most of the time, almost always, always",
+    "extremely dissatisfied, very dissatisfied, dissatisfied, somewhat dissatisfied, neutral, "
+    "neither satisfied nor dissatisfied, somewhat satisfied, satisfied, very satisfied, "
+    "extremely satisfied",
+    "extremely unlikely, very unlikely, unlikely, somewhat unlikely, neutral, "
+    "neither likely nor unlikely, somewhat likely, likely, very likely, extremely likely",
+    "none, very low, low, mild, medium, moderate, high, severe, very high, very severe",
+    "very poor, poor, fair, average, good, very good, excellent",
+    "not at all, slightly, a little, a little bit, somewhat, moderately, quite a bit, very, "
+    "very much, extremely",
+    "not at all, several days, more than half the days, nearly every day",
+    "no, yes",
+    "false, true",
+)
+_SCALES = (*(words.split(", ") for words in _WORDS), list(SIGNS))
+# As in "(2)", "(1) never", "1 - Never", "1. Never" and "Never (1)". Not "12 kg", or "1 - 2 days".
+_NUMBERED = re.compile(
+    r"\((-?\d+)\)(?: ?[^\W\d].*)?|(-?\d+) ?[-=.:)] ?[^\W\d].*|[^\W\d].* [(\[](-?\d+)[)\]]"
+)
+
+
+def find_number(answer: str) -> int | None:
+    """Return the number of an answer such as "1 - Never", or None if it has none."""
+    match = _NUMBERED.fullmatch(answer)
+    return int(match[match.lastindex or 0]) if match else None
+
+
+def score(answers: Sequence[str], in_use: Collection[str] = ()) -> dict[str, int]:
+    """Return the scores of those answers that have one: their numbers, or their ranks on a scale.
+
+    Words that are `in_use` for other items take a rank too, so that all items are scored alike.
+    """
+    numbers = {
+        answer: int(answer) if re.fullmatch(r"-?[0-9]{1,9}", answer) else find_number(answer)
+        for answer in answers
+    }
+    numbered = {answer: number for answer, number in numbers.items() if number is not None}
+    scale = max(_SCALES, key=lambda words: sum(answer.casefold() in words for answer in answers))
+    used = {answer.casefold() for answer in (*answers, *in_use)}
+    ranks = {word: rank for rank, word in enumerate((w for w in scale if w in used), 1)}
+    ranked = {answer: ranks[answer.casefold()] for answer in answers if answer.casefold() in ranks}
+    return max(numbered, ranked, key=len)
