@@ -92,6 +92,7 @@ def test_marks_and_signs_are_answers_and_a_lone_dash_is_a_gap(write):
         (["987", "1.038"], ".", [987, 1.038]),
         (["987", "1,038"], ".", [987, 1038]),
         (["1,70", "1,625"], None, [1.7, 1.625]),
+        (["1,70", "1.62"], None, [1.7, 1.62]),
         (["1.125", "2.250"], None, [1.125, 2.25]),
         (["1,234.5", "2,000", "12"], None, [1234.5, 2000, 12]),
         (["1.234.567", "2.000"], None, [1234567, 2000]),
@@ -124,7 +125,14 @@ def test_a_quoted_comment_may_look_like_a_row(write, capsys):
 
 @pytest.mark.parametrize(
     ("low", "high", "codes"),
-    [(0, 10, [77, 88, 99]), (1, 5, [8, 9]), (1, 7, [9]), (-3, 3, [-9, -8]), (1, 4, [-1, 98])],
+    [
+        (0, 10, [77, 88, 99]),
+        (1, 5, [8, 9]),
+        (1, 7, [9]),
+        (-3, 3, [-9, -8]),
+        (1, 4, [-1, 98]),
+        (0, 10, [-1]),
+    ],
 )
 def test_codes_for_a_gap_are_settled_before_any_fit(write, low, high, codes):
     rng = np.random.default_rng(1)
@@ -133,12 +141,40 @@ def test_codes_for_a_gap_are_settled_before_any_fit(write, low, high, codes):
     coded = clean.mask(is_coded, rng.choice(codes, clean.shape))
     path, flags = write(coded), list(map(str, codes))
     for role in ("texts", "scales"):
-        with pytest.raises(slt.InputError, match=f"--missing {' '.join(flags)} or"):
+        with pytest.raises(slt.InputError, match=f"--missing {' '.join(flags)}\\."):
             read_table(path, "abc", **{role: "abc"})
     found = read_table(path, "abc", scales="abc", missing=flags)
     assert np.array_equal(found, clean.mask(is_coded), equal_nan=True)
     assert np.array_equal(read_table(path, "abc", scales="abc", keep=flags), coded)
     assert "far from" in slt.FactorModel(1).bind(Dataset({"y": coded})).doubts[0]
+
+
+def test_a_rare_code_is_found_with_those_of_other_items_and_a_real_value_is_spared(write):
+    frame = SCORES.assign(d=np.arange(60) % 11)
+    frame.loc[:1, ["a", "b", "c"]] = [[8, 9, 8], [9, 9, 8]]
+    with pytest.raises(slt.InputError, match=r"--missing a=8 c=8 a=9 b=9\."):
+        read_table(write(frame), "abcd", scales="abcd")
+
+
+def test_a_numbered_refusal_is_no_score(write):
+    path = write(worded(["1 - Never", "2", "3", "4 - Always", "5 - Not applicable"]))
+    with pytest.raises(slt.InputError, match=r"--missing 5\."):
+        read_table(path, "abc", scales="abc")
+    assert read_table(path, "abc", scales="abc", missing=["5"]).max(axis=None) == 4
+
+
+def test_a_dash_is_an_answer_wherever_the_other_answers_or_the_user_say_so(write):
+    path = write("a,b,c,d\n-,--,+,1\n1+,0,-,-\n2+,-,0,2\n1+,0,0,2\n")
+    table = read_table(path, "abcd", texts="abcd", keep=["d=-"])
+    assert table.notna().all(axis=None)
+    scores = read_table(path, "abc", scales="abc")
+    assert (scores["a"].rank().tolist(), column(scores, "b")) == ([1, 2.5, 4, 2.5], [1, 3, 2, 3])
+
+
+def test_words_below_a_column_of_ids_are_no_person(write):
+    rows = SCORES.assign(id=[*range(59), "% agree"])
+    with pytest.raises(slt.InputError, match="line 61 is labelled '% agree'"):
+        read_table(write(rows), "abc", texts="abc")
 
 
 def test_a_code_may_be_for_one_column(write):

@@ -137,7 +137,9 @@ def _add_select(
         actions = [family.add_argument(flag, **kwargs) for flag, kwargs in command.flags.items()]
         settings = [action.dest for action in actions]
         family.set_defaults(listed=listed, settings=settings)
-        family.add_argument("file", type=Path, metavar="FILE", help="a CSV or .xlsx file")
+        family.add_argument(
+            "file", type=Path, metavar="FILE", help="a CSV, .xlsx, .sav or .dta file"
+        )
         family.add_argument("--y", nargs="+", required=True, metavar="COL", help="observed columns")
         family.add_argument("--sizes", type=_parse_sizes, help="such as 0-3 or 1,2,5")
         if not chooses:

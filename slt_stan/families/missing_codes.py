@@ -13,8 +13,13 @@ from slt_stan.families import scales
 SETTLED = "has_no_missing_codes"
 _LONG = (66, 77, 88, 666, 777, 888, 6666, 7777, 8888, 77777, 88888)
 _NINES = tuple(10**digits - k for digits in range(2, 8) for k in range(1, 5))  # 96 to 99, 996 …
-_HIGH = (7, 8, 9, *_LONG, *_NINES)
-_LOW = tuple(-code for code in (*range(1, 10), *_LONG, *_NINES))
+_DECIMAL = (99.9, 99.99, 999.9, 999.99, 9999.9, 9999.99)
+_HIGH = (7, 8, 9, *_LONG, *_NINES, *_DECIMAL)
+_LOW = tuple(-code for code in (*range(1, 10), *_LONG, *_NINES, *_DECIMAL))
+# No scale runs from −1 or −2 to so far above 0, though no gap sets those codes apart.
+_RATINGS_WITH_CODES = [
+    [*range(low, high + 1)] for low, high in ((-1, 4), (-1, 5), (-1, 6), (-1, 10), (-2, 10))
+]
 _FAR = 7  # at least; a count of 9 among small ones is common enough
 _MANY_CODED, _MANY_AT_THE_EDGE, _FEWEST_FOR_FAR = 5, 25, 20  # cells
 
@@ -24,7 +29,7 @@ def are_settled(y: Any) -> bool:
     return SETTLED in getattr(y, "attrs", {})
 
 
-def among_numbers(values: Array) -> list[int]:
+def among_numbers(values: Array) -> list[float]:
     """Return the customary codes that lie beyond a gap, at either end of a column's values."""
     seen, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     if np.array_equal(seen, -seen[::-1]) and len(seen) and seen[-1] <= _FAR:  # as in −2, −1, 1, 2
@@ -36,10 +41,25 @@ def among_numbers(values: Array) -> list[int]:
     below = _find_beyond_gap(-seen[is_rest][::-1], counts[is_rest][::-1], is_low[is_rest][::-1])
     if len(below) and below[0] > 1 and 2 - below[0] in seen:  # signed values may well skip one
         below = below[:0]
-    return sorted(map(int, (*above, *-below)))
+    rest = seen[is_rest].tolist()
+    if rest in _RATINGS_WITH_CODES and not len(below):
+        below = -seen[seen < 0]
+    return sorted(int(code) if code % 1 == 0 else float(code) for code in (*above, *-below))
 
 
-def among_answers(answers: pd.Series) -> list[int]:
+def among_items(items: pd.DataFrame) -> dict[str, list[float]]:
+    """Return each column's codes. Items of one range are also judged together, for rare ones."""
+    found = {name: among_answers(own) for name, own in items.items()}
+    numbers = items.select_dtypes("number")
+    plain = numbers.mask(numbers.isin((*_HIGH, *_LOW)))
+    for _, scale in numbers.columns.to_series().groupby([plain.min(), plain.max()]):
+        codes = among_numbers(numbers[scale].to_numpy(float).ravel())
+        for name in scale:
+            found[name] = sorted({*found[name], *(c for c in codes if (numbers[name] == c).any())})
+    return found
+
+
+def among_answers(answers: pd.Series) -> list[float]:
     """Return the codes among answers, which may be words: there, any bare code stands out."""
     if answers.dtype.kind in "iuf":
         return among_numbers(answers.to_numpy(float, na_value=np.nan))

@@ -10,8 +10,9 @@ _WORDS = (
     "neutral, undecided, neither agree nor disagree, neither disagree nor agree, agree a little, "
     "slightly agree, somewhat agree, moderately agree, agree, agree strongly, strongly agree, "
     "totally agree, completely agree",
-    "never, almost never, very rarely, rarely, seldom, occasionally, sometimes, often, frequently, "
-    "very often, usually, most of the time, almost always, always",
+    "never, almost never, very rarely, rarely, seldom, occasionally, sometimes, "
+    "about half the time, often, frequently, very often, usually, most of the time, "
+    "almost always, always",
     "extremely dissatisfied, very dissatisfied, dissatisfied, somewhat dissatisfied, neutral, "
     "neither satisfied nor dissatisfied, somewhat satisfied, satisfied, very satisfied, "
     "extremely satisfied",
@@ -22,6 +23,7 @@ _WORDS = (
     "not at all, slightly, a little, a little bit, somewhat, moderately, quite a bit, very, "
     "very much, extremely",
     "not at all, several days, more than half the days, nearly every day",
+    "-, negative, trace, 1+, 2+, 3+, 4+",
     "no, yes",
     "false, true",
 )
@@ -30,6 +32,16 @@ _SCALES = (*(words.split(", ") for words in _WORDS), list(SIGNS))
 _NUMBERED = re.compile(
     r"\((-?\d+)\)(?: ?[^\W\d].*)?|(-?\d+) ?[-=.:)] ?[^\W\d].*|[^\W\d].* [(\[](-?\d+)[)\]]"
 )
+_NO_ANSWER = re.compile(
+    r"\b(do(n.?t| not) know|refus|not applicable|does not apply|no answer|not (asked|stated)|"
+    r"prefer not|missing|n/a\b|keine angabe|wei(ß|ss) nicht)",
+    re.IGNORECASE,
+)
+
+
+def is_no_answer(answer: str) -> bool:
+    """Tell whether an answer, such as "6 - Not applicable", has no place on its scale."""
+    return bool(_NO_ANSWER.search(answer))
 
 
 def find_number(answer: str) -> int | None:
@@ -47,6 +59,9 @@ def score(answers: Sequence[str], in_use: Collection[str] = ()) -> dict[str, int
         answer: int(answer) if re.fullmatch(r"-?[0-9]{1,9}", answer) else find_number(answer)
         for answer in answers
     }
+    highest = max(filter(None, numbers.values()), default=0)
+    if f"{highest + 1}+" in numbers:  # as in 0, 1, 2, 3+
+        numbers[f"{highest + 1}+"] = highest + 1
     numbered = {answer: number for answer, number in numbers.items() if number is not None}
     scale = max(_SCALES, key=lambda words: sum(answer.casefold() in words for answer in answers))
     used = {answer.casefold() for answer in (*answers, *in_use)}

@@ -16,21 +16,26 @@ _MOST_STRAYS = 2  # cells of text among whole numbers, which are then taken for 
 
 
 def have_signs(columns: Iterable[pd.Series]) -> bool:
-    """Tell whether any of these columns has an answer such as + or ++."""
-    answers = {tidy(cell) for cells in columns for cell in cells.unique()}
-    return any(answer in scales.SIGNS and "+" in answer for answer in answers)
+    """Tell whether any of these columns has answers such as + and ++."""
+    return any(_is_of_signs(cells, False) for cells in columns)
 
 
-def read(cells: pd.Series, *, has_signs: bool = False) -> pd.Series:
+def _is_of_signs(cells: pd.Series, has_signs: bool) -> bool:
+    """Tell whether a column holds signs, or grades from 1+ up, so that a dash is an answer."""
+    others = {tidy(cell).casefold() for cell in cells.unique()} - GAPS - {"0", "o", "trace"}
+    if not others:
+        return has_signs
+    return not others.isdisjoint(("+", "++")) or all(re.search("[+±]", text) for text in others)
+
+
+def read(cells: pd.Series, *, has_signs: bool = False, keeps_dashes: bool = False) -> pd.Series:
     """Return whole numbers if all are, and otherwise text, each answer spelt as it first is.
 
-    With `has_signs`, a dash among signs is an answer and not a gap.
+    A dash is a gap, unless the column holds signs. With `has_signs`, other columns do.
     """
     require_no_error(cells)
     texts = {cell: tidy(cell) for cell in cells.unique()}
-    others = {text.casefold() for text in texts.values()} - GAPS
-    is_of_signs = "+" in others or (has_signs and others <= set(scales.SIGNS))
-    gaps = GAPS - set(DASHES) if is_of_signs else GAPS
+    gaps = GAPS - set(DASHES) if keeps_dashes or _is_of_signs(cells, has_signs) else GAPS
     spellings: dict[str, str] = {}
     found: dict[str, str | float] = {}
     for cell, text in texts.items():
@@ -68,7 +73,9 @@ def score(columns: Mapping[str, pd.Series], notes: list[str]) -> dict[str, pd.Se
     words = {
         name: read(cells, has_signs=has_signs)
         for name, cells in columns.items()
-        if not are_mostly_numbers(cells) or any(map(_is_on_a_scale, cells.unique()))
+        if not are_mostly_numbers(cells)
+        or _is_of_signs(cells, has_signs)
+        or any(map(_is_on_a_scale, cells.unique()))
     }
     words = {name: own for name, own in words.items() if own.dtype != float}
     in_use = {answer for own in words.values() for answer in own.dropna().unique()}
@@ -82,7 +89,7 @@ def score(columns: Mapping[str, pd.Series], notes: list[str]) -> dict[str, pd.Se
                 columns[name],
                 own.isin(unknown),
                 "has no known place among that column's answers. If it is no answer, name it after "
-                "--missing. Otherwise number the answers, as in '1 - Never'.",
+                "--missing. Otherwise write the column as numbers, or as in '1 - Never'.",
             )
         scored[name] = own.map(scores).astype(float)
     if scored:

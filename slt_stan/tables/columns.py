@@ -1,14 +1,15 @@
 """Each column by the rule for what it holds."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pandas as pd
 
-from slt_stan.families import missing_codes
+from slt_stan.families import missing_codes, scales
 from slt_stan.results import InputError
 from slt_stan.tables import answers, numbers, ticks
-from slt_stan.tables.cells import mark_gaps, read_code
+from slt_stan.tables.cells import DASHES, mark_gaps, read_code
 from slt_stan.tables.request import Columns, Format, pick_codes
 
 _SHORTEST_BESIDE_Y = 66  # code. A covariate such as a dose may well jump to 8.
@@ -72,32 +73,52 @@ class Reader:
             for each in (self.options[name].list_columns(name) if name in self.options else [name])
         ]
 
-    def require_no_code(self, table: pd.DataFrame) -> None:
+    def require_no_code(self, table: pd.DataFrame, cells: pd.DataFrame) -> None:
         """Raise if numbers seem to mark gaps, and the user has not said whether they do."""
-        columns, suspects = self.columns, {}
-        for name in (*columns.y, *columns.either, *columns.outcomes):
-            kept = set(map(read_code, pick_codes(self.given.keep, name, columns.wanted)))
-            codes = missing_codes.among_answers(table[name]) if name in table else []
-            shortest = 0 if name in columns.y else _SHORTEST_BESIDE_Y
-            codes = [code for code in codes if code not in kept and abs(code) >= shortest]
-            if codes:
-                suspects[name] = codes
-        if suspects:
-            (name, codes), *more = suspects.items()
-            others = f" So do {len(more)} more column(s)." if more else ""
-            every = " ".join(map(str, sorted(set().union(*suspects.values()))))
-            raise InputError(
-                f"column {name!r} holds {', '.join(map(str, codes))}, apart from its other values."
-                f"{others} If such numbers mark a missing answer, pass --missing {every} or, for "
-                f"one column alone, --missing '{name}={codes[0]}'. If they are real, pass --keep "
-                f"{every}."
-            )
+        columns = self.columns
+        found = missing_codes.among_items(table[table.columns.intersection(columns.y)])
+        for name in (*columns.either, *columns.outcomes):
+            codes = missing_codes.among_answers(table[name])
+            found[name] = [code for code in codes if abs(code) >= _SHORTEST_BESIDE_Y]
+        for name in columns.scales:
+            texts = cells.loc[table.index, name].replace(self.labels[name])
+            is_none = texts.isin(list(filter(scales.is_no_answer, texts.unique())))
+            found[name] = sorted({*found[name], *table.loc[is_none, name].dropna()})
+        suspects = [
+            (name, code) for name in found for code in found[name] if not self._is_kept(name, code)
+        ]
+        if not suspects:
+            return
+        # A code goes with its columns' names if it is a real value in some other.
+        others = {
+            (name, code) for name in found for _, code in suspects if (table[name] == code).any()
+        }
+        real = {code for _, code in others.difference(suspects)}
+        flags = dict.fromkeys(
+            shlex.quote(f"{name}={code:.10g}") if code in real else f"{code:.10g}"
+            for name, code in sorted(suspects, key=lambda pair: pair[1])
+        )
+        name, code = suspects[0]
+        raise InputError(
+            f"column {name!r} holds {code:.10g}, which stands apart from its other values. If such "
+            f"numbers mark a missing answer, pass --missing {' '.join(flags)}. If they are real, "
+            "name them after --keep."
+        )
+
+    def _is_kept(self, name: str, code: float | str) -> bool:
+        return code in map(read_code, pick_codes(self.given.keep, name, self.columns.wanted))
 
     def _read_numbers(self, cells: pd.Series) -> pd.Series:
         return numbers.read(cells, self._marks, self.given.decimal)
 
     def _read_answers(self, cells: pd.Series, *, has_signs: bool = False) -> pd.Series:
-        values, labels = answers.read(cells, has_signs=has_signs), self.labels[cells.name]
+        keeps_dashes, labels = self._is_kept(cells.name, "-"), self.labels[cells.name]
+        values = answers.read(cells, has_signs=has_signs, keeps_dashes=keeps_dashes)
+        dashes = (values.isna() & cells.isin(DASHES)).sum()
+        if dashes:
+            self.notes.append(
+                f"Took {dashes} dash(es) in {cells.name!r} as gaps; --keep - keeps them."
+            )
         return answers.apply_labels(values, labels) if labels else values
 
     def _read_either(self, cells: pd.Series) -> pd.Series:

@@ -30,7 +30,8 @@ def as_text(value: object) -> str:
 
 def read_roughly(cells: pd.Series) -> pd.Series:
     """Return the plain numbers, with NaN for every other cell."""
-    return pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+    values = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+    return values.where(np.isfinite(values))
 
 
 def find_marks(columns: Iterable[pd.Series]) -> set[str]:
@@ -48,13 +49,13 @@ def read(cells: pd.Series, usual: set[str], decimal: str | None) -> pd.Series:
 
     `usual` are the decimal marks of the whole file, and `decimal` is the user's.
     """
-    text = cells.str.strip().str.replace("\N{MINUS SIGN}", "-")
+    text = cells.str.strip()
+    is_odd = ~text.str.fullmatch(NUMBER).astype(bool)
+    text[is_odd] = text[is_odd].map(tidy)
     mark = _choose_mark(text, usual, decimal)
-    is_odd = ~text.str.fullmatch(NUMBER.replace("[.,]", f"[{mark}]")).astype(bool)
-    odd = text[is_odd].map(tidy).astype(object)
-    is_grouped = odd.str.fullmatch(_grouped(mark)).astype(bool)
-    text[is_odd] = odd.str.replace(f"[ '’{_OTHER[mark]}]", "", regex=True).where(is_grouped)
-    values = text.str.replace(",", ".").astype(float)
+    is_grouped = text.str.fullmatch(_grouped(mark)).astype(bool)
+    text[is_grouped] = text[is_grouped].str.replace(f"[ '’{_OTHER[mark]}]", "", regex=True)
+    values = text.where(text.str.fullmatch(NUMBER)).str.replace(",", ".").astype(float)
     unread = cells[~np.isfinite(values)]
     is_text = ~unread.map(lambda cell: tidy(cell).lower() in GAPS | {"none"}).astype(bool)
     if is_text.any():
@@ -64,7 +65,7 @@ def read(cells: pd.Series, usual: set[str], decimal: str | None) -> pd.Series:
             "takes words, and so does hidden-markov with --kinds NAME=categorical."
         )
         if re.search("[0-9]", unread[is_text].iloc[0]):
-            remedy = "Remove any units or signs of currency, and use one decimal mark in a column."
+            remedy = "Remove any units or signs of currency, and put a minus sign in front."
         raise fault(cells, is_text, f"is not a plain, finite number. {remedy}")
     return values
 
@@ -89,10 +90,10 @@ def _choose_mark(text: pd.Series, usual: set[str], decimal: str | None) -> str:
     for mark in _OTHER:
         if text[~is_either].str.fullmatch(_grouped(mark).replace(" '’", "")).any():
             return mark
-    doubtful = {cell[-4] for cell in text[is_either]} - shown
-    if shown and (not doubtful or decimal in shown):
+    doubtful = {cell[-4] for cell in text[is_either]}
+    if len(shown) == 1 and doubtful <= shown:
         return max(shown)
-    if not shown and (decimal or not doubtful):
+    if not doubtful or (decimal and (decimal in shown or not shown)):
         return decimal or "."
     # 987 beside 1.038 looks like a whole number beside a grouped one, whatever is usual.
     has_whole = text.str.fullmatch("[-+]?[1-9][0-9]*").any()
@@ -100,7 +101,7 @@ def _choose_mark(text: pd.Series, usual: set[str], decimal: str | None) -> str:
         return max(usual)
     raise fault(
         text,
-        is_either & text.str[-4].isin(doubtful),
+        is_either & text.str[-4].isin(doubtful - shown or doubtful),
         "could be a decimal or a grouped whole number. Pass --decimal . or --decimal , to say "
         "which is the decimal mark.",
     )

@@ -118,7 +118,7 @@ def _read_sheet(sheet: Sheet, columns: Columns, given: Format, notes: list[str])
     if people.isna().any(axis=None):
         notes.append(f"Took {people.isna().to_numpy().sum()} cell(s) as missing.")
     table = table.assign(**reader.read_others(cells.loc[table.index]))
-    reader.require_no_code(table.loc[people.index])
+    reader.require_no_code(table.loc[people.index], cells)
     return Read(table, y, reader.options)
 
 

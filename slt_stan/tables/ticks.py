@@ -63,10 +63,12 @@ def find_options(cells: pd.Series, *, is_declared: bool) -> Options | None:
     If the column `is_declared` to hold ticks, any list of differing cells will do.
     """
     given = answers.read(cells).dropna().map(numbers.as_text)
-    distinct = set(given.map(str.casefold))
+    distinct = {text.casefold().removesuffix(".") for text in given}
     for separator in _SEPARATORS:
         lists = [_split(each, separator) for each in distinct if separator in each]
-        are_seen_alone = any(len(parts) > 1 and parts.keys() <= distinct for parts in lists)
+        # A comma may well be part of one answer, as in "Yes, often" beside "Yes".
+        needed = all if separator == "," else any
+        are_seen_alone = any(needed(part in distinct for part in parts) for parts in lists)
         if are_seen_alone or (is_declared and lists and len(distinct) > 1):
             return _list_options(given, separator)
     return None
@@ -89,7 +91,8 @@ def spread(cells: pd.Series, options: Options, *, blank_is_no: bool) -> pd.DataF
 
 def _split(cell: str, separator: str) -> dict[str, str]:
     """Return the parts of a cell, by their spelling in lower case."""
-    return {part.strip().casefold(): part.strip() for part in cell.split(separator) if part.strip()}
+    parts = (part.strip().removesuffix(".") for part in cell.split(separator))
+    return {part.casefold(): part for part in parts if part}
 
 
 def _list_options(given: pd.Series, separator: str) -> Options:

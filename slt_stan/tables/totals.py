@@ -13,7 +13,7 @@ from slt_stan.tables import numbers
 from slt_stan.tables.cells import is_words
 
 LABEL = re.compile(
-    r"\s*((grand |sub-?)?totals?|sum(me|ma)?|gesamt|mean|average|avg|median|overall)"
+    r"\s*((grand |sub-?)?totals?|sum(me|ma)?|gesamt|mean|average|avg|median|mode|overall)"
     r"\b[\s:=()\w]{0,12}",
     re.IGNORECASE,
 )
@@ -42,7 +42,8 @@ def find(cells: pd.DataFrame, names: pd.Series) -> dict[int, str]:
     if is_labelled.sum() > max(2, len(table) / 5):
         return {}
     doubted = [row for row, name in summaries.check(table, is_labelled).items() if name == "sum"]
-    if is_labelled[-1] and (names == names.iloc[-1]).sum() == 1:
+    has_ids = not is_blank.any() and (is_text == np.sort(is_text)).all() and is_text.mean() < 0.2
+    if (has_ids and is_text[-1]) or (is_labelled[-1] and (names == names.iloc[-1]).sum() == 1):
         doubted.append(len(table) - 1)
     if doubted:
         raise InputError(
