@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from slt_stan.families import scales
+from slt_stan.families.answers import MAX_LEVELS
 from slt_stan.tables import numbers
 from slt_stan.tables.cells import DASHES, GAPS, fault, require_no_error, tidy
 
@@ -69,6 +70,7 @@ def are_mostly_numbers(cells: pd.Series) -> bool:
 
 def score(columns: Mapping[str, pd.Series], notes: list[str]) -> dict[str, pd.Series]:
     """Return, as numbers, those of these columns that hold the words of a scale."""
+    columns = {name: cells for name, cells in columns.items() if cells.nunique() <= MAX_LEVELS}
     has_signs = have_signs(columns.values())
     words = {
         name: read(cells, has_signs=has_signs)

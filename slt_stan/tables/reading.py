@@ -1,7 +1,6 @@
 """From a file to the columns that a model needs. What is left out or assumed is said aloud."""
 
 import csv
-import itertools
 import sys
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import ParseError
 
-import numpy as np
 import pandas as pd
 
 from slt_stan import progress
@@ -22,7 +20,6 @@ from slt_stan.tables.sheet import Row, Sheet, find_places, key
 from slt_stan.tables.ticks import Options
 
 MAX_BYTES, MAX_WORKBOOK_BYTES = 2_000_000_000, 100_000_000
-_BLOCK_ROWS = 20_000
 _WORKBOOKS = (".xlsx", ".xlsm")
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".rds", ".sas7bdat", ".gz", ".zip")
 _FEWEST_FOR_LONE, _MOST_LONE = 20, 5  # rows, from which a lone answer is pointed out; such notes
@@ -129,21 +126,14 @@ def _gather(
 
     That name is a label such as Total if there is one, and otherwise the first filled cell.
     """
-    modelled = set(places[: len(columns.modelled)])
-    last, lines, blocks = max(places), [], []
-
-    def pick(row: Row) -> list[str]:
-        line, cells = row
-        lines.append(line)
-        others = [cell for k, cell in enumerate(cells) if k not in modelled and cell.strip()]
-        name = next(filter(totals.LABEL.fullmatch, others), others[0] if others else "")
-        return [name, *(cells[k] if cells[k].strip() else "" for k in places)]
-
-    picked = map(pick, (row for row in rows if len(row[1]) > last))  # the rest are blank lines
-    while block := list(itertools.islice(picked, _BLOCK_ROWS)):
-        blocks.append(pd.DataFrame(block, dtype=object))
-    table = pd.concat(blocks) if blocks else pd.DataFrame(np.empty((0, 1 + len(places)), object))
-    table.index = pd.Index(lines, dtype=int)
+    modelled, last = set(places[: len(columns.modelled)]), max(places)
+    picked = {}
+    for line, cells in rows:
+        if len(cells) > last:  # the rest are blank lines
+            others = [cell for k, cell in enumerate(cells) if k not in modelled and cell.strip()]
+            name = next(filter(totals.LABEL.fullmatch, others), others[0] if others else "")
+            picked[line] = (name, *(cells[k] if cells[k].strip() else "" for k in places))
+    table = pd.DataFrame(list(picked.values()), list(picked), range(1 + len(places)), object)
     return table.iloc[:, 1:].set_axis(columns.wanted, axis=1), table[0]
 
 
