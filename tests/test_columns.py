@@ -156,6 +156,27 @@ def test_a_rare_code_is_found_with_those_of_other_items_and_a_real_value_is_spar
         read_table(write(frame), "abcd", scales="abcd")
 
 
+@pytest.mark.parametrize(
+    ("values", "codes"),
+    [
+        (range(300, 7000, 333), [-2, -1, -1]),
+        (range(0, 101, 10), [-9, -9]),
+        (range(18, 90), [98, 99, 99]),
+    ],
+)
+def test_a_few_codes_among_measurements(values, codes):
+    assert missing_codes.among_numbers(np.array([*values, *codes], float)) == sorted(set(codes))
+
+
+def test_a_box_may_have_a_comma_in_its_mark_and_a_list_may_have_spaces(write):
+    table = read_table(write('a,b\n"Tea, hot",1 2\n0,1\n"Tea, hot",2\n'), "ab", boxes="ab")
+    assert table.map(lambda cell: cell[0]).sum().to_dict() == {
+        "a": "yny",
+        "b: 1": "yyn",
+        "b: 2": "yny",
+    }
+
+
 def test_a_numbered_refusal_is_no_score(write):
     path = write(worded(["1 - Never", "2", "3", "4 - Always", "5 - Not applicable"]))
     with pytest.raises(slt.InputError, match=r"--missing 5\."):

@@ -41,8 +41,7 @@ def among_numbers(values: Array) -> list[float]:
     below = _find_beyond_gap(-seen[is_rest][::-1], counts[is_rest][::-1], is_low[is_rest][::-1])
     if len(below) and below[0] > 1 and 2 - below[0] in seen:  # signed values may well skip one
         below = below[:0]
-    rest = seen[is_rest].tolist()
-    if rest in _RATINGS_WITH_CODES and not len(below):
+    if not len(below) and _are_negatives_codes(seen[is_rest], counts[is_rest]):
         below = -seen[seen < 0]
     return sorted(int(code) if code % 1 == 0 else float(code) for code in (*above, *-below))
 
@@ -72,17 +71,28 @@ def among_answers(answers: pd.Series) -> list[float]:
     return [code for code in among_numbers(values) if code in bare.values()]
 
 
+def _are_negatives_codes(seen: Array, counts: Array) -> bool:
+    """Tell whether a column's only negative values are codes, whatever the other gaps are."""
+    if seen.tolist() in _RATINGS_WITH_CODES:
+        return True
+    negative = seen[seen < 0]
+    if not 0 < len(negative) < len(seen) or not np.isin(negative, _LOW).all():
+        return False
+    return bool(counts[seen < 0].max() > 1 and seen[len(negative)] - negative[-1] >= _FAR)
+
+
 def _find_beyond_gap(seen: Array, counts: Array, is_code: Array) -> Array:
     """Return the highest of these sorted values, if all are codes and a gap sets them apart.
 
     The gap must be wider than any below it. And it must be no mere tail of a distribution: it is
-    wider than all the rest, or many values lie on one of its sides.
+    wider than all the rest, many values lie on one of its sides, or a long code is repeated.
     """
     first = np.flatnonzero(~is_code).max(initial=0) + 1
     for cut in range(first, len(seen)):
         gap, rest = seen[cut] - seen[cut - 1], seen[:cut]
         coded = counts[cut:].sum()
         is_abrupt = coded >= _MANY_CODED or counts[cut - 1] >= _MANY_AT_THE_EDGE
+        is_abrupt |= gap >= _FAR and seen[cut] >= min(_LONG) and counts[cut:].max() > 1
         is_widest = cut > 1 and gap > max(np.diff(rest).max(), 1)
         is_far = gap > max(np.ptp(rest), _FAR) and counts.sum() >= _FEWEST_FOR_FAR
         if is_far or (is_widest and is_abrupt and coded < counts.sum() / 3):

@@ -64,12 +64,13 @@ def find_options(cells: pd.Series, *, is_declared: bool) -> Options | None:
     """
     given = answers.read(cells).dropna().map(numbers.as_text)
     distinct = {text.casefold().removesuffix(".") for text in given}
-    for separator in _SEPARATORS:
+    has_many_marks = is_declared and len(distinct - _UNTICKED) > 1
+    for separator in (*_SEPARATORS, " ") if has_many_marks else _SEPARATORS:
         lists = [_split(each, separator) for each in distinct if separator in each]
-        # A comma may well be part of one answer, as in "Yes, often" beside "Yes".
-        needed = all if separator == "," else any
+        # A comma or a space may well be part of one answer, as in "Yes, often" beside "Yes".
+        needed = all if separator in ", " else any
         are_seen_alone = any(needed(part in distinct for part in parts) for parts in lists)
-        if are_seen_alone or (is_declared and lists and len(distinct) > 1):
+        if are_seen_alone or (has_many_marks and lists and separator != " "):
             return _list_options(given, separator)
     return None
 

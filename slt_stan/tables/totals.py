@@ -43,7 +43,9 @@ def find(cells: pd.DataFrame, names: pd.Series) -> dict[int, str]:
         return {}
     doubted = [row for row, name in summaries.check(table, is_labelled).items() if name == "sum"]
     has_ids = not is_blank.any() and (is_text == np.sort(is_text)).all() and is_text.mean() < 0.2
-    if (has_ids and is_text[-1]) or (is_labelled[-1] and (names == names.iloc[-1]).sum() == 1):
+    if has_ids and is_text[-1]:
+        doubted.append(int(is_text.argmax()))
+    elif is_labelled[-1] and (names == names.iloc[-1]).sum() == 1:
         doubted.append(len(table) - 1)
     if doubted:
         raise InputError(
