@@ -257,6 +257,16 @@ def test_observations_are_not_taken_for_summaries():
                 assert summaries.find_unlabelled(rows.astype(float)) == {}
 
 
+@pytest.mark.parametrize(
+    "names",
+    [["", "", "late", "", "", "", ""], [1, 2, "", 4, 5, 6, 7], [1, 1, 2, 2, 2, "none", "none"]],
+)
+def test_a_remark_a_lost_id_or_a_last_group_marks_no_summary(tmp_path, names):
+    values = [1.5, 3.5, 2.5, 4.0, 1.0, 2.0, 3.0]  # the third is the mean of the rest
+    path = saved(tmp_path / "t.csv", [["note", "a"], *zip(names, values, strict=True)])
+    assert read_table(path, "a")["a"].tolist() == values
+
+
 def test_average_may_be_a_common_answer(tmp_path):
     rows = zip(["good", "good", "average"] * 4, [1, 2, 3, 4, 1, 2, 0, 3, 5, 2, 2, 1], strict=True)
     assert len(read_table(saved(tmp_path / "t.csv", [["rating", "a"], *rows]), "a")) == 12

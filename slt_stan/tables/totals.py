@@ -27,8 +27,9 @@ def find(cells: pd.DataFrame, names: pd.Series) -> dict[int, str]:
     table, lines = _take_numbers(cells), cells.index
     is_labelled = names.map(LABEL.fullmatch).notna().to_numpy()
     is_text, is_blank = names.map(is_words).to_numpy(bool), (names == "").to_numpy()
-    # Words and blanks also set a row apart, if the observations have none.
-    odd = [mask for mask in (is_text, is_blank) if 0 < mask.mean() < 0.5]
+    # Words and blanks also set a row apart from those with ids. One column may agree by chance.
+    has_ids = (is_text | is_blank).mean() < 0.5
+    odd = [is_text, is_blank] if has_ids and table.shape[1] > 1 else []
     for mask in (np.any([is_labelled, *odd], axis=0), *odd, is_labelled):
         found = summaries.check(table, mask)
         if found and all(found.values()):
@@ -42,8 +43,8 @@ def find(cells: pd.DataFrame, names: pd.Series) -> dict[int, str]:
     if is_labelled.sum() > max(2, len(table) / 5):
         return {}
     doubted = [row for row, name in summaries.check(table, is_labelled).items() if name == "sum"]
-    has_ids = not is_blank.any() and (is_text == np.sort(is_text)).all() and is_text.mean() < 0.2
-    if has_ids and is_text[-1]:
+    ends_in_words = is_text[-1] and (is_text == np.sort(is_text)).all()
+    if has_ids and names.is_unique and ends_in_words:
         doubted.append(int(is_text.argmax()))
     elif is_labelled[-1] and (names == names.iloc[-1]).sum() == 1:
         doubted.append(len(table) - 1)
