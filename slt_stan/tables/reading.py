@@ -3,7 +3,7 @@
 import csv
 import sys
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import ParseError
@@ -16,7 +16,7 @@ from slt_stan.tables import delimited, labelled, totals, workbooks
 from slt_stan.tables.columns import Reader
 from slt_stan.tables.request import Columns, Format
 from slt_stan.tables.rows import Rows
-from slt_stan.tables.sheet import Row, Sheet, find_places, key
+from slt_stan.tables.sheet import Sheet, find_places, key
 from slt_stan.tables.ticks import Options
 
 MAX_BYTES, MAX_WORKBOOK_BYTES = 2_000_000_000, 100_000_000
@@ -119,18 +119,17 @@ def _read_sheet(sheet: Sheet, columns: Columns, given: Format, notes: list[str])
     return Read(table, y, reader.options)
 
 
-def _gather(
-    rows: Iterable[Row], places: list[int], columns: Columns
-) -> tuple[pd.DataFrame, pd.Series]:
+def _gather(rows: Rows, places: list[int], columns: Columns) -> tuple[pd.DataFrame, pd.Series]:
     """Return the wanted cells, and a name for each row from the columns that no model gets.
 
-    That name is a label such as Total if there is one, and otherwise the first filled cell.
+    That name is a label such as Total if there is one. Otherwise it is the first filled cell, and
+    columns that are mostly filled, as ids are, come first.
     """
-    modelled, last = set(places[: len(columns.modelled)]), max(places)
-    picked = {}
+    unused = [k for k in rows.list_places() if k not in places[: len(columns.modelled)]]
+    picked, last = {}, max(places)
     for line, cells in rows:
         if len(cells) > last:  # the rest are blank lines
-            others = [cell for k, cell in enumerate(cells) if k not in modelled and cell.strip()]
+            others = [cells[k] for k in unused if k < len(cells) and cells[k].strip()]
             name = next(filter(totals.LABEL.fullmatch, others), others[0] if others else "")
             picked[line] = (name, *(cells[k] if cells[k].strip() else "" for k in places))
     table = pd.DataFrame(list(picked.values()), list(picked), range(1 + len(places)), object)

@@ -41,6 +41,13 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return self._require_even(self._skip_remarks(self._skip_headers()))
 
+    def list_places(self) -> list[int]:
+        """Return the places of all columns. Those that most rows fill come first."""
+        filled = Counter(
+            k for cells in self._sample for k, cell in enumerate(cells) if cell.strip()
+        )
+        return sorted(range(len(self._keys)), key=lambda k: 2 * filled[k] <= len(self._sample))
+
     def _skip(self, what: str, line: int) -> None:
         self.skipped.setdefault(what, []).append(line)
 
