@@ -96,6 +96,15 @@ def test_a_misfit_is_met_by_a_form_and_not_by_a_larger_size(name, words):
     assert words not in fixed.form
 
 
+@pytest.mark.parametrize("seed", [2, 3])
+def test_a_copy_is_found_among_so_few_items_that_the_classes_follow_it(seed):
+    truth = slt.truths.LatentClassTruth([0.6, 0.4], [[0.8] * 6, [0.2] * 6], missing=0.05)
+    y = truth.simulate(400, seed).data["y"].set_axis(list("abcdef"), axis=1)
+    y["b"] = y["b"].mask(np.random.default_rng(seed + 10).uniform(size=400) < 0.7, y["a"])
+    choice = slt.choose_size(slt.LatentClass, {"y": y}, [1, 2, 3], seed=1)
+    assert (choice.size, choice.form) == (2, "a direct effect between 'a' and 'b'")
+
+
 def test_data_that_suit_the_plain_form_keep_it():
     data = slt.truths.NormalMixtureTruth([0.5, 0.5], [[9, 9], [14, 9]]).simulate(200, 1).data
     choice = slt.choose_size(slt.NormalMixture, data, [1, 2, 3], seed=1)

@@ -195,7 +195,9 @@ def test_more_modes_than_any_proposal_holds(program):
 def test_a_family_is_judged_as_any_other_model_is():
     data, _ = slt.truths.LatentClassTruth([0.6, 0.4], [[0.8] * 12, [0.3] * 12]).simulate(200, 1)
     found = slt.free_energy(slt.LatentClass(6), data, seed=1, max_draws=4000, iter_sampling=64)
-    assert any("overlap poorly" in text for text in found.warnings)
+    assert any("short of the 0.05 asked for" in text for text in found.warnings)
+    longer = slt.free_energy(slt.LatentClass(6), data, seed=2, precision=0.2)
+    assert_agrees(found, longer.value, longer.mcse)
 
 
 @pytest.mark.parametrize("seed", range(5))

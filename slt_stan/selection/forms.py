@@ -105,6 +105,21 @@ def take_logs(posterior: Posterior, fixed: Collection[str]) -> Any:
     return posterior.model
 
 
+def join_closest(posterior: Posterior, fixed: Collection[str]) -> Any:
+    """Return the model with a direct effect between its two most related items, if that is open.
+
+    Where items are few, the classes themselves follow such a pair, and so no fit suggests it.
+    """
+    model: Any = posterior.model
+    answered = _get_categories(posterior)
+    if not answered or "joined" not in list_amendable(posterior, fixed):
+        return model
+    assert isinstance(posterior, ClassesPosterior)
+    weights, names = posterior.density.rows.weights, answered.answers.codes.columns
+    pairs = joins.find_closest(answered.answers, weights[weights > 0], model.answer_concentration)
+    return _replace(model, joined=[[names[item] for item in pair] for pair in pairs])
+
+
 def compute_cost(posterior: Posterior) -> float:
     """Return minus the log prior probability of a form, against one with no amendments."""
     cost = 0.0

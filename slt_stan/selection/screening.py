@@ -91,7 +91,8 @@ class _Search:
                 self._try(layout, leader.size if rounds else self.sizes[0])
             leader = self._find_best().model
             if not rounds:
-                self._try(forms.take_logs(leader.bind(self.data), self.fixed), leader.size)
+                for guess in (forms.take_logs, forms.join_closest):
+                    self._try(guess(leader.bind(self.data), self.fixed), leader.size)
             # A size that is too large has patched the misfit, so the smaller ones are asked too.
             for size in self.sizes[: self.sizes.index(leader.size) + 1]:
                 fit = self._fit(leader, size)

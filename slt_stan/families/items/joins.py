@@ -158,6 +158,16 @@ def suggest(answers: Answers, people: Array, concentration: float, cost: float) 
         joins = Joins(joins.levels, tuple(sorted([*groups.values(), *merged])))
 
 
+def find_closest(answers: Answers, weights: Array, concentration: float) -> list[Group]:
+    """Return the pair of items that is most related among all the people, if any can be joined."""
+    gains = _compute_gains(
+        Joins.of(None, answers), answers.codes.values, weights[None], concentration
+    )
+    gains = np.triu(gains, 1)
+    first, second = np.unravel_index(gains.argmax(), gains.shape)
+    return [(int(first), int(second))] if gains.max() > 0 else []
+
+
 def _compute_gains(joins: Joins, codes: Array, people: Array, alpha: float) -> Array:
     """Return the log Bayes factor for joining each two groups, if the classes were known."""
     member, sizes = joins.member, np.array(joins.sizes)
