@@ -94,7 +94,8 @@ def _find_beyond_gap(seen: Array, counts: Array, is_code: Array) -> Array:
         is_abrupt = coded >= _MANY_CODED or counts[cut - 1] >= _MANY_AT_THE_EDGE
         is_abrupt |= gap >= _FAR and seen[cut] >= min(_LONG) and counts[cut:].max() > 1
         is_widest = cut > 1 and gap > max(np.diff(rest).max(), 1)
-        is_far = gap > max(np.ptp(rest), _FAR) * (1 if counts.sum() >= _FEWEST_FOR_FAR else 10)
+        spread = max(np.ptp(rest), _FAR)  # which a few values understate
+        is_far = gap > spread if counts.sum() >= _FEWEST_FOR_FAR else cut > 2 and gap > 10 * spread
         if is_far or (is_widest and is_abrupt and coded < counts.sum() / 3):
             return seen[cut:]
     return seen[:0]
