@@ -298,3 +298,9 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_input_is_read(
     ):
         assert main(words) == 2
         assert "Permission denied" in capsys.readouterr().err
+
+
+def test_the_plus_of_an_exponent_is_no_sign(tmp_path):
+    values = np.array([[1.5, 2.25], [3.5, 1.75], [2.5, 4.0]])
+    np.savetxt(tmp_path / "t.txt", values, header="a b")
+    assert np.array_equal(read_table(tmp_path / "t.txt", "ab", scales="ab"), values)

@@ -17,6 +17,7 @@ from slt_stan.families.densities import markov, packing
 from slt_stan.inference import balance, emptying, gibbs
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.gibbs_chains import draw_sweeps
+from slt_stan.inference.labels import Labelled
 from slt_stan.inference.verdict import Judged
 from tests.helpers import assert_agrees
 from tests.oracles import class_sizes
@@ -179,3 +180,21 @@ def test_a_series_that_is_cut_into_pieces_has_the_same_density_and_paths(lengths
     drawn = cut._allocate(raw, slopes, rng)[1]["transition"]
     expected = whole._e_step(raw, slopes)[2]["transition"][0]
     assert (abs(drawn.mean(axis=0) - expected) < 5 * stats.sem(drawn) + 0.02).all()
+
+
+def test_the_smaller_size_is_estimated_once(monkeypatch):
+    """Each request takes the next size down, so a second would get the wrong one."""
+    asked = []
+
+    def smaller(effort):
+        asked.append(effort)
+        return Judged(1e6, 0.1)
+
+    monkeypatch.setattr(gibbs.GibbsChains, "is_lost", True)
+    monkeypatch.setattr(emptying, "is_promising", lambda *_: True)
+    monkeypatch.setattr("slt_stan.inference.gibbs_chains._SLOW_RATE", 1)
+    density = slt.NormalMixture(2).bind(Dataset(IRIS)).density
+    effort = Effort(np.random.default_rng(1), Budget(10**4), 0.3)
+    target = Labelled(density, density.layout.dimension)
+    gibbs.estimate(target, effort, smaller=smaller, checks_bridge=True)
+    assert len(asked) == 1

@@ -20,7 +20,7 @@ _QUANTILES = {
 
 
 def check(values: Array, is_marked: Array) -> dict[int, str]:
-    """Return the statistic that each marked row holds, or nothing for a row that holds none.
+    """Return the statistic that each marked row holds, or "" for a row that holds none.
 
     A run of marked rows sums up the rows since the run before, those up to the next, or all. One
     of its rows must be a sum, or a mean that is not whole, since observations can be the rest.

@@ -57,6 +57,7 @@ def estimate(
     chains = GibbsChains(model, effort)
     unfollowed = chains.unfollowed if checks_bridge else None
     emptied = None
+    smaller = _remember(smaller) if smaller else None
     if smaller and chains.is_lost:
         emptied = _empty(model, chains, unfollowed, smaller, effort)
     is_moving = emptied is not None and emptying.STUCK not in emptied.doubts
@@ -77,6 +78,18 @@ def estimate(
     chains.budget = Budget(0)
     draws = functools.partial(chains.draws, *shape)
     return Candidate(judged, draws, "gibbs", "bridge", run.bridged.pareto_k, chains.ends[:2])
+
+
+def _remember(smaller: Smaller) -> Smaller:
+    """Return a function that repeats its first answer. `smaller` would go on to the next size."""
+    found: list[Judged] = []
+
+    def recall(effort: Effort) -> Judged:
+        if not found:
+            found.append(smaller(effort))
+        return found[0]
+
+    return recall
 
 
 def _corroborate(bridged: Judged, emptied: Judged) -> Judged:

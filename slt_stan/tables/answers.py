@@ -26,7 +26,8 @@ def _is_of_signs(cells: pd.Series, has_signs: bool) -> bool:
     others = {tidy(cell).casefold() for cell in cells.unique()} - GAPS - {"0", "o", "trace"}
     if not others:
         return has_signs
-    return not others.isdisjoint(("+", "++")) or all(re.search("[+±]", text) for text in others)
+    are_grades = all(re.search("[+±]", text) and not numbers.is_number(text) for text in others)
+    return are_grades or not others.isdisjoint(("+", "++"))
 
 
 def read(cells: pd.Series, *, has_signs: bool = False, keeps_dashes: bool = False) -> pd.Series:

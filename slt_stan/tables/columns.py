@@ -90,10 +90,9 @@ class Reader:
         if not suspects:
             return
         # A code goes with its columns' names if it is a real value in some other.
-        others = {
-            (name, code) for name in found for _, code in suspects if (table[name] == code).any()
-        }
-        real = {code for _, code in others.difference(suspects)}
+        doubted = {code for _, code in suspects}
+        held = {(name, code) for name in found for code in doubted if (table[name] == code).any()}
+        real = {code for _, code in held.difference(suspects)}
         flags = dict.fromkeys(
             shlex.quote(f"{name}={code:.10g}") if code in real else f"{code:.10g}"
             for name, code in sorted(suspects, key=lambda pair: pair[1])
