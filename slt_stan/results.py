@@ -33,7 +33,11 @@ class StanError(SltError, RuntimeError):
     """Stan is missing, or failed to compile or run a program."""
 
 
-class NoStart(StanError):
+class RunError(StanError):
+    """A program gave no result for these values. Unlike a `MachineError`, others may do."""
+
+
+class NoStart(RunError):
     """Stan found no point with a density above zero at which to start a chain."""
 
 

@@ -134,6 +134,10 @@ def test_a_flat_slope_cancels_only_if_it_is_of_the_same_predictor(likelihood):
         ("for (i in 1:N) y[i] ~ student_t(4, x[i] * b, 1);", False),
         ("y ~ normal(b * x / 100, 1);", True),
         ("y ~ normal(b, 1);", True),
+        (
+            "for (i in 1:N) if (x[i] > 0) y[i] ~ normal(b * x[i], 1); else y[i] ~ normal(0, 1);",
+            True,
+        ),
     ],
 )
 def test_a_flat_parameter_that_is_used_in_other_terms_is_doubted(other, is_doubted):

@@ -16,7 +16,7 @@ from slt_stan.engines.protocol import Density, Engine, Miscompiled, Refused
 from slt_stan.engines.source import Source
 from slt_stan.engines.stanli import limits
 from slt_stan.engines.stanli.engine import Stanli
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Choice:
             if isinstance(refusal, Miscompiled) and self.source.optimiser.level != "compiled":
                 return self.run(job)
             if not self.may_change:
-                raise StanError(_explain_refusal(self.source, str(refusal), self.engine)) from None
+                raise RunError(_explain_refusal(self.source, str(refusal), self.engine)) from None
             return _fall_back_on_cmdstan(self.source, str(refusal)).run(job)
 
     def request_after(self, engine: Engine) -> str:

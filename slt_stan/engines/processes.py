@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 
 from slt_stan.engines import guardian
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Crew:
     def check_open(self) -> None:
         """Raise if the crew has been stopped."""
         if self._closed:
-            raise StanError("The run was stopped.")
+            raise RunError("The run was stopped.")
 
     @contextlib.contextmanager
     def watching(
@@ -81,7 +81,7 @@ class Crew:
             with self._lock:
                 self._running.remove(process)
             if expired.is_set():
-                raise StanError(f"A chain ran past timeout={timeout} seconds and was stopped.")
+                raise RunError(f"A chain ran past timeout={timeout} seconds and was stopped.")
 
     def map(
         self,

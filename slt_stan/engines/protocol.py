@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from slt_stan.core import Array
 from slt_stan.engines.options import Options
 from slt_stan.engines.source import Source
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 
 T = TypeVar("T")
 Points = Mapping[str, Array]  # parameters as they are declared, each with the draws as first axis
 
 
-class Refused(StanError):
+class Refused(RunError):
     """This engine cannot run the program, though another may."""
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from slt_stan.core import Array
 from slt_stan.engines.options import NUTS_ONLY
 from slt_stan.engines.protocol import Chain, ChainOutput
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 
 # CmdStan's names, and ArviZ's.
 STATS = {
@@ -194,7 +194,7 @@ class InProgram:
         variables = {name: v[0] for name, v in output.variables.items() if name not in STATS}
         last = variables.pop("last_state").copy()
         if np.isnan(last).any():
-            raise StanError(f"The sampler failed:\n{output.complaints}")
+            raise RunError(f"The sampler failed:\n{output.complaints}")
         return variables, {}, Restart({"last_state": last})
 
     @property

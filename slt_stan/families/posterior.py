@@ -23,7 +23,7 @@ from slt_stan.posterior.base import Posterior
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 
 if TYPE_CHECKING:
     from slt_stan.families.base import BuiltIn
@@ -129,7 +129,7 @@ class FamilyPosterior(Posterior):
         by_stan = output[program.total_name] + program.log_jacobian
         by_numpy = self._fast_density.likelihood(some)[0]
         if not np.allclose(by_stan, by_numpy, rtol=1e-6, atol=_MOST_APART):
-            raise StanError(
+            raise RunError(
                 f"{program.source.name} gives the log likelihood {by_stan[0]:.8g} where NumPy "
                 f"gives {by_numpy[0]:.8g}, so rounding has swamped it. Remove values that are "
                 "wildly out of scale, or widen the priors on the variances."

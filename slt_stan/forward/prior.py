@@ -22,7 +22,7 @@ from slt_stan.language.syntax import Body, Program, Stmt, TypeSpec
 from slt_stan.language.types import Types
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.prior_constant import is_overflow
-from slt_stan.results import MachineError, StanError
+from slt_stan.results import RunError
 from slt_stan.split import slicing
 
 _FEWEST_DRAWS = 64  # from which it shows whether each distribution keeps its mass
@@ -91,9 +91,7 @@ class ExactPrior:
                 if source.text not in _VERDICTS:
                     _VERDICTS[source.text] = self._prior.is_refuted(np.random.default_rng(0))
                 return None if _VERDICTS[source.text] else self._prior.draw(count, rng)
-        except MachineError:
-            raise
-        except (_Inexact, Unreadable, StanError):
+        except (_Inexact, Unreadable, RunError):
             return None
 
 

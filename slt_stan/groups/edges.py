@@ -25,7 +25,7 @@ from slt_stan.inference.target import thin
 from slt_stan.posterior.base import Model, Posterior
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.target import StanTarget
-from slt_stan.results import InputError, MachineError, StanError
+from slt_stan.results import InputError, RunError
 
 _PROBES = 600
 _DRAWS = 2000  # of each chain, for the changed data
@@ -69,9 +69,7 @@ class Probed:
             changed = dataclasses.replace(self, data=data)
             try:
                 is_now_shut = changed._is_impossible.any(axis=1)
-            except MachineError:
-                raise
-            except (InputError, StanError):  # the program does not take that value
+            except (InputError, RunError):  # the program does not take that value
                 continue
             if (is_shut & ~is_now_shut).any() and not (is_now_shut & ~is_shut).any():
                 yield changed

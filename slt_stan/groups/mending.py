@@ -20,7 +20,7 @@ from slt_stan.inference import continuation, verdict
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.target import make_tempered_density, thin
 from slt_stan.inference.verdict import Judged
-from slt_stan.results import MachineError, StanError
+from slt_stan.results import MachineError, RunError
 
 BUDGET = 400_000  # draws for all the units of one call: some 25 default fits
 SAMPLING_COST, MOVING_COST = 4000, 100  # of one unit in draws of NUTS, at the least
@@ -104,7 +104,7 @@ def _require_its_terms(unit: Unit, positions: Array, terms: Array) -> None:
     """Raise unless the unit's log likelihood there is the sum of the model's own terms for it."""
     found = unit.log_lik(positions)[0]
     if not np.allclose(found, terms.sum(axis=1), rtol=_TERM_RTOL, atol=_TERM_ATOL):
-        raise StanError("This model cannot be refitted without some of its observations.")
+        raise RunError("This model cannot be refitted without some of its observations.")
 
 
 def _move(
@@ -122,7 +122,7 @@ def _move(
                 return None
         except (Refused, MachineError):
             raise
-        except (StanError, np.linalg.LinAlgError):
+        except (RunError, np.linalg.LinAlgError):
             return None
         sign = -1 if fading.power else 1
         mended = Mended(
@@ -144,7 +144,7 @@ def _sample(
             )
         except (Refused, MachineError):
             raise
-        except (StanError, np.linalg.LinAlgError):  # as where the posterior becomes improper
+        except (RunError, np.linalg.LinAlgError):  # as where the posterior becomes improper
             return None
         if not ratio:
             return None

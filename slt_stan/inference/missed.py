@@ -11,7 +11,7 @@ from slt_stan.core.weights import ImportanceWeights
 from slt_stan.inference import axis_modes, bridge, peaks, verdict
 from slt_stan.inference.search import SearchResult, search
 from slt_stan.inference.target import Sampler, Target, make_tempered_density, thin
-from slt_stan.results import StanError, UnsampledPrior
+from slt_stan.results import RunError, UnsampledPrior
 
 _DRAWS = 400  # for each mode
 _AXIS_DRAWS = 96  # through which a mode along an axis is first weighed
@@ -239,9 +239,9 @@ def _run_scout(
     """
     try:
         drawn = target.relabel(sampler.draw(_DRAWS)[0], rng)
-    except (StanError, UnsampledPrior) as error:
-        # Its subclasses are faults of the machine or the engine, and say nothing about the mode.
-        if type(error) not in (StanError, UnsampledPrior):
+    except (RunError, UnsampledPrior) as error:
+        # Its subclasses are faults of the start or the engine, and say nothing about the mode.
+        if type(error) not in (RunError, UnsampledPrior):
             raise
         return -math.inf, np.empty(0)
     estimate = bridge.estimate_roughly(density, drawn[None], rng)

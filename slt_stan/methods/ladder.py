@@ -22,7 +22,7 @@ from slt_stan.posterior.block_driver import BlockDriver
 from slt_stan.posterior.chains import Chains, Run
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import StanError, UnsampledPrior
+from slt_stan.results import RunError, UnsampledPrior
 
 _KEPT_STATS = ("diverging", "reached_max_treedepth")
 PILOT_DRAWS = 500
@@ -238,7 +238,7 @@ class LadderSampler:
 def _require_defined(total: Array, inv_temp: float) -> Array:
     """Return the totals, with −inf where Stan failed to evaluate them, as only the prior may."""
     if inv_temp > 0 and not np.isfinite(total).all():
-        raise StanError(
+        raise RunError(
             f"The log likelihood is not finite at inverse temperature {inv_temp:.3g}: the chains "
             "went so far that it overflows. Narrow the priors or, with fraction=, raise that."
         )

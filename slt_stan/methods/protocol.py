@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from slt_stan.engines.protocol import Refused
-from slt_stan.results import InputError, MachineError, StanError
+from slt_stan.results import InputError, RunError
 
 Work = TypeVar("Work", contravariant=True)
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ def unless_it_fails(remedy: Callable[[], Outcome[Result]]) -> Outcome[Result]:
     """Return the remedy's outcome, or an empty one if it fails, so that earlier results stand."""
     try:
         return remedy()
-    except (Refused, MachineError):  # the whole call starts again on another engine, or ends
+    except Refused:  # the whole call starts again on another engine
         raise
-    except (InputError, StanError) as error:
+    except (InputError, RunError) as error:
         return Outcome([], f"it failed: {error}")

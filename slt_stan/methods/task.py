@@ -25,7 +25,7 @@ from slt_stan.posterior.driver import Draws, Driver, Request, explained
 from slt_stan.posterior.observations import Variable
 from slt_stan.posterior.target import StanTarget
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 from slt_stan.settings import Settings
 
 T = TypeVar("T")
@@ -273,7 +273,7 @@ class Task:
             for name in self.program.extras:
                 draws.variables.pop(name, None)
         if not np.isfinite(draws.total).all():
-            raise StanError(
+            raise RunError(
                 f"The log likelihood is not finite at {(~np.isfinite(draws.total)).sum()} of "
                 f"{draws.total.size} draws. Rescale the data, or use a narrower prior."
             )

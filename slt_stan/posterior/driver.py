@@ -14,7 +14,7 @@ from slt_stan.engines.protocol import Chain, ChainOutput, Engine
 from slt_stan.engines.schemes import Restart
 from slt_stan.engines.source import Source
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 
 _MOST_RESCUES = 8  # of chains that rounding noise has trapped
 
@@ -153,11 +153,11 @@ class Driver:
 
 
 @contextlib.contextmanager
-def explained(explain: Callable[[StanError], str]) -> Iterator[None]:
+def explained(explain: Callable[[RunError], str]) -> Iterator[None]:
     """Reword any of Stan's errors within for the user."""
     try:
         yield
-    except StanError as error:
+    except RunError as error:
         raise type(error)(explain(error)) from None
 
 

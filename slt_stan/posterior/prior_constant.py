@@ -21,7 +21,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language.printer import text_of
 from slt_stan.posterior.coordinates import locate
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 from slt_stan.split import normalised
 from slt_stan.split.normalised import Normalised
 
@@ -58,7 +58,7 @@ def read(program: TemperedProgram, prior: LogDensity) -> float | None:
     normalised_prior = _normalise(program.prior)
     if not normalised_prior:
         return None
-    with contextlib.suppress(_Unconfirmed, StanError), np.errstate(all="ignore"):
+    with contextlib.suppress(_Unconfirmed, RunError), np.errstate(all="ignore"):
         return _Prior(program.prior, normalised_prior, program.data_at(0.0)).log_constant(prior)
     return None
 

@@ -20,7 +20,7 @@ from slt_stan.posterior.chains import FIRST_STEP, STEP_WARMUP, Chains
 from slt_stan.posterior.driver import Draws, Driver, Request, Streams, explained
 from slt_stan.posterior.rounded_mass import Loss
 from slt_stan.posterior.tempered import TemperedProgram
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 
 _WARMUP, _SHORT_WARMUP = 300, 150  # the second is for the prior, and for a scout
 _WARMUP_OPTIONS = {"iter_warmup", "inits", "metric", "inv_metric", "step_size", "adapt_engaged"}
@@ -251,7 +251,7 @@ class StanTarget(Target):
     def _exact_constant(self) -> float | None:
         return prior_constant.read(self._program, self.prior)
 
-    def _explain_prior(self, error: StanError) -> str:
+    def _explain_prior(self, error: RunError) -> str:
         """Return Stan's error in the terms of whichever program stands for the prior."""
         is_whole = self._prior == self._program.source
         return (self._program.explain if is_whole else self._program.explain_prior)(error)

@@ -14,7 +14,7 @@ from slt_stan.engines.schemes import Nuts, Scheme
 from slt_stan.engines.source import Source
 from slt_stan.language.syntax import Namer
 from slt_stan.language.tokens import tokenize
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 from slt_stan.split import localiser
 
 
@@ -42,11 +42,11 @@ class TemperedProgram:
     total_name: str = "total_log_lik"  # empty if no total is to be read
     without_extras: Mapping[str, Any] = field(default_factory=dict)  # data that trim the output
     extras: tuple[str, ...] = ()  # the variables that mean nothing once it is trimmed
-    explain: Callable[[StanError], str] = str  # rewords Stan's errors for the user
+    explain: Callable[[RunError], str] = str  # rewords Stan's errors for the user
     scheme: Scheme = field(default_factory=Nuts)
     compiled: bool = False  # whether engine="auto" means CmdStan
     prior: Source | None = None  # the prior alone, on the same data
-    explain_prior: Callable[[StanError], str] = str
+    explain_prior: Callable[[RunError], str] = str
     prior_is_guess: bool = False  # it must first be compared with `source`
     is_cut_at_zero: bool = False  # whether the data can make `source` fail at inv_temp = 0
     original: Source | None = None  # the user's own, with the same parameters, to check against

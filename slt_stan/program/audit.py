@@ -22,7 +22,7 @@ from slt_stan.engines.protocol import Bound, Density, Engine, Miscompiled, Refus
 from slt_stan.engines.source import Source
 from slt_stan.language.printer import text_of
 from slt_stan.language.syntax import SOLVERS
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 from slt_stan.split import solvers
 from slt_stan.split.walkable import restore_constants, write_walkable
 
@@ -152,7 +152,7 @@ def _walk(source: Source, data: Mapping[str, Any], positions: Array) -> Array | 
         walkable, total = _write_walk(source)
         values = interpreter.bind(walkable, data, 0, 1).outputs(positions)[total]
         log_jacobian = interpreter.bind(source.up_to("parameters"), data, 0, 1).density(positions)
-    except (InputError, StanError):
+    except (InputError, RunError):
         return None
     return np.asarray(values + log_jacobian.value) if np.isfinite(values).any() else None
 
@@ -217,7 +217,7 @@ def _has_wrong_slope(density: Density, direction: Array, ahead: Array, behind: A
     return bool((is_smooth & is_off).sum() > is_smooth.sum() / 2)
 
 
-def retreat(engine: Engine, source: Source, fault: str) -> StanError:
+def retreat(engine: Engine, source: Source, fault: str) -> RunError:
     """Return the error that starts a job again with less optimisation, or ends it on CmdStan."""
     if choice.is_compiled(engine):
         return blame_rewrite(source.name, fault)
@@ -230,9 +230,9 @@ def blame_interpreter(fault: str) -> str:
     return f"{fault}; that fault is ours or the interpreter's, and not your program's"
 
 
-def blame_rewrite(name: str, fault: str) -> StanError:
+def blame_rewrite(name: str, fault: str) -> RunError:
     """Return the error for a fault that no other route avoids."""
-    return StanError(
+    return RunError(
         f"slt_stan cannot run {name} faithfully: {fault}. The fault is ours and not your "
         "program's, so please report it with the program. Writing the same model another way will "
         "probably avoid it."

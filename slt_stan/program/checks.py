@@ -14,7 +14,7 @@ from slt_stan.language.printer import headline
 from slt_stan.language.syntax import TypeSpec
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program.runner import Runner
-from slt_stan.results import InputError, MachineError, StanError, UnsampledPrior
+from slt_stan.results import InputError, RunError, UnsampledPrior
 from slt_stan.split import distributions
 
 _MOST_AT_EDGE = 0.01  # of an element's draws; with more, the prior goes on beyond that edge
@@ -47,9 +47,7 @@ def check_prior_ignores_data(
     try:
         other = dataclasses.replace(runner, values={**runner.values, **changed})
         other_prior = other.density(points, seed, 0.0)
-    except MachineError:
-        raise
-    except StanError:
+    except RunError:
         return False
     if not np.isfinite(other_prior.value).all():
         return False

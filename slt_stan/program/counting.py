@@ -21,7 +21,7 @@ from slt_stan.posterior.prior_checks import NO_TERMS
 from slt_stan.program import ownership
 from slt_stan.program.data import shape_of
 from slt_stan.program.runner import Runner
-from slt_stan.results import InputError, MachineError, StanError
+from slt_stan.results import InputError, RunError
 from slt_stan.split.census import Census
 from slt_stan.split.observations import Rows
 from slt_stan.split.pointwise import Reading
@@ -122,7 +122,7 @@ def count(given: tuple[int, str] | None, runner: Runner, points: Arrays | None) 
     inferred = dataclasses.replace(_count_from_text(runner, reading, sum(sizes)), sizes=sizes)
     why_no_terms = reading.layout.why_no_terms
     if points and not inferred.is_empty:
-        with contextlib.suppress(StanError):  # the interpreter cannot run it
+        with contextlib.suppress(RunError):  # the interpreter cannot run it
             copied = _count_copies(runner, points)
             if copied:
                 inferred, why_no_terms = copied, ""
@@ -347,9 +347,7 @@ def _run_census(runner: Runner, census: Census) -> Array | None:
         output = choice.choose("auto", source, data).run(
             lambda engine: engine.bind(source, data, 0, 1).generate({placeholder: np.zeros(1)})
         )
-    except MachineError:
-        raise
-    except StanError:  # the model fails on these data too, and will say where
+    except RunError:  # the model fails on these data too, and will say where
         return None
     tally: Array = output[census.result][0]
     return tally

@@ -23,7 +23,7 @@ from slt_stan.language.syntax import Expr, Stmt, binary, call, name, number
 from slt_stan.language.types import Scope, Types
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import audit
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 from slt_stan.split import distributions, slicing
 from slt_stan.split.variates import base_of
 
@@ -99,7 +99,7 @@ def move_to_link_scale(program: TemperedProgram, parameter: str) -> TemperedProg
         _measure_constant(program.source, program.source.rewritten(whole), program, names)
         # `~` drops constants, and the prior's normalising constant is known for the old form.
         constant = _measure_constant(program.prior, program.prior.rewritten(prior), program, names)
-    except StanError:
+    except RunError:
         return None
     restore = Stmt("target", "", (Expr("literal", f"{constant:.17e}"),))
     prior = prior.with_blocks({"model": (*prior.block("model"), restore)})
@@ -232,7 +232,7 @@ def _measure_constant(old: Source, new: Source, program: TemperedProgram, names:
     kept = np.isfinite(expected)
     comparison = Comparison.of(density).only(kept)
     if kept.sum() < _LEAST_PROBES or comparison.differ(expected, actual, up_to_constant=True):
-        raise StanError("On the link scale it is another model.")
+        raise RunError("On the link scale it is another model.")
     return float(expected[kept][0] - actual[kept][0])
 
 

@@ -21,7 +21,7 @@ from slt_stan.program import audit
 from slt_stan.program.audit import Probes
 from slt_stan.program.checks import ADVICE
 from slt_stan.program.runner import Runner
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError, StanError
 from slt_stan.split.rewrite import Tempered
 
 _WARM = 0.25
@@ -61,7 +61,7 @@ def route(runner: Runner, temper_cautiously: Callable[[], Tempered]) -> Route:
                 return Route(candidate, {k: v[few] for k, v in (probes.points or {}).items()})
     except audit.Misread as misread:
         faults = [str(misread)]
-    except (StanError, InputError):
+    except (StanError, InputError):  # the run itself will say what is wrong
         return Route(runner)
     optimiser = Optimiser("compiled", audit.blame_interpreter(faults[0]))
     return Route(dataclasses.replace(runner, optimiser=optimiser))
@@ -78,7 +78,7 @@ def count_probes(runner: Runner) -> int:
 def require(runner: Runner, probes: Probes, recorded: Array, seed: int) -> None:
     """Raise unless the tempering is right at these draws, whose totals the run `recorded`."""
 
-    def find_error(engine: Engine) -> StanError | None:
+    def find_error(engine: Engine) -> RunError | None:
         trial = _Trial(runner, engine, probes, recorded, seed)
         reference = audit.try_reference(runner.original, runner.data(), probes)
         fault = reference and trial.find_fault(reference)
@@ -127,7 +127,7 @@ def _try_candidate(runner: Runner, probes: Probes, reference: Density) -> str:
         return _Trial(runner, runner.interpreter, probes).find_fault(reference)
     except Refused:
         raise
-    except StanError as error:  # the user's own text ran on these data
+    except RunError as error:  # the user's own text ran on these data
         return f"our form of it fails ({str(error).splitlines()[-1].strip()})"
 
 

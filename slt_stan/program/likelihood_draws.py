@@ -29,7 +29,7 @@ from slt_stan.posterior.simulator import find_failed
 from slt_stan.program import new_data
 from slt_stan.program.referee import Referee
 from slt_stan.program.runner import Runner
-from slt_stan.results import InputError, MachineError, StanError
+from slt_stan.results import InputError, RunError
 from slt_stan.split import summaries
 
 _POINTS, _LEAST_RADIUS = 24, 0.05  # random parameters, at which the mass is compared
@@ -159,9 +159,7 @@ class Likelihood:
             drawn = drawer.draw(points, count, rng)
         except Unreadable as refusal:
             raise self._refuse(*refusal.args) from None
-        except MachineError:
-            raise
-        except StanError as error:  # whose lines are those of a rewrite
+        except RunError as error:  # whose lines are those of a rewrite
             raise type(error)(self._runner.explain(error, self._runner.original)) from None
         return drawer.split(drawn.elements), drawer.split(drawn.is_drawn)
 

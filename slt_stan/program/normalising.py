@@ -16,7 +16,7 @@ from slt_stan.program.integrating import NO_FACTOR, Candidates, Verdict
 from slt_stan.program.marking import TOLERANCE, Marks
 from slt_stan.program.probe import Probe
 from slt_stan.program.scoring import Scorer
-from slt_stan.results import InputError, MachineError, StanError
+from slt_stan.results import InputError, RunError
 
 _POINTS = 3  # parameter values, at which the likelihood must lack the same
 _SAMPLED_VALUES, _MOST_SCANNED = 3, 12  # that are integrated over at once, as a rule and at most
@@ -40,9 +40,7 @@ def measure(scorer: Scorer) -> Normalisation:
         try:
             with np.errstate(all="ignore"):
                 scorer.findings.normalisation = _measure(scorer)
-        except MachineError:
-            raise
-        except (StanError, InputError):  # the interpreter cannot run it with other values
+        except (RunError, InputError):  # the interpreter cannot run it with other values
             scorer.findings.normalisation = _UNKNOWN
     return scorer.findings.normalisation
 

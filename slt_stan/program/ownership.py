@@ -14,7 +14,7 @@ from slt_stan.engines import choice
 from slt_stan.engines.protocol import Engine
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program.runner import Runner
-from slt_stan.results import MachineError, StanError
+from slt_stan.results import RunError
 from slt_stan.split.observations import Rows
 
 _BUDGET_BYTES = 1e7  # of bound programs, which is about a tenth of a second
@@ -153,9 +153,7 @@ class Gauge:
                 changed[name] = new.reshape(values.shape)
         try:
             after = self._compute_terms(changed)
-        except MachineError:
-            raise
-        except StanError:
+        except RunError:
             return None
         is_whole = after.shape == self.before.shape and not np.isnan(after).all()
         return after if is_whole else None

@@ -9,7 +9,7 @@ from slt_stan.language.printer import text_of
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program.posterior import find_cautions
 from slt_stan.program.runner import Runner
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 from slt_stan.split import slicing
 from slt_stan.split.flow import Flow
 from slt_stan.split.roles import refusal
@@ -61,7 +61,7 @@ def derive(runner: Runner, observed: Sequence[str], points: Arrays) -> dict[str,
     blocks = {"transformed parameters": (), "model": ()}
     moved = program.with_blocks({**blocks, "generated quantities": syntax.drop_constraints(code)})
     source = runner.original.with_text(text_of(moved))
-    with contextlib.suppress(StanError):  # as where they come of an `_lp` function
+    with contextlib.suppress(RunError):  # as where they come of an `_lp` function
         output = runner.interpreter.bind(source, runner.values, 0, 1).generate(points)
         return {name: output[name] for name in wanted if name in output}
     return {}

@@ -11,7 +11,7 @@ from slt_stan.language.printer import text_of
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.simulator import restore_type
 from slt_stan.program.runner import Runner
-from slt_stan.results import MachineError, StanError
+from slt_stan.results import MachineError, RunError
 
 
 class Referee:
@@ -52,7 +52,7 @@ class Referee:
             )
         except (MachineError, Refused):
             raise
-        except StanError:
+        except RunError:
             return Density(np.full(len(positions), -np.inf), np.zeros(positions.shape))
         return Density(whole.value - of_prior.value, whole.gradient - of_prior.gradient)
 

@@ -16,7 +16,7 @@ from slt_stan.engines.source import Source
 from slt_stan.posterior.tempered import TemperedProgram
 from slt_stan.program import audit
 from slt_stan.program.audit import Probes
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 
 _STEP = 0.1  # a change of variables is linear in each element, so any step gives its slope
 _LEAST_MOVE = 1e-8  # a coordinate that changes by less has only been rounded
@@ -131,7 +131,7 @@ def _find_agreeing_route(
     changed = dataclasses.replace(changed, source=source, prior=prior, original=None)
     is_interpreted = choice.is_interpreted(source, changed.data_at(1.0))
     while True:
-        with contextlib.suppress(StanError, np.linalg.LinAlgError), np.errstate(all="ignore"):
+        with contextlib.suppress(RunError, np.linalg.LinAlgError), np.errstate(all="ignore"):
             if not differ(changed):
                 return changed
         if optimiser.level == "looped" or not is_interpreted:

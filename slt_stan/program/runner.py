@@ -20,7 +20,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language.printer import lines, text_of
 from slt_stan.language.syntax import Origin
 from slt_stan.posterior.observations import Arrays
-from slt_stan.results import InputError, NoStart, StanError
+from slt_stan.results import InputError, NoStart, RunError
 from slt_stan.split import stable
 from slt_stan.split.observations import Layout
 from slt_stan.split.rewrite import Tempered
@@ -98,7 +98,7 @@ class Runner:
         switches = {names.keep_log_lik: int(log_lik), names.keep_generated: int(generated)}
         return {**self.values, names.inv_temp: inv_temp, **switches}
 
-    def explain(self, error: StanError, source: Source | None = None) -> str:
+    def explain(self, error: RunError, source: Source | None = None) -> str:
         """Return Stan's message in terms of the user's own file."""
         origins: Sequence[Origin | None] = ()
         if source in (None, self.source):
@@ -198,5 +198,5 @@ class Runner:
         """Return the result of `job` on the chosen engine, with errors in the user's terms."""
         try:
             return choice.choose(self.engine, source, data).run(job)
-        except StanError as error:
+        except RunError as error:
             raise type(error)(self.explain(error, source)) from None

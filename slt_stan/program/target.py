@@ -13,7 +13,7 @@ from slt_stan.inference.target import make_tempered_density, thin
 from slt_stan.posterior import coordinates, rounded_mass
 from slt_stan.posterior.unvetted import UnvettedTarget
 from slt_stan.program import extreme_shapes, funnels
-from slt_stan.results import InputError, StanError
+from slt_stan.results import InputError, RunError
 from slt_stan.split import components, normal_twin
 
 _MOST_EXAMINED = 1000  # draws
@@ -31,7 +31,7 @@ class ProgramTarget(UnvettedTarget):
         if not prior:
             return []
         for text in components.write_components(prior.parse()):
-            with contextlib.suppress(StanError):
+            with contextlib.suppress(RunError):
                 bound = choice.frugal_interpreter().bind(prior.with_text(text), data, 0, 1)
                 ends = peaks.optimise(bound.density, start[None], scale, steps=50, level=0.01)
                 found.append(ends.position)

@@ -13,7 +13,7 @@ from slt_stan.language import syntax
 from slt_stan.language.syntax import Expr, Program
 from slt_stan.posterior.observations import Arrays
 from slt_stan.program.runner import Runner
-from slt_stan.results import StanError
+from slt_stan.results import RunError
 from slt_stan.split import widening
 
 _MARKS = {"lpdf": 1.0, "lcdf": 2.0**-10, "lccdf": 2.0**-8}
@@ -56,7 +56,7 @@ def find_censored(runner: Runner, points: Arrays | None, owners: Callable[[Array
     marked = runner.source.rewritten(program.with_blocks({"generated quantities": body}))
     if not (points and runner.has_light_terms):
         return ""
-    with contextlib.suppress(StanError), np.errstate(invalid="ignore"):
+    with contextlib.suppress(RunError), np.errstate(invalid="ignore"):
         before = _compute_terms(runner, runner.source, points)
         after = _compute_terms(runner, marked, points)
         gains = np.nan_to_num(np.abs(after - before), posinf=0).max(axis=0)

@@ -22,7 +22,7 @@ from slt_stan.methods.task import Task
 from slt_stan.posterior.target import StanTarget
 from slt_stan.program import hypothesis
 from slt_stan.program.stan_model import StanModel
-from slt_stan.results import Estimate, MachineError, StanError
+from slt_stan.results import Estimate, RunError
 from slt_stan.settings import Settings
 
 _MAX_DRAWS = 8000  # that are kept of a fitted model
@@ -173,9 +173,9 @@ class _ActiveDensity:
                         self._evaluate, source.draws, source.log_densities, source.scores, kept
                     )
                     return self._resample(source, moved, log_weights, precision, rng)
-            except (Miscompiled, MachineError):
+            except Miscompiled:
                 raise
-            except StanError:  # a fit of its own will say what is wrong
+            except RunError:  # a fit of its own will say what is wrong
                 pass
         return None
 

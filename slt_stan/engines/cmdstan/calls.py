@@ -11,7 +11,7 @@ from slt_stan.core import Array
 from slt_stan.engines.chain_pool import ITERATION, OnLine
 from slt_stan.engines.cmdstan import files, toolchain
 from slt_stan.engines.processes import Workspace
-from slt_stan.results import MachineError, NoStart, StanError
+from slt_stan.results import MachineError, NoStart, RunError
 
 _KILLED = (-2, -9, -15, -25)  # interrupted, killed, terminated, over a file-size limit
 _REJECTED_POINT = "Error during log_prob calculation"
@@ -56,7 +56,7 @@ def call(
         )
     failed = code != 0 and _REJECTED_POINT not in console
     if failed and shutil.disk_usage(work.folder).free > _FULL_DISK_BYTES:
-        kind = NoStart if "Initialization" in console else StanError
+        kind = NoStart if "Initialization" in console else RunError
         raise kind(f"Stan stopped with exit code {code}:\n{extract_complaints(console)}")
     with expect_whole_output(work, console):
         header, table, comments = files.read_table(output_file)

@@ -10,7 +10,7 @@ from slt_stan.engines.source import Source
 from slt_stan.language import syntax
 from slt_stan.language.printer import BLOCK_ORDER, text_of
 from slt_stan.language.syntax import Body, Program, Stmt
-from slt_stan.results import NoStart, StanError
+from slt_stan.results import NoStart, RunError
 
 # What Stan itself would say of the program or its data. All else is put down to the interpreter.
 _USER_FAULTS = re.compile(
@@ -23,7 +23,7 @@ _PREFIXES = re.compile(r"^(\d+ of \d+ chains failed; first: chain \d+: |stanli [
 _REASON_CHARACTERS = 200  # the most that a refusal quotes
 
 
-def translate(message: str, source: Source, fails: Callable[[Source], str]) -> StanError:
+def translate(message: str, source: Source, fails: Callable[[Source], str]) -> RunError:
     """Return the error to raise: Refused if the fault is stanli's, or else one with its line.
 
     `fails` tries a shortened program in the same way, and returns its error if it has one.
@@ -35,7 +35,7 @@ def translate(message: str, source: Source, fails: Callable[[Source], str]) -> S
     origin = culprit.origin if culprit else None
     place = f" (in 'model.stan', line {origin.line}, column 0 to column 0)" if origin else ""
     reason = reason.replace("initialization failed", "Initialization failed")
-    kind = NoStart if "Initialization failed" in reason else StanError
+    kind = NoStart if "Initialization failed" in reason else RunError
     return kind(f"Stan stopped{place}:\n  {reason}")
 
 
