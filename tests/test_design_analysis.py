@@ -261,6 +261,7 @@ MIXED = {"weight": [0.5, 0.5], "mean": [[0], [9]]}
         (slt.FactorModel(0), {"mean": [0], "noise": [1]}, "no 'noise'"),
         (slt.FactorModel(0), {"noise_sd": [1]}, "needs 'mean'"),
         (slt.NormalMixture(2), MIXED, "needs 'noise_sd'"),
+        (slt.NormalMixture(2), MIXED | {"variance_scale": [9]}, "'variance_scale' would have no"),
         (slt.NormalMixture(2, noise_sd=1), MIXED | {"noise_sd": [[5], [5]]}, "no 'noise_sd'"),
         (slt.NormalMixture(2, noise_sd=1), MIXED | {"weight": [0.8, 0.8]}, "add up to 1"),
         (slt.NormalMixture(1, noise_sd=1), {"weight": [2], "mean": [[0]]}, "fixes weight"),
