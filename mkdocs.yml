@@ -22,7 +22,11 @@ plugins:
             docstring_style: null
             extensions: [docs/hooks.py:Arguments]
             # Beside the private members, those that only the package itself calls.
-            filters: ["!^_", "!^(is_saturated|replica|from_settings|updated_settings|restate_point)$"]
+            filters:
+              - "!^_"
+              - "!^(bind|evaluate_on|make_simulator|read_data|recall|restate_point|with_precedent)$"
+              - "!^(from_settings|is_saturated|replica|settings|updated_settings)$"
+              - "!^(has_rungs|model_and_data|of|remedies|report|with_doubt)$"
             heading_level: 3
             line_length: 100
             merge_init_into_class: true

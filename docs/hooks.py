@@ -21,6 +21,9 @@ RESULTS = (
     "selection.predictors.CovariateEffects",
     "factors.result.Loadings",
     "local.results.LocalCoefficient",
+    "local.responses.Influence",
+    "local.responses.Susceptibility",
+    "studies.design_result.DesignAnalysis",
     "results.Errors",
 )
 

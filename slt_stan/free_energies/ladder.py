@@ -101,7 +101,7 @@ class Ladder:
         return Estimate(loss.value, loss.mcse, self._asymptotic_doubts, "WBIC", NATS)
 
     def rlct(self) -> Estimate:
-        """Return λ, as the slope of E^β[nLₙ] against 1/β over the rungs from 1/log n to 1."""
+        """Return λ, as the slope of E^β[nLₙ] against 1/β, for β from 1/log n to 1."""
         return self.line().slope
 
     def optimal_inv_temp(self) -> Estimate:

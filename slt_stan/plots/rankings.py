@@ -108,7 +108,7 @@ def _choose_exponents(largest: float) -> list[int]:
 
 
 def rlct(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Estimated λ against model size, beside the theory and half the number of parameters.
+    """Estimated λ against model size, beside the theory and half the dimension.
 
     table: a ranking by WBIC, or a study of "rlct". A study is drawn for each n, against the one
         setting in which its models differ.
