@@ -261,7 +261,17 @@ def test_likelihoods_of_one_kind_are_ranked_unwarned(y, one, other):
     assert [text for text in table["warnings"] if text and "Too close" not in text] == []
 
 
-def test_a_censored_lognormal_is_whole_although_its_tail_is_finite_at_zero():
-    censored = model(EACH + "d[i] ? lognormal_lpdf(y[i] | m, s) : lognormal_lccdf(y[i] | m, s);")
-    found = censored.bind(Dataset({**OTHERS, "y": REALS})).measure_likelihood()
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        EACH + "d[i] ? lognormal_lpdf(y[i] | m, s) : lognormal_lccdf(y[i] | m, s);",
+        "y[order[:k]] ~ lognormal(m, s); target += lognormal_lccdf(y[order[k + 1:]] | m, s);",
+    ],
+)
+def test_a_censored_lognormal_is_whole_although_its_tail_is_finite_at_zero(likelihood):
+    censored = model(
+        likelihood, derived="int k = sum(d); array[N] int order = sort_indices_desc(d);"
+    )
+    data = {**OTHERS, "y": SHARES, "d": (np.arange(N) % 3 < 2).astype(int)}
+    found = censored.bind(Dataset(data)).measure_likelihood()
     assert (found.is_known, found.is_censored, found.missing) == (True, True, 0)

@@ -122,6 +122,7 @@ class _Profile(NamedTuple):
     rule: rules.Rule
     logs: Array  # (point, node)
     point_masses: tuple[float, ...]
+    isolated: Array  # the real values at which the likelihood jumps on both sides
 
 
 def integrate(
@@ -232,7 +233,8 @@ def _scan(probe: Probe, k: int, place: int, candidates: Candidates, effort: _Eff
     added = special[is_mass], ones, ones
     rule = rules.Rule(*(np.r_[part[is_kept], more] for part, more in zip(rule, added, strict=True)))
     logs = np.hstack([logs[:, is_kept], at[:, is_mass]])
-    return _Profile(place, value, rule, logs, tuple(special[is_mass & is_seen].tolist()))
+    masses = tuple(special[is_mass & is_seen].tolist())
+    return _Profile(place, value, rule, logs, masses, special[is_isolated & (not is_whole)])
 
 
 def _find_limit(special: Array, at: Array, nodes: Array, logs: Array) -> int | None:
@@ -313,8 +315,9 @@ def _list_normalisers(
     )
     error = np.abs(integral - rough).max()
     ways = [(integral, float(error), False)] if np.isfinite(error) else []
-    is_possible = np.isfinite(logs).all(axis=0)
+    # One value at the edge of its support makes Stan return 0 for a whole vector of tails.
+    is_possible = np.isfinite(logs).all(axis=0) & ~np.isin(nodes[is_inside], scan.isolated)
     rises = np.diff(logs[:, is_possible][:, np.argsort(nodes[is_inside][is_possible])], axis=1)
     if rises.shape[1] > 1 and min(rises.max(), -rises.min()) <= TOLERANCE:
-        ways.append((logs.max(axis=1), 0.0, True))
+        ways.append((logs[:, is_possible].max(axis=1), 0.0, True))
     return ways
