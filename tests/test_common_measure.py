@@ -17,6 +17,7 @@ TRIALS = COUNTS + RNG.integers(1, 6, N)
 ERRORS = RNG.uniform(0.5, 2, N)
 FLAGS = (RNG.random(N) < 0.7).astype(int)
 ANSWERS = (RNG.random((N, 4)) < 0.4).astype(int)
+DETECTED = np.maximum(REALS, 7)
 WITH_ZEROS = np.where(FLAGS, REALS, 0)
 OTHERS = {"N": N, "x": RNG.normal(3, 1, N), "se": ERRORS, "trials": TRIALS, "d": FLAGS, "L": 2.5}
 LOG_ROOT = 0.5 * np.log(2 * np.pi)
@@ -32,7 +33,7 @@ FUNCTIONS = """real hurdle_lpdf(real y, real m, real s, real t) {
     return log1m(t) + normal_lpdf(y | m, s); }"""
 
 
-def model(likelihood, declared=VECTOR, derived=""):
+def model(likelihood, declared=VECTOR, derived="", /, **options):
     return slt.StanModel(
         f"""functions {{ {FUNCTIONS} }}
         data {{ int N; {declared} vector[N] x, se; array[N] int trials, d; real L; }}
@@ -40,7 +41,7 @@ def model(likelihood, declared=VECTOR, derived=""):
         parameters {{ real m; real<lower=0> s; real<lower=0, upper=1> t; }}
         model {{ m ~ normal(0, 10); s ~ lognormal(0, 1); t ~ beta(2, 2);
         {likelihood} }}""",
-        observed="y",
+        **{"observed": "y"} | options,
     )
 
 
@@ -134,6 +135,11 @@ LACKING = {
         REALS,
         [EACH + "d[i] ? normal_lpdf(log(y[i]) | m, s) : normal_lccdf(log(y[i]) | m, s);"],
         -np.log(REALS) @ FLAGS,
+    ),
+    "logs above a limit of detection": (
+        DETECTED,
+        [EACH + "y[i] > 7 ? normal_lpdf(log(y[i]) | m, s) : normal_lcdf(log(7) | m, s);"],
+        -np.log(DETECTED[DETECTED > 7]).sum(),
     ),
 }
 WHOLE = {
@@ -237,6 +243,12 @@ def test_each_term_of_a_loss_gets_its_own_jacobian(groups, tmp_path):
         (WITH_ZEROS, [HURDLE], [NORMAL], "point mass"),
         (WITH_ZEROS, WHOLE["tobit"][1], [NORMAL], "point mass"),
         (REALS, WHOLE["survival"][1], ["y ~ exponential(s);"], "censor different"),
+        (
+            REALS,
+            WHOLE["survival"][1],
+            [EACH + "d[i] ? log(s) - s * y[i] : log1m_exp(-s * y[i]);"],
+            "different sides",
+        ),
         (REALS, FLAWED["no scale"][1], [NORMAL], "changes with the parameters"),
         (COUNTS, ["y ~ poisson(s);", INTEGERS], [NORMAL], "probability of whole numbers"),
         (REALS, ["y[2:N] ~ normal(m, s);"], [NORMAL], "leave out different"),
@@ -253,6 +265,14 @@ def test_a_ranking_with_no_meaning_is_refused(y, one, other, cause):
         (WITH_ZEROS, [HURDLE], WHOLE["hurdle"][1]),
         (WITH_ZEROS, [HURDLE], WHOLE["tobit"][1]),
         (ANSWERS, [ROW_SUMS, TABLE], ["for (i in 1:N) sum(y[i]) ~ beta_binomial(4, s, 1);", TABLE]),
+        (
+            np.minimum(COUNTS, 5),
+            [EACH + "y[i] < 5 ? poisson_lpmf(y[i] | s) : poisson_lccdf(4 | s);", INTEGERS],
+            [
+                EACH + "y[i] == 5 ? binomial_lccdf(4 | 20, t) : binomial_lpmf(y[i] | 20, t);",
+                INTEGERS,
+            ],
+        ),
         (COUNTS, LACKING["poisson of a vector"][1], ["y ~ neg_binomial_2(exp(m), s);", INTEGERS]),
     ],
 )
@@ -270,8 +290,35 @@ def test_likelihoods_of_one_kind_are_ranked_unwarned(y, one, other):
 )
 def test_a_censored_lognormal_is_whole_although_its_tail_is_finite_at_zero(likelihood):
     censored = model(
-        likelihood, derived="int k = sum(d); array[N] int order = sort_indices_desc(d);"
+        likelihood, VECTOR, "int k = sum(d); array[N] int order = sort_indices_desc(d);"
     )
     data = {**OTHERS, "y": SHARES, "d": (np.arange(N) % 3 < 2).astype(int)}
     found = censored.bind(Dataset(data)).measure_likelihood()
-    assert (found.is_known, found.is_censored, found.missing) == (True, True, 0)
+    assert (found.is_known, found.tails, found.missing) == (True, {"upper"}, 0)
+
+
+@pytest.mark.parametrize(
+    ("density", "is_known"),
+    [
+        ("normal_lpdf(y[i] | m, s)", True),
+        ("normal_lpdf(cbrt(y[i]) | m, s)", False),
+        ("-log(s) - 0.5 * square((y[i] - m) / s)", False),
+    ],
+)
+def test_censored_values_that_are_only_counted_hide_no_missing_factor(density, is_known):
+    text = f"{EACH} {density};\ntarget += 3 * normal_lccdf(12 | m, s);"
+    counted = model(text, likelihood="3 *", n=N + 3)
+    found = counted.bind(Dataset.of(OTHERS | {"y": REALS})).measure_likelihood()
+    assert found.is_known == is_known
+
+
+@pytest.mark.parametrize(
+    ("parts", "exact"), [(WHOLE["survival"][1], 0), LACKING["censored logs"][1:]]
+)
+def test_flags_of_censoring_may_be_among_the_observed_values(parts, exact):
+    flagged = model(*parts, observed=["y", "d"])
+    found = flagged.bind(Dataset.of(OTHERS | {"y": REALS})).measure_likelihood()
+    assert (found.is_known, found.tails) == (True, {"upper"})
+    assert found.missing == pytest.approx(exact, abs=2e-3)
+    with pytest.raises(slt.InputError, match="censor different"):
+        select(REALS, flagged, model("y ~ exponential(s);", observed=["y", "d"]))

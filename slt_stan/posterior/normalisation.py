@@ -16,7 +16,7 @@ class Normalisation:
     # The observed values that have a probability of their own, where the others have a density,
     # or that stand for all those beyond them.
     point_masses: tuple[float, ...] = ()
-    is_censored: bool = False  # whether some observations were seen to be scored by a tail
+    tails: frozenset[str] = frozenset()  # "lower" or "upper", if seen to score an observation
     # Whether it is a probability of whole numbers, where that was measured. It may be both.
     discreteness: frozenset[bool] = frozenset()
     flaw: str = ""  # why no factor makes it a distribution

@@ -57,7 +57,7 @@ class Verdict(NamedTuple):
     factor: Factor | None  # None if no factor will do
     constant: float = 0.0
     point_masses: tuple[float, ...] = ()
-    has_tails: bool = False  # whether some value is scored by the probability beyond it
+    tails: frozenset[str] = frozenset()  # the sides beyond which some value is scored
     is_sure: bool = True  # False if the integrals were too rough to tell
 
 
@@ -121,8 +121,8 @@ class _Profile(NamedTuple):
     value: float
     rule: rules.Rule
     logs: Array  # (point, node)
-    point_masses: tuple[float, ...]
-    isolated: Array  # the real values at which the likelihood jumps on both sides
+    point_masses: tuple[float, ...] = ()
+    isolated: tuple[float, ...] = ()  # the values at which the likelihood jumps on both sides
 
 
 def integrate(
@@ -233,8 +233,10 @@ def _scan(probe: Probe, k: int, place: int, candidates: Candidates, effort: _Eff
     added = special[is_mass], ones, ones
     rule = rules.Rule(*(np.r_[part[is_kept], more] for part, more in zip(rule, added, strict=True)))
     logs = np.hstack([logs[:, is_kept], at[:, is_mass]])
+    if is_whole:  # every whole number has a mass, so none is set apart
+        return _Profile(place, value, rule, logs)
     masses = tuple(special[is_mass & is_seen].tolist())
-    return _Profile(place, value, rule, logs, masses, special[is_isolated & (not is_whole)])
+    return _Profile(place, value, rule, logs, masses, tuple(special[is_isolated]))
 
 
 def _find_limit(special: Array, at: Array, nodes: Array, logs: Array) -> int | None:
@@ -256,7 +258,7 @@ class _Reading(NamedTuple):
     factor: Factor
     constants: Array
     error: float
-    has_tails: bool
+    tails: frozenset[str]
 
 
 def _judge(
@@ -269,13 +271,13 @@ def _judge(
     steady: list[tuple[Verdict, float]] = []
     is_sure = False
     for reading in _list_readings(scans, uses, candidates, log_lik):
-        is_sure |= reading.factor is NO_FACTOR and not reading.has_tails and reading.error <= SHARP
+        is_sure |= reading.factor is NO_FACTOR and not reading.tails and reading.error <= SHARP
         spread, constant = np.ptp(reading.constants) / uses.sum(), float(reading.constants.mean())
         slack = max(TOLERANCE, min(3 * reading.error, SHARP))
         if not (reading.error <= _ROUGH and spread <= slack):  # an empty support gives NaN
             continue
         is_whole = abs(constant) / uses.sum() <= slack
-        verdict = Verdict(reading.factor, 0.0 if is_whole else constant, masses, reading.has_tails)
+        verdict = Verdict(reading.factor, 0.0 if is_whole else constant, masses, reading.tails)
         # The points' integrals err apart, so their spread is a closer measure than the bound.
         error = 0.0 if is_whole else spread if has_parameters else reading.error
         if is_whole or has_parameters:
@@ -294,30 +296,33 @@ def _list_readings(
             _list_normalisers(scan, factor, lower[scan.place], upper[scan.place]) for scan in scans
         ]
         for chosen in itertools.product(*ways):
-            logs, errors, are_tails = zip(*chosen, strict=True)
-            yield _Reading(factor, -uses @ np.array(logs) - log_lik, max(errors), any(are_tails))
+            logs, errors, sides = zip(*chosen, strict=True)
+            tails = frozenset(filter(None, sides))
+            yield _Reading(factor, -uses @ np.array(logs) - log_lik, max(errors), tails)
 
 
 def _list_normalisers(
     scan: _Profile, factor: Factor, lower: float, upper: float
-) -> list[tuple[Array, float, bool]]:
-    """Return the log of what the value's likelihood is divided by, its error, and if it is a tail.
+) -> list[tuple[Array, float, str]]:
+    """Return the log of what the value's likelihood is divided by, its error, and any tail's side.
 
     A density is divided by its integral. The probability of a tail is monotone, and tends to 1.
     """
     nodes, fine, coarse = scan.rule
     is_inside = (lower <= nodes) & (nodes <= upper)
     logs = scan.logs[:, is_inside]
-    weighed = logs + factor.log_at(nodes[is_inside], scan.place)
+    is_density = ~np.isin(nodes[is_inside], scan.point_masses)  # a mass needs no Jacobian
+    weighed = logs + np.where(is_density, factor.log_at(nodes[is_inside], scan.place), 0)
     weighed[np.isnan(weighed)] = -np.inf
     integral, rough = (
         logsumexp(weighed, axis=1, b=weights[is_inside]) for weights in (fine, coarse)
     )
     error = np.abs(integral - rough).max()
-    ways = [(integral, float(error), False)] if np.isfinite(error) else []
+    ways = [(integral, float(error), "")] if np.isfinite(error) else []
     # One value at the edge of its support makes Stan return 0 for a whole vector of tails.
     is_possible = np.isfinite(logs).all(axis=0) & ~np.isin(nodes[is_inside], scan.isolated)
     rises = np.diff(logs[:, is_possible][:, np.argsort(nodes[is_inside][is_possible])], axis=1)
     if rises.shape[1] > 1 and min(rises.max(), -rises.min()) <= TOLERANCE:
-        ways.append((logs[:, is_possible].max(axis=1), 0.0, True))
+        side = "lower" if rises.sum() > 0 else "upper"
+        ways.append((logs[:, is_possible].max(axis=1), 0.0, side))
     return ways

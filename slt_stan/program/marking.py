@@ -15,6 +15,7 @@ from slt_stan.program.probe import Probe
 TOLERANCE = 1e-5  # nats for each observed value, within which two log densities are the same
 
 _STEP = 1e-5  # of a central difference, as a share of the distance to the value's nearest edge
+_SHIFT = 1e-9  # of all the values at once, as a share of the largest
 _EDGES = (0.0, 1.0, -1.0)  # at which the usual transforms have their poles
 _STRIDE = 11  # between the values that move at once. No usual lag is a multiple of it.
 _MOST_MOVED_SINGLY = 1000
@@ -49,6 +50,21 @@ class Marks:
         """Whether the densities are all that the parameters enter, and score fewer values."""
         is_short = 0 < self.scored[0] < self._probe.uses.sum() - self._tolerance
         return bool(is_short and np.ptp(self.rest) <= self._tolerance)
+
+    @property
+    def scores_plain_values(self) -> bool:
+        """Whether the densities score some values, and those move one for one with the data.
+
+        The data move both up and down, since a value at a limit of detection may change its branch.
+        """
+        probe = self._probe
+        if not self.scored.all() or probe.is_whole_number.all():
+            return bool(self.scored.all())
+        steps = _SHIFT * (np.abs(probe.values).max() or 1) * np.array([0, 1, -1])
+        trials = self._observed + np.outer(steps, ~probe.is_whole_number)
+        sums = self._compute_variates(trials, by_term=False)
+        slopes = (sums[:, 1:] - sums[:, :1]) / steps[1:]
+        return bool(np.isclose(slopes, self.scored[:, None], rtol=1e-3).any(axis=1).all())
 
     @property
     def adds_tails(self) -> bool:

@@ -55,12 +55,12 @@ def _measure(scorer: Scorer) -> Normalisation:
         probe = dataclasses.replace(probe, points=_draw_points(scorer))
         # A formula for counts may read them from a vector.
         if marks.scored.any() or probe.is_whole_number.any() or (probe.values % 1).any():
-            missing, verdict = _integrate(probe)
+            missing, verdict = _integrate_given_flags(probe) or _integrate(probe)
         else:
             missing, verdict, measures = _sum_or_integrate(probe)
     found = Normalisation(
         point_masses=verdict.point_masses,
-        is_censored=verdict.has_tails,
+        tails=verdict.tails,
         variate_sum=marks.variate_sum,
         discreteness=measures,
     )
@@ -72,7 +72,7 @@ def _measure(scorer: Scorer) -> Normalisation:
             missing_by_observation=_gather_by_observation(scorer, probe, missing.by_value),
         )
     # Censored values that are only counted add a term which belongs to no row.
-    if missing or marks.adds_tails:
+    if missing or (marks.adds_tails and marks.scores_plain_values):
         return found
     return dataclasses.replace(found, is_known=False, flaw=_explain_flaw(probe, marks, verdict))
 
@@ -146,7 +146,7 @@ def _integrate(probe: Probe) -> tuple[_Missing | None, Verdict]:
     other, other_weight = judged[1]
     is_uniform = (
         other.factor is verdict.factor
-        and not (verdict.has_tails or other.has_tails)
+        and not (verdict.tails or other.tails)
         and abs(verdict.constant / weight - other.constant / other_weight) <= integrating.SHARP
     )
     if is_uniform:
@@ -154,6 +154,22 @@ def _integrate(probe: Probe) -> tuple[_Missing | None, Verdict]:
         return _Missing(by_value, verdict.factor.words), verdict
     missing = None if is_series else _integrate_in_turn(probe, candidates, verdict.factor)
     return missing, verdict._replace(is_sure=False)
+
+
+def _integrate_given_flags(probe: Probe) -> tuple[_Missing, Verdict] | None:
+    """Return what the real values lack, if the observed integers mark some of them as censored."""
+    is_real = ~probe.is_whole_number
+    if is_real.all() or not is_real.any():
+        return None
+    reals = [name for name in probe.observed if probe.runner.values[name].dtype.kind != "i"]
+    missing, verdict = _integrate(
+        dataclasses.replace(probe, observed=reals, uses=probe.uses[is_real])
+    )
+    if not (missing and verdict.tails):
+        return None
+    by_value = np.zeros(len(is_real))
+    by_value[is_real] = missing.by_value
+    return missing._replace(by_value=by_value), verdict
 
 
 def _sum_or_integrate(probe: Probe) -> tuple[_Missing | None, Verdict, frozenset[bool]]:
@@ -220,7 +236,11 @@ def _judge_last_row(probe: Probe, candidates: Candidates, length: int) -> tuple[
 def _spread(probe: Probe, verdict: Verdict, weight: float, places: Array) -> Array:
     """Return what each of these values lacks, under a verdict on observations of this weight."""
     assert verdict.factor
-    each = verdict.factor.log_at(probe.values[places], places) + verdict.constant / weight
+    values = probe.values[places]
+    factors = np.where(
+        np.isin(values, verdict.point_masses), 0, verdict.factor.log_at(values, places)
+    )
+    each = factors + verdict.constant / weight
     return np.where(probe.uses[places] > 0, probe.uses[places] * each, 0)
 
 
@@ -237,7 +257,7 @@ def _integrate_in_turn(
         if not verdict.factor:
             return None
         places = np.flatnonzero(probe.rows == row)
-        verdict = verdict._replace(factor=NO_FACTOR) if verdict.has_tails else verdict
+        verdict = verdict._replace(factor=NO_FACTOR) if verdict.tails else verdict
         by_value[places] = _spread(probe, verdict, weight, places)
     return _Missing(by_value, factor.words)
 

@@ -1,6 +1,7 @@
 """Put likelihoods on one footing: as distributions of the same values, against the same measure."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -48,7 +49,7 @@ def find_footing(attrs: Attributes, posteriors: Mapping[Any, Posterior]) -> Foot
     unknown = {name: each for name, each in measured.items() if not each.is_known}
     _require_same_discreteness(measured, attrs)
     _require_same_point_masses(known)
-    _require_same_censoring(known, attrs)
+    _require_same_censoring(measured, attrs)
     if _score_the_same(measured):
         return Footing(whole, {})
     _require_no_flaws(unknown, known)
@@ -134,16 +135,16 @@ def _require_same_point_masses(known: Normalisations) -> None:
                 )
 
 
-def _require_same_censoring(known: Normalisations, attrs: Attributes) -> None:
+def _require_same_censoring(measured: Normalisations, attrs: Attributes) -> None:
     """Raise unless the likelihoods censor alike, whether by Stan's own tails or by hand."""
     comparability.require_same_censoring(attrs)
-    censoring = [name for name, each in known.items() if each.is_censored]
-    for name, each in known.items():
-        is_uncensored = attrs[name].get("censored", "none") == "none"
-        if censoring and is_uncensored and not each.is_censored:
+    censoring = {name: each.tails for name, each in measured.items() if each.tails}
+    for (name, tails), (other, theirs) in itertools.product(censoring.items(), measured.items()):
+        is_uncensored = attrs[other].get("censored", "none" if theirs.is_known else "") == "none"
+        if tails.isdisjoint(theirs.tails) and (theirs.tails or is_uncensored):
             raise InputError(
-                f"{censoring[0]!r} cannot be ranked against {name!r}: they censor different "
-                "observations, and so describe different data. Censor the same ones in all."
+                f"{name!r} cannot be ranked against {other!r}: they censor different observations "
+                "or on different sides, and so describe different data. Censor alike in all."
             )
 
 
