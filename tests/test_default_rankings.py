@@ -134,6 +134,8 @@ def test_a_flat_slope_cancels_only_if_it_is_of_the_same_predictor(likelihood):
         ("for (i in 1:N) y[i] ~ student_t(4, x[i] * b, 1);", False),
         ("y ~ normal(b * x / 100, 1);", True),
         ("y ~ normal(b, 1);", True),
+        ("for (i in 1:N) y[i] ~ normal(x[i] > 0 ? b * x[i] : b * x[i] + 1, 1);", False),
+        ("for (i in 1:N) y[i] ~ normal(i > 5 ? b * x[i] : 0, 1);", True),
         (
             "for (i in 1:N) if (x[i] > 0) y[i] ~ normal(b * x[i], 1); else y[i] ~ normal(0, 1);",
             True,

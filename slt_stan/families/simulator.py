@@ -108,12 +108,14 @@ class FamilySimulator:
         prior_draws = self.draw_prior(2, np.random.default_rng(0))[0]
         examples = {name: variable.values for name, variable in prior_draws.items()}
         needed = self._find_needed({name: values[0] for name, values in examples.items()})
-        faults = [f"It has no {name!r}." for name in point if name not in examples]
-        faults += [f"It needs {name!r}." for name in needed if name not in point]
+        faults = [
+            f"At its settings, the model has no {name!r}." for name in point if name not in examples
+        ]
+        faults += [f"The model needs {name!r}." for name in needed if name not in point]
         idle = [k for k in point if k in examples.keys() - needed and np.ptp(examples[k], 0).any()]
         faults += [f"{name!r} would have no effect." for name in idle]
         if faults:
-            raise InputError(f"{' '.join(faults)} This model's truth takes {', '.join(needed)}.")
+            raise InputError(f"{' '.join(faults)} Its truth takes {', '.join(needed)}.")
         variables = {name: values[None] for name, values in point.items()}
         _require_shapes(variables, prior_draws)
         for name, values in point.items():

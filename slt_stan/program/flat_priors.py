@@ -1,6 +1,5 @@
 """Which parameters of a user's model have an improper prior, and which prior that is."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +9,7 @@ from slt_stan.dataset import Dataset
 from slt_stan.language import syntax
 from slt_stan.language.evaluate import evaluate
 from slt_stan.language.printer import headline
-from slt_stan.language.syntax import Body, Expr, Program, Stmt
+from slt_stan.language.syntax import Expr, Program
 from slt_stan.program.data import shape_of
 from slt_stan.program.posterior import find_cautions
 from slt_stan.program.runner import Runner
@@ -115,38 +114,26 @@ def _find_predictors(program: Program, name: str, values: Mapping[str, Any]) -> 
 def _find_uses(tempered: Tempered, name: str) -> frozenset[tuple[str, ...]]:
     """Return the sorted words of each term that has the parameter, outside the prior.
 
-    Loop counters are left out. The conditions under which a term is reached are added, and so are
-    the definitions of any transformed data.
+    Loop counters are left out, and the definitions of any transformed data are added.
     """
     program = tempered.original
-    around = dict(syntax.walk_with_parents(program.statements(*syntax.DENSITY_BLOCKS)))
-    counters = {stmt.text for stmt in around if stmt.kind == "for"}
+    statements = list(syntax.walk(program.statements(*syntax.DENSITY_BLOCKS)))
+    counters = {stmt.text for stmt in statements if stmt.kind == "for"}
     of_prior = {stmt.origin for stmt in tempered.prior}
+    exprs = (expr for stmt in statements if stmt.origin not in of_prior for expr in stmt.exprs)
     uses = set()
-    for stmt in (stmt for stmt in around if stmt.origin not in of_prior):
-        conditions = list(_find_conditions(stmt, around[stmt]))
-        terms = (term for expr in stmt.exprs for term in _split_terms(expr))
-        for term in (term for term in terms if name in term.names()):
-            whole = syntax.call("", term, *conditions)
-            words = [node.text for node in whole.walk() if node.text and node.text not in counters]
-            derived = slicing.only(program.block("transformed data"), [], whole.names())
-            uses.add(tuple(sorted([*words, *map(headline, syntax.walk(derived))])))
+    for term in (term for expr in exprs for term in _split_terms(expr) if name in term.names()):
+        words = [node.text for node in term.walk() if node.text and node.text not in counters]
+        derived = slicing.only(program.block("transformed data"), [], term.names())
+        uses.add(tuple(sorted([*words, *map(headline, syntax.walk(derived))])))
     return frozenset(uses)
 
 
-def _find_conditions(stmt: Stmt, parents: Body) -> Iterator[Expr]:
-    """Yield what must be true for a statement to be reached, from each `if` that encloses it."""
-    for outer, inner in itertools.pairwise((*parents, stmt)):
-        if outer.kind == "if":
-            (condition,) = outer.exprs
-            yield condition if inner in outer.body else syntax.call("logical_negation", condition)
-
-
 def _split_terms(expr: Expr) -> Iterator[Expr]:
-    """Yield the terms of a sum, going into the arguments of densities."""
+    """Yield the terms of a sum, going into branches and the arguments of densities."""
     expr = expr.bare()
     is_sum = expr.kind == "binary" and expr.text in ("+", "-")
-    if is_sum or expr.text.endswith(syntax.PROBABILITY_SUFFIXES):
+    if is_sum or expr.kind == "ternary" or expr.text.endswith(syntax.PROBABILITY_SUFFIXES):
         for arg in expr.args:
             yield from _split_terms(arg)
     else:

@@ -38,7 +38,7 @@ def require_same_observations(attrs: Attributes, *, needs_n: bool) -> None:
         (
             "observed_hash",
             "describe different observed values. Their likelihoods are comparable only on the "
-            "same ones",
+            "same ones, coded alike",
         ),
         ("n", "have different n. Their criteria are comparable only with the same n"),
     ):

@@ -6,7 +6,7 @@ leave each posterior whole, and make each free energy finite, up to one constant
 
 import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,17 +16,19 @@ from slt_stan.doubts import Code, Doubt, Doubts
 from slt_stan.draws import fits
 from slt_stan.free_energies.result import FreeEnergy
 from slt_stan.posterior.base import Posterior
-from slt_stan.posterior.observations import stored_name
+from slt_stan.posterior.observations import Arrays, stored_name
 from slt_stan.program import flat_priors
 from slt_stan.program.posterior import ProgramPosterior
 from slt_stan.results import InputError
 from slt_stan.selection.ranking import Ranking
 from slt_stan.settings import Settings
+from slt_stan.split.conditioning import COPY_SUFFIX
 from slt_stan.split.hypotheses import Part
 
 _PILOT = {"chains": 2, "iter_warmup": 300, "iter_sampling": 200}
 # Times the range of the pilots' draws. A Cauchy tail then loses less than 0.001 of its mass.
 _MARGIN = 300
+_ROUNDING = 1e-10  # a term's relative change, below which it has not moved
 
 
 class Window(NamedTuple):
@@ -105,31 +107,43 @@ def find_window(posteriors: Mapping[Any, Posterior], settings: Settings) -> Wind
     short = Settings(
         seed=settings.seed, engine=settings.engine, chain_options=_PILOT, pointwise=False
     )
-    pilots = [router.route_fit(posterior, short).run() for posterior in posteriors.values()]
-    bounds = []
+    pilots = {
+        name: fits.Fit(router.route_fit(posterior, short).run()).variables()
+        for name, posterior in posteriors.items()
+    }
+    bounds, doubts = [], []
     for part, prior in shared.items():
         draws = np.concatenate(
-            [
-                fits.Fit(fit).variables()[stored_name(part.name)][:, *part.slices].ravel()
-                for fit in pilots
-            ]
+            [each[stored_name(part.name)][:, *part.slices].ravel() for each in pilots.values()]
         )
         margin = _MARGIN * np.ptp(draws)
         low, high = draws.min() - margin, draws.max() + margin
         if prior.lower is not None and prior.power:  # a power law may be improper there too
             low = prior.lower + (draws.min() - prior.lower) / _MARGIN**2
         bounds.append(f"{low:.15e} < {part} < {high:.15e}")
-    doubts = tuple(_doubt_meaning(part, [own[part] for own in priors.values()]) for part in shared)
-    return Window(tuple(map(str, shared)), tuple(bounds), tuple(filter(None, doubts)))
+        reached = {_find_reached(part, posteriors[name], pilots[name]) for name in pilots} - {()}
+        pairs = itertools.combinations((own[part] for own in priors.values()), 2)
+        if len(reached) > 1 or not all(one.is_used_like(other) for one, other in pairs):
+            doubts.append(_doubt_meaning(part))
+    return Window(tuple(map(str, shared)), tuple(bounds), tuple(doubts))
 
 
-def _doubt_meaning(part: Part, priors: Sequence[flat_priors.ImproperPrior]) -> Doubt | None:
-    """Return a doubt if the models use a parameter in ways that may give it different meanings."""
-    if all(one.is_used_like(other) for one, other in itertools.combinations(priors, 2)):
-        return None
+def _find_reached(part: Part, posterior: Posterior, draws: Arrays) -> tuple[int, ...]:
+    """Return the observations whose terms move with a parameter, or none if that cannot be seen."""
+    if posterior.why_no_terms:
+        return ()
+    pair = {name: values[[0, 0]] for name, values in draws.items()}
+    for name in pair.keys() & {stored_name(part.name), part.name + COPY_SUFFIX}:
+        pair[name][1:, *part.slices] = draws[name][-1:, *part.slices]
+    before, after = np.hstack([*posterior.compute_terms(pair, 0)])
+    return tuple(np.flatnonzero(~np.isclose(before, after, _ROUNDING, 0)))
+
+
+def _doubt_meaning(part: Part) -> Doubt:
+    """Return the doubt that the models give a parameter different meanings."""
     return Doubt(
         Code.UNLIKE_PRIORS,
         f"The improper prior on {part} cancels only if it has the same meaning and units in every "
-        "model, and they use it in different terms. If it does not, these Bayes factors are "
-        "arbitrary. Give it a proper prior, or write it alike in each.",
+        "model, and they use it in different terms or rows. If it does not, these Bayes factors "
+        "are arbitrary. Give it a proper prior, or write it alike in each.",
     )
