@@ -93,6 +93,11 @@ LACKING = {
         [EACH + "y[i] * log(s) - s;", INTEGERS],
         -special.gammaln(COUNTS + 1).sum(),
     ),
+    "top-coded poisson": (
+        np.minimum(COUNTS, 5),
+        [EACH + "y[i] < 5 ? y[i] * log(s) - s : poisson_lccdf(4 | s);", INTEGERS],
+        -special.gammaln(COUNTS[COUNTS < 5] + 1).sum(),
+    ),
     "poisson by its sum": (
         COUNTS,
         ["target += sum(y) * log(s) - N * s;", INTEGERS],
@@ -264,6 +269,11 @@ def test_a_ranking_with_no_meaning_is_refused(y, one, other, cause):
     [
         (WITH_ZEROS, [HURDLE], WHOLE["hurdle"][1]),
         (WITH_ZEROS, [HURDLE], WHOLE["tobit"][1]),
+        (
+            REALS,
+            [EACH + "d[i] ? normal_lpdf(y[i] | m, s) : std_normal_lcdf((m - y[i]) / s);"],
+            [EACH + "d[i] ? logistic_lpdf(y[i] | m, s) : logistic_lccdf(y[i] | m, s);"],
+        ),
         (ANSWERS, [ROW_SUMS, TABLE], ["for (i in 1:N) sum(y[i]) ~ beta_binomial(4, s, 1);", TABLE]),
         (
             np.minimum(COUNTS, 5),

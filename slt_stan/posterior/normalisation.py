@@ -13,8 +13,7 @@ class Normalisation:
     missing: float = 0.0
     missing_part: str = ""
     missing_by_observation: Array | None = None
-    # The observed values that have a probability of their own, where the others have a density,
-    # or that stand for all those beyond them.
+    # The observed values that have a probability of their own, where the others have a density.
     point_masses: tuple[float, ...] = ()
     tails: frozenset[str] = frozenset()  # "lower" or "upper", if seen to score an observation
     # Whether it is a probability of whole numbers, where that was measured. It may be both.

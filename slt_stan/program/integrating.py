@@ -121,8 +121,8 @@ class _Profile(NamedTuple):
     value: float
     rule: rules.Rule
     logs: Array  # (point, node)
-    point_masses: tuple[float, ...] = ()
-    isolated: tuple[float, ...] = ()  # the values at which the likelihood jumps on both sides
+    point_masses: tuple[float, ...]
+    isolated: Array  # the real values at which the likelihood jumps on both sides
 
 
 def integrate(
@@ -233,10 +233,8 @@ def _scan(probe: Probe, k: int, place: int, candidates: Candidates, effort: _Eff
     added = special[is_mass], ones, ones
     rule = rules.Rule(*(np.r_[part[is_kept], more] for part, more in zip(rule, added, strict=True)))
     logs = np.hstack([logs[:, is_kept], at[:, is_mass]])
-    if is_whole:  # every whole number has a mass, so none is set apart
-        return _Profile(place, value, rule, logs)
     masses = tuple(special[is_mass & is_seen].tolist())
-    return _Profile(place, value, rule, logs, masses, tuple(special[is_isolated]))
+    return _Profile(place, value, rule, logs, masses, special[is_isolated & (not is_whole)])
 
 
 def _find_limit(special: Array, at: Array, nodes: Array, logs: Array) -> int | None:
@@ -311,8 +309,8 @@ def _list_normalisers(
     nodes, fine, coarse = scan.rule
     is_inside = (lower <= nodes) & (nodes <= upper)
     logs = scan.logs[:, is_inside]
-    is_density = ~np.isin(nodes[is_inside], scan.point_masses)  # a mass needs no Jacobian
-    weighed = logs + np.where(is_density, factor.log_at(nodes[is_inside], scan.place), 0)
+    is_plain = ~np.isin(nodes[is_inside], scan.point_masses)  # a point mass lacks no factor
+    weighed = logs + np.where(is_plain, factor.log_at(nodes[is_inside], scan.place), 0)
     weighed[np.isnan(weighed)] = -np.inf
     integral, rough = (
         logsumexp(weighed, axis=1, b=weights[is_inside]) for weights in (fine, coarse)

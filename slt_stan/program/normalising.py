@@ -58,8 +58,9 @@ def _measure(scorer: Scorer) -> Normalisation:
             missing, verdict = _integrate_given_flags(probe) or _integrate(probe)
         else:
             missing, verdict, measures = _sum_or_integrate(probe)
+    is_discrete = probe.is_whole_number.all() or True in measures  # so that every value has a mass
     found = Normalisation(
-        point_masses=verdict.point_masses,
+        point_masses=() if is_discrete else verdict.point_masses,
         tails=verdict.tails,
         variate_sum=marks.variate_sum,
         discreteness=measures,

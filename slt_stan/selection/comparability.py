@@ -81,13 +81,16 @@ def require_same_rows(attrs: Attributes) -> None:
             )
 
 
-def require_same_censoring(attrs: Attributes) -> None:
-    """Raise if the likelihoods differ in which observations they score by a probability."""
+def require_same_censoring(attrs: Attributes, *, is_one_sided: bool) -> None:
+    """Raise if the likelihoods differ in which observations they score by a probability.
+
+    Unless all were measured to censor on one side, the names of their tails must agree too.
+    """
     censored = {name: each["censored"] for name, each in attrs.items() if "censored" in each}
     records = [text.split(":") for text in censored.values()]
     heads = {tuple(fields[:2]) for fields in records}
     tails = {"".join(fields[2:]) for fields in records} - {""}  # a record may have none
-    if len(heads) > 1 or len(tails) > 1:
+    if len(heads) > 1 or (len(tails) > 1 and not is_one_sided):
         listing = "; ".join(f"{k}: {text.partition(':')[0]}" for k, text in censored.items())
         raise InputError(
             "These likelihoods censor different observations, or on different sides, or give "
