@@ -64,7 +64,10 @@ CASES = {
     ),
     "two components, n = 100": ("mixture(100)", "fit(slt.NormalMixture(2), data)"),
     "… n = 1,000": ("mixture(1000)", "fit(slt.NormalMixture(2), data)"),
-    "… n = 100, 10 dimensions": ("mixture(100, 10)", "fit(slt.NormalMixture(2), data)"),
+    "… n = 100, 10 dimensions, full covariances": (
+        "mixture(100, 10)",
+        "fit(slt.NormalMixture(2), data)",
+    ),
     "one factor, 6 variables, n = 200": ("factors(200)", "fit(slt.FactorModel(1), data)"),
     "… n = 200,000": ("factors(200_000)", "fit(slt.FactorModel(1), data)"),
     "user's regression, n = 1,000": ("conjugate.simulate(1000, 1)[0]", "fit(own, data)"),
