@@ -20,7 +20,7 @@ from slt_stan.inference import continuation, verdict
 from slt_stan.inference.effort import Budget, Effort
 from slt_stan.inference.target import make_tempered_density, thin
 from slt_stan.inference.verdict import Judged
-from slt_stan.results import MachineError, RunError
+from slt_stan.results import RunError
 
 BUDGET = 400_000  # draws for all the units of one call: some 25 default fits
 SAMPLING_COST, MOVING_COST = 4000, 100  # of one unit in draws of NUTS, at the least
@@ -120,7 +120,7 @@ def _move(
                 is_searched and not continuation.has_one_mode(fading, fading.draws, effort)
             ):
                 return None
-        except (Refused, MachineError):
+        except Refused:
             raise
         except (RunError, np.linalg.LinAlgError):
             return None
@@ -142,7 +142,7 @@ def _sample(
             ratio = continuation.estimate(
                 fading, effort, has_modes=has_modes, has_labels=has_labels
             )
-        except (Refused, MachineError):
+        except Refused:
             raise
         except (RunError, np.linalg.LinAlgError):  # as where the posterior becomes improper
             return None

@@ -11,7 +11,7 @@ from slt_stan.language.printer import text_of
 from slt_stan.posterior.observations import Arrays
 from slt_stan.posterior.simulator import restore_type
 from slt_stan.program.runner import Runner
-from slt_stan.results import MachineError, RunError
+from slt_stan.results import RunError
 
 
 class Referee:
@@ -50,7 +50,7 @@ class Referee:
                 runner.interpreter.bind(source, data, 0, 1).density_of_points(points)
                 for source in self._sources
             )
-        except (MachineError, Refused):
+        except Refused:
             raise
         except RunError:
             return Density(np.full(len(positions), -np.inf), np.zeros(positions.shape))

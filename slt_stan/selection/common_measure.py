@@ -138,7 +138,8 @@ def _require_same_point_masses(known: Normalisations) -> None:
 def _require_same_censoring(measured: Normalisations, attrs: Attributes) -> None:
     """Raise unless the likelihoods censor alike, whether by Stan's own tails or by hand."""
     sides = {each.tails for each in measured.values()}
-    comparability.require_same_censoring(attrs, is_one_sided=[*map(len, sides)] == [1])
+    is_one_sided = sides in ({frozenset({"lower"})}, {frozenset({"upper"})})
+    comparability.require_same_censoring(attrs, is_one_sided=is_one_sided)
     censoring = {name: each.tails for name, each in measured.items() if each.tails}
     for (name, tails), (other, theirs) in itertools.product(censoring.items(), measured.items()):
         is_uncensored = attrs[other].get("censored", "none" if theirs.is_known else "") == "none"
